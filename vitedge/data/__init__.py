@@ -1,0 +1,1 @@
+"""Finding images and labels, giving each image one role, and streaming batches."""

@@ -1,0 +1,68 @@
+"""Matching class folders to a model's outputs: by name, never by folder order."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from vitedge.data.folders import ImageFile
+from vitedge.errors import InputError, suggestion
+
+
+def class_indices(
+    images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
+) -> list[int]:
+    """The model's output index for each image."""
+    lookups = _lookups(labels, synsets)
+    names = sorted({image.class_name for image in images})
+    matches = {name: _candidates(name, lookups) for name in names}
+    unknown = [name for name in names if not matches[name]]
+    if unknown:
+        others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+        raise InputError(
+            f"The folder '{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
+            f"{suggestion(unknown[0], labels)} Name each folder by a label (such as "
+            f"'{labels[0]}'), or give the model your classes with `vitedge finetune`."
+        )
+    for name, found in matches.items():
+        if len(found) > 1:
+            choices = " or ".join(f"{index} ('{labels[index]}')" for index in sorted(found))
+            raise InputError(
+                f"The folder '{name}' could be class {choices}. Rename it to the class's number."
+            )
+    return [min(matches[image.class_name]) for image in images]
+
+
+def _plain(name: str) -> str:
+    spaced = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name))
+    return spaced.strip().casefold()
+
+
+def _lookups(labels: Sequence[str], synsets: Sequence[str] | None) -> list[dict[str, set[int]]]:
+    """Spellings of each class, the surest kind first."""
+    exact, loose, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+    # Where the labels are themselves numbers, a number can only mean the label.
+    numbered = all(label.isdecimal() for label in labels)
+    for index, label in enumerate(labels):
+        exact[label].add(index)
+        loose[_plain(label)].add(index)
+        if synsets:
+            exact[synsets[index]].add(index)
+            for synonym in label.split(","):
+                synonyms[_plain(synonym)].add(index)
+        if not numbered:
+            synonyms[str(index)].add(index)
+    return [exact, loose, synonyms]
+
+
+def _candidates(name: str, lookups: list[dict[str, set[int]]]) -> set[int]:
+    spellings = [name, _plain(name)]
+    if name.isdecimal():
+        spellings.append(str(int(name)))
+    if synset := re.match(r"n\d{8}\b", _plain(name)):
+        spellings.append(synset.group())
+    for lookup in lookups:
+        for spelling in spellings:
+            if spelling in lookup:
+                return lookup[spelling]
+    return set()

@@ -1,0 +1,1 @@
+"""Our elastic ViT, a wrapper for other architectures, importers and checkpoints."""

@@ -1,0 +1,64 @@
+"""Saving a model as tensors and JSON, so that loading one never runs its code."""
+
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from vitedge.errors import InputError, first_line
+from vitedge.models.card import Card
+from vitedge.models.model import Model
+from vitedge.models.structure import Record, ViTStructure
+from vitedge.models.vit import ViT, assemble
+from vitedge.models.wrapped import Wrapped, WrappedStructure, build_module
+from vitedge.runtime.manifest import read_versioned_json
+
+FORMAT_VERSION = 1
+CHECKPOINT_FOLDER = "checkpoint"
+STRUCTURE_FILE = "structure.json"
+WEIGHTS_FILE = "model.safetensors"
+GRAPH_FILE = "quantized.onnx"
+
+
+class _Description(Record):
+    format_version: int
+    network: ViTStructure | WrappedStructure = Field(discriminator="kind")
+    card: Card
+
+
+def save_checkpoint(model: Model, folder: Path) -> None:
+    folder.mkdir()
+    network = model.network
+    description = _Description(
+        format_version=FORMAT_VERSION, network=network.structure, card=model.card
+    )
+    (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
+    tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+    save_file(tensors, folder / WEIGHTS_FILE)
+    # safetensors writes owner-only files; a bundle is there to be shared.
+    (folder / WEIGHTS_FILE).chmod((folder / STRUCTURE_FILE).stat().st_mode)
+    if isinstance(network, Wrapped) and network.quantized_graph:
+        (folder / GRAPH_FILE).write_bytes(network.quantized_graph)
+
+
+def load_checkpoint(folder: Path) -> Model:
+    record = read_versioned_json(folder / STRUCTURE_FILE, FORMAT_VERSION)
+    try:
+        description = _Description.model_validate(record)
+        return Model(_load_network(description.network, folder), description.card)
+    except (ValidationError, SafetensorError, OSError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The checkpoint in {folder} is damaged ({first_line(error)}). Copy or make it again."
+        ) from error
+
+
+def _load_network(structure: ViTStructure | WrappedStructure, folder: Path) -> ViT | Wrapped:
+    tensors = load_file(folder / WEIGHTS_FILE)
+    if isinstance(structure, ViTStructure):
+        return assemble(structure, tensors)
+    network = Wrapped(structure, build_module(structure))
+    network.load_state_dict(tensors)
+    if structure.scheme:
+        network.quantized_graph = (folder / GRAPH_FILE).read_bytes()
+    return network

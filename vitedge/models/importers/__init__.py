@@ -1,0 +1,1 @@
+"""One importer for each library. Each checks our logits against the source model."""

@@ -1,0 +1,113 @@
+"""Copying a source ViT's tensors into ours, and proving the copy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitedge.errors import InputError, VitedgeError
+from vitedge.models.card import Card, Source
+from vitedge.models.labels import name_classes
+from vitedge.models.model import Model, weights_sha256
+from vitedge.models.structure import BlockStructure, ViTStructure
+from vitedge.models.vit import ViT, assemble
+from vitedge.models.wrapped import Wrapped
+from vitedge.runtime.preprocessing import Preprocessing
+
+LOGIT_TOLERANCE = 1e-3
+
+
+class WeightsUnavailableError(InputError):
+    """The architecture is known, but its pretrained weights cannot be had."""
+
+
+class ViTTensors:
+    """Collects tensors under our names. Layers are any objects with a `weight` and a `bias`."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+
+    def put(self, name: str, weight: Tensor, bias: Tensor | None, gain: Any = None) -> None:
+        """`gain` is a layer scale, which folds into the layer before it."""
+        weight = weight.flatten(1) if weight.ndim > 2 else weight
+        bias = torch.zeros(len(weight)) if bias is None else bias
+        if gain is not None:
+            weight, bias = weight * gain[:, None], bias * gain
+        self._tensors |= {f"{name}.weight": weight, f"{name}.bias": bias}
+
+    def layer(self, name: str, source: Any, gain: Any = None) -> None:
+        self.put(name, source.weight, source.bias, gain)
+
+    def packed_attention(self, block: str, weight: Tensor, bias: Tensor | None) -> None:
+        for part, name in enumerate(("query", "key", "value")):
+            part_bias = None if bias is None else bias.chunk(3)[part].clone()
+            self.put(f"{block}.{name}", weight.chunk(3)[part].clone(), part_bias)
+
+    def tokens(self, prefix: list[Tensor], positions: Tensor, patches: int) -> None:
+        """`positions` ends with the patches'. Prefix tokens that have none get zeros."""
+        tokens = torch.cat(prefix, dim=1)[0]
+        prefix_positions = torch.zeros_like(tokens)
+        prefix_positions[: len(positions) - patches] = positions[:-patches]
+        self._tensors |= {
+            "prefix": tokens,
+            "prefix_positions": prefix_positions,
+            "positions": positions[-patches:].clone(),
+        }
+
+    def heads(self, heads: list[Any]) -> None:
+        """A distilled model averages two classifiers; that is one over both tokens."""
+        weight = torch.cat([head.weight for head in heads], dim=1) / len(heads)
+        self.put("head", weight, torch.stack([head.bias for head in heads]).mean(0))
+
+    def build(self, head_width: int, **facts: Any) -> ViT:
+        tensors = {name: tensor.detach().float() for name, tensor in self._tensors.items()}
+        depth = sum(name.endswith("fc1.bias") for name in tensors)
+        blocks = tuple(
+            BlockStructure(
+                heads=len(tensors[f"layers.{index}.query.bias"]) // head_width,
+                head_width=head_width,
+                mlp_width=len(tensors[f"layers.{index}.fc1.bias"]),
+            )
+            for index in range(depth)
+        )
+        prefix_tokens, width = tensors["prefix"].shape
+        head = tensors.get("head.weight", torch.empty(0, width))
+        structure = ViTStructure(
+            width=width,
+            classes=len(head),
+            blocks=blocks,
+            prefix_tokens=prefix_tokens,
+            readout_tokens=head.shape[1] // width,
+            **facts,
+        )
+        return assemble(structure, tensors)
+
+
+def check_logits(network: ViT, source: Callable[[Tensor], Tensor], name: str) -> None:
+    pixels = torch.randn(1, 3, *network.image_size, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        expected = source(pixels)
+        difference = float((network(pixels) - expected).abs().max())
+    if not difference <= LOGIT_TOLERANCE * float(expected.abs().max()):
+        raise VitedgeError(
+            f"Our copy of {name} differs from the source by {difference:.2g} in its logits, so it "
+            "has a part that vitedge does not model, or weights that are not finite. "
+            "Choose another model."
+        )
+
+
+def with_card(
+    network: ViT | Wrapped,
+    name: str,
+    labels: list[str] | None,
+    preprocessing: Preprocessing,
+    licence: str | None,
+    pretrained: bool = True,
+) -> Model:
+    names, synsets = name_classes(network.structure.classes, labels)
+    source = Source(
+        name=name, sha256=weights_sha256(network), licence=licence, pretrained=pretrained
+    )
+    card = Card(labels=names, synsets=synsets, preprocessing=preprocessing, source=source)
+    return Model(network, card)

@@ -1,0 +1,104 @@
+"""Models from torchvision: its ViTs become ours, and the rest are wrapped."""
+
+from pathlib import Path
+from typing import Any
+
+import torchvision
+from torchvision.models.vision_transformer import VisionTransformer
+
+from vitedge.errors import InputError, first_line, suggestion
+from vitedge.models.importers.common import (
+    ViTTensors,
+    WeightsUnavailableError,
+    check_logits,
+    with_card,
+)
+from vitedge.models.model import Model
+from vitedge.models.vit import ViT
+from vitedge.models.weights import class_count, fill, read_weights
+from vitedge.models.wrapped import Wrapped, WrappedStructure
+from vitedge.runtime.preprocessing import Preprocessing
+
+PREFIX = "torchvision:"
+HEAD_NAMES = ("heads.head", "fc", "head", *(f"classifier.{index}" for index in range(6, 0, -1)))
+
+
+def load(name: str, weights: Path | None = None) -> Model:
+    """`name` is torchvision:ARCHITECTURE, or torchvision:ARCHITECTURE.WEIGHTS."""
+    architecture, _, tag = name.removeprefix(PREFIX).partition(".")
+    known = torchvision.models.list_models(torchvision.models)
+    if architecture not in known:
+        raise InputError(
+            f"torchvision has no classifier '{architecture}'.{suggestion(architecture, known)} "
+            f"Name one such as {PREFIX}vit_b_16."
+        )
+    offered = torchvision.models.get_model_weights(architecture).__members__
+    if (tag or "DEFAULT") not in offered:
+        raise InputError(f"{architecture} has no weights '{tag}'. Use one of: {', '.join(offered)}.")
+    published = offered[tag or "DEFAULT"]
+    if weights:
+        tensors = read_weights(weights)
+        counts = (class_count(tensors, head) for head in HEAD_NAMES)
+        classes = next(filter(None, counts), len(published.meta["categories"]))
+        size = published.transforms().crop_size[0]
+        options = {"image_size": size} if architecture.startswith("vit_") else {}
+        module = torchvision.models.get_model(architecture, num_classes=classes, **options)
+        fill(module, tensors, weights)
+        return convert(module, name, published, classes)
+    try:
+        module = torchvision.models.get_model(architecture, weights=published, progress=False)
+    except OSError as error:
+        raise WeightsUnavailableError(
+            f"The weights of {name} cannot be downloaded ({first_line(error)}). "
+            "Check the connection, or give a file with --weights."
+        ) from error
+    return convert(module, name, published, len(published.meta["categories"]))
+
+
+def convert(module: Any, name: str, published: Any, classes: int) -> Model:
+    transform = published.transforms()
+    side, resize = transform.crop_size[0], transform.resize_size[0]
+    preprocessing = Preprocessing(
+        size=(side, side),
+        resize=(resize, resize),
+        mode="cover",
+        interpolation=transform.interpolation.value,
+        mean=tuple(transform.mean),
+        std=tuple(transform.std),
+    )
+    network: ViT | Wrapped
+    if isinstance(module, VisionTransformer):
+        network = _copy_vit(module)
+        check_logits(network, module.eval(), name)
+        preprocessing = preprocessing.at_size(*network.image_size)
+    else:
+        structure = WrappedStructure(
+            library="torchvision",
+            architecture=name.removeprefix(PREFIX).partition(".")[0],
+            classes=classes,
+            image_size=(side, side),
+        )
+        network = Wrapped(structure, module)
+    return with_card(network, name, None, preprocessing, published.meta.get("license"))
+
+
+def _copy_vit(module: Any) -> ViT:
+    tensors = ViTTensors()
+    tensors.layer("embed", module.conv_proj)
+    tensors.tokens([module.class_token], module.encoder.pos_embedding[0], module.seq_length - 1)
+    for index, block in enumerate(module.encoder.layers):
+        ours, attention = f"layers.{index}", block.self_attention
+        tensors.layer(f"{ours}.norm1", block.ln_1)
+        tensors.packed_attention(ours, attention.in_proj_weight, attention.in_proj_bias)
+        tensors.layer(f"{ours}.proj", attention.out_proj)
+        tensors.layer(f"{ours}.norm2", block.ln_2)
+        tensors.layer(f"{ours}.fc1", block.mlp[0])
+        tensors.layer(f"{ours}.fc2", block.mlp[3])
+    tensors.layer("norm", module.encoder.ln)
+    tensors.heads([module.heads.head])
+    return tensors.build(
+        module.encoder.layers[0].self_attention.head_dim,
+        image_size=(module.image_size, module.image_size),
+        patch_size=module.patch_size,
+        norm_eps=module.encoder.ln.eps,
+    )

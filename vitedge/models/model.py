@@ -1,0 +1,60 @@
+"""A network with its card."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from vitedge.errors import InputError
+from vitedge.files import content_key
+from vitedge.models.card import Card
+from vitedge.models.vit import ViT
+from vitedge.models.wrapped import Wrapped
+from vitedge.quant.scheme import Scheme
+
+
+@dataclass
+class Model:
+    network: ViT | Wrapped
+    card: Card
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.parameters())
+
+    def gmacs(self, trimmed: bool = False) -> float:
+        if isinstance(self.network, ViT):
+            return self.network.structure.macs(trimmed) / 1e9
+        return self.network.macs() / 1e9
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """How it is quantized, if it is."""
+        if isinstance(self.network, Wrapped):
+            return self.network.structure.scheme
+        return next((layer.scheme for layer in self.network.structure.quantized.values()), None)
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.scheme else "fp32"
+
+    def identity(self) -> str:
+        """Changes whenever the model's answers could."""
+        structure = self.network.structure.model_dump()
+        return content_key(structure, self.card.model_dump(), weights_sha256(self.network))
+
+    def require_classifier(self) -> None:
+        if not self.card.labels:
+            raise InputError(
+                f"{self.card.source.name} has no classifier. Give it one for your classes with "
+                "`vitedge finetune MODEL --data DIR --out DIR`, then use that bundle."
+            )
+
+
+def weights_sha256(network: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(network.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,81 @@
+"""The shape of a ViT: everything but its numbers."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from vitedge.quant.linear import LayerQuantization
+
+ReductionMethod = Literal["merge", "prune"]
+Activation = Literal["gelu", "gelu_tanh"]
+
+
+class Record(BaseModel):
+    """Part of a stored format."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class TokenReduction(Record):
+    """After a block's attention, `keep` patch tokens remain."""
+
+    method: ReductionMethod
+    keep: int
+
+
+class BlockStructure(Record):
+    heads: int
+    head_width: int
+    mlp_width: int
+    reduction: TokenReduction | None = None
+
+
+class ViTStructure(Record):
+    """Prefix tokens (class, distillation, registers) come first and are never reduced.
+
+    The classifier reads the first `readout_tokens` of them, side by side.
+    """
+
+    kind: Literal["vit"] = "vit"
+    image_size: tuple[int, int]
+    patch_size: int
+    width: int
+    classes: int
+    blocks: tuple[BlockStructure, ...]
+    prefix_tokens: int = 1
+    readout_tokens: int = 1
+    norm_eps: float = 1e-6
+    activation: Activation = "gelu"
+    quantized: dict[str, LayerQuantization] = {}
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.image_size[0] // self.patch_size, self.image_size[1] // self.patch_size
+
+    @property
+    def patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def token_counts(self) -> list[int]:
+        """The tokens that enter each block, and then those that leave the last."""
+        counts = [self.prefix_tokens + self.patches]
+        for block in self.blocks:
+            counts.append(self.prefix_tokens + block.reduction.keep if block.reduction else counts[-1])
+        return counts
+
+    def macs(self, trimmed: bool) -> int:
+        """Multiply-accumulates in one image's layers and attention, token selection aside.
+
+        `trimmed` counts the last block as it runs: only for the tokens that the classifier reads.
+        """
+        total = self.patches * 3 * self.patch_size**2 * self.width
+        total += self.readout_tokens * self.width * self.classes
+        counts = self.token_counts()
+        for index, block in enumerate(self.blocks):
+            keys, queries, kept = counts[index], counts[index], counts[index + 1]
+            if trimmed and index == len(self.blocks) - 1:
+                queries = kept = self.readout_tokens
+            inner = block.heads * block.head_width
+            total += 2 * (keys + queries) * self.width * inner + 2 * queries * keys * inner
+            total += 2 * kept * self.width * block.mlp_width
+        return total

@@ -1,0 +1,161 @@
+"""The elastic ViT: each block has its own number of heads, MLP width and number of tokens."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vitedge.models.structure import BlockStructure, ViTStructure
+from vitedge.models.tokens import reduce_tokens
+from vitedge.quant.linear import QuantLinear
+
+LINEAR_NAMES = ("query", "key", "value", "proj", "fc1", "fc2")
+
+
+class Block(nn.Module):
+    def __init__(self, shape: BlockStructure, model: ViTStructure) -> None:
+        super().__init__()
+        self.head_width = shape.head_width
+        self.reduction = shape.reduction
+        self.prefix_tokens = model.prefix_tokens
+        inner = shape.heads * shape.head_width
+        self.norm1 = nn.LayerNorm(model.width, model.norm_eps)
+        self.query = nn.Linear(model.width, inner)
+        self.key = nn.Linear(model.width, inner)
+        self.value = nn.Linear(model.width, inner)
+        self.proj = nn.Linear(inner, model.width)
+        self.norm2 = nn.LayerNorm(model.width, model.norm_eps)
+        self.fc1 = nn.Linear(model.width, shape.mlp_width)
+        self.activation = nn.GELU("tanh" if model.activation == "gelu_tanh" else "none")
+        self.fc2 = nn.Linear(shape.mlp_width, model.width)
+
+    @property
+    def heads(self) -> int:
+        return self.query.out_features // self.head_width
+
+    @property
+    def structure(self) -> BlockStructure:
+        return BlockStructure(
+            heads=self.heads,
+            head_width=self.head_width,
+            mlp_width=self.fc1.out_features,
+            reduction=self.reduction,
+        )
+
+    def forward(
+        self, tokens: Tensor, sizes: Tensor | None, wanted: int | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`sizes` counts the patches in each token, once any have merged.
+
+        With `wanted`, only that many leading tokens are computed.
+        """
+        normed = self.norm1(tokens)
+        query = self._by_head(self.query(normed[:, :wanted]))
+        key = self._by_head(self.key(normed))
+        value = self._by_head(self.value(normed))
+        # A token that stands for n patches draws the attention of n.
+        bias = None if sizes is None else sizes.log()[:, None, None]
+        mixed = functional.scaled_dot_product_attention(query, key, value, bias)
+        tokens = tokens[:, :wanted] + self.proj(mixed.transpose(1, 2).flatten(2))
+        if self.reduction and wanted is None:
+            logits = query[:, :, :1] @ key.mT * self.head_width**-0.5
+            attention = (logits if bias is None else logits + bias).softmax(-1).sum((1, 2))
+            tokens, sizes = reduce_tokens(
+                tokens, sizes, attention.detach(), self.reduction, self.prefix_tokens
+            )
+        return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
+
+    def _by_head(self, features: Tensor) -> Tensor:
+        return features.unflatten(2, (-1, self.head_width)).transpose(1, 2)
+
+
+class ViT(nn.Module):
+    """Pixels in, logits out. A model with no classes gives its features instead."""
+
+    def __init__(self, structure: ViTStructure) -> None:
+        super().__init__()
+        self._built_as = structure
+        self.image_size = structure.image_size
+        width = structure.width
+        self.embed = nn.Linear(3 * structure.patch_size**2, width)
+        self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
+        self.prefix_positions = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
+        self.positions = nn.Parameter(torch.zeros(structure.patches, width))
+        self.layers = nn.ModuleList(Block(shape, structure) for shape in structure.blocks)
+        self.norm = nn.LayerNorm(width, structure.norm_eps)
+        features = structure.readout_tokens * width
+        self.head = nn.Linear(features, structure.classes) if structure.classes else None
+        for name, quantization in structure.quantized.items():
+            self.set_submodule(name, QuantLinear(self.linear(name), quantization))
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for block in self.layers if isinstance(block, Block)]
+
+    @property
+    def structure(self) -> ViTStructure:
+        """Read off the layers, so that it cannot fall behind what a pass did to them."""
+        quantized = {
+            name: layer.quantization
+            for name, layer in self.linears()
+            if isinstance(layer, QuantLinear)
+        }
+        return self._built_as.model_copy(
+            update={
+                "image_size": self.image_size,
+                "classes": self.head.out_features if self.head else 0,
+                "blocks": tuple(block.structure for block in self.blocks),
+                "quantized": quantized,
+            }
+        )
+
+    def linears(self) -> Iterator[tuple[str, nn.Linear]]:
+        for name, layer in self.named_modules():
+            if isinstance(layer, nn.Linear):
+                yield name, layer
+
+    def linear(self, name: str) -> nn.Linear:
+        return dict(self.linears())[name]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.features(pixels)
+        return self.head(features) if self.head else features
+
+    def features(self, pixels: Tensor) -> Tensor:
+        patch = self._built_as.patch_size
+        patches = self.embed(functional.unfold(pixels, patch, stride=patch).mT) + self.positions
+        prefix = (self.prefix + self.prefix_positions).expand(len(pixels), -1, -1)
+        tokens, sizes = torch.cat([prefix, patches], dim=1), None
+        *early, last = self.blocks
+        for block in early:
+            tokens, sizes = block(tokens, sizes)
+        tokens, _ = last(tokens, sizes, wanted=self._built_as.readout_tokens)
+        features: Tensor = self.norm(tokens).flatten(1)
+        return features
+
+
+def assemble(structure: ViTStructure, tensors: dict[str, Tensor]) -> ViT:
+    """A ViT that takes over `tensors`, without first filling its own with random numbers."""
+    with torch.device("meta"):
+        network = ViT(structure)
+    network.load_state_dict(tensors, assign=True)
+    return network.eval().requires_grad_(False)
+
+
+def linear_from(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+    layer.bias = nn.Parameter(bias.contiguous(), requires_grad=False)
+    return layer
+
+
+def resize_positions(
+    positions: Tensor, old: tuple[int, int], new: tuple[int, int], antialias: bool = True
+) -> Tensor:
+    """Position embeddings for another grid of patches."""
+    if old == new:
+        return positions
+    plane = positions.T.reshape(1, -1, *old)
+    resized = functional.interpolate(plane, new, mode="bicubic", antialias=antialias)
+    return resized[0].flatten(1).T.contiguous()

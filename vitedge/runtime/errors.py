@@ -1,0 +1,19 @@
+"""Expected failures. Each message names the cause and a remedy."""
+
+
+class VitedgeError(Exception):
+    """The work failed."""
+
+    exit_code = 1
+
+
+class InputError(VitedgeError):
+    """A path, model, recipe or option cannot be used."""
+
+    exit_code = 2
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, short enough to quote in ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".: ") if lines else type(error).__name__

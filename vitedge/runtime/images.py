@@ -1,0 +1,75 @@
+"""The one image decoder, and the one rule for which files count as images."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from .errors import InputError, first_line
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+
+
+def is_hidden(name: str) -> bool:
+    """True for what file managers, archivers and notebooks leave in a folder."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image below `folder`, sorted. Links are followed, and each folder is read once."""
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        found += [
+            Path(parent, name)
+            for name in files
+            if name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
+        ]
+    return sorted(found)
+
+
+def expand_paths(paths: list[Path]) -> list[Path]:
+    """Files as given, and folders replaced by the images in them."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give image files or folders of them.")
+        images = find_images(path) if path.is_dir() else [path]
+        if not images:
+            raise InputError(f"{path} holds no images. Use {', '.join(IMAGE_SUFFIXES)} files.")
+        files += images
+    return files
+
+
+def decode(path: Path, at_least: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB image. `at_least` lets a JPEG decode faster, at about that size."""
+    try:
+        with Image.open(path) as stored:
+            if at_least:
+                stored.draft("RGB", (at_least, at_least))
+            return _to_rgb(ImageOps.exif_transpose(stored))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{path} cannot be read as an image ({first_line(error)}). Replace or remove it."
+        ) from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no known range")
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit values at 255 instead of rescaling them.
+        levels = np.asarray(image).clip(0, 65535) / 257
+        image = Image.fromarray(levels.round().astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image.convert("RGB")

@@ -1,0 +1,21 @@
+"""The conditions under which a figure was measured."""
+
+from __future__ import annotations
+
+import platform
+from pathlib import Path
+
+# The features that decide which float and integer kernels run.
+KERNEL_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
+
+
+def describe_cpu() -> tuple[str, list[str]]:
+    """The processor's name and, on Linux, its kernel features."""
+    facts = {}
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
+        key, _, value = line.partition(":")
+        facts[key.strip()] = value.strip()
+    flags = (facts.get("flags") or facts.get("Features") or "").split()
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    return name, [feature for feature in KERNEL_FEATURES if feature in flags]

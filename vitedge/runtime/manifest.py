@@ -1,0 +1,53 @@
+"""Reading a bundle's manifest, and checking its files against it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError, first_line
+from .hashing import file_sha256
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+MODEL_FILE = "model.onnx"
+
+
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    """One of our JSON files, refused by name if it is damaged or of a later format."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = record["format_version"] > newest
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is missing or damaged ({first_line(error)}). Copy or make it again."
+        ) from error
+    if is_newer:
+        raise InputError(
+            f"{path} has format version {record['format_version']}, and this release reads up to "
+            f"{newest}. Upgrade vitedge."
+        )
+    return record
+
+
+def read_manifest(bundle: Path) -> dict[str, Any]:
+    path = bundle / MANIFEST_FILE
+    manifest = read_versioned_json(path, FORMAT_VERSION)
+    for key in ("labels", "preprocessing", "hashes"):
+        if key not in manifest:
+            raise InputError(f"{path} lacks `{key}`. Copy or make the bundle again.")
+    return manifest
+
+
+def verified_file(bundle: Path, manifest: dict[str, Any], name: str) -> Path:
+    """The path of one of the bundle's files, once its hash matches the manifest."""
+    path = bundle / name
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Copy the whole bundle again.")
+    if file_sha256(path) != manifest["hashes"].get(name):
+        raise InputError(
+            f"{path} does not match the hash in {MANIFEST_FILE}: it is damaged or was replaced. "
+            "Copy or make the bundle again."
+        )
+    return path

@@ -1,0 +1,77 @@
+"""How a model wants its images: the record that travels with the weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .images import decode
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize to `resize`, crop the centre to `size`, scale to 0..1, then normalise.
+
+    Sizes are (height, width). `mode` is "squash" (both sides become `resize`), "cover" (keep the
+    shape and fill `resize`) or "contain" (keep the shape, fit inside, pad with the mean).
+    """
+
+    size: tuple[int, int]
+    resize: tuple[int, int]
+    mode: str
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    # An odd margin is split differently: timm and torchvision round, Hugging Face floors.
+    floor_crop: bool = False
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> Preprocessing:
+        fields: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
+        }
+        return cls(**fields)
+
+    def at_size(self, height: int, width: int) -> Preprocessing:
+        """The same framing at another resolution."""
+        resize = (
+            self.resize[0] * height // self.size[0],
+            self.resize[1] * width // self.size[1],
+        )
+        return replace(self, size=(height, width), resize=resize)
+
+    def load(self, path: Path) -> np.ndarray:
+        return self.apply(decode(path))
+
+    def apply(self, image: Image.Image) -> np.ndarray:
+        """An RGB image as float32, channels first."""
+        resample = getattr(Image.Resampling, self.interpolation.upper())
+        image = image.resize(self._resized_width_height(image), resample)
+        height, width = self.size
+        frame = Image.new("RGB", (width, height), tuple(round(255 * level) for level in self.mean))
+        frame.paste(image, (-self._margin(image.width, width), -self._margin(image.height, height)))
+        pixels = np.asarray(frame).transpose(2, 0, 1).astype(np.float32, order="C")
+        pixels /= 255
+        pixels -= np.array(self.mean, np.float32)[:, None, None]
+        pixels /= np.array(self.std, np.float32)[:, None, None]
+        return pixels
+
+    def _resized_width_height(self, image: Image.Image) -> tuple[int, int]:
+        height, width = self.resize
+        if self.mode == "squash":
+            return width, height
+        if self.mode == "contain":
+            ratio = max(image.height / height, image.width / width)
+            return max(1, round(image.width / ratio)), max(1, round(image.height / ratio))
+        if image.width * height <= image.height * width:
+            return width, width * image.height // image.width
+        return height * image.width // image.height, height
+
+    def _margin(self, have: int, want: int) -> int:
+        if have < want:
+            return -((want - have) // 2)
+        return (have - want) // 2 if self.floor_crop else round((have - want) / 2)

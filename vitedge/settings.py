@@ -1,0 +1,96 @@
+"""Reading the YAML files that users write, and the presets that ship with vitedge."""
+
+import reprlib
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from vitedge.errors import InputError, suggestion
+
+MAX_FILE_BYTES = 10_000_000
+
+
+class Settings(BaseModel):
+    """Something that a user writes: unknown keys are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+Parsed = TypeVar("Parsed", bound=Settings)
+
+
+def presets(kind: str) -> dict[str, Path]:
+    """The shipped `recipes` or `calibration` files, by name."""
+    package = Path(__file__).parent
+    # A wheel holds the folders inside the package; a checkout holds them beside it.
+    folder = package / "presets" / kind if (package / "presets").is_dir() else package.parent / kind
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_file(kind: str, name: str, relative_to: Path = Path()) -> Path:
+    """A preset by name, or else a file by path."""
+    shipped = presets(kind)
+    if name in shipped:
+        return shipped[name]
+    for path in (relative_to / name, Path(name)):
+        if path.is_file():
+            return path
+    raise InputError(
+        f"'{name}' is neither a file nor one of the {kind} presets.{suggestion(name, shipped)} "
+        f"Give a YAML file, or one of: {', '.join(shipped)}."
+    )
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would let the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        names = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in names[:position]:
+                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is repeated", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {MAX_FILE_BYTES // 10**6} MB. Is it the right file?")
+    try:
+        return yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{path}{line} is not valid YAML: {error.problem}. Mend that line; indent with spaces."
+        ) from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply. Is it the right file?") from error
+
+
+def parse(kind: type[Parsed], values: Any, where: str) -> Parsed:
+    """Validate `values`, turning the first fault into one plain message."""
+    known = ", ".join(kind.model_fields)
+    if not isinstance(values, dict):
+        raise InputError(f"{where}: expected `key: value` settings. The keys are: {known}.")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one; the misspelling is the cause.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        key = str(fault["loc"][0]) if fault["loc"] else ""
+        reason = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            hint = suggestion(key, kind.model_fields)
+            message = f"unknown key '{key}'.{hint} The keys are: {known}."
+        elif fault["type"] == "missing":
+            message = f"'{key}' is missing. Add it."
+        elif key:
+            given = reprlib.repr(fault["input"])
+            message = f"'{key}' is {given}: {reason[0].lower()}{reason[1:]}."
+        else:
+            message = f"{reason}."
+        raise InputError(f"{where}: {message}") from error
