@@ -10,8 +10,6 @@ from vitedge.models.structure import BlockStructure, ViTStructure
 from vitedge.models.tokens import reduce_tokens
 from vitedge.quant.linear import QuantLinear
 
-LINEAR_NAMES = ("query", "key", "value", "proj", "fc1", "fc2")
-
 
 class Block(nn.Module):
     def __init__(self, shape: BlockStructure, model: ViTStructure) -> None:
@@ -60,9 +58,9 @@ class Block(nn.Module):
         tokens = tokens[:, :wanted] + self.proj(mixed.transpose(1, 2).flatten(2))
         if self.reduction and wanted is None:
             logits = query[:, :, :1] @ key.mT * self.head_width**-0.5
-            attention = (logits if bias is None else logits + bias).softmax(-1).sum((1, 2))
+            attention = (logits if bias is None else logits + bias).softmax(-1).mean((1, 2))
             tokens, sizes = reduce_tokens(
-                tokens, sizes, attention.detach(), self.reduction, self.prefix_tokens
+                tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens
             )
         return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
 
@@ -118,15 +116,19 @@ class ViT(nn.Module):
     def linear(self, name: str) -> nn.Linear:
         return dict(self.linears())[name]
 
+    def starting_tokens(self) -> Tensor:
+        """What each token holds before any pixel is added to it."""
+        return torch.cat([self.prefix + self.prefix_positions, self.positions])
+
     def forward(self, pixels: Tensor) -> Tensor:
         features = self.features(pixels)
         return self.head(features) if self.head else features
 
     def features(self, pixels: Tensor) -> Tensor:
         patch = self._built_as.patch_size
-        patches = self.embed(functional.unfold(pixels, patch, stride=patch).mT) + self.positions
-        prefix = (self.prefix + self.prefix_positions).expand(len(pixels), -1, -1)
-        tokens, sizes = torch.cat([prefix, patches], dim=1), None
+        patches = self.embed(functional.unfold(pixels, patch, stride=patch).mT)
+        tokens = functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
+        sizes = None
         *early, last = self.blocks
         for block in early:
             tokens, sizes = block(tokens, sizes)

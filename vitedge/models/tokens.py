@@ -1,0 +1,76 @@
+"""Choosing which tokens stay, and merging the rest into them.
+
+`export/tokens.py` writes the same steps as ONNX; change the two together.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vitedge.models.structure import TokenReduction
+
+# Keeps exact copies ranked by their attention, where they would otherwise all score zero.
+LEAST_NOVELTY = 1e-3
+TINY = 1e-12
+# Far above any patch's score, and still exact in half precision.
+PREFIX_SCORE = 1024.0
+
+
+def reduce_tokens(
+    tokens: Tensor,
+    sizes: Tensor | None,
+    attention: Tensor,
+    keys: Tensor,
+    reduction: TokenReduction,
+    prefix_tokens: int,
+) -> tuple[Tensor, Tensor | None]:
+    """The tokens that remain, prefix first, and how many patches each stands for.
+
+    `attention` (batch, tokens) is the class token's, and `keys` are summed over heads.
+    """
+    weights = torch.ones_like(attention) if sizes is None else sizes
+    with torch.no_grad():
+        order = _scores(attention, keys, weights, prefix_tokens).argsort(
+            dim=1, descending=True, stable=True
+        )
+    count = prefix_tokens + reduction.keep
+    kept, dropped = order[:, :count], order[:, count:]
+    if reduction.method == "prune":
+        return _rows(tokens, kept), None if sizes is None else sizes.gather(1, kept)
+    return merge_tokens(tokens, weights, kept, dropped, prefix_tokens)
+
+
+def prefix_scores(tokens: int, prefix_tokens: int) -> Tensor:
+    """Added to the scores, it ranks the prefix tokens first and in their order."""
+    return PREFIX_SCORE * (prefix_tokens - torch.arange(tokens)).clamp(min=0)
+
+
+def merge_tokens(
+    tokens: Tensor, sizes: Tensor, kept: Tensor, dropped: Tensor, prefix_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Average each dropped token, by size, into the kept patch token most like it."""
+    targets, sources = _rows(tokens, kept), _rows(tokens, dropped)
+    target_sizes, source_sizes = sizes.gather(1, kept)[..., None], sizes.gather(1, dropped)[:, None]
+    target_norms = targets.norm(dim=2, keepdim=True)
+    likeness = targets @ sources.mT / (target_norms + TINY)
+    chosen = likeness[:, prefix_tokens:].argmax(1) + prefix_tokens
+    inflow = functional.one_hot(chosen, kept.shape[1]).mT * source_sizes
+    new_sizes = target_sizes + inflow.sum(2, keepdim=True)
+    merged = target_sizes * targets + inflow @ sources
+    # An average is shorter than its parts, which later blocks would take for a weaker signal.
+    lengths = (target_sizes * target_norms + inflow @ sources.norm(dim=2, keepdim=True)) / new_sizes
+    return functional.normalize(merged, dim=2, eps=TINY) * lengths, new_sizes[..., 0]
+
+
+def _scores(attention: Tensor, keys: Tensor, sizes: Tensor, prefix_tokens: int) -> Tensor:
+    """A token is worth keeping if it draws attention and no stronger token resembles it."""
+    first = prefix_scores(attention.shape[1], prefix_tokens).to(attention)
+    strength = (attention * sizes).sqrt() * (first == 0)
+    directions = functional.normalize(keys, dim=2, eps=TINY)
+    is_stronger = strength[:, None, :] > strength[:, :, None]
+    resemblance = (directions @ directions.mT * is_stronger).amax(2)
+    return strength * (1 + LEAST_NOVELTY - resemblance) + first
+
+
+def _rows(tokens: Tensor, indices: Tensor) -> Tensor:
+    return tokens.take_along_dim(indices[..., None], dim=1)
