@@ -3,14 +3,33 @@
 from __future__ import annotations
 
 import os
+import struct
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from .errors import InputError, first_line
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+ORIENTATION_TAG = 0x0112
+TURNS_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    TypeError,
+    SyntaxError,
+    struct.error,
+    Image.DecompressionBombError,
+)
 
 
 def is_hidden(name: str) -> bool:
@@ -56,11 +75,18 @@ def decode(path: Path, at_least: int | None = None) -> Image.Image:
         with Image.open(path) as stored:
             if at_least:
                 stored.draft("RGB", (at_least, at_least))
-            return _to_rgb(ImageOps.exif_transpose(stored))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            return _to_rgb(_upright(stored))
+    except DECODING_ERRORS as error:
         raise InputError(
             f"{path} cannot be read as an image ({first_line(error)}). Replace or remove it."
         ) from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the metadata, and fails on a camera's odd fields."""
+    image.load()  # a TIFF turns itself as it loads, and then drops the tag
+    turn = TURNS_TO_UPRIGHT.get(image.getexif().get(ORIENTATION_TAG, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

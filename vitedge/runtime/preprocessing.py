@@ -52,7 +52,9 @@ class Preprocessing:
         resample = getattr(Image.Resampling, self.interpolation.upper())
         image = image.resize(self._resized_width_height(image), resample)
         height, width = self.size
-        frame = Image.new("RGB", (width, height), tuple(round(255 * level) for level in self.mean))
+        # A crop larger than the resized image is padded with black, as torchvision's is.
+        padding = self.mean if self.mode == "contain" else (0, 0, 0)
+        frame = Image.new("RGB", (width, height), tuple(round(255 * level) for level in padding))
         frame.paste(image, (-self._margin(image.width, width), -self._margin(image.height, height)))
         pixels = np.asarray(frame).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels /= 255
@@ -64,10 +66,12 @@ class Preprocessing:
         height, width = self.resize
         if self.mode == "squash":
             return width, height
-        if self.mode == "contain":
-            ratio = max(image.height / height, image.width / width)
+        # timm rounds the other side in these two cases, and floors it when covering a square.
+        if self.mode == "contain" or height != width:
+            ratios = image.height / height, image.width / width
+            ratio = max(ratios) if self.mode == "contain" else min(ratios)
             return max(1, round(image.width / ratio)), max(1, round(image.height / ratio))
-        if image.width * height <= image.height * width:
+        if image.width <= image.height:
             return width, width * image.height // image.width
         return height * image.width // image.height, height
 
