@@ -52,9 +52,7 @@ def labelled_images(folder: Path) -> list[ImageFile]:
             f"{loose[0]} is not in a class folder ({len(loose)} such images). Put each image in a "
             f"folder named after its class, such as {folder / 'CLASS' / loose[0].name}."
         )
-    return [
-        ImageFile(path, _digest(path), classes[path][0]) for path in track(classes, "Indexing")
-    ]
+    return [ImageFile(path, _digest(path), classes[path][0]) for path in track(classes, "Indexing")]
 
 
 def unlabelled_images(folder: Path) -> list[ImageFile]:

@@ -41,8 +41,8 @@ def _plain(name: str) -> str:
 def _lookups(labels: Sequence[str], synsets: Sequence[str] | None) -> list[dict[str, set[int]]]:
     """Spellings of each class, the surest kind first."""
     exact, loose, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
-    # Where the labels are themselves numbers, a number can only mean the label.
-    numbered = all(label.isdecimal() for label in labels)
+    # Where any label is itself a number, a number can only mean a label.
+    numbered = any(label.isdecimal() for label in labels)
     for index, label in enumerate(labels):
         exact[label].add(index)
         loose[_plain(label)].add(index)

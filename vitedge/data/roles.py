@@ -70,8 +70,8 @@ def hold_out(
             # A fixed camera makes all parts look alike; they are different parts nonetheless.
             log.warning("Most images of '%s' look alike; only exact copies stay together.", name)
             groups = identical_groups(members)
-        groups.sort(key=lambda group: content_key(role, min(image.digest for image in group)))
-        count = _held_count(len(groups), share, content_key(role, groups[0][0].digest, "round"))
+        groups.sort(key=lambda group: content_key(role, _least_digest(group)))
+        count = _held_count(len(groups), share, content_key(role, _least_digest(members), "round"))
         held.update(image.digest for group in groups[:count] for image in group)
     return (
         [image for image in images if image.digest not in held],
@@ -93,6 +93,10 @@ def overlap_warning(score: Sequence[ImageFile], fitted_on: Collection[str]) -> s
         f"{count} of the {len(score)} scoring images were used to fit this model, so its accuracy "
         "here is too high. Score it on other images."
     )
+
+
+def _least_digest(images: Sequence[ImageFile]) -> str:
+    return min(image.digest for image in images)
 
 
 def _held_count(groups: int, share: float, key: str) -> int:
