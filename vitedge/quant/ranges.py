@@ -1,16 +1,20 @@
 """Choosing a tensor's range from a stream of batches, in constant memory."""
 
+import math
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from vitedge.errors import VitedgeError
 from vitedge.quant.scheme import ACTIVATION_LEVELS, activation_grid
 
 RangeMethod = Literal["minmax", "percentile", "mse"]
 
 BINS = 4096
 MSE_CANDIDATES = 40
+# histc counts in float32, which is exact only this far.
+VALUES_AT_ONCE = 2**24
 
 
 class RangeObserver:
@@ -23,17 +27,26 @@ class RangeObserver:
         self._counts = torch.zeros(BINS, dtype=torch.float64)
 
     def update(self, values: Tensor) -> None:
-        low, high = torch.aminmax(values)
-        self._low, self._high = min(self._low, float(low)), max(self._high, float(high))
+        values = values.detach().float()
+        low, high = map(float, torch.aminmax(values))
+        if not math.isfinite(high - low):
+            raise VitedgeError(
+                "The model's activations are not finite, so they have no range. Check its weights."
+            )
+        self._low, self._high = min(self._low, low), max(self._high, high)
         extent = max(-self._low, self._high)
-        if self._method == "minmax" or extent == 0:
+        if self._method == "minmax":
+            return
+        if extent == 0:
+            self._counts[BINS // 2] += values.numel()
             return
         self._reach = self._reach or extent
         while self._reach < extent:
             merged = self._counts.view(-1, 2).sum(1)
             self._counts = torch.nn.functional.pad(merged, (BINS // 4, BINS // 4))
             self._reach *= 2
-        self._counts += torch.histc(values, BINS, -self._reach, self._reach)
+        for part in values.flatten().split(VALUES_AT_ONCE):
+            self._counts += torch.histc(part, BINS, -self._reach, self._reach)
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point for the chosen range."""
