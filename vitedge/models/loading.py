@@ -61,6 +61,12 @@ def _from_config(name: str, path: Path, timm_locator: str, weights: Path | None)
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a JSON object ({first_line(error)}). Mend it.") from error
     if "architecture" in config:
+        architecture = str(config["architecture"])
+        if not _is_timm_name(architecture):
+            raise InputError(
+                f"{path} names the architecture '{architecture}', which the installed timm lacks."
+                f"{_close_timm_name(architecture)} Mend the name, or upgrade timm."
+            )
         from vitedge.models.importers import from_timm
 
         return from_timm.load(name, weights, timm_locator, config.get("model_args"))
@@ -85,7 +91,9 @@ def _licence(name: str) -> str | None:
     from huggingface_hub import hf_hub_download, metadata_load
 
     try:
-        card = Path(name, "README.md") if Path(name).is_dir() else hf_hub_download(name, "README.md")
+        card = (
+            Path(name, "README.md") if Path(name).is_dir() else hf_hub_download(name, "README.md")
+        )
         licence = (metadata_load(card) or {}).get("license")
     except (OSError, ValueError):
         return None

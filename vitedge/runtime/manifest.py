@@ -34,9 +34,9 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
 def read_manifest(bundle: Path) -> dict[str, Any]:
     path = bundle / MANIFEST_FILE
     manifest = read_versioned_json(path, FORMAT_VERSION)
-    for key in ("labels", "preprocessing", "hashes"):
-        if key not in manifest:
-            raise InputError(f"{path} lacks `{key}`. Copy or make the bundle again.")
+    for key, kind in (("labels", list), ("preprocessing", dict), ("hashes", dict)):
+        if not isinstance(manifest.get(key), kind):
+            raise InputError(f"{path} lacks usable `{key}`. Copy or make the bundle again.")
     return manifest
 
 

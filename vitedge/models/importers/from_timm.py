@@ -1,12 +1,15 @@
 """Models from timm: plain ViTs become ours, and the rest are wrapped."""
 
 import math
+import pickle
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from timm.layers import Attention, Mlp
+from safetensors import SafetensorError
+from timm.layers.attention import Attention
+from timm.layers.mlp import Mlp
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
@@ -44,7 +47,7 @@ def load(
     else:
         try:
             module = _create(locator or name, pretrained=True)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
             raise WeightsUnavailableError(
                 f"The weights of {name} cannot be downloaded or read ({first_line(error)}). "
                 "Check the connection, or give a file with --weights."
@@ -69,19 +72,23 @@ def convert(
     module: Any, name: str, arguments: dict[str, Any] | None = None, pretrained: bool = True
 ) -> Model:
     config = module.eval().pretrained_cfg
-    if config["input_size"][0] != 3:
+    if getattr(module, "in_chans", config["input_size"][0]) != 3:
         raise InputError(f"{name} does not take three channels. Choose a model for RGB images.")
     network: ViT | Wrapped
     if _is_plain_vit(module):
         network = _copy_vit(module)
-        check_logits(network, module, name)
+        # Without a classifier we give the class token, where a distilled model would average two.
+        source = module if module.num_classes else lambda x: module.forward_features(x)[:, 0]
+        check_logits(network, source, name)
     else:
         structure = WrappedStructure(
             library="timm",
             architecture=config["architecture"],
             classes=module.num_classes,
             image_size=config["input_size"][1:],
-            arguments={key: value for key, value in (arguments or {}).items() if key != "num_classes"},
+            arguments={
+                key: value for key, value in (arguments or {}).items() if key != "num_classes"
+            },
         )
         network = Wrapped(structure, module)
     labels = config.get("label_names")
@@ -94,7 +101,13 @@ def convert(
 
 
 def _create(name: str, **options: Any) -> Any:
-    return timm.create_model(name, exportable=True, **options)
+    try:
+        return timm.create_model(name, exportable=True, **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"timm cannot build {name} ({first_line(error)}). "
+            "Check its config.json, or upgrade timm."
+        ) from error
 
 
 def _head_name(module: Any) -> str:
@@ -118,7 +131,7 @@ def _is_plain_vit(module: Any) -> bool:
     if type(module) not in (VisionTransformer, VisionTransformerDistilled):
         return False
     if not all(
-        (type(block), type(block.attn), type(block.mlp)) == (Block, Attention, Mlp)
+        type(block) is Block and type(block.attn) is Attention and type(block.mlp) is Mlp
         for block in module.blocks
     ):
         return False

@@ -20,7 +20,9 @@ from vitedge.models.wrapped import Wrapped, WrappedStructure
 from vitedge.runtime.preprocessing import Preprocessing
 
 PREFIX = "torchvision:"
-HEAD_NAMES = ("heads.head", "fc", "head", *(f"classifier.{index}" for index in range(6, 0, -1)))
+HEAD_NAMES = ["heads.head", "fc", "head", "classifier"]
+HEAD_NAMES += [f"classifier.{index}" for index in range(6, 0, -1)]
+INCEPTIONS = ("googlenet", "inception_v3")
 
 
 def load(name: str, weights: Path | None = None) -> Model:
@@ -34,14 +36,18 @@ def load(name: str, weights: Path | None = None) -> Model:
         )
     offered = torchvision.models.get_model_weights(architecture).__members__
     if (tag or "DEFAULT") not in offered:
-        raise InputError(f"{architecture} has no weights '{tag}'. Use one of: {', '.join(offered)}.")
+        raise InputError(
+            f"{architecture} has no weights '{tag}'. Use one of: {', '.join(offered)}."
+        )
     published = offered[tag or "DEFAULT"]
     if weights:
         tensors = read_weights(weights)
         counts = (class_count(tensors, head) for head in HEAD_NAMES)
         classes = next(filter(None, counts), len(published.meta["categories"]))
         size = published.transforms().crop_size[0]
-        options = {"image_size": size} if architecture.startswith("vit_") else {}
+        options: dict[str, Any] = {"image_size": size} if architecture.startswith("vit_") else {}
+        if architecture in INCEPTIONS:
+            options = _inception_arguments(any(key.lower().startswith("aux") for key in tensors))
         module = torchvision.models.get_model(architecture, num_classes=classes, **options)
         fill(module, tensors, weights)
         return convert(module, name, published, classes)
@@ -72,14 +78,21 @@ def convert(module: Any, name: str, published: Any, classes: int) -> Model:
         check_logits(network, module.eval(), name)
         preprocessing = preprocessing.at_size(*network.image_size)
     else:
+        architecture = name.removeprefix(PREFIX).partition(".")[0]
         structure = WrappedStructure(
             library="torchvision",
-            architecture=name.removeprefix(PREFIX).partition(".")[0],
+            architecture=architecture,
+            arguments=_inception_arguments(module.aux_logits) if architecture in INCEPTIONS else {},
             classes=classes,
             image_size=(side, side),
         )
         network = Wrapped(structure, module)
     return with_card(network, name, None, preprocessing, published.meta.get("license"))
+
+
+def _inception_arguments(aux_logits: bool) -> dict[str, Any]:
+    """The published weights expect an input transform that the bare architecture leaves out."""
+    return {"transform_input": True, "aux_logits": aux_logits, "init_weights": False}
 
 
 def _copy_vit(module: Any) -> ViT:

@@ -1,10 +1,12 @@
 """ViT, DeiT and DINOv2 models in Hugging Face's format."""
 
+import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
@@ -23,6 +25,9 @@ CLASSIFIERS = (
 )
 BACKBONES = ("ViTModel", "DeiTModel", "Dinov2Model")
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError)
+# Parts that a checkpoint may have or lack, and that no logit depends on.
+UNUSED_TENSORS = ("pooler.", "mask_token")
 
 
 def load(name: str, config: dict[str, Any], licence: str | None, weights: Path | None) -> Model:
@@ -33,8 +38,8 @@ def load(name: str, config: dict[str, Any], licence: str | None, weights: Path |
             f"{name} is a {architecture} that vitedge cannot import. In Hugging Face's format it "
             f"takes {', '.join(CLASSIFIERS + BACKBONES)}, with a GELU MLP. Look for a timm version."
         )
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     preprocessing = _preprocessing(name)
     source = _load_source(name, getattr(transformers, architecture), weights).eval()
     network = _copy_vit(source, preprocessing.size, name)
@@ -50,7 +55,7 @@ def load(name: str, config: dict[str, Any], licence: str | None, weights: Path |
 
 def _load_source(name: str, kind: Any, weights: Path | None) -> Any:
     tensors = read_weights(weights) if weights else {}
-    classes = class_count(tensors, "classifier")
+    classes = class_count(tensors, "classifier") or class_count(tensors, "cls_classifier")
     try:
         config = kind.config_class.from_pretrained(name)
         if classes not in (None, config.num_labels):
@@ -62,21 +67,35 @@ def _load_source(name: str, kind: Any, weights: Path | None) -> Any:
             dtype=torch.float32,
             output_loading_info=True,
         )
-    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+    except StrictDataclassError as error:
+        raise InputError(
+            f"The config.json of {name} is not valid ({first_line(error)}). Mend it."
+        ) from error
+    except UNREADABLE as error:
         raise InputError(
             f"The weights of {weights or name} cannot be loaded ({first_line(error)}). "
             "Check the files, or the connection."
         ) from error
-    # transformers fills what is missing with random numbers, and only logs it.
-    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    # transformers makes up missing tensors and drops surplus ones, and only logs it.
+    missing, surplus = (
+        sorted(key for key in report[keys] if not any(part in key for part in UNUSED_TENSORS))
+        for keys in ("missing_keys", "unexpected_keys")
+    )
+    if surplus and not missing:
+        raise InputError(
+            f"{weights or name} holds the tensor '{surplus[0]}', which has no place in this "
+            "architecture. Use the config.json that the weights were trained with."
+        )
     if missing:
-        raise InputError(f"{weights or name} lacks the tensor '{missing[0]}'. Save the whole model.")
+        raise InputError(
+            f"{weights or name} lacks the tensor '{missing[0]}'. Save the whole model."
+        )
     return source
 
 
 def _preprocessing(name: str) -> Preprocessing:
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+        processor = transformers.AutoImageProcessor.from_pretrained(
             name, trust_remote_code=False
         ).to_dict()
     except (OSError, ValueError) as error:
@@ -129,7 +148,9 @@ def _copy_vit(source: Any, image_size: tuple[int, int], name: str) -> ViT:
     tensors.tokens(prefix, torch.cat([stored[: len(prefix)], positions]), len(positions))  # type: ignore[arg-type]
     for index, block in enumerate(body.encoder.layer if is_dino else body.layers):
         ours = f"layers.{index}"
-        gains = (block.layer_scale1.lambda1, block.layer_scale2.lambda1) if is_dino else (None, None)
+        gains = (
+            (block.layer_scale1.lambda1, block.layer_scale2.lambda1) if is_dino else (None, None)
+        )
         tensors.layer(f"{ours}.norm1", block.norm1 if is_dino else block.layernorm_before)
         tensors.layer(f"{ours}.query", block.attention.q_proj)
         tensors.layer(f"{ours}.key", block.attention.k_proj)
