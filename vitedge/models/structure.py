@@ -56,6 +56,11 @@ class ViTStructure(Record):
     def patches(self) -> int:
         return self.grid[0] * self.grid[1]
 
+    def linear_names(self) -> list[str]:
+        parts = ("query", "key", "value", "proj", "fc1", "fc2")
+        inner = [f"layers.{index}.{part}" for index in range(len(self.blocks)) for part in parts]
+        return ["embed", *inner, *(["head"] if self.classes else [])]
+
     def token_counts(self) -> list[int]:
         """The tokens that enter each block, and then those that leave the last."""
         counts = [self.prefix_tokens + self.patches]

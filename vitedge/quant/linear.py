@@ -45,8 +45,14 @@ class QuantLinear(nn.Linear):
             self.register_buffer("input_gain", like.new_ones(self.in_features))
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.quantization.scheme.round_weight(self.gained_weight(), self.weight_scale)
-        return functional.linear(self.round_input(input), weight, self.bias + self.bias_shift)
+        bias = self.bias + self.bias_shift
+        return functional.linear(self.round_input(input), self.rounded_weight(), bias)
+
+    def rounded_weight(self) -> Tensor:
+        return self.quantization.scheme.round_weight(self.gained_weight(), self.weight_scale)
+
+    def gained_input(self, values: Tensor) -> Tensor:
+        return values * self.input_gain if self.quantization.gain else values
 
     def gained_weight(self) -> Tensor:
         return self.weight / self.input_gain if self.quantization.gain else self.weight
@@ -56,8 +62,7 @@ class QuantLinear(nn.Linear):
         return codes.to(torch.int8)
 
     def round_input(self, values: Tensor) -> Tensor:
-        if self.quantization.gain:
-            values = values * self.input_gain
+        values = self.gained_input(values)
         if self.quantization.mode == "static":
             return round_activation(values, self.input_scale, self.input_zero_point)
         return round_activation(values, *activation_grid(*torch.aminmax(values)))

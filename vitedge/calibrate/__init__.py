@@ -1,0 +1,1 @@
+"""Choosing calibration images, and gathering statistics from them one batch at a time."""

@@ -1,0 +1,1 @@
+"""From a model to a verified ONNX file, and the bundle around it."""

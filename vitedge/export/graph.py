@@ -1,0 +1,80 @@
+"""Writing an ONNX graph node by node. Values are passed around by name."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from vitedge.models.wrapped import OPSET
+from vitedge.runtime.engine import INPUT_NAME, OUTPUT_NAME
+from vitedge.version import __version__
+
+Operand = str | Tensor | np.ndarray | float | Sequence[int]
+
+
+class Graph:
+    """`scope` starts the names of new nodes, so that a profile or an error shows the layer."""
+
+    def __init__(self) -> None:
+        self.scope = ""
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self._uses = Counter[str]()
+
+    def op(self, kind: str, *operands: Operand, **attributes: Any) -> str:
+        return self.op_with_outputs(1, kind, *operands, **attributes)[0]
+
+    def op_with_outputs(
+        self, count: int, kind: str, *operands: Operand, **attributes: Any
+    ) -> list[str]:
+        name = self._free_name(kind)
+        inputs = [self.value(operand) for operand in operands]
+        outputs = [f"{name}:{index}" for index in range(count)]
+        self.nodes.append(helper.make_node(kind, inputs, outputs, name, **attributes))
+        return outputs
+
+    def value(self, operand: Operand) -> str:
+        """A name as it is; anything else as a new constant. Floats are float32, lists int64."""
+        if isinstance(operand, str):
+            return operand
+        if isinstance(operand, Tensor):
+            array = operand.detach().numpy()
+        elif isinstance(operand, np.ndarray):
+            array = operand
+        else:
+            array = np.array(operand, np.float32 if isinstance(operand, float) else np.int64)
+        self.initializers.append(numpy_helper.from_array(array, self._free_name("constant")))
+        return self.initializers[-1].name
+
+    def slice(self, values: str, axis: int, start: int, end: int) -> str:
+        return self.op("Slice", values, [start], [end], [axis])
+
+    def finish(self, image_size: tuple[int, int], classes: int) -> onnx.ModelProto:
+        """The model whose logits are the last node's output."""
+        self.nodes[-1].output[0] = OUTPUT_NAME
+        real = onnx.TensorProto.FLOAT
+        graph = helper.make_graph(
+            self.nodes,
+            "vitedge",
+            [helper.make_tensor_value_info(INPUT_NAME, real, ["batch", 3, *image_size])],
+            [helper.make_tensor_value_info(OUTPUT_NAME, real, ["batch", classes])],
+        )
+        model = helper.make_model_gen_version(
+            graph,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="vitedge",
+            producer_version=__version__,
+        )
+        # Moved one by one and last, so that the weights are never held three times over.
+        while self.initializers:
+            model.graph.initializer.append(self.initializers.pop())
+        return model
+
+    def _free_name(self, kind: str) -> str:
+        name = f"{self.scope}/{kind}"
+        self._uses[name] += 1
+        return f"{name}_{self._uses[name]}"

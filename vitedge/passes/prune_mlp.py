@@ -1,0 +1,34 @@
+"""Removing hidden units from the MLPs."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from vitedge.calibrate.statistics import Covariance
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import Block
+from vitedge.passes.pruning import Pruning
+from vitedge.passes.surgery import without_inputs, without_outputs
+
+# Matrix kernels work in tiles, so a width between two multiples of this saves nothing.
+TILE = 32
+
+
+class PruneMlp(Pruning):
+    name: ClassVar[str] = "prune_mlp"
+    what: ClassVar[str] = "MLP units"
+    size_field: ClassVar[str] = "mlp_width"
+
+    def reader(self, block: Block) -> nn.Linear:
+        return block.fc2
+
+    def cut(self, block: Block, channels: Tensor, covariance: Covariance | None) -> None:
+        block.fc1 = without_outputs(block.fc1, channels)
+        block.fc2 = without_inputs(block.fc2, channels, covariance)
+
+    def tokens(self, structure: ViTStructure) -> list[int]:
+        return [*structure.token_counts()[1:-1], structure.readout_tokens]
+
+    def step(self, structure: ViTStructure) -> int:
+        widest = max(block.mlp_width for block in structure.blocks)
+        return TILE if widest >= 16 * TILE else 1

@@ -1,0 +1,118 @@
+"""What head pruning and MLP pruning share: their settings, checks and order of work."""
+
+from abc import abstractmethod
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from vitedge.calibrate.statistics import Covariance
+from vitedge.errors import InputError
+from vitedge.models.model import Model
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import Block, ViT
+from vitedge.passes import surgery
+from vitedge.passes.base import Context, Index, Ratio, ViTPass
+from vitedge.progress import track
+
+
+class Pruning(ViTPass):
+    """`ratio` is the share removed over all blocks; `remove` lists, for each block, which go.
+
+    `repair` refits the next layer to make up for them.
+    """
+
+    what: ClassVar[str]
+    size_field: ClassVar[str]
+    ratio: Ratio | None = None
+    remove: list[list[Index]] | None = None
+    repair: bool = True
+
+    @model_validator(mode="after")
+    def _says_which(self) -> Self:
+        if self.ratio is None and self.remove is None:
+            raise ValueError("give `ratio`, the share to remove, such as 0.1")
+        return self
+
+    @abstractmethod
+    def reader(self, block: Block) -> nn.Linear:
+        """The layer whose inputs are removed."""
+
+    @abstractmethod
+    def cut(self, block: Block, channels: Tensor, covariance: Covariance | None) -> None: ...
+
+    @abstractmethod
+    def tokens(self, structure: ViTStructure) -> list[int]:
+        """For each block, how many tokens pass through what is removed."""
+
+    def step(self, structure: ViTStructure) -> int:
+        return 1
+
+    def check_vit(self, structure: ViTStructure) -> ViTStructure:
+        sizes = self._sizes(structure)
+        if self.remove is None:
+            if self._count(structure) > sum(sizes) - len(sizes):
+                most = (sum(sizes) - len(sizes)) * 100 // sum(sizes) / 100
+                raise InputError(
+                    f"a ratio of {self.ratio} would leave a block with no {self.what}. "
+                    f"Use at most {most}."
+                )
+            return structure  # which blocks lose how many is not known yet
+        if len(self.remove) != len(sizes):
+            raise InputError(
+                f"`remove` has {len(self.remove)} lists, and the model has {len(sizes)} blocks. "
+                "Give a list for each block, or only `ratio`."
+            )
+        blocks = []
+        for index, (block, size) in enumerate(zip(structure.blocks, sizes, strict=True)):
+            gone = set(self.remove[index])
+            if max(gone, default=0) >= size or len(gone) == size:
+                raise InputError(
+                    f"block {index} has {size} {self.what}. Name them from 0 to {size - 1}, and "
+                    "leave at least one."
+                )
+            blocks.append(block.model_copy(update={self.size_field: size - len(gone)}))
+        return structure.model_copy(update={"blocks": tuple(blocks)})
+
+    def change(self, model: Model, network: ViT, context: Context) -> Self:
+        structure = network.structure
+        self.check_vit(structure)  # an earlier pass may have chosen the sizes since
+        readers = [self.reader(block) for block in network.blocks]
+        if self.remove is None and not self._count(structure):
+            return self.model_copy(update={"remove": [[] for _ in readers]})
+        covariances = []
+        if self.repair or self.remove is None:
+            covariances = surgery.input_covariances(model, readers, context, self.what)
+        remove = self.remove or self._choose(model, network, covariances, context)
+        for index, size in enumerate(track(self._sizes(structure), f"Removing {self.what}")):
+            group = readers[index].in_features // size
+            channels = surgery.channels_of(sorted(set(remove[index])), group)
+            self.cut(network.blocks[index], channels, covariances[index] if self.repair else None)
+        return self.model_copy(update={"remove": remove})
+
+    def _choose(
+        self, model: Model, network: ViT, covariances: list[Covariance], context: Context
+    ) -> list[list[int]]:
+        structure = network.structure
+        readers = [self.reader(block) for block in network.blocks]
+        importances = surgery.output_importances(model, readers, context, self.what)
+        tokens, sizes = self.tokens(structure), self._sizes(structure)
+        layers = [
+            surgery.Elimination(
+                reader,
+                covariances[index],
+                importances[index],
+                tokens[index],
+                group=reader.in_features // sizes[index],
+                step=self.step(structure),
+            )
+            for index, reader in enumerate(track(readers, f"Weighing {self.what}"))
+        ]
+        return surgery.cheapest_groups(layers, self._count(structure))
+
+    def _sizes(self, structure: ViTStructure) -> list[int]:
+        return [getattr(block, self.size_field) for block in structure.blocks]
+
+    def _count(self, structure: ViTStructure) -> int:
+        step = self.step(structure)
+        return step * round(sum(self._sizes(structure)) * (self.ratio or 0) / step)

@@ -1,0 +1,70 @@
+"""Post-training quantization to INT8."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field
+
+from vitedge.errors import InputError, suggestion
+from vitedge.models.model import Model
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import ViT
+from vitedge.passes.base import Context, Pass, Structure
+from vitedge.passes.quantize_graph import quantize_graph
+from vitedge.passes.quantize_vit import ViTQuantizer
+from vitedge.progress import log
+from vitedge.quant.linear import ActivationMode
+
+
+class Quantize(Pass):
+    """`static` ranges are fixed by calibration; `dynamic` ones are found for each batch.
+
+    `float_layers` stay in float. Without that list, a layer stays if quantizing it alone would
+    move the answers by a KL divergence above `float_above`.
+    """
+
+    name: ClassVar[str] = "quantize"
+    weights: Literal["int8"] = "int8"
+    activations: Literal["int8"] = "int8"
+    mode: ActivationMode = "static"
+    smoothing: bool = True
+    bias_correction: bool = True
+    float_above: float = Field(0.01, ge=0, strict=True)
+    float_layers: list[str] | None = None
+
+    def check(self, structure: Structure) -> Structure:
+        if not isinstance(structure, ViTStructure):
+            if self.mode == "dynamic" or self.float_layers:
+                raise InputError(
+                    f"{structure.architecture} is not a plain Vision Transformer, so it takes "
+                    "neither `mode: dynamic` nor `float_layers`. Use the recipe `int8`."
+                )
+            return structure
+        known = structure.linear_names()
+        for name in self.float_layers or []:
+            if name not in known:
+                raise InputError(
+                    f"the model has no layer '{name}'.{suggestion(name, known)} "
+                    f"Layers have names such as {', '.join(known[:7])}."
+                )
+        return structure
+
+    def apply(self, model: Model, context: Context) -> tuple[Model, Self]:
+        if not isinstance(model.network, ViT):
+            quantize_graph(model.network, model.card.preprocessing, context, self.bias_correction)
+            return model, self
+        quantizer = ViTQuantizer(model.network, model.card.preprocessing, context)
+        if self.smoothing:
+            quantizer.smooth()
+        quantizer.round_weights(self.mode)
+        if self.mode == "static":
+            quantizer.set_ranges()
+        if self.bias_correction:
+            quantizer.correct_biases()
+        float_layers = self.float_layers
+        if float_layers is None:
+            harm = quantizer.sensitivities()
+            float_layers = [name for name in harm if harm[name] > self.float_above]
+            if float_layers:
+                log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
+        quantizer.install(float_layers)
+        return model, self.model_copy(update={"float_layers": float_layers})

@@ -1,0 +1,89 @@
+"""Evening out a layer's input channels, so that one range suits them all.
+
+Each channel is centred and divided by a factor that the layer's weights take on. Where a LayerNorm
+or the value projection makes the input, that is folded into it and costs nothing at run time.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vitedge.calibrate.statistics import ChannelStatistics
+from vitedge.models.vit import ViT
+from vitedge.quant.scheme import ACTIVATION_LEVELS, Scheme
+
+STRENGTHS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
+# A gain applied at run time costs a pass over the values, so it must cut the error to this share.
+GAIN_PAYOFF = 0.5
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tensor that is rounded: the layers that read it, and the one that can rescale it.
+
+    After the last attention there is only a row or two for each image. Such a `sparse` site shows
+    too little of each channel to trust.
+    """
+
+    readers: tuple[str, ...]
+    maker: nn.LayerNorm | nn.Linear | None = None
+    sparse: bool = False
+
+
+def sites(network: ViT) -> list[Site]:
+    """Only linear layers' inputs. The residual stream, LayerNorm and softmax stay in float."""
+    found = [Site(("embed",))]
+    for index, block in enumerate(network.blocks):
+        name, is_last = f"layers.{index}", block is network.blocks[-1]
+        found += [
+            Site((f"{name}.key", f"{name}.value", f"{name}.query"), block.norm1),
+            # Attention rows sum to one, so a shift or factor on the values passes straight through.
+            Site((f"{name}.proj",), block.value, is_last),
+            Site((f"{name}.fc1",), block.norm2, is_last),
+            Site((f"{name}.fc2",), None, is_last),
+        ]
+    if network.head:
+        found.append(Site(("head",), sparse=True))
+    return found
+
+
+def smooth(
+    network: ViT, site: Site, statistics: ChannelStatistics, scheme: Scheme
+) -> Tensor | None:
+    """Smooth a site as strongly as gives least error. Give the gain if it cannot be folded."""
+    readers = [network.linear(name) for name in site.readers]
+    weight = torch.cat([reader.weight for reader in readers])
+    shift = statistics.mean if site.maker else torch.zeros(weight.shape[1])
+    low, high = statistics.low - shift, statistics.high - shift
+    reach, weight_reach = _floored(torch.maximum(high, -low)), _floored(weight.norm(dim=0))
+    choices = [torch.ones_like(reach)]
+    choices += [reach**strength / weight_reach ** (1 - strength) for strength in STRENGTHS]
+    errors = torch.stack(
+        [_output_error(weight, low, high, statistics.variance, each, scheme) for each in choices]
+    )
+    factors = choices[int(errors.argmin())]
+    factors = factors / factors.median()
+    if site.maker is None:
+        return 1 / factors if errors.min() < GAIN_PAYOFF * errors[0] else None
+    site.maker.bias.data = (site.maker.bias - shift) / factors
+    site.maker.weight.data = (site.maker.weight.t() / factors).t().contiguous()
+    for reader in readers:
+        reader.bias.data = reader.bias + reader.weight @ shift
+        reader.weight.data = reader.weight * factors
+    return None
+
+
+def _output_error(
+    weight: Tensor, low: Tensor, high: Tensor, variance: Tensor, factors: Tensor, scheme: Scheme
+) -> Tensor:
+    """The expected squared error of the outputs. Rounding to a step adds step^2 / 12 of noise."""
+    step = ((high / factors).max().clamp(min=0) - (low / factors).min().clamp(max=0)) / ACTIVATION_LEVELS
+    input_noise = torch.minimum((step * factors) ** 2 / 12, variance)
+    weight_noise = scheme.weight_scale(weight * factors).square().sum() / 12
+    return input_noise @ weight.square().sum(0) + weight_noise * (variance / factors**2).sum()
+
+
+def _floored(sizes: Tensor) -> Tensor:
+    """A channel that calibration saw silent must not be amplified without bound."""
+    return sizes.clamp(min=float(sizes.median()) / 8 + 1e-8)

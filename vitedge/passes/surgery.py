@@ -1,0 +1,155 @@
+"""Removing groups of a linear layer's inputs at least cost, and repairing the layer.
+
+What a removed input carried is predicted, by ridge regression, from the inputs that stay. The
+cost of a removal is the part that cannot be predicted, weighed by how much the model's answer
+depends on each direction of the layer's output.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from vitedge.calibrate.statistics import Covariance
+from vitedge.calibrate.watching import watch_gradients, watch_inputs
+from vitedge.models.model import Model
+from vitedge.models.vit import linear_from
+from vitedge.passes.base import Context
+from vitedge.progress import track
+
+GRADIENT_IMAGES = 32
+LEAST_RIDGE = 0.01
+# Loading a weight takes about as long as using it on this many tokens.
+WEIGHT_LOAD_IN_TOKENS = 16
+
+
+def input_covariances(
+    model: Model, layers: Sequence[nn.Linear], context: Context, what: str
+) -> list[Covariance]:
+    covariances = [Covariance(layer.in_features) for layer in layers]
+    count = context.calibration.pruning_images
+    watch_inputs(
+        model.network,
+        _numbered(layers),
+        context.images.batches(count, model.card.preprocessing, f"Measuring {what}"),
+        lambda name, rows: covariances[int(name)].update(rows),
+    )
+    return covariances
+
+
+def output_importances(
+    model: Model, layers: Sequence[nn.Linear], context: Context, what: str
+) -> list[Tensor]:
+    """For each layer, the second moment of the gradient at its output, summed over tokens."""
+    moments = [torch.zeros(layer.out_features, layer.out_features) for layer in layers]
+
+    def see(name: str, _: Tensor, gradient: Tensor) -> None:
+        rows = gradient.flatten(0, -2)
+        moments[int(name)].addmm_(rows.T, rows)
+
+    count = min(GRADIENT_IMAGES, context.calibration.pruning_images)
+    batches = context.images.batches(count, model.card.preprocessing, f"Ranking {what}", size=2)
+    watch_gradients(model.network, _numbered(layers), batches, see, context.calibration.seed)
+    return moments
+
+
+class Elimination:
+    """One layer's greedy removals. Inputs go in groups of `group`, `step` groups at a time."""
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        covariance: Covariance,
+        importance: Tensor,
+        tokens: int,
+        group: int,
+        step: int,
+    ) -> None:
+        self.removed: list[int] = []
+        self._group, self._step = group, step
+        self._work_saved = tokens + WEIGHT_LOAD_IN_TOKENS
+        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(_ridged(covariance))).float()
+        levels, axes = torch.linalg.eigh(importance.double())
+        self._weight = (axes * levels.clamp(min=0).sqrt()).T.float() @ layer.weight
+        self._costs = self._group_costs()
+
+    @property
+    def spare(self) -> int:
+        """How many groups can still go. One always stays."""
+        return len(self._costs) - len(self.removed) - 1
+
+    def next_price(self) -> float:
+        """What the next step costs in accuracy, for the work that it saves."""
+        cheapest = self._costs.topk(min(self._step, self.spare), largest=False).values
+        return float(cheapest.mean()) / self._work_saved
+
+    def remove(self, at_most: int) -> int:
+        groups = self._costs.topk(min(self._step, self.spare, at_most), largest=False).indices
+        columns = channels_of(groups.tolist(), self._group)
+        rows = self._inverse[columns]
+        influence = torch.linalg.solve(rows[:, columns], rows)
+        self._weight.addmm_(self._weight[:, columns], influence, alpha=-1)
+        self._inverse.addmm_(rows.T, influence, alpha=-1)
+        self._inverse[columns, columns] = 1  # keeps the blocks of removed groups solvable
+        self.removed += groups.tolist()
+        self._costs = self._group_costs()
+        return len(groups)
+
+    def _group_costs(self) -> Tensor:
+        size, count = self._group, len(self._inverse) // self._group
+        blocks = self._inverse.reshape(count, size, count, size).diagonal(dim1=0, dim2=2)
+        weights = self._weight.T.reshape(count, size, -1)
+        costs: Tensor = torch.linalg.solve(blocks.permute(2, 0, 1), weights @ weights.mT)
+        costs = costs.diagonal(dim1=1, dim2=2).sum(1)
+        costs[self.removed] = torch.inf
+        return costs
+
+
+def cheapest_groups(layers: Sequence[Elimination], count: int) -> list[list[int]]:
+    """Remove `count` groups in all, each step from the layer where it is cheapest."""
+    left = count
+    for done in track(range(count), "Choosing"):
+        if count - left <= done:
+            open_layers = (layer for layer in layers if layer.spare)
+            left -= min(open_layers, key=Elimination.next_price).remove(at_most=left)
+    return [sorted(layer.removed) for layer in layers]
+
+
+def without_inputs(layer: nn.Linear, gone: Tensor, covariance: Covariance | None) -> nn.Linear:
+    """The layer without those inputs: repaired, or without a covariance as if they were zero."""
+    kept = _others(gone, layer.in_features)
+    weight, bias = layer.weight[:, kept], layer.bias.data
+    if covariance is not None and len(gone):
+        matrix, lost = _ridged(covariance), layer.weight[:, gone]
+        factor = torch.linalg.cholesky(matrix[kept][:, kept])
+        prediction = torch.cholesky_solve(matrix[kept][:, gone], factor).T.float()
+        weight = weight + lost @ prediction
+        bias = bias + lost @ (covariance.mean[gone] - prediction @ covariance.mean[kept])
+    return linear_from(weight, bias)
+
+
+def without_outputs(layer: nn.Linear, gone: Tensor) -> nn.Linear:
+    kept = _others(gone, layer.out_features)
+    return linear_from(layer.weight[kept], layer.bias[kept])
+
+
+def channels_of(groups: Sequence[int], size: int) -> Tensor:
+    return (torch.tensor(groups, dtype=torch.long)[:, None] * size + torch.arange(size)).flatten()
+
+
+def _others(gone: Tensor, count: int) -> Tensor:
+    channels = torch.arange(count)
+    return channels[~torch.isin(channels, gone)]
+
+
+def _ridged(covariance: Covariance) -> Tensor:
+    """Fewer rows for each channel make chance correlations likelier, so they get more ridge."""
+    matrix = covariance.matrix().double()
+    variances = matrix.diagonal()
+    ridge = LEAST_RIDGE + len(matrix) / covariance.rows / 2
+    variances += ridge * variances + 1e-4 * variances.mean() + 1e-12
+    return matrix
+
+
+def _numbered(layers: Sequence[nn.Linear]) -> dict[str, nn.Module]:
+    return {str(index): layer for index, layer in enumerate(layers)}
