@@ -10,6 +10,7 @@ import onnxruntime
 
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
+ENGINE_NAME = f"ONNX Runtime {onnxruntime.__version__}"
 
 
 def available_cores() -> int:

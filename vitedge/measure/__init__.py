@@ -1,0 +1,1 @@
+"""Accuracy with intervals, paired timing, and the results that record them."""

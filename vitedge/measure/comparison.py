@@ -1,0 +1,116 @@
+"""Measuring a run's exported models side by side. The first is the reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vitedge.data.folders import ImageFile
+from vitedge.data.labels import class_indices
+from vitedge.data.roles import overlap_warning
+from vitedge.export.artifact import Artifact
+from vitedge.measure.accuracy import accuracy, chance_warning, paired_drop
+from vitedge.measure.latency import DEFAULT_RUNS, time_files
+from vitedge.measure.results import Role, Variant
+from vitedge.measure.scoring import top_answers
+from vitedge.targets import Target
+
+# An INT8 baseline that loses more than this to its own float form says nothing about that CNN.
+COLLAPSE_POINTS = 3.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model to measure. `float_twin` names the float form of an INT8 baseline."""
+
+    name: str
+    role: Role
+    artifact: Artifact
+    bundle: str | None
+    scored: bool = True
+    published_top1: float | None = None
+    float_twin: str | None = None
+    note: str | None = None
+
+    def unmeasured(self) -> Variant:
+        manifest = self.artifact.manifest
+        return Variant(
+            name=self.name,
+            role=self.role,
+            bundle=self.bundle,
+            precision=manifest.precision,
+            parameters=manifest.parameters,
+            gmacs=manifest.gmacs,
+            gmacs_exported=manifest.gmacs_exported,
+            size_mb=self.artifact.model_file.stat().st_size / 1e6,
+            sha256=self.artifact.sha256,
+            accuracy_source=None if self.published_top1 is None else "published",
+            published_top1=self.published_top1,
+            note=self.note,
+        )
+
+
+@dataclass
+class Comparison:
+    variants: list[Variant]
+    warnings: list[str] = field(default_factory=list)
+
+
+def compare(
+    entries: Sequence[Entry], images: Sequence[ImageFile], target: Target, threads: int
+) -> Comparison:
+    comparison = Comparison([entry.unmeasured() for entry in entries])
+    _add_accuracy(comparison, entries, images, target, threads)
+    _flag_collapses(comparison, entries)
+    files = [(entry.name, entry.artifact.model_file) for entry in entries]
+    timings = time_files(files, target, threads, batch_size=1, runs=DEFAULT_RUNS)
+    for variant, timing in zip(comparison.variants, timings, strict=True):
+        variant.latency_ms, variant.throughput = timing.latency_ms, timing.throughput
+        variant.peak_memory_mb = timing.peak_memory_mb
+        variant.speedup = timings[0].latency_ms.p50 / timing.latency_ms.p50
+    return comparison
+
+
+def _add_accuracy(
+    comparison: Comparison,
+    entries: Sequence[Entry],
+    images: Sequence[ImageFile],
+    target: Target,
+    threads: int,
+) -> None:
+    for entry, variant in zip(entries, comparison.variants, strict=True):
+        if not entry.scored:
+            continue
+        card = entry.artifact.manifest
+        truth = class_indices(images, card.labels, card.synsets)
+        answers = top_answers(entry.name, entry.artifact, images, target, threads)
+        measured = accuracy(answers, truth)
+        variant.accuracy_source = "measured"
+        variant.top1, variant.top1_ci, variant.top5 = measured.top1, measured.top1_ci, measured.top5
+        right = answers[:, 0] == truth
+        # Compared by name, as a baseline may hold the same classes in another order.
+        said = np.array(card.synsets or card.labels)[answers[:, 0]]
+        if entry is entries[0]:
+            reference_right, reference_said = right, said
+            variant.drop, variant.drop_ci = 0.0, (0.0, 0.0)
+        else:
+            variant.drop, variant.drop_ci = paired_drop(reference_right, right)
+        variant.agreement = 100 * float(((said == reference_said) | (right & reference_right)).mean())
+        found = [
+            overlap_warning(images, card.fitted_on),
+            None if entry.float_twin else chance_warning(entry.name, measured, len(card.labels)),
+        ]
+        comparison.warnings += [text for text in found if text and text not in comparison.warnings]
+
+
+def _flag_collapses(comparison: Comparison, entries: Sequence[Entry]) -> None:
+    top1 = {variant.name: variant.top1 for variant in comparison.variants}
+    for entry, variant in zip(entries, comparison.variants, strict=True):
+        in_float = top1.get(entry.float_twin or "")
+        if in_float is None or variant.top1 is None or in_float - variant.top1 <= COLLAPSE_POINTS:
+            continue
+        variant.collapsed = True
+        variant.note = (
+            f"INT8 cost this baseline {in_float - variant.top1:.1f} points, so only its float "
+            "form is compared."
+        )

@@ -1,0 +1,131 @@
+"""The schema of `results.json`. What was not measured is null."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from vitedge.errors import InputError
+from vitedge.runtime.manifest import read_versioned_json
+from vitedge.targets.base import Conditions
+from vitedge.version import __version__
+
+FORMAT_VERSION = 1
+Role = Literal["reference", "compressed", "baseline"]
+Interval = tuple[float, float]
+
+
+class Latency(BaseModel):
+    """Milliseconds for one batch, without preprocessing."""
+
+    p50: float
+    p90: float
+    p99: float
+    mean: float
+
+
+class Timing(BaseModel):
+    """`throughput` is images a second at the median. A megabyte is a million bytes."""
+
+    name: str
+    latency_ms: Latency
+    throughput: float
+    batch_size: int
+    runs: int
+    size_mb: float
+    peak_memory_mb: float | None
+    conditions: Conditions
+
+
+class Accuracy(BaseModel):
+    """Percentages. Intervals hold 95%."""
+
+    top1: float
+    top1_ci: Interval
+    top5: float
+    images: int
+
+
+class Evaluation(Accuracy):
+    conditions: Conditions
+    warnings: list[str]
+
+
+class Variant(BaseModel):
+    """One exported model. `bundle` is relative to the run folder.
+
+    `top1` and the figures after it are always measured; a figure from elsewhere is only ever in
+    `published_top1`. `drop` is in points against the reference.
+    """
+
+    name: str
+    role: Role
+    bundle: str | None
+    precision: str
+    parameters: int
+    gmacs: float
+    gmacs_exported: float
+    size_mb: float
+    sha256: str
+    accuracy_source: Literal["measured", "published"] | None = None
+    published_top1: float | None = None
+    top1: float | None = None
+    top1_ci: Interval | None = None
+    top5: float | None = None
+    drop: float | None = None
+    drop_ci: Interval | None = None
+    agreement: float | None = None
+    latency_ms: Latency | None = None
+    throughput: float | None = None
+    speedup: float | None = None
+    peak_memory_mb: float | None = None
+    collapsed: bool = False
+    note: str | None = None
+
+
+class Budget(BaseModel):
+    """`met` is null when no budget was set."""
+
+    max_drop: float | None = None
+    met: bool | None = None
+
+
+class DataUsed(BaseModel):
+    description: str
+    scoring_images: int
+    fitting_images: int
+
+
+class Results(BaseModel):
+    """`reference`, `chosen` and `recommended` are names of variants.
+
+    `chosen` is the model in `bundle/`. `recommended` is the one that the verdict favours, which
+    may be a baseline or the original.
+    """
+
+    format_version: int = FORMAT_VERSION
+    vitedge_version: str = __version__
+    model: str
+    verdict: str
+    reference: str
+    chosen: str
+    recommended: str
+    budget: Budget = Budget()
+    variants: list[Variant]
+    conditions: Conditions
+    batch_size: int = 1
+    timed_runs: int | None = None
+    data: DataUsed | None = None
+    warnings: list[str] = []
+
+    def variant(self, name: str) -> Variant:
+        return {variant.name: variant for variant in self.variants}[name]
+
+
+def load_results(path: Path) -> Results:
+    try:
+        return Results.model_validate(read_versioned_json(path, FORMAT_VERSION))
+    except ValidationError as error:
+        raise InputError(
+            f"{path} has no usable `{error.errors()[0]['loc'][0]}`. Remove it and run again."
+        ) from error

@@ -1,0 +1,111 @@
+"""A recipe: which passes to run, in order, and how to calibrate them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field
+
+from vitedge.calibrate.images import Calibration
+from vitedge.errors import InputError, suggestion
+from vitedge.models.model import Model
+from vitedge.passes import PASSES, Pass
+from vitedge.passes.base import Structure
+from vitedge.passes.quantize import Quantize
+from vitedge.settings import Settings, find_file, parse, read_yaml
+
+FORMAT_VERSION = 1
+MAX_PASSES = 100
+
+
+class _RecipeFile(Settings):
+    format_version: int = Field(FORMAT_VERSION, ge=1)
+    name: str | None = Field(None, min_length=1, max_length=100)
+    description: str = ""
+    calibration: Any = "default"
+    passes: list[Any] = Field(max_length=MAX_PASSES)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    passes: tuple[Pass, ...] = ()
+    calibration: Calibration = field(default_factory=Calibration)
+
+    def check(self, model: Model) -> None:
+        """Refuse, before any work, a pass that this model cannot take."""
+        source = model.card.source.name
+        if model.scheme and self.passes:
+            raise InputError(
+                f"This bundle of {source} is already quantized, so it takes no more passes. Start "
+                "from the original, or from `vitedge export BUNDLE --precision fp32`."
+            )
+        structure: Structure = model.network.structure
+        for step in self.passes:
+            try:
+                structure = step.check(structure)
+            except InputError as error:
+                raise InputError(
+                    f"The recipe '{self.name}' cannot run `{step.name}` on {source}: {error}"
+                ) from error
+
+    def record(self) -> dict[str, Any]:
+        """Everything spelled out, so that it means the same when presets or defaults change."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "calibration": self.calibration.model_dump(mode="json"),
+            "passes": [
+                {step.name: step.model_dump(mode="json", exclude_none=True)} for step in self.passes
+            ],
+        }
+
+
+def as_yaml(record: dict[str, Any]) -> str:
+    return yaml.safe_dump(record, sort_keys=False, default_flow_style=None, width=100)
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    path = find_file("recipes", str(name))
+    values = read_yaml(path)
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade vitedge."
+        )
+    file = parse(_RecipeFile, values, str(path))
+    passes = tuple(
+        _parse_pass(entry, f"{path}, pass {number}") for number, entry in enumerate(file.passes, 1)
+    )
+    if any(isinstance(step, Quantize) for step in passes[:-1]):
+        raise InputError(
+            f"{path}: a pass follows `quantize`, and would leave its ranges out of date. "
+            "Put `quantize` last."
+        )
+    return Recipe(file.name or path.stem, passes, load_calibration(file.calibration, path))
+
+
+def load_calibration(given: Any, recipe: Path = Path()) -> Calibration:
+    """A preset's name, a path (looked for beside the recipe first), or the settings themselves."""
+    if not isinstance(given, str):
+        return parse(Calibration, given, f"{recipe}, calibration")
+    path = find_file("calibration", given, recipe.parent)
+    return parse(Calibration, read_yaml(path), str(path))
+
+
+def _parse_pass(entry: Any, where: str) -> Pass:
+    entry = {entry: None} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise InputError(
+            f"{where}: expected one pass with its settings, such as `- prune_heads: {{ratio: 0.1}}`. "
+            "Start each pass with a dash, and indent its settings further than its name."
+        )
+    [(name, settings)] = entry.items()
+    if name not in PASSES:
+        raise InputError(
+            f"{where}: unknown pass '{name}'.{suggestion(str(name), PASSES)} "
+            f"The passes are: {', '.join(PASSES)}."
+        )
+    return parse(PASSES[name], {} if settings is None else settings, f"{where} ({name})")

@@ -1,0 +1,120 @@
+"""The folder that a run writes. The same inputs resume it; other inputs first move it aside."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vitedge.errors import InputError, first_line
+from vitedge.files import staged, write_text
+from vitedge.measure.results import Results, load_results
+from vitedge.models.names import BUNDLE_FOLDER
+from vitedge.progress import log
+from vitedge.recipe import as_yaml
+from vitedge.report.page import render_page
+
+RESULTS_FILE = "results.json"
+RECIPE_FILE = "recipe.yaml"
+REPORT_FILE = "report.html"
+VARIANTS_FOLDER = "variants"
+PREVIOUS_FOLDER = "previous"
+STATE_FOLDER = ".vitedge"
+LOCK_FILE = ".vitedge.lock"
+# The state goes first: a move that is cut short then leaves nothing that could be resumed.
+RUN_ENTRIES = (STATE_FOLDER, RESULTS_FILE, REPORT_FILE, RECIPE_FILE, BUNDLE_FOLDER, VARIANTS_FOLDER)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def bundle(self) -> Path:
+        return self.path / BUNDLE_FOLDER
+
+    def variant(self, name: str) -> Path:
+        return self.path / VARIANTS_FOLDER / name
+
+    def scratch(self, name: str) -> Path:
+        """For what the run needs but a user should not ship."""
+        return self.path / STATE_FOLDER / name
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.path).as_posix()
+
+    def finished(self) -> Results | None:
+        """The results, if this very run has already ended and is still whole."""
+        if not all((self.path / name).is_file() for name in (RESULTS_FILE, RECIPE_FILE, REPORT_FILE)):
+            return None
+        results = load_results(self.path / RESULTS_FILE)
+        bundles = [self.path / variant.bundle for variant in results.variants if variant.bundle]
+        if not all(bundle.is_dir() for bundle in bundles):
+            return None
+        log.info("%s already holds this run.", self.path)
+        return results
+
+    def reuse_bundle(self, build_key: str) -> None:
+        """Take the bundle of an earlier run that differed only in what it measured."""
+        write_text(self.scratch("build"), build_key)
+        for stamp in (self.path / PREVIOUS_FOLDER).glob(f"*/{STATE_FOLDER}/build"):
+            earlier = stamp.parents[1] / BUNDLE_FOLDER
+            if not self.bundle.exists() and earlier.is_dir() and stamp.read_text() == build_key:
+                log.info("The model is the same as that in %s.", earlier)
+                with staged(self.bundle) as staging:
+                    shutil.copytree(earlier, staging)
+
+    def finish(self, results: Results, recipe: dict[str, Any]) -> Results:
+        write_text(self.path / RECIPE_FILE, as_yaml(recipe))
+        write_text(self.path / REPORT_FILE, render_page(results))
+        write_text(self.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
+        return results
+
+
+def check_out(out: Path, *inputs: Path | None) -> None:
+    """Refuse an --out that cannot be a folder, or that would mix with the images."""
+    existing = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"--out {out} cannot be a folder: {existing} is a file. Choose another.")
+    for folder in filter(None, inputs):
+        if any(folder.resolve().is_relative_to(out.resolve() / name) for name in RUN_ENTRIES):
+            raise InputError(f"{folder} is where the run in --out goes. Choose another --out.")
+
+
+@contextmanager
+def open_run(out: Path, key: str) -> Iterator[RunFolder]:
+    """`key` stands for all of the run's inputs."""
+    lock = FileLock(out / LOCK_FILE, blocking=False)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another run is writing to {out}. Wait, or choose another.") from error
+    except OSError as error:
+        raise InputError(
+            f"--out {out} cannot be written ({first_line(error)}). Choose another."
+        ) from error
+    try:
+        run = RunFolder(out)
+        stamp = run.scratch("inputs")
+        if not (stamp.is_file() and stamp.read_text() == key):
+            _move_aside(out)
+            write_text(stamp, key)
+        yield run
+    finally:
+        lock.release()
+
+
+def _move_aside(out: Path) -> None:
+    found = [name for name in RUN_ENTRIES if (out / name).exists() or (out / name).is_symlink()]
+    if not found:
+        return
+    taken = [int(path.name) for path in (out / PREVIOUS_FOLDER).glob("*") if path.name.isdecimal()]
+    destination = out / PREVIOUS_FOLDER / str(max(taken, default=0) + 1)
+    destination.mkdir(parents=True)
+    for name in found:
+        (out / name).rename(destination / name)
+    log.info("The earlier run is now in %s.", destination)
