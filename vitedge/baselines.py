@@ -50,12 +50,15 @@ class Baseline:
 
 
 def load_baselines(
-    specs: Sequence[str], images: Sequence[ImageFile], is_imagenet: bool
+    specs: Sequence[str], images: Sequence[ImageFile], is_imagenet: bool, taken: list[str]
 ) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
+    specs = [specs] if isinstance(specs, str) else specs
     if "none" in specs:
         if set(specs) != {"none"}:
-            raise InputError("--baseline none cannot go with other baselines. Give one or the other.")
+            raise InputError(
+                "--baseline none cannot go with other baselines. Give one or the other."
+            )
         return []
     baselines: list[Baseline] = []
     for spec in dict.fromkeys(specs):
@@ -65,7 +68,7 @@ def load_baselines(
         check_exportable(model)
         why = _why_unscored(model, images)
         published = _published(source) if is_imagenet and not model.card.source.pretrained else None
-        name = _free_name(source, [baseline.name for baseline in baselines])
+        name = _free_name(source, [*taken, *(baseline.name for baseline in baselines)])
         baselines.append(Baseline(name, model, why, published))
     return baselines
 
@@ -123,6 +126,6 @@ def _published(source: str) -> float | None:
 def _free_name(source: str, taken: list[str]) -> str:
     """A name that is also safe as a folder's."""
     stem = re.sub(r"[^\w.-]+", "-", source.removeprefix("timm/")).strip(".-")[-80:] or "baseline"
-    used = {"original", *taken, *(f"{name}-int8" for name in taken)}
+    used = {*taken, *(f"{name}-int8" for name in taken)}
     names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 2 * len(used) + 2))
     return next(name for name in names if not used & {name, f"{name}-int8"})

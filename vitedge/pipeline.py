@@ -30,6 +30,7 @@ def apply_recipe(
         log.info("Pass %d of %d: %s.", number, len(recipe.passes), step.name)
         model, settings = step.apply(model, context)
         resolved.append(settings)
+        model.card.steps.append(settings.record())
     model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
     return model, replace(recipe, passes=tuple(resolved))
 

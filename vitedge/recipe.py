@@ -56,9 +56,7 @@ class Recipe:
             "format_version": FORMAT_VERSION,
             "name": self.name,
             "calibration": self.calibration.model_dump(mode="json"),
-            "passes": [
-                {step.name: step.model_dump(mode="json", exclude_none=True)} for step in self.passes
-            ],
+            "passes": [step.record() for step in self.passes],
         }
 
 

@@ -11,13 +11,12 @@ from filelock import FileLock, Timeout
 
 from vitedge.errors import InputError, first_line
 from vitedge.files import staged, write_text
-from vitedge.measure.results import Results, load_results
+from vitedge.measure.results import RESULTS_FILE, Results, load_results
 from vitedge.models.names import BUNDLE_FOLDER
 from vitedge.progress import log
 from vitedge.recipe import as_yaml
 from vitedge.report.page import render_page
 
-RESULTS_FILE = "results.json"
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.html"
 VARIANTS_FOLDER = "variants"
@@ -48,7 +47,9 @@ class RunFolder:
 
     def finished(self) -> Results | None:
         """The results, if this very run has already ended and is still whole."""
-        if not all((self.path / name).is_file() for name in (RESULTS_FILE, RECIPE_FILE, REPORT_FILE)):
+        if not all(
+            (self.path / name).is_file() for name in (RESULTS_FILE, RECIPE_FILE, REPORT_FILE)
+        ):
             return None
         results = load_results(self.path / RESULTS_FILE)
         bundles = [self.path / variant.bundle for variant in results.variants if variant.bundle]

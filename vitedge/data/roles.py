@@ -24,6 +24,10 @@ class Split:
     score: list[ImageFile]
     description: str
 
+    @property
+    def roles(self) -> tuple[list[ImageFile], list[ImageFile]]:
+        return self.fit, self.score
+
 
 def split_images(data: Path, calibration: Path | None = None) -> Split:
     folders.require_folder(data, "--data")

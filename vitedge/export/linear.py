@@ -52,7 +52,16 @@ def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, z
     weight = layer.weight_codes().T.contiguous()
     weight_zero = torch.zeros(layer.out_features, dtype=torch.int8)
     if os.environ.get("FORM") == "contrib" and layer.quantization.mode == "static":
-        out = graph.op("MatMulIntegerToFloat", codes, weight, scale, layer.weight_scale, zero, weight_zero, layer.bias + layer.bias_shift)
+        out = graph.op(
+            "MatMulIntegerToFloat",
+            codes,
+            weight,
+            scale,
+            layer.weight_scale,
+            zero,
+            weight_zero,
+            layer.bias + layer.bias_shift,
+        )
         graph.nodes[-1].domain = "com.microsoft"
         return out
     if layer.quantization.mode == "static":

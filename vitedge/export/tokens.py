@@ -57,7 +57,9 @@ def _merge(
 ) -> tuple[str, str]:
     targets, sources = _rows(graph, tokens, kept), _rows(graph, tokens, dropped)
     target_norms = _norms(graph, targets)
-    likeness = graph.op("Div", graph.op("MatMul", targets, _transposed(graph, sources)), target_norms)
+    likeness = graph.op(
+        "Div", graph.op("MatMul", targets, _transposed(graph, sources)), target_norms
+    )
     chosen = graph.op("ArgMax", graph.slice(likeness, 1, prefix_tokens, keep), axis=1)
     is_target = graph.op("Equal", chosen, np.arange(keep, dtype=np.int64)[:, None] - prefix_tokens)
     # Shares are relative to the target's own size, which spares a pass over the targets.

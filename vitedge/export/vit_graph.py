@@ -42,7 +42,9 @@ def _embed(graph: Graph, network: ViT) -> str:
         pixels = graph.op("Slice", pixels, [0, 0], [rows * patch, columns * patch], [2, 3])
     tiles = graph.op("Reshape", pixels, [0, 3, rows, patch, columns, patch])
     tiles = graph.op("Transpose", tiles, perm=[0, 2, 4, 1, 3, 5])
-    patches = write_linear(graph, network.embed, graph.op("Reshape", tiles, [0, rows * columns, -1]))
+    patches = write_linear(
+        graph, network.embed, graph.op("Reshape", tiles, [0, rows * columns, -1])
+    )
     # Zeros make room for the prefix tokens, which then arrive with the positions.
     padded = graph.op("Pad", patches, [0, structure.prefix_tokens, 0, 0, 0, 0])
     return graph.op("Add", padded, network.starting_tokens())

@@ -8,9 +8,10 @@ import numpy as np
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import overlap_warning
+from vitedge.defaults import TIMED_RUNS
 from vitedge.export.artifact import Artifact
 from vitedge.measure.accuracy import accuracy, chance_warning, paired_drop
-from vitedge.measure.latency import DEFAULT_RUNS, time_files
+from vitedge.measure.latency import time_files
 from vitedge.measure.results import Role, Variant
 from vitedge.measure.scoring import top_answers
 from vitedge.targets import Target
@@ -63,7 +64,7 @@ def compare(
     _add_accuracy(comparison, entries, images, target, threads)
     _flag_collapses(comparison, entries)
     files = [(entry.name, entry.artifact.model_file) for entry in entries]
-    timings = time_files(files, target, threads, batch_size=1, runs=DEFAULT_RUNS)
+    timings = time_files(files, target, threads, batch_size=1, runs=TIMED_RUNS)
     for variant, timing in zip(comparison.variants, timings, strict=True):
         variant.latency_ms, variant.throughput = timing.latency_ms, timing.throughput
         variant.peak_memory_mb = timing.peak_memory_mb
@@ -95,7 +96,9 @@ def _add_accuracy(
             variant.drop, variant.drop_ci = 0.0, (0.0, 0.0)
         else:
             variant.drop, variant.drop_ci = paired_drop(reference_right, right)
-        variant.agreement = 100 * float(((said == reference_said) | (right & reference_right)).mean())
+        variant.agreement = 100 * float(
+            ((said == reference_said) | (right & reference_right)).mean()
+        )
         found = [
             overlap_warning(images, card.fitted_on),
             None if entry.float_twin else chance_warning(entry.name, measured, len(card.labels)),

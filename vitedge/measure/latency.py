@@ -11,8 +11,6 @@ from vitedge.progress import log, track
 from vitedge.runtime.timing import Workload, round_count, time_in_turns
 from vitedge.targets import Target
 
-DEFAULT_RUNS = 100
-
 
 def time_files(
     files: Sequence[tuple[str, Path]], target: Target, threads: int, batch_size: int, runs: int

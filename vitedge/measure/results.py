@@ -11,6 +11,7 @@ from vitedge.targets.base import Conditions
 from vitedge.version import __version__
 
 FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
 Role = Literal["reference", "compressed", "baseline"]
 Interval = tuple[float, float]
 
@@ -122,7 +123,9 @@ class Results(BaseModel):
         return {variant.name: variant for variant in self.variants}[name]
 
 
-def load_results(path: Path) -> Results:
+def load_results(run: str | Path) -> Results:
+    """Read a run folder, or its `results.json`."""
+    path = Path(run, RESULTS_FILE) if Path(run).is_dir() else Path(run)
     try:
         return Results.model_validate(read_versioned_json(path, FORMAT_VERSION))
     except ValidationError as error:

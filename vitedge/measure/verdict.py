@@ -36,6 +36,16 @@ def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: 
     return sentence + ("; no baseline's accuracy could be measured." if baselines else ".")
 
 
+def lone_verdict(variant: Variant, images: int) -> str:
+    """For a run with one model, and so nothing to compare."""
+    assert variant.top1_ci is not None
+    low, high = variant.top1_ci
+    return (
+        f"{variant.name} scores {variant.top1:.2f}% top-1 (95% interval {low:.2f} to {high:.2f}) "
+        f"on {images} images that it was not trained on, in {_median(variant):.1f} ms."
+    )
+
+
 def _against(rival: Variant, chosen: Variant) -> str:
     ratio, gap = _median(chosen) / _median(rival), (rival.drop or 0) - (chosen.drop or 0)
     speed = f"{ratio:.1f}x faster" if ratio >= 1 else f"{1 / ratio:.1f}x slower"

@@ -6,8 +6,10 @@ from typing import Any
 
 from vitedge.errors import InputError, first_line, suggestion
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, load_checkpoint
+from vitedge.models.importers.common import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.models.names import find_bundle
+from vitedge.progress import log
 from vitedge.runtime.manifest import read_manifest, verified_file
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
@@ -38,6 +40,20 @@ def load_model(model: str | Path, weights: Path | None = None) -> Model:
         raise InputError(f"Unknown model '{name}'.{_close_timm_name(name)} Give {KINDS_OF_MODEL}.")
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     return _from_config(name, _download_config(name), f"hf-hub:{name}", weights)
+
+
+def load_model_or_architecture(model: str | Path, weights: Path | None = None) -> Model:
+    """For work that needs only the shapes: a timm model stays untrained if it has to."""
+    try:
+        return load_model(model, weights)
+    except WeightsUnavailableError:
+        name = str(model)
+        if not _is_timm_name(name):
+            raise
+    from vitedge.models.importers import from_timm
+
+    log.warning("The weights of %s cannot be had, so only its architecture is used.", name)
+    return from_timm.untrained(name)
 
 
 def _from_bundle(bundle: Path, weights: Path | None) -> Model:

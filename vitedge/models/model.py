@@ -9,7 +9,7 @@ from torch import nn
 from vitedge.errors import InputError
 from vitedge.files import content_key
 from vitedge.models.card import Card
-from vitedge.models.vit import ViT
+from vitedge.models.vit import ViT, linear_from
 from vitedge.models.wrapped import Wrapped
 from vitedge.quant.scheme import Scheme
 
@@ -38,6 +38,18 @@ class Model:
     @property
     def precision(self) -> str:
         return "int8" if self.scheme else "fp32"
+
+    def dequantize(self) -> None:
+        """Go back to the float weights, which a quantized model keeps."""
+        network = self.network
+        if isinstance(network, Wrapped):
+            network.structure = network.structure.model_copy(update={"scheme": None})
+            network.quantized_graph = None
+        else:
+            for name in network.structure.quantized:
+                layer = network.linear(name)
+                network.set_submodule(name, linear_from(layer.weight.data, layer.bias.data))
+        self.card.steps = [step for step in self.card.steps if "quantize" not in step]
 
     def identity(self) -> str:
         """Changes whenever the model's answers could."""

@@ -65,7 +65,9 @@ class ViTStructure(Record):
         """The tokens that enter each block, and then those that leave the last."""
         counts = [self.prefix_tokens + self.patches]
         for block in self.blocks:
-            counts.append(self.prefix_tokens + block.reduction.keep if block.reduction else counts[-1])
+            counts.append(
+                self.prefix_tokens + block.reduction.keep if block.reduction else counts[-1]
+            )
         return counts
 
     def macs(self, trimmed: bool) -> int:

@@ -52,7 +52,9 @@ class Wrapped(nn.Module):
         file: Any = io.BytesIO()
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # tracer hints; the export is verified by running it
+                warnings.simplefilter(
+                    "ignore"
+                )  # tracer hints; the export is verified by running it
                 torch.onnx.export(
                     self,
                     (self._blank_images(2),),

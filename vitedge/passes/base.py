@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -31,6 +31,9 @@ class Pass(Settings):
     """A technique and its settings, as a recipe holds them."""
 
     name: ClassVar[str]
+
+    def record(self) -> dict[str, Any]:
+        return {self.name: self.model_dump(mode="json", exclude_none=True)}
 
     @abstractmethod
     def check(self, structure: Structure) -> Structure:

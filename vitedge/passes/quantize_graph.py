@@ -111,7 +111,11 @@ class _GraphQuantizer:
         rounded: dict[str, str] = {}
         for node in graph.node:
             is_layer = node.output[0] in self._layers
-            if node.op_type == "MaxPool" and node.output[0] in self._maps and node.input[0] in self._maps:
+            if (
+                node.op_type == "MaxPool"
+                and node.output[0] in self._maps
+                and node.input[0] in self._maps
+            ):
                 self._grids[node.output[0]] = self._grids[node.input[0]]
             if is_layer:
                 self._quantize_layer(node, correct_bias)

@@ -109,7 +109,9 @@ class ViTQuantizer:
             if name not in float_layers:
                 self._network.set_submodule(name, layer)
 
-    def _watch_sites(self, description: str, part: range, see: Callable[[str, Tensor], object]) -> None:
+    def _watch_sites(
+        self, description: str, part: range, see: Callable[[str, Tensor], object]
+    ) -> None:
         layers: dict[str, nn.Module] = {name: self._network.linear(name) for name in self._sites}
         batches = self._batches(description, part, size=4)
         watch_inputs(self._network, layers, batches, see)

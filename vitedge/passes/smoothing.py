@@ -78,7 +78,9 @@ def _output_error(
     weight: Tensor, low: Tensor, high: Tensor, variance: Tensor, factors: Tensor, scheme: Scheme
 ) -> Tensor:
     """The expected squared error of the outputs. Rounding to a step adds step^2 / 12 of noise."""
-    step = ((high / factors).max().clamp(min=0) - (low / factors).min().clamp(max=0)) / ACTIVATION_LEVELS
+    step = (
+        (high / factors).max().clamp(min=0) - (low / factors).min().clamp(max=0)
+    ) / ACTIVATION_LEVELS
     input_noise = torch.minimum((step * factors) ** 2 / 12, variance)
     weight_noise = scheme.weight_scale(weight * factors).square().sum() / 12
     return input_noise @ weight.square().sum(0) + weight_noise * (variance / factors**2).sum()

@@ -12,7 +12,7 @@ from typing import Iterator
 import numpy as np
 
 from .engine import Engine
-from .errors import VitedgeError
+from .errors import VitedgeError, printable
 from .images import expand_paths
 from .manifest import MODEL_FILE, read_manifest, verified_file
 from .preprocessing import Preprocessing
@@ -31,11 +31,6 @@ class Prediction:
         if as_json:
             return json.dumps(asdict(self))
         return f"{printable(self.path)}\t{printable(self.label)}\t{self.score:.4f}"
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def predict_files(bundle: Path, paths: list[Path], threads: int | None) -> Iterator[Prediction]:
@@ -63,6 +58,6 @@ def main(bundle: Path) -> int:
         for prediction in predict_files(bundle, arguments.images, arguments.threads):
             print(prediction.as_line(arguments.json), flush=True)
     except VitedgeError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return error.exit_code
     return 0

@@ -1,0 +1,3 @@
+# For the CNN baselines.
+images: 96
+range: mse

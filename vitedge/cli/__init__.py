@@ -1,0 +1,32 @@
+"""The command line. Results go to stdout, and progress and errors to stderr."""
+
+import logging
+import sys
+
+from vitedge.cli.commands import app
+from vitedge.errors import VitedgeError, printable
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        kind = "warning: " if record.levelno >= logging.WARNING else ""
+        return kind + printable(record.getMessage())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter())
+    log = logging.getLogger("vitedge")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="vitedge")
+    except VitedgeError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        _fail(f"{error}. Mend that and run the same command again; finished work is kept.", 1)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(exit_code)

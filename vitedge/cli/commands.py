@@ -1,0 +1,187 @@
+"""Each command is a few lines over the public API, which loads only once a command runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+import vitedge
+from vitedge import defaults
+from vitedge.cli import options, output
+
+MISSED_BUDGET = 3
+
+app = Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vitedge {vitedge.__version__}")
+        raise Exit
+
+
+@app.callback()
+def vitedge_command(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Make Vision Transformers fit edge devices, and measure what it cost.
+
+    Exit codes: 0 success, 1 failure, 2 bad usage or input, 3 a missed budget.
+    """
+
+
+@app.command()
+def compress(
+    model: options.Model,
+    data: options.Data,
+    out: options.Out,
+    calibration: options.Calibration = None,
+    recipe: Annotated[
+        str, Option(metavar="NAME|FILE", help="One of `vitedge recipes`, or your own YAML file.")
+    ] = defaults.RECIPE,
+    target: options.Target = defaults.TARGET,
+    baseline: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[=FILE]",
+            help="A timm CNN to compare with, and its weights. Repeat it for more, or give `none`. "
+            f"[default: {', '.join(defaults.BASELINES)}]",
+        ),
+    ] = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Exit 3 if more top-1 than this is lost.")
+    ] = None,
+    limit: options.Limit = None,
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+) -> None:
+    """Compress a model, and measure it beside CNN baselines."""
+    results = vitedge.compress(
+        model,
+        data,
+        out,
+        calibration=calibration,
+        recipe=recipe,
+        target=target,
+        baselines=baseline or defaults.BASELINES,
+        max_drop=max_drop,
+        limit=limit,
+        threads=threads,
+        weights=weights,
+    )
+    output.show_results(results, out)
+    if results.budget.met is False:
+        raise Exit(MISSED_BUDGET)
+
+
+@app.command()
+def finetune(
+    model: options.Model,
+    data: options.Data,
+    out: options.Out,
+    mode: Annotated[
+        str, Option("--mode", metavar="MODE", help="`probe` fits a new head on frozen features.")
+    ] = "probe",
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+) -> None:
+    """Teach a model your own classes."""
+    results = vitedge.finetune(model, data, out, mode=mode, threads=threads, weights=weights)
+    output.show_results(results, out)
+
+
+@app.command()
+def export(
+    model: options.Model,
+    out: options.Out,
+    target: options.Target = defaults.TARGET,
+    precision: Annotated[
+        str | None, Option(metavar="fp32|int8", help="[default: the model's own]")
+    ] = None,
+    calibration: options.Calibration = None,
+    weights: options.Weights = None,
+) -> None:
+    """Write a model as a bundle, without measuring it."""
+    results = vitedge.export_model(
+        model, out, target=target, precision=precision, calibration=calibration, weights=weights
+    )
+    output.show_results(results, out)
+
+
+@app.command()
+def evaluate(
+    model: options.Model,
+    data: options.Data,
+    target: options.Target = defaults.TARGET,
+    limit: options.Limit = None,
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a model's accuracy."""
+    evaluation = vitedge.evaluate(
+        model, data, target=target, limit=limit, threads=threads, weights=weights
+    )
+    output.show_evaluation(evaluation, as_json)
+
+
+@app.command()
+def predict(
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or its run folder.")],
+    images: Annotated[list[Path], Argument(metavar="FILE_OR_DIR...", help="What to classify.")],
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Classify images with a bundle, a line for each."""
+    for prediction in vitedge.predict(bundle, images, threads=threads):
+        print(prediction.as_line(as_json), flush=True)
+
+
+@app.command()
+def benchmark(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=options.MODEL_HELP)],
+    target: options.Target = defaults.TARGET,
+    batch_size: Annotated[int, Option(metavar="N", help="Images in each run.")] = 1,
+    runs: Annotated[int, Option(metavar="N", help="Timed runs of each.")] = defaults.TIMED_RUNS,
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time models against each other."""
+    timings = vitedge.benchmark(
+        models, target=target, batch_size=batch_size, runs=runs, threads=threads, weights=weights
+    )
+    output.show_timings(timings, as_json)
+
+
+@app.command()
+def inspect(
+    model: options.Model, weights: options.Weights = None, as_json: options.Json = False
+) -> None:
+    """Show a model's size, work and blocks."""
+    output.show_inspection(vitedge.inspect_model(model, weights=weights), as_json)
+
+
+@app.command()
+def recipes(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="Print this one, to start your own from.")
+    ] = None,
+) -> None:
+    """List the recipes that ship with vitedge."""
+    output.show_recipes(name)
+
+
+@app.command()
+def demo(out: options.Out = Path(defaults.DEMO_FOLDER)) -> None:
+    """Run the whole job on a small synthetic task."""
+    output.show_results(vitedge.demo(out), out)
+    print("The task is synthetic: it shows the workflow, not the accuracy on real photos.")

@@ -1,0 +1,26 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
+
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Data = Annotated[
+    Path, Option(metavar="DIR", help="A folder of class folders, or one holding train/ and val/.")
+]
+Calibration = Annotated[
+    Path | None, Option(metavar="DIR", help="Images to calibrate on. They need no labels.")
+]
+Out = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]
+Target = Annotated[str, Option(metavar="NAME", help="What the model will run on.")]
+Weights = Annotated[
+    Path | None, Option(metavar="FILE", help="A state dictionary to load into MODEL.")
+]
+Limit = Annotated[int | None, Option(metavar="N", help="Score only N images, drawn at random.")]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="CPU threads to score and time with. [default: all]")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,0 +1,7 @@
+"""Defaults that the API and the command line share."""
+
+RECIPE = "balanced"
+TARGET = "onnxruntime"
+BASELINES = ("mobilenetv3_large_100", "efficientnet_b0")
+TIMED_RUNS = 100
+DEMO_FOLDER = "runs/demo"

@@ -1,0 +1,1 @@
+"""Views of saved results. They compute nothing that `results.json` does not hold."""
