@@ -22,9 +22,8 @@ def apply_recipe(
     model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target
 ) -> tuple[Model, Recipe]:
     """The compressed model, and the recipe with every choice written in. `model` is used up."""
-    context = Context(
-        target.scheme, recipe.calibration, CalibrationImages(images, recipe.calibration)
-    )
+    drawn = CalibrationImages(images, recipe.calibration)
+    context = Context(target.scheme, target.best_mode, recipe.calibration, drawn)
     resolved = []
     for number, step in enumerate(recipe.passes, start=1):
         log.info("Pass %d of %d: %s.", number, len(recipe.passes), step.name)

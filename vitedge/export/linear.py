@@ -1,7 +1,5 @@
 """Linear layers as standard ONNX operators, in the patterns that ONNX Runtime fuses."""
 
-import os
-
 import torch
 from onnx import TensorProto
 from torch import nn
@@ -51,19 +49,6 @@ def _round_input(graph: Graph, layer: QuantLinear, values: str) -> list[str]:
 def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, zero: str) -> str:
     weight = layer.weight_codes().T.contiguous()
     weight_zero = torch.zeros(layer.out_features, dtype=torch.int8)
-    if os.environ.get("FORM") == "contrib" and layer.quantization.mode == "static":
-        out = graph.op(
-            "MatMulIntegerToFloat",
-            codes,
-            weight,
-            scale,
-            layer.weight_scale,
-            zero,
-            weight_zero,
-            layer.bias + layer.bias_shift,
-        )
-        graph.nodes[-1].domain = "com.microsoft"
-        return out
     if layer.quantization.mode == "static":
         product = graph.op(
             "MatMul",

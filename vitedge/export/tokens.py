@@ -81,7 +81,9 @@ def _rows(graph: Graph, values: str, indices: str) -> str:
 
 
 def _norms(graph: Graph, values: str) -> str:
-    return graph.op("Add", graph.op("ReduceL2", values, axes=[2]), TINY)
+    """ReduceL2 says the same in one operator, but ONNX Runtime does not vectorise it."""
+    squares = graph.op("ReduceSum", graph.op("Mul", values, values), [2])
+    return graph.op("Add", graph.op("Sqrt", squares), TINY)
 
 
 def _transposed(graph: Graph, values: str) -> str:

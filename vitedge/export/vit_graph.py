@@ -60,9 +60,10 @@ def _attend(
     wanted: int | None,
 ) -> tuple[str, str | None]:
     graph.scope = f"{name}.attention"
-    normed = _normalise(graph, block.norm1, tokens)
+    # With tokens ahead of the batch, the transposes below fuse into the two products.
+    normed = graph.op("Transpose", _normalise(graph, block.norm1, tokens), perm=[1, 0, 2])
     if wanted:
-        query = write_linear(graph, block.query, graph.slice(normed, 1, 0, wanted))
+        query = write_linear(graph, block.query, graph.slice(normed, 0, 0, wanted))
         key, value = write_linears(graph, [block.key, block.value], normed)
         tokens = graph.slice(tokens, 1, 0, wanted)
     else:
@@ -73,14 +74,14 @@ def _attend(
     )
     logits = graph.op(
         "MatMul",
-        graph.op("Transpose", query, perm=[0, 2, 1, 3]),
-        graph.op("Transpose", key, perm=[0, 2, 3, 1]),
+        graph.op("Transpose", query, perm=[1, 2, 0, 3]),
+        graph.op("Transpose", key, perm=[1, 2, 3, 0]),
     )
     logits = graph.op("Mul", logits, float(block.head_width**-0.5))
     if sizes:
         logits = graph.op("Add", logits, graph.op("Reshape", graph.op("Log", sizes), [0, 1, 1, -1]))
     attention = graph.op("Softmax", logits, axis=-1)
-    mixed = graph.op("MatMul", attention, graph.op("Transpose", value, perm=[0, 2, 1, 3]))
+    mixed = graph.op("MatMul", attention, graph.op("Transpose", value, perm=[1, 2, 0, 3]))
     mixed = graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
     tokens = graph.op("Add", tokens, write_linear(graph, block.proj, mixed))
     if wanted or not block.reduction:
@@ -88,7 +89,7 @@ def _attend(
     graph.scope = f"{name}.tokens"
     of_class = graph.op("ReduceMean", graph.slice(attention, 2, 0, 1), axes=[1])
     of_class = graph.op("Reshape", of_class, [0, -1, 1])
-    keys = graph.op("ReduceSum", key, [2], keepdims=0)
+    keys = graph.op("Transpose", graph.op("ReduceSum", key, [2], keepdims=0), perm=[1, 0, 2])
     return write_reduction(
         graph, tokens, sizes, of_class, keys, block.reduction, count, block.prefix_tokens
     )

@@ -12,6 +12,7 @@ from vitedge.models.model import Model
 from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import WrappedStructure
+from vitedge.quant.linear import ActivationMode
 from vitedge.quant.scheme import Scheme
 from vitedge.settings import Settings
 
@@ -23,6 +24,7 @@ Index = Annotated[int, Field(ge=0, strict=True)]
 @dataclass(frozen=True)
 class Context:
     scheme: Scheme
+    best_mode: ActivationMode
     calibration: Calibration
     images: CalibrationImages
 

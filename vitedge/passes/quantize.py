@@ -16,7 +16,8 @@ from vitedge.quant.linear import ActivationMode
 
 
 class Quantize(Pass):
-    """`static` ranges are fixed by calibration; `dynamic` ones are found for each batch.
+    """`static` ranges are fixed by calibration; `dynamic` ones are found for each batch; `auto`
+    takes whichever serves this model best on the target.
 
     `float_layers` stay in float. Without that list, a layer stays if quantizing it alone would
     move the answers by a KL divergence above `float_above`.
@@ -25,7 +26,7 @@ class Quantize(Pass):
     name: ClassVar[str] = "quantize"
     weights: Literal["int8"] = "int8"
     activations: Literal["int8"] = "int8"
-    mode: ActivationMode = "static"
+    mode: ActivationMode | Literal["auto"] = "static"
     smoothing: bool = True
     bias_correction: bool = True
     float_above: float = Field(0.01, ge=0, strict=True)
@@ -51,12 +52,13 @@ class Quantize(Pass):
     def apply(self, model: Model, context: Context) -> tuple[Model, Self]:
         if not isinstance(model.network, ViT):
             quantize_graph(model.network, model.card.preprocessing, context, self.bias_correction)
-            return model, self
+            return model, self.model_copy(update={"mode": "static"})
+        mode = context.best_mode if self.mode == "auto" else self.mode
         quantizer = ViTQuantizer(model.network, model.card.preprocessing, context)
         if self.smoothing:
             quantizer.smooth()
-        quantizer.round_weights(self.mode)
-        if self.mode == "static":
+        quantizer.round_weights(mode)
+        if mode == "static":
             quantizer.set_ranges()
         if self.bias_correction:
             quantizer.correct_biases()
@@ -67,4 +69,4 @@ class Quantize(Pass):
             if float_layers:
                 log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
         quantizer.install(float_layers)
-        return model, self.model_copy(update={"float_layers": float_layers})
+        return model, self.model_copy(update={"mode": mode, "float_layers": float_layers})

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from vitedge.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from vitedge.quant.linear import ActivationMode
     from vitedge.quant.scheme import Scheme
 
 
@@ -24,6 +25,7 @@ class Conditions(BaseModel):
 
 class Target(Protocol):
     name: str
+    best_mode: "ActivationMode"
 
     @property
     def scheme(self) -> "Scheme":

@@ -17,6 +17,7 @@ from vitedge.runtime.machine import describe_cpu
 from vitedge.targets.base import Conditions
 
 if TYPE_CHECKING:
+    from vitedge.quant.linear import ActivationMode
     from vitedge.quant.scheme import Scheme
 
 INTEGER_KERNELS = (
@@ -31,6 +32,8 @@ INTEGER_KERNELS = (
 
 class OnnxRuntime:
     name = "onnxruntime"
+    # Here dynamic ranges are as fast as static ones, as their kernel takes the bias too.
+    best_mode: "ActivationMode" = "dynamic"
 
     @property
     def scheme(self) -> "Scheme":
