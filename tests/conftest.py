@@ -1,8 +1,21 @@
+import logging
 import os
+import platform
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
+import timm
+import torch
 from hypothesis import settings
+from tiny import COLOURS, VIT, pixels_of, save_timm, timm_vit, write_colours
+
+from vitedge.cli import main
+from vitedge.data.folders import labelled_images
+from vitedge.models.importers import from_timm
+from vitedge.models.loading import load_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -15,9 +28,89 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    if not request.node.get_closest_marker("pretrained"):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("VITEDGE_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
         pytest.skip("the real data is absent; set VITEDGE_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("colours")
+    write_colours(folder / "train", 24, seed=0)
+    write_colours(folder / "val", 10, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def images(colours):
+    return labelled_images(colours / "train")
+
+
+@pytest.fixture
+def vit():
+    return from_timm.convert(timm_vit(), "tiny")
+
+
+@pytest.fixture
+def unseen(vit, colours):
+    return pixels_of(vit, colours / "val")
+
+
+def trained(folder, module, arguments, colours):
+    labels = list(COLOURS)
+    pixels = pixels_of(load_model(save_timm(folder, module, labels, arguments)), colours / "train")
+    names = [image.class_name for image in labelled_images(colours / "train")]
+    truth = torch.tensor([labels.index(name) for name in names])
+    optimiser = torch.optim.Adam(module.train().requires_grad_().parameters(), 3e-3)
+    for _ in range(50):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(module(pixels), truth, label_smoothing=0.1).backward()
+        optimiser.step()
+    return save_timm(folder, module.eval(), labels, arguments)
+
+
+@pytest.fixture(scope="session")
+def vit_folder(tmp_path_factory, colours):
+    """A ViT that tells the colours apart. Its classes are not in the folders' order."""
+    return trained(tmp_path_factory.mktemp("vit"), timm_vit(num_classes=3), VIT, colours)
+
+
+@pytest.fixture(scope="session")
+def cnn_folder(tmp_path_factory, colours):
+    torch.manual_seed(0)
+    module = timm.create_model("test_efficientnet", num_classes=3)
+    return trained(tmp_path_factory.mktemp("cnn"), module, {}, colours)
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the command line in this process."""
+
+    def command(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=ended.value.code, out=out, err=err)
+
+    yield command
+    log = logging.getLogger("vitedge")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def without_vnni():
+    """Valgrind presents an AVX2 CPU with no VNNI, whatever the real one has."""
+    if platform.machine() != "x86_64" or not shutil.which("valgrind"):
+        pytest.skip("needs valgrind on x86-64")
+    return ["valgrind", "--tool=none", "--quiet"]

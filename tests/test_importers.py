@@ -9,6 +9,7 @@ import torch
 import torchvision
 import transformers
 from safetensors.torch import load_file, save_file
+from tiny import scrambled
 
 from vitedge.errors import InputError, VitedgeError
 from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
@@ -20,19 +21,6 @@ from vitedge.models.wrapped import Wrapped
 
 TINY = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 3}
 LABELS = ["dent", "scratch", "good"]
-
-
-@pytest.fixture(autouse=True)
-def offline(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-
-def scrambled(module, seed=0):
-    """Fresh models have zero biases and heads, which would hide a tensor copied wrongly."""
-    generator = torch.Generator().manual_seed(seed)
-    for parameter in module.requires_grad_(False).parameters():
-        parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
-    return module.eval()
 
 
 def assert_same_logits(model, source):

@@ -108,11 +108,11 @@ def build_baseline(
 
 def _why_unscored(model: Model, images: Sequence[ImageFile]) -> str | None:
     if not model.card.source.pretrained:
-        return "Its weights could not be downloaded, so only the architecture was timed."
+        return "Only timed, as the weights could not be downloaded."
     try:
         class_indices(images, model.card.labels, model.card.synsets)
     except InputError:
-        return "It was not trained on these classes, so it was only timed."
+        return "Only timed, not having been trained on these classes."
     return None
 
 

@@ -97,8 +97,9 @@ def _parse_pass(entry: Any, where: str) -> Pass:
     entry = {entry: None} if isinstance(entry, str) else entry
     if not isinstance(entry, dict) or len(entry) != 1:
         raise InputError(
-            f"{where}: expected one pass with its settings, such as `- prune_heads: {{ratio: 0.1}}`. "
-            "Start each pass with a dash, and indent its settings further than its name."
+            f"{where}: expected one pass with its settings, such as "
+            "`- prune_heads: {ratio: 0.1}`. Start each pass with a dash, and indent its settings "
+            "further than its name."
         )
     [(name, settings)] = entry.items()
     if name not in PASSES:

@@ -1,5 +1,6 @@
 """Reading the YAML files that users write, and the presets that ship with vitedge."""
 
+import re
 import reprlib
 from collections.abc import Hashable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from vitedge.errors import InputError, suggestion
+from vitedge.errors import InputError, first_line, suggestion
 
 MAX_FILE_BYTES = 10_000_000
 
@@ -55,6 +56,12 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1, which PyYAML follows, takes 1e-3 for text.
+_UniqueKeyLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
 def read_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES // 10**6} MB. Is it the right file?")
@@ -67,6 +74,10 @@ def read_yaml(path: Path) -> Any:
         ) from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not valid YAML: {first_line(error)}. Put quotes around text."
+        ) from error
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from error
 

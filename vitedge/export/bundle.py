@@ -19,7 +19,8 @@ from vitedge.runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, MODEL_FILE
 from vitedge.version import __version__
 
 RUNTIME_PACKAGE = "vitedge_runtime"
-PREDICT_SCRIPT = f'''"""Classify images: python predict.py IMAGE... It needs NumPy, Pillow and onnxruntime."""
+PREDICT_SCRIPT = f'''\
+"""Classify images: python predict.py IMAGE... It needs NumPy, Pillow and onnxruntime."""
 
 import sys
 from pathlib import Path

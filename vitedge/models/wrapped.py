@@ -5,6 +5,7 @@ import warnings
 from typing import Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,7 +25,7 @@ class WrappedStructure(Record):
     architecture: str
     classes: int
     image_size: tuple[int, int]
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = Field(default_factory=dict)
     scheme: Scheme | None = None
 
 
@@ -52,9 +53,8 @@ class Wrapped(nn.Module):
         file: Any = io.BytesIO()
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter(
-                    "ignore"
-                )  # tracer hints; the export is verified by running it
+                # The tracer only guesses at faults; the export is verified by running it.
+                warnings.simplefilter("ignore")
                 torch.onnx.export(
                     self,
                     (self._blank_images(2),),

@@ -1,0 +1,86 @@
+"""Tiny models and image folders that take the real path in a fraction of a second."""
+
+import json
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from vitedge.data.folders import labelled_images
+from vitedge.export.onnx_file import write_onnx
+from vitedge.passes import PASSES
+from vitedge.pipeline import apply_recipe
+from vitedge.recipe import Recipe, load_calibration
+from vitedge.runtime.engine import Engine
+from vitedge.targets import find_target
+
+SIDE = 32
+COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170)}
+VIT = {"img_size": SIDE, "patch_size": 8, "embed_dim": 32, "depth": 4, "num_heads": 4}
+TARGET = find_target("onnxruntime")
+
+
+def scrambled(module, seed=0, spread=0.2):
+    """Fresh models have zero biases and heads, which would hide a tensor copied wrongly."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in module.requires_grad_(False).parameters():
+        parameter += spread * torch.randn(parameter.shape, generator=generator)
+    return module.eval()
+
+
+def timm_vit(name="vit_tiny_patch16_224", **options):
+    torch.manual_seed(0)
+    return scrambled(timm.create_model(name, **VIT | {"num_classes": 10} | options), spread=0.1)
+
+
+def save_timm(folder, module, labels, arguments):
+    """As timm saves a model for the hub."""
+    folder.mkdir(exist_ok=True)
+    config = {
+        "architecture": module.pretrained_cfg["architecture"],
+        "num_classes": len(labels),
+        "label_names": labels,
+        "model_args": arguments,
+        "pretrained_cfg": module.pretrained_cfg | {"input_size": [3, SIDE, SIDE], "license": "mit"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(module.state_dict(), folder / "model.safetensors")
+    return folder
+
+
+def write_colours(folder, count, seed):
+    """Blotchy pictures whose class is their tint."""
+    random = np.random.default_rng(seed)
+    for name, tint in COLOURS.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            blotches = (tint + random.normal(0, 40, (8, 8, 3))).clip(0, 255).astype(np.uint8)
+            picture = Image.fromarray(blotches).resize((40, 40), Image.Resampling.BICUBIC)
+            picture.save(folder / name / f"{number}.png")
+
+
+def compressed(model, images, *steps, calibration="default"):
+    """`model` after `steps`, each written as in a recipe."""
+    passes = tuple(PASSES[name](**settings) for step in steps for name, settings in step.items())
+    recipe = Recipe("test", passes, load_calibration(calibration))
+    recipe.check(model)
+    return apply_recipe(model, recipe, images, TARGET)[0]
+
+
+def pixels_of(model, folder):
+    images = labelled_images(folder)
+    return torch.from_numpy(np.stack([model.card.preprocessing.load(each.path) for each in images]))
+
+
+def exported(model, folder):
+    """The model's ONNX file as a function of tensors. The file is `folder / "model.onnx"`."""
+    write_onnx(model, folder / "model.onnx")
+    engine = Engine(folder / "model.onnx")
+    return lambda pixels: torch.from_numpy(engine(pixels.numpy()))
+
+
+def error(found, expected):
+    """Relative to how much the expected answers vary between images."""
+    return float((found - expected).norm() / (expected - expected.mean(0)).norm())
