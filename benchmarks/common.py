@@ -1,0 +1,54 @@
+"""What the benchmarks share: their options, and building an artifact in a process of its own."""
+
+import argparse
+import logging
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from vitedge.runtime.memory import peak_memory_bytes
+
+MODEL = "google/vit-base-patch16-224"
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_gb: float
+
+
+def options(description: str) -> argparse.ArgumentParser:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("vitedge").setLevel(logging.INFO)
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=MODEL, help="a Hugging Face id or folder")
+    parser.add_argument("--calibration", type=Path, required=True)
+    return parser
+
+
+def build_alone(model: str, recipe: str, calibration: Path, bundle: Path) -> Cost:
+    """The whole cost of making a bundle: start-up, loading, the passes, export and its checks."""
+    started = time.perf_counter()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        peak = process.submit(_build, model, recipe, calibration, bundle).result()
+    return Cost(time.perf_counter() - started, peak / 1e9)
+
+
+def _build(model: str, recipe: str, calibration: Path, bundle: Path) -> int:
+    from vitedge import defaults
+    from vitedge.data.folders import unlabelled_images
+    from vitedge.models.loading import load_model
+    from vitedge.pipeline import build
+    from vitedge.recipe import load_recipe
+    from vitedge.targets import find_target
+
+    images, target = unlabelled_images(calibration), find_target(defaults.TARGET)
+    build(load_model(model), load_recipe(recipe), images, target, bundle)
+    return peak_memory_bytes()
+
+
+def print_markdown(headings: list[str], rows: list[list[str]]) -> None:
+    for row in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(row)} |")
