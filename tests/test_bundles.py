@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
+import timm
 import torch
-from tiny import TARGET, compressed, error, exported, pixels_of, timm_vit
+from tiny import TARGET, compressed, error, exported, pixels_of, scrambled, timm_vit
 
 import vitedge
 from vitedge.data.batches import batches
@@ -102,6 +104,15 @@ def test_the_float_file_matches_the_source_library(name, options, tmp_path):
     model = from_timm.convert(source, name)
     pixels = torch.randn(3, 3, *model.card.preprocessing.size)
     assert error(exported(model, tmp_path)(pixels), source(pixels)) < 1e-4
+
+
+def test_tensorflow_style_padding_moves_into_the_convolutions(tmp_path):
+    source = scrambled(timm.create_model("test_efficientnet", pad_type="same"), spread=0.05)
+    model = from_timm.convert(source, "same")
+    pixels = torch.randn(3, 3, *model.card.preprocessing.size)
+    torch.testing.assert_close(exported(model, tmp_path)(pixels), source(pixels))
+    operators = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    assert not operators & {"Pad", "Shape"}
 
 
 def test_a_wrong_export_is_refused_and_leaves_nothing(vit, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from tiny import compressed, error, exported, timm_vit
 
 from vitedge.calibrate.statistics import Covariance
 from vitedge.models.importers import from_timm
+from vitedge.passes import surgery
 from vitedge.passes.surgery import without_inputs
 
 HEAD_WIDTH = 8
@@ -52,15 +53,17 @@ def test_the_heads_that_matter_least_go_first(vit, images):
     assert model.card.steps[0]["prune_heads"]["remove"] == [[2], [], [1], []]
 
 
-def test_a_copied_unit_goes_first_and_its_twin_takes_over(vit, images, unseen):
-    fc1 = vit.network.blocks[1].fc1
-    for block in vit.network.blocks:
-        block.fc1.weight *= 8  # far from linear, so that no other unit can be predicted
-    fc1.weight[64:], fc1.bias[64:] = fc1.weight[:64], fc1.bias[:64]
-    expected = vit.network(unseen)
-    model = compressed(vit, images, {"prune_mlp": {"ratio": 8 / 512}})
-    assert len(model.card.steps[0]["prune_mlp"]["remove"][1]) >= 6
-    assert error(model.network(unseen), expected) < 0.05
+def test_a_copied_input_goes_first_and_its_twin_takes_over():
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(16, 8).requires_grad_(False), torch.randn(4000, 16)
+    rows[:, 11] = 3 * rows[:, 4] + 1
+    covariance = Covariance(16)
+    covariance.update(rows)
+    elimination = surgery.Elimination(layer, covariance, torch.eye(8), tokens=1, group=1, step=1)
+    [[gone]] = surgery.cheapest_groups([elimination], 1)
+    assert gone in (4, 11)
+    repaired = surgery.without_inputs(layer, torch.tensor([gone]), covariance)
+    assert error(repaired(rows[:, torch.arange(16) != gone]), layer(rows)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["prune_heads", "prune_mlp"])

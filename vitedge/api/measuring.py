@@ -39,12 +39,11 @@ def evaluate(
         card = artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
         check_readable(images)
+        if overlap := overlap_warning(images, card.fitted_on):
+            log.warning(overlap)
         answers = top_answers(str(model), artifact, images, where, conditions.threads)
     measured = accuracy(answers, truth)
-    warnings = [
-        overlap_warning(images, card.fitted_on),
-        chance_warning(str(model), measured, len(card.labels)),
-    ]
+    warnings = [overlap, chance_warning(str(model), measured, len(card.labels))]
     return Evaluation(
         **dict(measured), conditions=conditions, warnings=[text for text in warnings if text]
     )

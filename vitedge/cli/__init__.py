@@ -13,9 +13,24 @@ class _PlainFormatter(logging.Formatter):
         return kind + printable(record.getMessage())
 
 
+class _EachWarningOnce(logging.Filter):
+    """A warning is given as soon as it is known, and the results then hold it too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._given: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._given
+        if record.levelno >= logging.WARNING:
+            self._given.add(record.getMessage())
+        return is_new
+
+
 def main(arguments: list[str] | None = None) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
+    handler.addFilter(_EachWarningOnce())
     log = logging.getLogger("vitedge")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)

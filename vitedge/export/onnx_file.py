@@ -35,7 +35,7 @@ def write_onnx(model: Model, path: Path, sample: np.ndarray | None = None) -> fl
     if isinstance(network, ViT):
         path.write_bytes(vit_graph(network).SerializeToString())
     else:
-        path.write_bytes(network.quantized_graph or network.float_graph())
+        path.write_bytes(network.quantized_graph or network.float_graph().SerializeToString())
     engine = Engine(path)
     pixels = engine.sample_input(CHECK_IMAGES) if sample is None else sample
     alone = np.concatenate([engine(image[None]) for image in pixels])

@@ -65,7 +65,7 @@ class Block(nn.Module):
         return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
 
     def _by_head(self, features: Tensor) -> Tensor:
-        return features.unflatten(2, (-1, self.head_width)).transpose(1, 2)
+        return torch.unflatten(features, 2, (-1, self.head_width)).transpose(1, 2)
 
 
 class ViT(nn.Module):

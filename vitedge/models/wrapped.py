@@ -4,12 +4,14 @@ import io
 import warnings
 from typing import Any, Literal
 
+import onnx
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitedge.errors import InputError, VitedgeError, first_line
+from vitedge.models.onnx_cleanup import fold_padding
 from vitedge.models.structure import Record
 from vitedge.quant.scheme import Scheme
 from vitedge.runtime.engine import INPUT_NAME, OUTPUT_NAME
@@ -46,9 +48,9 @@ class Wrapped(nn.Module):
     def macs(self) -> int:
         with FlopCounterMode(display=False) as counter:
             self(self._blank_images(1))
-        return counter.get_total_flops() // 2
+        return int(counter.get_total_flops()) // 2
 
-    def float_graph(self) -> bytes:
+    def float_graph(self) -> onnx.ModelProto:
         """The module as ONNX, with batch normalisation folded and the batch size left free."""
         file: Any = io.BytesIO()
         try:
@@ -70,7 +72,7 @@ class Wrapped(nn.Module):
                 f"{self.structure.architecture} cannot be written as ONNX ({first_line(error)}). "
                 "Choose another architecture."
             ) from error
-        return bytes(file.getvalue())
+        return fold_padding(onnx.load_from_string(file.getvalue()), self._blank_images(1).numpy())
 
     def _blank_images(self, count: int) -> Tensor:
         return torch.zeros(count, 3, *self.structure.image_size)

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from vitedge.calibrate.statistics import ChannelStatistics
+from vitedge.models.onnx_cleanup import attributes, with_needed_nodes, with_outputs
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context
 from vitedge.quant.scheme import SMALLEST_SCALE
@@ -31,7 +32,7 @@ FLAT_BELOW = {"HardSwish": -3.0, "Sigmoid": -10.0}
 def quantize_graph(
     network: Wrapped, preprocessing: Preprocessing, context: Context, correct_bias: bool
 ) -> None:
-    quantizer = _GraphQuantizer(onnx.load_from_string(network.float_graph()), context)
+    quantizer = _GraphQuantizer(network.float_graph(), context)
     count = context.calibration.images
     quantizer.calibrate(context.images.batches(count, preprocessing, "Finding ranges", size=1))
     network.quantized_graph = quantizer.rewrite(correct_bias).SerializeToString()
@@ -89,10 +90,7 @@ class _GraphQuantizer:
 
     def calibrate(self, batches: Iterable[Tensor]) -> None:
         names = [name for name in self._observers if name != INPUT_NAME]
-        outputs = self._model.graph.output
-        outputs.extend(onnx.ValueInfoProto(name=name) for name in names)
-        session = open_session(self._model.SerializeToString(), session_options(None))
-        del outputs[1:]
+        session = open_session(with_outputs(self._model, names), session_options(None))
         conv_inputs = {node.input[0] for node in self._layers.values() if node.op_type == "Conv"}
         for pixels in batches:
             found = session.run(names, {INPUT_NAME: pixels.numpy()})
@@ -124,19 +122,11 @@ class _GraphQuantizer:
                     rounded[name] = rounded.get(name) or self._round(name)
                     node.input[place] = rounded[name]
             self._nodes.append(node)
-        needed = {output.name for output in graph.output}
-        kept = []
-        for node in reversed(self._nodes):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                kept.append(node)
-        constants = [tensor for tensor in graph.initializer if tensor.name in needed]
-        graph = helper.make_graph(kept[::-1], graph.name, graph.input, graph.output, constants)
-        return helper.make_model_gen_version(graph, opset_imports=self._model.opset_import)
+        return with_needed_nodes(self._model, self._nodes)
 
     def _quantize_layer(self, node: onnx.NodeProto, correct_bias: bool) -> None:
         weight = self._tensor(node.input[1])
-        settings = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        settings = attributes(node)
         outputs_first = node.op_type == "Conv" or bool(settings.get("transB"))
         weight = weight if outputs_first else weight.T
         scale = self._scheme.weight_scale(weight)

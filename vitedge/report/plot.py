@@ -3,6 +3,7 @@
 import io
 import warnings
 from itertools import cycle
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -16,7 +17,7 @@ from vitedge.measure.results import Results, Variant
 COLOURS = ("#555555", "#0072b2", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#cc79a7")
 SHAPES = "so^vDPX<>"
 LONGEST_LABEL = 40
-STYLE = {"svg.fonttype": "none", "svg.hashsalt": "vitedge", "text.parse_math": False}
+STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "vitedge", "text.parse_math": False}
 
 
 def accuracy_against_latency(results: Results) -> str | None:

@@ -1,0 +1,76 @@
+"""Tidying a traced ONNX graph, so that another library's model is timed at its best."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from vitedge.runtime.engine import INPUT_NAME, open_session, session_options
+
+
+def fold_padding(model: onnx.ModelProto, pixels: np.ndarray) -> onnx.ModelProto:
+    """Move zero padding into the convolution that follows it.
+
+    TensorFlow-style models work their padding out from each feature map's size. That size is
+    fixed, but an engine cannot see so, and copies every such map.
+    """
+    nodes = model.graph.node
+    pads = {
+        node.output[0]: node
+        for node in nodes
+        if node.op_type == "Pad" and attributes(node).get("mode", b"constant") == b"constant"
+    }
+    convs = [node for node in nodes if node.op_type == "Conv" and node.input[0] in pads]
+    if not convs:
+        return model
+    names = {name for conv in convs for name in pads[conv.input[0]].input[1:] if name}
+    values = _values_of(model, sorted(names), pixels)
+    for conv in convs:
+        source, *operands = filter(None, pads[conv.input[0]].input)
+        amounts, *filling = (values[name] for name in operands)
+        amounts = amounts.reshape(2, -1)
+        if np.any(filling) or amounts[:, :2].any() or amounts.min() < 0:
+            continue
+        total = amounts[:, 2:].flatten() + attributes(conv).get("pads", 0)
+        others = [item for item in conv.attribute if item.name != "pads"]
+        conv.ClearField("attribute")
+        conv.attribute.extend([*others, helper.make_attribute("pads", total.tolist())])
+        conv.input[0] = source
+    return with_needed_nodes(model, nodes)
+
+
+def with_needed_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
+    """`model` with `nodes` in place of its own, less all that the outputs do not depend on."""
+    graph = model.graph
+    needed = {output.name for output in graph.output}
+    kept = []
+    for node in reversed(list(nodes)):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            kept.append(node)
+    constants = [tensor for tensor in graph.initializer if tensor.name in needed]
+    graph = helper.make_graph(kept[::-1], graph.name, graph.input, graph.output, constants)
+    return helper.make_model_gen_version(graph, opset_imports=model.opset_import)
+
+
+def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> bytes:
+    """The model's file, with those inner values as further outputs."""
+    outputs = model.graph.output
+    count = len(outputs)
+    outputs.extend(onnx.ValueInfoProto(name=name) for name in names)
+    file: bytes = model.SerializeToString()
+    del outputs[count:]
+    return file
+
+
+def _values_of(
+    model: onnx.ModelProto, names: list[str], pixels: np.ndarray
+) -> dict[str, np.ndarray]:
+    session = open_session(with_outputs(model, names), session_options(None))
+    return dict(zip(names, session.run(names, {INPUT_NAME: pixels}), strict=True))
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {item.name: helper.get_attribute_value(item) for item in node.attribute}
