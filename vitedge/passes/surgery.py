@@ -17,7 +17,7 @@ from vitedge.models.vit import linear_from
 from vitedge.passes.base import Context
 from vitedge.progress import track
 
-GRADIENT_IMAGES = 32
+GRADIENT_IMAGES = 48
 LEAST_RIDGE = 0.01
 # Loading a weight takes about as long as using it on this many tokens.
 WEIGHT_LOAD_IN_TOKENS = 16
@@ -40,17 +40,24 @@ def input_covariances(
 def output_importances(
     model: Model, layers: Sequence[nn.Linear], context: Context, what: str
 ) -> list[Tensor]:
-    """For each layer, the second moment of the gradient at its output, summed over tokens."""
+    """For each layer, the second moment of the gradient at its output, summed over tokens.
+
+    Each image counts by its gradient's length, not by the square: one image on a knife's edge
+    would otherwise outweigh all the rest in the early blocks.
+    """
     moments = [torch.zeros(layer.out_features, layer.out_features) for layer in layers]
+    totals = torch.zeros(len(layers))
 
     def see(name: str, _: Tensor, gradient: Tensor) -> None:
-        rows = gradient.flatten(0, -2)
+        lengths = gradient.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+        totals[int(name)] += lengths.sum()
+        rows = (gradient / lengths.sqrt()).flatten(0, -2)
         moments[int(name)].addmm_(rows.T, rows)
 
     count = min(GRADIENT_IMAGES, context.calibration.pruning_images)
     batches = context.images.batches(count, model.card.preprocessing, f"Ranking {what}", size=2)
     watch_gradients(model.network, _numbered(layers), batches, see, context.calibration.seed)
-    return moments
+    return [moment * total for moment, total in zip(moments, totals, strict=True)]
 
 
 class Elimination:
