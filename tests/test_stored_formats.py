@@ -1,0 +1,62 @@
+"""What each released format wrote must keep opening. The archives are never changed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import vitedge
+
+ARCHIVES = sorted((Path(__file__).parent / "formats").glob("*.zip"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
+def stored(request, tmp_path, monkeypatch):
+    """Each bundle's stored answers for `colours/val`, as class and score."""
+    shutil.unpack_archive(request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("predictions.json").read_text())
+
+
+def answers(bundle):
+    return [[each.index, each.score] for each in vitedge.predict(bundle, "colours/val")]
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_there_are_archives():
+    assert ARCHIVES
+
+
+def test_bundles_give_their_stored_answers(stored):
+    for bundle, expected in stored.items():
+        np.testing.assert_allclose(answers(bundle), expected, atol=0.01)
+
+
+def test_checkpoints_export_to_the_same_answers(stored):
+    for bundle, expected in stored.items():
+        vitedge.export_model(bundle, "again")
+        np.testing.assert_allclose(answers("again"), expected, atol=0.01)
+
+
+def test_results_keep_every_field(stored):
+    written = json.loads(Path("run/results.json").read_text())
+    assert holds(vitedge.load_results("run").model_dump(mode="json"), written)
+
+
+def test_the_recipe_replays(stored):
+    vitedge.compress("vit", "colours", "again", recipe="run/recipe.yaml", baselines=["none"])
+    before, after = (
+        yaml.safe_load(Path(run, "recipe.yaml").read_text()) for run in ("run", "again")
+    )
+    assert holds(after["passes"], before["passes"])
+    np.testing.assert_allclose(answers("again"), stored["run/bundle"], atol=0.02)
