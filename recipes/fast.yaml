@@ -1,7 +1,8 @@
-description: Early, deep token merging and INT8, for a few points of accuracy.
+description: Early token merging, fewer heads and INT8, for a few points of accuracy.
 calibration: default
 passes:
   - reduce_tokens:
       method: merge
-      keep: [0.96, 0.86, 0.745, 0.63, 0.52, 0.42, 0.33, 0.245, 0.175, 0.12, 0.08]
-  - quantize: {weights: int8, activations: int8}
+      keep: [1.0, 0.855, 0.715, 0.57, 0.45, 0.345, 0.245, 0.245, 0.145, 0.145, 0.06]
+  - prune_heads: {ratio: 0.14}
+  - quantize: {weights: int8, activations: int8, mode: auto}

@@ -1,4 +1,4 @@
 description: INT8 weights and activations, and nothing removed. Works on any model.
 calibration: default
 passes:
-  - quantize: {weights: int8, activations: int8}
+  - quantize: {weights: int8, activations: int8, mode: auto}

@@ -33,7 +33,7 @@ def export_model(
 ) -> Results:
     """Write `model` as a bundle in `out`, by default at the precision that it has.
 
-    "int8" has static ranges if `calibration` images are given, and dynamic ones otherwise.
+    "int8" runs the recipe of that name if `calibration` images are given, and else only rounds.
     """
     out, calibration = as_path(out), as_path(calibration)
     where = find_target(target)
