@@ -4,5 +4,5 @@ passes:
   - reduce_tokens:
       method: merge
       # Each cut takes time, so there are few, and late ones lose least.
-      keep: [1.0, 1.0, 0.92, 0.92, 0.92, 0.775, 0.775, 0.61, 0.45, 0.265, 0.12]
+      keep: [1.0, 1.0, 0.913, 0.913, 0.913, 0.73, 0.73, 0.607, 0.423, 0.24, 0.117]
   - quantize: {weights: int8, activations: int8, mode: auto}
