@@ -1,10 +1,12 @@
 PYTHON ?= python3
+PYTHON38 ?= python3.8
+WORKERS ?= 2
 VENV ?= .venv
 # The pair that vitedge is built on. `make TORCH=` lets pip choose.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint python38
 
 install: $(VENV)/.installed
 
@@ -12,12 +14,17 @@ demo: $(VENV)/.installed
 	$(BIN)/vitedge demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# What a JetPack 5 board has, for the tests that run a bundle there. They skip without it.
+python38:
+	$(PYTHON38) -m venv $(VENV)/python38
+	$(VENV)/python38/bin/python -m pip install numpy pillow==7.0.0 onnxruntime
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from vitedge import defaults
 from vitedge.runtime.memory import peak_memory_bytes
 
 MODEL = "google/vit-base-patch16-224"
@@ -28,24 +29,25 @@ def options(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def build_alone(model: str, recipe: str, calibration: Path, bundle: Path) -> Cost:
+def build_alone(
+    model: str, recipe: str, calibration: Path, bundle: Path, target: str = defaults.TARGET
+) -> Cost:
     """The whole cost of making a bundle: start-up, loading, the passes, export and its checks."""
     started = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        peak = process.submit(_build, model, recipe, calibration, bundle).result()
+        peak = process.submit(_build, model, recipe, calibration, bundle, target).result()
     return Cost(time.perf_counter() - started, peak / 1e9)
 
 
-def _build(model: str, recipe: str, calibration: Path, bundle: Path) -> int:
-    from vitedge import defaults
+def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str) -> int:
     from vitedge.data.folders import unlabelled_images
     from vitedge.models.loading import load_model
     from vitedge.pipeline import build
     from vitedge.recipe import load_recipe
     from vitedge.targets import find_target
 
-    images, target = unlabelled_images(calibration), find_target(defaults.TARGET)
-    build(load_model(model), load_recipe(recipe), images, target, bundle)
+    images = unlabelled_images(calibration)
+    build(load_model(model), load_recipe(recipe), images, find_target(target), bundle)
     return peak_memory_bytes()
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from common import print_markdown
 
-from vitedge.runtime.engine import INPUT_NAME, open_session, session_options
+from vitedge.runtime.engine import open_session, session_options
+from vitedge.runtime.manifest import INPUT_NAME
 
 RUNS = 30
 SMALLEST_SHARE = 0.01

@@ -12,7 +12,6 @@ from common import Cost, build_alone, options, print_markdown
 from peer import write_peer
 
 import vitedge
-from vitedge import defaults
 from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.measure.comparison import Entry, compare
@@ -20,7 +19,7 @@ from vitedge.measure.results import Variant
 from vitedge.report.cells import COLUMNS, describe_conditions
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
-from vitedge.targets import find_target
+from vitedge.targets.bench import this_cpu
 
 THREADS = 2
 MOST_GB = 4
@@ -48,7 +47,7 @@ def main() -> int:
     parser.add_argument("--limit", type=int, help="score only this many images")
     given = parser.parse_args()
     images = draw(split_images(given.data, given.calibration).score, given.limit)
-    target = find_target(defaults.TARGET)
+    bench = this_cpu(THREADS)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         costs = {
@@ -58,7 +57,7 @@ def main() -> int:
             *_float_and_peer(given.model, folder),
             *(Entry(name, "compressed", open_artifact(folder / name), None) for name in GOALS),
         ]
-        variants = compare(entries, images, target, THREADS).variants
+        variants = compare(entries, images, bench).variants
     original, peer = variants[0], variants[2]
     rows, missed = [], []
     for variant in variants:
@@ -68,7 +67,7 @@ def main() -> int:
         rows.append([variant.name, f"{speed:.2f}x", *cells, *built])
         missed += _misses(variant, speed, variant.size_mb / original.size_mb, cost) if cost else []
     print_markdown(["model", "against the peer", *SHOWN, "build s", "build GB"], rows)
-    print(f"\n{len(images)} images. {describe_conditions(target.conditions(THREADS), 1)}")
+    print(f"\n{len(images)} images. {describe_conditions(bench.conditions, 1)}")
     print(f"Missed: {', '.join(missed)}." if missed else "Every goal is met.")
     return bool(missed)
 

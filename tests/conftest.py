@@ -1,7 +1,10 @@
+import contextlib
+import functools
 import logging
 import os
 import platform
 import shutil
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,13 +12,19 @@ import huggingface_hub
 import pytest
 import timm
 import torch
+from boards import STAND_INS, Device, Server
 from hypothesis import settings
-from tiny import COLOURS, VIT, pixels_of, save_timm, timm_vit, write_colours
+from tiny import COLOURS, VIT, compressed, pixels_of, save_timm, timm_vit, write_colours
 
 from vitedge.cli import main
 from vitedge.data.folders import labelled_images
+from vitedge.errors import VitedgeError
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
+from vitedge.pipeline import build
+from vitedge.recipe import Recipe
+from vitedge.runtime.cuda import Cuda
+from vitedge.targets import find_target
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -114,3 +123,69 @@ def without_vnni():
     if platform.machine() != "x86_64" or not shutil.which("valgrind"):
         pytest.skip("needs valgrind on x86-64")
     return ["valgrind", "--tool=none", "--quiet"]
+
+
+@pytest.fixture(scope="session")
+def captures(real_data):
+    return real_data / "device-output"
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("sshd")).running() as started:
+        yield started
+
+
+@pytest.fixture
+def device(tmp_path_factory):
+    return Device(tmp_path_factory.mktemp("device"))
+
+
+@pytest.fixture
+def board(server, device, monkeypatch):
+    """`device`, as `--device board` reaches it."""
+    server.serve(device)
+    monkeypatch.setenv("VITEDGE_CACHE", str(device.folder / "scores"))
+    monkeypatch.setenv("PATH", str(server.folder / "bin"), prepend=os.pathsep)
+    monkeypatch.setattr("vitedge.measure.latency.POWER_SECONDS", 0.5)
+    return device
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
+    subprocess.run(
+        [compiler, "-shared", "-fPIC", "-o", library, STAND_INS / "driver.c"], check=True
+    )
+    return library
+
+
+@pytest.fixture
+def jetson(device, captures, driver):
+    device.become_jetson(captures, driver)
+    return device
+
+
+@pytest.fixture
+def no_gpu():
+    with contextlib.suppress(VitedgeError):
+        Cuda()
+        pytest.skip("needs a machine with no NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def made_for(vit_folder, images, tmp_path_factory):
+    """Gives the tiny ViT's bundle for a target, with merged tokens. It must not be changed."""
+
+    @functools.cache
+    def bundle(target, precision=None):
+        steps = [{"reduce_tokens": {"keep": 0.4}}, {"prune_heads": {"ratio": 0.25}}]
+        is_quantized = precision in ("int8", "fp8")
+        steps += [{"quantize": {"weights": precision, "activations": precision}}] * is_quantized
+        where = find_target(target, None if is_quantized else precision)
+        model = compressed(load_model(vit_folder), images, *steps, target=where)
+        folder = tmp_path_factory.mktemp("made") / "bundle"
+        return build(model, Recipe("tiny"), images, where, folder).folder
+
+    return bundle

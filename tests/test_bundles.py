@@ -117,7 +117,7 @@ def test_tensorflow_style_padding_moves_into_the_convolutions(tmp_path):
 
 def test_a_wrong_export_is_refused_and_leaves_nothing(vit, tmp_path, monkeypatch):
     other = from_timm.convert(timm_vit(depth=2), "other").network
-    monkeypatch.setattr(onnx_file, "vit_graph", lambda _, real=onnx_file.vit_graph: real(other))
+    monkeypatch.setattr(onnx_file, "vit_graph", lambda *_, real=onnx_file.vit_graph: real(other))
     with pytest.raises(VitedgeError, match="answers differently in ONNX Runtime"):
         build(vit, Recipe("wrong"), [], TARGET, tmp_path / "bundle")
     assert not list(tmp_path.iterdir())

@@ -61,12 +61,12 @@ def write_colours(folder, count, seed):
             picture.save(folder / name / f"{number}.png")
 
 
-def compressed(model, images, *steps, calibration="default"):
+def compressed(model, images, *steps, calibration="default", target=TARGET):
     """`model` after `steps`, each written as in a recipe."""
     passes = tuple(PASSES[name](**settings) for step in steps for name, settings in step.items())
     recipe = Recipe("test", passes, load_calibration(calibration))
     recipe.check(model)
-    return apply_recipe(model, recipe, images, TARGET)[0]
+    return apply_recipe(model, recipe, images, target)[0]
 
 
 def pixels_of(model, folder):

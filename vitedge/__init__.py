@@ -12,6 +12,7 @@ from vitedge.version import __version__
 if TYPE_CHECKING:
     from vitedge.api.compressing import compress
     from vitedge.api.demonstrating import demo
+    from vitedge.api.diagnosing import Diagnosis, doctor
     from vitedge.api.exporting import export_model
     from vitedge.api.finetuning import finetune
     from vitedge.api.inspecting import Inspection, inspect_model
@@ -19,13 +20,15 @@ if TYPE_CHECKING:
     from vitedge.api.measuring import benchmark, evaluate
     from vitedge.api.predicting import predict
     from vitedge.measure.results import Evaluation, Results, Timing, load_results
-    from vitedge.runtime.prediction import Prediction
+    from vitedge.runtime.prediction import Prediction, Predictor
 
 __all__ = [
+    "Diagnosis",
     "Evaluation",
     "InputError",
     "Inspection",
     "Prediction",
+    "Predictor",
     "Results",
     "Timing",
     "VitedgeError",
@@ -33,6 +36,7 @@ __all__ = [
     "benchmark",
     "compress",
     "demo",
+    "doctor",
     "evaluate",
     "export_model",
     "finetune",
@@ -44,14 +48,17 @@ __all__ = [
 
 # Imported on first use: torch alone takes seconds, and `--help` and `predict` never need it.
 _HOMES = {
+    "Diagnosis": "api.diagnosing",
     "Evaluation": "measure.results",
     "Inspection": "api.inspecting",
     "Prediction": "runtime.prediction",
+    "Predictor": "runtime.prediction",
     "Results": "measure.results",
     "Timing": "measure.results",
     "benchmark": "api.measuring",
     "compress": "api.compressing",
     "demo": "api.demonstrating",
+    "doctor": "api.diagnosing",
     "evaluate": "api.measuring",
     "export_model": "api.exporting",
     "finetune": "api.finetuning",

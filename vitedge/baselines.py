@@ -8,12 +8,11 @@ from pathlib import Path
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import class_indices
 from vitedge.errors import InputError, VitedgeError
-from vitedge.export.onnx_file import check_exportable
 from vitedge.measure.comparison import Entry
 from vitedge.models.loading import load_model_or_architecture
 from vitedge.models.model import Model
 from vitedge.passes.quantize import Quantize
-from vitedge.pipeline import build
+from vitedge.pipeline import build, check_plan
 from vitedge.progress import log
 from vitedge.recipe import Recipe, load_calibration
 from vitedge.run_folder import RunFolder
@@ -50,7 +49,11 @@ class Baseline:
 
 
 def load_baselines(
-    specs: Sequence[str], images: Sequence[ImageFile], is_imagenet: bool, taken: list[str]
+    specs: Sequence[str],
+    images: Sequence[ImageFile],
+    is_imagenet: bool,
+    taken: list[str],
+    target: Target,
 ) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
     specs = [specs] if isinstance(specs, str) else specs
@@ -65,7 +68,7 @@ def load_baselines(
         source, _, weights = spec.partition("=")
         model = load_model_or_architecture(source, Path(weights).expanduser() if weights else None)
         model.require_classifier()
-        check_exportable(model)
+        check_plan(model, Recipe(source), target)
         why = _why_unscored(model, images)
         published = _published(source) if is_imagenet and not model.card.source.pretrained else None
         name = _free_name(source, [*taken, *(baseline.name for baseline in baselines)])
@@ -93,7 +96,7 @@ def build_baseline(
         )
 
     entries = [entry(Recipe(baseline.name), None)]
-    if baseline.model.scheme:
+    if baseline.model.scheme or "int8" not in target.precisions:
         return entries, []
     calibration = load_calibration("cnn")
     if baseline.why_unscored:

@@ -4,4 +4,5 @@ RECIPE = "balanced"
 TARGET = "onnxruntime"
 BASELINES = ("mobilenetv3_large_100", "efficientnet_b0")
 TIMED_RUNS = 100
+FRAME_SIZE = (1280, 720)
 DEMO_FOLDER = "runs/demo"

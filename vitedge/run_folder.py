@@ -10,11 +10,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from vitedge.errors import InputError, first_line
+from vitedge.export.artifact import open_artifact
 from vitedge.files import staged, write_text
 from vitedge.measure.results import RESULTS_FILE, Results, load_results
 from vitedge.models.names import BUNDLE_FOLDER
 from vitedge.progress import log
 from vitedge.recipe import as_yaml
+from vitedge.report.model_card import MODEL_CARD_FILE, render_model_card
 from vitedge.report.page import render_page
 
 RECIPE_FILE = "recipe.yaml"
@@ -69,6 +71,11 @@ class RunFolder:
                     shutil.copytree(earlier, staging)
 
     def finish(self, results: Results, recipe: dict[str, Any]) -> Results:
+        for variant in results.variants:
+            if variant.bundle:
+                bundle = self.path / variant.bundle
+                card = render_model_card(open_artifact(bundle).manifest, variant, results)
+                write_text(bundle / MODEL_CARD_FILE, card)
         write_text(self.path / RECIPE_FILE, as_yaml(recipe))
         write_text(self.path / REPORT_FILE, render_page(results))
         write_text(self.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")

@@ -4,7 +4,6 @@ from vitedge import defaults
 from vitedge.api.arguments import PathLike, as_path
 from vitedge.data.folders import check_readable, require_folder, unlabelled_images
 from vitedge.errors import InputError
-from vitedge.export.onnx_file import check_exportable
 from vitedge.files import content_key
 from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
@@ -12,13 +11,14 @@ from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
 from vitedge.passes.quantize import Quantize
-from vitedge.pipeline import build
+from vitedge.pipeline import build, check_plan
 from vitedge.recipe import Recipe, load_recipe
 from vitedge.run_folder import check_out, open_run
-from vitedge.targets import find_target
+from vitedge.targets import Target, find_target
+from vitedge.targets.bench import this_cpu
+from vitedge.targets.target import FLOAT_PRECISIONS
 from vitedge.version import __version__
 
-PRECISIONS = ("fp32", "int8")
 WITHOUT_IMAGES = Quantize(mode="dynamic", smoothing=False, bias_correction=False, float_layers=[])
 
 
@@ -31,17 +31,18 @@ def export_model(
     calibration: PathLike | None = None,
     weights: PathLike | None = None,
 ) -> Results:
-    """Write `model` as a bundle in `out`, by default at the precision that it has.
+    """Write `model` as a bundle in `out`, quantized if it is, and else in the target's float.
 
-    "int8" runs the recipe of that name if `calibration` images are given, and else only rounds.
+    "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
+    rounds, which a CPU alone allows.
     """
     out, calibration = as_path(out), as_path(calibration)
     where = find_target(target)
     precision = precision and precision.lower()
-    if precision not in (None, *PRECISIONS):
-        raise InputError(
-            f"The target {target} has no precision '{precision}'. Use {' or '.join(PRECISIONS)}."
-        )
+    if precision in FLOAT_PRECISIONS:
+        where = where.in_float(precision)
+    elif precision:
+        where.require(precision)
     check_out(out, calibration)
     images = []
     if calibration:
@@ -49,14 +50,12 @@ def export_model(
         images = unlabelled_images(calibration)
     source = load_model(model, as_path(weights))
     source.require_classifier()
-    if precision == "fp32":
-        source.dequantize()
-    check_exportable(source)
-    plan = _recipe(source, precision or source.precision, bool(images))
+    plan = _recipe(source, precision, bool(images), where)
+    check_plan(source, plan, where)
     check_readable(images)
 
     digests = sorted(image.digest for image in images)
-    key = content_key("export", __version__, source.identity(), plan.record(), digests, where.name)
+    key = content_key("export", __version__, source.identity(), plan.record(), digests, where.key())
     with open_run(out, key) as run:
         if results := run.finished():
             return results
@@ -64,6 +63,7 @@ def export_model(
         variant = Entry(plan.name, "reference", artifact, run.relative(run.bundle)).unmeasured()
         results = Results(
             model=str(model),
+            target=where.name,
             verdict=f"The {variant.precision.upper()} file is {variant.size_mb:.1f} MB; its "
             "accuracy and speed were not measured, which `vitedge evaluate` and "
             "`vitedge benchmark` do.",
@@ -71,24 +71,27 @@ def export_model(
             chosen=plan.name,
             recommended=plan.name,
             variants=[variant],
-            conditions=where.conditions(None),
+            conditions=this_cpu().conditions,
         )
         return run.finish(results, artifact.manifest.recipe)
 
 
-def _recipe(model: Model, precision: str, has_images: bool) -> Recipe:
-    if precision == model.precision:
+def _recipe(model: Model, precision: str | None, has_images: bool, target: Target) -> Recipe:
+    """It first takes a quantized model back to float, if that is asked for or needed."""
+    if precision in FLOAT_PRECISIONS or (precision and has_images):
+        model.dequantize()
+    if precision in (None, model.precision, *FLOAT_PRECISIONS):
         if has_images:
             raise InputError(
-                "--calibration serves only to quantize a float model. Drop it, or give a float "
-                "model and --precision int8."
+                "--calibration serves only to quantize. Drop it, or give --precision int8."
             )
-        return Recipe(precision)
+        return Recipe(model.precision if model.scheme else target.float_precision)
+    assert precision
     if has_images:
-        return load_recipe("int8")
-    if not isinstance(model.network, ViT):
+        return load_recipe(precision)
+    if target.on_gpu or not isinstance(model.network, ViT):
         raise InputError(
-            f"INT8 for {model.card.source.name} needs images to set its ranges. "
-            "Give --calibration DIR."
+            f"{precision.upper()} for {model.card.source.name} on {target.name} needs images to "
+            "set its ranges. Give --calibration DIR."
         )
     return Recipe(precision, (WITHOUT_IMAGES,))

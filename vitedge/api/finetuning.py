@@ -15,7 +15,7 @@ from vitedge.pipeline import build
 from vitedge.progress import log
 from vitedge.recipe import Recipe
 from vitedge.run_folder import check_out, open_run
-from vitedge.targets import find_target
+from vitedge.targets.bench import this_cpu
 from vitedge.training.heads import class_names, give_new_head
 from vitedge.training.probe import fit_head
 from vitedge.version import __version__
@@ -37,15 +37,14 @@ def finetune(
     check_counts(threads=threads)
     if mode not in MODES:
         raise InputError(f"--mode {mode} is not available. Use {' or '.join(MODES)}.")
-    where = find_target(defaults.TARGET)
-    conditions = where.conditions(threads)
+    bench = this_cpu(threads)
     check_out(out, data)
     split = split_images(data)
     labels = class_names(split)
     source = load_model(model, as_path(weights))
     check_exportable(source)
     roles = [sorted((image.digest, image.class_name) for image in part) for part in split.roles]
-    key = content_key(mode, __version__, source.identity(), roles, conditions.model_dump())
+    key = content_key(mode, __version__, source.identity(), roles, bench.conditions.key())
     head = give_new_head(source, labels)
     check_readable([*split.score, *split.fit])
     log.info(split.description)
@@ -55,9 +54,9 @@ def finetune(
             return results
         if not run.bundle.exists():
             fit_head(source, head, split.fit)
-        artifact = build(source, Recipe(mode), split.fit, where, run.bundle)
+        artifact = build(source, Recipe(mode), split.fit, bench.target, run.bundle)
         entry = Entry(mode, "reference", artifact, run.relative(run.bundle))
-        comparison = compare([entry], split.score, where, conditions.threads)
+        comparison = compare([entry], split.score, bench)
         used = DataUsed(
             description=split.description,
             scoring_images=len(split.score),
@@ -70,7 +69,7 @@ def finetune(
             chosen=mode,
             recommended=mode,
             variants=comparison.variants,
-            conditions=conditions,
+            conditions=comparison.conditions,
             timed_runs=defaults.TIMED_RUNS,
             data=used,
             warnings=comparison.warnings,

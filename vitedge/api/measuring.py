@@ -5,99 +5,117 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from vitedge import defaults
-from vitedge.api.arguments import PathLike, as_path, check_counts
+from vitedge.api.arguments import PathLike, as_path, check_counts, sustained_load
+from vitedge.api.placing import choose_target, cpu_notice, open_bundles
 from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import draw, overlap_warning, scoring_images
 from vitedge.errors import InputError
-from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.export.artifact import Artifact
 from vitedge.measure.accuracy import accuracy, chance_warning
-from vitedge.measure.latency import time_files
+from vitedge.measure.latency import sustain, time_models
 from vitedge.measure.results import Evaluation, Timing
 from vitedge.measure.scoring import top_answers
-from vitedge.models.names import find_bundle
 from vitedge.progress import log
-from vitedge.targets import Target, find_target
+from vitedge.targets import Target
+from vitedge.targets.bench import open_bench
 
 
 def evaluate(
     model: PathLike,
     data: PathLike,
     *,
-    target: str = defaults.TARGET,
+    target: str | None = None,
+    device: str | None = None,
+    device_python: str | None = None,
+    precision: str | None = None,
     limit: int | None = None,
     threads: int | None = None,
     weights: PathLike | None = None,
 ) -> Evaluation:
     """Top-1 and top-5 on `data/val`, or on the whole of `data` if it is not split."""
     check_counts(limit=limit, threads=threads)
-    where = find_target(target)
-    conditions = where.conditions(threads)
+    name, [bundle] = str(model), [None] if weights else open_bundles([model])
+    where = choose_target(target, device, precision, [bundle])
     images = draw(scoring_images(as_path(data)), limit)
-    with TemporaryDirectory() as scratch:
-        artifact = _artifact_for(model, as_path(weights), images, where, Path(scratch, "bundle"))
+    with (
+        open_bench(where, threads, device, device_python, may_stand_in=True) as bench,
+        TemporaryDirectory() as scratch,
+    ):
+        artifact = bundle or _export(
+            name, as_path(weights), images, bench.target, Path(scratch, "bundle")
+        )
         card = artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
         check_readable(images)
-        if overlap := overlap_warning(images, card.fitted_on):
-            log.warning(overlap)
-        answers = top_answers(str(model), artifact, images, where, conditions.threads)
-    measured = accuracy(answers, truth)
-    warnings = [overlap, chance_warning(str(model), measured, len(card.labels))]
-    return Evaluation(
-        **dict(measured), conditions=conditions, warnings=[text for text in warnings if text]
-    )
+        known = [overlap_warning(images, card.fitted_on), cpu_notice(name, artifact, bench.engine)]
+        for warning in filter(None, known):
+            log.warning(warning)
+        bench.prepare(name, artifact)
+        measured = accuracy(top_answers(name, artifact, images, bench), truth)
+    warnings = filter(None, [*known, chance_warning(name, measured, len(card.labels))])
+    return Evaluation(**dict(measured), conditions=bench.conditions, warnings=list(warnings))
 
 
 def benchmark(
     models: PathLike | Sequence[PathLike],
     *,
-    target: str = defaults.TARGET,
+    target: str | None = None,
+    device: str | None = None,
+    device_python: str | None = None,
+    precision: str | None = None,
     batch_size: int = 1,
     runs: int = defaults.TIMED_RUNS,
+    duration: float | None = None,
+    rate: float | None = None,
+    deadline: float | None = None,
+    frame_size: tuple[int, int] = defaults.FRAME_SIZE,
     threads: int | None = None,
     weights: PathLike | None = None,
 ) -> list[Timing]:
-    """Time `models` in turns. A timm model whose weights cannot be had is timed without them."""
+    """Time `models` in turns. A timm model whose weights cannot be had is timed without them.
+
+    With `duration` seconds, each then runs a camera loop: `rate` frames a second of `frame_size`
+    (width, height), each to be decided within `deadline` milliseconds.
+    """
     check_counts(batch_size=batch_size, runs=runs, threads=threads)
+    load = sustained_load(duration, rate, deadline, frame_size, batch_size)
     names = [str(models)] if isinstance(models, PathLike) else [str(model) for model in models]
     if not names or (weights and len(names) > 1):
         raise InputError("Name at least one model to time, and exactly one with --weights.")
-    where = find_target(target)
-    with TemporaryDirectory() as scratch:
-        files = [
-            (name, _file_for(name, as_path(weights), Path(scratch, f"{number}.onnx")))
-            for number, name in enumerate(names)
-        ]
-        return time_files(files, where, where.conditions(threads).threads, batch_size, runs)
+    bundles = [None] if weights else open_bundles(names)
+    where = choose_target(target, device, precision, bundles)
+    with (
+        open_bench(where, threads, device, device_python) as bench,
+        TemporaryDirectory() as scratch,
+    ):
+        named = []
+        for number, (name, bundle) in enumerate(zip(names, bundles, strict=True)):
+            folder = Path(scratch, str(number))
+            artifact = bundle or _export(name, as_path(weights), None, bench.target, folder)
+            if notice := cpu_notice(name, artifact, bench.engine):
+                log.warning(notice)
+            named.append((name, artifact))
+        engines = [bench.prepare(name, artifact, batch_size) for name, artifact in named]
+        timings = time_models(named, bench, batch_size, runs)
+        for timing, engine, (name, artifact) in zip(timings, engines, named, strict=True):
+            timing.built_engine = engine
+            timing.sustained = sustain(name, artifact, bench, load, frame_size) if load else None
+    return timings
 
 
-def _artifact_for(
-    model: PathLike, weights: Path | None, images: list[ImageFile], target: Target, scratch: Path
+def _export(
+    model: str, weights: Path | None, scored: list[ImageFile] | None, target: Target, folder: Path
 ) -> Artifact:
-    if not weights and (bundle := find_bundle(model)):
-        return open_artifact(bundle)
     # Imported late, so that a bundle is measured without loading torch.
     from vitedge.export.onnx_file import check_exportable
-    from vitedge.models.loading import load_model
+    from vitedge.models.loading import load_model, load_model_or_architecture
     from vitedge.pipeline import build
     from vitedge.recipe import Recipe
 
-    source = load_model(model, weights)
-    source.require_classifier()
+    source = (load_model if scored else load_model_or_architecture)(model, weights)
     check_exportable(source)
-    class_indices(images, source.card.labels, source.card.synsets)
-    return build(source, Recipe(str(model)), [], target, scratch)
-
-
-def _file_for(model: str, weights: Path | None, scratch: Path) -> Path:
-    if not weights and (bundle := find_bundle(model)):
-        return open_artifact(bundle).model_file
-    from vitedge.export.onnx_file import check_exportable, write_onnx
-    from vitedge.models.loading import load_model_or_architecture
-
-    source = load_model_or_architecture(model, weights)
-    check_exportable(source)
-    log.info("Exporting %s.", model)
-    write_onnx(source, scratch)
-    return scratch
+    if scored:
+        source.require_classifier()
+        class_indices(scored, source.card.labels, source.card.synsets)
+    return build(source, Recipe(model), [], target, folder)

@@ -13,6 +13,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw
 from vitedge.errors import InputError
 from vitedge.quant.ranges import RangeMethod, RangeObserver
+from vitedge.quant.scheme import Scheme
 from vitedge.runtime.preprocessing import Preprocessing
 from vitedge.settings import Settings
 
@@ -29,8 +30,8 @@ class Calibration(Settings):
     range: RangeMethod = "mse"
     percentile: float = Field(99.999, gt=50, le=100)
 
-    def observer(self) -> RangeObserver:
-        return RangeObserver(self.range, self.percentile)
+    def observer(self, scheme: Scheme) -> RangeObserver:
+        return RangeObserver(self.range, self.percentile, scheme)
 
 
 class CalibrationImages:

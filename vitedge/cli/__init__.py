@@ -37,11 +37,12 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="vitedge")
     except VitedgeError as error:
-        _fail(str(error), error.exit_code)
+        _fail(error)
     except OSError as error:
-        _fail(f"{error}. Mend that and run the same command again; finished work is kept.", 1)
+        remedy = "Mend that and run the same command again; finished work is kept."
+        _fail(VitedgeError(f"{error}. {remedy}"))
 
 
-def _fail(message: str, exit_code: int) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr)
-    sys.exit(exit_code)
+def _fail(error: VitedgeError) -> None:
+    print(error.for_terminal(), file=sys.stderr)
+    sys.exit(error.exit_code)

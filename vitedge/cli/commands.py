@@ -48,6 +48,9 @@ def compress(
         str, Option(metavar="NAME|FILE", help="One of `vitedge recipes`, or your own YAML file.")
     ] = defaults.RECIPE,
     target: options.Target = defaults.TARGET,
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
+    precision: options.FloatPrecision = None,
     baseline: Annotated[
         list[str] | None,
         Option(
@@ -71,6 +74,9 @@ def compress(
         calibration=calibration,
         recipe=recipe,
         target=target,
+        device=device,
+        device_python=device_python,
+        precision=precision,
         baselines=baseline or defaults.BASELINES,
         max_drop=max_drop,
         limit=limit,
@@ -104,7 +110,11 @@ def export(
     out: options.Out,
     target: options.Target = defaults.TARGET,
     precision: Annotated[
-        str | None, Option(metavar="fp32|int8", help="[default: the model's own]")
+        str | None,
+        Option(
+            metavar="fp32|fp16|bf16|int8|fp8",
+            help="[default: a quantized model's own, or else the target's float]",
+        ),
     ] = None,
     calibration: options.Calibration = None,
     weights: options.Weights = None,
@@ -120,7 +130,10 @@ def export(
 def evaluate(
     model: options.Model,
     data: options.Data,
-    target: options.Target = defaults.TARGET,
+    target: options.RunningTarget = None,
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
+    precision: options.FloatPrecision = None,
     limit: options.Limit = None,
     threads: options.Threads = None,
     weights: options.Weights = None,
@@ -128,7 +141,15 @@ def evaluate(
 ) -> None:
     """Measure a model's accuracy."""
     evaluation = vitedge.evaluate(
-        model, data, target=target, limit=limit, threads=threads, weights=weights
+        model,
+        data,
+        target=target,
+        device=device,
+        device_python=device_python,
+        precision=precision,
+        limit=limit,
+        threads=threads,
+        weights=weights,
     )
     output.show_evaluation(evaluation, as_json)
 
@@ -137,27 +158,60 @@ def evaluate(
 def predict(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or its run folder.")],
     images: Annotated[list[Path], Argument(metavar="FILE_OR_DIR...", help="What to classify.")],
+    target: options.RunningTarget = None,
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Classify images with a bundle, a line for each."""
-    for prediction in vitedge.predict(bundle, images, threads=threads):
+    predictions = vitedge.predict(
+        bundle, images, target=target, device=device, device_python=device_python, threads=threads
+    )
+    for prediction in predictions:
         print(prediction.as_line(as_json), flush=True)
 
 
 @app.command()
 def benchmark(
     models: Annotated[list[str], Argument(metavar="MODEL...", help=options.MODEL_HELP)],
-    target: options.Target = defaults.TARGET,
+    target: options.RunningTarget = None,
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
+    precision: options.FloatPrecision = None,
     batch_size: Annotated[int, Option(metavar="N", help="Images in each run.")] = 1,
     runs: Annotated[int, Option(metavar="N", help="Timed runs of each.")] = defaults.TIMED_RUNS,
+    duration: Annotated[
+        float | None, Option(metavar="SECONDS", help="Then run a camera loop for this long.")
+    ] = None,
+    rate: Annotated[
+        float | None, Option(metavar="FPS", help="Its frames a second. [default: flat out]")
+    ] = None,
+    deadline: Annotated[
+        float | None, Option(metavar="MS", help="The time allowed a frame. [default: one period]")
+    ] = None,
+    frame_size: Annotated[
+        tuple[int, int], Option(metavar="WIDTH HEIGHT", help="The size of its frames.")
+    ] = defaults.FRAME_SIZE,
     threads: options.Threads = None,
     weights: options.Weights = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time models against each other."""
+    """Time models against each other, and under a sustained load."""
     timings = vitedge.benchmark(
-        models, target=target, batch_size=batch_size, runs=runs, threads=threads, weights=weights
+        models,
+        target=target,
+        device=device,
+        device_python=device_python,
+        precision=precision,
+        batch_size=batch_size,
+        runs=runs,
+        duration=duration,
+        rate=rate,
+        deadline=deadline,
+        frame_size=frame_size,
+        threads=threads,
+        weights=weights,
     )
     output.show_timings(timings, as_json)
 
@@ -178,6 +232,16 @@ def recipes(
 ) -> None:
     """List the recipes that ship with vitedge."""
     output.show_recipes(name)
+
+
+@app.command()
+def doctor(
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what is installed, which targets work, and how to mend the rest."""
+    output.show_diagnosis(vitedge.doctor(device=device, device_python=device_python), as_json)
 
 
 @app.command()

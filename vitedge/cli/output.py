@@ -60,6 +60,15 @@ def show_inspection(found: vitedge.Inspection, as_json: bool) -> None:
         print_table(("block", "heads", "MLP width", "tokens in", "tokens out"), rows)
 
 
+def show_diagnosis(found: vitedge.Diagnosis, as_json: bool) -> None:
+    from vitedge.report.diagnosis import print_diagnosis
+
+    if as_json:
+        print(json.dumps(found.model_dump(mode="json")))
+    else:
+        print_diagnosis(found)
+
+
 def show_recipes(name: str | None) -> None:
     from vitedge.api.listing import recipe_text
 

@@ -56,7 +56,11 @@ def labelled_images(folder: Path) -> list[ImageFile]:
 
 
 def unlabelled_images(folder: Path) -> list[ImageFile]:
-    return [ImageFile(path, _digest(path)) for path in track(_images_in(folder), "Indexing")]
+    return [image_file(path) for path in track(_images_in(folder), "Indexing")]
+
+
+def image_file(path: Path) -> ImageFile:
+    return ImageFile(path, _digest(path))
 
 
 def check_readable(images: Sequence[ImageFile]) -> None:

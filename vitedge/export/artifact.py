@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from vitedge.errors import InputError
 from vitedge.models.card import Card
+from vitedge.runtime.deployable import Deployable, Deployment, self_test_files
 from vitedge.runtime.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest, verified_file
 
 
@@ -20,6 +21,7 @@ class Manifest(Card):
     checks: dict[str, int | float | None]
     hashes: dict[str, str]
     recipe: dict[str, Any]
+    deployment: Deployment = Deployment()
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,15 @@ class Artifact:
     @property
     def sha256(self) -> str:
         return self.manifest.hashes[MODEL_FILE]
+
+    def hash_of(self, file: Path) -> str:
+        return self.manifest.hashes[file.relative_to(self.folder).as_posix()]
+
+    def deployable(self, name: str, with_self_test: bool) -> Deployable:
+        made = self.manifest
+        tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
+        settings = made.precision, made.preprocessing, made.deployment
+        return Deployable(name, self.model_file, self.sha256, *settings, tests)
 
 
 def open_artifact(bundle: Path) -> Artifact:

@@ -2,49 +2,75 @@
 
 import json
 import shutil
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from vitedge import runtime
 from vitedge.export.onnx_file import write_onnx
+from vitedge.export.self_test import write_self_test
 from vitedge.files import staged
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
 from vitedge.models.model import Model
+from vitedge.quant.rules import GraphRules
+from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, MODEL_FILE
+from vitedge.runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER
 from vitedge.version import __version__
 
 RUNTIME_PACKAGE = "vitedge_runtime"
 PREDICT_SCRIPT = f'''\
-"""Classify images: python predict.py IMAGE... It needs NumPy, Pillow and onnxruntime."""
+"""Classify images: python predict.py IMAGE... It needs NumPy, Pillow and an engine.
+
+For a camera loop, `from predict import Predictor`. See MODEL_CARD.md.
+"""
 
 import sys
 from pathlib import Path
 
-from {RUNTIME_PACKAGE}.prediction import main
+BUNDLE = Path(__file__).resolve().parent
+sys.path.insert(0, str(BUNDLE))
+
+from {RUNTIME_PACKAGE} import prediction, script
+
+
+class Predictor(prediction.Predictor):
+    def __init__(self, bundle=BUNDLE, **options):
+        super().__init__(bundle, **options)
+
 
 if __name__ == "__main__":
-    sys.exit(main(Path(__file__).resolve().parent))
+    sys.exit(script.main(BUNDLE))
 '''
+
+
+class BundleTarget(Protocol):
+    """What a bundle needs to know of its target."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def rules(self) -> GraphRules: ...
+    def deployment(self, float32_layers: list[str]) -> Deployment: ...
+    def check_graph(self, model_file: Path) -> dict[str, int]: ...
 
 
 def write_bundle(
     model: Model,
     destination: Path,
-    target: str,
+    target: BundleTarget,
     recipe: dict[str, Any],
-    check_graph: Callable[[Path], dict[str, int]],
     sample: np.ndarray | None = None,
 ) -> None:
-    """`check_graph` is the target's own check of the ONNX file; its findings are recorded."""
     with staged(destination) as folder:
         folder.mkdir()
-        distance = write_onnx(model, folder / MODEL_FILE, sample)
-        checks = {"logit_distance": distance, **check_graph(folder / MODEL_FILE)}
+        written = write_onnx(model, folder / MODEL_FILE, sample, target.rules)
+        write_self_test(folder / SELF_TEST_FOLDER, model.card.preprocessing, written.engine)
+        distance, deployment = written.distance, target.deployment(written.float32_layers)
+        del written  # its engine is as large as the model
+        checks = {"logit_distance": distance, **target.check_graph(folder / MODEL_FILE)}
         save_checkpoint(model, folder / CHECKPOINT_FOLDER)
         (folder / "predict.py").write_text(PREDICT_SCRIPT, encoding="utf-8")
         (folder / RUNTIME_PACKAGE).mkdir()
@@ -54,8 +80,9 @@ def write_bundle(
         manifest = {
             "format_version": FORMAT_VERSION,
             "vitedge_version": __version__,
-            "target": target,
-            "precision": model.precision,
+            "target": target.name,
+            "precision": model.precision if model.scheme else deployment.float_precision,
+            "deployment": asdict(deployment),
             "scheme": model.scheme and asdict(model.scheme),
             "parameters": model.parameters,
             "gmacs": model.gmacs(),

@@ -1,7 +1,8 @@
 """Writing an ONNX graph node by node. Values are passed around by name."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from vitedge.models.wrapped import OPSET
-from vitedge.runtime.engine import INPUT_NAME, OUTPUT_NAME
+from vitedge.quant.rules import OPSET
+from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 from vitedge.version import __version__
 
 Operand = str | Tensor | np.ndarray | float | Sequence[int]
+# In the doc string of a node that must not be computed in half precision.
+FLOAT32_MARK = "float32"
 
 
 class Graph:
@@ -24,6 +27,13 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self._uses = Counter[str]()
+        self._mark: str | None = None
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        self._mark = FLOAT32_MARK
+        yield
+        self._mark = None
 
     def op(self, kind: str, *operands: Operand, **attributes: Any) -> str:
         return self.op_with_outputs(1, kind, *operands, **attributes)[0]
@@ -34,7 +44,7 @@ class Graph:
         name = self._free_name(kind)
         inputs = [self.value(operand) for operand in operands]
         outputs = [f"{name}:{index}" for index in range(count)]
-        self.nodes.append(helper.make_node(kind, inputs, outputs, name, **attributes))
+        self.nodes.append(helper.make_node(kind, inputs, outputs, name, self._mark, **attributes))
         return outputs
 
     def value(self, operand: Operand) -> str:
@@ -52,6 +62,9 @@ class Graph:
 
     def slice(self, values: str, axis: int, start: int, end: int) -> str:
         return self.op("Slice", values, [start], [end], [axis])
+
+    def transpose(self, values: str, *order: int) -> str:
+        return self.op("Transpose", values, perm=order)
 
     def finish(self, image_size: tuple[int, int], classes: int) -> onnx.ModelProto:
         """The model whose logits are the last node's output."""

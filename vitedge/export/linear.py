@@ -1,11 +1,13 @@
-"""Linear layers as standard ONNX operators, in the patterns that ONNX Runtime fuses."""
+"""Linear layers as standard ONNX operators, in the patterns that engines fuse."""
 
-import torch
-from onnx import TensorProto
-from torch import nn
+import numpy as np
+from onnx import TensorProto, helper
+from torch import Tensor, nn
 
 from vitedge.export.graph import Graph
 from vitedge.quant.linear import QuantLinear
+
+CODE_TYPES = {"uint8": TensorProto.UINT8, "int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
 
 
 def write_linears(graph: Graph, layers: list[nn.Linear], values: str) -> list[str]:
@@ -42,21 +44,29 @@ def _round_input(graph: Graph, layer: QuantLinear, values: str) -> list[str]:
         values = graph.op("Mul", values, layer.input_gain)
     if layer.quantization.mode == "dynamic":
         return graph.op_with_outputs(3, "DynamicQuantizeLinear", values)
-    grid = [graph.value(layer.input_scale), graph.value(layer.input_zero_point.to(torch.uint8))]
+    scheme = layer.quantization.scheme
+    zero = _codes(layer.input_zero_point, scheme.activations)
+    grid = [graph.value(layer.input_scale), graph.value(zero)]
     return [graph.op("QuantizeLinear", values, *grid), *grid]
 
 
+def _codes(values: Tensor, kind: str) -> np.ndarray:
+    return values.detach().numpy().astype(helper.tensor_dtype_to_np_dtype(CODE_TYPES[kind]))
+
+
 def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, zero: str) -> str:
-    weight = layer.weight_codes().T.contiguous()
-    weight_zero = torch.zeros(layer.out_features, dtype=torch.int8)
+    precision = layer.quantization.scheme.precision
+    weight = _codes(layer.weight_codes().T.contiguous(), precision)
+    weight_scale = layer.weight_scale[0] if precision == "fp8" else layer.weight_scale
+    weight_zero = _codes(0 * weight_scale, precision)
     if layer.quantization.mode == "static":
         product = graph.op(
             "MatMul",
             graph.op("DequantizeLinear", codes, scale, zero),
-            graph.op("DequantizeLinear", weight, layer.weight_scale, weight_zero, axis=1),
+            graph.op("DequantizeLinear", weight, weight_scale, weight_zero, axis=1),
         )
     else:
         sums = graph.op("MatMulInteger", codes, weight, zero, weight_zero)
-        scales = graph.op("Mul", scale, layer.weight_scale)
+        scales = graph.op("Mul", scale, weight_scale)
         product = graph.op("Mul", graph.op("Cast", sums, to=TensorProto.FLOAT), scales)
     return graph.op("Add", product, layer.bias + layer.bias_shift)

@@ -1,21 +1,37 @@
 """A model as one ONNX file, proved by running it."""
 
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
+from torch import Tensor, nn
 
 from vitedge.errors import InputError, VitedgeError
+from vitedge.export.half import HALF_LIMIT, float32_layers
+from vitedge.export.lowering import lower
+from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
+from vitedge.quant.rules import CPU_RULES, GraphRules
 from vitedge.runtime.engine import Engine
+from vitedge.runtime.self_test import TOLERANCES, logit_distance
 
 MAX_FILE_BYTES = 2**31 - 2**24
 CHECK_IMAGES = 3
 FLOAT_TOLERANCE = 1e-3
-# Two engines that round a value to different sides drift apart by as much as rounding itself costs.
-INTEGER_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class Written:
+    """`distance` is that of the file's logits from PyTorch's, where they can be compared."""
+
+    engine: Engine
+    distance: float | None
+    float32_layers: list[str]
 
 
 def check_exportable(model: Model) -> None:
@@ -26,38 +42,70 @@ def check_exportable(model: Model) -> None:
         )
 
 
-def write_onnx(model: Model, path: Path, sample: np.ndarray | None = None) -> float | None:
-    """Write and verify the file. Give its logits' relative distance from PyTorch's.
+def write_onnx(
+    model: Model, path: Path, sample: np.ndarray | None = None, rules: GraphRules = CPU_RULES
+) -> Written:
+    """Write and verify the file, on a `sample` of a few real images if there are any."""
+    pinned = _write(model, path, rules)
+    engine, preprocessing = Engine(path, for_gpu=rules.for_gpu), model.card.preprocessing
+    if sample is None:
+        sample = np.stack([preprocessing.apply(picture) for picture in pictures(preprocessing)])
+    tolerance = TOLERANCES["fp16"] if rules.half else FLOAT_TOLERANCE
+    tolerance = TOLERANCES[model.precision] if model.scheme else tolerance
+    expected = _logits_in_pytorch(model, sample, rules.half)
+    alone = np.concatenate([engine(image[None]) for image in sample])
+    _require_close(model, engine(sample), alone, tolerance, "in a batch than one at a time")
+    if model.scheme and not isinstance(model.network, ViT):
+        return Written(engine, None, pinned)  # the graph is the only quantized form of this model
+    distance = _require_close(model, alone, expected, tolerance, "in ONNX Runtime than in PyTorch")
+    return Written(engine, distance, pinned)
 
-    `sample` is a few real images; noise can fall outside every calibrated range.
-    """
+
+def _write(model: Model, path: Path, rules: GraphRules) -> list[str]:
     network = model.network
     if isinstance(network, ViT):
-        path.write_bytes(vit_graph(network).SerializeToString())
+        graph = vit_graph(network, rules.for_gpu)
+    elif network.quantized_graph:
+        graph = onnx.load_from_string(network.quantized_graph)
     else:
-        path.write_bytes(network.quantized_graph or network.float_graph().SerializeToString())
-    engine = Engine(path)
-    pixels = engine.sample_input(CHECK_IMAGES) if sample is None else sample
-    alone = np.concatenate([engine(image[None]) for image in pixels])
-    _require_close(model, engine(pixels), alone, "in a batch than one at a time")
-    if model.scheme and not isinstance(network, ViT):
-        return None  # the graph is the only form of this model, so there is nothing to compare
-    with torch.no_grad():
-        expected = torch.cat([network(image[None]) for image in torch.from_numpy(pixels)])
-    return _require_close(model, alone, expected.numpy(), "in ONNX Runtime than in PyTorch")
+        graph = network.float_graph()
+    if rules.for_gpu:
+        lower(graph, rules)
+    path.write_bytes(graph.SerializeToString())
+    return float32_layers(graph.graph) if rules.half and rules.weakly_typed else []
 
 
-def _require_close(model: Model, found: np.ndarray, expected: np.ndarray, where: str) -> float:
-    name = model.card.source.name
-    if found.shape != expected.shape or not np.isfinite(found).all():
+def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> np.ndarray:
+    """A CPU computes half graphs in float32, which would hide an overflow. So it is sought here."""
+    names = {layer: name for name, layer in model.network.named_modules()}
+
+    def check(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
+        reach = max(
+            (float(each.abs().max()) for each in (*inputs, output) if isinstance(each, Tensor)),
+            default=0,
+        )
+        if reach > HALF_LIMIT:
+            raise VitedgeError(
+                f"{model.card.source.name} cannot run in FP16: at {names[layer] or 'its output'} "
+                f"values reach {reach:.3g}, past {HALF_LIMIT:.0f}. Give --precision fp32."
+            )
+
+    with torch.no_grad(), ExitStack() as hooks:
+        for layer in names if in_half and model.card.source.pretrained else ():
+            hooks.enter_context(layer.register_forward_hook(check))
+        return torch.cat([model.network(image[None]) for image in torch.from_numpy(sample)]).numpy()
+
+
+def _require_close(
+    model: Model, found: np.ndarray, expected: np.ndarray, tolerance: float, where: str
+) -> float:
+    name, distance = model.card.source.name, logit_distance(found, expected)
+    if not np.isfinite(distance):
         raise VitedgeError(
             f"The export of {name} gives logits of the wrong shape, or ones that are not finite. "
             "Check the model's weights."
         )
-    distances = np.linalg.norm(found - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-9)
-    # A near tie between two tokens can fall either way on one image; a fault shows on them all.
-    distance = float(np.sort(distances)[(len(distances) - 1) // 2])
-    if distance > (INTEGER_TOLERANCE if model.scheme else FLOAT_TOLERANCE):
+    if distance > tolerance:
         raise VitedgeError(
             f"The export of {name} answers differently {where}: its logits are {distance:.1%} "
             "apart. Try a milder recipe."

@@ -87,4 +87,4 @@ def _norms(graph: Graph, values: str) -> str:
 
 
 def _transposed(graph: Graph, values: str) -> str:
-    return graph.op("Transpose", values, perm=[0, 2, 1])
+    return graph.transpose(values, 0, 2, 1)

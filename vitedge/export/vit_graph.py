@@ -5,22 +5,29 @@ import math
 import onnx
 from torch import nn
 
+from vitedge.export.attention import Attended, attend_on_cpu, attend_on_gpu
 from vitedge.export.graph import Graph
-from vitedge.export.linear import write_linear, write_linears
+from vitedge.export.linear import write_linear
 from vitedge.export.tokens import write_reduction
 from vitedge.models.vit import Block, ViT
-from vitedge.runtime.engine import INPUT_NAME
+from vitedge.runtime.manifest import INPUT_NAME
 
 
-def vit_graph(network: ViT) -> onnx.ModelProto:
-    structure = network.structure
+def vit_graph(network: ViT, for_gpu: bool = False) -> onnx.ModelProto:
+    structure, attend = network.structure, attend_on_gpu if for_gpu else attend_on_cpu
     graph = Graph()
     tokens, sizes = _embed(graph, network), None
     counts = structure.token_counts()
     for index, block in enumerate(network.blocks):
         name = f"layers.{index}"
         wanted = structure.readout_tokens if block is network.blocks[-1] else None
-        tokens, sizes = _attend(graph, name, block, tokens, sizes, counts[index], wanted)
+        graph.scope = f"{name}.attention"
+        attended = attend(graph, block, _normalise(graph, block.norm1, tokens), sizes, wanted)
+        tokens = graph.slice(tokens, 1, 0, wanted) if wanted else tokens
+        tokens = graph.op("Add", tokens, write_linear(graph, block.proj, attended.mixed))
+        if attended.of_class:
+            graph.scope = f"{name}.tokens"
+            tokens, sizes = _reduce(graph, block, tokens, sizes, attended, counts[index])
         graph.scope = f"{name}.mlp"
         hidden = write_linear(graph, block.fc1, _normalise(graph, block.norm2, tokens))
         hidden = _gelu(graph, hidden, structure.activation)
@@ -41,7 +48,7 @@ def _embed(graph: Graph, network: ViT) -> str:
     if structure.image_size != (rows * patch, columns * patch):
         pixels = graph.op("Slice", pixels, [0, 0], [rows * patch, columns * patch], [2, 3])
     tiles = graph.op("Reshape", pixels, [0, 3, rows, patch, columns, patch])
-    tiles = graph.op("Transpose", tiles, perm=[0, 2, 4, 1, 3, 5])
+    tiles = graph.transpose(tiles, 0, 2, 4, 1, 3, 5)
     patches = write_linear(
         graph, network.embed, graph.op("Reshape", tiles, [0, rows * columns, -1])
     )
@@ -50,49 +57,23 @@ def _embed(graph: Graph, network: ViT) -> str:
     return graph.op("Add", padded, network.starting_tokens())
 
 
-def _attend(
-    graph: Graph,
-    name: str,
-    block: Block,
-    tokens: str,
-    sizes: str | None,
-    count: int,
-    wanted: int | None,
+def _reduce(
+    graph: Graph, block: Block, tokens: str, sizes: str | None, attended: Attended, count: int
 ) -> tuple[str, str | None]:
-    graph.scope = f"{name}.attention"
-    # With tokens ahead of the batch, the transposes below fuse into the two products.
-    normed = graph.op("Transpose", _normalise(graph, block.norm1, tokens), perm=[1, 0, 2])
-    if wanted:
-        query = write_linear(graph, block.query, graph.slice(normed, 0, 0, wanted))
-        key, value = write_linears(graph, [block.key, block.value], normed)
-        tokens = graph.slice(tokens, 1, 0, wanted)
-    else:
-        query, key, value = write_linears(graph, [block.query, block.key, block.value], normed)
-    query, key, value = (
-        graph.op("Reshape", part, [0, 0, block.heads, block.head_width])
-        for part in (query, key, value)
-    )
-    logits = graph.op(
-        "MatMul",
-        graph.op("Transpose", query, perm=[1, 2, 0, 3]),
-        graph.op("Transpose", key, perm=[1, 2, 3, 0]),
-    )
-    logits = graph.op("Mul", logits, float(block.head_width**-0.5))
-    if sizes:
-        logits = graph.op("Add", logits, graph.op("Reshape", graph.op("Log", sizes), [0, 1, 1, -1]))
-    attention = graph.op("Softmax", logits, axis=-1)
-    mixed = graph.op("MatMul", attention, graph.op("Transpose", value, perm=[1, 2, 0, 3]))
-    mixed = graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
-    tokens = graph.op("Add", tokens, write_linear(graph, block.proj, mixed))
-    if wanted or not block.reduction:
-        return tokens, sizes
-    graph.scope = f"{name}.tokens"
-    of_class = graph.op("ReduceMean", graph.slice(attention, 2, 0, 1), axes=[1])
-    of_class = graph.op("Reshape", of_class, [0, -1, 1])
-    keys = graph.op("Transpose", graph.op("ReduceSum", key, [2], keepdims=0), perm=[1, 0, 2])
-    return write_reduction(
-        graph, tokens, sizes, of_class, keys, block.reduction, count, block.prefix_tokens
-    )
+    assert block.reduction
+    with graph.in_float32():
+        of_class = graph.op("ReduceMean", attended.of_class, axes=[1])
+        of_class = graph.op("Reshape", of_class, [0, -1, 1])
+        return write_reduction(
+            graph,
+            tokens,
+            sizes,
+            of_class,
+            attended.keys,
+            block.reduction,
+            count,
+            block.prefix_tokens,
+        )
 
 
 def _normalise(graph: Graph, norm: nn.LayerNorm, tokens: str) -> str:

@@ -11,10 +11,12 @@ from vitedge.data.roles import overlap_warning
 from vitedge.defaults import TIMED_RUNS
 from vitedge.export.artifact import Artifact
 from vitedge.measure.accuracy import accuracy, chance_warning, paired_drop
-from vitedge.measure.latency import time_files
+from vitedge.measure.latency import time_models
 from vitedge.measure.results import Role, Variant
 from vitedge.measure.scoring import top_answers
-from vitedge.targets import Target
+from vitedge.runtime.errors import BuildError
+from vitedge.targets.bench import Bench
+from vitedge.targets.conditions import Conditions
 
 # An INT8 baseline that loses more than this to its own float form says nothing about that CNN.
 COLLAPSE_POINTS = 3.0
@@ -53,38 +55,57 @@ class Entry:
 
 @dataclass
 class Comparison:
-    variants: list[Variant]
+    conditions: Conditions
+    variants: list[Variant] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def compare(
-    entries: Sequence[Entry], images: Sequence[ImageFile], target: Target, threads: int
-) -> Comparison:
-    comparison = Comparison([entry.unmeasured() for entry in entries])
-    _add_accuracy(comparison, entries, images, target, threads)
+def compare(entries: Sequence[Entry], images: Sequence[ImageFile], bench: Bench) -> Comparison:
+    comparison = Comparison(bench.conditions)
+    entries = [entry for entry in entries if _prepare(comparison, entry, bench)]
+    _add_accuracy(comparison, entries, images, bench)
     _flag_collapses(comparison, entries)
-    files = [(entry.name, entry.artifact.model_file) for entry in entries]
-    timings = time_files(files, target, threads, batch_size=1, runs=TIMED_RUNS)
+    if bench.stands_in:
+        return comparison
+    named = [(entry.name, entry.artifact) for entry in entries]
+    timings = time_models(named, bench, batch_size=1, runs=TIMED_RUNS)
+    comparison.conditions = timings[0].conditions
     for variant, timing in zip(comparison.variants, timings, strict=True):
         variant.latency_ms, variant.throughput = timing.latency_ms, timing.throughput
-        variant.peak_memory_mb = timing.peak_memory_mb
+        variant.peak_memory_mb, variant.gpu_memory_mb = timing.peak_memory_mb, timing.gpu_memory_mb
+        variant.power = timing.power
         variant.speedup = timings[0].latency_ms.p50 / timing.latency_ms.p50
     return comparison
 
 
+def _prepare(comparison: Comparison, entry: Entry, bench: Bench) -> bool:
+    """Add its variant. An INT8 baseline that the engine cannot build is only left out."""
+    variant = entry.unmeasured()
+    try:
+        variant.built_engine = built = bench.prepare(entry.name, entry.artifact)
+    except BuildError as error:
+        if not entry.float_twin:
+            raise
+        comparison.warnings.append(f"{entry.float_twin} has no INT8 row. {error}")
+        return False
+    if built and built.layers and variant.precision not in built.layers:
+        comparison.warnings.append(
+            f"TensorRT shows no {variant.precision.upper()} layer in the engine of {entry.name}. "
+            "They may be hidden in a fused layer, or it may have chosen another precision."
+        )
+    comparison.variants.append(variant)
+    return True
+
+
 def _add_accuracy(
-    comparison: Comparison,
-    entries: Sequence[Entry],
-    images: Sequence[ImageFile],
-    target: Target,
-    threads: int,
+    comparison: Comparison, entries: Sequence[Entry], images: Sequence[ImageFile], bench: Bench
 ) -> None:
     for entry, variant in zip(entries, comparison.variants, strict=True):
         if not entry.scored:
             continue
         card = entry.artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
-        answers = top_answers(entry.name, entry.artifact, images, target, threads)
+        answers = top_answers(entry.name, entry.artifact, images, bench)
         measured = accuracy(answers, truth)
         variant.accuracy_source = "measured"
         variant.top1, variant.top1_ci, variant.top5 = measured.top1, measured.top1_ci, measured.top5

@@ -1,28 +1,39 @@
-"""Timing exported files against each other."""
+"""Timing models against each other, with their memory and power."""
 
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
+from dataclasses import asdict
 
 import numpy as np
 
-from vitedge.measure.results import Latency, Timing
+from vitedge.export.artifact import Artifact
+from vitedge.measure.results import Latency, Sustained, Timing
 from vitedge.progress import log, track
-from vitedge.runtime.timing import Workload, round_count, time_in_turns
-from vitedge.targets import Target
+from vitedge.runtime.sustained import Load
+from vitedge.runtime.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
+from vitedge.targets.bench import Bench
+
+POWER_SECONDS = 4
 
 
-def time_files(
-    files: Sequence[tuple[str, Path]], target: Target, threads: int, batch_size: int, runs: int
+def time_models(
+    named: Sequence[tuple[str, Artifact]], bench: Bench, batch_size: int, runs: int
 ) -> list[Timing]:
     """All are loaded at once and take turns, so that their ratios hold on a busy machine."""
-    log.info("Timing %s.", ", ".join(name for name, _ in files))
-    peaks = [target.peak_memory(path, threads, batch_size) for _, path in files]
-    engines = [target.load(path, threads) for _, path in files]
-    workloads = [Workload(partial(engine, engine.sample_input(batch_size))) for engine in engines]
-    rounds = list(track(time_in_turns(workloads, runs), "Timing", round_count(runs)))
-    timings = []
-    for index, ((name, path), peak) in enumerate(zip(files, peaks, strict=True)):
+    assert not bench.stands_in
+    log.info("Timing %s.", ", ".join(name for name, _ in named))
+    models = [bench.place(name, artifact) for name, artifact in named]
+    per_turn = GPU_RUNS_PER_TURN if bench.target.on_gpu else RUNS_PER_TURN
+    turns = bench.call("time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn)
+    rounds = list(track(turns, "Timing", round_count(runs, per_turn)))
+    footprints = [
+        footprint
+        for model in track(models, "Reading memory and power")
+        for footprint in bench.call(
+            "footprint", model=model, batch_size=batch_size, seconds=POWER_SECONDS
+        )
+    ]
+    conditions, timings = bench.conditions_now(), []
+    for index, (name, artifact) in enumerate(named):
         latency = summarise([sample for turns in rounds for sample in turns[index]])
         timings.append(
             Timing(
@@ -31,12 +42,23 @@ def time_files(
                 throughput=throughput(latency, batch_size),
                 batch_size=batch_size,
                 runs=runs,
-                size_mb=path.stat().st_size / 1e6,
-                peak_memory_mb=peak and peak / 1e6,
-                conditions=target.conditions(threads),
+                size_mb=artifact.model_file.stat().st_size / 1e6,
+                conditions=conditions,
+                **footprints[index],
             )
         )
     return timings
+
+
+def sustain(
+    name: str, artifact: Artifact, bench: Bench, load: Load, frame_size: tuple[int, int]
+) -> Sustained:
+    log.info("Running %s for %g s.", name, load.seconds)
+    model = bench.place(name, artifact)
+    seconds = bench.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
+    *_, figures = track(seconds, "Sustained load", int(load.seconds) + 1)
+    bench.conditions_now()
+    return Sustained(frame_size=frame_size, **figures)
 
 
 def summarise(milliseconds: Sequence[float]) -> Latency:

@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from vitedge.errors import InputError
+from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import read_versioned_json
-from vitedge.targets.base import Conditions
+from vitedge.targets.conditions import BuiltEngine, Conditions
 from vitedge.version import __version__
 
 FORMAT_VERSION = 1
@@ -25,6 +26,38 @@ class Latency(BaseModel):
     mean: float
 
 
+class Power(BaseModel):
+    """The mean of `samples` readings of the sum of `rails`. Idle power is part of it."""
+
+    watts: float
+    millijoules_per_image: float
+    rails: list[str]
+    samples: int
+    peak_temperature_c: float | None
+    gpu_mhz: float | None
+
+
+class Sustained(BaseModel):
+    """A camera loop. `missed` counts the frames that were late or `dropped`.
+
+    `slowdown` is a frame's work in the last tenth of the run over that in the first.
+    """
+
+    seconds: float
+    rate: float | None
+    deadline_ms: float | None
+    frame_size: tuple[int, int]
+    frames: int
+    dropped: int
+    missed: int | None
+    frame_to_decision_ms: dict[Literal["p50", "p90", "p99", "max"], float]
+    slowdown: float
+    memory_growth_mb: float | None
+    start_temperature_c: float | None
+    peak_temperature_c: float | None
+    power: Power | None
+
+
 class Timing(BaseModel):
     """`throughput` is images a second at the median. A megabyte is a million bytes."""
 
@@ -36,6 +69,10 @@ class Timing(BaseModel):
     size_mb: float
     peak_memory_mb: float | None
     conditions: Conditions
+    gpu_memory_mb: float | None = None
+    power: Power | None = None
+    built_engine: BuiltEngine | None = None
+    sustained: Sustained | None = None
 
 
 class Accuracy(BaseModel):
@@ -80,6 +117,9 @@ class Variant(BaseModel):
     throughput: float | None = None
     speedup: float | None = None
     peak_memory_mb: float | None = None
+    gpu_memory_mb: float | None = None
+    power: Power | None = None
+    built_engine: BuiltEngine | None = None
     collapsed: bool = False
     note: str | None = None
 
@@ -101,12 +141,14 @@ class Results(BaseModel):
     """`reference`, `chosen` and `recommended` are names of variants.
 
     `chosen` is the model in `bundle/`. `recommended` is the one that the verdict favours, which
-    may be a baseline or the original.
+    may be a baseline or the original. `target` is what the models were made for, and
+    `conditions` where they were measured.
     """
 
     format_version: int = FORMAT_VERSION
     vitedge_version: str = __version__
     model: str
+    target: str = CPU_ENGINE
     verdict: str
     reference: str
     chosen: str

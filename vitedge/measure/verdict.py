@@ -15,17 +15,25 @@ def judge_budget(chosen: Variant, max_drop: float | None) -> Budget:
 
 
 def recommend(variants: Sequence[Variant], chosen: Variant, max_drop: float | None) -> Variant:
-    """The fastest within the budget or, with no budget, of those as accurate as `chosen`."""
+    """The fastest within the budget or, with no budget, of those as accurate as `chosen`.
+
+    Where nothing was timed, no baseline can be called better.
+    """
+    if not chosen.latency_ms:
+        return chosen if max_drop is None or _is_within(chosen, max_drop) else variants[0]
     allowed = max(chosen.drop or 0, 0) if max_drop is None else max_drop
     fit = [variant for variant in _comparable(variants) if _is_within(variant, allowed)]
     return min(fit, key=_median)
 
 
 def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: Variant) -> str:
-    sentence = f"{chosen.name} runs at {_pace(chosen)} and {_cost(chosen)}"
+    pace = f"runs at {_pace(chosen)} and " if chosen.latency_ms else ""
+    sentence = f"{chosen.name} {pace}{_cost(chosen)}"
     if budget.met is not None:
         side = "within" if budget.met else "over"
         sentence += f", {side} the {budget.max_drop:g}-point budget"
+    if not chosen.latency_ms:
+        return f"{sentence}; its speed is unknown until it is measured with --device."
     if best.role == "reference":
         return f"{sentence}; keep the original."
     if best is not chosen:

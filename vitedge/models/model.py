@@ -37,7 +37,7 @@ class Model:
 
     @property
     def precision(self) -> str:
-        return "int8" if self.scheme else "fp32"
+        return self.scheme.precision if self.scheme else "fp32"
 
     def dequantize(self) -> None:
         """Go back to the float weights, which a quantized model keeps."""

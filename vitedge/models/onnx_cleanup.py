@@ -1,5 +1,6 @@
 """Tidying a traced ONNX graph, so that another library's model is timed at its best."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from vitedge.runtime.engine import INPUT_NAME, open_session, session_options
+from vitedge.runtime.engine import open_session, session_options
+from vitedge.runtime.manifest import INPUT_NAME
 
 
 def fold_padding(model: onnx.ModelProto, pixels: np.ndarray) -> onnx.ModelProto:
@@ -53,6 +55,17 @@ def with_needed_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -
     constants = [tensor for tensor in graph.initializer if tensor.name in needed]
     graph = helper.make_graph(kept[::-1], graph.name, graph.input, graph.output, constants)
     return helper.make_model_gen_version(graph, opset_imports=model.opset_import)
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """In place, so that the weights are not copied. Those that no node reads are dropped."""
+    nodes = copy.deepcopy(nodes)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    read = {name for node in nodes for name in node.input}
+    for place in reversed(range(len(graph.initializer))):
+        if graph.initializer[place].name not in read:
+            del graph.initializer[place]
 
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> bytes:

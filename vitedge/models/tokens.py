@@ -28,6 +28,11 @@ def reduce_tokens(
 
     `attention` (batch, tokens) is the class token's, and `keys` are summed over heads.
     """
+    if tokens.dtype in (torch.float16, torch.bfloat16):
+        # Norms and likenesses square the tokens, which overflows in half precision.
+        wide = tokens.float(), sizes, attention.float(), keys.float()
+        reduced, sizes = reduce_tokens(*wide, reduction, prefix_tokens)
+        return reduced.to(tokens.dtype), sizes
     weights = torch.ones_like(attention) if sizes is None else sizes
     with torch.no_grad():
         order = _scores(attention, keys, weights, prefix_tokens).argsort(
@@ -40,9 +45,9 @@ def reduce_tokens(
     return merge_tokens(tokens, weights, kept, dropped, prefix_tokens)
 
 
-def prefix_scores(tokens: int, prefix_tokens: int) -> Tensor:
+def prefix_scores(tokens: int, prefix_tokens: int, device: torch.device | None = None) -> Tensor:
     """Added to the scores, it ranks the prefix tokens first and in their order."""
-    return PREFIX_SCORE * (prefix_tokens - torch.arange(tokens)).clamp(min=0)
+    return PREFIX_SCORE * (prefix_tokens - torch.arange(tokens, device=device)).clamp(min=0)
 
 
 def merge_tokens(
@@ -54,7 +59,9 @@ def merge_tokens(
     target_norms = targets.norm(dim=2, keepdim=True)
     likeness = targets @ sources.mT / (target_norms + TINY)
     chosen = likeness[:, prefix_tokens:].argmax(1) + prefix_tokens
-    inflow = functional.one_hot(chosen, kept.shape[1]).mT * source_sizes
+    inflow = (
+        chosen[:, None] == torch.arange(kept.shape[1], device=kept.device)[:, None]
+    ) * source_sizes
     new_sizes = target_sizes + inflow.sum(2, keepdim=True)
     merged = target_sizes * targets + inflow @ sources
     # An average is shorter than its parts, which later blocks would take for a weaker signal.
@@ -64,7 +71,7 @@ def merge_tokens(
 
 def _scores(attention: Tensor, keys: Tensor, sizes: Tensor, prefix_tokens: int) -> Tensor:
     """A token is worth keeping if it draws attention and no stronger token resembles it."""
-    first = prefix_scores(attention.shape[1], prefix_tokens).to(attention)
+    first = prefix_scores(attention.shape[1], prefix_tokens, attention.device)
     strength = (attention * sizes).sqrt() * (first == 0)
     directions = functional.normalize(keys, dim=2, eps=TINY)
     is_stronger = strength[:, None, :] > strength[:, :, None]

@@ -53,11 +53,11 @@ class Block(nn.Module):
         key = self._by_head(self.key(normed))
         value = self._by_head(self.value(normed))
         # A token that stands for n patches draws the attention of n.
-        bias = None if sizes is None else sizes.log()[:, None, None]
+        bias = None if sizes is None else sizes.log()[:, None, None].to(query.dtype)
         mixed = functional.scaled_dot_product_attention(query, key, value, bias)
         tokens = tokens[:, :wanted] + self.proj(mixed.transpose(1, 2).flatten(2))
         if self.reduction and wanted is None:
-            logits = query[:, :, :1] @ key.mT * self.head_width**-0.5
+            logits = query[:, :, :1] * self.head_width**-0.5 @ key.mT
             attention = (logits if bias is None else logits + bias).softmax(-1).mean((1, 2))
             tokens, sizes = reduce_tokens(
                 tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens
@@ -126,7 +126,10 @@ class ViT(nn.Module):
 
     def features(self, pixels: Tensor) -> Tensor:
         patch = self._built_as.patch_size
-        patches = self.embed(functional.unfold(pixels, patch, stride=patch).mT)
+        rows, columns = pixels.shape[2] // patch, pixels.shape[3] // patch
+        tiles = pixels[:, :, : rows * patch, : columns * patch]
+        tiles = tiles.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
+        patches = self.embed(tiles.reshape(len(pixels), rows * columns, -1))
         tokens = functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
         sizes = None
         *early, last = self.blocks

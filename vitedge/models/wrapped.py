@@ -13,10 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from vitedge.errors import InputError, VitedgeError, first_line
 from vitedge.models.onnx_cleanup import fold_padding
 from vitedge.models.structure import Record
+from vitedge.quant.rules import OPSET
 from vitedge.quant.scheme import Scheme
-from vitedge.runtime.engine import INPUT_NAME, OUTPUT_NAME
-
-OPSET = 17
+from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 
 
 class WrappedStructure(Record):

@@ -1,6 +1,7 @@
 """What every pass is, and what it is given."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
@@ -23,7 +24,7 @@ Index = Annotated[int, Field(ge=0, strict=True)]
 
 @dataclass(frozen=True)
 class Context:
-    scheme: Scheme
+    scheme_for: Callable[[str], Scheme]
     best_mode: ActivationMode
     calibration: Calibration
     images: CalibrationImages

@@ -1,8 +1,8 @@
-"""Post-training quantization to INT8."""
+"""Post-training quantization to INT8 or FP8."""
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vitedge.errors import InputError, suggestion
 from vitedge.models.model import Model
@@ -24,20 +24,26 @@ class Quantize(Pass):
     """
 
     name: ClassVar[str] = "quantize"
-    weights: Literal["int8"] = "int8"
-    activations: Literal["int8"] = "int8"
+    weights: Literal["int8", "fp8"] = "int8"
+    activations: Literal["int8", "fp8"] = "int8"
     mode: ActivationMode | Literal["auto"] = "static"
     smoothing: bool = True
     bias_correction: bool = True
     float_above: float = Field(0.01, ge=0, strict=True)
     float_layers: list[str] | None = None
 
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.weights != self.activations:
+            raise ValueError("`weights` and `activations` differ. Give both int8, or both fp8")
+        return self
+
     def check(self, structure: Structure) -> Structure:
         if not isinstance(structure, ViTStructure):
-            if self.mode == "dynamic" or self.float_layers:
+            if self.mode == "dynamic" or self.float_layers or self.weights == "fp8":
                 raise InputError(
                     f"{structure.architecture} is not a plain Vision Transformer, so it takes "
-                    "neither `mode: dynamic` nor `float_layers`. Use the recipe `int8`."
+                    "no `mode: dynamic`, `float_layers` or FP8. Use the recipe `int8`."
                 )
             return structure
         known = structure.linear_names()
@@ -50,12 +56,13 @@ class Quantize(Pass):
         return structure
 
     def apply(self, model: Model, context: Context) -> tuple[Model, Self]:
+        scheme, preprocessing = context.scheme_for(self.weights), model.card.preprocessing
         if not isinstance(model.network, ViT):
-            quantize_graph(model.network, model.card.preprocessing, context, self.bias_correction)
+            quantize_graph(model.network, preprocessing, context, scheme, self.bias_correction)
             return model, self.model_copy(update={"mode": "static"})
         mode = context.best_mode if self.mode == "auto" else self.mode
-        quantizer = ViTQuantizer(model.network, model.card.preprocessing, context)
-        if self.smoothing:
+        quantizer = ViTQuantizer(model.network, preprocessing, context, scheme)
+        if self.smoothing and scheme.precision == "int8":
             quantizer.smooth()
         quantizer.round_weights(mode)
         if mode == "static":

@@ -1,8 +1,10 @@
 """INT8 for architectures that keep their own modules, made on their ONNX graph.
 
-A CNN is fast only if its feature maps stay integers from one convolution to the next, so they are
-rounded throughout. Squeeze-and-excite branches are tiny and delicate, and stay in float. In a
-graph with LayerNorm only the matrix products are quantized, which spares the residual stream.
+On a CPU a CNN is fast only if its feature maps stay integers from one convolution to the next, so
+they are rounded throughout. TensorRT works that out from the layers' inputs alone.
+
+Squeeze-and-excite branches are tiny and delicate, and stay in float. In a graph with LayerNorm
+only the matrix products are quantized, which spares the residual stream.
 """
 
 from collections import defaultdict
@@ -18,8 +20,9 @@ from vitedge.calibrate.statistics import ChannelStatistics
 from vitedge.models.onnx_cleanup import attributes, with_needed_nodes, with_outputs
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context
-from vitedge.quant.scheme import SMALLEST_SCALE
-from vitedge.runtime.engine import INPUT_NAME, open_session, session_options
+from vitedge.quant.scheme import SMALLEST_SCALE, Scheme
+from vitedge.runtime.engine import open_session, session_options
+from vitedge.runtime.manifest import INPUT_NAME
 from vitedge.runtime.preprocessing import Preprocessing
 
 CLAMPS = ("Relu", "Clip")
@@ -30,18 +33,22 @@ FLAT_BELOW = {"HardSwish": -3.0, "Sigmoid": -10.0}
 
 
 def quantize_graph(
-    network: Wrapped, preprocessing: Preprocessing, context: Context, correct_bias: bool
+    network: Wrapped,
+    preprocessing: Preprocessing,
+    context: Context,
+    scheme: Scheme,
+    correct_bias: bool,
 ) -> None:
-    quantizer = _GraphQuantizer(network.float_graph(), context)
+    quantizer = _GraphQuantizer(network.float_graph(), context, scheme)
     count = context.calibration.images
     quantizer.calibrate(context.images.batches(count, preprocessing, "Finding ranges", size=1))
     network.quantized_graph = quantizer.rewrite(correct_bias).SerializeToString()
-    network.structure = network.structure.model_copy(update={"scheme": context.scheme})
+    network.structure = network.structure.model_copy(update={"scheme": scheme})
 
 
 class _GraphQuantizer:
-    def __init__(self, model: onnx.ModelProto, context: Context) -> None:
-        self._model, self._scheme = model, context.scheme
+    def __init__(self, model: onnx.ModelProto, context: Context, scheme: Scheme) -> None:
+        self._model, self._scheme = model, scheme
         graph = model.graph
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self._readers = defaultdict[str, list[onnx.NodeProto]](list)
@@ -52,7 +59,7 @@ class _GraphQuantizer:
                 self._readers[name].append(node)
         self._layers, self._maps = self._choose()
         watched = dict.fromkeys([*self._maps, *(layer.input[0] for layer in self._layers.values())])
-        self._observers = {name: context.calibration.observer() for name in watched}
+        self._observers = {name: context.calibration.observer(scheme) for name in watched}
         self._channels: dict[str, ChannelStatistics] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._grids: dict[str, tuple[Tensor, Tensor]] = {}
@@ -77,7 +84,10 @@ class _GraphQuantizer:
                 continue
             elif node.op_type == "Conv" and has_weights:
                 layers[node.output[0]] = node
-                maps += [node.input[0], self._after_clamp(node)]
+                maps.append(node.input[0])
+                maps += [] if self._scheme.symmetric else [self._after_clamp(node)]
+            elif self._scheme.symmetric:
+                continue
             elif node.op_type in MAP_OPERATORS and set(node.input) <= set(maps):
                 maps.append(self._after_clamp(node))
         return layers, list(dict.fromkeys(maps))
@@ -134,26 +144,34 @@ class _GraphQuantizer:
         if len(node.input) > 2:
             bias = self._tensor(node.input[2])
             input_scale = self._grids[node.input[0]][0]
-            # A nearly dead channel's scale is so small that its bias would overflow 32 bits.
-            scale = torch.maximum(scale, bias.abs() / input_scale / 2**30)
+            if not self._scheme.symmetric:
+                # A nearly dead channel's scale is so small that its bias would overflow 32 bits.
+                scale = torch.maximum(scale, bias.abs() / input_scale / 2**30)
             if correct_bias:
                 lost = weight - self._scheme.round_weight(weight, scale)
                 means = self._channels[node.input[0]].mean.view(settings.get("group", 1), -1, 1)
                 by_group = lost.reshape(len(means), -1, lost.shape[1], lost[0, 0].numel()).sum(3)
                 bias = bias + (by_group @ means).flatten()
-            bias_scale = (scale * input_scale).clamp(min=SMALLEST_SCALE**2)
-            codes = (bias / bias_scale).round().clamp(-(2**30) * 1.5, 2**30 * 1.5).int()
-            node.input[2] = self._dequantized(f"{name}.bias", codes, bias_scale, axis=0)
+            node.input[2] = self._bias(f"{name}.bias", bias, scale * input_scale)
         codes = self._scheme.weight_codes(weight, scale).to(torch.int8)
         node.input[1] = self._dequantized(
             f"{name}.weight", codes if outputs_first else codes.T, scale, 0 if outputs_first else 1
         )
 
+    def _bias(self, name: str, bias: Tensor, scale: Tensor) -> str:
+        if self._scheme.symmetric:
+            return self._constant(name, bias)
+        scale = scale.clamp(min=SMALLEST_SCALE**2)
+        codes = (bias / scale).round().clamp(-(2**30) * 1.5, 2**30 * 1.5).int()
+        return self._dequantized(name, codes, scale, axis=0)
+
     def _round(self, name: str) -> str:
         scale, zero_point = self._grids[name]
         grid = [
             self._constant(f"{name}.scale", scale),
-            self._constant(f"{name}.zero_point", zero_point.to(torch.uint8)),
+            self._constant(
+                f"{name}.zero_point", zero_point.to(getattr(torch, self._scheme.activations))
+            ),
         ]
         codes = self._add_node("QuantizeLinear", [name, *grid], f"{name}.codes")
         return self._add_node("DequantizeLinear", [codes, *grid], f"{name}.rounded")

@@ -17,7 +17,7 @@ from vitedge.models.vit import ViT
 from vitedge.passes import smoothing
 from vitedge.passes.base import Context
 from vitedge.quant.linear import ActivationMode, LayerQuantization, QuantLinear
-from vitedge.quant.scheme import activation_grid
+from vitedge.quant.scheme import Scheme
 from vitedge.runtime.preprocessing import Preprocessing
 
 SPARSE_HEADROOM = 1.5
@@ -26,7 +26,10 @@ SPARSE_HEADROOM = 1.5
 class ViTQuantizer:
     """The network stays in float until `install`; the quantized layers wait in `layers`."""
 
-    def __init__(self, network: ViT, preprocessing: Preprocessing, context: Context) -> None:
+    def __init__(
+        self, network: ViT, preprocessing: Preprocessing, context: Context, scheme: Scheme
+    ) -> None:
+        self._scheme = scheme
         self._network, self._preprocessing, self._context = network, preprocessing, context
         self._sites = {site.readers[0]: site for site in smoothing.sites(network)}
         self._gains: dict[str, Tensor | None] = {}
@@ -45,11 +48,11 @@ class ViTQuantizer:
         for name, site in reversed(self._sites.items()):
             if not site.sparse:
                 self._gains[name] = smoothing.smooth(
-                    self._network, site, statistics[name], self._context.scheme
+                    self._network, site, statistics[name], self._scheme
                 )
 
     def round_weights(self, mode: ActivationMode) -> None:
-        scheme = self._context.scheme
+        scheme = self._scheme
         for name, source in self._network.linears():
             gain = self._gains.get(name)
             quantization = LayerQuantization(scheme=scheme, mode=mode, gain=gain is not None)
@@ -59,15 +62,15 @@ class ViTQuantizer:
             layer.weight_scale = scheme.weight_scale(layer.gained_weight())
 
     def set_ranges(self) -> None:
-        observers = {name: self._context.calibration.observer() for name in self._sites}
+        observers = {name: self._context.calibration.observer(self._scheme) for name in self._sites}
         self._watch_sites(
             "Finding ranges",
             self._most,
             lambda name, rows: observers[name].update(self._layers[name].gained_input(rows)),
         )
         for name, site in self._sites.items():
-            headroom = SPARSE_HEADROOM if site.sparse else 1
-            grid = activation_grid(*headroom * torch.tensor(observers[name].range()))
+            headroom = SPARSE_HEADROOM if site.sparse or self._scheme.precision == "fp8" else 1
+            grid = self._scheme.activation_grid(*headroom * torch.tensor(observers[name].range()))
             for reader in site.readers:
                 layer = self._layers[reader]
                 layer.input_scale, layer.input_zero_point = (part.clone() for part in grid)

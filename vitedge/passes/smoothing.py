@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import ChannelStatistics
 from vitedge.models.vit import ViT
-from vitedge.quant.scheme import ACTIVATION_LEVELS, Scheme
+from vitedge.quant.scheme import Scheme
 
 STRENGTHS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 # A gain applied at run time costs a pass over the values, so it must cut the error to this share.
@@ -78,9 +78,7 @@ def _output_error(
     weight: Tensor, low: Tensor, high: Tensor, variance: Tensor, factors: Tensor, scheme: Scheme
 ) -> Tensor:
     """The expected squared error of the outputs. Rounding to a step adds step^2 / 12 of noise."""
-    step = (
-        (high / factors).max().clamp(min=0) - (low / factors).min().clamp(max=0)
-    ) / ACTIVATION_LEVELS
+    step = scheme.activation_step((low / factors).min(), (high / factors).max())
     input_noise = torch.minimum((step * factors) ** 2 / 12, variance)
     weight_noise = scheme.weight_scale(weight * factors).square().sum() / 12
     return input_noise @ weight.square().sum(0) + weight_noise * (variance / factors**2).sum()

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.quant.scheme import Scheme, activation_grid, round_activation
+from vitedge.quant.scheme import Scheme
 
 ActivationMode = Literal["static", "dynamic"]
 
@@ -58,11 +58,10 @@ class QuantLinear(nn.Linear):
         return self.weight / self.input_gain if self.quantization.gain else self.weight
 
     def weight_codes(self) -> Tensor:
-        codes = self.quantization.scheme.weight_codes(self.gained_weight(), self.weight_scale)
-        return codes.to(torch.int8)
+        return self.quantization.scheme.weight_codes(self.gained_weight(), self.weight_scale)
 
     def round_input(self, values: Tensor) -> Tensor:
-        values = self.gained_input(values)
+        values, scheme = self.gained_input(values), self.quantization.scheme
         if self.quantization.mode == "static":
-            return round_activation(values, self.input_scale, self.input_zero_point)
-        return round_activation(values, *activation_grid(*torch.aminmax(values)))
+            return scheme.round_activation(values, self.input_scale, self.input_zero_point)
+        return scheme.round_activation(values, *scheme.activation_grid(*torch.aminmax(values)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vitedge.errors import VitedgeError
-from vitedge.quant.scheme import ACTIVATION_LEVELS, activation_grid
+from vitedge.quant.scheme import CPU_SCHEME, Scheme
 
 RangeMethod = Literal["minmax", "percentile", "mse"]
 
@@ -20,8 +20,10 @@ VALUES_AT_ONCE = 2**24
 class RangeObserver:
     """A histogram that doubles its span, merging bins exactly, whenever a value falls outside."""
 
-    def __init__(self, method: RangeMethod, percentile: float) -> None:
-        self._method = method
+    def __init__(self, method: RangeMethod, percentile: float, scheme: Scheme = CPU_SCHEME) -> None:
+        # FP8 is as fine near zero whatever its range, so clipping would gain nothing.
+        self._method = "minmax" if scheme.precision == "fp8" else method
+        self._scheme = scheme
         self._tail = 1 - percentile / 100
         self._low = self._high = self._reach = 0.0
         self._counts = torch.zeros(BINS, dtype=torch.float64)
@@ -50,7 +52,7 @@ class RangeObserver:
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point for the chosen range."""
-        return activation_grid(*torch.tensor(self.range()))
+        return self._scheme.activation_grid(*torch.tensor(self.range()))
 
     def range(self) -> tuple[float, float]:
         if not self._reach:
@@ -74,7 +76,7 @@ class RangeObserver:
         lows, highs = self._low * shares, self._high * shares
         clipped_below = (lows[:, None] - centres).clamp(min=0).square() @ self._counts
         clipped_above = (centres - highs[:, None]).clamp(min=0).square() @ self._counts
-        steps = (highs - lows[:, None]) / ACTIVATION_LEVELS
+        steps = self._scheme.activation_step(lows[:, None], highs)
         errors = clipped_below[:, None] + clipped_above + self._counts.sum() * steps.square() / 12
         low, high = divmod(int(errors.argmin()), MSE_CANDIDATES)
         return float(lows[low]), float(highs[high])

@@ -1,50 +1,87 @@
 """What a target asks of quantized numbers, and the arithmetic that gives it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 SMALLEST_SCALE = 1e-10
+SMALLEST_HALF_SCALE = 2.0**-20
 ACTIVATION_LEVELS = 255
+FP8_LIMIT = 448
+CODE_RANGES = {"uint8": (0, 255), "int8": (-128, 127), "fp8": (-FP8_LIMIT, FP8_LIMIT)}
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """Weights are symmetric, one scale for each output channel, within +-`weight_limit`.
+    """Weights are symmetric, within +-`weight_limit`. Activations have one scale for each tensor.
 
-    Activations are uint8, with one scale and zero point for each tensor.
+    Only "uint8" activations have a zero point. The others are for GPUs, and their scales are exact
+    in half precision, so that one checkpoint serves both float32 and float16 graphs.
     """
 
     name: str
     weight_limit: int
+    activations: Literal["uint8", "int8", "fp8"] = "uint8"
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if self.activations == "fp8" else "int8"
+
+    @property
+    def symmetric(self) -> bool:
+        return self.activations != "uint8"
 
     def weight_scale(self, weight: Tensor) -> Tensor:
-        return (weight.flatten(1).abs().amax(1) / self.weight_limit).clamp(min=SMALLEST_SCALE)
+        """One for each output channel. FP8 has the range to share one, as its kernels want."""
+        reach = weight.flatten(1).abs().amax(1)
+        reach = reach.max().repeat(len(reach)) if self.precision == "fp8" else reach
+        return self._usable(reach / self.weight_limit)
 
     def weight_codes(self, weight: Tensor, scale: Tensor) -> Tensor:
         steps = weight / per_channel(scale, weight)
-        return steps.round().clamp(-self.weight_limit, self.weight_limit)
+        return self._nearest(steps.clamp(-self.weight_limit, self.weight_limit))
 
     def round_weight(self, weight: Tensor, scale: Tensor) -> Tensor:
         return self.weight_codes(weight, scale) * per_channel(scale, weight)
 
+    def activation_step(self, low: Tensor, high: Tensor) -> Tensor:
+        """The scale that covers a range, widened so that zero is exact."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        if self.symmetric:
+            return torch.maximum(-low, high) / CODE_RANGES[self.activations][1]
+        return (high - low) / ACTIVATION_LEVELS
+
+    def activation_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the zero point."""
+        scale = self._usable(self.activation_step(low, high))
+        if self.symmetric:
+            return scale, torch.zeros_like(scale)
+        return scale, (-low.clamp(max=0) / scale).round().clamp(0, ACTIVATION_LEVELS)
+
+    def round_activation(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        least, most = CODE_RANGES[self.activations]
+        return self._nearest((values / scale).clamp(least - zero_point, most - zero_point)) * scale
+
+    def _nearest(self, steps: Tensor) -> Tensor:
+        if self.precision == "fp8":
+            return steps.to(torch.float8_e4m3fn).to(steps.dtype)
+        return steps.round()
+
+    def _usable(self, scale: Tensor) -> Tensor:
+        if self.symmetric:
+            return scale.clamp(min=SMALLEST_HALF_SCALE).half().to(scale.dtype)
+        return scale.clamp(min=SMALLEST_SCALE)
+
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 64 still fits.
 CPU_SCHEME = Scheme("cpu-u8-s7", weight_limit=64)
+GPU_SCHEMES = {
+    "int8": Scheme("tensorrt-s8", weight_limit=127, activations="int8"),
+    "fp8": Scheme("tensorrt-e4m3", weight_limit=FP8_LIMIT, activations="fp8"),
+}
 
 
 def per_channel(values: Tensor, weight: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (weight.ndim - 1))
-
-
-def activation_grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point that cover a range, widened so that zero is exact."""
-    low, high = low.clamp(max=0), high.clamp(min=0)
-    scale = ((high - low) / ACTIVATION_LEVELS).clamp(min=SMALLEST_SCALE)
-    return scale, (-low / scale).round().clamp(0, ACTIVATION_LEVELS)
-
-
-def round_activation(values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    codes = torch.round(values / scale) + zero_point
-    return (codes.clamp(0, ACTIVATION_LEVELS) - zero_point) * scale

@@ -10,10 +10,22 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vitedge.errors import printable
-from vitedge.measure.results import Evaluation, Results, Timing
-from vitedge.report.cells import COLUMNS, describe_conditions, figure, notes
+from vitedge.measure.results import Evaluation, Results, Sustained, Timing
+from vitedge.report.cells import (
+    ABSENT,
+    COLUMNS,
+    describe_conditions,
+    describe_engine,
+    describe_rails,
+    figure,
+    filled_columns,
+    milliseconds,
+    notes,
+    power_cells,
+)
 
-SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB")
+SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
+UNTIMED = ("top-1", "drop", "agrees %", "file MB", "GMACs")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -44,9 +56,10 @@ def print_text(*paragraphs: str) -> None:
 
 def print_results(results: Results, out: Path) -> None:
     variants = results.variants
+    shown = filled_columns(variants, SHOWN if variants[0].latency_ms else UNTIMED)
     print_table(
-        ("model", *SHOWN),
-        ([variant.name, *(COLUMNS[name](variant) for name in SHOWN)] for variant in variants),
+        ("model", *shown),
+        ([variant.name, *(COLUMNS[name](variant) for name in shown)] for variant in variants),
     )
     print_text("", *notes(variants))
     if results.data:
@@ -64,13 +77,56 @@ def print_evaluation(evaluation: Evaluation) -> None:
 
 
 def print_timings(timings: Sequence[Timing]) -> None:
-    def row(timing: Timing) -> list[str]:
-        latency = timing.latency_ms
-        values = (latency.p50, latency.p90, latency.p99, timing.throughput, timing.size_mb)
-        cells = [figure(value, "{:.1f}") for value in values]
-        return [timing.name, *cells, figure(timing.peak_memory_mb, "{:.0f}")]
+    _print_records([_timing_cells(timing) for timing in timings])
+    first = timings[0]
+    print_text(
+        "",
+        describe_conditions(first.conditions, first.batch_size),
+        f"{first.runs} runs each, in turns, without preprocessing.",
+        *describe_rails(timing.power for timing in timings),
+        *(describe_engine(each.name, each.built_engine) for each in timings if each.built_engine),
+    )
+    if loop := first.sustained:
+        rate = f"{loop.rate:g} a second" if loop.rate else "flat out"
+        deadline = f", each due in {loop.deadline_ms:.1f} ms" if loop.deadline_ms else ""
+        print_text(
+            "",
+            f"Frame to decision, with preprocessing, over {loop.seconds:.0f} s: frames of "
+            f"{loop.frame_size[0]} x {loop.frame_size[1]}, {rate}{deadline}.",
+            "",
+        )
+        _print_records(
+            [_loop_cells(each.name, each.sustained) for each in timings if each.sustained]
+        )
 
-    headings = ("model", "p50 ms", "p90 ms", "p99 ms", "images/s", "file MB", "RAM MB")
-    print_table(headings, map(row, timings))
-    where = describe_conditions(timings[0].conditions, timings[0].batch_size)
-    print_text("", where, f"{timings[0].runs} runs each, in turns, without preprocessing.")
+
+def _print_records(records: list[dict[str, str]]) -> None:
+    shown = [name for name in records[0] if any(record[name] != ABSENT for record in records)]
+    print_table(shown, ([record[name] for name in shown] for record in records))
+
+
+def _timing_cells(timing: Timing) -> dict[str, str]:
+    latency, (watts, energy) = timing.latency_ms, power_cells(timing.power)
+    return {
+        "model": timing.name,
+        **{f"{name} ms": milliseconds(getattr(latency, name)) for name in ("p50", "p90", "p99")},
+        "images/s": f"{timing.throughput:.1f}",
+        "file MB": f"{timing.size_mb:.1f}",
+        "RAM MB": figure(timing.peak_memory_mb, "{:.0f}"),
+        "watts": watts,
+        "mJ/image": energy,
+    }
+
+
+def _loop_cells(name: str, loop: Sustained) -> dict[str, str]:
+    times = loop.frame_to_decision_ms
+    return {
+        "model": name,
+        "p50 ms": milliseconds(times["p50"]),
+        "p99 ms": milliseconds(times["p99"]),
+        "max ms": milliseconds(times["max"]),
+        "missed": figure(loop.missed, f"{{}}/{loop.frames}"),
+        "MB grown": figure(loop.memory_growth_mb, "{:.1f}"),
+        "slow-down": f"{loop.slowdown:.2f}x",
+        "peak C": figure(loop.peak_temperature_c, "{:.0f}"),
+    }

@@ -1,10 +1,26 @@
 """Expected failures. Each message names the cause and a remedy."""
 
+import logging
+from typing import Sequence
+
+log = logging.getLogger("vitedge")
+
 
 class VitedgeError(Exception):
-    """The work failed."""
+    """The work failed. `details` are the telling lines of another program's log."""
 
     exit_code = 1
+
+    def __init__(self, *arguments: object, details: Sequence[str] = ()) -> None:
+        super().__init__(*arguments)
+        self.details = list(details)
+
+    def for_terminal(self) -> str:
+        return "\n  | ".join(map(printable, [f"error: {self}", *self.details]))
+
+
+class BuildError(VitedgeError):
+    """An engine refused one model, or got it wrong. Other models may still work."""
 
 
 class InputError(VitedgeError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -14,14 +15,15 @@ from .errors import InputError, first_line
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 ORIENTATION_TAG = 0x0112
 TURNS_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
 }
+ROWS_AT_ONCE = 64
 DECODING_ERRORS = (
     OSError,
     ValueError,
@@ -82,20 +84,33 @@ def decode(path: Path, at_least: int | None = None) -> Image.Image:
         ) from error
 
 
+def pillow_constant(kind: str, name: str) -> Any:
+    """The Pillow of JetPack 5 and 6 is older than these enumerations."""
+    return getattr(getattr(Image, kind, Image), name)
+
+
+def to_8_bits(levels: np.ndarray, bits: int) -> np.ndarray:
+    """Pillow would clip at 255 instead of rescaling. Bands keep the working copy small."""
+    table = (np.arange(2**bits) * 255 / (2**bits - 1)).round().astype(np.uint8)
+    scaled = np.empty(levels.shape, np.uint8)
+    for row in range(0, len(levels), ROWS_AT_ONCE):
+        band = slice(row, row + ROWS_AT_ONCE)
+        table.take(levels[band], out=scaled[band], mode="clip")
+    return scaled
+
+
 def _upright(image: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also rewrites the metadata, and fails on a camera's odd fields."""
     image.load()  # a TIFF turns itself as it loads, and then drops the tag
     turn = TURNS_TO_UPRIGHT.get(image.getexif().get(ORIENTATION_TAG, 1))
-    return image if turn is None else image.transpose(turn)
+    return image if turn is None else image.transpose(pillow_constant("Transpose", turn))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
     if image.mode.startswith("I"):
-        # Pillow would clip 16-bit values at 255 instead of rescaling them.
-        levels = np.asarray(image).clip(0, 65535) / 257
-        image = Image.fromarray(levels.round().astype(np.uint8))
+        image = Image.fromarray(to_8_bits(np.asarray(image), 16))
     elif image.mode == "P":
         image = image.convert("RGBA")
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -9,9 +9,12 @@ from typing import Any
 from .errors import InputError, first_line
 from .hashing import file_sha256
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
+SELF_TEST_FOLDER = "self_test"
+INPUT_NAME = "pixels"
+OUTPUT_NAME = "logits"
 
 
 def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:

@@ -1,26 +1,37 @@
-"""Classifying image files with a bundle, for `vitedge predict` and the bundle's own script."""
+"""Classifying with a bundle: frames from a camera, or image files."""
 
 from __future__ import annotations
 
-import argparse
 import json
-import sys
-from dataclasses import asdict, dataclass
+import os
+import threading
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Iterator
+from typing import Any
 
 import numpy as np
 
-from .engine import Engine
-from .errors import VitedgeError, printable
-from .images import expand_paths
-from .manifest import MODEL_FILE, read_manifest, verified_file
-from .preprocessing import Preprocessing
+from .backend import Runner, find_backend
+from .board import describe_board
+from .cuda import Cuda
+from .deployable import CPU_ENGINE, Deployable, from_bundle, self_test_files
+from .errors import VitedgeError, log, printable
+from .frames import frame_image
+from .manifest import MANIFEST_FILE, read_manifest
+from .self_test import Outcome, run_self_test
+
+SLOW_TRTEXEC = (
+    "This Python cannot import tensorrt, so trtexec starts for each image, which takes seconds. "
+    "On a Jetson, the system's python3 can."
+)
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """The likeliest class of one image. `score` is its softmax probability."""
+    """The likeliest class of one image. `score` is its softmax probability.
+
+    `path` is empty for a frame.
+    """
 
     path: str
     index: int
@@ -33,31 +44,95 @@ class Prediction:
         return f"{printable(self.path)}\t{printable(self.label)}\t{self.score:.4f}"
 
 
-def predict_files(bundle: Path, paths: list[Path], threads: int | None) -> Iterator[Prediction]:
-    manifest = read_manifest(bundle)
-    files = expand_paths(paths)
-    preprocessing = Preprocessing.from_dict(manifest["preprocessing"])
-    engine = Engine(verified_file(bundle, manifest, MODEL_FILE), threads)
-
-    def classify(path: Path) -> Prediction:
-        logits = engine(preprocessing.load(path)[None])[0]
-        index = int(logits.argmax())
-        score = 1 / float(np.exp(logits - logits[index]).sum())
-        return Prediction(str(path), index, manifest["labels"][index], score)
-
-    return map(classify, files)
+def rank(logits: np.ndarray, name: str, count: int = 1) -> tuple[list[int], float]:
+    """The likeliest classes, best first, and the probability of the best."""
+    if not np.isfinite(logits).all():
+        raise VitedgeError(
+            f"{name} gives logits that are not finite. Check its weights, or try --precision fp32."
+        )
+    best: list[int] = np.argsort(-logits, kind="stable")[:count].tolist()
+    return best, 1 / float(np.exp(logits - logits[best[0]]).sum())
 
 
-def main(bundle: Path) -> int:
-    parser = argparse.ArgumentParser(description="Classify images with this bundle.")
-    parser.add_argument("images", nargs="+", type=Path, help="image files, or folders of them")
-    parser.add_argument("--json", action="store_true", help="print a JSON object for each image")
-    parser.add_argument("--threads", type=int, help="CPU threads (default: all)")
-    arguments = parser.parse_args()
-    try:
-        for prediction in predict_files(bundle, arguments.images, arguments.threads):
-            print(prediction.as_line(arguments.json), flush=True)
-    except VitedgeError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return error.exit_code
-    return 0
+class Predictor:
+    """A bundle, loaded once. It may be shared between threads.
+
+    `engine` is the bundle's own by default. `rebuild` makes a TensorRT engine afresh.
+    """
+
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str],
+        *,
+        engine: str | None = None,
+        threads: int | None = None,
+        rebuild: bool = False,
+    ) -> None:
+        self._bundle = Path(bundle)
+        if not (self._bundle / MANIFEST_FILE).exists() and (self._bundle / "bundle").is_dir():
+            self._bundle /= "bundle"  # a run folder
+        self._manifest: dict[str, Any] = read_manifest(self._bundle)
+        self._model = from_bundle(self._bundle, self._manifest)
+        self.labels: list[str] = self._manifest["labels"]
+        self.engine = engine or _engine_for(self._model)
+        self._runner = self._open(threads, rebuild)
+        self._lock = threading.Lock()
+
+    def predict(
+        self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
+    ) -> Prediction:
+        """Classify height x width (x channels) of uint8 or uint16.
+
+        `order` is "bgr" for OpenCV. `bits` is for a 10- or 12-bit sensor that fills the low bits.
+        """
+        return self._decide("", self.logits(frame, order=order, bits=bits))
+
+    __call__ = predict
+
+    def logits(
+        self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
+    ) -> np.ndarray:
+        """One for each of `labels`."""
+        return self._run(self._model.preprocessing.apply(frame_image(frame, order, bits)))
+
+    def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
+        return self._decide(str(path), self._run(self._model.preprocessing.load(Path(path))))
+
+    def self_test(self) -> Outcome:
+        """Raise an error unless this device gives the outputs that the bundle stores."""
+        files = self_test_files(self._bundle, self._manifest["hashes"])
+        with self._lock:
+            return run_self_test(replace(self._model, self_test=files), self._runner)
+
+    def _open(self, threads: int | None, rebuild: bool) -> Runner:
+        if self.engine != "tensorrt":
+            return find_backend(self.engine).open(self._model, threads, 1)
+        from .bundle_engine import open_bundle_engine
+
+        runner = open_bundle_engine(self._bundle, self._model, rebuild)
+        if not runner.stays_loaded:
+            log.warning(SLOW_TRTEXEC)
+        return runner
+
+    def _run(self, pixels: np.ndarray) -> np.ndarray:
+        with self._lock:
+            logits: np.ndarray = self._runner(pixels[None])[0]
+        return logits
+
+    def _decide(self, path: str, logits: np.ndarray) -> Prediction:
+        [index], score = rank(logits, self._model.name)
+        return Prediction(path, index, self.labels[index], score)
+
+
+def _engine_for(model: Deployable) -> str:
+    """A laptop may try a GPU's bundle. A machine that has a GPU must use it, or fail."""
+    if model.deployment.for_gpu and not (describe_board() or {}).get("l4t"):
+        try:
+            Cuda()
+        except VitedgeError:
+            log.warning(
+                "This bundle is for an NVIDIA GPU, and none is usable here. It runs on the CPU "
+                "instead, with ONNX Runtime, which says nothing of its speed on a GPU."
+            )
+            return CPU_ENGINE
+    return model.deployment.engine

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .images import decode
+from .images import decode, pillow_constant
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Preprocessing:
         return self.apply(decode(path))
 
     def apply(self, image: Image.Image) -> np.ndarray:
-        """An RGB image as float32, channels first."""
-        resample = getattr(Image.Resampling, self.interpolation.upper())
+        """An RGB or grey image as float32, channels first."""
+        resample = pillow_constant("Resampling", self.interpolation.upper())
         image = image.resize(self._resized_width_height(image), resample)
         height, width = self.size
         # A crop larger than the resized image is padded with black, as torchvision's is.

@@ -1,17 +1,55 @@
-"""One file for each target: what it can run, and how to check, run and time a model there."""
+"""What each target wants of a model, and running one there: on this machine, or over ssh."""
+
+import re
+from dataclasses import replace
 
 from vitedge.errors import InputError, suggestion
-from vitedge.targets.base import Target
-from vitedge.targets.onnx_runtime import OnnxRuntime
+from vitedge.runtime.deployable import CPU_ENGINE
+from vitedge.targets.presets import BOARDS
+from vitedge.targets.target import Target
 
-__all__ = ["Target", "find_target"]
+__all__ = ["TARGETS", "Target", "find_target"]
 
-TARGETS: dict[str, Target] = {target.name: target for target in [OnnxRuntime()]}
+# Its graphs also suit every later version.
+USUAL_TENSORRT = "10.3"
+KNOWN_VERSION = re.compile(r"(8\.[2-6]|1[01](\.\d{1,2})?)(\.\d{1,3}){0,2}")
 
 
-def find_target(name: str) -> Target:
+def _target(name: str, *precisions: str, tensorrt: str | None = None) -> Target:
+    return Target(name, name, precisions, precisions[0], tensorrt)
+
+
+TARGETS = {
+    target.name: target
+    for target in [
+        _target(CPU_ENGINE, "fp32", "int8"),
+        _target("onnxruntime-cuda", "fp16", "fp32"),
+        _target("onnxruntime-tensorrt", "fp16", "fp32", "int8", tensorrt=USUAL_TENSORRT),
+        _target("cuda", "fp16", "bf16", "fp32"),
+        _target("torch-tensorrt", "fp16", "bf16", "fp32"),
+        _target("tensorrt", "fp16", "fp32", "int8", "fp8", tensorrt=USUAL_TENSORRT),
+        *(
+            Target(name, "tensorrt", tuple(each.precisions), "fp16", each.tensorrt, board=each)
+            for name, each in BOARDS.items()
+        ),
+    ]
+}
+
+
+def find_target(given: str, float_precision: str | None = None) -> Target:
+    """`given` is a name, or NAME@VERSION for another version of TensorRT."""
+    name, has_version, version = given.lower().partition("@")
     if name not in TARGETS:
         raise InputError(
             f"Unknown target '{name}'.{suggestion(name, TARGETS)} Use one of: {', '.join(TARGETS)}."
         )
-    return TARGETS[name]
+    target = TARGETS[name]
+    if has_version:
+        if not target.tensorrt or not KNOWN_VERSION.fullmatch(version):
+            raise InputError(
+                f"'{given}' is no target. After the @ goes a version of TensorRT, not of JetPack, "
+                "from 8.2 to 11, as in tensorrt@8.6 or jetson-orin-nano@8.5."
+            )
+        version += "" if "." in version else ".0"
+        target = replace(target.with_tensorrt(version), named_version=True)
+    return target.in_float(float_precision)

@@ -1,0 +1,41 @@
+"""Where a command that is given finished models runs them."""
+
+from collections.abc import Sequence
+
+from vitedge import defaults
+from vitedge.api.arguments import PathLike
+from vitedge.errors import InputError
+from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.models.names import find_bundle
+from vitedge.targets import Target, find_target
+from vitedge.targets.target import TORCH_ENGINES
+
+
+def open_bundles(models: Sequence[PathLike]) -> list[Artifact | None]:
+    return [open_artifact(bundle) if bundle else None for bundle in map(find_bundle, models)]
+
+
+def choose_target(
+    given: str | None, device: str | None, precision: str | None, bundles: Sequence[Artifact | None]
+) -> Target:
+    """This machine's CPU unless named. On a device, a bundle runs on its own engine."""
+    own = next((bundle.manifest for bundle in bundles if bundle), None)
+    target = find_target(given or (own.deployment.engine if own and device else defaults.TARGET))
+    if target.engine in TORCH_ENGINES:
+        inherited = own.deployment.float_precision if own and own.deployment.for_gpu else None
+        return target.in_float(precision or inherited)
+    if precision and all(bundles):
+        raise InputError(
+            "A bundle runs at the precision that it has. Drop --precision, or make another with "
+            "`vitedge export`."
+        )
+    return target.in_float(precision)
+
+
+def cpu_notice(name: str, artifact: Artifact, engine: str) -> str | None:
+    if engine != defaults.TARGET or not artifact.manifest.deployment.for_gpu:
+        return None
+    return (
+        f"{name} is made for {artifact.manifest.target}, and runs here on the CPU, with ONNX "
+        "Runtime. That shows its accuracy, but not its speed. Give --device or --target for that."
+    )

@@ -1,0 +1,41 @@
+"""The inputs and outputs that a bundle stores, to check a device or a port against."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vitedge.runtime.backend import Runner
+from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.self_test import IMAGE, LOGITS, PIXELS, STORED_TYPE
+
+# Wide, tall and square, as shares of the model's size, so that resizing and cropping are tested.
+SHAPES = ((1.6, 1.2), (1.1, 1.5), (1.3, 1.3))
+DISCS = 12
+
+
+def pictures(preprocessing: Preprocessing) -> list[Image.Image]:
+    """They are drawn, so that no bundle carries the user's own images."""
+    random = np.random.default_rng(0)
+    height, width = preprocessing.size
+    drawn = []
+    for across, down in SHAPES:
+        size = round(width * across), round(height * down)
+        blotches = Image.fromarray(random.integers(256, size=(3, 3, 3), dtype=np.uint8))
+        picture = blotches.resize(size, Image.Resampling.BICUBIC)
+        for x, y, radius in random.random((DISCS, 3)) * (*size, min(size) / 5):
+            colour = tuple(random.integers(256, size=3).tolist())
+            ImageDraw.Draw(picture).ellipse(
+                (x - radius, y - radius, x + radius, y + radius), colour
+            )
+        drawn.append(picture)
+    return drawn
+
+
+def write_self_test(folder: Path, preprocessing: Preprocessing, engine: Runner) -> None:
+    folder.mkdir()
+    for number, picture in enumerate(pictures(preprocessing)):
+        pixels = preprocessing.apply(picture)
+        picture.save(folder / IMAGE.format(number))
+        pixels.astype(STORED_TYPE).tofile(folder / PIXELS.format(number))
+        engine(pixels[None]).astype(STORED_TYPE).tofile(folder / LOGITS.format(number))

@@ -1,0 +1,29 @@
+"""The element type of each value in a graph."""
+
+import math
+
+import onnx
+from onnx import helper
+
+# Shapes, axes and the like are smaller than this, and inference needs their values.
+LARGEST_KEPT = 64
+
+
+def element_types(model: onnx.ModelProto) -> dict[str, int]:
+    """It raises `InferenceError`, naming the node, where types or shapes do not fit together."""
+    graph = model.graph
+    weights = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > LARGEST_KEPT]
+    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= LARGEST_KEPT]
+    # As inputs, the weights are not copied.
+    given = [
+        helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in weights
+    ]
+    outline = helper.make_graph(graph.node, graph.name, [*graph.input, *given], graph.output, small)
+    found = onnx.shape_inference.infer_shapes(
+        helper.make_model(outline, opset_imports=model.opset_import),
+        check_type=True,
+        strict_mode=True,
+    ).graph
+    values = [*found.input, *found.value_info, *found.output]
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return types | {tensor.name: tensor.data_type for tensor in small}

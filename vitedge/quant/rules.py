@@ -1,0 +1,23 @@
+"""The form that a target wants its graph in."""
+
+from dataclasses import dataclass
+
+# Every graph is first written at this opset, in float32.
+OPSET = 17
+
+
+@dataclass(frozen=True)
+class GraphRules:
+    """A `weakly_typed` graph stays in float32, with float weights ahead of each Q/DQ pair.
+
+    Without `layer_norm`, that operator is spelled out.
+    """
+
+    for_gpu: bool = False
+    half: bool = False
+    opset: int = OPSET
+    layer_norm: bool = True
+    weakly_typed: bool = False
+
+
+CPU_RULES = GraphRules()

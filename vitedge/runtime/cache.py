@@ -1,0 +1,31 @@
+"""Where a device keeps the models, images and engines that it can make or fetch again."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from .errors import VitedgeError
+
+SPARE_BYTES = 50_000_000
+
+
+def cache_folder(*parts: str) -> Path:
+    root = os.environ.get("VITEDGE_CACHE") or Path.home() / ".cache" / "vitedge"
+    folder = Path(root, *parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def require_space(needed: int) -> None:
+    free = shutil.disk_usage(cache_folder()).free
+    if free < needed + SPARE_BYTES:
+        raise full_disk(f"{(needed + SPARE_BYTES) / 1e6:.0f} MB are needed, {free / 1e6:.0f} free")
+
+
+def full_disk(detail: str) -> VitedgeError:
+    return VitedgeError(
+        f"The disk that holds {cache_folder()} is full ({detail}). Free some space; that folder "
+        "is safe to delete. Or set VITEDGE_CACHE to a folder on another disk."
+    )

@@ -1,0 +1,82 @@
+"""A model as the device sees it: an ONNX file, and what is needed to run and to check it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError, first_line
+from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file
+from .preprocessing import Preprocessing
+
+CPU_ENGINE = "onnxruntime"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """How the file is meant to be run. The defaults describe a file for the CPU.
+
+    `float_precision` is that of the layers that are not quantized. `tensorrt` is the oldest
+    version that reads the file. A `weakly_typed` file holds float32 and leaves half precision to
+    the builder, which must keep `float32_layers` as they are.
+    """
+
+    engine: str = CPU_ENGINE
+    float_precision: str = "fp32"
+    tensorrt: str | None = None
+    weakly_typed: bool = False
+    float32_layers: list[str] = field(default_factory=list)
+
+    @property
+    def for_gpu(self) -> bool:
+        return self.engine != CPU_ENGINE
+
+
+@dataclass(frozen=True)
+class Deployable:
+    """`self_test` maps the names of the stored inputs and outputs to their files."""
+
+    name: str
+    file: Path
+    sha256: str
+    precision: str
+    preprocessing: Preprocessing
+    deployment: Deployment
+    self_test: dict[str, Path]
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> Deployable:
+        return cls(
+            record["name"],
+            Path(record["file"]),
+            record["sha256"],
+            record["precision"],
+            Preprocessing.from_dict(record["preprocessing"]),
+            Deployment(**record["deployment"]),
+            {name: Path(path) for name, path in record["self_test"].items()},
+        )
+
+
+def self_test_files(bundle: Path, hashes: dict[str, str]) -> dict[str, Path]:
+    names = [name for name in hashes if name.startswith(f"{SELF_TEST_FOLDER}/")]
+    return {Path(name).name: verified_file(bundle, {"hashes": hashes}, name) for name in names}
+
+
+def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
+    """Without the self-test, whose files a device need not keep."""
+    try:
+        return Deployable(
+            str(bundle),
+            verified_file(bundle, manifest, MODEL_FILE),
+            manifest["hashes"][MODEL_FILE],
+            manifest["precision"],
+            Preprocessing.from_dict(manifest["preprocessing"]),
+            Deployment(**manifest.get("deployment", {})),
+            {},
+        )
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{bundle / MANIFEST_FILE} is damaged ({first_line(error)}). "
+            "Copy or make the bundle again."
+        ) from error

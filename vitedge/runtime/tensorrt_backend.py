@@ -1,0 +1,178 @@
+"""TensorRT on this machine: finding it, and building each engine once."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import importlib
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from . import tensorrt_build, tensorrt_logs
+from .backend import Runner
+from .cache import cache_folder, full_disk, require_space
+from .cuda import Cuda
+from .deployable import Deployable
+from .errors import BuildError, InputError, VitedgeError, log
+from .isolation import call_alone
+from .tensorrt_build import LAYERS_FILE, PLAN_FILE, Build
+from .tensorrt_runner import TensorRTRunner
+from .trtexec import Trtexec, TrtexecRunner
+from .versions import parse_version
+
+OLDEST = (8, 5)
+RECORD_FILE = "engine.json"
+RECORD_VERSION = 1
+MOST_WORKSPACE_MIB = 4096
+LAYERS_PROFILED = 10
+KILLED = -9
+
+
+class TensorRT:
+    """The Python API if it can be imported, and else trtexec."""
+
+    name = "tensorrt"
+
+    def __init__(self) -> None:
+        self._cuda = Cuda()
+        self._module, self._trtexec = None, None
+        try:
+            self._module = importlib.import_module("tensorrt")
+            self._version = ".".join(map(str, parse_version(self._module.__version__)))
+        except ImportError as error:
+            self._trtexec = Trtexec.find()
+            if not self._trtexec:
+                raise VitedgeError(
+                    "TensorRT is not installed: neither its Python module nor trtexec was found. "
+                    "On a Jetson, use the system's python3, or a venv made with "
+                    "--system-site-packages. Elsewhere, run `pip install tensorrt`."
+                ) from error
+            self._version = self._trtexec.version
+        if parse_version(self._version) < OLDEST:
+            raise VitedgeError(f"TensorRT {self._version} is too old. Install 8.5 or later.")
+
+    def describe(self) -> dict[str, Any]:
+        engine = f"TensorRT {self._version}{' (trtexec)' if self._trtexec else ''}"
+        return {"engine": engine, "tensorrt": self._version, **self._cuda.describe()}
+
+    def identity(self, model: Deployable, batch_size: int) -> dict[str, Any]:
+        """All that an engine is bound to."""
+        bound = {"tensorrt": self._version, **self._cuda.describe()}
+        return {**bound, "model_sha256": model.sha256, "batch_size": batch_size}
+
+    def cached_engine(self, model: Deployable, batch_size: int) -> Path:
+        """The folder that holds this engine, or will."""
+        return cache_folder("engines") / _key(
+            self.identity(model, batch_size), asdict(model.deployment)
+        )
+
+    def build(self, model: Deployable, batch_size: int) -> dict[str, Any]:
+        folder = self.cached_engine(model, batch_size)
+        if not (folder / RECORD_FILE).is_file():
+            self._require_readable(model)
+            require_space(model.file.stat().st_size)
+            log.info("Building an engine for %s. That takes minutes, once.", model.name)
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+                built = Path(scratch, "engine")
+                built.mkdir()
+                self._build_into(built, model, batch_size)
+                shutil.rmtree(folder, ignore_errors=True)
+                built.rename(folder)
+        return {**json.loads((folder / RECORD_FILE).read_bytes()), "path": str(folder / PLAN_FILE)}
+
+    def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
+        return self.load(Path(self.build(model, batch_size)["path"]), model, batch_size)
+
+    def load(self, plan: Path, model: Deployable, batch_size: int) -> Runner:
+        shape = (batch_size, 3, *model.preprocessing.size)
+        if self._trtexec:
+            return TrtexecRunner(self._trtexec, plan.resolve(), shape)
+        return TensorRTRunner(self._module, self._cuda, plan, shape)
+
+    def _require_readable(self, model: Deployable) -> None:
+        made, version = model.deployment, parse_version(self._version)
+        if made.tensorrt is None:
+            problem = "was not made for TensorRT"
+        elif version < parse_version(made.tensorrt):
+            problem = f"needs TensorRT {made.tensorrt} or later"
+        elif made.weakly_typed and made.float_precision != "fp32" and version >= (11,):
+            problem = "leaves half precision to the builder, as only TensorRT 8 to 10 allow"
+        else:
+            return
+        raise InputError(
+            f"{model.name} {problem}, and this machine has TensorRT {self._version}. Make it again "
+            f"with `vitedge export BUNDLE --target tensorrt@{version[0]}.{version[1]}`."
+        )
+
+    def _build_into(self, folder: Path, model: Deployable, batch_size: int) -> None:
+        made = model.deployment
+        narrow = sorted({made.float_precision, model.precision} - {"fp32"})
+        shared = cache_folder("engines") / f"{_key(self._version, self._cuda.describe())}.timings"
+        # The builder gets a copy, so that a build that is cut short cannot damage the cache.
+        timings = folder / "timings"
+        if shared.exists():
+            shutil.copyfile(shared, timings)
+        job = Build(
+            onnx=str(model.file.resolve()),
+            folder=str(folder),
+            timing_cache=str(timings),
+            shape=[batch_size, 3, *model.preprocessing.size],
+            # A Jetson's GPU shares its memory with everything else.
+            workspace_mib=min((self._cuda.total_memory() >> 20) // 4, MOST_WORKSPACE_MIB),
+            weakly_typed=made.weakly_typed,
+            allow=narrow if made.weakly_typed else [],
+            float32_layers=made.float32_layers,
+        )
+        if self._trtexec:
+            code, output = self._trtexec.build(job)
+        else:
+            code, output = call_alone(tensorrt_build.build, asdict(job))
+        if code or not (folder / PLAN_FILE).is_file():
+            raise self._failure(model, code, output)
+        if timings.exists():
+            timings.replace(shared)
+        layers = folder / LAYERS_FILE
+        record = {
+            "format_version": RECORD_VERSION,
+            **self.identity(model, batch_size),
+            "size_mb": (folder / PLAN_FILE).stat().st_size / 1e6,
+            **(tensorrt_logs.summarise_layers(layers.read_text()) if layers.exists() else {}),
+            "slowest_layers_ms": self._profile(folder / PLAN_FILE, model, batch_size),
+        }
+        (folder / RECORD_FILE).write_text(json.dumps(record, indent=1))
+
+    def _profile(self, plan: Path, model: Deployable, batch_size: int) -> list[tuple[str, float]]:
+        """Only trtexec is asked, and an engine is no worse for having no profile."""
+        trtexec = self._trtexec or Trtexec.find()
+        if not trtexec or trtexec.version != self._version:
+            return []
+        runner = TrtexecRunner(trtexec, plan.resolve(), (batch_size, 3, *model.preprocessing.size))
+        try:
+            return runner.profile()[:LAYERS_PROFILED]
+        except VitedgeError:
+            return []
+
+    def _failure(self, model: Deployable, code: int, output: str) -> VitedgeError:
+        if os.strerror(errno.ENOSPC) in output:
+            return full_disk("the engine could not be saved")
+        require_space(0)  # trtexec does not say why it could not save
+        kept = cache_folder("engines") / "failed-build.log"
+        kept.write_text(output, encoding="utf-8")
+        if code == KILLED or "out of memory" in output.lower():
+            remedy = "It ran out of memory: close other programs, or add swap"
+        else:
+            remedy = "Try the recipe `gpu`, which does not quantize, or --precision fp32"
+        return BuildError(
+            f"TensorRT {self._version} could not build {model.name}. {remedy}. The whole log is "
+            f"in {kept}.",
+            details=tensorrt_logs.useful_lines(output),
+        )
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

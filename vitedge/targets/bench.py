@@ -1,0 +1,155 @@
+"""An engine on a machine, ready to measure bundles for a target."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from vitedge.data.folders import ImageFile
+from vitedge.errors import InputError, VitedgeError
+from vitedge.export.artifact import Artifact
+from vitedge.progress import log
+from vitedge.runtime.deployable import CPU_ENGINE, Deployable
+from vitedge.targets import find_target
+from vitedge.targets.conditions import BuiltEngine, Conditions
+from vitedge.targets.hosts import Host, LocalHost, open_host
+from vitedge.targets.presets import BOARDS
+from vitedge.targets.target import FLOAT_PRECISIONS, TORCH_ENGINES, Target
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One that `stands_in` for an absent board scores on this CPU, and must time nothing."""
+
+    target: Target
+    host: Host
+    conditions: Conditions
+    stands_in: bool = False
+
+    @property
+    def engine(self) -> str:
+        return CPU_ENGINE if self.stands_in else self.target.engine
+
+    def call(self, job: str, **arguments: Any) -> Iterator[Any]:
+        return self.host.call(job, self.engine, self.conditions.threads, **arguments)
+
+    def prepare(self, name: str, artifact: Artifact, batch_size: int = 1) -> BuiltEngine | None:
+        """Lint, copy and build a model, and hold the result to the bundle's stored outputs."""
+        if self.engine == CPU_ENGINE and not self.host.name:
+            return None
+        if self.target.tensorrt:
+            self.target.check_graph(artifact.model_file)
+        # Random weights give logits that mean nothing.
+        check = artifact.manifest.source.pretrained
+        model = self.place(name, artifact, check)
+        [built] = self.call("prepare", model=model, batch_size=batch_size, check=check)
+        return built and BuiltEngine.model_validate(built)
+
+    def as_run(self, name: str, artifact: Artifact, with_self_test: bool = False) -> Deployable:
+        model = artifact.deployable(name, with_self_test)
+        if self.engine in TORCH_ENGINES and model.precision in FLOAT_PRECISIONS:
+            return replace(model, precision=self.target.float_precision)
+        return model
+
+    def place(self, name: str, artifact: Artifact, with_self_test: bool = False) -> dict[str, Any]:
+        """The model as the host's jobs take it."""
+        model = self.as_run(name, artifact, with_self_test)
+        hashes = {name: artifact.hash_of(path) for name, path in model.self_test.items()}
+        files = {hashes[name]: path for name, path in model.self_test.items()}
+        there = self.host.place({model.sha256: model.file, **files})
+        self_test = {name: there[digest] for name, digest in hashes.items()}
+        return asdict(model) | {"file": there[model.sha256], "self_test": self_test}
+
+    def classify(
+        self, name: str, artifact: Artifact, images: Sequence[ImageFile]
+    ) -> Iterator[tuple[list[int], float]]:
+        """Each image's five likeliest classes, and the probability of the first."""
+        there = self.host.place({image.digest: image.path for image in images})
+        files = [there[image.digest] for image in images]
+        return self.call("classify", model=self.place(name, artifact), files=files)
+
+    def conditions_now(self) -> Conditions:
+        """Refuse figures from a board whose settings changed under them."""
+        now = describe(self.host, self.conditions.target, self.engine, self.conditions.threads)
+        if now.board != self.conditions.board:
+            raise VitedgeError(
+                "The board's power mode or clocks changed during this run, so its times would mix "
+                "two settings. Run the same command again."
+            )
+        return now
+
+
+def describe(host: Host, target: str, engine: str, threads: int | None) -> Conditions:
+    [found] = host.call("describe", engine, threads)
+    return Conditions(target=target, host=host.name, **found)
+
+
+def this_cpu(threads: int | None = None) -> Bench:
+    return _on_own_engine(find_target(CPU_ENGINE), LocalHost(), threads)
+
+
+@contextmanager
+def open_bench(
+    target: Target,
+    threads: int | None = None,
+    device: str | None = None,
+    device_python: str | None = None,
+    may_stand_in: bool = False,
+) -> Iterator[Bench]:
+    """`may_stand_in` allows accuracy alone, if the target names a machine that is not this one."""
+    if device and target.engine in TORCH_ENGINES:
+        raise InputError(
+            f"The target {target.name} runs on this machine only. Drop --device, or use "
+            "--target tensorrt."
+        )
+    with open_host(device, device_python) as host:
+        try:
+            bench = _on_own_engine(target, host, threads)
+        except VitedgeError as error:
+            if device or not may_stand_in or not (target.board or target.named_version):
+                raise _with_way_out(error, target, device) from None
+            bench = replace(this_cpu(threads), target=target, stands_in=True)
+        yield bench
+
+
+def _on_own_engine(target: Target, host: Host, threads: int | None) -> Bench:
+    if target.board and not target.board.measurable:
+        raise InputError(
+            f"Bundles can be made for {target.name}, but not measured on it: its Python and "
+            "TensorRT are too old. Use `vitedge export`, and trtexec on the board."
+        )
+    conditions = describe(host, target.name, target.engine, threads)
+    if target.board:
+        _require_board(target, conditions)
+    if conditions.tensorrt:
+        version = conditions.tensorrt
+        if target.named_version and not f"{version}.".startswith(f"{target.tensorrt}."):
+            raise InputError(
+                f"The target asks for TensorRT {target.tensorrt}, and {host.name or 'this machine'}"
+                f" has {version}. Use --target {target.name}, which follows the machine."
+            )
+        target = target.with_tensorrt(version, conditions.capability)
+    return Bench(target, host, conditions)
+
+
+def _require_board(target: Target, conditions: Conditions) -> None:
+    """Another device's figures must never pass for this board's."""
+    assert target.board
+    model = conditions.board and conditions.board.model
+    if conditions.capability != target.board.capability:
+        fitting = [name for name in BOARDS if BOARDS[name].capability == conditions.capability]
+        raise InputError(
+            f"{conditions.host or 'This machine'} is no Jetson {target.board.title}: it is "
+            f"{model or conditions.device}. Use --target {' or '.join(fitting) or 'tensorrt'}."
+        )
+    if model and target.board.title not in model:
+        log.warning("The target is %s, but the figures will be those of %s.", target.name, model)
+
+
+def _with_way_out(error: VitedgeError, target: Target, device: str | None) -> VitedgeError:
+    if device or target.engine != "tensorrt" or isinstance(error, InputError):
+        return error
+    return VitedgeError(
+        f"{error} To measure on another machine, give --device USER@HOST. For a bundle and its "
+        f"accuracy alone, run `compress` with a Jetson target or tensorrt@{target.tensorrt}."
+    )

@@ -1,0 +1,45 @@
+"""Where a figure was measured, and what was built there."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+
+class Board(BaseModel):
+    """`clocks_mhz` holds the least and the most for the CPU and the GPU. Pinned, they are equal."""
+
+    model: str | None
+    l4t: str | None
+    jetpack: str | None
+    power_mode: str | None
+    clocks_mhz: dict[str, tuple[float, float]]
+
+
+class Conditions(BaseModel):
+    """`device` is the processor that ran the model. `host` is set if it was reached by ssh."""
+
+    target: str
+    engine: str
+    device: str
+    features: list[str]
+    system: str
+    threads: int
+    host: str | None = None
+    capability: str | None = None
+    tensorrt: str | None = None
+    board: Board | None = None
+    temperature_c: float | None = None
+
+    def key(self) -> dict[str, Any]:
+        """What must be the same for two figures to count as one."""
+        return self.model_dump(exclude={"temperature_c"})
+
+
+class BuiltEngine(BaseModel):
+    """`layers` counts those of each precision, as TensorRT reports. `path` is on the device."""
+
+    path: str
+    size_mb: float
+    layers: dict[str, int] = {}
+    fused_attention: int | None = None
+    slowest_layers_ms: list[tuple[str, float]] = []

@@ -1,0 +1,45 @@
+"""Checking that ONNX Runtime runs a CPU's INT8 file on integer kernels."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import onnx
+
+from vitedge.errors import VitedgeError
+from vitedge.runtime import engine
+
+INTEGER_KERNELS = (
+    "DynamicQuantizeMatMul",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "QGemm",
+    "QLinearConv",
+    "QLinearMatMul",
+)
+
+
+def count_integer_kernels(model_file: Path) -> int:
+    """Every layer with INT8 weights must run on one, once optimised."""
+    constants = onnx.load(model_file).graph.initializer
+    layers = sum(
+        tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1 for tensor in constants
+    )
+    operators = optimised_operators(model_file) if layers else Counter()
+    kernels = sum(operators[name] for name in INTEGER_KERNELS)
+    if kernels < layers:
+        raise VitedgeError(
+            f"{engine.ENGINE_NAME} runs only {kernels} of the {layers} quantized layers on "
+            "integer kernels, so INT8 would be slow. Upgrade onnxruntime, or do not quantize."
+        )
+    return kernels
+
+
+def optimised_operators(model_file: Path) -> Counter[str]:
+    """The operators that ONNX Runtime really runs for this file."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = engine.session_options(1)
+        options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
+        engine.open_session(model_file, options)
+        nodes = onnx.load(options.optimized_model_filepath).graph.node
+        return Counter(node.op_type for node in nodes)

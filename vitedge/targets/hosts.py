@@ -1,0 +1,60 @@
+"""A machine that runs the runtime's jobs: this one, or another over ssh."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from vitedge.errors import InputError
+from vitedge.runtime.backend import Backend, find_backend
+from vitedge.runtime.jobs import Jobs
+from vitedge.runtime.survey import survey
+from vitedge.targets.ssh import SshHost
+from vitedge.targets.target import TORCH_ENGINES
+
+
+class Host(Protocol):
+    """`name` is None for this machine."""
+
+    name: str | None
+
+    def call(
+        self, job: str, engine: str = "", threads: int | None = None, **arguments: Any
+    ) -> Iterator[Any]: ...
+
+    def place(self, files: Mapping[str, Path]) -> dict[str, str]:
+        """Make files readable there. They are named by their hashes; give their paths."""
+
+
+class LocalHost:
+    name: str | None = None
+
+    def call(
+        self, job: str, engine: str = "", threads: int | None = None, **arguments: Any
+    ) -> Iterator[Any]:
+        if job == "survey":
+            yield survey()
+        else:
+            yield from getattr(Jobs(local_backend(engine), threads), job)(**arguments)
+
+    def place(self, files: Mapping[str, Path]) -> dict[str, str]:
+        return {name: str(path) for name, path in files.items()}
+
+
+@contextmanager
+def open_host(device: str | None, python: str | None) -> Iterator[Host]:
+    if device is not None:
+        with closing(SshHost(device, python)) as host:
+            yield host
+    elif python:
+        raise InputError("--device-python is the Python on --device. Give both, or neither.")
+    else:
+        yield LocalHost()
+
+
+def local_backend(engine: str) -> Backend:
+    if engine not in TORCH_ENGINES:
+        return find_backend(engine)
+    from vitedge.targets.torch_gpu import TorchGpu
+
+    return TorchGpu(engine)

@@ -1,0 +1,108 @@
+"""Checking a graph against a version of TensorRT, before any build.
+
+Some of these faults would not stop a build, and would give an engine that is quietly wrong.
+"""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from vitedge.errors import first_line
+from vitedge.export.half import sums_of_squares
+from vitedge.export.shapes import element_types
+from vitedge.models.onnx_cleanup import attributes
+from vitedge.runtime.versions import parse_version
+from vitedge.targets.presets import parser_of
+
+MOST_TOP_K = 3840
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+CODE_TYPES = {TensorProto.INT8: "int8", TensorProto.FLOAT8E4M3FN: "fp8"}
+
+
+def lint(model: onnx.ModelProto, version: str, precisions: Collection[str]) -> list[str]:
+    """One line for each fault, which names its node."""
+    linter = _Linter(model, version, precisions)
+    faults = [_at(node, fault) for node in model.graph.node for fault in linter.faults(node)]
+    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    if opset > linter.parser.opset:
+        faults.insert(0, f"the graph has opset {opset}, and {linter.parser.opset} is the highest")
+    return faults or _type_faults(model)
+
+
+def _at(node: onnx.NodeProto, fault: str) -> str:
+    return f"node '{node.name or node.output[0]}' ({node.op_type}) {fault}"
+
+
+def _type_faults(model: onnx.ModelProto) -> list[str]:
+    try:
+        types = element_types(model)
+    except onnx.shape_inference.InferenceError as error:
+        return [f"types or shapes do not fit: {first_line(error)}"]
+    return [
+        _at(node, "sums squares in half precision, which overflows from 256 up")
+        for node in sums_of_squares(model.graph)
+        if types.get(node.input[0]) == TensorProto.FLOAT16
+    ]
+
+
+class _Linter:
+    def __init__(self, model: onnx.ModelProto, version: str, precisions: Collection[str]) -> None:
+        self.parser, self._precisions = parser_of(version), precisions
+        self._is_old = parse_version(version) < (10,)
+        nodes = model.graph.node
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._constants |= {
+            node.output[0]: node.attribute[0].t for node in nodes if node.op_type == "Constant"
+        }
+        self._weight_of = {
+            node.input[1]: node for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")
+        }
+
+    def faults(self, node: onnx.NodeProto) -> Iterator[str]:
+        if node.domain not in ("", "ai.onnx"):
+            yield f"is from {node.domain}, and would need a plugin"
+        elif node.op_type not in self.parser.operators:
+            yield "is not an operator that this version imports"
+        elif attributes(node).get("reduction", b"none") != b"none":
+            yield "has a reduction, which TensorRT ignores or needs a plugin for"
+        elif node.op_type == "TopK":
+            count = self._value(node.input[1])
+            if count is None or count.item() > MOST_TOP_K:
+                yield f"needs a constant K of at most {MOST_TOP_K}"
+        elif node.op_type in QUANTIZERS:
+            yield from self._code_faults(node)
+            yield from self._scale_faults(node)
+
+    def _code_faults(self, node: onnx.NodeProto) -> Iterator[str]:
+        stored = self._constants.get(node.input[0])
+        zero = self._constants.get(node.input[2]) if len(node.input) > 2 else None
+        if stored is not None and stored.data_type == TensorProto.INT32:
+            yield "reads an integer bias, and biases must be float"
+        elif zero is None:
+            yield "needs a constant zero point"
+        elif zero.data_type not in CODE_TYPES:
+            yield f"uses {helper.tensor_dtype_to_np_dtype(zero.data_type)}, and not signed INT8"
+        elif CODE_TYPES[zero.data_type] not in self._precisions:
+            yield f"uses {CODE_TYPES[zero.data_type].upper()}, which this target lacks"
+        elif numpy_helper.to_array(zero).astype(np.float32).any():
+            yield "has a zero point that is not 0"
+        elif self._is_old and stored is not None and stored.data_type in CODE_TYPES:
+            yield "reads INT8 weights, where TensorRT 8 wants float ones behind a QuantizeLinear"
+
+    def _scale_faults(self, node: onnx.NodeProto) -> Iterator[str]:
+        scale = self._value(node.input[1])
+        if scale is None or not (np.isfinite(scale) & (scale > 0)).all():
+            yield "needs scales that are positive constants"
+        elif scale.size > 1 and node.op_type == "DequantizeLinear":
+            layer = self._weight_of.get(node.output[0])
+            if layer is None:
+                yield "scales an activation by channel"
+                return
+            axis = 0 if layer.op_type == "Conv" or attributes(layer).get("transB") else 1
+            if attributes(node).get("axis") != axis:
+                yield f"must name axis {axis}, which holds the output channels"
+
+    def _value(self, name: str) -> np.ndarray | None:
+        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None

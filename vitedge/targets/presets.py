@@ -1,0 +1,47 @@
+"""The Jetson boards and the TensorRT versions, as the files beside this one describe them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vitedge.runtime.versions import parse_version
+
+
+@dataclass(frozen=True)
+class BoardPreset:
+    """A board that is not `measurable` has a Python and a TensorRT too old for our runtime."""
+
+    title: str
+    tensorrt: str
+    capability: str
+    memory_gb: int
+    precisions: list[str]
+    measurable: bool = True
+
+
+@dataclass(frozen=True)
+class Parser:
+    """What a version of TensorRT reads."""
+
+    opset: int
+    operators: frozenset[str]
+
+
+def _read(name: str) -> Any:
+    return yaml.safe_load(Path(__file__).with_name(name).read_bytes())
+
+
+BOARDS = {name: BoardPreset(**fields) for name, fields in _read("boards.yaml").items()}
+_VERSIONS = _read("tensorrt.yaml")
+
+
+def parser_of(version: str) -> Parser:
+    reached = [
+        entry
+        for first, entry in _VERSIONS.items()
+        if parse_version(first) <= parse_version(version)
+    ]
+    operators = frozenset(name for entry in reached for name in entry["operators"].split())
+    return Parser(reached[-1]["opset"], operators)

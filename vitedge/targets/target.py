@@ -1,0 +1,143 @@
+"""A target: the engine that a model is made for, and the numbers and graph that it wants."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from vitedge.errors import InputError
+from vitedge.progress import log
+from vitedge.quant.rules import OPSET, GraphRules
+from vitedge.runtime.deployable import CPU_ENGINE, Deployment
+from vitedge.runtime.versions import parse_version
+from vitedge.targets.presets import BoardPreset, parser_of
+
+if TYPE_CHECKING:
+    from vitedge.quant.linear import ActivationMode
+    from vitedge.quant.scheme import Scheme
+
+FLOAT_PRECISIONS = ("fp32", "fp16", "bf16")
+# The first with half-precision scales and FP8.
+STRONG_OPSET = 19
+# These run the checkpoint. Their bundles have no torch, and so take the engine given here.
+TORCH_ENGINES = {"cuda": "onnxruntime-cuda", "torch-tensorrt": "onnxruntime-cuda"}
+# A build takes about this much whatever the model, and then holds the weights three times.
+BUILDER_GB = 1.5
+
+
+@dataclass(frozen=True)
+class Target:
+    """`float_precision` is that of whatever is not quantized.
+
+    `tensorrt` is the version that graphs are written for. Unless the user `named_version`, the
+    machine that measures has the last word on it.
+    """
+
+    name: str
+    engine: str
+    precisions: tuple[str, ...]
+    float_precision: str
+    tensorrt: str | None = None
+    named_version: bool = False
+    board: BoardPreset | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.engine != CPU_ENGINE
+
+    @property
+    def best_mode(self) -> "ActivationMode":
+        # On a CPU dynamic ranges are as fast as static ones, as their kernel takes the bias too.
+        return "static" if self.on_gpu else "dynamic"
+
+    @property
+    def rules(self) -> GraphRules:
+        half = self.float_precision == "fp16"
+        if not self.tensorrt:
+            return GraphRules(self.on_gpu, half)
+        parser = parser_of(self.tensorrt)
+        is_strong = parser.opset >= STRONG_OPSET
+        return GraphRules(
+            for_gpu=True,
+            half=half,
+            opset=STRONG_OPSET if is_strong else min(parser.opset, OPSET),
+            layer_norm="LayerNormalization" in parser.operators,
+            weakly_typed=not is_strong,
+        )
+
+    def key(self) -> list[object]:
+        """All that a bundle takes from its target."""
+        return [self.name, asdict(self.rules), asdict(self.deployment([]))]
+
+    def require(self, precision: str) -> None:
+        if precision in self.precisions:
+            return
+        remedy = f"It has {', '.join(self.precisions)}."
+        if precision == "int8":
+            remedy += " Use a recipe that does not quantize, such as `gpu`."
+        elif precision == "fp8" and self.tensorrt:
+            remedy += " FP8 needs TensorRT 10, and Thor or a GPU from Ada on."
+        raise InputError(f"The target {self.name} has no precision '{precision}'. {remedy}")
+
+    def scheme_for(self, precision: str) -> "Scheme":
+        """How a model must be quantized to be right and fast here."""
+        from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES
+
+        self.require(precision)
+        return GPU_SCHEMES[precision] if self.on_gpu else CPU_SCHEME
+
+    def in_float(self, precision: str | None) -> Self:
+        if precision is None:
+            return self
+        self.require(precision := precision.lower())
+        if precision not in FLOAT_PRECISIONS:
+            raise InputError(
+                f"Here --precision is that of the float layers, and {precision} comes from a "
+                f"recipe. Use one that quantizes, or `vitedge export --precision {precision}`."
+            )
+        return replace(self, float_precision=precision)
+
+    def with_tensorrt(self, version: str, capability: str | None = None) -> Self:
+        has_fp8 = parse_version(version) >= (10,) and parse_version(capability or "8.9") >= (8, 9)
+        precisions = tuple(each for each in self.precisions if has_fp8 or each != "fp8")
+        return replace(self, tensorrt=version, precisions=precisions)
+
+    def deployment(self, float32_layers: list[str]) -> Deployment:
+        rules, oldest = self.rules, None
+        if self.tensorrt and not rules.weakly_typed:
+            oldest = "10.0"
+        elif self.tensorrt:
+            oldest = ".".join(self.tensorrt.split(".")[:2])
+        engine = TORCH_ENGINES.get(self.engine, self.engine)
+        return Deployment(engine, self.float_precision, oldest, rules.weakly_typed, float32_layers)
+
+    def check_graph(self, model_file: Path) -> dict[str, int]:
+        """Refuse a file that would not run as intended, or give what was found."""
+        if self.tensorrt:
+            return {"linted_nodes": self._lint(model_file, self.tensorrt)}
+        if self.on_gpu:
+            return {}
+        from vitedge.targets.cpu_kernels import count_integer_kernels
+
+        return {"integer_kernels": count_integer_kernels(model_file)}
+
+    def _lint(self, model_file: Path, version: str) -> int:
+        import onnx
+
+        from vitedge.targets.lint import lint
+
+        model = onnx.load(model_file)
+        if faults := lint(model, version, self.precisions):
+            others = f" ({len(faults) - 1} more faults)" if len(faults) > 1 else ""
+            raise InputError(
+                f"TensorRT {version} on {self.name} cannot take this graph: {faults[0]}{others}. "
+                f"If it was made for another target, make it again with --target {self.name}@"
+                f"{version}; if not, choose another model or a smaller input.",
+                details=faults[1:5],
+            )
+        needed_gb = BUILDER_GB + 3 * model_file.stat().st_size / 1e9
+        if self.board and needed_gb > self.board.memory_gb:
+            log.warning(
+                "Building this model may take %.0f GB, and %s may have only %d. Add swap there.",
+                *(needed_gb, self.name, self.board.memory_gb),
+            )
+        return len(model.graph.node)
