@@ -233,3 +233,12 @@ def test_full_range_weights_score_rightly_without_vnni(made_for, without_vnni):
     command = [*without_vnni, sys.executable, "-B", script, "--self-test", "--json"]
     done = subprocess.run([*command, "--engine", "onnxruntime"], capture_output=True, check=True)
     assert json.loads(done.stdout)["logit_distance"] < 0.02
+
+
+def test_the_compilers_of_the_torch_targets_take_the_model_whole(with_outliers, unseen):
+    network, pixels = with_outliers.network, unseen[:2]
+    compiled = torch.compile(network, backend="eager", fullgraph=True, dynamic=False)
+    torch.testing.assert_close(compiled(pixels), network(pixels))
+    torch.testing.assert_close(
+        torch.export.export(network, (pixels,)).module()(pixels), network(pixels)
+    )

@@ -26,10 +26,6 @@ from vitedge.targets.bench import Bench, open_bench
 from vitedge.version import __version__
 
 REFERENCE = "original"
-NO_BOARD = (
-    "{} is not this machine, so accuracy comes from ONNX Runtime on the CPU, and nothing is timed. "
-    "Give --device USER@HOST to build and measure there."
-)
 
 
 def compress(
@@ -87,7 +83,7 @@ class _Job:
         rivals = load_baselines(baselines, self.score, is_imagenet, [REFERENCE, name], target)
         check_readable([*self.score, *split.fit])
         log.info(split.description)
-        warnings = [NO_BOARD.format(target.name)] if self.bench.stands_in else []
+        warnings = self.bench.warnings
         for warning in filter(
             None, [*warnings, overlap_warning(self.score, source.card.fitted_on)]
         ):

@@ -48,7 +48,8 @@ def evaluate(
         card = artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
         check_readable(images)
-        known = [overlap_warning(images, card.fitted_on), cpu_notice(name, artifact, bench.engine)]
+        notices = bench.warnings or [cpu_notice(name, artifact, bench.engine)]
+        known = [overlap_warning(images, card.fitted_on), *notices]
         for warning in filter(None, known):
             log.warning(warning)
         bench.prepare(name, artifact)

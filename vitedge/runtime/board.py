@@ -40,6 +40,10 @@ def describe_board() -> dict[str, Any] | None:
     }
 
 
+def is_jetson() -> bool:
+    return _system("etc/nv_tegra_release").exists()
+
+
 def parse_l4t(release: str) -> str | None:
     found = re.search(r"R(\d+) \(release\), REVISION: ([\d.]*\d)", release)
     return found and ".".join(found.groups())

@@ -11,7 +11,7 @@ from array import array
 from statistics import mean
 from typing import Any, Callable
 
-from .board import describe_board, find_program
+from .board import find_program, is_jetson
 from .tegrastats import Reading, parse_tegrastats
 from .timing import Stretch
 
@@ -33,7 +33,7 @@ def find_meter(on_gpu: bool) -> Meter | None:
     if tegrastats:
         return Meter([tegrastats, "--interval", str(INTERVAL_MS)], parse_tegrastats)
     # A Jetson's nvidia-smi knows nothing of power.
-    if not smi or not on_gpu or describe_board():
+    if not smi or not on_gpu or is_jetson():
         return None
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
     query = "--query-gpu=power.draw,temperature.gpu,clocks.sm"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Runner, find_backend
-from .board import describe_board
+from .board import is_jetson
 from .cuda import Cuda
 from .deployable import CPU_ENGINE, Deployable, from_bundle, self_test_files
 from .errors import VitedgeError, log, printable
@@ -126,7 +126,7 @@ class Predictor:
 
 def _engine_for(model: Deployable) -> str:
     """A laptop may try a GPU's bundle. A machine that has a GPU must use it, or fail."""
-    if model.deployment.for_gpu and not (describe_board() or {}).get("l4t"):
+    if model.deployment.for_gpu and not is_jetson():
         try:
             Cuda()
         except VitedgeError:

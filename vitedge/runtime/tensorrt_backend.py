@@ -89,9 +89,9 @@ class TensorRT:
         return self.load(Path(self.build(model, batch_size)["path"]), model, batch_size)
 
     def load(self, plan: Path, model: Deployable, batch_size: int) -> Runner:
-        shape = (batch_size, 3, *model.preprocessing.size)
+        shape = _shape(model, batch_size)
         if self._trtexec:
-            return TrtexecRunner(self._trtexec, plan.resolve(), shape)
+            return TrtexecRunner(self._trtexec, plan, shape)
         return TensorRTRunner(self._module, self._cuda, plan, shape)
 
     def _require_readable(self, model: Deployable) -> None:
@@ -121,7 +121,7 @@ class TensorRT:
             onnx=str(model.file.resolve()),
             folder=str(folder),
             timing_cache=str(timings),
-            shape=[batch_size, 3, *model.preprocessing.size],
+            shape=list(_shape(model, batch_size)),
             # A Jetson's GPU shares its memory with everything else.
             workspace_mib=min((self._cuda.total_memory() >> 20) // 4, MOST_WORKSPACE_MIB),
             weakly_typed=made.weakly_typed,
@@ -137,11 +137,14 @@ class TensorRT:
         if timings.exists():
             timings.replace(shared)
         layers = folder / LAYERS_FILE
+        if self._trtexec:
+            runner = TrtexecRunner(self._trtexec, folder / PLAN_FILE, _shape(model, batch_size))
+            layers.write_text(runner.layer_info(), encoding="utf-8")
         record = {
             "format_version": RECORD_VERSION,
             **self.identity(model, batch_size),
             "size_mb": (folder / PLAN_FILE).stat().st_size / 1e6,
-            **(tensorrt_logs.summarise_layers(layers.read_text()) if layers.exists() else {}),
+            **tensorrt_logs.summarise_layers(layers.read_text(encoding="utf-8")),
             "slowest_layers_ms": self._profile(folder / PLAN_FILE, model, batch_size),
         }
         (folder / RECORD_FILE).write_text(json.dumps(record, indent=1))
@@ -151,7 +154,7 @@ class TensorRT:
         trtexec = self._trtexec or Trtexec.find()
         if not trtexec or trtexec.version != self._version:
             return []
-        runner = TrtexecRunner(trtexec, plan.resolve(), (batch_size, 3, *model.preprocessing.size))
+        runner = TrtexecRunner(trtexec, plan, _shape(model, batch_size))
         try:
             return runner.profile()[:LAYERS_PROFILED]
         except VitedgeError:
@@ -172,6 +175,10 @@ class TensorRT:
             f"in {kept}.",
             details=tensorrt_logs.useful_lines(output),
         )
+
+
+def _shape(model: Deployable, batch_size: int) -> tuple[int, int, int, int]:
+    return (batch_size, 3, *model.preprocessing.size)
 
 
 def _key(*parts: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import c_void_p
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,19 @@ from .errors import VitedgeError, log
 from .manifest import INPUT_NAME, OUTPUT_NAME
 
 
+@lru_cache(maxsize=None)
+def _logger(trt: Any) -> Any:
+    """TensorRT keeps using the first that it is given, so that one must never be freed."""
+    return trt.Logger(trt.Logger.WARNING)
+
+
 class TensorRTRunner(Runner):
     on_gpu = True
 
     def __init__(self, trt: Any, cuda: Cuda, plan: Path, shape: tuple[int, int, int, int]) -> None:
         self.image_size, self._cuda = shape[2:], cuda
         cuda.activate()
-        # Each of these must outlive the next.
-        self._logger = trt.Logger(trt.Logger.WARNING)
-        self._runtime = trt.Runtime(self._logger)
+        self._runtime = trt.Runtime(_logger(trt))  # it must outlive the engine
         self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
         self._context = None if self._engine is None else self._engine.create_execution_context()
         if self._context is None:

@@ -16,7 +16,7 @@ from . import tensorrt_logs
 from .backend import GPU_WARM_SECONDS, Runner
 from .errors import VitedgeError
 from .manifest import INPUT_NAME
-from .tensorrt_build import LAYERS_FILE, PLAN_FILE, Build
+from .tensorrt_build import PLAN_FILE, Build
 from .timing import Stretch
 from .versions import parse_version
 
@@ -44,7 +44,6 @@ class Trtexec:
         flags = [
             f"--onnx={job.onnx}",
             f"--saveEngine={Path(job.folder, PLAN_FILE)}",
-            f"--exportLayerInfo={Path(job.folder, LAYERS_FILE)}",
             f"--timingCacheFile={job.timing_cache}",
             *(f"--{bound}Shapes={shape}" for bound in ("min", "opt", "max")),
             f"--memPoolSize=workspace:{job.workspace_mib}",  # 10.3 would read MiB as bytes
@@ -77,12 +76,20 @@ class TrtexecRunner(Runner):
 
     def __init__(self, trtexec: Trtexec, plan: Path, shape: tuple[int, int, int, int]) -> None:
         self.image_size, self._shape = shape[2:], shape
-        self._command = [trtexec.program, f"--loadEngine={plan}", *trtexec.running_flags()]
+        self._command = [
+            trtexec.program,
+            f"--loadEngine={plan.resolve()}",
+            *trtexec.running_flags(),
+        ]
         self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         flags = ["--warmUp=0", "--duration=0", "--iterations=1"]
         return tensorrt_logs.logits_in(self._export("Output", pixels, flags)[0])
+
+    def layer_info(self) -> str:
+        flags = ["--duration=0", "--iterations=1", "--profilingVerbosity=detailed"]
+        return self._export("LayerInfo", self.sample_input(self._shape[0]), flags)[0]
 
     def profile(self) -> list[tuple[str, float]]:
         flags = ["--duration=0", "--iterations=20", "--separateProfileRun"]
@@ -105,8 +112,7 @@ class TrtexecRunner(Runner):
         return Stretch(start, start + whole_seconds, len(latencies))
 
     def _time(self, *flags: str) -> tuple[list[float], float]:
-        # Without --exposeDMA the next input is copied while this one computes.
-        warmed = [f"--warmUp={GPU_WARM_SECONDS * 1000:.0f}", "--exposeDMA", *flags]
+        warmed = [f"--warmUp={GPU_WARM_SECONDS * 1000:.0f}", *flags]
         times, began = self._export("Times", self.sample_input(self._shape[0]), warmed)
         return tensorrt_logs.latencies_in(times), began
 

@@ -9,6 +9,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.errors import InputError, VitedgeError
 from vitedge.export.artifact import Artifact
 from vitedge.progress import log
+from vitedge.runtime.board import is_jetson
 from vitedge.runtime.deployable import CPU_ENGINE, Deployable
 from vitedge.targets import find_target
 from vitedge.targets.conditions import BuiltEngine, Conditions
@@ -30,15 +31,23 @@ class Bench:
     def engine(self) -> str:
         return CPU_ENGINE if self.stands_in else self.target.engine
 
+    @property
+    def warnings(self) -> list[str]:
+        absent = (
+            f"{self.target.name} is not this machine, so accuracy comes from ONNX Runtime on the "
+            "CPU, and nothing is timed. Give --device USER@HOST to build and measure there."
+        )
+        return [absent] if self.stands_in else []
+
     def call(self, job: str, **arguments: Any) -> Iterator[Any]:
         return self.host.call(job, self.engine, self.conditions.threads, **arguments)
 
     def prepare(self, name: str, artifact: Artifact, batch_size: int = 1) -> BuiltEngine | None:
         """Lint, copy and build a model, and hold the result to the bundle's stored outputs."""
-        if self.engine == CPU_ENGINE and not self.host.name:
-            return None
         if self.target.tensorrt:
             self.target.check_graph(artifact.model_file)
+        if self.engine == CPU_ENGINE and not self.host.name:
+            return None
         # Random weights give logits that mean nothing.
         check = artifact.manifest.source.pretrained
         model = self.place(name, artifact, check)
@@ -106,7 +115,10 @@ def open_bench(
         try:
             bench = _on_own_engine(target, host, threads)
         except VitedgeError as error:
-            if device or not may_stand_in or not (target.board or target.named_version):
+            names_a_machine = target.board or target.named_version
+            # A Jetson whose TensorRT does not work needs mending, and is not just another machine.
+            is_broken = is_jetson() and not isinstance(error, InputError)
+            if device or is_broken or not (may_stand_in and names_a_machine):
                 raise _with_way_out(error, target, device) from None
             bench = replace(this_cpu(threads), target=target, stands_in=True)
         yield bench
