@@ -21,6 +21,10 @@ from vitedge.quant.scheme import Scheme
 from vitedge.runtime.preprocessing import Preprocessing
 
 SPARSE_HEADROOM = 1.5
+# On new images a smoothed tensor loses far more to clipping than to rounding. An MLP's hidden
+# values have little precision to spare, as they use half of a symmetric range.
+SMOOTHED_HEADROOM = 2.0
+HIDDEN_HEADROOM = 1.3
 
 
 class ViTQuantizer:
@@ -69,7 +73,7 @@ class ViTQuantizer:
             lambda name, rows: observers[name].update(self._layers[name].gained_input(rows)),
         )
         for name, site in self._sites.items():
-            headroom = SPARSE_HEADROOM if site.sparse or self._scheme.precision == "fp8" else 1
+            headroom = self._headroom(name, site)
             grid = self._scheme.activation_grid(*headroom * torch.tensor(observers[name].range()))
             for reader in site.readers:
                 layer = self._layers[reader]
@@ -111,6 +115,13 @@ class ViTQuantizer:
         for name, layer in self._layers.items():
             if name not in float_layers:
                 self._network.set_submodule(name, layer)
+
+    def _headroom(self, name: str, site: smoothing.Site) -> float:
+        if site.sparse or self._scheme.precision == "fp8":
+            return SPARSE_HEADROOM
+        if not self._scheme.symmetric or name not in self._gains or name == "embed":
+            return 1
+        return SMOOTHED_HEADROOM if site.maker else HIDDEN_HEADROOM
 
     def _watch_sites(
         self, description: str, part: range, see: Callable[[str, Tensor], object]
