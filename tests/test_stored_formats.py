@@ -25,6 +25,10 @@ def answers(bundle):
     return [[each.index, each.score] for each in vitedge.predict(bundle, "colours/val")]
 
 
+def target_of(bundle):
+    return json.loads(Path(bundle, "manifest.json").read_text())["target"]
+
+
 def holds(whole, part):
     if isinstance(part, dict):
         return all(key in whole and holds(whole[key], value) for key, value in part.items())
@@ -42,9 +46,19 @@ def test_bundles_give_their_stored_answers(stored):
         np.testing.assert_allclose(answers(bundle), expected, atol=0.01)
 
 
+def test_stored_self_tests_pass(stored):
+    for bundle in stored:
+        predictor = vitedge.Predictor(bundle, engine="onnxruntime")
+        if Path(bundle, "self_test").exists():
+            assert predictor.self_test().images == 3
+        else:
+            with pytest.raises(vitedge.InputError, match="stores no self-test"):
+                predictor.self_test()
+
+
 def test_checkpoints_export_to_the_same_answers(stored):
     for bundle, expected in stored.items():
-        vitedge.export_model(bundle, "again")
+        vitedge.export_model(bundle, "again", target=target_of(bundle))
         np.testing.assert_allclose(answers("again"), expected, atol=0.01)
 
 
@@ -54,7 +68,8 @@ def test_results_keep_every_field(stored):
 
 
 def test_the_recipe_replays(stored):
-    vitedge.compress("vit", "colours", "again", recipe="run/recipe.yaml", baselines=["none"])
+    options = {"recipe": "run/recipe.yaml", "target": target_of("run/bundle")}
+    vitedge.compress("vit", "colours", "again", baselines=["none"], **options)
     before, after = (
         yaml.safe_load(Path(run, "recipe.yaml").read_text()) for run in ("run", "again")
     )

@@ -48,8 +48,8 @@ def evaluate(
         card = artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
         check_readable(images)
-        notices = bench.warnings or [cpu_notice(name, artifact, bench.engine)]
-        known = [overlap_warning(images, card.fitted_on), *notices]
+        notice = " ".join(bench.warnings) or cpu_notice(name, artifact, bench.engine)
+        known = [overlap_warning(images, card.fitted_on), notice]
         for warning in filter(None, known):
             log.warning(warning)
         bench.prepare(name, artifact)

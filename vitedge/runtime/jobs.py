@@ -79,7 +79,7 @@ class Jobs:
         peak = name in ENGINES and peak_of_running(name, deployable, self._threads, batch_size)
         found: dict[str, Any] = {"peak_memory_mb": peak / 1e6 if peak else None}
         on_gpu = "capability" in self._backend.describe()
-        meter = find_meter(on_gpu)
+        meter = find_meter(on_gpu, seconds)
         if on_gpu or meter:
             runner = self._open(model, batch_size)
             with meter or contextlib.nullcontext():
@@ -109,7 +109,7 @@ class Jobs:
 
         for _ in range(WARMUP_RUNS):
             decide()
-        loop, meter = CameraLoop(decide, Load(**load)), find_meter(runner.on_gpu)
+        loop, meter = CameraLoop(decide, Load(**load)), find_meter(runner.on_gpu, load["seconds"])
         with meter or contextlib.nullcontext():
             yield from (None for _ in loop.run())
         yield {**loop.summarise(), "power": meter and meter.summarise(loop.stretch, 1)}

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from .board import find_program, is_jetson
 from .tegrastats import Reading, parse_tegrastats
-from .timing import Stretch
+from .timing import MOST_READINGS, Stretch
 
 INTERVAL_MS = 100
 CARD_RAIL = "GPU card"
@@ -28,21 +28,22 @@ def parse_nvidia_smi(line: str) -> Reading:
     return Reading({CARD_RAIL: watts}, (CARD_RAIL,), celsius, mhz)
 
 
-def find_meter(on_gpu: bool) -> Meter | None:
+def find_meter(on_gpu: bool, seconds: float) -> Meter | None:
+    interval = max(INTERVAL_MS, round(1000 * seconds / MOST_READINGS))
     tegrastats, smi = find_program("tegrastats"), find_program("nvidia-smi")
     if tegrastats:
-        return Meter([tegrastats, "--interval", str(INTERVAL_MS)], parse_tegrastats)
+        return Meter([tegrastats, "--interval", str(interval)], parse_tegrastats)
     # A Jetson's nvidia-smi knows nothing of power.
     if not smi or not on_gpu or is_jetson():
         return None
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
     query = "--query-gpu=power.draw,temperature.gpu,clocks.sm"
-    flags = [f"--id={card}", query, "--format=csv,noheader,nounits", f"--loop-ms={INTERVAL_MS}"]
+    flags = [f"--id={card}", query, "--format=csv,noheader,nounits", f"--loop-ms={interval}"]
     return Meter([smi, *flags], parse_nvidia_smi)
 
 
 class Meter:
-    """Samples for as long as it is entered. They are kept packed, so a long run stays small."""
+    """Samples for as long as it is entered."""
 
     def __init__(self, command: list[str], parse: Callable[[str], Reading]) -> None:
         self._command, self._parse = command, parse

@@ -11,7 +11,7 @@ import numpy as np
 
 from .board import hottest_celsius
 from .memory import resident_bytes
-from .timing import Clock, Stretch
+from .timing import MOST_READINGS, Clock, Stretch
 
 MOST_FRAMES = 5_000_000
 # The start and the end that are compared are each this share of the run.
@@ -62,7 +62,8 @@ class CameraLoop:
             self._decided, frame = self._decided + 1, frame + 1
             while now - start >= seconds + 1:
                 seconds += 1
-                self._look()
+                if seconds % math.ceil(self._load.seconds / MOST_READINGS) == 0:
+                    self._look()
                 yield seconds
         if self._load.rate:
             self._sleep(max(0, start + self._load.seconds - self._clock()))

@@ -10,6 +10,8 @@ WARMUP_RUNS = 3
 RUNS_PER_TURN = 4
 # A GPU's turns are longer, as each must first let the clocks settle.
 GPU_RUNS_PER_TURN = 25
+# Sensors are read less often in a long run, as the readings would pass for a leak.
+MOST_READINGS = 3600
 Clock = Callable[[], float]
 
 
