@@ -22,7 +22,7 @@ MAX_PASSES = 100
 class _RecipeFile(Settings):
     format_version: int = Field(FORMAT_VERSION, ge=1)
     name: str | None = Field(None, min_length=1, max_length=100)
-    description: str = ""
+    description: str | None = None
     calibration: Any = "default"
     passes: list[Any] = Field(max_length=MAX_PASSES)
 
