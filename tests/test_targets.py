@@ -7,7 +7,11 @@ import onnxruntime
 import pytest
 
 import vitedge
+from vitedge.models.loading import load_model_or_architecture
+from vitedge.pipeline import build
+from vitedge.recipe import Recipe
 from vitedge.runtime import engine
+from vitedge.targets import find_target
 
 GPU_TARGETS = ["cuda", "torch-tensorrt", "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt"]
 
@@ -106,3 +110,10 @@ def test_doctor_gives_a_remedy_for_each_target_that_does_not_work(run, no_gpu):
     assert "--device" in statuses["jetson-thor"].detail
     done = run("doctor")
     assert done.code == 0 and all(name in done.out for name in statuses)
+
+
+def test_an_architecture_without_weights_is_exported_in_half_to_be_timed(tmp_path):
+    model = load_model_or_architecture("efficientnet_b0", None)
+    assert not model.card.source.pretrained
+    made = build(model, Recipe("b0"), [], find_target("jetson-orin-nano"), tmp_path / "bundle")
+    assert (made.manifest.precision, made.manifest.checks["logit_distance"]) == ("fp16", None)

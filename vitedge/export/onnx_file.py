@@ -48,6 +48,9 @@ def write_onnx(
     """Write and verify the file, on a `sample` of a few real images if there are any."""
     pinned = _write(model, path, rules)
     engine, preprocessing = Engine(path, for_gpu=rules.for_gpu), model.card.preprocessing
+    if rules.half and not model.card.source.pretrained:
+        # Such a model is only timed, and its values may fade or grow past half precision's range.
+        return Written(engine, None, pinned)
     if sample is None:
         sample = np.stack([preprocessing.apply(picture) for picture in pictures(preprocessing)])
     tolerance = TOLERANCES["fp16"] if rules.half else FLOAT_TOLERANCE
@@ -91,7 +94,7 @@ def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> np.nd
             )
 
     with torch.no_grad(), ExitStack() as hooks:
-        for layer in names if in_half and model.card.source.pretrained else ():
+        for layer in names if in_half else ():
             hooks.enter_context(layer.register_forward_hook(check))
         return torch.cat([model.network(image[None]) for image in torch.from_numpy(sample)]).numpy()
 
