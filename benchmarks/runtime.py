@@ -37,7 +37,12 @@ import timeit
 print(1000 * numpy.median(timeit.repeat(run, number=1, repeat={RUNS + 4})[4:]))
 """
 # Loading passes through a higher peak than running does, which would hide what is added.
-FORGET_PEAK = "open('/proc/self/clear_refs', 'w').write('5')"
+# It also leaves a varying amount of freed heap resident.
+FORGET_PEAK = """
+import ctypes
+ctypes.CDLL(None).malloc_trim(0)
+open('/proc/self/clear_refs', 'w').write('5')
+"""
 PEAK = "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024 / 1e6)"
 BARE_MEMORY = f"""{BARE}
 {FORGET_PEAK}
