@@ -12,6 +12,7 @@ from vitedge import defaults
 from vitedge.runtime.memory import peak_memory_bytes
 
 MODEL = "google/vit-base-patch16-224"
+THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,30 @@ class Cost:
 
 
 def options(description: str) -> argparse.ArgumentParser:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("vitedge").setLevel(logging.INFO)
-    parser = argparse.ArgumentParser(description=description)
+    parser = _parser(description)
     parser.add_argument("--model", default=MODEL, help="a Hugging Face id or folder")
     parser.add_argument("--calibration", type=Path, required=True)
     return parser
+
+
+def data_options(description: str) -> argparse.ArgumentParser:
+    parser = _parser(description)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of all the data sets")
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
+    return parser
+
+
+def _parser(description: str) -> argparse.ArgumentParser:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("vitedge").setLevel(logging.INFO)
+    return argparse.ArgumentParser(description=description)
+
+
+def report_goals(goals: dict[str, bool]) -> int:
+    """Give the exit code."""
+    missed = [name for name, is_met in goals.items() if not is_met]
+    print(f"Missed: {', '.join(missed)}." if missed else "Every goal is met.")
+    return bool(missed)
 
 
 def build_alone(

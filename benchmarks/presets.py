@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common import Cost, build_alone, options, print_markdown
+from common import THREADS, Cost, build_alone, options, print_markdown
 from peer import write_peer
 
 import vitedge
@@ -21,7 +21,6 @@ from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
 from vitedge.targets.bench import this_cpu
 
-THREADS = 2
 MOST_GB = 4
 SHOWN = ("top-1", "drop", "95% interval", "agrees %", "p50 ms", "file MB", "RAM MB")
 

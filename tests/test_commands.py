@@ -5,15 +5,11 @@ import sys
 
 import pytest
 import timm
-import torch
-from scipy.optimize import minimize
-from scipy.special import logsumexp
 from tiny import VIT, pixels_of, save_timm, timm_vit
 
 import vitedge
 from vitedge.models.loading import load_model
 from vitedge.recipe import load_recipe
-from vitedge.training.probe import logistic_regression
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +104,7 @@ def test_export_changes_precision_without_images(request, run, colours, tmp_path
 
 def test_a_printed_recipe_is_a_recipe_file(run, tmp_path):
     names = [line.split()[0] for line in run("recipes").out.splitlines()]
-    assert names == ["balanced", "fast", "fp8", "gpu", "int8", "jetson"]
+    assert names == ["balanced", "fast", "fp8", "gpu", "inspection", "int8", "jetson", "qat"]
     (tmp_path / "fast.yaml").write_text(run("recipes", "fast").out)
     assert load_recipe(tmp_path / "fast.yaml") == load_recipe("fast")
 
@@ -127,19 +123,6 @@ def test_a_probe_learns_new_classes_from_training_images_alone(
     card = load_model(tmp_path / "out" / "bundle").card
     assert done.code == 0 and card.labels == ["blue", "划痕 =1"] and len(card.fitted_on) == 48
     assert vitedge.load_results(tmp_path / "out").variants[0].top1 >= 95
-
-
-def test_the_probe_finds_the_optimum_that_scipy_finds():
-    torch.manual_seed(0)
-    features, truth = torch.randn(60, 4), torch.randint(3, (60,))
-
-    def loss(flat):
-        logits = features.numpy() @ flat[:12].reshape(3, 4).T + flat[12:]
-        entropy = logsumexp(logits, axis=1) - logits[range(60), truth]
-        return entropy.mean() + 0.1 / 2 * (flat[:12] ** 2).sum()
-
-    weight, _ = logistic_regression(features, truth, 3, 0.1)
-    assert weight.flatten().tolist() == pytest.approx(minimize(loss, [0] * 15).x[:12], abs=2e-3)
 
 
 @pytest.mark.parametrize(

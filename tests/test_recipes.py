@@ -81,7 +81,7 @@ def test_a_calibration_file_is_found_beside_its_recipe(tmp_path):
         ("passes: [prune_mlp]", "give `ratio`"),
         ("passes: [reduce_tokens: {keep: 40}]", "a share above 0 and up to 1"),
         ("passes: [reduce_tokens: {keep: [0.4, 0.5]}]", "cannot come back"),
-        ("passes: [quantize: {weights: int4}]", "'weights' is 'int4'"),
+        ("passes: [quantize: {weights: int3}]", "'weights' is 'int3'"),
         ("passes: [quantize, prune_mlp: {ratio: 0.1}]", "Put `quantize` last"),
         ("passes: []\npasses: []", "'passes' is repeated"),
         ("passes:\n\t- quantize", "line 2"),

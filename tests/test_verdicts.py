@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from statsmodels.stats.proportion import proportion_confint
 
+from vitedge.demands import Demands
 from vitedge.measure.accuracy import accuracy, paired_drop
 from vitedge.measure.latency import summarise, throughput
 from vitedge.measure.results import Variant
@@ -26,8 +27,8 @@ ORIGINAL = variant("original", 10, 0, "reference")
 
 def sentence(*variants, max_drop=None):
     everything, chosen = [ORIGINAL, *variants], variants[0]
-    best = recommend(everything, chosen, max_drop)
-    return verdict(everything, chosen, judge_budget(chosen, max_drop), best)
+    best = recommend(everything, chosen, Demands(max_drop))
+    return verdict(everything, chosen, judge_budget(chosen, Demands(max_drop)), best)
 
 
 def test_int8_that_takes_12_ms_against_10_is_called_slower():
@@ -43,7 +44,7 @@ def test_int8_that_takes_12_ms_against_10_is_called_slower():
 )
 def test_a_slower_variant_that_is_no_more_accurate_is_never_recommended(figures, max_drop):
     variants = [variant(str(ms), ms, drop, gmacs=gmacs) for ms, drop, gmacs in figures]
-    best = recommend([ORIGINAL, *variants], variants[0], max_drop)
+    best = recommend([ORIGINAL, *variants], variants[0], Demands(max_drop))
     for other in [ORIGINAL, *variants]:
         assert not (other.latency_ms.p50 < best.latency_ms.p50 and other.drop <= best.drop)
 
@@ -66,8 +67,8 @@ def test_a_published_figure_never_enters_the_verdict():
 
 
 def test_a_drop_of_exactly_the_budget_meets_it():
-    assert judge_budget(variant("a", 1, 0.1 + 0.2), 0.3).met
-    assert not judge_budget(variant("a", 1, 0.31), 0.3).met
+    assert judge_budget(variant("a", 1, 0.1 + 0.2), Demands(0.3)).met
+    assert not judge_budget(variant("a", 1, 0.31), Demands(0.3)).met
 
 
 def test_40_ms_at_batch_8_is_200_images_a_second():

@@ -14,7 +14,8 @@ from vitedge.data.folders import labelled_images
 from vitedge.data.labels import class_indices
 from vitedge.errors import InputError
 from vitedge.models.loading import load_model
-from vitedge.models.weights import fill, read_weights
+from vitedge.models.state_files import read_weights
+from vitedge.models.weights import fill
 
 
 def network(seed=0):

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 
 @contextmanager
@@ -26,6 +29,10 @@ def staged(destination: Path) -> Iterator[Path]:
 def write_text(destination: Path, text: str) -> None:
     with staged(destination) as staging:
         staging.write_text(text, encoding="utf-8")
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("VITEDGE_CACHE") or user_cache_path("vitedge"))
 
 
 def content_key(*parts: object) -> str:

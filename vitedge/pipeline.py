@@ -13,18 +13,26 @@ from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.export.bundle import write_bundle
 from vitedge.export.onnx_file import CHECK_IMAGES, check_exportable
 from vitedge.models.model import Model
-from vitedge.passes import Context
+from vitedge.models.vit import ViT
+from vitedge.passes import Context, Pass
+from vitedge.passes.fit_head import FitHead
 from vitedge.passes.quantize import Quantize
+from vitedge.passes.shrink import Shrink
 from vitedge.progress import log
 from vitedge.recipe import Recipe
 from vitedge.targets import Target
+from vitedge.training.task import Task
+from vitedge.training.teacher import Teacher
+from vitedge.training.threshold import check_gate, head_has_learned, set_gate
+
+NO_TASK = Task()
 
 
 def check_plan(model: Model, recipe: Recipe, target: Target) -> None:
     """Refuse, before any work, what this model or this target cannot take."""
     check_exportable(model)
     recipe.check(model)
-    if model.scheme and model.scheme != target.scheme_for(model.precision):
+    if model.scheme and model.scheme != target.scheme_for(model.scheme.weights):
         raise InputError(
             f"This bundle is quantized for another kind of target than {target.name}. Quantize "
             "it again: `vitedge export BUNDLE --target T --precision int8 --calibration DIR`."
@@ -35,7 +43,7 @@ def check_plan(model: Model, recipe: Recipe, target: Target) -> None:
 def check_recipe(recipe: Recipe, target: Target) -> None:
     for step in recipe.passes:
         if isinstance(step, Quantize):
-            target.require(step.weights)
+            target.require(step.activations)
             if step.mode == "dynamic" and target.on_gpu:
                 raise InputError(
                     f"The recipe '{recipe.name}' asks for dynamic ranges, which {target.name} "
@@ -43,28 +51,59 @@ def check_recipe(recipe: Recipe, target: Target) -> None:
                 )
 
 
+def check_task(model: Model, recipe: Recipe, task: Task) -> None:
+    """Refuse, before any work, labelled images that the recipe or the demands cannot do with."""
+    check_gate(model.card, task.labelled, task.demands)
+    for step in _with_refit(model, recipe, task):
+        step.check_task(model, task)
+
+
 def apply_recipe(
-    model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target
+    model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target, task: Task = NO_TASK
 ) -> tuple[Model, Recipe]:
     """The compressed model, and the recipe with every choice written in. `model` is used up."""
-    drawn = CalibrationImages(images, recipe.calibration)
-    context = Context(target.scheme_for, target.best_mode, recipe.calibration, drawn)
+    drawn, passes = CalibrationImages(images, recipe.calibration), _with_refit(model, recipe, task)
+    teacher = Teacher(model) if any(step.needs_teacher for step in passes) else None
+    from_target = target.scheme_for, target.best_mode
+    context = Context(*from_target, recipe.calibration, drawn, target.precisions, task, teacher)
     resolved = []
-    for number, step in enumerate(recipe.passes, start=1):
-        log.info("Pass %d of %d: %s.", number, len(recipe.passes), step.name)
-        model, settings = step.apply(model, context)
-        resolved.append(settings)
-        model.card.steps.append(settings.record())
+    for number, step in enumerate(passes, start=1):
+        log.info("Pass %d of %d: %s.", number, len(passes), step.name)
+        done = step.apply(model, context)
+        resolved += done
+        model.card.steps += [each.record() for each in done]
     model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
+    if task.demands.ok_class is not None:
+        set_gate(model, task.labelled, task.demands)
+    elif model.card.gate and passes:
+        log.warning(
+            "The pass/reject threshold was set for the model before this recipe. To set it anew, "
+            "run `vitedge compress` with labelled training images."
+        )
     return model, replace(recipe, passes=tuple(resolved))
 
 
+def _with_refit(model: Model, recipe: Recipe, task: Task) -> tuple[Pass, ...]:
+    """A threshold needs held-out answers, which fitting a head anew gives for every image."""
+    passes = recipe.passes
+    if task.demands.ok_class is None or not passes or isinstance(passes[-1], FitHead | Shrink):
+        return passes
+    is_probed = head_has_learned(model.card, task.labelled)
+    is_probed = is_probed or any(isinstance(step, FitHead) for step in passes)
+    return (*passes, FitHead()) if is_probed and isinstance(model.network, ViT) else passes
+
+
 def build(
-    model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target, destination: Path
+    model: Model,
+    recipe: Recipe,
+    images: Sequence[ImageFile],
+    target: Target,
+    destination: Path,
+    task: Task = NO_TASK,
 ) -> Artifact:
     """The bundle at `destination`, made now unless an interrupted run already finished it."""
     if not destination.exists():
-        model, resolved = apply_recipe(model, recipe, images, target)
+        model, resolved = apply_recipe(model, recipe, images, target, task)
         log.info("Exporting %s.", recipe.name)
         some = CalibrationImages(images, recipe.calibration).order[:CHECK_IMAGES]
         pixels = [model.card.preprocessing.load(image.path) for image in some]

@@ -1,6 +1,7 @@
 """Progress with time left, on stderr: a bar on a terminal, an occasional line in a log."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
@@ -10,11 +11,19 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from vitedge.runtime.errors import log
+
+__all__ = ["is_helper", "log", "track"]
+
 Item = TypeVar("Item")
 
-log = logging.getLogger("vitedge")
 SECONDS_BEFORE_FIRST_LINE = 3
 SECONDS_BETWEEN_LINES = 20
+
+
+def is_helper() -> bool:
+    """Under `torchrun`, only the first process speaks and writes."""
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and os.environ.get("RANK", "0") != "0"
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

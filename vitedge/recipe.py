@@ -12,7 +12,10 @@ from vitedge.errors import InputError, suggestion
 from vitedge.models.model import Model
 from vitedge.passes import PASSES, Pass
 from vitedge.passes.base import Structure
+from vitedge.passes.distill import Qat
+from vitedge.passes.fit_head import FitHead
 from vitedge.passes.quantize import Quantize
+from vitedge.passes.shrink import Shrink
 from vitedge.settings import Settings, find_file, parse, read_yaml
 
 FORMAT_VERSION = 1
@@ -32,6 +35,10 @@ class Recipe:
     name: str
     passes: tuple[Pass, ...] = ()
     calibration: Calibration = field(default_factory=Calibration)
+
+    @property
+    def reads_labels(self) -> bool:
+        return any(isinstance(s, FitHead | Shrink) or getattr(s, "labels", 0) for s in self.passes)
 
     def check(self, model: Model) -> None:
         """Refuse, before any work, a pass that this model cannot take."""
@@ -77,12 +84,26 @@ def load_recipe(name: str | Path) -> Recipe:
     passes = tuple(
         _parse_pass(entry, f"{path}, pass {number}") for number, entry in enumerate(file.passes, 1)
     )
-    if any(isinstance(step, Quantize) for step in passes[:-1]):
-        raise InputError(
-            f"{path}: a pass follows `quantize`, and would leave its ranges out of date. "
-            "Put `quantize` last."
-        )
-    return Recipe(file.name or path.stem, passes, load_calibration(file.calibration, path))
+    calibration = load_calibration(file.calibration, path)
+    return Recipe(file.name or path.stem, _in_working_order(passes, path), calibration)
+
+
+def _in_working_order(passes: tuple[Pass, ...], path: Path) -> tuple[Pass, ...]:
+    """A `qat` with no `quantize` before it is given the usual one."""
+    ordered: list[Pass] = []
+    for step in passes:
+        is_quantized = any(isinstance(earlier, Quantize) for earlier in ordered)
+        if any(isinstance(earlier, Shrink) for earlier in ordered):
+            raise InputError(f"{path}: `shrink` chooses all the passes after it. Put it last.")
+        if is_quantized and not isinstance(step, Qat | FitHead):
+            raise InputError(
+                f"{path}: `{step.name}` follows `quantize`, and would leave its ranges out of "
+                "date. Put `quantize` last, or follow it only with `qat` and `fit_head`."
+            )
+        if isinstance(step, Qat) and not is_quantized:
+            ordered.append(Quantize(mode="auto"))
+        ordered.append(step)
+    return tuple(ordered)
 
 
 def load_calibration(given: Any, recipe: Path = Path()) -> Calibration:

@@ -18,15 +18,25 @@ from vitedge.progress import log
 from vitedge.recipe import as_yaml
 from vitedge.report.model_card import MODEL_CARD_FILE, render_model_card
 from vitedge.report.page import render_page
+from vitedge.training.task import Workspace
 
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.html"
 VARIANTS_FOLDER = "variants"
+CURVES_FOLDER = "curves"
 PREVIOUS_FOLDER = "previous"
 STATE_FOLDER = ".vitedge"
 LOCK_FILE = ".vitedge.lock"
 # The state goes first: a move that is cut short then leaves nothing that could be resumed.
-RUN_ENTRIES = (STATE_FOLDER, RESULTS_FILE, REPORT_FILE, RECIPE_FILE, BUNDLE_FOLDER, VARIANTS_FOLDER)
+RUN_ENTRIES = (
+    STATE_FOLDER,
+    RESULTS_FILE,
+    REPORT_FILE,
+    RECIPE_FILE,
+    BUNDLE_FOLDER,
+    VARIANTS_FOLDER,
+    CURVES_FOLDER,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,10 @@ class RunFolder:
     @property
     def bundle(self) -> Path:
         return self.path / BUNDLE_FOLDER
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.path / CURVES_FOLDER, self.scratch(".training"))
 
     def variant(self, name: str) -> Path:
         return self.path / VARIANTS_FOLDER / name
@@ -79,6 +93,7 @@ class RunFolder:
         write_text(self.path / RECIPE_FILE, as_yaml(recipe))
         write_text(self.path / REPORT_FILE, render_page(results))
         write_text(self.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
+        shutil.rmtree(self.workspace.scratch, ignore_errors=True)
         return results
 
 

@@ -20,7 +20,9 @@ def demo(out: PathLike = defaults.DEMO_FOLDER, *, model: PathLike = MODEL) -> Re
     log.info("Step 1 of 3: drawing synthetic shapes in %s.", images)
     if not images.exists():
         write_shapes(images)
-    log.info("Step 2 of 3: vitedge finetune %s --data %s --out %s", model, images, probe)
-    finetune(model, images, probe)
+    log.info(
+        "Step 2 of 3: vitedge finetune %s --mode probe --data %s --out %s", model, images, probe
+    )
+    finetune(model, images, probe, mode="probe")
     log.info("Step 3 of 3: vitedge compress %s --data %s --out %s", probe / "bundle", images, out)
     return compress(probe / "bundle", images, out)

@@ -1,13 +1,15 @@
 """`export`: a bundle, with nothing measured."""
 
+from collections.abc import Sequence
+
 from vitedge import defaults
+from vitedge.api.adapting import given_model
 from vitedge.api.arguments import PathLike, as_path
 from vitedge.data.folders import check_readable, require_folder, unlabelled_images
 from vitedge.errors import InputError
 from vitedge.files import content_key
 from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
-from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
 from vitedge.passes.quantize import Quantize
@@ -30,6 +32,11 @@ def export_model(
     precision: str | None = None,
     calibration: PathLike | None = None,
     weights: PathLike | None = None,
+    labels: PathLike | None = None,
+    roi: Sequence[float] | None = None,
+    resize: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
 ) -> Results:
     """Write `model` as a bundle in `out`, quantized if it is, and else in the target's float.
 
@@ -48,11 +55,10 @@ def export_model(
     if calibration:
         require_folder(calibration, "--calibration")
         images = unlabelled_images(calibration)
-    source = load_model(model, as_path(weights))
-    source.require_classifier()
+    source = given_model(model, weights, labels, roi, resize, mean, std).load()
     plan = _recipe(source, precision, bool(images), where)
     check_plan(source, plan, where)
-    check_readable(images)
+    check_readable(images, source.card.preprocessing)
 
     digests = sorted(image.digest for image in images)
     key = content_key("export", __version__, source.identity(), plan.record(), digests, where.key())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 from vitedge import defaults
 from vitedge.api.arguments import PathLike, as_path, check_counts, sustained_load
@@ -13,12 +14,17 @@ from vitedge.data.roles import draw, overlap_warning, scoring_images
 from vitedge.errors import InputError
 from vitedge.export.artifact import Artifact
 from vitedge.measure.accuracy import accuracy, chance_warning
+from vitedge.measure.classes import calibration_error, class_figures, gate_figures
 from vitedge.measure.latency import sustain, time_models
 from vitedge.measure.results import Evaluation, Timing
-from vitedge.measure.scoring import top_answers
+from vitedge.measure.scoring import answers_of
 from vitedge.progress import log
 from vitedge.targets import Target
 from vitedge.targets.bench import open_bench
+
+# What needs torch is imported late, so that a bundle is measured without it.
+if TYPE_CHECKING:
+    from vitedge.models.model import Model
 
 
 def evaluate(
@@ -32,30 +38,43 @@ def evaluate(
     limit: int | None = None,
     threads: int | None = None,
     weights: PathLike | None = None,
+    labels: PathLike | None = None,
+    roi: Sequence[float] | None = None,
+    resize: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
 ) -> Evaluation:
     """Top-1 and top-5 on `data/val`, or on the whole of `data` if it is not split."""
     check_counts(limit=limit, threads=threads)
-    name, [bundle] = str(model), [None] if weights else open_bundles([model])
+    own = weights, labels, roi, resize, mean, std
+    name, [bundle] = str(model), [None] if any(own) else open_bundles([model])
     where = choose_target(target, device, precision, [bundle])
     images = draw(scoring_images(as_path(data)), limit)
     with (
         open_bench(where, threads, device, device_python, may_stand_in=True) as bench,
         TemporaryDirectory() as scratch,
     ):
-        artifact = bundle or _export(
-            name, as_path(weights), images, bench.target, Path(scratch, "bundle")
-        )
+        folder = Path(scratch, "bundle")
+        artifact = bundle or _export(_to_score(name, own, images), bench.target, folder)
         card = artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
-        check_readable(images)
+        check_readable(images, card.preprocessing)
         notice = " ".join(bench.warnings) or cpu_notice(name, artifact, bench.engine)
         known = [overlap_warning(images, card.fitted_on), notice]
         for warning in filter(None, known):
             log.warning(warning)
         bench.prepare(name, artifact)
-        measured = accuracy(top_answers(name, artifact, images, bench), truth)
+        answers = answers_of(name, artifact, images, bench)
+    measured = accuracy(answers.best, truth)
     warnings = filter(None, [*known, chance_warning(name, measured, len(card.labels))])
-    return Evaluation(**dict(measured), conditions=bench.conditions, warnings=list(warnings))
+    return Evaluation(
+        **dict(measured),
+        conditions=bench.conditions,
+        warnings=list(warnings),
+        calibration_error=calibration_error(answers, truth),
+        gate=gate_figures(answers, truth, card.gate),
+        classes=class_figures(answers, truth, card.labels),
+    )
 
 
 def benchmark(
@@ -93,7 +112,7 @@ def benchmark(
         named = []
         for number, (name, bundle) in enumerate(zip(names, bundles, strict=True)):
             folder = Path(scratch, str(number))
-            artifact = bundle or _export(name, as_path(weights), None, bench.target, folder)
+            artifact = bundle or _export(_to_time(name, as_path(weights)), bench.target, folder)
             if notice := cpu_notice(name, artifact, bench.engine):
                 log.warning(notice)
             named.append((name, artifact))
@@ -105,18 +124,24 @@ def benchmark(
     return timings
 
 
-def _export(
-    model: str, weights: Path | None, scored: list[ImageFile] | None, target: Target, folder: Path
-) -> Artifact:
-    # Imported late, so that a bundle is measured without loading torch.
+def _to_score(name: str, own: tuple[Any, ...], images: list[ImageFile]) -> "Model":
+    from vitedge.api.adapting import given_model
+
+    model = given_model(name, *own).load()
+    class_indices(images, model.card.labels, model.card.synsets)
+    return model
+
+
+def _to_time(name: str, weights: Path | None) -> "Model":
+    from vitedge.models.loading import load_model_or_architecture
+
+    return load_model_or_architecture(name, weights)
+
+
+def _export(model: "Model", target: Target, folder: Path) -> Artifact:
     from vitedge.export.onnx_file import check_exportable
-    from vitedge.models.loading import load_model, load_model_or_architecture
     from vitedge.pipeline import build
     from vitedge.recipe import Recipe
 
-    source = (load_model if scored else load_model_or_architecture)(model, weights)
-    check_exportable(source)
-    if scored:
-        source.require_classifier()
-        class_indices(scored, source.card.labels, source.card.synsets)
-    return build(source, Recipe(model), [], target, folder)
+    check_exportable(model)
+    return build(model, Recipe(model.card.source.name), [], target, folder)

@@ -56,5 +56,6 @@ def _predictions(
         images = [image_file(path) if device else ImageFile(path, str(path)) for path in paths]
         check_readable(images if device else [])
         bench.prepare(name, artifact)
-        for path, (best, score) in zip(paths, bench.classify(name, artifact, images), strict=True):
-            yield Prediction(str(path), best[0], artifact.manifest.labels[best[0]], score)
+        answers = bench.classify(name, artifact, images)
+        for path, (best, score, passed) in zip(paths, answers, strict=True):
+            yield Prediction(str(path), best[0], artifact.manifest.labels[best[0]], score, passed)

@@ -40,7 +40,7 @@ class CalibrationImages:
     def __init__(self, pool: Sequence[ImageFile], calibration: Calibration) -> None:
         self.order = draw(pool, None, calibration.seed)
         if calibration.draw == "by_class":
-            self.order = _classes_in_turn(self.order)
+            self.order = classes_in_turn(self.order)
         self.used: set[str] = set()
 
     def __len__(self) -> int:
@@ -61,7 +61,7 @@ class CalibrationImages:
         return map(torch.from_numpy, batches(chosen, preprocessing, size, description))
 
 
-def _classes_in_turn(images: list[ImageFile]) -> list[ImageFile]:
+def classes_in_turn(images: list[ImageFile]) -> list[ImageFile]:
     """One of each class, then a second of each, so that a small draw still meets rare classes."""
     seen = Counter[str]()
 

@@ -50,9 +50,9 @@ def watch_gradients(
             logits.backward(_fisher_direction(logits.detach(), generator))
 
 
-def divergence(reference: Tensor, logits: Tensor) -> Tensor:
+def divergence(reference: Tensor, logits: Tensor, temperature: float = TEMPERATURE) -> Tensor:
     """Each image's KL divergence from the reference's softened answer."""
-    expected, found = ((side / TEMPERATURE).log_softmax(1) for side in (reference, logits))
+    expected, found = ((side / temperature).log_softmax(1) for side in (reference, logits))
     return (expected.exp() * (expected - found)).sum(1)
 
 

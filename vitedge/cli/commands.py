@@ -9,8 +9,6 @@ import vitedge
 from vitedge import defaults
 from vitedge.cli import options, output
 
-MISSED_BUDGET = 3
-
 app = Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -62,9 +60,20 @@ def compress(
     max_drop: Annotated[
         float | None, Option(metavar="POINTS", help="Exit 3 if more top-1 than this is lost.")
     ] = None,
+    max_class_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Exit 3 if any class loses more recall.")
+    ] = None,
+    ok_class: options.OkClass = None,
+    max_escape: options.MaxEscape = None,
+    group_by: options.GroupBy = None,
     limit: options.Limit = None,
     threads: options.Threads = None,
     weights: options.Weights = None,
+    labels: options.Labels = None,
+    roi: options.Roi = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
 ) -> None:
     """Compress a model, and measure it beside CNN baselines."""
     results = vitedge.compress(
@@ -79,13 +88,17 @@ def compress(
         precision=precision,
         baselines=baseline or defaults.BASELINES,
         max_drop=max_drop,
+        max_class_drop=max_class_drop,
+        ok_class=ok_class,
+        max_escape=max_escape,
+        group_by=group_by,
         limit=limit,
         threads=threads,
         weights=weights,
+        labels=labels,
+        **options.framing(roi, resize, mean, std),
     )
     output.show_results(results, out)
-    if results.budget.met is False:
-        raise Exit(MISSED_BUDGET)
 
 
 @app.command()
@@ -94,13 +107,58 @@ def finetune(
     data: options.Data,
     out: options.Out,
     mode: Annotated[
-        str, Option("--mode", metavar="MODE", help="`probe` fits a new head on frozen features.")
-    ] = "probe",
+        str,
+        Option(
+            "--mode",
+            metavar="auto|probe|full",
+            help="Fit only a new head, or train everything. `auto` is `full` on a GPU.",
+        ),
+    ] = "auto",
+    size: Annotated[
+        str | None, Option(metavar="PX|HxW", help="Another input size. [default: the model's]")
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(metavar="N", help="At most so many. [default: 10]")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Images in each update. [default: 32]")
+    ] = None,
+    learning_rate: Annotated[float | None, Option(metavar="RATE", help="The peak rate.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="For the order and augmentation.")] = None,
+    training: Annotated[
+        Path | None, Option(metavar="FILE", help="Further training settings, in YAML.")
+    ] = None,
+    group_by: options.GroupBy = None,
+    ok_class: options.OkClass = None,
+    max_escape: options.MaxEscape = None,
     threads: options.Threads = None,
     weights: options.Weights = None,
+    labels: options.Labels = None,
+    roi: options.Roi = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
 ) -> None:
     """Teach a model your own classes."""
-    results = vitedge.finetune(model, data, out, mode=mode, threads=threads, weights=weights)
+    results = vitedge.finetune(
+        model,
+        data,
+        out,
+        mode=mode,
+        size=options.image_size(size),
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+        training=training,
+        group_by=group_by,
+        ok_class=ok_class,
+        max_escape=max_escape,
+        threads=threads,
+        weights=weights,
+        labels=labels,
+        **options.framing(roi, resize, mean, std),
+    )
     output.show_results(results, out)
 
 
@@ -118,10 +176,22 @@ def export(
     ] = None,
     calibration: options.Calibration = None,
     weights: options.Weights = None,
+    labels: options.Labels = None,
+    roi: options.Roi = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
 ) -> None:
     """Write a model as a bundle, without measuring it."""
     results = vitedge.export_model(
-        model, out, target=target, precision=precision, calibration=calibration, weights=weights
+        model,
+        out,
+        target=target,
+        precision=precision,
+        calibration=calibration,
+        weights=weights,
+        labels=labels,
+        **options.framing(roi, resize, mean, std),
     )
     output.show_results(results, out)
 
@@ -137,6 +207,11 @@ def evaluate(
     limit: options.Limit = None,
     threads: options.Threads = None,
     weights: options.Weights = None,
+    labels: options.Labels = None,
+    roi: options.Roi = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's accuracy."""
@@ -150,6 +225,8 @@ def evaluate(
         limit=limit,
         threads=threads,
         weights=weights,
+        labels=labels,
+        **options.framing(roi, resize, mean, std),
     )
     output.show_evaluation(evaluation, as_json)
 

@@ -1,9 +1,12 @@
 """Arguments and options that several commands share."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from vitedge.errors import InputError
 
 MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
 
@@ -32,10 +35,58 @@ FloatPrecision = Annotated[
     Option(metavar="fp32|fp16|bf16", help="That of float layers. [default: fp16 on a GPU]"),
 ]
 Weights = Annotated[
-    Path | None, Option(metavar="FILE", help="A state dictionary to load into MODEL.")
+    Path | None,
+    Option(metavar="FILE", help="A checkpoint to load into MODEL. FILE#KEY picks a copy."),
 ]
 Limit = Annotated[int | None, Option(metavar="N", help="Score only N images, drawn at random.")]
 Threads = Annotated[
     int | None, Option(metavar="N", help="CPU threads to score and time with. [default: all]")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Labels = Annotated[
+    Path | None, Option(metavar="FILE", help="Class names, one a line, in the outputs' order.")
+]
+Roi = Annotated[
+    str | None,
+    Option(metavar="LEFT,TOP,WIDTH,HEIGHT", help="The region to look at, in pixels or shares."),
+]
+Resize = Annotated[
+    str | None, Option(metavar="squash|crop|pad", help="How an image is fitted to the input.")
+]
+Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from levels of 0 to 1.")]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="What they are then divided by.")]
+GroupBy = Annotated[
+    str | None,
+    Option(metavar="folder|REGEX", help="What names a part or lot, which no split then cuts."),
+]
+OkClass = Annotated[
+    str | None, Option(metavar="NAME", help="The class of good parts, to pass or reject by.")
+]
+MaxEscape = Annotated[
+    float | None, Option(metavar="RATE", help="The share of defects that may pass, such as 0.01.")
+]
+
+
+def framing(
+    roi: str | None, resize: str | None, mean: str | None, std: str | None
+) -> dict[str, Any]:
+    """These options as the API takes them."""
+    lists = {"roi": roi, "mean": mean, "std": std}
+    return {"resize": resize} | {name: _numbers(name, text) for name, text in lists.items()}
+
+
+def image_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (sides := re.fullmatch(r"\s*(\d{1,6})(?:\s*[xX,]\s*(\d{1,6}))?\s*", text)):
+        raise InputError(f"--size is '{text}'. Give pixels, such as 384, or HEIGHTxWIDTH.")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return (
+            None if text is None else list(map(float, text.strip("[]()").replace(",", " ").split()))
+        )
+    except ValueError as error:
+        raise InputError(f"--{flag} is '{text}'. Give numbers, with commas between.") from error

@@ -6,14 +6,24 @@ import json
 import logging
 from pathlib import Path
 
+from typer import Exit
+
 import vitedge
+
+MISSED_BUDGET = 3
 
 
 def show_results(results: vitedge.Results, out: Path) -> None:
+    """A missed budget then ends the command."""
+    from vitedge.progress import is_helper
     from vitedge.report.terminal import print_results
 
+    if is_helper():
+        return
     _warn(results.warnings)
     print_results(results, out)
+    if results.budget.met is False:
+        raise Exit(MISSED_BUDGET)
 
 
 def show_evaluation(evaluation: vitedge.Evaluation, as_json: bool) -> None:
@@ -76,7 +86,7 @@ def show_recipes(name: str | None) -> None:
         print(recipe_text(name), end="")
         return
     for recipe, description in vitedge.list_recipes().items():
-        print(f"{recipe:10}{description}")
+        print(f"{recipe:12}{description}")
 
 
 def _warn(warnings: list[str]) -> None:

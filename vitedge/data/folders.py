@@ -8,6 +8,7 @@ from vitedge.errors import InputError, first_line
 from vitedge.progress import track
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.images import IMAGE_SUFFIXES, decode, find_images, is_hidden
+from vitedge.runtime.preprocessing import Preprocessing
 
 SCORING_FOLDERS = ("val", "valid", "validation", "test")
 DIGEST_LENGTH = 16
@@ -15,11 +16,15 @@ DIGEST_LENGTH = 16
 
 @dataclass(frozen=True)
 class ImageFile:
-    """`digest` identifies the content, so a renamed copy is still the same image."""
+    """`digest` identifies the content, so a renamed copy is still the same image.
+
+    `group` names the part or lot that it shows, if the user said how to tell.
+    """
 
     path: Path
     digest: str
     class_name: str = ""
+    group: str = ""
 
 
 def require_folder(folder: Path, flag: str) -> None:
@@ -63,10 +68,13 @@ def image_file(path: Path) -> ImageFile:
     return ImageFile(path, _digest(path))
 
 
-def check_readable(images: Sequence[ImageFile]) -> None:
-    """Meet a damaged file now, not after minutes of work."""
+def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | None = None) -> None:
+    """Meet a damaged file, or one too small for the region of interest, before minutes of work."""
     for image in track(images, "Checking images"):
-        decode(image.path, at_least=1)
+        if preprocessing and preprocessing.least_width_height > (1, 1):
+            preprocessing.region(decode(image.path), str(image.path))
+        else:
+            decode(image.path, at_least=1)
 
 
 def _images_in(folder: Path) -> list[Path]:

@@ -1,56 +1,93 @@
 """Giving each image one role, so that an image that scores never chooses anything."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from vitedge.data import folders
 from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
+from vitedge.data.groups import with_groups
 from vitedge.errors import InputError
 from vitedge.files import content_key
 from vitedge.progress import log, track
 
 SCORING_SHARE = 0.3
+SELECTING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Split:
-    """`description` says, for the user, how the roles were given."""
+    """`fit` calibrates, and `labelled` trains: the same images, unless `--calibration` is given.
+
+    `description` says, for the user, how the roles were given. `found_in` has all that each folder
+    of classes holds.
+    """
 
     fit: list[ImageFile]
+    labelled: list[ImageFile]
     score: list[ImageFile]
     description: str
+    found_in: dict[Path, list[ImageFile]]
+    warnings: list[str]
 
-    @property
-    def roles(self) -> tuple[list[ImageFile], list[ImageFile]]:
-        return self.fit, self.score
+    def key(self) -> list[object]:
+        """All that a model takes from the images that do not score."""
+        parts = self.fit, self.labelled
+        return [sorted((each.digest, each.class_name, each.group) for each in p) for p in parts]
 
 
-def split_images(data: Path, calibration: Path | None = None) -> Split:
+def split_images(
+    data: Path,
+    calibration: Path | None = None,
+    group_by: str | None = None,
+    needs_labels: bool = False,
+) -> Split:
+    """Beside `calibration`, a train/ folder may be huge, and is read only if it `needs_labels`."""
     folders.require_folder(data, "--data")
     if calibration:
         folders.require_folder(calibration, "--calibration")
     train, val = folders.train_and_val(data)
     scoring = val or train or data
-    score = folders.labelled_images(scoring)
+    score = with_groups(folders.labelled_images(scoring), scoring, group_by)
+    found_in, warnings = {scoring: score}, list[str]()
+    labelled = []
+    if train and val and (needs_labels or not calibration):
+        found_in[train] = with_groups(folders.labelled_images(train), train, group_by)
+        labelled = _apart_from(score, found_in[train], warnings)
+    fit, fitting = labelled, calibration or (val and train)
     if calibration:
-        return _keep_apart(folders.unlabelled_images(calibration), calibration, score, scoring)
-    if train and val:
-        return _keep_apart(folders.labelled_images(train), train, score, scoring)
+        pool = with_groups(folders.unlabelled_images(calibration), calibration, group_by)
+        fit = _apart_from(score, pool, warnings)
+    if fitting and not fit:
+        raise InputError(
+            f"Every image in {fitting} is also scored, in {scoring}"
+            f"{', or shows a part that is' * bool(group_by)}. Give different images, or a single "
+            "--data folder, which vitedge then splits."
+        )
+    if fitting:
+        description = f"Images in {fitting} fit the model; those in {scoring} score it."
+        if both := len(pool if calibration else found_in[fitting]) - len(fit):
+            description += f" {both} that are in both are kept for scoring only."
+        return Split(fit, labelled, score, description, found_in, warnings)
     fit, held = hold_out(score, SCORING_SHARE, "score")
     if not fit or not held:
         raise InputError(
-            f"{scoring} holds too few different images ({len(score)}) to keep some for scoring. "
-            "Add images, or give separate ones with --calibration or as train/ and val/."
+            f"{scoring} holds too few different {'parts' if group_by else 'images'} "
+            f"({len({image.group for image in score}) if group_by else len(score)}) to keep some "
+            "for scoring. Add images, or give separate ones with --calibration or as train/ and "
+            "val/."
         )
     description = (
-        f"{scoring} was split by content within each class: {len(fit)} images may fit the model "
-        f"and {len(held)} may score it."
+        f"{scoring} was split by {'part' if group_by else 'content within each class'}: "
+        f"{len(fit)} images may fit the model and {len(held)} may score it."
     )
-    return Split(fit, held, description)
+    return Split(fit, fit, held, description, found_in, warnings)
 
 
 def scoring_images(data: Path) -> list[ImageFile]:
@@ -63,24 +100,51 @@ def scoring_images(data: Path) -> list[ImageFile]:
 def hold_out(
     images: Sequence[ImageFile], share: float, role: str
 ) -> tuple[list[ImageFile], list[ImageFile]]:
-    """The rest, and about `share` of each class. Copies of a picture stay on one side."""
-    by_class = defaultdict(list)
-    for image in images:
-        by_class[image.class_name].append(image)
-    held: set[str] = set()
-    for name, members in track(by_class.items(), "Splitting classes"):
-        groups = lookalike_groups(members)
-        if max(map(len, groups)) > max(10, (1 - share) * len(members)):
-            # A fixed camera makes all parts look alike; they are different parts nonetheless.
-            log.warning("Most images of '%s' look alike; only exact copies stay together.", name)
-            groups = identical_groups(members)
-        groups.sort(key=lambda group: content_key(role, _least_digest(group)))
-        count = _held_count(len(groups), share, content_key(role, _least_digest(members), "round"))
-        held.update(image.digest for group in groups[:count] for image in group)
+    """The rest, and about `share` of each class. Each of `inseparable` stays on one side."""
+    if any(image.group for image in images):
+        held = _held_parts(inseparable(images), share, role)
+    else:
+        held = set()
+        for groups in _lookalikes_by_class(images):
+            groups.sort(key=lambda group: content_key(role, _least_digest(group)))
+            key = content_key(role, min(map(_least_digest, groups)), "round")
+            count = _held_count(len(groups), share, key)
+            held.update(image.digest for group in groups[:count] for image in group)
     return (
         [image for image in images if image.digest not in held],
         [image for image in images if image.digest in held],
     )
+
+
+def hold_out_to_select(
+    images: Sequence[ImageFile], share: float = SELECTING_SHARE
+) -> tuple[list[ImageFile], list[ImageFile]]:
+    """Images to train on, and others that say when to stop. The same in every command."""
+    fit, held = hold_out(images, share, "select")
+    if not fit or not held:
+        raise InputError(
+            f"There are too few different images or parts to train on ({len(images)} images): "
+            "some must be held out to tell when to stop. Give at least three of each class."
+        )
+    return fit, held
+
+
+def inseparable(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
+    """Sets that no split may cut: copies of a picture, and all photos of one part or lot."""
+    linked = DisjointSet(image.digest for image in images)
+    parts = defaultdict(list)
+    for image in images:
+        parts[image.group or (image.digest,)].append(image)
+    # Parts under a fixed camera look alike, so where they are named, looks link nothing.
+    is_named = any(image.group for image in images)
+    lookalikes = [] if is_named else chain.from_iterable(_lookalikes_by_class(images))
+    for group in [*parts.values(), *lookalikes]:
+        for image in group:
+            linked.merge(group[0].digest, image.digest)
+    sets = defaultdict(list)
+    for image in images:
+        sets[linked[image.digest]].append(image)
+    return list(sets.values())
 
 
 def draw(images: Sequence[ImageFile], count: int | None, seed: int = 0) -> list[ImageFile]:
@@ -99,6 +163,36 @@ def overlap_warning(score: Sequence[ImageFile], fitted_on: Collection[str]) -> s
     )
 
 
+def _lookalikes_by_class(images: Sequence[ImageFile]) -> Iterator[list[list[ImageFile]]]:
+    by_class = defaultdict(list)
+    for image in images:
+        by_class[image.class_name].append(image)
+    for name, members in track(by_class.items(), "Splitting classes"):
+        groups = lookalike_groups(members)
+        if max(map(len, groups)) > max(10, (1 - SCORING_SHARE) * len(members)):
+            # A fixed camera makes all parts look alike; they are different parts nonetheless.
+            log.warning("Most images of '%s' look alike; only exact copies stay together.", name)
+            groups = identical_groups(members)
+        yield groups
+
+
+def _held_parts(parts: list[list[ImageFile]], share: float, role: str) -> set[str]:
+    """A lot may hold several classes. Each is taken if that brings them nearer to their share."""
+    totals = Counter(image.class_name for part in parts for image in part)
+    taken, held = Counter[str](), set[str]()
+
+    def miss(name: str, count: int) -> float:
+        return abs(count / totals[name] - share) + (count == 0)
+
+    for part in sorted(parts, key=lambda part: content_key(role, _least_digest(part))):
+        after = {n: taken[n] + c for n, c in Counter(image.class_name for image in part).items()}
+        gain = sum(miss(name, taken[name]) - miss(name, after[name]) for name in after)
+        if gain > 0 and all(after[name] < totals[name] for name in after):
+            taken.update(image.class_name for image in part)
+            held.update(image.digest for image in part)
+    return held
+
+
 def _least_digest(images: Sequence[ImageFile]) -> str:
     return min(image.digest for image in images)
 
@@ -109,17 +203,20 @@ def _held_count(groups: int, share: float, key: str) -> int:
     return count if groups == 1 else min(max(count, groups > 2), groups - 1)
 
 
-def _keep_apart(
-    fit: list[ImageFile], fit_folder: Path, score: list[ImageFile], score_folder: Path
-) -> Split:
-    scoring = {image.digest for image in score}
-    apart = [image for image in fit if image.digest not in scoring]
-    if not apart:
-        raise InputError(
-            f"Every image in {fit_folder} is also scored, in {score_folder}. Give different "
-            "images, or a single --data folder, which vitedge then splits."
+def _apart_from(
+    score: list[ImageFile], pool: list[ImageFile], warnings: list[str]
+) -> list[ImageFile]:
+    """`pool` without what also scores, which `warnings` is told of."""
+    scored = {image.digest: image.path for image in score}
+    if copies := [image for image in pool if image.digest in scored]:
+        warnings.append(
+            f"{copies[0].path} is the same image as {scored[copies[0].digest]} ({len(copies)} "
+            "such). They only score."
         )
-    description = f"Images in {fit_folder} fit the model; those in {score_folder} score it."
-    if len(apart) < len(fit):
-        description += f" {len(fit) - len(apart)} that are in both are kept for scoring only."
-    return Split(apart, score, description)
+    parts = {image.group for image in score if image.group}
+    if shared := sorted(parts.intersection(image.group for image in pool)):
+        warnings.append(
+            f"The part '{shared[0]}' has photos on both sides ({len(shared)} such). Those that do "
+            "not score were left out."
+        )
+    return [image for image in pool if image.digest not in scored and image.group not in parts]

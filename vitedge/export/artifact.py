@@ -41,7 +41,7 @@ class Artifact:
         made = self.manifest
         tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
         settings = made.precision, made.preprocessing, made.deployment
-        return Deployable(name, self.model_file, self.sha256, *settings, tests)
+        return Deployable(name, self.model_file, self.sha256, *settings, tests, made.gate)
 
 
 def open_artifact(bundle: Path) -> Artifact:

@@ -17,10 +17,10 @@ DISCS = 12
 def pictures(preprocessing: Preprocessing) -> list[Image.Image]:
     """They are drawn, so that no bundle carries the user's own images."""
     random = np.random.default_rng(0)
-    height, width = preprocessing.size
+    (height, width), least = preprocessing.size, preprocessing.least_width_height
     drawn = []
     for across, down in SHAPES:
-        size = round(width * across), round(height * down)
+        size = max(round(width * across), least[0]), max(round(height * down), least[1])
         blotches = Image.fromarray(random.integers(256, size=(3, 3, 3), dtype=np.uint8))
         picture = blotches.resize(size, Image.Resampling.BICUBIC)
         for x, y, radius in random.random((DISCS, 3)) * (*size, min(size) / 5):

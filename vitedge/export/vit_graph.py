@@ -9,7 +9,8 @@ from vitedge.export.attention import Attended, attend_on_cpu, attend_on_gpu
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.export.tokens import write_reduction
-from vitedge.models.vit import Block, ViT
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import SPREAD_EPS, Block, ViT
 from vitedge.runtime.manifest import INPUT_NAME
 
 
@@ -20,7 +21,7 @@ def vit_graph(network: ViT, for_gpu: bool = False) -> onnx.ModelProto:
     counts = structure.token_counts()
     for index, block in enumerate(network.blocks):
         name = f"layers.{index}"
-        wanted = structure.readout_tokens if block is network.blocks[-1] else None
+        wanted = structure.last_tokens if block is network.blocks[-1] else None
         graph.scope = f"{name}.attention"
         attended = attend(graph, block, _normalise(graph, block.norm1, tokens), sizes, wanted)
         tokens = graph.slice(tokens, 1, 0, wanted) if wanted else tokens
@@ -33,11 +34,13 @@ def vit_graph(network: ViT, for_gpu: bool = False) -> onnx.ModelProto:
         hidden = _gelu(graph, hidden, structure.activation)
         tokens = graph.op("Add", tokens, write_linear(graph, block.fc2, hidden))
     graph.scope = "head"
-    features = graph.op("Reshape", _normalise(graph, network.norm, tokens), [0, 1, -1])
+    tokens = _normalise(graph, network.norm, tokens)
+    if structure.readout == "pooled":
+        tokens = _pool(graph, structure, tokens, sizes)
+    features = graph.op("Reshape", tokens, [0, 1, -1])
     logits = write_linear(graph, network.head, features) if network.head else features
     graph.op("Reshape", logits, [0, -1])
-    outputs = structure.classes or structure.readout_tokens * structure.width
-    return graph.finish(structure.image_size, outputs)
+    return graph.finish(structure.image_size, structure.classes or structure.features)
 
 
 def _embed(graph: Graph, network: ViT) -> str:
@@ -74,6 +77,28 @@ def _reduce(
             count,
             block.prefix_tokens,
         )
+
+
+def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None) -> str:
+    """The leading tokens, then the patch tokens' mean and spread, each counted by its size."""
+    span = structure.prefix_tokens, structure.token_counts()[-1]
+    with graph.in_float32():
+        patches, shares = graph.slice(tokens, 1, *span), None
+        if sizes:
+            counts = graph.slice(sizes, 1, *span)
+            shares = graph.op("Div", counts, graph.op("ReduceSum", counts, [1]))
+
+        def average(values: str) -> str:
+            if shares:
+                return graph.op("ReduceSum", graph.op("Mul", values, shares), [1])
+            return graph.op("ReduceMean", values, axes=[1])
+
+        mean = average(patches)
+        centred = graph.op("Sub", patches, mean)
+        variance = average(graph.op("Mul", centred, centred))
+        spread = graph.op("Sqrt", graph.op("Add", variance, SPREAD_EPS))
+        leading = graph.slice(tokens, 1, 0, structure.readout_tokens)
+        return graph.op("Concat", leading, mean, spread, axis=1)
 
 
 def _normalise(graph: Graph, norm: nn.LayerNorm, tokens: str) -> str:

@@ -11,9 +11,10 @@ from vitedge.data.roles import overlap_warning
 from vitedge.defaults import TIMED_RUNS
 from vitedge.export.artifact import Artifact
 from vitedge.measure.accuracy import accuracy, chance_warning, paired_drop
+from vitedge.measure.classes import calibration_error, class_figures, gate_figures
 from vitedge.measure.latency import time_models
 from vitedge.measure.results import Role, Variant
-from vitedge.measure.scoring import top_answers
+from vitedge.measure.scoring import answers_of
 from vitedge.runtime.errors import BuildError
 from vitedge.targets.bench import Bench
 from vitedge.targets.conditions import Conditions
@@ -105,18 +106,22 @@ def _add_accuracy(
             continue
         card = entry.artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
-        answers = top_answers(entry.name, entry.artifact, images, bench)
-        measured = accuracy(answers, truth)
+        answers = answers_of(entry.name, entry.artifact, images, bench)
+        measured = accuracy(answers.best, truth)
         variant.accuracy_source = "measured"
         variant.top1, variant.top1_ci, variant.top5 = measured.top1, measured.top1_ci, measured.top5
-        right = answers[:, 0] == truth
+        right = answers.best[:, 0] == truth
         # Compared by name, as a baseline may hold the same classes in another order.
-        said = np.array(card.synsets or card.labels)[answers[:, 0]]
+        said = np.array(card.synsets or card.labels)[answers.best[:, 0]]
         if entry is entries[0]:
             reference_right, reference_said = right, said
             variant.drop, variant.drop_ci = 0.0, (0.0, 0.0)
         else:
             variant.drop, variant.drop_ci = paired_drop(reference_right, right)
+        lost = None if entry is entries[0] else reference_right.astype(int) - right
+        variant.classes = class_figures(answers, truth, card.labels, lost)
+        variant.calibration_error = calibration_error(answers, truth)
+        variant.gate = gate_figures(answers, truth, card.gate)
         variant.agreement = 100 * float(
             ((said == reference_said) | (right & reference_right)).mean()
         )

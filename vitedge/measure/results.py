@@ -84,9 +84,43 @@ class Accuracy(BaseModel):
     images: int
 
 
+class ClassFigures(BaseModel):
+    """Percentages. `confusion` is the class's row of the confusion matrix, without its zeros."""
+
+    label: str
+    images: int
+    recall: float
+    recall_ci: Interval
+    precision: float | None
+    drop: float | None
+    confusion: dict[str, int]
+
+
+class Rate(BaseModel):
+    """Shares of 1. The true rate is below `upper_bound` with 95% confidence."""
+
+    count: int
+    total: int
+    rate: float | None
+    upper_bound: float
+
+
+class GateFigures(BaseModel):
+    """`escapes` are defects that passed, and `false_rejects` good parts that did not."""
+
+    ok_class: str
+    threshold: float
+    max_escape: float
+    escapes: Rate
+    false_rejects: Rate
+
+
 class Evaluation(Accuracy):
     conditions: Conditions
     warnings: list[str]
+    calibration_error: float | None = None
+    gate: GateFigures | None = None
+    classes: list[ClassFigures] = []
 
 
 class Variant(BaseModel):
@@ -122,12 +156,17 @@ class Variant(BaseModel):
     built_engine: BuiltEngine | None = None
     collapsed: bool = False
     note: str | None = None
+    calibration_error: float | None = None
+    gate: GateFigures | None = None
+    classes: list[ClassFigures] = []
 
 
 class Budget(BaseModel):
-    """`met` is null when no budget was set."""
+    """`met` is null when no budget was set, and else says whether all of its parts hold."""
 
     max_drop: float | None = None
+    max_class_drop: float | None = None
+    max_escape: float | None = None
     met: bool | None = None
 
 

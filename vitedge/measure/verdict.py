@@ -1,40 +1,51 @@
 """One sentence on what to ship. It rests on measured latency and measured accuracy alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from vitedge.measure.results import Budget, Variant
+from vitedge.demands import Demands
+from vitedge.measure.results import Budget, ClassFigures, Variant
 
 # Absorbs the float error in a drop that is exactly the budget.
 SLACK = 1e-9
 
 
-def judge_budget(chosen: Variant, max_drop: float | None) -> Budget:
-    if max_drop is None:
+def judge_budget(chosen: Variant, demands: Demands) -> Budget:
+    if demands == Demands():
         return Budget()
-    return Budget(max_drop=max_drop, met=_is_within(chosen, max_drop))
+    limits = {key: getattr(demands, key) for key in ("max_drop", "max_class_drop", "max_escape")}
+    return Budget(**limits, met=_meets(chosen, demands))
 
 
-def recommend(variants: Sequence[Variant], chosen: Variant, max_drop: float | None) -> Variant:
-    """The fastest within the budget or, with no budget, of those as accurate as `chosen`.
+def recommend(variants: Sequence[Variant], chosen: Variant, demands: Demands) -> Variant:
+    """The fastest within the budget or, with no `max_drop`, of those as accurate as `chosen`.
 
     Where nothing was timed, no baseline can be called better.
     """
     if not chosen.latency_ms:
-        return chosen if max_drop is None or _is_within(chosen, max_drop) else variants[0]
-    allowed = max(chosen.drop or 0, 0) if max_drop is None else max_drop
-    fit = [variant for variant in _comparable(variants) if _is_within(variant, allowed)]
-    return min(fit, key=_median)
+        return chosen if _meets(chosen, demands) else variants[0]
+    points = max(chosen.drop or 0, 0) if demands.max_drop is None else demands.max_drop
+    # Any model can hold an escape rate, by rejecting everything.
+    rejects = max(
+        _false_rejects(variants[0]) + points, _false_rejects(chosen) * (demands.max_drop is None)
+    )
+    fit = [
+        variant
+        for variant in _comparable(variants)
+        if _meets(variant, replace(demands, max_drop=points))
+        and (variant is chosen or _false_rejects(variant) <= rejects + SLACK)
+    ]
+    return min(fit, key=_median, default=variants[0])
 
 
 def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: Variant) -> str:
     pace = f"runs at {_pace(chosen)} and " if chosen.latency_ms else ""
-    sentence = f"{chosen.name} {pace}{_cost(chosen)}"
-    if budget.met is not None:
-        side = "within" if budget.met else "over"
-        sentence += f", {side} the {budget.max_drop:g}-point budget"
+    sentence = f"{chosen.name} {pace}{_cost(chosen)}{_against_budget(chosen, budget)}"
     if not chosen.latency_ms:
         return f"{sentence}; its speed is unknown until it is measured with --device."
     if best.role == "reference":
+        if not _is_within(_escapes(best), budget.max_escape):
+            return f"{sentence}; the original misses too many as well."
         return f"{sentence}; keep the original."
     if best is not chosen:
         return f"{sentence}; use {best.name}, which runs at {_pace(best)} and {_cost(best)}."
@@ -44,14 +55,41 @@ def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: 
     return sentence + ("; no baseline's accuracy could be measured." if baselines else ".")
 
 
-def lone_verdict(variant: Variant, images: int) -> str:
+def lone_verdict(variant: Variant, images: int, budget: Budget) -> str:
     """For a run with one model, and so nothing to compare."""
     assert variant.top1_ci is not None
     low, high = variant.top1_ci
     return (
         f"{variant.name} scores {variant.top1:.2f}% top-1 (95% interval {low:.2f} to {high:.2f}) "
-        f"on {images} images that it was not trained on, in {_median(variant):.1f} ms."
+        f"on {images} images that it was not trained on, in {_median(variant):.1f} ms"
+        f"{_against_budget(variant, budget)}."
     )
+
+
+def _against_budget(variant: Variant, budget: Budget) -> str:
+    said = ""
+    if budget.max_drop is not None:
+        said += f", {_side(variant.drop, budget.max_drop)} the {budget.max_drop:g}-point budget"
+    if budget.max_class_drop is not None and (worst := _worst_class(variant)):
+        side = _side(worst.drop, budget.max_class_drop)
+        who = (
+            f"'{worst.label}' loses most, {worst.drop:.1f} points" if (worst.drop or 0) > 0 else ""
+        )
+        said += f"; {who or 'no class loses'}, {side} the {budget.max_class_drop:g} allowed"
+    if budget.max_escape is not None and variant.gate:
+        escapes, most = variant.gate.escapes, budget.max_escape
+        side = _side(escapes.rate, most)
+        is_unproven = side == "within" and escapes.upper_bound > most
+        said += (
+            f"; it misses {escapes.count} of {escapes.total} defects, "
+            f"{side if escapes.total else 'which says nothing of'} the {100 * most:g}% allowed"
+            f"{' but too few to prove it' * is_unproven}"
+        )
+    return said
+
+
+def _side(value: float | None, limit: float) -> str:
+    return "within" if _is_within(value, limit) else "over"
 
 
 def _against(rival: Variant, chosen: Variant) -> str:
@@ -84,8 +122,30 @@ def _comparable(variants: Sequence[Variant]) -> list[Variant]:
     ]
 
 
-def _is_within(variant: Variant, points: float) -> bool:
-    return variant.drop is not None and variant.drop <= points + SLACK
+def _meets(variant: Variant, demands: Demands) -> bool:
+    worst = _worst_class(variant)
+    return (
+        _is_within(variant.drop, demands.max_drop)
+        and _is_within(worst.drop if worst else 0, demands.max_class_drop)
+        and _is_within(_escapes(variant), demands.max_escape)
+    )
+
+
+def _is_within(value: float | None, limit: float | None) -> bool:
+    return limit is None or (value is not None and value <= limit + SLACK)
+
+
+def _worst_class(variant: Variant) -> ClassFigures | None:
+    compared = [each for each in variant.classes if each.drop is not None]
+    return max(compared, key=lambda each: each.drop or 0, default=None)
+
+
+def _escapes(variant: Variant) -> float | None:
+    return variant.gate.escapes.rate if variant.gate else None
+
+
+def _false_rejects(variant: Variant) -> float:
+    return 100 * (variant.gate.false_rejects.rate or 0) if variant.gate else 0
 
 
 def _median(variant: Variant) -> float:

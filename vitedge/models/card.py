@@ -1,9 +1,10 @@
 """What must travel with a network's weights."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
+from vitedge.runtime.gate import Gate
 from vitedge.runtime.preprocessing import Preprocessing
 
 
@@ -20,6 +21,8 @@ class Card(BaseModel):
     """`synsets` is set for ImageNet-1k models. `fitted_on` holds digests of images.
 
     `steps` is all that was done to the source's weights, in order, each with its settings.
+    Of the images, `trained_on` are those whose labels shaped more than the head, and `probed_on`
+    those that a linear head was solved for.
     """
 
     labels: list[str]
@@ -28,3 +31,13 @@ class Card(BaseModel):
     source: Source
     fitted_on: list[str] = []
     steps: list[dict[str, Any]] = []
+    trained_on: list[str] = []
+    probed_on: list[str] = []
+    gate: Gate | None = None
+
+    @model_validator(mode="after")
+    def _from_format_2(self) -> Self:
+        """Before format 3, a probe's images were only among `fitted_on`."""
+        if "probed_on" not in self.model_fields_set and any("probe" in step for step in self.steps):
+            self.probed_on = list(self.fitted_on)
+        return self

@@ -14,7 +14,7 @@ from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped, WrappedStructure, build_module
 from vitedge.runtime.manifest import read_versioned_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT_FOLDER = "checkpoint"
 STRUCTURE_FILE = "structure.json"
 WEIGHTS_FILE = "model.safetensors"

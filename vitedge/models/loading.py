@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vitedge.errors import InputError, first_line, suggestion
-from vitedge.models.checkpoint import CHECKPOINT_FOLDER, load_checkpoint
+from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
 from vitedge.models.importers.common import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.models.names import find_bundle
@@ -19,6 +19,8 @@ def load_model(model: str | Path, weights: Path | None = None) -> Model:
     name, path = str(model), Path(model)
     if bundle := find_bundle(model):
         return _from_bundle(bundle, weights)
+    if (path / STRUCTURE_FILE).is_file() and not weights:
+        return load_checkpoint(path)
     if name.startswith("torchvision:"):
         from vitedge.models.importers import from_torchvision
 

@@ -64,9 +64,11 @@ class Model:
             )
 
 
-def weights_sha256(network: nn.Module) -> str:
+def weights_sha256(network: nn.Module, without: str | None = None) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(network.state_dict().items()):
+        if without and name.startswith(without):
+            continue
         digest.update(name.encode())
         digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -8,6 +8,7 @@ from vitedge.quant.linear import LayerQuantization
 
 ReductionMethod = Literal["merge", "prune"]
 Activation = Literal["gelu", "gelu_tanh"]
+Readout = Literal["tokens", "pooled"]
 
 
 class Record(BaseModel):
@@ -33,7 +34,8 @@ class BlockStructure(Record):
 class ViTStructure(Record):
     """Prefix tokens (class, distillation, registers) come first and are never reduced.
 
-    The classifier reads the first `readout_tokens` of them, side by side.
+    The classifier reads the first `readout_tokens` of them, side by side. A `pooled` readout adds
+    the mean and the spread of the patch tokens, which say more than those in a shallow model.
     """
 
     kind: Literal["vit"] = "vit"
@@ -44,6 +46,7 @@ class ViTStructure(Record):
     blocks: tuple[BlockStructure, ...]
     prefix_tokens: int = 1
     readout_tokens: int = 1
+    readout: Readout = "tokens"
     norm_eps: float = 1e-6
     activation: Activation = "gelu"
     quantized: dict[str, LayerQuantization] = {}
@@ -55,6 +58,15 @@ class ViTStructure(Record):
     @property
     def patches(self) -> int:
         return self.grid[0] * self.grid[1]
+
+    @property
+    def features(self) -> int:
+        return (self.readout_tokens + 2 * (self.readout == "pooled")) * self.width
+
+    @property
+    def last_tokens(self) -> int | None:
+        """How many leading tokens the last block computes, if not all."""
+        return self.readout_tokens if self.readout == "tokens" else None
 
     def linear_names(self) -> list[str]:
         parts = ("query", "key", "value", "proj", "fc1", "fc2")
@@ -76,12 +88,12 @@ class ViTStructure(Record):
         `trimmed` counts the last block as it runs: only for the tokens that the classifier reads.
         """
         total = self.patches * 3 * self.patch_size**2 * self.width
-        total += self.readout_tokens * self.width * self.classes
+        total += self.features * self.classes
         counts = self.token_counts()
         for index, block in enumerate(self.blocks):
             keys, queries, kept = counts[index], counts[index], counts[index + 1]
-            if trimmed and index == len(self.blocks) - 1:
-                queries = kept = self.readout_tokens
+            if trimmed and self.last_tokens and index == len(self.blocks) - 1:
+                queries = kept = self.last_tokens
             inner = block.heads * block.head_width
             total += 2 * (keys + queries) * self.width * inner + 2 * queries * keys * inner
             total += 2 * kept * self.width * block.mlp_width

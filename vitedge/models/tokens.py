@@ -23,15 +23,17 @@ def reduce_tokens(
     keys: Tensor,
     reduction: TokenReduction,
     prefix_tokens: int,
+    moves: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The tokens that remain, prefix first, and how many patches each stands for.
 
-    `attention` (batch, tokens) is the class token's, and `keys` are summed over heads.
+    `attention` (batch, tokens) is the class token's, and `keys` are summed over heads. `moves`
+    gains a matrix (batch, tokens after, tokens before) that is 1 where a token went.
     """
     if tokens.dtype in (torch.float16, torch.bfloat16):
         # Norms and likenesses square the tokens, which overflows in half precision.
         wide = tokens.float(), sizes, attention.float(), keys.float()
-        reduced, sizes = reduce_tokens(*wide, reduction, prefix_tokens)
+        reduced, sizes = reduce_tokens(*wide, reduction, prefix_tokens, moves)
         return reduced.to(tokens.dtype), sizes
     weights = torch.ones_like(attention) if sizes is None else sizes
     with torch.no_grad():
@@ -40,6 +42,11 @@ def reduce_tokens(
         )
     count = prefix_tokens + reduction.keep
     kept, dropped = order[:, :count], order[:, count:]
+    if moves is not None:
+        moves.append(functional.one_hot(kept, tokens.shape[1]).float())
+        if reduction.method == "merge":
+            joins = _joins(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens)
+            moves[-1] += joins.float() @ functional.one_hot(dropped, tokens.shape[1]).float()
     if reduction.method == "prune":
         return _rows(tokens, kept), None if sizes is None else sizes.gather(1, kept)
     return merge_tokens(tokens, weights, kept, dropped, prefix_tokens)
@@ -57,16 +64,20 @@ def merge_tokens(
     targets, sources = _rows(tokens, kept), _rows(tokens, dropped)
     target_sizes, source_sizes = sizes.gather(1, kept)[..., None], sizes.gather(1, dropped)[:, None]
     target_norms = targets.norm(dim=2, keepdim=True)
-    likeness = targets @ sources.mT / (target_norms + TINY)
-    chosen = likeness[:, prefix_tokens:].argmax(1) + prefix_tokens
-    inflow = (
-        chosen[:, None] == torch.arange(kept.shape[1], device=kept.device)[:, None]
-    ) * source_sizes
+    inflow = _joins(targets, sources, prefix_tokens) * source_sizes
     new_sizes = target_sizes + inflow.sum(2, keepdim=True)
     merged = target_sizes * targets + inflow @ sources
     # An average is shorter than its parts, which later blocks would take for a weaker signal.
     lengths = (target_sizes * target_norms + inflow @ sources.norm(dim=2, keepdim=True)) / new_sizes
     return functional.normalize(merged, dim=2, eps=TINY) * lengths, new_sizes[..., 0]
+
+
+@torch.no_grad()
+def _joins(targets: Tensor, sources: Tensor, prefix_tokens: int) -> Tensor:
+    """(batch, targets, sources): true for the patch token that each source is most like."""
+    likeness = targets @ sources.mT / (targets.norm(dim=2, keepdim=True) + TINY)
+    chosen: Tensor = likeness[:, prefix_tokens:].argmax(1) + prefix_tokens
+    return chosen[:, None] == torch.arange(targets.shape[1], device=targets.device)[:, None]
 
 
 def _scores(attention: Tensor, keys: Tensor, sizes: Tensor, prefix_tokens: int) -> Tensor:

@@ -1,14 +1,30 @@
 """The elastic ViT: each block has its own number of heads, MLP width and number of tokens."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.models.structure import BlockStructure, ViTStructure
+from vitedge.models.structure import BlockStructure, Readout, ViTStructure
 from vitedge.models.tokens import reduce_tokens
 from vitedge.quant.linear import QuantLinear
+
+# Keeps the spread of equal tokens differentiable, and is exact in half precision.
+SPREAD_EPS = 2.0**-14
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What leaves a block. `holds` (batch, tokens, first tokens) is 1 where one holds another.
+
+    It and `sizes` are None while no token has gone.
+    """
+
+    tokens: Tensor
+    sizes: Tensor | None
+    holds: Tensor | None
 
 
 class Block(nn.Module):
@@ -16,6 +32,7 @@ class Block(nn.Module):
         super().__init__()
         self.head_width = shape.head_width
         self.reduction = shape.reduction
+        self.origin = 0  # its place in a teacher, once there is one
         self.prefix_tokens = model.prefix_tokens
         inner = shape.heads * shape.head_width
         self.norm1 = nn.LayerNorm(model.width, model.norm_eps)
@@ -42,7 +59,11 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, tokens: Tensor, sizes: Tensor | None, wanted: int | None = None
+        self,
+        tokens: Tensor,
+        sizes: Tensor | None,
+        wanted: int | None = None,
+        moves: list[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """`sizes` counts the patches in each token, once any have merged.
 
@@ -60,7 +81,7 @@ class Block(nn.Module):
             logits = query[:, :, :1] * self.head_width**-0.5 @ key.mT
             attention = (logits if bias is None else logits + bias).softmax(-1).mean((1, 2))
             tokens, sizes = reduce_tokens(
-                tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens
+                tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens, moves
             )
         return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
 
@@ -74,7 +95,7 @@ class ViT(nn.Module):
     def __init__(self, structure: ViTStructure) -> None:
         super().__init__()
         self._built_as = structure
-        self.image_size = structure.image_size
+        self.image_size, self.readout = structure.image_size, structure.readout
         width = structure.width
         self.embed = nn.Linear(3 * structure.patch_size**2, width)
         self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
@@ -82,8 +103,7 @@ class ViT(nn.Module):
         self.positions = nn.Parameter(torch.zeros(structure.patches, width))
         self.layers = nn.ModuleList(Block(shape, structure) for shape in structure.blocks)
         self.norm = nn.LayerNorm(width, structure.norm_eps)
-        features = structure.readout_tokens * width
-        self.head = nn.Linear(features, structure.classes) if structure.classes else None
+        self.head = nn.Linear(structure.features, structure.classes) if structure.classes else None
         for name, quantization in structure.quantized.items():
             self.set_submodule(name, QuantLinear(self.linear(name), quantization))
 
@@ -102,11 +122,21 @@ class ViT(nn.Module):
         return self._built_as.model_copy(
             update={
                 "image_size": self.image_size,
+                "readout": self.readout,
                 "classes": self.head.out_features if self.head else 0,
                 "blocks": tuple(block.structure for block in self.blocks),
                 "quantized": quantized,
             }
         )
+
+    def change_readout(self, readout: Readout) -> None:
+        """The head then reads other features, and is blank until it is fitted."""
+        if readout != self.readout:
+            self.readout = readout
+            shape = self.structure
+            self.head = linear_from(
+                torch.zeros(shape.classes, shape.features), torch.zeros(shape.classes)
+            )
 
     def linears(self) -> Iterator[tuple[str, nn.Linear]]:
         for name, layer in self.named_modules():
@@ -125,19 +155,48 @@ class ViT(nn.Module):
         return self.head(features) if self.head else features
 
     def features(self, pixels: Tensor) -> Tensor:
+        tokens, sizes = self._embedded(pixels), None
+        *early, last = self.blocks
+        for block in early:
+            tokens, sizes = block(tokens, sizes)
+        tokens, sizes = last(tokens, sizes, self._last_tokens)
+        return self.read_out(tokens, sizes, self.readout)
+
+    def stages(self, pixels: Tensor, trimmed: bool = False) -> Iterator[Stage]:
+        """Each block in turn. If `trimmed`, the last computes only what the classifier reads."""
+        tokens, sizes, holds = self._embedded(pixels), None, None
+        for block in self.blocks:
+            moves: list[Tensor] = []
+            wanted = self._last_tokens if trimmed and block is self.layers[-1] else None
+            tokens, sizes = block(tokens, sizes, wanted, moves)
+            for move in moves:
+                holds = move if holds is None else move @ holds
+            yield Stage(tokens, sizes, holds)
+
+    def read_out(self, tokens: Tensor, sizes: Tensor | None, readout: Readout) -> Tensor:
+        """What a classifier would read, if the model ended with these tokens."""
+        wanted, prefix = self._built_as.readout_tokens, len(self.prefix)
+        leading: Tensor = self.norm(tokens[:, :wanted]).flatten(1)
+        if readout == "tokens":
+            return leading
+        patches = self.norm(tokens[:, prefix:])
+        counts = torch.ones_like(patches[..., 0]) if sizes is None else sizes[:, prefix:]
+        shares = (counts / counts.sum(1, keepdim=True))[:, None].to(patches.dtype)
+        mean = shares @ patches
+        spread = (shares @ (patches - mean).square() + SPREAD_EPS).sqrt()
+        return torch.cat([leading, mean[:, 0], spread[:, 0]], dim=1)
+
+    @property
+    def _last_tokens(self) -> int | None:
+        return self._built_as.readout_tokens if self.readout == "tokens" else None
+
+    def _embedded(self, pixels: Tensor) -> Tensor:
         patch = self._built_as.patch_size
         rows, columns = pixels.shape[2] // patch, pixels.shape[3] // patch
         tiles = pixels[:, :, : rows * patch, : columns * patch]
         tiles = tiles.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
         patches = self.embed(tiles.reshape(len(pixels), rows * columns, -1))
-        tokens = functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
-        sizes = None
-        *early, last = self.blocks
-        for block in early:
-            tokens, sizes = block(tokens, sizes)
-        tokens, _ = last(tokens, sizes, wanted=self._built_as.readout_tokens)
-        features: Tensor = self.norm(tokens).flatten(1)
-        return features
+        return functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
 
 
 def assemble(structure: ViTStructure, tensors: dict[str, Tensor]) -> ViT:

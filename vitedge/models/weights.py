@@ -1,34 +1,12 @@
-"""Loading a weights file into an architecture, strictly and without running its code."""
+"""Loading a file's tensors into an architecture, strictly."""
 
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vitedge.errors import InputError
 from vitedge.progress import log
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist. Check its path.")
-    refusal = InputError(
-        f"{path} is damaged or not a plain dictionary of tensors, and vitedge runs no code from "
-        "a file. Save `model.state_dict()` alone, with safetensors or torch.save."
-    )
-    try:
-        if path.suffix.lower() == ".safetensors":
-            tensors = load_file(path)
-        else:
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        raise refusal from error
-    if not isinstance(tensors, dict) or not tensors:
-        raise refusal
-    if not all(isinstance(name, str) and torch.is_tensor(item) for name, item in tensors.items()):
-        raise refusal
-    return tensors
 
 
 def class_count(tensors: dict[str, Tensor], head: str) -> int | None:

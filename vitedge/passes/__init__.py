@@ -1,15 +1,30 @@
 """One file for each technique: a model and images in, a model out."""
 
 from vitedge.passes.base import Context, Pass
+from vitedge.passes.distill import Distill, Qat
 from vitedge.passes.drop_blocks import DropBlocks
+from vitedge.passes.fit_head import FitHead
 from vitedge.passes.prune_heads import PruneHeads
 from vitedge.passes.prune_mlp import PruneMlp
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
+from vitedge.passes.shrink import Shrink
 
 __all__ = ["PASSES", "Context", "Pass"]
 
 PASSES: dict[str, type[Pass]] = {
-    kind.name: kind for kind in (Resize, DropBlocks, ReduceTokens, PruneHeads, PruneMlp, Quantize)
+    kind.name: kind
+    for kind in (
+        Resize,
+        DropBlocks,
+        ReduceTokens,
+        PruneHeads,
+        PruneMlp,
+        FitHead,
+        Distill,
+        Quantize,
+        Qat,
+        Shrink,
+    )
 }

@@ -28,4 +28,4 @@ class PruneHeads(Pruning):
     def tokens(self, structure: ViTStructure) -> list[int]:
         *counts, last, _ = structure.token_counts()
         # The last block still computes keys and values, half of its weights, for every token.
-        return [*counts, last // 2]
+        return [*counts, last // 2 if structure.last_tokens else last]

@@ -27,7 +27,8 @@ class PruneMlp(Pruning):
         block.fc2 = without_inputs(block.fc2, channels, covariance)
 
     def tokens(self, structure: ViTStructure) -> list[int]:
-        return [*structure.token_counts()[1:-1], structure.readout_tokens]
+        _, *counts, last = structure.token_counts()
+        return [*counts, structure.last_tokens or last]
 
     def step(self, structure: ViTStructure) -> int:
         widest = max(block.mlp_width for block in structure.blocks)

@@ -51,8 +51,8 @@ class Pruning(ViTPass):
     def check_vit(self, structure: ViTStructure) -> ViTStructure:
         sizes = self._sizes(structure)
         if self.remove is None:
-            if self._count(structure) > sum(sizes) - len(sizes):
-                most = (sum(sizes) - len(sizes)) * 100 // sum(sizes) / 100
+            if self.count(structure) > self.most(structure):
+                most = self.most(structure) * 100 // sum(sizes) / 100
                 raise InputError(
                     f"a ratio of {self.ratio} would leave a block with no {self.what}. "
                     f"Use at most {most}."
@@ -78,7 +78,7 @@ class Pruning(ViTPass):
         structure = network.structure
         self.check_vit(structure)  # an earlier pass may have chosen the sizes since
         readers = [self.reader(block) for block in network.blocks]
-        if self.remove is None and not self._count(structure):
+        if self.remove is None and not self.count(structure):
             return self.model_copy(update={"remove": [[] for _ in readers]})
         covariances = []
         if self.repair or self.remove is None:
@@ -108,11 +108,14 @@ class Pruning(ViTPass):
             )
             for index, reader in enumerate(track(readers, f"Weighing {self.what}"))
         ]
-        return surgery.cheapest_groups(layers, self._count(structure))
+        return surgery.cheapest_groups(layers, self.count(structure))
 
     def _sizes(self, structure: ViTStructure) -> list[int]:
         return [getattr(block, self.size_field) for block in structure.blocks]
 
-    def _count(self, structure: ViTStructure) -> int:
+    def most(self, structure: ViTStructure) -> int:
+        return sum(size - 1 for size in self._sizes(structure))
+
+    def count(self, structure: ViTStructure) -> int:
         step = self.step(structure)
         return step * round(sum(self._sizes(structure)) * (self.ratio or 0) / step)

@@ -1,4 +1,4 @@
-"""Post-training quantization to INT8 or FP8."""
+"""Post-training quantization to INT8, 4-bit weights or FP8."""
 
 from typing import ClassVar, Literal, Self
 
@@ -13,6 +13,7 @@ from vitedge.passes.quantize_graph import quantize_graph
 from vitedge.passes.quantize_vit import ViTQuantizer
 from vitedge.progress import log
 from vitedge.quant.linear import ActivationMode
+from vitedge.quant.scheme import CPU_SCHEME
 
 
 class Quantize(Pass):
@@ -24,7 +25,7 @@ class Quantize(Pass):
     """
 
     name: ClassVar[str] = "quantize"
-    weights: Literal["int8", "fp8"] = "int8"
+    weights: Literal["int8", "int4", "fp8"] = "int8"
     activations: Literal["int8", "fp8"] = "int8"
     mode: ActivationMode | Literal["auto"] = "static"
     smoothing: bool = True
@@ -34,18 +35,21 @@ class Quantize(Pass):
 
     @model_validator(mode="after")
     def _one_precision(self) -> Self:
-        if self.weights != self.activations:
-            raise ValueError("`weights` and `activations` differ. Give both int8, or both fp8")
+        if (self.weights == "fp8") != (self.activations == "fp8"):
+            raise ValueError(
+                "`weights` and `activations` differ. Give both as integers, or both fp8"
+            )
         return self
 
     def check(self, structure: Structure) -> Structure:
         if not isinstance(structure, ViTStructure):
-            if self.mode == "dynamic" or self.float_layers or self.weights == "fp8":
+            if self.mode == "dynamic" or self.float_layers or self.weights != "int8":
                 raise InputError(
                     f"{structure.architecture} is not a plain Vision Transformer, so it takes "
-                    "no `mode: dynamic`, `float_layers` or FP8. Use the recipe `int8`."
+                    "no `mode: dynamic`, `float_layers`, INT4 or FP8. Use the recipe `int8`."
                 )
-            return structure
+            # The target has yet to choose the scheme; later passes need only know of one.
+            return structure.model_copy(update={"scheme": CPU_SCHEME})
         known = structure.linear_names()
         for name in self.float_layers or []:
             if name not in known:
@@ -55,16 +59,18 @@ class Quantize(Pass):
                 )
         return structure
 
-    def apply(self, model: Model, context: Context) -> tuple[Model, Self]:
+    def apply(self, model: Model, context: Context) -> list[Pass]:
         scheme, preprocessing = context.scheme_for(self.weights), model.card.preprocessing
         if not isinstance(model.network, ViT):
             quantize_graph(model.network, preprocessing, context, scheme, self.bias_correction)
-            return model, self.model_copy(update={"mode": "static"})
+            return [self.model_copy(update={"mode": "static"})]
         mode = context.best_mode if self.mode == "auto" else self.mode
         quantizer = ViTQuantizer(model.network, preprocessing, context, scheme)
         if self.smoothing and scheme.precision == "int8":
             quantizer.smooth()
         quantizer.round_weights(mode)
+        if self.weights == "int4":
+            quantizer.clip_weights()
         if mode == "static":
             quantizer.set_ranges()
         if self.bias_correction:
@@ -76,4 +82,4 @@ class Quantize(Pass):
             if float_layers:
                 log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
         quantizer.install(float_layers)
-        return model, self.model_copy(update={"mode": mode, "float_layers": float_layers})
+        return [self.model_copy(update={"mode": mode, "float_layers": float_layers})]

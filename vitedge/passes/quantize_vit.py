@@ -44,10 +44,7 @@ class ViTQuantizer:
         self._rest = range(total - max(1, total // 4), total)
 
     def smooth(self) -> None:
-        statistics = {
-            name: ChannelStatistics(self._network.linear(name).in_features) for name in self._sites
-        }
-        self._watch_sites("Smoothing", self._half, lambda name, rows: statistics[name].update(rows))
+        statistics = self._channel_statistics("Smoothing")
         # Backwards, so that the value weights have their final rows when their columns are judged.
         for name, site in reversed(self._sites.items()):
             if not site.sparse:
@@ -64,6 +61,15 @@ class ViTQuantizer:
             if gain is not None:
                 layer.input_gain = gain
             layer.weight_scale = scheme.weight_scale(layer.gained_weight())
+
+    def clip_weights(self) -> None:
+        statistics = self._channel_statistics("Clipping weights")
+        for name, site in self._sites.items():
+            for layer in (self._layers[reader] for reader in site.readers):
+                spread = layer.gained_input(statistics[name].variance.sqrt())
+                layer.weight_scale = self._scheme.clipped_weight_scale(
+                    layer.gained_weight(), spread.square()
+                )
 
     def set_ranges(self) -> None:
         observers = {name: self._context.calibration.observer(self._scheme) for name in self._sites}
@@ -85,7 +91,7 @@ class ViTQuantizer:
         counts = dict.fromkeys(self._sites, 0)
 
         def see(name: str, rows: Tensor) -> None:
-            both = torch.stack([rows.sum(0), self._layers[name].round_input(rows).sum(0)])
+            both = torch.stack([rows.sum(0), self._layers[name].round_input(rows[None])[0].sum(0)])
             sums[name] = sums.get(name, 0) + both
             counts[name] += len(rows)
 
@@ -122,6 +128,13 @@ class ViTQuantizer:
         if not self._scheme.symmetric or name not in self._gains or name == "embed":
             return 1
         return SMOOTHED_HEADROOM if site.maker else HIDDEN_HEADROOM
+
+    def _channel_statistics(self, description: str) -> dict[str, ChannelStatistics]:
+        statistics = {
+            name: ChannelStatistics(self._network.linear(name).in_features) for name in self._sites
+        }
+        self._watch_sites(description, self._half, lambda name, rows: statistics[name].update(rows))
+        return statistics
 
     def _watch_sites(
         self, description: str, part: range, see: Callable[[str, Tensor], object]

@@ -57,16 +57,16 @@ class ReduceTokens(ViTPass):
         structure = network.structure
         for block, reduction in zip(network.blocks, self._reductions(structure), strict=True):
             block.reduction = reduction
-        return self.model_copy(update={"keep": self._counts(structure)})
+        return self.model_copy(update={"keep": self.counts(structure)})
 
     def _reductions(self, structure: ViTStructure) -> list[TokenReduction | None]:
         """The schedule replaces any that the model had."""
         return [
             TokenReduction(method=self.method, keep=after) if after < before else None
-            for before, after in pairwise([structure.patches, *self._counts(structure)])
+            for before, after in pairwise([structure.patches, *self.counts(structure)])
         ]
 
-    def _counts(self, structure: ViTStructure) -> list[int]:
+    def counts(self, structure: ViTStructure) -> list[int]:
         depth, patches = len(structure.blocks), structure.patches
         if isinstance(self.keep, list) and all(isinstance(count, int) for count in self.keep):
             if len(self.keep) != depth or self.keep[0] > patches:

@@ -1,21 +1,20 @@
-"""Another input resolution, and so another number of patches."""
+"""Another input resolution."""
 
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
-from torch import nn
 
 from vitedge.errors import InputError
+from vitedge.models.adapting import MAX_SIDE, check_size, set_size
 from vitedge.models.model import Model
 from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import ViT, resize_positions
-from vitedge.passes.base import Context, ViTPass
+from vitedge.passes.base import Context, Pass, Structure
 
-MAX_SIDE = 2048
+CNN_STRIDE = 32
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
 
 
-class Resize(ViTPass):
+class Resize(Pass):
     """`scale` is a share of each side. `size` is in pixels: one side, or [height, width]."""
 
     name: ClassVar[str] = "resize"
@@ -28,28 +27,26 @@ class Resize(ViTPass):
             raise ValueError("give either `scale`, such as 0.75, or `size`, such as 160")
         return self
 
+    def check(self, structure: Structure) -> Structure:
+        if isinstance(structure, ViTStructure):
+            return self.check_vit(structure)
+        return structure.model_copy(update={"image_size": self._image_size(structure)})
+
     def check_vit(self, structure: ViTStructure) -> ViTStructure:
         if any(block.reduction for block in structure.blocks):
             raise InputError("the tokens are already reduced. Put `resize` before `reduce_tokens`.")
-        patch = structure.patch_size
-        for side in self._image_size(structure):
-            if side % patch:
-                raise InputError(
-                    f"{side} px is not a multiple of the model's {patch} px patch. "
-                    f"Use {max(1, round(side / patch)) * patch}."
-                )
+        check_size(structure.patch_size, self._image_size(structure))
         return structure.model_copy(update={"image_size": self._image_size(structure)})
 
-    def change(self, model: Model, network: ViT, context: Context) -> Self:
-        old = network.structure
-        network.image_size = self._image_size(old)
-        positions = resize_positions(network.positions.data, old.grid, network.structure.grid)
-        network.positions = nn.Parameter(positions, requires_grad=False)
-        model.card.preprocessing = model.card.preprocessing.at_size(*network.image_size)
-        return self.model_copy(update={"scale": None, "size": network.image_size})
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        size = self._image_size(model.network.structure)
+        set_size(model, size)
+        return [self.model_copy(update={"scale": None, "size": size})]
 
-    def _image_size(self, structure: ViTStructure) -> tuple[int, int]:
+    def _image_size(self, structure: Structure) -> tuple[int, int]:
         if self.size is not None:
             return (self.size, self.size) if isinstance(self.size, int) else self.size
-        rows, columns = (max(1, round(side * (self.scale or 1))) for side in structure.grid)
-        return rows * structure.patch_size, columns * structure.patch_size
+        step = structure.patch_size if isinstance(structure, ViTStructure) else CNN_STRIDE
+        shares = (side // step * (self.scale or 1) for side in structure.image_size)
+        height, width = (step * max(1, round(share)) for share in shares)
+        return height, width

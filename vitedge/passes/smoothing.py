@@ -35,7 +35,8 @@ def sites(network: ViT) -> list[Site]:
     """Only linear layers' inputs. The residual stream, LayerNorm and softmax stay in float."""
     found = [Site(("embed",))]
     for index, block in enumerate(network.blocks):
-        name, is_last = f"layers.{index}", block is network.blocks[-1]
+        name = f"layers.{index}"
+        is_last = block is network.blocks[-1] and network.readout == "tokens"
         found += [
             Site((f"{name}.key", f"{name}.value", f"{name}.query"), block.norm1),
             # Attention rows sum to one, so a shift or factor on the values passes straight through.

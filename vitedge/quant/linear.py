@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 from torch.nn import functional
@@ -64,4 +63,7 @@ class QuantLinear(nn.Linear):
         values, scheme = self.gained_input(values), self.quantization.scheme
         if self.quantization.mode == "static":
             return scheme.round_activation(values, self.input_scale, self.input_zero_point)
-        return scheme.round_activation(values, *scheme.activation_grid(*torch.aminmax(values)))
+        # Each image has a range of its own, as it has at batch 1.
+        within = tuple(range(1, values.ndim))
+        low, high = values.detach().amin(within, True), values.detach().amax(within, True)
+        return scheme.round_activation(values, *scheme.activation_grid(low, high))

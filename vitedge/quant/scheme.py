@@ -1,6 +1,6 @@
 """What a target asks of quantized numbers, and the arithmetic that gives it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -10,6 +10,8 @@ SMALLEST_SCALE = 1e-10
 SMALLEST_HALF_SCALE = 2.0**-20
 ACTIVATION_LEVELS = 255
 FP8_LIMIT = 448
+INT4_LIMIT = 7
+CLIPPING_SHARES = tuple(share / 100 for share in range(100, 29, -5))
 CODE_RANGES = {"uint8": (0, 255), "int8": (-128, 127), "fp8": (-FP8_LIMIT, FP8_LIMIT)}
 
 
@@ -30,6 +32,13 @@ class Scheme:
         return "fp8" if self.activations == "fp8" else "int8"
 
     @property
+    def weights(self) -> str:
+        return "int4" if self.weight_limit == INT4_LIMIT else self.precision
+
+    def with_4_bit_weights(self) -> "Scheme":
+        return replace(self, name=f"{self.name}-w4", weight_limit=INT4_LIMIT)
+
+    @property
     def symmetric(self) -> bool:
         return self.activations != "uint8"
 
@@ -37,7 +46,16 @@ class Scheme:
         """One for each output channel. FP8 has the range to share one, as its kernels want."""
         reach = weight.flatten(1).abs().amax(1)
         reach = reach.max().repeat(len(reach)) if self.precision == "fp8" else reach
-        return self._usable(reach / self.weight_limit)
+        return self.usable(reach / self.weight_limit)
+
+    def clipped_weight_scale(self, weight: Tensor, importance: Tensor) -> Tensor:
+        """With few levels it pays to clip. `importance` is each input's variance."""
+        widest = self.weight_scale(weight)
+        choices = torch.stack([self.usable(widest * share) for share in CLIPPING_SHARES])
+        errors = [
+            (weight - self.round_weight(weight, each)).square() @ importance for each in choices
+        ]
+        return choices.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
     def weight_codes(self, weight: Tensor, scale: Tensor) -> Tensor:
         steps = weight / per_channel(scale, weight)
@@ -55,7 +73,7 @@ class Scheme:
 
     def activation_grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and the zero point."""
-        scale = self._usable(self.activation_step(low, high))
+        scale = self.usable(self.activation_step(low, high))
         if self.symmetric:
             return scale, torch.zeros_like(scale)
         return scale, (-low.clamp(max=0) / scale).round().clamp(0, ACTIVATION_LEVELS)
@@ -66,12 +84,13 @@ class Scheme:
 
     def _nearest(self, steps: Tensor) -> Tensor:
         if self.precision == "fp8":
-            return steps.to(torch.float8_e4m3fn).to(steps.dtype)
-        return steps.round()
+            return _straight_through(steps, steps.detach().to(torch.float8_e4m3fn).to(steps.dtype))
+        return _straight_through(steps, steps.detach().round())
 
-    def _usable(self, scale: Tensor) -> Tensor:
+    def usable(self, scale: Tensor) -> Tensor:
         if self.symmetric:
-            return scale.clamp(min=SMALLEST_HALF_SCALE).half().to(scale.dtype)
+            scale = scale.clamp(min=SMALLEST_HALF_SCALE)
+            return _straight_through(scale, scale.detach().half().to(scale.dtype))
         return scale.clamp(min=SMALLEST_SCALE)
 
 
@@ -81,6 +100,11 @@ GPU_SCHEMES = {
     "int8": Scheme("tensorrt-s8", weight_limit=127, activations="int8"),
     "fp8": Scheme("tensorrt-e4m3", weight_limit=FP8_LIMIT, activations="fp8"),
 }
+
+
+def _straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
+    """`rounded`, with the gradient of `exact`. Through a scale, that gives LSQ's gradient."""
+    return rounded + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
 def per_channel(values: Tensor, weight: Tensor) -> Tensor:

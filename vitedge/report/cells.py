@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from vitedge.measure.results import Power, Variant
+from vitedge.measure.results import Power, Rate, Variant
 from vitedge.targets.conditions import Board, BuiltEngine, Conditions
 
 ABSENT = "-"
@@ -39,6 +39,10 @@ def _drop_interval(variant: Variant) -> str:
     return "{:.2f} to {:.2f}".format(*variant.drop_ci)
 
 
+def _count(rate: Rate | None) -> str:
+    return f"{rate.count}/{rate.total}" if rate else ABSENT
+
+
 def _latency(percentile: str) -> Callable[[Variant], str]:
     return lambda variant: milliseconds(getattr(variant.latency_ms, percentile, None))
 
@@ -49,6 +53,9 @@ COLUMNS: dict[str, Callable[[Variant], str]] = {
     "drop": lambda variant: figure(variant.drop, "{:.2f}"),
     "95% interval": _drop_interval,
     "agrees %": lambda variant: figure(variant.agreement, "{:.1f}"),
+    "missed": lambda variant: _count(variant.gate.escapes if variant.gate else None),
+    "rejected": lambda variant: _count(variant.gate.false_rejects if variant.gate else None),
+    "score error": lambda variant: figure(variant.calibration_error, "{:.1f}"),
     "p50 ms": _latency("p50"),
     "p90 ms": _latency("p90"),
     "p99 ms": _latency("p99"),

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from vitedge.errors import printable
 from vitedge.export.artifact import Manifest
 from vitedge.measure.results import Results, Variant
-from vitedge.report.cells import ABSENT, COLUMNS, describe_conditions, notes
+from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
 
 MODEL_CARD_FILE = "MODEL_CARD.md"
 LABELS_SHOWN = 20
@@ -22,14 +22,13 @@ def render_model_card(manifest: Manifest, variant: Variant, results: Results) ->
         keep_trailing_newline=True,
     )
     cards.filters["code"] = _code
-    figures = {heading: cell(variant) for heading, cell in COLUMNS.items()}
     return cards.get_template("model_card.md").render(
         manifest=manifest,
         variant=variant,
         results=results,
         labels=manifest.labels[:LABELS_SHOWN],
         steps=[(name, json.dumps(step[name])) for step in manifest.steps for name in step],
-        figures={heading: text for heading, text in figures.items() if text != ABSENT},
+        figures={heading: COLUMNS[heading](variant) for heading in filled_columns([variant])},
         notes=notes([variant]),
         conditions=describe_conditions(results.conditions, results.batch_size),
     )

@@ -10,10 +10,14 @@ from vitedge.report.cells import (
     filled_columns,
     notes,
 )
+from vitedge.report.classes import class_table, describe_gate
 from vitedge.report.plot import accuracy_against_latency
+
+MOST_CLASSES = 30
 
 
 def render_page(results: Results) -> str:
+    chosen = results.variant(results.chosen)
     pages = Environment(
         loader=PackageLoader("vitedge.report", "."),
         autoescape=True,
@@ -22,6 +26,9 @@ def render_page(results: Results) -> str:
     )
     return pages.get_template("page.html").render(
         results=results,
+        classes=chosen.classes and class_table(chosen.classes, MOST_CLASSES),
+        gate=chosen.gate and describe_gate(chosen.gate),
+        best=results.variant(results.recommended),
         columns={name: COLUMNS[name] for name in filled_columns(results.variants)},
         engines=[
             describe_engine(variant.name, variant.built_engine)

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vitedge.errors import printable
-from vitedge.measure.results import Evaluation, Results, Sustained, Timing
+from vitedge.measure.results import ClassFigures, Evaluation, Results, Sustained, Timing
 from vitedge.report.cells import (
     ABSENT,
     COLUMNS,
@@ -23,9 +23,13 @@ from vitedge.report.cells import (
     notes,
     power_cells,
 )
+from vitedge.report.classes import class_table, describe_gate
 
 SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
-UNTIMED = ("top-1", "drop", "agrees %", "file MB", "GMACs")
+GATED = ("top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
+UNTIMED = ("top-1", "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
+# More columns of the confusion matrix would not fit a line.
+MOST_CLASSES = 10
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -55,21 +59,34 @@ def print_text(*paragraphs: str) -> None:
 
 
 def print_results(results: Results, out: Path) -> None:
-    variants = results.variants
-    shown = filled_columns(variants, SHOWN if variants[0].latency_ms else UNTIMED)
+    variants, chosen = results.variants, results.variant(results.chosen)
+    if len(chosen.classes) <= MOST_CLASSES or results.budget.max_class_drop is not None:
+        _print_classes(chosen.classes)
+    timed = GATED if chosen.gate else SHOWN
+    shown = filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
     print_table(
         ("model", *shown),
         ([variant.name, *(COLUMNS[name](variant) for name in shown)] for variant in variants),
     )
     print_text("", *notes(variants))
+    if chosen.gate:
+        print_text(f"{chosen.name}: {describe_gate(chosen.gate)}")
     if results.data:
         where = describe_conditions(results.conditions, results.batch_size)
         print_text(f"{results.data.scoring_images} images scored. {where}")
-    print_text(f"Bundle: {out / 'bundle'}", f"Report: {out / 'report.html'}", "", results.verdict)
+    print_text(f"Bundle: {out / 'bundle'}")
+    best = results.variant(results.recommended)
+    if best.role == "baseline" and best.bundle:
+        print_text(f"Recommended: {out / best.bundle}")
+    print_text(f"Report: {out / 'report.html'}", "", results.verdict)
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
     low, high = evaluation.top1_ci
+    if len(evaluation.classes) <= MOST_CLASSES:
+        _print_classes(evaluation.classes)
+    if evaluation.gate:
+        print_text(describe_gate(evaluation.gate))
     print_text(
         f"top-1 {evaluation.top1:.2f}% (95% interval {low:.2f} to {high:.2f}), "
         f"top-5 {evaluation.top5:.2f}%, on {evaluation.images} images."
@@ -98,6 +115,13 @@ def print_timings(timings: Sequence[Timing]) -> None:
         _print_records(
             [_loop_cells(each.name, each.sustained) for each in timings if each.sustained]
         )
+
+
+def _print_classes(classes: list[ClassFigures]) -> None:
+    if classes:
+        table = class_table(classes, MOST_CLASSES)
+        print_table(table.headings, table.rows)
+        print_text(table.caption, "")
 
 
 def _print_records(records: list[dict[str, str]]) -> None:

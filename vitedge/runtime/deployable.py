@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError, first_line
+from .gate import Gate
 from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file
 from .preprocessing import Preprocessing
 
@@ -44,6 +45,7 @@ class Deployable:
     preprocessing: Preprocessing
     deployment: Deployment
     self_test: dict[str, Path]
+    gate: Gate | None = None
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Deployable:
@@ -55,6 +57,7 @@ class Deployable:
             Preprocessing.from_dict(record["preprocessing"]),
             Deployment(**record["deployment"]),
             {name: Path(path) for name, path in record["self_test"].items()},
+            record["gate"] and Gate(**record["gate"]),
         )
 
 
@@ -74,6 +77,7 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
             Preprocessing.from_dict(manifest["preprocessing"]),
             Deployment(**manifest.get("deployment", {})),
             {},
+            Gate(**manifest["gate"]) if manifest.get("gate") else None,
         )
     except (KeyError, TypeError) as error:
         raise InputError(

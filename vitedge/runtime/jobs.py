@@ -56,13 +56,14 @@ class Jobs:
         yield built
 
     def classify(self, model: dict[str, Any], files: list[str]) -> Iterator[list[Any]]:
-        """Each image's likeliest classes, and the probability of the first."""
+        """Each image's likeliest classes, the probability of the first, and whether it passes."""
         deployable, runner = Deployable.from_dict(model), self._open(model, 1)
         if not runner.stays_loaded:
             log.warning(SLOW_TRTEXEC)
         for file in files:
             logits = runner(deployable.preprocessing.load(Path(file))[None])[0]
-            yield list(rank(logits, deployable.name, ANSWERS_KEPT))
+            passed = deployable.gate and deployable.gate.passes(logits)
+            yield [*rank(logits, deployable.name, ANSWERS_KEPT), passed]
 
     def time(
         self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int

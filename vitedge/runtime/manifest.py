@@ -9,7 +9,7 @@ from typing import Any
 from .errors import InputError, first_line
 from .hashing import file_sha256
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
 SELF_TEST_FOLDER = "self_test"

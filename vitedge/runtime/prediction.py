@@ -30,18 +30,20 @@ SLOW_TRTEXEC = (
 class Prediction:
     """The likeliest class of one image. `score` is its softmax probability.
 
-    `path` is empty for a frame.
+    `path` is empty for a frame. `passed` is None unless the bundle has a pass/reject threshold.
     """
 
     path: str
     index: int
     label: str
     score: float
+    passed: bool | None = None
 
     def as_line(self, as_json: bool) -> str:
         if as_json:
             return json.dumps(asdict(self))
-        return f"{printable(self.path)}\t{printable(self.label)}\t{self.score:.4f}"
+        decision = {None: "", True: "\tpass", False: "\treject"}[self.passed]
+        return f"{printable(self.path)}\t{printable(self.label)}\t{self.score:.4f}{decision}"
 
 
 def rank(logits: np.ndarray, name: str, count: int = 1) -> tuple[list[int], float]:
@@ -121,7 +123,9 @@ class Predictor:
 
     def _decide(self, path: str, logits: np.ndarray) -> Prediction:
         [index], score = rank(logits, self._model.name)
-        return Prediction(path, index, self.labels[index], score)
+        gate = self._model.gate
+        passed = gate.passes(logits) if gate else None
+        return Prediction(path, index, self.labels[index], score, passed)
 
 
 def _engine_for(model: Deployable) -> str:

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from .errors import InputError
 from .images import decode, pillow_constant
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize to `resize`, crop the centre to `size`, scale to 0..1, then normalise.
+    """Cut out `roi`, resize to `resize`, crop the centre to `size`, scale to 0..1, normalise.
 
     Sizes are (height, width). `mode` is "squash" (both sides become `resize`), "cover" (keep the
-    shape and fill `resize`) or "contain" (keep the shape, fit inside, pad with the mean).
+    shape and fill `resize`) or "contain" (keep the shape, fit inside, pad with the mean). `roi`
+    is left, top, width and height: shares of the image if none is above 1, and else pixels.
     """
 
     size: tuple[int, int]
@@ -28,6 +30,7 @@ class Preprocessing:
     std: tuple[float, ...]
     # An odd margin is split differently: timm and torchvision round, Hugging Face floors.
     floor_crop: bool = False
+    roi: tuple[float, ...] | None = None
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Preprocessing:
@@ -44,11 +47,38 @@ class Preprocessing:
         )
         return replace(self, size=(height, width), resize=resize)
 
+    @property
+    def least_width_height(self) -> tuple[int, int]:
+        """The smallest image that holds the region of interest."""
+        if not self.roi or max(self.roi) <= 1:
+            return 1, 1
+        left, top, width, height = map(int, self.roi)
+        return left + width, top + height
+
     def load(self, path: Path) -> np.ndarray:
-        return self.apply(decode(path))
+        return self.normalised(self.region(decode(path), str(path)))
 
     def apply(self, image: Image.Image) -> np.ndarray:
         """An RGB or grey image as float32, channels first."""
+        return self.normalised(self.region(image, "A frame"))
+
+    def region(self, image: Image.Image, name: str) -> Image.Image:
+        if not self.roi:
+            return image
+        least = self.least_width_height
+        if image.width < least[0] or image.height < least[1]:
+            raise InputError(
+                f"{name} is {image.width} x {image.height} px, and the region of interest reaches "
+                f"to {least[0]} x {least[1]}. Give whole images from the same camera."
+            )
+        left, top, width, height = self.roi
+        across, down = image.size if max(self.roi) <= 1 else (1, 1)
+        x, y = min(round(left * across), image.width - 1), min(round(top * down), image.height - 1)
+        right, bottom = round((left + width) * across), round((top + height) * down)
+        return image.crop((x, y, max(right, x + 1), max(bottom, y + 1)))
+
+    def normalised(self, image: Image.Image) -> np.ndarray:
+        """The region of interest as the model's input."""
         resample = pillow_constant("Resampling", self.interpolation.upper())
         image = image.resize(self._resized_width_height(image), resample)
         height, width = self.size

@@ -71,8 +71,8 @@ class Bench:
 
     def classify(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
-    ) -> Iterator[tuple[list[int], float]]:
-        """Each image's five likeliest classes, and the probability of the first."""
+    ) -> Iterator[tuple[list[int], float, bool | None]]:
+        """Each image's five likeliest classes, the first one's probability, and if it passes."""
         there = self.host.place({image.digest: image.path for image in images})
         files = [there[image.digest] for image in images]
         return self.call("classify", model=self.place(name, artifact), files=files)

@@ -20,11 +20,10 @@ INTEGER_KERNELS = (
 
 
 def count_integer_kernels(model_file: Path) -> int:
-    """Every layer with INT8 weights must run on one, once optimised."""
+    """Every layer with integer weights must run on one, once optimised."""
     constants = onnx.load(model_file).graph.initializer
-    layers = sum(
-        tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1 for tensor in constants
-    )
+    codes = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+    layers = sum(tensor.data_type in codes and len(tensor.dims) > 1 for tensor in constants)
     operators = optimised_operators(model_file) if layers else Counter()
     kernels = sum(operators[name] for name in INTEGER_KERNELS)
     if kernels < layers:

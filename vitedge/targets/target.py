@@ -82,6 +82,8 @@ class Target:
         """How a model must be quantized to be right and fast here."""
         from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES
 
+        if precision == "int4":
+            return self.scheme_for("int8").with_4_bit_weights()
         self.require(precision)
         return GPU_SCHEMES[precision] if self.on_gpu else CPU_SCHEME
 

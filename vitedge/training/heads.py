@@ -1,33 +1,16 @@
 """Swapping a model's classifier for one with the user's classes."""
 
-from dataclasses import replace
-
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from vitedge.data.roles import Split
 from vitedge.errors import InputError
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT, linear_from
 from vitedge.models.wrapped import Wrapped, build_module
 
 
-def class_names(split: Split) -> list[str]:
-    names = sorted({image.class_name for image in split.fit})
-    if unseen := sorted({image.class_name for image in split.score}.difference(names)):
-        raise InputError(
-            f"The class '{unseen[0]}' has images to score but none to train on. Add training "
-            "images under the same folder name, or remove the class."
-        )
-    if len(names) < 2:
-        raise InputError(
-            f"There is only one class, '{names[0]}'. Give a folder for each of two or more."
-        )
-    return names
-
-
-def give_new_head(model: Model, labels: list[str]) -> nn.Linear:
-    """Change `model` in place, and give its new, unfitted head."""
+def give_new_head(model: Model, labels: list[str]) -> None:
+    """It is not yet fitted."""
     if model.scheme:
         raise InputError(
             f"This bundle of {model.card.source.name} is already quantized. Fine-tune the "
@@ -35,18 +18,38 @@ def give_new_head(model: Model, labels: list[str]) -> nn.Linear:
         )
     network, card = model.network, model.card
     if isinstance(network, ViT):
-        features = network.structure.readout_tokens * network.structure.width
-        head = linear_from(torch.zeros(len(labels), features), torch.zeros(len(labels)))
-        network.head = head
+        set_head(
+            model, torch.zeros(len(labels), network.structure.features), torch.zeros(len(labels))
+        )
     else:
-        model.network, head = _rebuilt(network, len(labels))
-    card.labels, card.synsets = labels, None
-    # Nothing is cropped: what tells the user's classes apart may sit at an edge.
-    card.preprocessing = replace(card.preprocessing, mode="squash", resize=card.preprocessing.size)
-    return head
+        model.network = _rebuilt(network, len(labels))
+    card.labels, card.synsets, card.gate, card.probed_on = labels, None, None, []
 
 
-def _rebuilt(network: Wrapped, classes: int) -> tuple[Wrapped, nn.Linear]:
+def head_of(model: Model) -> tuple[str, nn.Linear]:
+    """The last linear layer, and its name."""
+    layers = model.network.named_modules()
+    linears = [(name, layer) for name, layer in layers if isinstance(layer, nn.Linear)]
+    if not linears or linears[-1][1].out_features != len(model.card.labels):
+        raise _no_linear_head(model.card.source.name)
+    return linears[-1]
+
+
+def set_head(model: Model, weight: Tensor, bias: Tensor) -> None:
+    """The new head is in float, even where the old one was quantized."""
+    if isinstance(model.network, ViT):
+        model.network.head = linear_from(weight, bias)
+    else:
+        model.network.set_submodule(head_of(model)[0], linear_from(weight, bias))
+
+
+def divide_logits(model: Model, temperature: float) -> None:
+    """The head takes the temperature in, so that the exported logits need no further step."""
+    _, head = head_of(model)
+    set_head(model, head.weight / temperature, head.bias / temperature)
+
+
+def _rebuilt(network: Wrapped, classes: int) -> Wrapped:
     structure = network.structure.model_copy(update={"classes": classes})
     module = build_module(structure)
     old, new = network.module.state_dict(), module.state_dict()
@@ -56,8 +59,14 @@ def _rebuilt(network: Wrapped, classes: int) -> tuple[Wrapped, nn.Linear]:
         fits = all(kept is not None and kept.shape == new[key].shape for key, kept in body.items())
         if fits and head.out_features == classes and head.bias is not None:
             module.load_state_dict(body, strict=False)
-            return Wrapped(structure, module), head
-    raise InputError(
-        f"{structure.architecture} does not end in a single linear layer, so it cannot take a new "
-        "head. Choose another model."
+            nn.init.zeros_(head.weight)
+            nn.init.zeros_(head.bias)
+            return Wrapped(structure, module)
+    raise _no_linear_head(structure.architecture)
+
+
+def _no_linear_head(name: str) -> InputError:
+    return InputError(
+        f"{name} does not end in a single linear layer, so it cannot take a new head. Choose "
+        "another model."
     )

@@ -22,8 +22,9 @@ from vitedge.models.importers.common import (
     with_card,
 )
 from vitedge.models.model import Model
+from vitedge.models.state_files import read_weights
 from vitedge.models.vit import ViT
-from vitedge.models.weights import class_count, fill, read_weights
+from vitedge.models.weights import class_count, fill
 from vitedge.models.wrapped import Wrapped, WrappedStructure
 from vitedge.runtime.preprocessing import Preprocessing
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from vitedge.errors import InputError, first_line
 from vitedge.models.importers.common import ViTTensors, check_logits, with_card
 from vitedge.models.model import Model
+from vitedge.models.state_files import read_weights
 from vitedge.models.vit import ViT, resize_positions
-from vitedge.models.weights import class_count, read_weights
+from vitedge.models.weights import class_count
 from vitedge.runtime.preprocessing import Preprocessing
 
 CLASSIFIERS = (

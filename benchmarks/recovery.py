@@ -1,0 +1,101 @@
+"""How much training wins back: `distill` after the recipe `fast`, or `qat` after 4-bit weights.
+
+Both learn from the calibration photos, without their labels. It exits 1 if a goal is missed.
+"""
+
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from common import MODEL, THREADS, data_options, print_markdown, report_goals
+from natural_task import write_natural_task
+
+import vitedge
+from vitedge.data.labels import class_indices
+from vitedge.data.roles import Split, draw, split_images
+from vitedge.measure.accuracy import accuracy, paired_drop
+from vitedge.measure.scoring import answers_of
+from vitedge.models.loading import load_model
+from vitedge.passes.distill import Distill
+from vitedge.pipeline import build
+from vitedge.recipe import Recipe, load_recipe
+from vitedge.targets.bench import this_cpu
+from vitedge.training.features import logits_of
+from vitedge.training.scores import truth_of
+from vitedge.training.task import Task, Workspace
+
+# ViT-B would take hours of this on a CPU. A smaller ViT also suffers more from 4 bits.
+SMALL_MODEL, SMALL_SIZE = "facebook/dinov2-small", 140
+
+
+def main() -> int:
+    parser = data_options(__doc__)
+    parser.add_argument("method", choices=["distill", "qat"])
+    parser.add_argument("--epochs", type=int, help="in place of the default")
+    given = parser.parse_args()
+    settings = {"epochs": given.epochs} if given.epochs else {}
+    method = distill if given.method == "distill" else qat
+    return report_goals(method(given.data, given.out, settings))
+
+
+def distill(data: Path, out: Path, settings: dict[str, int]) -> dict[str, bool]:
+    split = split_images(data / "imagenet-val", data / "imagenet-calibration")
+    fast = load_recipe("fast")
+    *cuts, quantize = fast.passes
+    taught = replace(fast, name="fast-distilled", passes=(*cuts, Distill(**settings), quantize))
+    (original, before, after), minutes = _compare(MODEL, fast, taught, split, out)
+    return {"a quarter won back": after - before >= (original - before) / 4, "time": minutes <= 60}
+
+
+def qat(data: Path, out: Path, settings: dict[str, int]) -> dict[str, bool]:
+    photos, model = write_natural_task(data, out / "photos"), out / "tuned"
+    vitedge.finetune(SMALL_MODEL, photos, model, mode="probe", size=SMALL_SIZE, threads=THREADS)
+    split, recipe = split_images(photos, data / "imagenet-calibration"), load_recipe("qat")
+    quantize, training = recipe.passes
+    rounded = replace(recipe, name="ptq", passes=(quantize,))
+    recipe = replace(recipe, passes=(quantize, training.model_copy(update=settings)))
+    (original, before, after), _ = _compare(model, rounded, recipe, split, out)
+    trained = load_model(out / recipe.name)
+    right = logits_of(trained, split.score).argmax(1) == truth_of(split.score, trained.card)
+    in_pytorch = 100 * float(right.float().mean())
+    print(f"The trained model scores {in_pytorch:.2f} in PyTorch.")
+    return {
+        "rounding loses 3 points": original - before >= 3,
+        "half won back": after - before >= (original - before) / 2,
+        "the file is as good": abs(after - in_pytorch) <= 0.5,
+    }
+
+
+def _compare(
+    model: str | Path, plain: Recipe, trained: Recipe, split: Split, out: Path
+) -> tuple[list[float], float]:
+    """The top-1 of the original and of each recipe's file, and the minutes that the last took."""
+    bench, images = this_cpu(THREADS), draw(split.score, None)
+    task = Task(workspace=Workspace(out / "curves", out / "training"))
+    rows, scores, answers, hits = [], [], [], []
+    for recipe in (Recipe("original"), plain, trained):
+        started = time.perf_counter()
+        built = build(load_model(model), recipe, split.fit, bench.target, out / recipe.name, task)
+        minutes = (time.perf_counter() - started) / 60
+        truth = class_indices(images, built.manifest.labels, built.manifest.synsets)
+        best = answers_of(recipe.name, built, images, bench).best
+        answers.append(best[:, 0])
+        hits.append(best[:, 0] == truth)
+        scores.append(accuracy(best, truth).top1)
+        agrees = 100 * np.mean(answers[-1] == answers[0])
+        figures = scores[-1], agrees, built.model_file.stat().st_size / 1e6, minutes
+        rows.append([recipe.name, _drop(hits[0], hits[-1]), *(f"{x:.2f}" for x in figures)])
+    print_markdown(["model", "drop", "top-1", "agrees %", "file MB", "build minutes"], rows)
+    print(f"\n{len(images)} images. Training wins back {_drop(hits[2], hits[1])} points.")
+    return scores, minutes
+
+
+def _drop(reference: np.ndarray, right: np.ndarray) -> str:
+    points, (low, high) = paired_drop(reference, right)
+    return f"{points:.2f} ({low:.2f} to {high:.2f})"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

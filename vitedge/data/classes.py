@@ -1,0 +1,50 @@
+"""The classes of a folder that is to be trained on, and what would spoil that."""
+
+from collections import defaultdict
+
+from vitedge.data.folders import ImageFile, subfolders
+from vitedge.data.roles import Split
+from vitedge.errors import InputError
+
+
+def class_names(split: Split) -> list[str]:
+    """Sorted. Classes that cannot be learned or scored are refused."""
+    for folder, images in split.found_in.items():
+        filled = {image.class_name for image in images}
+        if empty := [path for path in subfolders(folder) if path.name not in filled]:
+            raise InputError(
+                f"The class '{empty[0].name}' is empty: {empty[0]} holds no images. Add some, or "
+                "remove the folder."
+            )
+    names = sorted({image.class_name for image in split.labelled})
+    if unseen := sorted({image.class_name for image in split.score}.difference(names)):
+        raise InputError(
+            f"The class '{unseen[0]}' has images to score but none to train on. Add training "
+            "images under the same folder name, or remove the class."
+        )
+    if len(names) < 2:
+        raise InputError(
+            f"There is only one class, '{names[0]}'. Give a folder for each of two or more."
+        )
+    return names
+
+
+def class_warnings(split: Split) -> list[str]:
+    """What training survives, but its figures should be read with."""
+    found = []
+    trained = {image.class_name for image in split.labelled}
+    if unscored := sorted(trained.difference(image.class_name for image in split.score)):
+        more = f" (as have {len(unscored) - 1} more)" if len(unscored) > 1 else ""
+        found.append(
+            f"The class '{unscored[0]}' has images to train on but none to score{more}, so its "
+            "recall is unknown."
+        )
+    copies = defaultdict[str, dict[str, ImageFile]](dict)
+    for image in split.labelled:
+        copies[image.digest][image.class_name] = image
+    if torn := [list(by_class.values()) for by_class in copies.values() if len(by_class) > 1]:
+        found.append(
+            f"{torn[0][0].path} and {torn[0][1].path} are the same image in two classes "
+            f"({len(torn)} such). Remove the wrong one."
+        )
+    return found

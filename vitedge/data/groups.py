@@ -1,0 +1,36 @@
+"""Which part or lot a photo shows, read from its path."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vitedge.data.folders import ImageFile
+from vitedge.errors import InputError
+
+BY_FOLDER = "folder"
+
+
+def with_groups(images: Sequence[ImageFile], root: Path, group_by: str | None) -> list[ImageFile]:
+    """`group_by` is `folder`, or a pattern to find in the path below the class folder."""
+    if group_by is None:
+        return list(images)
+    try:
+        pattern = re.compile("^([^/]+)/" if group_by == BY_FOLDER else group_by)
+    except re.error as error:
+        raise InputError(
+            f"--group-by '{group_by}' is no regular expression ({error}). Give `folder`, or a "
+            "pattern such as 'lot[0-9]+'."
+        ) from error
+    grouped = []
+    for image in images:
+        below = "/".join(image.path.relative_to(root).parts[bool(image.class_name) :])
+        found = pattern.search(below)
+        group = found and found[min(1, pattern.groups)]
+        if not group and image.class_name:
+            raise InputError(
+                f"--group-by '{group_by}' finds no part or lot in {image.path}. Give a pattern "
+                "that every file's name has, or `folder` if each has a subfolder in its class."
+            )
+        grouped.append(replace(image, group=group or ""))
+    return grouped

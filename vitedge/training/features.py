@@ -1,0 +1,71 @@
+"""Running a frozen model over images, on a GPU if there is one."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from vitedge.data.batches import batches
+from vitedge.data.folders import ImageFile
+from vitedge.errors import VitedgeError
+from vitedge.files import cache_root, content_key
+from vitedge.models.model import Model, weights_sha256
+from vitedge.training.caching import TensorCache
+from vitedge.training.heads import head_of
+from vitedge.training.team import best_device
+from vitedge.version import __version__
+
+# Small images go in larger batches, as each batch has to load all of the weights.
+PIXELS_AT_ONCE = 8 * 224**2
+MOST_AT_ONCE = 64
+
+
+@torch.no_grad()
+def outputs(
+    model: Model, images: Sequence[ImageFile], run: Callable[[Tensor], Tensor], description: str
+) -> Iterator[Tensor]:
+    """What `run`, which uses the model's network, gives for each image."""
+    device, preprocessing = best_device(), model.card.preprocessing
+    size = min(
+        max(PIXELS_AT_ONCE // preprocessing.size[0] // preprocessing.size[1], 1), MOST_AT_ONCE
+    )
+    model.network.to(device)
+    try:
+        for pixels in batches(images, preprocessing, size, description):
+            rows = run(torch.from_numpy(pixels).to(device)).cpu()
+            if not rows.isfinite().all():
+                raise VitedgeError(
+                    f"{model.card.source.name} gives NaN or infinite values. Check its weights."
+                )
+            yield from rows
+    finally:
+        model.network.cpu()
+
+
+def logits_of(model: Model, images: Sequence[ImageFile]) -> Tensor:
+    return torch.stack(list(outputs(model, images, model.network, "Reading answers")))
+
+
+def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
+    """What the classifier reads. It is cached for each image, whatever the classifier is."""
+    name, head = head_of(model)
+    shape = model.network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
+    body = weights_sha256(model.network, without=f"{name}.")
+    key = content_key(__version__, shape, model.card.preprocessing, body)
+    cache = TensorCache(cache_root() / "features" / key)
+    found = {image.digest: cache.get(image.digest) for image in images}
+    rows = {digest: entry["features"] for digest, entry in found.items() if entry}
+
+    def features(pixels: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(1))):
+            model.network(pixels)
+        return seen[0]
+
+    missing = [image for image in images if image.digest not in rows]
+    for row, image in zip(
+        outputs(model, missing, features, "Reading features"), missing, strict=True
+    ):
+        rows[image.digest] = row
+        cache.put(image.digest, {"features": row})
+    return torch.stack([rows[image.digest] for image in images])

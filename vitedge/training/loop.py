@@ -1,0 +1,260 @@
+"""The one training loop, for fine-tuning, distillation and quantization-aware training."""
+
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitedge.data.folders import ImageFile
+from vitedge.errors import VitedgeError
+from vitedge.files import content_key, staged
+from vitedge.models.checkpoint import save_checkpoint
+from vitedge.progress import log, track
+from vitedge.runtime.machine import available_cores
+from vitedge.training.objective import Objective
+from vitedge.training.optimiser import make_optimiser, rate_share
+from vitedge.training.state import State, load_state, save_state, write_curves
+from vitedge.training.task import Workspace
+from vitedge.training.team import hand_out, open_accelerator
+from vitedge.training.views import View
+
+SECONDS_BETWEEN_CHECKPOINTS = 120
+# How many images go through the network at once, unless `accumulation` says.
+AT_ONCE = {"cpu": 8, "cuda": 64}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class _Files:
+    checkpoint: Path
+    curves: Path
+
+
+def train(
+    objective: Objective,
+    fit: Sequence[ImageFile],
+    held: Sequence[ImageFile],
+    name: str,
+    workspace: Workspace | None,
+) -> int:
+    """Leave the model as it was after its best epoch on `held`, and give that epoch's number."""
+    fit, held = (sorted(part, key=lambda image: image.digest) for part in (fit, held))
+    model, files = objective.model, None
+    if workspace:
+        key = content_key(name, model.network.structure, model.card.steps, objective.settings)
+        checkpoint = workspace.scratch / f"{name}-{key[:12]}.pt"
+        files = _Files(checkpoint, workspace.curves / f"{name}.csv")
+    state = load_state(files.checkpoint) if files else State()
+    log.info("Training on %d images; %d others tell when to stop.", len(fit), len(held))
+    if state.step:
+        log.info("Resuming after step %d.", state.step)
+    hand_out(partial(_run, objective, fit, held, state, None))
+    if not _run(objective, fit, held, state, files):
+        raise _diverged(objective, state, name, files)
+    model.card.fitted_on = sorted({*model.card.fitted_on, *(each.digest for each in fit + held)})
+    if not state.best_epoch:
+        log.warning("No epoch of %s did better than its start, which is therefore kept.", name)
+    return state.best_epoch
+
+
+def _run(
+    objective: Objective,
+    fit: list[ImageFile],
+    held: list[ImageFile],
+    state: State,
+    files: _Files | None,
+) -> bool:
+    """False if the loss stopped being finite."""
+    with ThreadPoolExecutor(min(available_cores(), 8)) as decoders, torch.enable_grad():
+        loop = _Loop(objective, state, decoders, files)
+        stayed_finite = loop.run(fit, held)
+        loop.finish()
+    return stayed_finite
+
+
+class _Loop:
+    def __init__(
+        self, objective: Objective, state: State, decoders: ThreadPoolExecutor, files: _Files | None
+    ) -> None:
+        self._objective, self._settings, self._state = objective, objective.settings, state
+        self._decoders, self._files, self._saved_at = decoders, files, time.monotonic()
+        self._accelerator = open_accelerator()
+        self._device = self._accelerator.device
+        groups = objective.to(self._device).groups()
+        self._rates = [group["lr"] for group in groups]
+        self._weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
+        self._optimiser = make_optimiser(groups, self._settings)
+        # Accelerate would fix one precision for the whole process, so it is set here.
+        self._half = HALF_TYPES.get(self._precision())
+        self._scaler = torch.GradScaler(self._device.type, enabled=self._half is torch.float16)
+        if state.weights:
+            self._set_weights(state.weights)
+            self._optimiser.load_state_dict(state.optimiser)
+            self._scaler.load_state_dict(state.scaler or self._scaler.state_dict())
+        self._parallel = self._accelerator.prepare_model(objective)
+
+    def run(self, fit: list[ImageFile], held: list[ImageFile]) -> bool:
+        state, settings = self._state, self._settings
+        per_epoch = math.ceil(len(fit) / settings.batch_size)
+        if not state.curves:
+            state.curves.append({"step": 0, "epoch": 0})
+            if not self._end_epoch(0, held):
+                return False
+        while not state.stopped:
+            epoch, done = divmod(state.step, per_epoch)
+            batches = self._batches(fit, epoch)[done:]
+            shares = [self._own_share(batch) for batch in batches]
+            title = f"Epoch {epoch + 1} of {settings.epochs}"
+            for at, inputs in enumerate(track(self._decoded(shares), title, len(shares))):
+                share = rate_share(state.step, per_epoch * settings.epochs, settings.warmup)
+                loss = self._update(shares[at], inputs, len(batches[at]), share)
+                if not math.isfinite(loss):
+                    return False
+                state.step += 1
+                row = {"step": state.step, "epoch": epoch + 1, "loss": loss}
+                state.curves.append(row | {"learning_rate": share * self._rates[0]})
+                is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
+                if is_due and state.step % per_epoch:
+                    self._save()
+            if not self._end_epoch(epoch + 1, held):
+                return False
+        return True
+
+    def finish(self) -> None:
+        if self._files:
+            write_curves(self._state, self._files.curves)
+        if self._state.best:
+            self._set_weights(self._state.best)
+        self._objective.cpu().settle()
+        self._accelerator.free_memory()
+
+    def _precision(self) -> str:
+        if self._settings.precision != "auto":
+            return self._settings.precision
+        # Half precision would round the values a second time, ahead of the quantizer.
+        if self._device.type != "cuda" or self._objective.model.scheme:
+            return "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+    def _batches(self, fit: list[ImageFile], epoch: int) -> list[list[View]]:
+        views = [View(image, self._objective.view_number(epoch)) for image in fit]
+        random.Random(f"{self._settings.seed}-{epoch}").shuffle(views)
+        return _in_parts(views, self._settings.batch_size)
+
+    def _own_share(self, batch: list[View]) -> list[View]:
+        """A process that is left none still has to take part; `_update` then ignores its view."""
+        return (
+            batch[self._accelerator.process_index :: self._accelerator.num_processes] or batch[:1]
+        )
+
+    def _decoded(self, batches: list[list[View]]) -> Iterator[list[Tensor]]:
+        """The next batch decodes while the caller works on this one."""
+        started = (self._decoders.map(self._objective.inputs, batch) for batch in [*batches, []])
+        for decoding, _ in pairwise(started):
+            parts = zip(*decoding, strict=True)
+            yield [torch.from_numpy(np.stack(part)).to(self._device) for part in parts]
+
+    def _update(self, views: list[View], inputs: list[Tensor], count: int, share: float) -> float:
+        """One step on a batch of `count` views, of which `views` fall to this process."""
+        team, settings = self._accelerator, self._settings
+        # The processes' gradients are averaged, where they should be summed.
+        factor = team.num_processes * (team.process_index < count) / count
+        parts = settings.accumulation or math.ceil(len(views) / AT_ONCE[self._device.type])
+        spans = _in_parts(list(range(len(views))), math.ceil(len(views) / parts))
+        total = torch.zeros((), device=self._device)
+        self._optimiser.zero_grad()
+        for span in spans:
+            with nullcontext() if span is spans[-1] else team.no_sync(self._parallel):
+                with torch.autocast(self._device.type, self._half, self._half is not None):
+                    losses = self._parallel([views[at] for at in span], *(x[span] for x in inputs))
+                loss = factor * losses.float().sum()
+                self._scaler.scale(loss).backward()
+            total += loss.detach()
+        mean_loss = float(team.reduce(total, "mean"))
+        self._scaler.unscale_(self._optimiser)
+        norm = torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
+        # With loss scaling, an overflow only means that the scaler skips this step.
+        if not math.isfinite(mean_loss) or not (norm.isfinite() or self._scaler.is_enabled()):
+            return math.nan
+        if settings.clip:
+            torch.nn.utils.clip_grads_with_norm_(self._weights, settings.clip, norm)
+        for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * share
+        self._scaler.step(self._optimiser)
+        self._scaler.update()
+        return mean_loss
+
+    def _end_epoch(self, epoch: int, held: list[ImageFile]) -> bool:
+        state, settings = self._state, self._settings
+        rows = self._measured(held)
+        if not rows.isfinite().all():
+            return False
+        loss, top1 = self._objective.judge(rows, held)
+        state.curves[-1] |= {"held_out_loss": loss, "held_out_top1": top1}
+        log.info("After epoch %d: held-out loss %.4f, top-1 %.1f%%.", epoch, loss, top1)
+        if loss < state.best_loss:
+            state.best = [weight.detach().to("cpu", copy=True) for weight in self._weights]
+            state.best_epoch, state.best_loss = epoch, loss
+        state.stopped = (
+            epoch == settings.epochs or 0 < settings.patience <= epoch - state.best_epoch
+        )
+        if state.stopped and epoch < settings.epochs:
+            log.info("Stopping early, as epoch %d is still the best.", state.best_epoch)
+        self._save()
+        return True
+
+    @torch.no_grad()
+    def _measured(self, held: list[ImageFile]) -> Tensor:
+        team, views = self._accelerator, [View(image) for image in held]
+        batches = _in_parts(self._own_share(views), AT_ONCE[self._device.type])
+        loaded = zip(batches, track(self._decoded(batches), "Checking", len(batches)), strict=True)
+        own = torch.cat([self._objective.measure(batch, *inputs) for batch, inputs in loaded])
+        rows = own.new_zeros(len(held), own.shape[1])
+        if team.process_index < len(held):
+            rows[team.process_index :: team.num_processes] = own
+        summed: Tensor = team.reduce(rows, "sum")
+        return summed.cpu()
+
+    @torch.no_grad()
+    def _set_weights(self, values: list[Tensor]) -> None:
+        for weight, value in zip(self._weights, values, strict=True):
+            weight.copy_(value)
+
+    def _save(self) -> None:
+        if self._files:
+            state = self._state
+            state.weights = [weight.detach() for weight in self._weights]
+            state.optimiser, state.scaler = self._optimiser.state_dict(), self._scaler.state_dict()
+            save_state(state, self._files.checkpoint)
+            write_curves(state, self._files.curves)
+        self._saved_at = time.monotonic()
+
+
+def _in_parts(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _diverged(objective: Objective, state: State, name: str, files: _Files | None) -> VitedgeError:
+    fault = f"The loss of {name} turned NaN or infinite at step {state.step + 1}."
+    if not state.best:
+        return VitedgeError(f"{fault} Nothing had been trained yet, so check the model's weights.")
+    message = f"{fault} Lower the learning rate, or train with `precision: fp32`."
+    if files:
+        folder = files.checkpoint.with_name(f"{files.checkpoint.stem}-epoch-{state.best_epoch}")
+        if not folder.exists():
+            with staged(folder) as staging:
+                save_checkpoint(objective.model, staging)
+        message += f" The last good checkpoint is {folder}, which any command takes as MODEL."
+    return VitedgeError(message)

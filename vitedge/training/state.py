@@ -1,0 +1,59 @@
+"""Where a training stands, and the files that it is kept in."""
+
+import csv
+import io
+import math
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitedge.errors import InputError
+from vitedge.files import staged, write_text
+
+FORMAT_VERSION = 1
+CURVE_COLUMNS = ("step", "epoch", "learning_rate", "loss", "held_out_loss", "held_out_top1")
+
+
+@dataclass
+class State:
+    """`step` updates are done. `best` holds the weights of `best_epoch`, where 0 is the start."""
+
+    step: int = 0
+    best_epoch: int = 0
+    best_loss: float = math.inf
+    stopped: bool = False
+    curves: list[dict[str, float]] = field(default_factory=list)
+    best: list[Tensor] = field(default_factory=list)
+    weights: list[Tensor] = field(default_factory=list)
+    optimiser: dict[str, Any] = field(default_factory=dict)
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+def save_state(state: State, path: Path) -> None:
+    """The file before stays whole until this one is."""
+    with staged(path) as staging, staging.open("wb") as file:
+        torch.save({"format_version": FORMAT_VERSION, **vars(state)}, file)
+
+
+def load_state(path: Path) -> State:
+    if not path.is_file():
+        return State()
+    try:
+        record = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(f"The checkpoint {path} is damaged. Remove it to train anew.") from error
+    if record.pop("format_version") > FORMAT_VERSION:
+        raise InputError(f"The checkpoint {path} is from a later release. Upgrade vitedge.")
+    return State(**record)
+
+
+def write_curves(state: State, path: Path) -> None:
+    text = io.StringIO()
+    table = csv.DictWriter(text, CURVE_COLUMNS, lineterminator="\n")
+    table.writeheader()
+    table.writerows(state.curves)
+    write_text(path, text.getvalue())

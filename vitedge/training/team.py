@@ -1,0 +1,87 @@
+"""Several processes under `torchrun`. The first runs the command; the rest only help it train.
+
+So one process writes, chooses and times, and the others need nothing on disk but the images.
+"""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from torch import distributed
+
+from vitedge.errors import VitedgeError
+from vitedge.progress import is_helper, log
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+# Helpers wait while the first process calibrates, exports and measures.
+LONGEST_WAIT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class _Finished:
+    result: Any
+
+
+def open_accelerator() -> Accelerator:
+    # Quantized layers' buffers hold gradients, and some CNNs have heads that only pretraining used.
+    parallel = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
+    return Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[parallel])
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def shared_with_helpers(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Every process may call the command, and each is given the first one's result."""
+
+    @wraps(command)
+    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if not _channel():
+            return command(*arguments, **options)
+        result: Result = _help() if is_helper() else command(*arguments, **options)
+        if not is_helper():
+            _broadcast(_Finished(result))
+        return result
+
+    return run
+
+
+def hand_out(job: Callable[[], object]) -> None:
+    """Have each helper run its own copy of `job`."""
+    if _channel():
+        _broadcast(job)
+
+
+@cache
+def _channel() -> Any:
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return None
+    PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
+    atexit.register(distributed.destroy_process_group)
+    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+
+
+def _broadcast(message: Any = None) -> Any:
+    box = [message]
+    distributed.broadcast_object_list(box, src=0, group=_channel())
+    return box[0]
+
+
+def _help() -> Any:
+    log.disabled = True
+    while True:
+        try:
+            message = _broadcast()
+        except RuntimeError as error:
+            raise VitedgeError("The first process has stopped. Its message says why.") from error
+        if isinstance(message, _Finished):
+            return message.result
+        message()

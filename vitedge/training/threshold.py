@@ -1,0 +1,96 @@
+"""Choosing the pass/reject threshold, on answers for images that the model has not learned."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import binom
+from torch import Tensor
+
+from vitedge.data.folders import ImageFile
+from vitedge.data.labels import class_index
+from vitedge.demands import Demands
+from vitedge.errors import InputError
+from vitedge.models.card import Card
+from vitedge.models.model import Model
+from vitedge.progress import log
+from vitedge.runtime.gate import Gate, log_odds
+from vitedge.training.features import logits_of
+from vitedge.training.probe import last_class_weights, solve_head
+from vitedge.training.scores import truth_of
+
+CONFIDENCE = 0.95
+
+
+def set_gate(model: Model, labelled: Sequence[ImageFile], demands: Demands) -> None:
+    assert demands.ok_class is not None and demands.max_escape is not None
+    card = model.card
+    index = class_index(demands.ok_class, card.labels, card.synsets, "--ok-class")
+    images, logits = _unbiased_logits(model, labelled)
+    is_good = _good_parts(images, card, index)
+    odds = log_odds(logits.numpy(), index)
+    threshold = pick_threshold(odds, is_good, demands.max_escape)
+    card.gate = Gate(card.labels[index], index, demands.max_escape, threshold)
+    card.fitted_on = sorted({*card.fitted_on, *(image.digest for image in images)})
+    if (defects := int((~is_good).sum())) < (needed := defects_needed(demands.max_escape)):
+        log.warning(
+            "The threshold rests on %d defects, and it takes %d to promise an escape rate of %g. "
+            "It rejects every one of them, but more may pass on the line.",
+            *(defects, needed, demands.max_escape),
+        )
+
+
+def check_gate(card: Card, labelled: Sequence[ImageFile], demands: Demands) -> None:
+    if demands.ok_class is not None:
+        index = class_index(demands.ok_class, card.labels, card.synsets, "--ok-class")
+        _good_parts(_unlearned(labelled, card.trained_on), card, index)
+
+
+def pick_threshold(odds: np.ndarray, is_good: np.ndarray, max_escape: float) -> float:
+    """One that holds new defects to `max_escape`, with 95% confidence if there are enough.
+
+    It is then raised for as long as that rejects no more of the good parts.
+    """
+    defects = np.sort(odds[~is_good])[::-1]
+    chances = binom.cdf(np.arange(len(defects)), len(defects), max_escape)
+    escapes = max(int((chances <= 1 - CONFIDENCE).sum()) - 1, 0)
+    passing = odds[is_good & (odds > defects[escapes])]
+    if not len(passing):
+        return float(defects[0]) + 1
+    return float(passing.min() + defects[defects < passing.min()][0]) / 2
+
+
+def defects_needed(max_escape: float) -> int:
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_escape))
+
+
+def head_has_learned(card: Card, labelled: Sequence[ImageFile]) -> bool:
+    """Whether most of these images are those that the head was solved for."""
+    return len(_unlearned(labelled, card.probed_on)) < len(labelled) / 2
+
+
+def _unbiased_logits(model: Model, labelled: Sequence[ImageFile]) -> tuple[list[ImageFile], Tensor]:
+    card = model.card
+    images = _unlearned(labelled, card.trained_on)
+    if not head_has_learned(card, labelled):
+        images = _unlearned(images, card.probed_on)
+        return images, logits_of(model, images)
+    rows = {image: row for row, image in enumerate(labelled)}
+    held_out = solve_head(model, labelled, last_class_weights(card)).held_out
+    return images, held_out[[rows[image] for image in images]]
+
+
+def _unlearned(images: Sequence[ImageFile], learned: list[str]) -> list[ImageFile]:
+    digests = set(learned)
+    return [image for image in images if image.digest not in digests]
+
+
+def _good_parts(images: Sequence[ImageFile], card: Card, index: int) -> np.ndarray:
+    is_good: np.ndarray = (truth_of(images, card) == index).numpy()
+    if is_good.all() or not is_good.any():
+        raise InputError(
+            f"--ok-class needs labelled images of '{card.labels[index]}' and of defects, which "
+            "neither score nor trained the model. Add some to train/, or drop --calibration, so "
+            "that --data is split."
+        )
+    return is_good
