@@ -15,6 +15,7 @@ from natural_task import write_natural_task
 import vitedge
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import Split, draw, split_images
+from vitedge.heap import keep_freed_memory
 from vitedge.measure.accuracy import accuracy, paired_drop
 from vitedge.measure.scoring import answers_of
 from vitedge.models.loading import load_model
@@ -35,6 +36,7 @@ def main() -> int:
     parser.add_argument("method", choices=["distill", "qat"])
     parser.add_argument("--epochs", type=int, help="in place of the default")
     given = parser.parse_args()
+    keep_freed_memory()
     settings = {"epochs": given.epochs} if given.epochs else {}
     method = distill if given.method == "distill" else qat
     return report_goals(method(given.data, given.out, settings))

@@ -99,6 +99,14 @@ def vit_folder(tmp_path_factory, colours):
 
 
 @pytest.fixture(scope="session")
+def blind_folder(tmp_path_factory):
+    """A backbone with one feature, so that no head alone can tell three colours apart."""
+    module = timm_vit(num_classes=0)
+    module.norm.weight[1:] *= 1e-5
+    return save_timm(tmp_path_factory.mktemp("blind"), module, [], VIT)
+
+
+@pytest.fixture(scope="session")
 def cnn_folder(tmp_path_factory, colours):
     torch.manual_seed(0)
     module = timm.create_model("test_efficientnet", num_classes=3)

@@ -27,6 +27,7 @@ from vitedge.export.onnx_file import write_onnx
 from vitedge.export.shapes import element_types
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
+from vitedge.models.onnx_cleanup import attributes
 from vitedge.quant.rules import GraphRules
 from vitedge.quant.scheme import GPU_SCHEMES
 from vitedge.runtime.engine import Engine
@@ -149,7 +150,8 @@ def test_deit_in_fp16_has_25_layer_norms_with_float32_statistics(tmp_path):
     graph = graph_of(tmp_path)
     norms = [node for node in graph.graph.node if node.op_type == "LayerNormalization"]
     assert len(norms) == 25
-    assert all(item.i == 1 for n in norms for item in n.attribute if item.name == "stash_type")
+    usual = onnx.defs.get_schema("LayerNormalization").attributes["stash_type"].default_value.i
+    assert {attributes(node).get("stash_type", usual) for node in norms} == {TensorProto.FLOAT}
     types = element_types(graph)
     assert {types[node.input[0]] for node in norms} == {TensorProto.FLOAT16}
     assert types["pixels"] == types["logits"] == TensorProto.FLOAT

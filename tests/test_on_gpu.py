@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from tiny import compressed
 
 import vitedge
@@ -82,3 +83,15 @@ def test_vit_b_in_fp16_stays_within_a_fifth_of_a_point(bench, real_data):
         for precision in ("fp32", "fp16")
     )
     assert abs(full - half) <= 0.2 + 1e-9
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch with CUDA")
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_training_runs_in_mixed_precision(vit_folder, colours, tmp_path, precision):
+    tuned = vitedge.finetune(
+        vit_folder, colours, tmp_path / "full", training={"precision": precision}
+    )
+    assert tuned.chosen == "full" and tuned.variants[0].top1 >= 95
+    (tmp_path / "r.yaml").write_text("passes: [reduce_tokens: {keep: 0.3}, distill, qat]")
+    options = {"recipe": tmp_path / "r.yaml", "baselines": ["none"]}
+    assert vitedge.compress(tmp_path / "full", colours, tmp_path, **options).variants[1].top1 >= 95

@@ -1,6 +1,8 @@
+import argparse
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -116,3 +118,59 @@ def test_published_lite0_weights_recognise_real_photos(lite0_file, real_data):
     truth = torch.tensor(class_indices(images, model.card.labels, model.card.synsets))
     pixels = [torch.from_numpy(model.card.preprocessing.load(image.path)) for image in images]
     assert (model.network(torch.stack(pixels)).argmax(1) == truth).float().mean() > 0.55
+
+
+class AttributeDict(dict):
+    """As Lightning keeps its arguments."""
+
+
+def prefixed(state, prefix):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+WRAPPINGS = {
+    "parallel": lambda state: prefixed(state, "module."),
+    "compiled": lambda state: prefixed(state, "module._orig_mod."),
+    "compiled layer": lambda state: {n.replace(".", "._orig_mod."): state[n] for n in state},
+    "averaged": lambda state: prefixed(state, "module.") | {"n_averaged": torch.tensor(3)},
+    "lightning": lambda state: {
+        "epoch": 3,
+        "state_dict": prefixed(state, "model.") | {"criterion.weight": torch.ones(2)},
+        "optimizer_states": [torch.optim.Adam(network().parameters()).state_dict()],
+        "hyper_parameters": AttributeDict(folder=Path("data"), rate=np.float64(0.1)),
+    },
+    "timm": lambda state: {
+        "arch": "x",
+        "args": argparse.Namespace(lr=0.1),
+        "state_dict": network(seed=2).state_dict(),
+        "state_dict_ema": state,
+    },
+    "lightning with a copy": lambda state: {
+        "state_dict": prefixed(network(2).state_dict(), "net.") | prefixed(state, "ema.module.")
+    },
+    "own key": lambda state: {"best": state, "step": 7},
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_training_checkpoints_give_identical_logits(tmp_path, wrapping, caplog):
+    """Failure kind 17."""
+    torch.save(WRAPPINGS[wrapping](network().state_dict()), tmp_path / "last.ckpt")
+    filled = network(seed=1)
+    filled.load_state_dict(read_weights(tmp_path / "last.ckpt"))
+    assert torch.equal(filled(torch.eye(3)), network()(torch.eye(3)))
+    assert ("was chosen" in caplog.text) == (wrapping in ("timm", "lightning with a copy"))
+
+
+def test_a_copy_can_be_named_and_an_ambiguous_file_must_have_one_named(tmp_path):
+    states = {"student": network(1).state_dict(), "teacher": network(2).state_dict()}
+    torch.save(states, tmp_path / "w.pth")
+    with pytest.raises(InputError, match=r"'student', 'teacher'.*w.pth#student"):
+        read_weights(tmp_path / "w.pth")
+    torch.testing.assert_close(read_weights(tmp_path / "w.pth#teacher"), states["teacher"])
+
+
+def test_code_beside_the_weights_is_not_run(tmp_path):
+    content = {"model": network().state_dict(), "args": LeavesAMark(tmp_path / "mark")}
+    torch.save(content, tmp_path / "w.pth")
+    assert len(read_weights(tmp_path / "w.pth")) == 4 and not (tmp_path / "mark").exists()

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from vitedge.data.folders import labelled_images
 from vitedge.export.onnx_file import write_onnx
 from vitedge.passes import PASSES
-from vitedge.pipeline import apply_recipe
+from vitedge.pipeline import NO_TASK, apply_recipe
 from vitedge.recipe import Recipe, load_calibration
 from vitedge.runtime.engine import Engine
 from vitedge.targets import find_target
@@ -35,7 +35,7 @@ def timm_vit(name="vit_tiny_patch16_224", **options):
     return scrambled(timm.create_model(name, **VIT | {"num_classes": 10} | options), spread=0.1)
 
 
-def save_timm(folder, module, labels, arguments):
+def save_timm(folder, module, labels, arguments, side=SIDE):
     """As timm saves a model for the hub."""
     folder.mkdir(exist_ok=True)
     config = {
@@ -43,7 +43,7 @@ def save_timm(folder, module, labels, arguments):
         "num_classes": len(labels),
         "label_names": labels,
         "model_args": arguments,
-        "pretrained_cfg": module.pretrained_cfg | {"input_size": [3, SIDE, SIDE], "license": "mit"},
+        "pretrained_cfg": module.pretrained_cfg | {"input_size": [3, side, side], "license": "mit"},
     }
     (folder / "config.json").write_text(json.dumps(config))
     save_file(module.state_dict(), folder / "model.safetensors")
@@ -61,12 +61,12 @@ def write_colours(folder, count, seed):
             picture.save(folder / name / f"{number}.png")
 
 
-def compressed(model, images, *steps, calibration="default", target=TARGET):
+def compressed(model, images, *steps, calibration="default", target=TARGET, task=NO_TASK):
     """`model` after `steps`, each written as in a recipe."""
     passes = tuple(PASSES[name](**settings) for step in steps for name, settings in step.items())
     recipe = Recipe("test", passes, load_calibration(calibration))
     recipe.check(model)
-    return apply_recipe(model, recipe, images, target)[0]
+    return apply_recipe(model, recipe, images, target, task)[0]
 
 
 def pixels_of(model, folder):

@@ -16,6 +16,7 @@ from vitedge.data.roles import Split, draw, overlap_warning, split_images
 from vitedge.demands import Demands
 from vitedge.errors import InputError
 from vitedge.files import content_key
+from vitedge.heap import keep_freed_memory
 from vitedge.measure.comparison import Comparison, Entry, compare
 from vitedge.measure.results import DataUsed, Results
 from vitedge.measure.verdict import judge_budget, recommend, verdict
@@ -73,6 +74,7 @@ def compress(
     where, plan = find_target(target, precision), load_recipe(recipe)
     check_recipe(plan, where)
     check_out(out, data, calibration)
+    keep_freed_memory()
     with open_bench(where, threads, device, device_python, may_stand_in=True) as bench:
         split = split_images(data, calibration, group_by, plan.reads_labels or bool(ok_class))
         source = given.load()
@@ -115,7 +117,7 @@ class _Job:
                 source, Recipe(REFERENCE), split.fit, target, run.variant(REFERENCE), task
             )
             compressed = build(source, plan, split.fit, target, run.bundle, task)
-            source.network.to_empty(device="meta")  # frees the weights before measuring
+            source.network.to("meta")  # frees the weights before measuring
             entries = [
                 Entry(REFERENCE, "reference", original, run.relative(original.folder)),
                 Entry(name, "compressed", compressed, run.relative(run.bundle)),

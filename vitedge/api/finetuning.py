@@ -8,11 +8,12 @@ from vitedge import defaults
 from vitedge.api.arguments import PathLike, as_path, check_counts
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import check_readable
-from vitedge.data.roles import Split, hold_out_to_select, split_images
+from vitedge.data.roles import Split, draw, hold_out_to_select, split_images
 from vitedge.demands import Demands
 from vitedge.errors import InputError
 from vitedge.export.onnx_file import check_exportable
 from vitedge.files import content_key
+from vitedge.heap import keep_freed_memory
 from vitedge.measure.comparison import Comparison, Entry, compare
 from vitedge.measure.results import DataUsed, Results
 from vitedge.measure.verdict import judge_budget, lone_verdict
@@ -77,6 +78,7 @@ def finetune(
     demands = Demands(ok_class=ok_class, max_escape=max_escape)
     bench = this_cpu(threads)
     check_out(out, data)
+    keep_freed_memory()
     split = split_images(data, group_by=group_by)
     names = _in_order(class_names(split), as_path(labels))
     check_class_weights(settings.class_weights, names)
@@ -98,7 +100,8 @@ def finetune(
         artifact = build(source, Recipe(mode), split.fit, bench.target, run.bundle, task)
         del source
         entry = Entry(mode, "reference", artifact, run.relative(run.bundle))
-        comparison = compare([entry], split.score, bench)
+        # In the order of `compress`, which then finds these answers cached.
+        comparison = compare([entry], draw(split.score, None), bench)
         results = _results(str(model), comparison, split, demands, warnings)
         return run.finish(results, artifact.manifest.recipe)
 

@@ -7,6 +7,7 @@ from vitedge.api.arguments import PathLike
 from vitedge.errors import InputError
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.models.names import find_bundle
+from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.targets import Target, find_target
 from vitedge.targets.target import TORCH_ENGINES
 
@@ -33,7 +34,7 @@ def choose_target(
 
 
 def cpu_notice(name: str, artifact: Artifact, engine: str) -> str | None:
-    if engine != defaults.TARGET or not artifact.manifest.deployment.for_gpu:
+    if engine != CPU_ENGINE or not artifact.manifest.deployment.for_gpu:
         return None
     return (
         f"{name} is made for {artifact.manifest.target}, and runs here on the CPU, with ONNX "

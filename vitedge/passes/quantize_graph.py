@@ -30,6 +30,8 @@ CLAMPS = ("Relu", "Clip")
 MAP_OPERATORS = ("Add", "Mul", "Sigmoid", "MaxPool", "Concat")
 # Below these inputs the activation is (all but) zero, so the range need not reach further.
 FLAT_BELOW = {"HardSwish": -3.0, "Sigmoid": -10.0}
+# A large map's histogram needs only a sample. The stride divides no usual width.
+SAMPLED_ABOVE, SAMPLING_STRIDE = 50_000, 11
 
 
 def quantize_graph(
@@ -102,13 +104,18 @@ class _GraphQuantizer:
         names = [name for name in self._observers if name != INPUT_NAME]
         session = open_session(with_outputs(self._model, names), session_options(None))
         conv_inputs = {node.input[0] for node in self._layers.values() if node.op_type == "Conv"}
+        layer_inputs = {node.input[0] for node in self._layers.values()}
         for pixels in batches:
             found = session.run(names, {INPUT_NAME: pixels.numpy()})
             tensors = dict(zip(names, map(torch.from_numpy, found), strict=True))
             for name, observer in self._observers.items():
                 values = tensors.get(name, pixels)
                 floors = [FLAT_BELOW.get(reader.op_type) for reader in self._readers[name]]
-                observer.update(values.clamp(min=min(filter(None, floors), default=-torch.inf)))
+                floor = min(filter(None, floors), default=None)
+                stride = SAMPLING_STRIDE if values.numel() > SAMPLED_ABOVE else 1
+                observer.update(values if floor is None else values.clamp(min=floor), stride)
+                if name not in layer_inputs:
+                    continue
                 # One row for each image is enough: only the means are used.
                 means = values.flatten(2).mean(2) if name in conv_inputs else values.flatten(0, -2)
                 self._channels.setdefault(name, ChannelStatistics(means.shape[1])).update(means)

@@ -28,7 +28,8 @@ class RangeObserver:
         self._low = self._high = self._reach = 0.0
         self._counts = torch.zeros(BINS, dtype=torch.float64)
 
-    def update(self, values: Tensor) -> None:
+    def update(self, values: Tensor, stride: int = 1) -> None:
+        """With a `stride`, only every so many values are counted. The extremes are still exact."""
         values = values.detach().float()
         low, high = map(float, torch.aminmax(values))
         if not math.isfinite(high - low):
@@ -47,8 +48,8 @@ class RangeObserver:
             merged = self._counts.view(-1, 2).sum(1)
             self._counts = torch.nn.functional.pad(merged, (BINS // 4, BINS // 4))
             self._reach *= 2
-        for part in values.flatten().split(VALUES_AT_ONCE):
-            self._counts += torch.histc(part, BINS, -self._reach, self._reach)
+        for part in values.flatten()[::stride].split(VALUES_AT_ONCE):
+            self._counts += stride * torch.histc(part, BINS, -self._reach, self._reach)
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point for the chosen range."""

@@ -9,6 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from .versions import parse_version
+
 # Each JetPack's first L4T release, newest first.
 JETPACKS = (
     ((39, 2), "7.2"),
@@ -50,7 +52,7 @@ def parse_l4t(release: str) -> str | None:
 
 
 def jetpack_of(l4t: str) -> str | None:
-    release = tuple(map(int, l4t.split(".")))
+    release = parse_version(l4t)
     known = (name for first, name in JETPACKS if first[0] == release[0] and first <= release)
     return next(known, None)
 

@@ -45,13 +45,11 @@ class Jobs:
             **engine,
         }
 
-    def prepare(
-        self, model: dict[str, Any], batch_size: int, check: bool
-    ) -> Iterator[dict[str, Any] | None]:
+    def prepare(self, model: dict[str, Any], batch_size: int) -> Iterator[dict[str, Any] | None]:
         """Build the model, and hold it to its stored outputs."""
         deployable = Deployable.from_dict(model)
         built = self._backend.build(deployable, batch_size)
-        if check and deployable.self_test:
+        if deployable.self_test:
             run_self_test(deployable, self._open(model, batch_size), batch_size)
         yield built
 

@@ -16,8 +16,6 @@ STORED_TYPE = "<f4"
 TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.25, "int8": 0.25, "fp8": 0.25}
 # Pillow's versions may resize differently by one level of 255.
 PIXEL_LEVELS = 1.5
-# Logits that are all but zero differ by nothing that matters.
-SMALLEST_NORM = 0.01
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ def logit_distance(found: np.ndarray, expected: np.ndarray) -> float:
     """
     if found.shape != expected.shape or not np.isfinite(found).all():
         return float("inf")
-    norms = np.maximum(np.linalg.norm(expected, axis=1), SMALLEST_NORM)
+    norms = np.linalg.norm(expected, axis=1) + 1e-9
     distances = np.linalg.norm(found - expected, axis=1) / norms
     return float(np.sort(distances)[(len(distances) - 1) // 2])
 

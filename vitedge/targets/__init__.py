@@ -50,6 +50,6 @@ def find_target(given: str, float_precision: str | None = None) -> Target:
                 f"'{given}' is no target. After the @ goes a version of TensorRT, not of JetPack, "
                 "from 8.2 to 11, as in tensorrt@8.6 or jetson-orin-nano@8.5."
             )
-        version += "" if "." in version else ".0"
-        target = replace(target.with_tensorrt(version), named_version=True)
+        oldest = version if "." in version else f"{version}.0"
+        target = replace(target.with_tensorrt(oldest), named_version=version)
     return target.in_float(float_precision)

@@ -49,9 +49,8 @@ class Bench:
         if self.engine == CPU_ENGINE and not self.host.name:
             return None
         # Random weights give logits that mean nothing.
-        check = artifact.manifest.source.pretrained
-        model = self.place(name, artifact, check)
-        [built] = self.call("prepare", model=model, batch_size=batch_size, check=check)
+        model = self.place(name, artifact, with_self_test=artifact.manifest.source.pretrained)
+        [built] = self.call("prepare", model=model, batch_size=batch_size)
         return built and BuiltEngine.model_validate(built)
 
     def as_run(self, name: str, artifact: Artifact, with_self_test: bool = False) -> Deployable:
@@ -135,10 +134,11 @@ def _on_own_engine(target: Target, host: Host, threads: int | None) -> Bench:
         _require_board(target, conditions)
     if conditions.tensorrt:
         version = conditions.tensorrt
-        if target.named_version and not f"{version}.".startswith(f"{target.tensorrt}."):
+        if target.named_version and not f"{version}.".startswith(f"{target.named_version}."):
             raise InputError(
-                f"The target asks for TensorRT {target.tensorrt}, and {host.name or 'this machine'}"
-                f" has {version}. Use --target {target.name}, which follows the machine."
+                f"The target asks for TensorRT {target.named_version}, and "
+                f"{host.name or 'this machine'} has {version}. Use --target {target.name}, "
+                "which follows the machine."
             )
         target = target.with_tensorrt(version, conditions.capability)
     return Bench(target, host, conditions)

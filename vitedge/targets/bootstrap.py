@@ -15,7 +15,9 @@ PACKAGE = "vitedge_runtime"
 
 def start(mark: str, key: str, sources: "dict[str, str]") -> None:
     try:
-        problem = _too_old() or _unpack(key, sources)
+        problem = _too_old()
+        if not problem:
+            _unpack(key, sources)
     except OSError as error:
         problem = (
             f"The runtime cannot be stored ({error}). Free some disk space, or set VITEDGE_CACHE "
@@ -33,7 +35,7 @@ def _too_old() -> str:
     return f"Python {platform.python_version()} is too old. Name 3.8 or later with --device-python."
 
 
-def _unpack(key: str, sources: "dict[str, str]") -> str:
+def _unpack(key: str, sources: "dict[str, str]") -> None:
     root = os.environ.get("VITEDGE_CACHE") or os.path.expanduser("~/.cache/vitedge")
     folder = os.path.join(root, "runtimes", key)
     if not os.path.isdir(os.path.join(folder, PACKAGE)):
@@ -44,4 +46,3 @@ def _unpack(key: str, sources: "dict[str, str]") -> str:
                 file.write(text)
         os.rename(staging, os.path.join(folder, PACKAGE))
     sys.path[0] = folder
-    return ""

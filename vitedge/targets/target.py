@@ -28,7 +28,7 @@ BUILDER_GB = 1.5
 class Target:
     """`float_precision` is that of whatever is not quantized.
 
-    `tensorrt` is the version that graphs are written for. Unless the user `named_version`, the
+    `tensorrt` is the version that graphs are written for. Without a `named_version`, the
     machine that measures has the last word on it.
     """
 
@@ -37,7 +37,7 @@ class Target:
     precisions: tuple[str, ...]
     float_precision: str
     tensorrt: str | None = None
-    named_version: bool = False
+    named_version: str | None = None
     board: BoardPreset | None = None
 
     @property

@@ -16,7 +16,7 @@ from vitedge.training.team import best_device
 from vitedge.version import __version__
 
 # Small images go in larger batches, as each batch has to load all of the weights.
-PIXELS_AT_ONCE = 8 * 224**2
+PIXELS_AT_ONCE = 6 * 224**2
 MOST_AT_ONCE = 64
 
 
@@ -32,7 +32,8 @@ def outputs(
     model.network.to(device)
     try:
         for pixels in batches(images, preprocessing, size, description):
-            rows = run(torch.from_numpy(pixels).to(device)).cpu()
+            # Convolutions are far faster with the channels last.
+            rows = run(torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)).cpu()
             if not rows.isfinite().all():
                 raise VitedgeError(
                     f"{model.card.source.name} gives NaN or infinite values. Check its weights."

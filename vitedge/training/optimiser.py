@@ -64,6 +64,6 @@ def _depths(network: nn.Module) -> dict[str, int]:
         part, _, rest = name.partition(".")
         if part == "layers":
             return blocks - int(rest.partition(".")[0])
-        return 0 if part in ("norm", "head") else blocks + 1
+        return {"head": 0, "norm": 1}.get(part, blocks + 1)
 
     return {name: depth(name) for name in names}
