@@ -100,9 +100,9 @@ def vit_folder(tmp_path_factory, colours):
 
 @pytest.fixture(scope="session")
 def blind_folder(tmp_path_factory):
-    """A backbone with one feature, so that no head alone can tell three colours apart."""
+    """A backbone that sees only grey, so that no head alone can tell the colours apart."""
     module = timm_vit(num_classes=0)
-    module.norm.weight[1:] *= 1e-5
+    module.patch_embed.proj.weight[:] = module.patch_embed.proj.weight.mean(1, keepdim=True)
     return save_timm(tmp_path_factory.mktemp("blind"), module, [], VIT)
 
 

@@ -6,11 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 from filelock import FileLock
-from tiny import pixels_of
+from tiny import TARGET, pixels_of, timm_vit
 
 import vitedge
+from vitedge.baselines import load_baselines
 from vitedge.calibrate.images import Calibration
 from vitedge.data.folders import labelled_images
+from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.report.page import render_page
 
@@ -224,3 +226,10 @@ def test_bad_models_and_images_exit_2_before_any_work(compress, cnn_folder, colo
     ]:
         assert done.code == 2 and cause in done.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_weightless_baseline_shows_its_published_figure_on_imagenet(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    source = from_timm.convert(timm_vit(num_classes=1000), "tiny")
+    [baseline] = load_baselines(["mobilenetv3_small_100"], source, None, [], TARGET)
+    assert baseline.published_top1 == 67.64 and "Only timed" in baseline.why_unscored

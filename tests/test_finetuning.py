@@ -35,7 +35,7 @@ def data(colours, tmp_path):
 
 
 def test_full_training_learns_what_a_probe_cannot(run, blind_folder, colours, images, tmp_path):
-    options = "--epochs", 8, "--batch-size", 8, "--learning-rate", 0.003, "--size", "48x64"
+    options = "--epochs", 4, "--batch-size", 8, "--learning-rate", 0.003, "--size", "48x64"
     done = run("finetune", blind_folder, "--data", colours, *options, "--out", tmp_path)
     [full], model = vitedge.load_results(tmp_path).variants, load_model(tmp_path)
     [probe] = vitedge.finetune(blind_folder, colours, tmp_path, mode="probe").variants

@@ -19,7 +19,7 @@ import vitedge
 from vitedge.errors import VitedgeError
 from vitedge.models.loading import load_model
 from vitedge.training.loop import train
-from vitedge.training.optimiser import parameter_groups, rate_share
+from vitedge.training.optimiser import ORDINARY_WEIGHT, parameter_groups, rate_share
 from vitedge.training.scores import truth_of
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import Supervised
@@ -215,3 +215,12 @@ def test_two_torchrun_processes_on_gloo_match_one(job, tmp_path):
     two, one = load_model(tmp_path), load_model(alone)
     pixels = pixels_of(one, data / "val")
     torch.testing.assert_close(two.network(pixels), one.network(pixels), rtol=0, atol=1e-3)
+
+
+def test_a_faint_row_takes_a_step_in_proportion_to_its_size(model, images):
+    """As a folded layer scale leaves them. AdamW's first step is the rate itself."""
+    weight = model.network.blocks[0].fc2.weight
+    weight[0], weight[1] = ORDINARY_WEIGHT / 100, 2 * ORDINARY_WEIGHT
+    settings = {"epochs": 1, "batch_size": 72, "layer_decay": 1, "weight_decay": 0, "clip": 0}
+    after = trained(model, images, learning_rate=0.001, **settings)["layers.0.fc2.weight"]
+    assert (after - weight)[:2].abs().amax(1).tolist() == pytest.approx([1e-5, 1e-3], rel=0.01)

@@ -97,6 +97,8 @@ def _against(rival: Variant, chosen: Variant) -> str:
     speed = f"{ratio:.1f}x faster" if ratio >= 1 else f"{1 / ratio:.1f}x slower"
     joint = "but" if (ratio >= 1) == (gap > 0) else "and"
     quality = f"{abs(gap):.2f} points {'less' if gap > 0 else 'more'} accurate"
+    if abs(gap) < SLACK:
+        joint, quality = "and", "as accurate"
     return f"the most accurate baseline, {rival.name}, is {speed} {joint} {quality}"
 
 

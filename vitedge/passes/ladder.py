@@ -84,7 +84,8 @@ def climb(model: Model, judge: Judge, context: Context) -> list[Pass]:
                 break
         side = "x".join(map(str, trial.card.preprocessing.size))
         merged = " with merged tokens" * (len(rung) > 1)
-        outcome = f"{depth} blocks do" if excess <= 0 else f"{min(missed_by.values()):.1f} short"
+        outcome = f"{min(missed_by.values()):.1f} points short"
+        outcome = f"a depth of {depth} is enough" if excess <= 0 else outcome
         log.info("At %s px%s: %s.", side, merged, outcome)
     return best.steps
 

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from vitedge.quant.rounding import to_grid
+
 SMALLEST_SCALE = 1e-10
 SMALLEST_HALF_SCALE = 2.0**-20
 ACTIVATION_LEVELS = 255
@@ -62,7 +64,8 @@ class Scheme:
         return self._nearest(steps.clamp(-self.weight_limit, self.weight_limit))
 
     def round_weight(self, weight: Tensor, scale: Tensor) -> Tensor:
-        return self.weight_codes(weight, scale) * per_channel(scale, weight)
+        limit = self.weight_limit
+        return to_grid(weight, per_channel(scale, weight), -limit, limit, self._nearest)
 
     def activation_step(self, low: Tensor, high: Tensor) -> Tensor:
         """The scale that covers a range, widened so that zero is exact."""
@@ -80,17 +83,18 @@ class Scheme:
 
     def round_activation(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         least, most = CODE_RANGES[self.activations]
-        return self._nearest((values / scale).clamp(least - zero_point, most - zero_point)) * scale
+        return to_grid(values, scale, least - zero_point, most - zero_point, self._nearest)
 
     def _nearest(self, steps: Tensor) -> Tensor:
         if self.precision == "fp8":
-            return _straight_through(steps, steps.detach().to(torch.float8_e4m3fn).to(steps.dtype))
-        return _straight_through(steps, steps.detach().round())
+            return steps.to(torch.float8_e4m3fn).to(steps.dtype)
+        return steps.round()
 
     def usable(self, scale: Tensor) -> Tensor:
         if self.symmetric:
             scale = scale.clamp(min=SMALLEST_HALF_SCALE)
-            return _straight_through(scale, scale.detach().half().to(scale.dtype))
+            # The gradient passes by the rounding, in which it could underflow.
+            return scale.detach().half().to(scale.dtype) + (scale - scale.detach())
         return scale.clamp(min=SMALLEST_SCALE)
 
 
@@ -100,11 +104,6 @@ GPU_SCHEMES = {
     "int8": Scheme("tensorrt-s8", weight_limit=127, activations="int8"),
     "fp8": Scheme("tensorrt-e4m3", weight_limit=FP8_LIMIT, activations="fp8"),
 }
-
-
-def _straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
-    """`rounded`, with the gradient of `exact`. Through a scale, that gives LSQ's gradient."""
-    return rounded + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
 def per_channel(values: Tensor, weight: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from vitedge.models.checkpoint import save_checkpoint
 from vitedge.progress import log, track
 from vitedge.runtime.machine import available_cores
 from vitedge.training.objective import Objective
-from vitedge.training.optimiser import make_optimiser, rate_share
+from vitedge.training.optimiser import Damping, make_optimiser, rate_share
 from vitedge.training.state import State, load_state, save_state, write_curves
 from vitedge.training.task import Workspace
 from vitedge.training.team import hand_out, open_accelerator
@@ -96,6 +96,7 @@ class _Loop:
         self._rates = [group["lr"] for group in groups]
         self._weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
         self._optimiser = make_optimiser(groups, self._settings)
+        self._damping = Damping(objective.network)
         # Accelerate would fix one precision for the whole process, so it is set here.
         self._half = HALF_TYPES.get(self._precision())
         self._scaler = torch.GradScaler(self._device.type, enabled=self._half is torch.float16)
@@ -192,7 +193,8 @@ class _Loop:
             torch.nn.utils.clip_grads_with_norm_(self._weights, settings.clip, norm)
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
             group["lr"] = rate * share
-        self._scaler.step(self._optimiser)
+        with self._damping.around_step():
+            self._scaler.step(self._optimiser)
         self._scaler.update()
         return mean_loss
 

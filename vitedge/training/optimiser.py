@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vitedge.models.vit import ViT
 from vitedge.training.settings import Training
@@ -17,6 +19,7 @@ SGD_RATE_FACTOR = 30
 WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 # Another architecture's parameters are cut, in order, into as many levels as a ViT-B has.
 LEVELS = 13
+ORDINARY_WEIGHT = 0.06
 POSITIONS = ("prefix", "prefix_positions", "positions")
 
 
@@ -43,6 +46,29 @@ def make_optimiser(groups: list[dict[str, Any]], settings: Training) -> torch.op
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=MOMENTUM)
     return torch.optim.AdamW(groups, betas=BETAS, fused=True)
+
+
+class Damping:
+    """Shortens the steps of a ViT's faint rows, in proportion to their size.
+
+    A layer scale, as in DINOv2, is folded into the weights, and leaves rows that one ordinary step
+    would overwrite.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self._held_back: list[tuple[Tensor, Tensor]] = []
+        for name, layer in network.linears() if isinstance(network, ViT) else ():
+            sizes = layer.weight.detach().square().mean(1).sqrt()
+            share = 1 - (sizes / ORDINARY_WEIGHT).clamp(max=1)
+            if name != "head" and share.any():
+                self._held_back += [(layer.weight, share[:, None]), (layer.bias, share)]
+
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
+        before = [weight.detach().clone() for weight, _ in self._held_back]
+        yield
+        for (weight, share), old in zip(self._held_back, before, strict=True):
+            weight.detach().lerp_(old, share)
 
 
 def rate_share(step: int, steps: int, warmup: float) -> float:

@@ -15,7 +15,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 from torch import distributed
 
-from vitedge.errors import VitedgeError
+from vitedge.errors import InputError, VitedgeError
 from vitedge.progress import is_helper, log
 
 Arguments = ParamSpec("Arguments")
@@ -30,6 +30,11 @@ class _Finished:
 
 
 def open_accelerator() -> Accelerator:
+    if distributed.is_initialized() and not _channel():
+        raise InputError(
+            "vitedge cannot train inside another program's process group. Run it as "
+            "`torchrun -m vitedge`, or after that program has ended."
+        )
     # Quantized layers' buffers hold gradients, and some CNNs have heads that only pretraining used.
     parallel = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
     return Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[parallel])
@@ -62,7 +67,8 @@ def hand_out(job: Callable[[], object]) -> None:
 
 @cache
 def _channel() -> Any:
-    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+    # A script with a process group of its own may call vitedge from one of its processes alone.
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or distributed.is_initialized():
         return None
     PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
     atexit.register(distributed.destroy_process_group)
