@@ -4,11 +4,14 @@ import argparse
 import logging
 import multiprocessing
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vitedge import defaults
+from vitedge.heap import keep_freed_memory
 from vitedge.runtime.memory import peak_memory_bytes
 
 MODEL = "google/vit-base-patch16-224"
@@ -35,9 +38,13 @@ def data_options(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _parser(description: str) -> argparse.ArgumentParser:
+def _show_progress() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("vitedge").setLevel(logging.INFO)
+
+
+def _parser(description: str) -> argparse.ArgumentParser:
+    _show_progress()
     return argparse.ArgumentParser(description=description)
 
 
@@ -52,13 +59,24 @@ def build_alone(
     model: str, recipe: str, calibration: Path, bundle: Path, target: str = defaults.TARGET
 ) -> Cost:
     """The whole cost of making a bundle: start-up, loading, the passes, export and its checks."""
+    return alone(_build, model, recipe, calibration, bundle, target)[1]
+
+
+def alone(job: Callable, *arguments: object) -> tuple[Any, Cost]:
+    """What `job` gives in a fresh process, and what that cost."""
     started = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        peak = process.submit(_build, model, recipe, calibration, bundle, target).result()
-    return Cost(time.perf_counter() - started, peak / 1e9)
+        found, peak = process.submit(_with_peak, job, *arguments).result()
+    return found, Cost(time.perf_counter() - started, peak / 1e9)
 
 
-def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str) -> int:
+def _with_peak(job: Callable, *arguments: object) -> tuple[Any, int]:
+    _show_progress()
+    keep_freed_memory()
+    return job(*arguments), peak_memory_bytes()
+
+
+def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str) -> None:
     from vitedge.data.folders import unlabelled_images
     from vitedge.models.loading import load_model
     from vitedge.pipeline import build
@@ -67,7 +85,6 @@ def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str
 
     images = unlabelled_images(calibration)
     build(load_model(model), load_recipe(recipe), images, find_target(target), bundle)
-    return peak_memory_bytes()
 
 
 def print_markdown(headings: list[str], rows: list[list[str]]) -> None:

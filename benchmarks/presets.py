@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common import THREADS, Cost, build_alone, options, print_markdown
-from peer import write_peer
+from stock_tools import Stock, write_dynamic, write_float
 
 import vitedge
 from vitedge.data.roles import draw, split_images
@@ -75,7 +75,8 @@ def _float_and_peer(model: str, folder: Path) -> list[Entry]:
     vitedge.export_model(model, folder / "original")
     ours = open_artifact(folder / "original" / "bundle")
     stock, peer = folder / "stock.onnx", folder / "peer.onnx"
-    write_peer(model, ours.manifest.preprocessing.size, stock, peer)
+    write_float(Stock(model), ours.manifest.preprocessing.size, stock, any_batch=False)
+    write_dynamic(stock, peer)
     return [
         Entry("FP32, our export", "reference", ours, None),
         Entry("FP32, PyTorch's export", "baseline", _with_file(ours, stock), None),

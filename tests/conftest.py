@@ -43,9 +43,10 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def offline(request, monkeypatch):
+def offline(request, monkeypatch, tmp_path):
     if not request.node.get_closest_marker("pretrained"):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "no-models"))
 
 
 @pytest.fixture(scope="session")

@@ -104,7 +104,17 @@ def test_export_changes_precision_without_images(request, run, colours, tmp_path
 
 def test_a_printed_recipe_is_a_recipe_file(run, tmp_path):
     names = [line.split()[0] for line in run("recipes").out.splitlines()]
-    assert names == ["balanced", "fast", "fp8", "gpu", "inspection", "int8", "jetson", "qat"]
+    assert names == [
+        "balanced",
+        "fast",
+        "fp8",
+        "gpu",
+        "inspection",
+        "int8",
+        "jetson",
+        "qat",
+        "small",
+    ]
     (tmp_path / "fast.yaml").write_text(run("recipes", "fast").out)
     assert load_recipe(tmp_path / "fast.yaml") == load_recipe("fast")
 

@@ -20,7 +20,7 @@ from vitedge.training.scores import truth_of
 from vitedge.training.task import Task, Workspace
 from vitedge.training.teacher import Teacher
 
-QUICKLY = {"epochs": 2, "batch_size": 8, "learning_rate": 0.0005}
+QUICKLY = {"epochs": 2, "batch_size": 8, "learning_rate": 0.0005, "precision": "fp32"}
 CUTS = [{"reduce_tokens": {"keep": 0.3}}, {"prune_heads": {"ratio": 0.4, "repair": False}}]
 
 
@@ -125,7 +125,10 @@ def test_qat_gains_survive_export_and_reload(images, unseen, tmp_path, target, w
         for name in model.network.structure.quantized:
             scale = getattr(model.network.linear(name), kind)
             assert any(np.array_equal(each, scale) for each in stored), name
-        before, after = (getattr(each.network.blocks[1].fc1, kind) for each in (rounded, model))
+        before, after = (
+            torch.stack([getattr(block.fc1, kind) for block in each.network.blocks])
+            for each in (rounded, model)
+        )
         assert not torch.equal(before, after)
     engine = Engine(file, for_gpu=where.on_gpu)
     found = torch.cat([torch.from_numpy(engine(image[None])) for image in unseen.numpy()])

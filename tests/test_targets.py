@@ -105,7 +105,7 @@ def test_another_float_precision_is_another_run(vit_folder, tmp_path):
 
 def test_doctor_gives_a_remedy_for_each_target_that_does_not_work(run, no_gpu):
     statuses = {each.name: each for each in vitedge.doctor().targets}
-    assert [name for name in statuses if statuses[name].works] == ["onnxruntime"]
+    assert [name for name in statuses if statuses[name].works] == ["onnxruntime", "openvino"]
     assert "onnxruntime-gpu" in statuses["onnxruntime-cuda"].detail
     assert "--device" in statuses["jetson-thor"].detail
     done = run("doctor")

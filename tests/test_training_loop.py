@@ -31,7 +31,7 @@ class Scripted(Supervised):
     """Its held-out losses are given. By default each epoch is the best so far."""
 
     def __init__(self, model, images, losses=range(0, -99, -1), **settings):
-        super().__init__(model, Finetuning(**settings), images)
+        super().__init__(model, Finetuning(**{"precision": "fp32"} | settings), images)
         self.losses, self.seen = iter(losses), []
 
     def judge(self, rows, images):
@@ -162,6 +162,7 @@ def test_a_view_repeats_and_only_cropping_loses_an_edge(vit_folder, images, numb
 
 # An odd batch, so that the processes' shares differ, and the last batch leaves one of them idle.
 SETTINGS = {"epochs": 3, "batch_size": 19, "learning_rate": 0.001, "patience": 0, "seed": 1}
+SETTINGS["precision"] = "fp32"  # half precision would round each share of a batch differently
 KILLED = """
 import os, sys, vitedge
 from vitedge.training import loop

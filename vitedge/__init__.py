@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vitedge.api.listing import list_recipes
     from vitedge.api.measuring import benchmark, evaluate
     from vitedge.api.predicting import predict
+    from vitedge.api.searching import search
     from vitedge.measure.results import Evaluation, Results, Timing, load_results
     from vitedge.runtime.prediction import Prediction, Predictor
 
@@ -44,6 +45,7 @@ __all__ = [
     "list_recipes",
     "load_results",
     "predict",
+    "search",
 ]
 
 # Imported on first use: torch alone takes seconds, and `--help` and `predict` never need it.
@@ -66,6 +68,7 @@ _HOMES = {
     "list_recipes": "api.listing",
     "load_results": "measure.results",
     "predict": "api.predicting",
+    "search": "api.searching",
 }
 
 if not TYPE_CHECKING:

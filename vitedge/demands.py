@@ -1,5 +1,6 @@
-"""What the user asks of a model's accuracy."""
+"""What the user asks of a model."""
 
+import math
 from dataclasses import dataclass
 
 from vitedge.errors import InputError
@@ -13,6 +14,7 @@ class Demands:
     max_class_drop: float | None = None
     ok_class: str | None = None
     max_escape: float | None = None
+    max_latency: float | None = None
 
     def __post_init__(self) -> None:
         for flag, points in (("max-drop", self.max_drop), ("max-class-drop", self.max_class_drop)):
@@ -24,6 +26,10 @@ class Demands:
             raise InputError(
                 f"--max-escape is {self.max_escape:g}. Give a share between 0 and 1, such as 0.01 "
                 "for one defect in a hundred."
+            )
+        if self.max_latency is not None and not 0 < self.max_latency < math.inf:
+            raise InputError(
+                f"--max-latency is {self.max_latency:g}. Give milliseconds above 0, such as 40."
             )
         if (self.ok_class is None) != (self.max_escape is None):
             raise InputError(

@@ -17,9 +17,11 @@ from vitedge.models.vit import ViT
 from vitedge.passes import Context, Pass
 from vitedge.passes.fit_head import FitHead
 from vitedge.passes.quantize import Quantize
+from vitedge.passes.quantize_weights import QuantizeWeights
 from vitedge.passes.shrink import Shrink
 from vitedge.progress import log
 from vitedge.recipe import Recipe
+from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.targets import Target
 from vitedge.training.task import Task
 from vitedge.training.teacher import Teacher
@@ -32,7 +34,7 @@ def check_plan(model: Model, recipe: Recipe, target: Target) -> None:
     """Refuse, before any work, what this model or this target cannot take."""
     check_exportable(model)
     recipe.check(model)
-    if model.scheme and model.scheme != target.scheme_for(model.scheme.weights):
+    if model.scheme and not target.takes(model.scheme):
         raise InputError(
             f"This bundle is quantized for another kind of target than {target.name}. Quantize "
             "it again: `vitedge export BUNDLE --target T --precision int8 --calibration DIR`."
@@ -42,9 +44,14 @@ def check_plan(model: Model, recipe: Recipe, target: Target) -> None:
 
 def check_recipe(recipe: Recipe, target: Target) -> None:
     for step in recipe.passes:
+        if isinstance(step, QuantizeWeights) and target.engine != CPU_ENGINE:
+            raise InputError(
+                f"The recipe '{recipe.name}' has `quantize_weights`, whose files are for ONNX "
+                f"Runtime on a CPU, and not {target.name}. Use --target {CPU_ENGINE}, or `int8`."
+            )
         if isinstance(step, Quantize):
             target.require(step.activations)
-            if step.mode == "dynamic" and target.on_gpu:
+            if step.mode == "dynamic" and target.best_mode != "dynamic":
                 raise InputError(
                     f"The recipe '{recipe.name}' asks for dynamic ranges, which {target.name} "
                     "cannot run. Give `mode: auto`."
@@ -62,10 +69,10 @@ def apply_recipe(
     model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target, task: Task = NO_TASK
 ) -> tuple[Model, Recipe]:
     """The compressed model, and the recipe with every choice written in. `model` is used up."""
-    drawn, passes = CalibrationImages(images, recipe.calibration), _with_refit(model, recipe, task)
-    teacher = Teacher(model) if any(step.needs_teacher for step in passes) else None
-    from_target = target.scheme_for, target.best_mode
-    context = Context(*from_target, recipe.calibration, drawn, target.precisions, task, teacher)
+    context, passes = (
+        context_for(model, recipe, images, target, task),
+        _with_refit(model, recipe, task),
+    )
     resolved = []
     for number, step in enumerate(passes, start=1):
         log.info("Pass %d of %d: %s.", number, len(passes), step.name)
@@ -81,6 +88,15 @@ def apply_recipe(
             "run `vitedge compress` with labelled training images."
         )
     return model, replace(recipe, passes=tuple(resolved))
+
+
+def context_for(
+    model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target, task: Task
+) -> Context:
+    drawn = CalibrationImages(images, recipe.calibration)
+    teacher = Teacher(model) if any(step.needs_teacher for step in recipe.passes) else None
+    from_target = target.scheme_for, target.best_mode
+    return Context(*from_target, recipe.calibration, drawn, target.precisions, task, teacher)
 
 
 def _with_refit(model: Model, recipe: Recipe, task: Task) -> tuple[Pass, ...]:
@@ -104,9 +120,15 @@ def build(
     """The bundle at `destination`, made now unless an interrupted run already finished it."""
     if not destination.exists():
         model, resolved = apply_recipe(model, recipe, images, target, task)
-        log.info("Exporting %s.", recipe.name)
-        some = CalibrationImages(images, recipe.calibration).order[:CHECK_IMAGES]
-        pixels = [model.card.preprocessing.load(image.path) for image in some]
-        sample = np.stack(pixels) if len(pixels) > 1 else None
-        write_bundle(model, destination, target, resolved.record(), sample)
+        export(model, resolved, images, target, destination)
     return open_artifact(destination)
+
+
+def export(
+    model: Model, resolved: Recipe, images: Sequence[ImageFile], target: Target, destination: Path
+) -> None:
+    log.info("Exporting %s.", resolved.name)
+    some = CalibrationImages(images, resolved.calibration).order[:CHECK_IMAGES]
+    pixels = [model.card.preprocessing.load(image.path) for image in some]
+    sample = np.stack(pixels) if len(pixels) > 1 else None
+    write_bundle(model, destination, target, resolved.record(), sample)

@@ -15,6 +15,7 @@ from vitedge.passes.base import Structure
 from vitedge.passes.distill import Qat
 from vitedge.passes.fit_head import FitHead
 from vitedge.passes.quantize import Quantize
+from vitedge.passes.quantize_weights import QuantizeWeights
 from vitedge.passes.shrink import Shrink
 from vitedge.settings import Settings, find_file, parse, read_yaml
 
@@ -95,6 +96,11 @@ def _in_working_order(passes: tuple[Pass, ...], path: Path) -> tuple[Pass, ...]:
         is_quantized = any(isinstance(earlier, Quantize) for earlier in ordered)
         if any(isinstance(earlier, Shrink) for earlier in ordered):
             raise InputError(f"{path}: `shrink` chooses all the passes after it. Put it last.")
+        if any(isinstance(each, QuantizeWeights) for each in ordered) and step.name != FitHead.name:
+            raise InputError(
+                f"{path}: `{step.name}` follows `quantize_weights`, and would undo its rounding. "
+                "Put `quantize_weights` last, or follow it only with `fit_head`."
+            )
         if is_quantized and not isinstance(step, Qat | FitHead):
             raise InputError(
                 f"{path}: `{step.name}` follows `quantize`, and would leave its ranges out of "

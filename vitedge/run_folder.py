@@ -24,6 +24,7 @@ RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.html"
 VARIANTS_FOLDER = "variants"
 CURVES_FOLDER = "curves"
+FRONT_FOLDER = "front"
 PREVIOUS_FOLDER = "previous"
 STATE_FOLDER = ".vitedge"
 LOCK_FILE = ".vitedge.lock"
@@ -36,6 +37,7 @@ RUN_ENTRIES = (
     BUNDLE_FOLDER,
     VARIANTS_FOLDER,
     CURVES_FOLDER,
+    FRONT_FOLDER,
 )
 
 

@@ -5,7 +5,6 @@ from importlib import metadata
 from pydantic import BaseModel
 
 from vitedge.errors import VitedgeError
-from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.targets import TARGETS, Target
 from vitedge.targets.bench import describe
 from vitedge.targets.conditions import Board
@@ -65,7 +64,7 @@ def _status(host: Host, target: Target) -> TargetStatus:
         return status(False, elsewhere if target.board else cause)
     if target.board and target.board.capability != found.capability:
         return status(False, elsewhere)
-    where = "the CPU" if target.engine == CPU_ENGINE else found.device
+    where = found.device if target.on_gpu else "the CPU"
     return status(True, f"{found.engine} on {where}.")
 
 

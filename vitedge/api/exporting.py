@@ -41,7 +41,7 @@ def export_model(
     """Write `model` as a bundle in `out`, quantized if it is, and else in the target's float.
 
     "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
-    rounds, which a CPU alone allows.
+    rounds, which ONNX Runtime on a CPU alone allows.
     """
     out, calibration = as_path(out), as_path(calibration)
     where = find_target(target)
@@ -95,7 +95,7 @@ def _recipe(model: Model, precision: str | None, has_images: bool, target: Targe
     assert precision
     if has_images:
         return load_recipe(precision)
-    if target.on_gpu or not isinstance(model.network, ViT):
+    if target.best_mode != "dynamic" or not isinstance(model.network, ViT):
         raise InputError(
             f"{precision.upper()} for {model.card.source.name} on {target.name} needs images to "
             "set its ranges. Give --calibration DIR."

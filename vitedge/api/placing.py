@@ -19,9 +19,10 @@ def open_bundles(models: Sequence[PathLike]) -> list[Artifact | None]:
 def choose_target(
     given: str | None, device: str | None, precision: str | None, bundles: Sequence[Artifact | None]
 ) -> Target:
-    """This machine's CPU unless named. On a device, a bundle runs on its own engine."""
+    """This machine's CPU unless named. A bundle runs on its own engine, if that may be there."""
     own = next((bundle.manifest for bundle in bundles if bundle), None)
-    target = find_target(given or (own.deployment.engine if own and device else defaults.TARGET))
+    engine = own.deployment.engine if own and (device or not own.deployment.for_gpu) else None
+    target = find_target(given or engine or defaults.TARGET)
     if target.engine in TORCH_ENGINES:
         inherited = own.deployment.float_precision if own and own.deployment.for_gpu else None
         return target.in_float(precision or inherited)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 COVARIANCE_BANDS = 6
+LEAST_RIDGE = 0.01
 
 
 class ChannelStatistics:
@@ -57,3 +58,11 @@ class Covariance:
         products = self._products.triu() + self._products.triu(1).T
         offset = self._sum / self.rows
         return products.div_(self.rows).addr_(offset, offset, alpha=-1)
+
+    def ridged(self) -> Tensor:
+        """Fewer rows for each channel make chance correlations likelier, so they get more ridge."""
+        matrix = self.matrix().double()
+        variances = matrix.diagonal()
+        ridge = LEAST_RIDGE + len(matrix) / self.rows / 2
+        variances += ridge * variances + 1e-4 * variances.mean() + 1e-12
+        return matrix

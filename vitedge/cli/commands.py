@@ -49,20 +49,11 @@ def compress(
     device: options.Device = None,
     device_python: options.DevicePython = None,
     precision: options.FloatPrecision = None,
-    baseline: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME[=FILE]",
-            help="A timm CNN to compare with, and its weights. Repeat it for more, or give `none`. "
-            f"[default: {', '.join(defaults.BASELINES)}]",
-        ),
-    ] = None,
+    baseline: options.Baselines = None,
     max_drop: Annotated[
         float | None, Option(metavar="POINTS", help="Exit 3 if more top-1 than this is lost.")
     ] = None,
-    max_class_drop: Annotated[
-        float | None, Option(metavar="POINTS", help="Exit 3 if any class loses more recall.")
-    ] = None,
+    max_class_drop: options.MaxClassDrop = None,
     ok_class: options.OkClass = None,
     max_escape: options.MaxEscape = None,
     group_by: options.GroupBy = None,
@@ -88,6 +79,66 @@ def compress(
         precision=precision,
         baselines=baseline or defaults.BASELINES,
         max_drop=max_drop,
+        max_class_drop=max_class_drop,
+        ok_class=ok_class,
+        max_escape=max_escape,
+        group_by=group_by,
+        limit=limit,
+        threads=threads,
+        weights=weights,
+        labels=labels,
+        **options.framing(roi, resize, mean, std),
+    )
+    output.show_results(results, out)
+
+
+@app.command()
+def search(
+    model: options.Model,
+    data: options.Data,
+    out: options.Out,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Find the fastest that loses no more top-1.")
+    ] = None,
+    max_latency: Annotated[
+        float | None, Option(metavar="MS", help="Find the most accurate that is no slower.")
+    ] = None,
+    time_budget: Annotated[
+        float, Option(metavar="MINUTES", help="For the whole command.")
+    ] = defaults.SEARCH_MINUTES,
+    calibration: options.Calibration = None,
+    target: options.Target = defaults.TARGET,
+    device: options.Device = None,
+    device_python: options.DevicePython = None,
+    precision: options.FloatPrecision = None,
+    baseline: options.Baselines = None,
+    max_class_drop: options.MaxClassDrop = None,
+    ok_class: options.OkClass = None,
+    max_escape: options.MaxEscape = None,
+    group_by: options.GroupBy = None,
+    limit: options.Limit = None,
+    threads: options.Threads = None,
+    weights: options.Weights = None,
+    labels: options.Labels = None,
+    roi: options.Roi = None,
+    resize: options.Resize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Find the recipe that suits a budget, on latency measured at the target."""
+    results = vitedge.search(
+        model,
+        data,
+        out,
+        max_drop=max_drop,
+        max_latency=max_latency,
+        time_budget=time_budget,
+        calibration=calibration,
+        target=target,
+        device=device,
+        device_python=device_python,
+        precision=precision,
+        baselines=baseline or defaults.BASELINES,
         max_class_drop=max_class_drop,
         ok_class=ok_class,
         max_escape=max_escape,

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from vitedge import defaults
 from vitedge.errors import InputError
 
 MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
@@ -58,6 +59,17 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="What they are then div
 GroupBy = Annotated[
     str | None,
     Option(metavar="folder|REGEX", help="What names a part or lot, which no split then cuts."),
+]
+Baselines = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME[=FILE]",
+        help="A timm CNN to compare with, and its weights. Repeat it for more, or give `none`. "
+        f"[default: {', '.join(defaults.BASELINES)}]",
+    ),
+]
+MaxClassDrop = Annotated[
+    float | None, Option(metavar="POINTS", help="Exit 3 if any class loses more recall.")
 ]
 OkClass = Annotated[
     str | None, Option(metavar="NAME", help="The class of good parts, to pass or reject by.")

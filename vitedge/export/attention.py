@@ -16,10 +16,10 @@ class Attended:
     keys: str = ""
 
 
-def attend_on_cpu(
+def attend_tokens_first(
     graph: Graph, block: Block, normed: str, sizes: str | None, wanted: int | None
 ) -> Attended:
-    # With tokens ahead of the batch, the transposes below fuse into the two products.
+    # With tokens ahead of the batch, ONNX Runtime fuses the transposes below into the two products.
     query, key, value = _project(graph, block, graph.transpose(normed, 1, 0, 2), 0, wanted)
     logits = graph.op(
         "MatMul", graph.transpose(query, 1, 2, 0, 3), graph.transpose(key, 1, 2, 3, 0)
@@ -32,7 +32,7 @@ def attend_on_cpu(
     return Attended(mixed, graph.slice(attention, 2, 0, 1), keys)
 
 
-def attend_on_gpu(
+def attend_plainly(
     graph: Graph, block: Block, normed: str, sizes: str | None, wanted: int | None
 ) -> Attended:
     query, key, value = _project(graph, block, normed, 1, wanted)

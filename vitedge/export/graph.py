@@ -17,6 +17,7 @@ from vitedge.version import __version__
 Operand = str | Tensor | np.ndarray | float | Sequence[int]
 # In the doc string of a node that must not be computed in half precision.
 FLOAT32_MARK = "float32"
+ORT_DOMAIN = "com.microsoft"
 
 
 class Graph:
@@ -82,6 +83,8 @@ class Graph:
             producer_name="vitedge",
             producer_version=__version__,
         )
+        if any(node.domain == ORT_DOMAIN for node in self.nodes):
+            model.opset_import.append(helper.make_opsetid(ORT_DOMAIN, 1))
         # Moved one by one and last, so that the weights are never held three times over.
         while self.initializers:
             model.graph.initializer.append(self.initializers.pop())

@@ -5,9 +5,12 @@ from onnx import TensorProto, helper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.export.graph import Graph
+from vitedge.export.graph import ORT_DOMAIN, Graph
+from vitedge.quant.grouped import GroupedLinear
 from vitedge.quant.linear import QuantLinear
 
+# MatMulNBits may then round its input to INT8 by groups, which is faster than float.
+INT8_KERNEL = 4
 CODE_TYPES = {"uint8": TensorProto.UINT8, "int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
 
 
@@ -16,6 +19,9 @@ def write_linears(graph: Graph, layers: list[nn.Linear], values: str) -> list[st
     rounded: dict[object, list[str]] = {}
     outputs = []
     for layer in layers:
+        if isinstance(layer, GroupedLinear):
+            outputs.append(_grouped_product(graph, layer, values))
+            continue
         if not isinstance(layer, QuantLinear):
             product = graph.op("MatMul", values, layer.weight.T.contiguous())
             outputs.append(graph.op("Add", product, layer.bias))
@@ -84,3 +90,30 @@ def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, z
         scales = graph.op("Mul", scale, weight_scale)
         product = graph.op("Mul", graph.op("Cast", sums, to=TensorProto.FLOAT), scales)
     return graph.op("Add", product, layer.bias + layer.bias_shift)
+
+
+def _grouped_product(graph: Graph, layer: GroupedLinear, values: str) -> str:
+    """Standard operators would have the weights unpacked to float, and so save no memory."""
+    bits, groups = layer.quantization.scheme.bits, layer.scales.shape[1]
+    codes = functional.pad(layer.codes, (0, groups * layer.group - layer.in_features))
+    product = graph.op(
+        "MatMulNBits",
+        values,
+        _packed(codes, bits).reshape(layer.out_features, groups, -1),
+        layer.scales,
+        _packed(layer.zero_points, bits),
+        domain=ORT_DOMAIN,
+        K=layer.in_features,
+        N=layer.out_features,
+        bits=bits,
+        block_size=layer.group,
+        accuracy_level=INT8_KERNEL,
+    )
+    return graph.op("Add", product, layer.bias + layer.bias_shift)
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    if bits == 8:
+        return codes
+    even = functional.pad(codes, (0, codes.shape[1] % 2))
+    return even[:, ::2] + 16 * even[:, 1::2]

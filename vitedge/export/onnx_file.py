@@ -46,7 +46,7 @@ def write_onnx(
     model: Model, path: Path, sample: np.ndarray | None = None, rules: GraphRules = CPU_RULES
 ) -> Written:
     """Write and verify the file, on a `sample` of a few real images if there are any."""
-    pinned = _write(model, path, rules)
+    pinned = write_graph(model, path, rules)
     engine, preprocessing = Engine(path, for_gpu=rules.for_gpu), model.card.preprocessing
     if rules.half and not model.card.source.pretrained:
         # Such a model is only timed, and its values may fade or grow past half precision's range.
@@ -64,10 +64,11 @@ def write_onnx(
     return Written(engine, distance, pinned)
 
 
-def _write(model: Model, path: Path, rules: GraphRules) -> list[str]:
+def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
+    """With no check. Give the layers that a builder must keep in float32."""
     network = model.network
     if isinstance(network, ViT):
-        graph = vit_graph(network, rules.for_gpu)
+        graph = vit_graph(network, rules.plain_attention)
     elif network.quantized_graph:
         graph = onnx.load_from_string(network.quantized_graph)
     else:

@@ -5,7 +5,7 @@ import math
 import onnx
 from torch import nn
 
-from vitedge.export.attention import Attended, attend_on_cpu, attend_on_gpu
+from vitedge.export.attention import Attended, attend_plainly, attend_tokens_first
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.export.tokens import write_reduction
@@ -14,8 +14,11 @@ from vitedge.models.vit import SPREAD_EPS, Block, ViT
 from vitedge.runtime.manifest import INPUT_NAME
 
 
-def vit_graph(network: ViT, for_gpu: bool = False) -> onnx.ModelProto:
-    structure, attend = network.structure, attend_on_gpu if for_gpu else attend_on_cpu
+def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
+    structure, attend = (
+        network.structure,
+        attend_plainly if plain_attention else attend_tokens_first,
+    )
     graph = Graph()
     tokens, sizes = _embed(graph, network), None
     counts = structure.token_counts()

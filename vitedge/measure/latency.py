@@ -9,7 +9,6 @@ from vitedge.export.artifact import Artifact
 from vitedge.measure.results import Latency, Sustained, Timing
 from vitedge.progress import log, track
 from vitedge.runtime.sustained import Load
-from vitedge.runtime.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
 from vitedge.targets.bench import Bench
 
 POWER_SECONDS = 4
@@ -22,9 +21,7 @@ def time_models(
     assert not bench.stands_in
     log.info("Timing %s.", ", ".join(name for name, _ in named))
     models = [bench.place(name, artifact) for name, artifact in named]
-    per_turn = GPU_RUNS_PER_TURN if bench.target.on_gpu else RUNS_PER_TURN
-    turns = bench.call("time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn)
-    rounds = list(track(turns, "Timing", round_count(runs, per_turn)))
+    rounds = list(bench.time_in_turns(models, batch_size, runs))
     footprints = [
         footprint
         for model in track(models, "Reading memory and power")

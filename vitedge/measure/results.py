@@ -167,6 +167,7 @@ class Budget(BaseModel):
     max_drop: float | None = None
     max_class_drop: float | None = None
     max_escape: float | None = None
+    max_latency: float | None = None
     met: bool | None = None
 
 
@@ -174,6 +175,33 @@ class DataUsed(BaseModel):
     description: str
     scoring_images: int
     fitting_images: int
+
+
+class Candidate(BaseModel):
+    """Estimates, from the latency table and from images that do not score.
+
+    `drop_bound` is `drop` with the margin; both are null unless the plan was judged. `divergence`
+    is the KL divergence expected before any distillation. `recipe` is a file in the run folder.
+    """
+
+    recipe: str
+    latency_ms: float
+    divergence: float
+    drop: float | None = None
+    drop_bound: float | None = None
+    agreement: float | None = None
+
+
+class SearchRecord(BaseModel):
+    """`front` falls in latency, and is before any distillation. `winner` is the bundle as built."""
+
+    winner: Candidate
+    front: list[Candidate]
+    judged_by: Literal["answers", "labels"]
+    judging_images: int
+    probes: int
+    time_budget_s: float
+    seconds: float
 
 
 class Results(BaseModel):
@@ -198,6 +226,7 @@ class Results(BaseModel):
     batch_size: int = 1
     timed_runs: int | None = None
     data: DataUsed | None = None
+    search: SearchRecord | None = None
     warnings: list[str] = []
 
     def variant(self, name: str) -> Variant:

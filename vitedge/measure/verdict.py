@@ -13,17 +13,23 @@ SLACK = 1e-9
 def judge_budget(chosen: Variant, demands: Demands) -> Budget:
     if demands == Demands():
         return Budget()
-    limits = {key: getattr(demands, key) for key in ("max_drop", "max_class_drop", "max_escape")}
+    limits = {key: getattr(demands, key) for key in Budget.model_fields if key != "met"}
     return Budget(**limits, met=_meets(chosen, demands))
 
 
 def recommend(variants: Sequence[Variant], chosen: Variant, demands: Demands) -> Variant:
     """The fastest within the budget or, with no `max_drop`, of those as accurate as `chosen`.
 
-    Where nothing was timed, no baseline can be called better.
+    Under `max_latency` it is the most accurate. Where nothing was timed, no baseline can be called
+    better.
     """
     if not chosen.latency_ms:
         return chosen if _meets(chosen, demands) else variants[0]
+    if demands.max_latency is not None:
+        quick = [variant for variant in _comparable(variants) if _meets(variant, demands)]
+        return min(
+            quick, key=lambda each: (round(each.drop or 0, 6), _median(each)), default=chosen
+        )
     points = max(chosen.drop or 0, 0) if demands.max_drop is None else demands.max_drop
     # Any model can hold an escape rate, by rejecting everything.
     rejects = max(
@@ -70,6 +76,10 @@ def _against_budget(variant: Variant, budget: Budget) -> str:
     said = ""
     if budget.max_drop is not None:
         said += f", {_side(variant.drop, budget.max_drop)} the {budget.max_drop:g}-point budget"
+    if budget.max_latency is not None:
+        said += (
+            f", {_side(_median(variant), budget.max_latency)} the {budget.max_latency:g} ms allowed"
+        )
     if budget.max_class_drop is not None and (worst := _worst_class(variant)):
         side = _side(worst.drop, budget.max_class_drop)
         who = (
@@ -130,6 +140,7 @@ def _meets(variant: Variant, demands: Demands) -> bool:
         _is_within(variant.drop, demands.max_drop)
         and _is_within(worst.drop if worst else 0, demands.max_class_drop)
         and _is_within(_escapes(variant), demands.max_escape)
+        and _is_within(variant.latency_ms.p50 if variant.latency_ms else None, demands.max_latency)
     )
 
 

@@ -33,7 +33,8 @@ class Model:
         """How it is quantized, if it is."""
         if isinstance(self.network, Wrapped):
             return self.network.structure.scheme
-        return next((layer.scheme for layer in self.network.structure.quantized.values()), None)
+        schemes = (layer.scheme for layer in self.network.structure.quantized.values())
+        return min(schemes, key=lambda scheme: scheme.bits, default=None)
 
     @property
     def precision(self) -> str:
@@ -49,7 +50,8 @@ class Model:
             for name in network.structure.quantized:
                 layer = network.linear(name)
                 network.set_submodule(name, linear_from(layer.weight.data, layer.bias.data))
-        self.card.steps = [step for step in self.card.steps if "quantize" not in step]
+        undone = {"quantize", "quantize_weights"}
+        self.card.steps = [step for step in self.card.steps if undone.isdisjoint(step)]
 
     def identity(self) -> str:
         """Changes whenever the model's answers could."""

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from vitedge.models.structure import BlockStructure, Readout, ViTStructure
 from vitedge.models.tokens import reduce_tokens
+from vitedge.quant.grouped import GroupedLinear
 from vitedge.quant.linear import QuantLinear
 
 # Keeps the spread of equal tokens differentiable, and is exact in half precision.
@@ -105,7 +106,8 @@ class ViT(nn.Module):
         self.norm = nn.LayerNorm(width, structure.norm_eps)
         self.head = nn.Linear(structure.features, structure.classes) if structure.classes else None
         for name, quantization in structure.quantized.items():
-            self.set_submodule(name, QuantLinear(self.linear(name), quantization))
+            kind = GroupedLinear if quantization.scheme.group else QuantLinear
+            self.set_submodule(name, kind(self.linear(name), quantization))
 
     @property
     def blocks(self) -> list[Block]:
@@ -117,7 +119,7 @@ class ViT(nn.Module):
         quantized = {
             name: layer.quantization
             for name, layer in self.linears()
-            if isinstance(layer, QuantLinear)
+            if isinstance(layer, QuantLinear | GroupedLinear)
         }
         return self._built_as.model_copy(
             update={
@@ -155,19 +157,19 @@ class ViT(nn.Module):
         return self.head(features) if self.head else features
 
     def features(self, pixels: Tensor) -> Tensor:
-        tokens, sizes = self._embedded(pixels), None
+        tokens, sizes = self.embedded(pixels), None
         *early, last = self.blocks
         for block in early:
             tokens, sizes = block(tokens, sizes)
-        tokens, sizes = last(tokens, sizes, self._last_tokens)
+        tokens, sizes = last(tokens, sizes, self.last_tokens)
         return self.read_out(tokens, sizes, self.readout)
 
     def stages(self, pixels: Tensor, trimmed: bool = False) -> Iterator[Stage]:
         """Each block in turn. If `trimmed`, the last computes only what the classifier reads."""
-        tokens, sizes, holds = self._embedded(pixels), None, None
+        tokens, sizes, holds = self.embedded(pixels), None, None
         for block in self.blocks:
             moves: list[Tensor] = []
-            wanted = self._last_tokens if trimmed and block is self.layers[-1] else None
+            wanted = self.last_tokens if trimmed and block is self.layers[-1] else None
             tokens, sizes = block(tokens, sizes, wanted, moves)
             for move in moves:
                 holds = move if holds is None else move @ holds
@@ -187,10 +189,10 @@ class ViT(nn.Module):
         return torch.cat([leading, mean[:, 0], spread[:, 0]], dim=1)
 
     @property
-    def _last_tokens(self) -> int | None:
+    def last_tokens(self) -> int | None:
         return self._built_as.readout_tokens if self.readout == "tokens" else None
 
-    def _embedded(self, pixels: Tensor) -> Tensor:
+    def embedded(self, pixels: Tensor) -> Tensor:
         patch = self._built_as.patch_size
         rows, columns = pixels.shape[2] // patch, pixels.shape[3] // patch
         tiles = pixels[:, :, : rows * patch, : columns * patch]

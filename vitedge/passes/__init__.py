@@ -7,6 +7,7 @@ from vitedge.passes.fit_head import FitHead
 from vitedge.passes.prune_heads import PruneHeads
 from vitedge.passes.prune_mlp import PruneMlp
 from vitedge.passes.quantize import Quantize
+from vitedge.passes.quantize_weights import QuantizeWeights
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.passes.shrink import Shrink
@@ -24,6 +25,7 @@ PASSES: dict[str, type[Pass]] = {
         FitHead,
         Distill,
         Quantize,
+        QuantizeWeights,
         Qat,
         Shrink,
     )

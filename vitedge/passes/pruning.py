@@ -80,14 +80,19 @@ class Pruning(ViTPass):
         readers = [self.reader(block) for block in network.blocks]
         if self.remove is None and not self.count(structure):
             return self.model_copy(update={"remove": [[] for _ in readers]})
-        covariances = []
-        if self.repair or self.remove is None:
-            covariances = surgery.input_covariances(model, readers, context, self.what)
-        remove = self.remove or self._choose(model, network, covariances, context)
+        places = [at for at in range(len(readers)) if self.remove is None or self.remove[at]]
+        covariances = {}
+        if places and (self.repair or self.remove is None):
+            watched = [readers[at] for at in places]
+            found = surgery.input_covariances(model, watched, context, self.what)
+            covariances = dict(zip(places, found, strict=True))
+        remove = self.remove or self._choose(model, network, [*covariances.values()], context)
         for index, size in enumerate(track(self._sizes(structure), f"Removing {self.what}")):
             group = readers[index].in_features // size
             channels = surgery.channels_of(sorted(set(remove[index])), group)
-            self.cut(network.blocks[index], channels, covariances[index] if self.repair else None)
+            self.cut(
+                network.blocks[index], channels, covariances.get(index) if self.repair else None
+            )
         return self.model_copy(update={"remove": remove})
 
     def _choose(

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from vitedge.errors import InputError, suggestion
 from vitedge.models.model import Model
@@ -14,6 +14,9 @@ from vitedge.passes.quantize_vit import ViTQuantizer
 from vitedge.progress import log
 from vitedge.quant.linear import ActivationMode
 from vitedge.quant.scheme import CPU_SCHEME
+from vitedge.training.settings import NonNegative
+
+FLOAT_ABOVE = 0.01
 
 
 class Quantize(Pass):
@@ -21,7 +24,7 @@ class Quantize(Pass):
     takes whichever serves this model best on the target.
 
     `float_layers` stay in float. Without that list, a layer stays if quantizing it alone would
-    move the answers by a KL divergence above `float_above`.
+    move the answers by a KL divergence above `float_above`: one figure, or one for each layer.
     """
 
     name: ClassVar[str] = "quantize"
@@ -30,7 +33,7 @@ class Quantize(Pass):
     mode: ActivationMode | Literal["auto"] = "static"
     smoothing: bool = True
     bias_correction: bool = True
-    float_above: float = Field(0.01, ge=0, strict=True)
+    float_above: NonNegative | dict[str, NonNegative] = FLOAT_ABOVE
     float_layers: list[str] | None = None
 
     @model_validator(mode="after")
@@ -51,7 +54,7 @@ class Quantize(Pass):
             # The target has yet to choose the scheme; later passes need only know of one.
             return structure.model_copy(update={"scheme": CPU_SCHEME})
         known = structure.linear_names()
-        for name in self.float_layers or []:
+        for name in [*(self.float_layers or []), *self._own_limits]:
             if name not in known:
                 raise InputError(
                     f"the model has no layer '{name}'.{suggestion(name, known)} "
@@ -78,8 +81,17 @@ class Quantize(Pass):
         float_layers = self.float_layers
         if float_layers is None:
             harm = quantizer.sensitivities()
-            float_layers = [name for name in harm if harm[name] > self.float_above]
+            float_layers = [name for name in harm if harm[name] > self._limit(name)]
             if float_layers:
                 log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
         quantizer.install(float_layers)
-        return [self.model_copy(update={"mode": mode, "float_layers": float_layers})]
+        resolved = {"mode": mode, "float_layers": float_layers, "float_above": self._limit("")}
+        return [self.model_copy(update=resolved)]
+
+    @property
+    def _own_limits(self) -> dict[str, float]:
+        return self.float_above if isinstance(self.float_above, dict) else {}
+
+    def _limit(self, name: str) -> float:
+        usual = FLOAT_ABOVE if isinstance(self.float_above, dict) else self.float_above
+        return self._own_limits.get(name, usual)

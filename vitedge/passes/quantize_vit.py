@@ -21,10 +21,6 @@ from vitedge.quant.scheme import Scheme
 from vitedge.runtime.preprocessing import Preprocessing
 
 SPARSE_HEADROOM = 1.5
-# On new images a smoothed tensor loses far more to clipping than to rounding. An MLP's hidden
-# values have little precision to spare, as they use half of a symmetric range.
-SMOOTHED_HEADROOM = 2.0
-HIDDEN_HEADROOM = 1.3
 
 
 class ViTQuantizer:
@@ -125,9 +121,7 @@ class ViTQuantizer:
     def _headroom(self, name: str, site: smoothing.Site) -> float:
         if site.sparse or self._scheme.precision == "fp8":
             return SPARSE_HEADROOM
-        if not self._scheme.symmetric or name not in self._gains or name == "embed":
-            return 1
-        return SMOOTHED_HEADROOM if site.maker else HIDDEN_HEADROOM
+        return site.headroom if name in self._gains else 1
 
     def _channel_statistics(self, description: str) -> dict[str, ChannelStatistics]:
         statistics = {

@@ -54,10 +54,13 @@ class ReduceTokens(ViTPass):
         return structure.model_copy(update={"blocks": blocks})
 
     def change(self, model: Model, network: ViT, context: Context) -> Self:
-        structure = network.structure
-        for block, reduction in zip(network.blocks, self._reductions(structure), strict=True):
+        self.schedule(network)
+        return self.model_copy(update={"keep": self.counts(network.structure)})
+
+    def schedule(self, network: ViT) -> None:
+        reductions = self._reductions(network.structure)
+        for block, reduction in zip(network.blocks, reductions, strict=True):
             block.reduction = reduction
-        return self.model_copy(update={"keep": self.counts(structure)})
 
     def _reductions(self, structure: ViTStructure) -> list[TokenReduction | None]:
         """The schedule replaces any that the model had."""

@@ -16,6 +16,10 @@ from vitedge.quant.scheme import Scheme
 STRENGTHS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 # A gain applied at run time costs a pass over the values, so it must cut the error to this share.
 GAIN_PAYOFF = 0.5
+# On new images a smoothed tensor loses far more to clipping than to rounding. An MLP's hidden
+# values have little precision to spare.
+SMOOTHED_HEADROOM = 2.0
+HIDDEN_HEADROOM = 1.3
 
 
 @dataclass(frozen=True)
@@ -23,17 +27,18 @@ class Site:
     """A tensor that is rounded: the layers that read it, and the one that can rescale it.
 
     After the last attention there is only a row or two for each image. Such a `sparse` site shows
-    too little of each channel to trust.
+    too little of each channel to trust. `headroom` widens a static range once it is smoothed.
     """
 
     readers: tuple[str, ...]
     maker: nn.LayerNorm | nn.Linear | None = None
     sparse: bool = False
+    headroom: float = SMOOTHED_HEADROOM
 
 
 def sites(network: ViT) -> list[Site]:
     """Only linear layers' inputs. The residual stream, LayerNorm and softmax stay in float."""
-    found = [Site(("embed",))]
+    found = [Site(("embed",), headroom=1)]
     for index, block in enumerate(network.blocks):
         name = f"layers.{index}"
         is_last = block is network.blocks[-1] and network.readout == "tokens"
@@ -42,7 +47,7 @@ def sites(network: ViT) -> list[Site]:
             # Attention rows sum to one, so a shift or factor on the values passes straight through.
             Site((f"{name}.proj",), block.value, is_last),
             Site((f"{name}.fc1",), block.norm2, is_last),
-            Site((f"{name}.fc2",), None, is_last),
+            Site((f"{name}.fc2",), None, is_last, HIDDEN_HEADROOM),
         ]
     if network.head:
         found.append(Site(("head",), sparse=True))

@@ -18,7 +18,6 @@ from vitedge.passes.base import Context
 from vitedge.progress import track
 
 GRADIENT_IMAGES = 48
-LEAST_RIDGE = 0.01
 # Loading a weight takes about as long as using it on this many tokens.
 WEIGHT_LOAD_IN_TOKENS = 16
 
@@ -61,7 +60,10 @@ def output_importances(
 
 
 class Elimination:
-    """One layer's greedy removals. Inputs go in groups of `group`, `step` groups at a time."""
+    """One layer's greedy removals. Inputs go in groups of `group`, `step` groups at a time.
+
+    `lost` is what they have cost so far.
+    """
 
     def __init__(
         self,
@@ -73,9 +75,10 @@ class Elimination:
         step: int,
     ) -> None:
         self.removed: list[int] = []
+        self.lost = 0.0
         self._group, self._step = group, step
         self._work_saved = tokens + WEIGHT_LOAD_IN_TOKENS
-        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(_ridged(covariance))).float()
+        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.ridged())).float()
         levels, axes = torch.linalg.eigh(importance.double())
         self._weight = (axes * levels.clamp(min=0).sqrt()).T.float() @ layer.weight
         self._costs = self._group_costs()
@@ -95,7 +98,9 @@ class Elimination:
         columns = channels_of(groups.tolist(), self._group)
         rows = self._inverse[columns]
         influence = torch.linalg.solve(rows[:, columns], rows)
-        self._weight.addmm_(self._weight[:, columns], influence, alpha=-1)
+        gone = self._weight[:, columns]
+        self.lost += float(torch.linalg.solve(rows[:, columns], gone.T @ gone).trace())
+        self._weight.addmm_(gone, influence, alpha=-1)
         self._inverse.addmm_(rows.T, influence, alpha=-1)
         self._inverse[columns, columns] = 1  # keeps the blocks of removed groups solvable
         self.removed += groups.tolist()
@@ -127,7 +132,7 @@ def without_inputs(layer: nn.Linear, gone: Tensor, covariance: Covariance | None
     kept = _others(gone, layer.in_features)
     weight, bias = layer.weight[:, kept], layer.bias.data
     if covariance is not None and len(gone):
-        matrix, lost = _ridged(covariance), layer.weight[:, gone]
+        matrix, lost = covariance.ridged(), layer.weight[:, gone]
         factor = torch.linalg.cholesky(matrix[kept][:, kept])
         prediction = torch.cholesky_solve(matrix[kept][:, gone], factor).T.float()
         weight = weight + lost @ prediction
@@ -147,15 +152,6 @@ def channels_of(groups: Sequence[int], size: int) -> Tensor:
 def _others(gone: Tensor, count: int) -> Tensor:
     channels = torch.arange(count)
     return channels[~torch.isin(channels, gone)]
-
-
-def _ridged(covariance: Covariance) -> Tensor:
-    """Fewer rows for each channel make chance correlations likelier, so they get more ridge."""
-    matrix = covariance.matrix().double()
-    variances = matrix.diagonal()
-    ridge = LEAST_RIDGE + len(matrix) / covariance.rows / 2
-    variances += ridge * variances + 1e-4 * variances.mean() + 1e-12
-    return matrix
 
 
 def _numbered(layers: Sequence[nn.Linear]) -> dict[str, nn.Module]:

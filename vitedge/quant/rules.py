@@ -10,7 +10,8 @@ OPSET = 17
 class GraphRules:
     """A `weakly_typed` graph stays in float32, with float weights ahead of each Q/DQ pair.
 
-    Without `layer_norm`, that operator is spelled out.
+    Without `layer_norm`, that operator is spelled out. `plain_attention` is the textbook form,
+    which every engine but ONNX Runtime on a CPU fuses.
     """
 
     for_gpu: bool = False
@@ -18,6 +19,7 @@ class GraphRules:
     opset: int = OPSET
     layer_norm: bool = True
     weakly_typed: bool = False
+    plain_attention: bool = False
 
 
 CPU_RULES = GraphRules()

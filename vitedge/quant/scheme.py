@@ -23,15 +23,24 @@ class Scheme:
 
     Only "uint8" activations have a zero point. The others are for GPUs, and their scales are exact
     in half precision, so that one checkpoint serves both float32 and float16 graphs.
+
+    With a `group`, activations stay in float, and that many weights share a scale and a zero point.
     """
 
     name: str
     weight_limit: int
-    activations: Literal["uint8", "int8", "fp8"] = "uint8"
+    activations: Literal["uint8", "int8", "fp8", "float"] = "uint8"
+    group: int = 0
 
     @property
     def precision(self) -> str:
+        if self.group:
+            return f"int{self.bits}"
         return "fp8" if self.activations == "fp8" else "int8"
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.weight_limit == INT4_LIMIT else 8
 
     @property
     def weights(self) -> str:
@@ -100,10 +109,16 @@ class Scheme:
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 64 still fits.
 CPU_SCHEME = Scheme("cpu-u8-s7", weight_limit=64)
+# The same numbers, but with ranges that are always static.
+OPENVINO_SCHEME = Scheme("openvino-u8-s7", weight_limit=64)
 GPU_SCHEMES = {
     "int8": Scheme("tensorrt-s8", weight_limit=127, activations="int8"),
     "fp8": Scheme("tensorrt-e4m3", weight_limit=FP8_LIMIT, activations="fp8"),
 }
+
+
+def weights_only_scheme(weights: str, group: int) -> Scheme:
+    return Scheme(f"{weights}-g{group}", INT4_LIMIT if weights == "int4" else 127, "float", group)
 
 
 def per_channel(values: Tensor, weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from vitedge.report.cells import (
 )
 from vitedge.report.classes import class_table, describe_gate
 from vitedge.report.plot import accuracy_against_latency
+from vitedge.report.search import FRONT_CAPTION, FRONT_HEADINGS, describe_search, front_rows
 
 MOST_CLASSES = 30
 
@@ -35,7 +36,8 @@ def render_page(results: Results) -> str:
             for variant in results.variants
             if variant.built_engine
         ],
-        notes=notes(results.variants),
+        notes=[*notes(results.variants), *describe_search(results)],
+        front={"headings": FRONT_HEADINGS, "rows": front_rows(results), "caption": FRONT_CAPTION},
         conditions=describe_conditions(results.conditions, results.batch_size),
         plot=accuracy_against_latency(results),
     )

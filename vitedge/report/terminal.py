@@ -24,6 +24,7 @@ from vitedge.report.cells import (
     power_cells,
 )
 from vitedge.report.classes import class_table, describe_gate
+from vitedge.report.search import describe_search
 
 SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
 GATED = ("top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
@@ -74,7 +75,7 @@ def print_results(results: Results, out: Path) -> None:
     if results.data:
         where = describe_conditions(results.conditions, results.batch_size)
         print_text(f"{results.data.scoring_images} images scored. {where}")
-    print_text(f"Bundle: {out / 'bundle'}")
+    print_text(*describe_search(results), f"Bundle: {out / 'bundle'}")
     best = results.variant(results.recommended)
     if best.role == "baseline" and best.bundle:
         print_text(f"Recommended: {out / best.bundle}")

@@ -3,5 +3,6 @@ uses relative imports only, and stays valid on Python 3.8."""
 
 import os
 
-# ONNX Runtime reads this when it is first imported; a later call misses the first event.
+# The engines read these when they are first imported; a later call misses the first event.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")

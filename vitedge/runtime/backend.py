@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .deployable import CPU_ENGINE, Deployable
+from .deployable import CPU_ENGINE, OPENVINO, Deployable
 from .errors import InputError, VitedgeError, first_line
 from .timing import Timed, Workload
 
-ENGINES = (CPU_ENGINE, "onnxruntime-cuda", "onnxruntime-tensorrt", "tensorrt")
+ENGINES = (CPU_ENGINE, OPENVINO, "onnxruntime-cuda", "onnxruntime-tensorrt", "tensorrt")
 # A GPU's governor needs about this long under load to settle on a clock.
 GPU_WARM_SECONDS = 0.25
 
@@ -61,6 +61,10 @@ def find_backend(name: str) -> Backend:
         from .tensorrt_backend import TensorRT
 
         return TensorRT()
+    if name == OPENVINO:
+        from .openvino_backend import OpenVino
+
+        return OpenVino()
     try:
         from .engine import OnnxRuntime
     except ImportError as error:

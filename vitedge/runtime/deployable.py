@@ -11,7 +11,8 @@ from .gate import Gate
 from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file
 from .preprocessing import Preprocessing
 
-CPU_ENGINE = "onnxruntime"
+CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
+ON_CPU = CPU_ENGINE, OPENVINO
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Deployment:
 
     @property
     def for_gpu(self) -> bool:
-        return self.engine != CPU_ENGINE
+        return self.engine not in ON_CPU
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,20 @@ def available_cores() -> int:
 
 def describe_cpu() -> tuple[str, list[str]]:
     """The processor's name and, on Linux, its kernel features."""
+    name = _cpu_facts().get("model name") or platform.processor() or platform.machine()
+    flags = cpu_flags()
+    return name, [feature for feature in KERNEL_FEATURES if feature in flags]
+
+
+def cpu_flags() -> list[str]:
+    facts = _cpu_facts()
+    return (facts.get("flags") or facts.get("Features") or "").split()
+
+
+def _cpu_facts() -> dict[str, str]:
     facts = {}
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
         key, _, value = line.partition(":")
         facts[key.strip()] = value.strip()
-    flags = (facts.get("flags") or facts.get("Features") or "").split()
-    name = facts.get("model name") or platform.processor() or platform.machine()
-    return name, [feature for feature in KERNEL_FEATURES if feature in flags]
+    return facts

@@ -13,7 +13,7 @@ from .errors import BuildError, InputError, VitedgeError
 IMAGE, PIXELS, LOGITS = "{}.png", "{}.pixels.f32", "{}.logits.f32"
 STORED_TYPE = "<f4"
 # Two engines that round a value to different sides drift apart by as much as rounding itself costs.
-TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.25, "int8": 0.25, "fp8": 0.25}
+TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.25, "int8": 0.25, "int4": 0.25, "fp8": 0.25}
 # Pillow's versions may resize differently by one level of 255.
 PIXEL_LEVELS = 1.5
 

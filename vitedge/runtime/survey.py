@@ -12,7 +12,13 @@ from .board import describe_board, hottest_celsius
 from .cache import cache_folder
 from .machine import describe_cpu
 
-PACKAGES = {"numpy": "numpy", "PIL": "pillow", "onnxruntime": "onnxruntime", "tensorrt": "tensorrt"}
+PACKAGES = {
+    "numpy": "numpy",
+    "PIL": "pillow",
+    "onnxruntime": "onnxruntime",
+    "openvino": "openvino",
+    "tensorrt": "tensorrt",
+}
 
 
 def import_problem() -> str | None:

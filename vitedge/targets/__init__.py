@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from vitedge.errors import InputError, suggestion
-from vitedge.runtime.deployable import CPU_ENGINE
+from vitedge.runtime.deployable import CPU_ENGINE, OPENVINO
 from vitedge.targets.presets import BOARDS
 from vitedge.targets.target import Target
 
@@ -23,6 +23,7 @@ TARGETS = {
     target.name: target
     for target in [
         _target(CPU_ENGINE, "fp32", "int8"),
+        _target(OPENVINO, "bf16", "fp32", "int8"),
         _target("onnxruntime-cuda", "fp16", "fp32"),
         _target("onnxruntime-tensorrt", "fp16", "fp32", "int8", tensorrt=USUAL_TENSORRT),
         _target("cuda", "fp16", "bf16", "fp32"),

@@ -8,9 +8,10 @@ from typing import Any
 from vitedge.data.folders import ImageFile
 from vitedge.errors import InputError, VitedgeError
 from vitedge.export.artifact import Artifact
-from vitedge.progress import log
+from vitedge.progress import log, track
 from vitedge.runtime.board import is_jetson
 from vitedge.runtime.deployable import CPU_ENGINE, Deployable
+from vitedge.runtime.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
 from vitedge.targets import find_target
 from vitedge.targets.conditions import BuiltEngine, Conditions
 from vitedge.targets.hosts import Host, LocalHost, open_host
@@ -64,9 +65,21 @@ class Bench:
         model = self.as_run(name, artifact, with_self_test)
         hashes = {name: artifact.hash_of(path) for name, path in model.self_test.items()}
         files = {hashes[name]: path for name, path in model.self_test.items()}
-        there = self.host.place({model.sha256: model.file, **files})
-        self_test = {name: there[digest] for name, digest in hashes.items()}
-        return asdict(model) | {"file": there[model.sha256], "self_test": self_test}
+        there = self.host.place(files) if files else {}
+        return self.placed(model) | {"self_test": {name: there[hashes[name]] for name in hashes}}
+
+    def placed(self, model: Deployable) -> dict[str, Any]:
+        return asdict(model) | {"file": self.host.place({model.sha256: model.file})[model.sha256]}
+
+    def time_in_turns(
+        self, models: list[dict[str, Any]], batch_size: int, runs: int
+    ) -> Iterator[list[list[float]]]:
+        """Each round's milliseconds, a list for each model."""
+        per_turn = GPU_RUNS_PER_TURN if self.target.on_gpu else RUNS_PER_TURN
+        turns = self.call(
+            "time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn
+        )
+        return track(turns, "Timing", round_count(runs, per_turn))
 
     def classify(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]

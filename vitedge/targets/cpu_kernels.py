@@ -13,6 +13,7 @@ INTEGER_KERNELS = (
     "DynamicQuantizeMatMul",
     "MatMulInteger",
     "MatMulIntegerToFloat",
+    "MatMulNBits",
     "QGemm",
     "QLinearConv",
     "QLinearMatMul",
@@ -21,7 +22,9 @@ INTEGER_KERNELS = (
 
 def count_integer_kernels(model_file: Path) -> int:
     """Every layer with integer weights must run on one, once optimised."""
-    constants = onnx.load(model_file).graph.initializer
+    graph = onnx.load(model_file).graph
+    zero_points = {node.input[3] for node in graph.node if node.op_type == "MatMulNBits"}
+    constants = [tensor for tensor in graph.initializer if tensor.name not in zero_points]
     codes = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
     layers = sum(tensor.data_type in codes and len(tensor.dims) > 1 for tensor in constants)
     operators = optimised_operators(model_file) if layers else Counter()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from vitedge.errors import InputError
 from vitedge.progress import log
 from vitedge.quant.rules import OPSET, GraphRules
-from vitedge.runtime.deployable import CPU_ENGINE, Deployment
+from vitedge.runtime.deployable import CPU_ENGINE, ON_CPU, OPENVINO, Deployment
 from vitedge.runtime.versions import parse_version
 from vitedge.targets.presets import BoardPreset, parser_of
 
@@ -42,18 +42,18 @@ class Target:
 
     @property
     def on_gpu(self) -> bool:
-        return self.engine != CPU_ENGINE
+        return self.engine not in ON_CPU
 
     @property
     def best_mode(self) -> "ActivationMode":
-        # On a CPU dynamic ranges are as fast as static ones, as their kernel takes the bias too.
-        return "static" if self.on_gpu else "dynamic"
+        # There dynamic ranges are as fast as static ones, as their kernel takes the bias too.
+        return "dynamic" if self.engine == CPU_ENGINE else "static"
 
     @property
     def rules(self) -> GraphRules:
         half = self.float_precision == "fp16"
         if not self.tensorrt:
-            return GraphRules(self.on_gpu, half)
+            return GraphRules(self.on_gpu, half, plain_attention=self.engine != CPU_ENGINE)
         parser = parser_of(self.tensorrt)
         is_strong = parser.opset >= STRONG_OPSET
         return GraphRules(
@@ -62,6 +62,7 @@ class Target:
             opset=STRONG_OPSET if is_strong else min(parser.opset, OPSET),
             layer_norm="LayerNormalization" in parser.operators,
             weakly_typed=not is_strong,
+            plain_attention=True,
         )
 
     def key(self) -> list[object]:
@@ -80,12 +81,19 @@ class Target:
 
     def scheme_for(self, precision: str) -> "Scheme":
         """How a model must be quantized to be right and fast here."""
-        from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES
+        from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES, OPENVINO_SCHEME
 
         if precision == "int4":
             return self.scheme_for("int8").with_4_bit_weights()
         self.require(precision)
-        return GPU_SCHEMES[precision] if self.on_gpu else CPU_SCHEME
+        if self.on_gpu:
+            return GPU_SCHEMES[precision]
+        return OPENVINO_SCHEME if self.engine == OPENVINO else CPU_SCHEME
+
+    def takes(self, scheme: "Scheme") -> bool:
+        return (
+            self.engine == CPU_ENGINE if scheme.group else scheme == self.scheme_for(scheme.weights)
+        )
 
     def in_float(self, precision: str | None) -> Self:
         if precision is None:

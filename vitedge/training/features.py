@@ -10,6 +10,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.errors import VitedgeError
 from vitedge.files import cache_root, content_key
 from vitedge.models.model import Model, weights_sha256
+from vitedge.runtime.preprocessing import Preprocessing
 from vitedge.training.caching import TensorCache
 from vitedge.training.heads import head_of
 from vitedge.training.team import best_device
@@ -20,18 +21,20 @@ PIXELS_AT_ONCE = 6 * 224**2
 MOST_AT_ONCE = 64
 
 
+def images_at_once(preprocessing: Preprocessing) -> int:
+    height, width = preprocessing.size
+    return min(max(PIXELS_AT_ONCE // height // width, 1), MOST_AT_ONCE)
+
+
 @torch.no_grad()
 def outputs(
     model: Model, images: Sequence[ImageFile], run: Callable[[Tensor], Tensor], description: str
 ) -> Iterator[Tensor]:
     """What `run`, which uses the model's network, gives for each image."""
     device, preprocessing = best_device(), model.card.preprocessing
-    size = min(
-        max(PIXELS_AT_ONCE // preprocessing.size[0] // preprocessing.size[1], 1), MOST_AT_ONCE
-    )
     model.network.to(device)
     try:
-        for pixels in batches(images, preprocessing, size, description):
+        for pixels in batches(images, preprocessing, images_at_once(preprocessing), description):
             # Convolutions are far faster with the channels last.
             rows = run(torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)).cpu()
             if not rows.isfinite().all():

@@ -41,6 +41,9 @@ class Judge:
     def top1(self, logits: Tensor) -> float:
         return 100 * float((logits.argmax(1) == self._truth).float().mean())
 
+    def agreement(self, logits: Tensor) -> float:
+        return 100 * float((logits.argmax(1) == self._reference.argmax(1)).float().mean())
+
     def excess(self, logits: Tensor, caution: float = 1) -> float:
         """Points past the tightest demand, with `caution` standard errors added to each loss."""
         lost = self._errors(logits) - self._errors(self._reference)

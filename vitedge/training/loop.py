@@ -26,7 +26,7 @@ from vitedge.training.objective import Objective
 from vitedge.training.optimiser import Damping, make_optimiser, rate_share
 from vitedge.training.state import State, load_state, save_state, write_curves
 from vitedge.training.task import Workspace
-from vitedge.training.team import hand_out, open_accelerator
+from vitedge.training.team import hand_out, has_fast_bf16, open_accelerator
 from vitedge.training.views import View
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -145,9 +145,11 @@ class _Loop:
         if self._settings.precision != "auto":
             return self._settings.precision
         # Half precision would round the values a second time, ahead of the quantizer.
-        if self._device.type != "cuda" or self._objective.model.scheme:
+        if self._objective.model.scheme:
             return "fp32"
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        if has_fast_bf16():
+            return "bf16"
+        return "fp16" if self._device.type == "cuda" else "fp32"
 
     def _batches(self, fit: list[ImageFile], epoch: int) -> list[list[View]]:
         views = [View(image, self._objective.view_number(epoch)) for image in fit]

@@ -17,6 +17,7 @@ from torch import distributed
 
 from vitedge.errors import InputError, VitedgeError
 from vitedge.progress import is_helper, log
+from vitedge.runtime.machine import cpu_flags
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -42,6 +43,13 @@ def open_accelerator() -> Accelerator:
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_fast_bf16() -> bool:
+    """Where the hardware lacks it, bfloat16 is slower than float32."""
+    if torch.cuda.is_available():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return "avx512_bf16" in cpu_flags()
 
 
 def shared_with_helpers(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

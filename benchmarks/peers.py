@@ -1,0 +1,180 @@
+"""vitedge beside other tools, and beside what a user could assemble by hand, timed in one run.
+
+It needs `pip install '.[peers]'`, resumes from --out, and exits 1 if a goal is missed.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from common import THREADS, Cost, options, print_markdown, report_goals
+from contenders import IN_PYTORCH, Contender, Workshop
+from matplotlib.figure import Figure
+
+import vitedge
+from vitedge.data.labels import class_indices
+from vitedge.data.roles import draw, split_images
+from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.measure.accuracy import paired_drop
+from vitedge.measure.scoring import answers_of
+from vitedge.progress import track
+from vitedge.report.cells import describe_conditions
+from vitedge.runtime.deployable import Deployment
+from vitedge.runtime.hashing import file_sha256
+from vitedge.runtime.manifest import MODEL_FILE
+from vitedge.runtime.timing import time_in_turns
+from vitedge.targets import find_target
+from vitedge.targets.bench import open_bench, this_cpu
+
+# For each budget, the least speed against the peer.
+GOALS = {1.0: 1.6, 2.0: 2.0}
+SMALL_DROP, SMALL_SHARE = 1.5, 0.16
+MOST_GB, LATENCY_ERROR = 6, 0.1
+RUNS = {1: 60, 8: 4}
+STYLES = {
+    "float": ("#555555", "s"),
+    "stock": ("#d55e00", "^"),
+    "by hand": ("#e69f00", "D"),
+    "vitedge": ("#0072b2", "o"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    who: Contender
+    cost: Cost
+    top1: float
+    drop: float
+    interval: tuple[float, float]
+    milliseconds: float
+    throughput: float
+
+
+def main() -> int:
+    parser = options(__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--targets", nargs="+", default=["onnxruntime"], help="to search for")
+    parser.add_argument("--time-budget", type=float, default=30.0, help="of each search")
+    given = parser.parse_args()
+    given.out.mkdir(parents=True, exist_ok=True)
+    shop = Workshop(given.model, given.data, given.calibration, given.out.resolve())
+    jobs = [("original",), ("dynamic",), ("static",), ("nncf",), ("neural_compressor",)]
+    jobs += [("by_hand", method, *GOALS) for method in ("merging", "resolution")]
+    jobs += [("recipe", "small", "onnxruntime")]
+    jobs += [("search", b, target, given.time_budget) for target in given.targets for b in GOALS]
+    rows = measure([each for job in jobs for each in shop.made(*job)], shop)
+    within = (row for row in rows if row.who.kind == "stock" and row.drop <= 1)
+    peer = min(within, key=lambda row: row.milliseconds)
+    print_table(rows, peer)
+    print(f"\nThe peer is {peer.who.name}. {describe_conditions(this_cpu(THREADS).conditions, 1)}")
+    plot(rows, peer, given.out / "peers.png")
+    return report_goals(goals(rows, peer, given.time_budget))
+
+
+def measure(made: list[tuple[Contender, Cost]], shop: Workshop) -> list[Row]:
+    images = draw(split_images(shop.data, shop.calibration).score, None)
+    original = open_artifact(shop.out / "original" / "bundle")
+    truth = class_indices(images, original.manifest.labels, original.manifest.synsets)
+    artifacts = [_as_artifact(who, original) for who, _ in made]
+    pairs = [(who, artifact) for (who, _), artifact in zip(made, artifacts, strict=True)]
+    hits = [_answers(who, artifact, images) == truth for who, artifact in pairs]
+    medians = {}
+    for size, runs in RUNS.items():
+        loads = [who.open(its.manifest.preprocessing, size).workload(size) for who, its in pairs]
+        rounds = list(time_in_turns(loads, runs, per_turn=min(4, runs // 2)))
+        medians[size] = np.median(np.concatenate(rounds, axis=1), axis=1)
+        del loads
+    return [
+        Row(who, cost, 100 * right.mean(), *paired_drop(hits[0], right), one, 8000 / eight)
+        for (who, cost), right, one, eight in zip(made, hits, *medians.values(), strict=True)
+    ]
+
+
+def _as_artifact(who: Contender, original: Artifact) -> Artifact:
+    """Another tool's file gets the original's labels and preprocessing."""
+    file, known = Path(who.file), original.manifest
+    if file.name == MODEL_FILE:
+        return open_artifact(file.parent)
+    changes = {
+        "hashes": {MODEL_FILE: file_sha256(file)},
+        "preprocessing": known.preprocessing.at_size(who.side, who.side),
+        "deployment": Deployment(who.engine, "bf16" if who.engine == "openvino" else "fp32"),
+    }
+    return replace(original, model_file=file, manifest=known.model_copy(update=changes))
+
+
+def _answers(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
+    if who.engine == IN_PYTORCH:
+        preprocessing = artifact.manifest.preprocessing
+        runner, files = who.open(preprocessing, 1), track(images, f"Scoring {who.name}")
+        return np.array([runner(preprocessing.load(each.path)[None]).argmax() for each in files])
+    with open_bench(find_target(who.engine), THREADS) as bench:
+        return answers_of(who.name, artifact, images, bench).best[:, 0]
+
+
+def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:
+    small = next(row for row in rows if row.who.name.startswith("small"))
+    met = {
+        "small's accuracy": small.drop <= SMALL_DROP,
+        "small's size": small.who.megabytes <= SMALL_SHARE * rows[0].who.megabytes,
+    }
+    for row in (row for row in rows if row.who.kind == "vitedge" and row.who.budget):
+        budget, results = row.who.budget, vitedge.load_results(Path(row.who.file).parents[1])
+        rivals = [each for each in rows if each.who.kind == "by hand" and each.drop <= budget]
+        predicted = results.search.winner.latency_ms / results.variant("search").latency_ms.p50
+        print(f"{row.who.name}: predicted {predicted:.2f}x the latency that it then measured.")
+        own = {
+            "accuracy": round(row.drop, 6) <= budget,
+            "speed": peer.milliseconds / row.milliseconds >= GOALS[budget],
+            "ahead of by hand": all(row.milliseconds < each.milliseconds for each in rivals),
+            "prediction": abs(predicted - 1) <= LATENCY_ERROR,
+            "time": row.cost.seconds <= 60 * minutes,
+            "memory": row.cost.peak_gb < MOST_GB,
+        }
+        met |= {f"{row.who.name}: {what}": own[what] for what in own}
+    return met
+
+
+def print_table(rows: list[Row], peer: Row) -> None:
+    headings = ["Model", "Against the peer", "Top-1", "Drop (95% interval)", "p50 ms"]
+    headings += ["Images/s at batch 8", "File MB", "Making: minutes", "GB"]
+    cells = [
+        [
+            row.who.name,
+            f"{peer.milliseconds / row.milliseconds:.2f}x",
+            f"{row.top1:.2f}",
+            "{:.2f} ({:.2f} to {:.2f})".format(row.drop, *row.interval) * (row is not rows[0]),
+            *(f"{each:.1f}" for each in (row.milliseconds, row.throughput, row.who.megabytes)),
+            *(f"{each:.1f}" for each in (row.cost.seconds / 60, row.cost.peak_gb)),
+        ]
+        for row in rows
+    ]
+    print_markdown(headings, cells)
+
+
+def plot(rows: list[Row], peer: Row, file: Path) -> None:
+    """Points are numbered, as their names would overlap. A model that collapsed is only listed."""
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="Speed against the peer", ylabel="Top-1 in %")
+    lowest = rows[0].top1 - 4
+    for number, row in enumerate(rows, start=1):
+        (colour, shape), point = (
+            STYLES[row.who.kind],
+            (peer.milliseconds / row.milliseconds, row.top1),
+        )
+        label = f"{number}  {row.who.name}" + f": {row.top1:.1f}%" * (row.top1 < lowest)
+        axes.vlines(point[0], *(rows[0].top1 - np.array(row.interval)), color=colour, alpha=0.3)
+        axes.plot(*point, shape, color=colour, label=label)
+        axes.annotate(str(number), point, (4, 4), textcoords="offset points", fontsize=8)
+    for budget in GOALS:
+        axes.axhline(rows[0].top1 - budget, color="#999999", linestyle="--", linewidth=0.8)
+    axes.set(xlim=(0, None), ylim=(lowest, rows[0].top1 + 1.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    figure.savefig(file, dpi=110)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Finding the recipe that suits a budget, on latency measured at the target."""

@@ -1,0 +1,139 @@
+"""Timing shapes on the target. Their weights are made up, as no graph's work depends on them."""
+
+import random
+import statistics
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vitedge.defaults import TIMED_RUNS
+from vitedge.export.artifact import Artifact
+from vitedge.export.onnx_file import write_graph
+from vitedge.models.card import Card
+from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
+from vitedge.models.model import Model
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import ViT, assemble
+from vitedge.progress import track
+from vitedge.quant.linear import LayerQuantization
+from vitedge.runtime.deployable import Deployable
+from vitedge.runtime.hashing import file_sha256
+from vitedge.runtime.manifest import MODEL_FILE
+from vitedge.searching.latency import Probe, work_of
+from vitedge.searching.memory import remembered
+from vitedge.searching.plans import Plan, Slot, Space, nearest
+from vitedge.targets.bench import Bench
+from vitedge.targets.target import TORCH_ENGINES
+
+PROBES, FLOAT_PROBES = 20, 4
+# TensorRT takes minutes to build a deep model.
+DEEPEST_ON_GPU = 3
+# These are loaded together and take turns.
+AT_ONCE = 6
+RUNS = 16
+WEIGHT_SPREAD = 0.02
+WEIGHT_STEP, INPUT_STEP = 2.0**-10, 2.0**-5
+
+
+@dataclass(frozen=True)
+class Prober:
+    card: Card
+    bench: Bench
+
+    def survey(self, space: Space) -> list[Probe]:
+        """Shapes from all over the space. A few are in float, even where INT8 is to be had."""
+        draws, target = random.Random(0), self.bench.target
+        depth = len(space.whole.blocks)
+        deepest = min(depth, DEEPEST_ON_GPU) if target.on_gpu else depth
+        shapes = []
+        for number in range(PROBES):
+            in_int8 = "int8" in target.precisions and number % (PROBES // FLOAT_PROBES) > 0
+            blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
+            shape = space.structure(_random_plan(space, blocks, draws))
+            shapes.append(self.in_int8(shape) if in_int8 else shape)
+        groups = [shapes[start : start + AT_ONCE] for start in range(0, PROBES, AT_ONCE)]
+        return [probe for group in track(groups, "Timing probes") for probe in self.time(group)]
+
+    def in_int8(self, shape: ViTStructure) -> ViTStructure:
+        target = self.bench.target
+        form = LayerQuantization(scheme=target.scheme_for("int8"), mode=target.best_mode)
+        return shape.model_copy(update={"quantized": dict.fromkeys(shape.linear_names(), form)})
+
+    def time(self, shapes: Sequence[ViTStructure], weight: float = 1) -> list[Probe]:
+        key = shapes, self.bench.conditions.key(), self.bench.target.key()
+        medians = remembered("latency", key, list[float], lambda: self._medians(shapes))
+        return [
+            Probe(work_of(shape, shape.quantized), median, weight)
+            for shape, median in zip(shapes, medians, strict=True)
+        ]
+
+    def time_bundle(self, artifact: Artifact) -> float:
+        return self._timed([self.bench.place("the candidate", artifact)], TIMED_RUNS)[0]
+
+    def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
+        with tempfile.TemporaryDirectory() as scratch:
+            models = [
+                self.bench.placed(self._written(shape, Path(scratch, str(number))))
+                for number, shape in enumerate(shapes)
+            ]
+            return self._timed(models, RUNS)
+
+    def _timed(self, models: list[dict[str, Any]], runs: int) -> list[float]:
+        rounds = list(self.bench.time_in_turns(models, 1, runs))
+        return [
+            statistics.median(sample for turns in rounds for sample in turns[index])
+            for index in range(len(models))
+        ]
+
+    def _written(self, shape: ViTStructure, folder: Path) -> Deployable:
+        folder.mkdir()
+        target, file = self.bench.target, folder / MODEL_FILE
+        preprocessing = self.card.preprocessing.at_size(*shape.image_size)
+        model = Model(
+            _made_up(shape), self.card.model_copy(update={"preprocessing": preprocessing})
+        )
+        deployment = target.deployment(write_graph(model, file, target.rules))
+        if target.engine in TORCH_ENGINES:
+            save_checkpoint(model, folder / CHECKPOINT_FOLDER)
+        precision = model.precision if model.scheme else target.float_precision
+        return Deployable(
+            "a probe", file, file_sha256(file), precision, preprocessing, deployment, {}
+        )
+
+
+def _random_plan(space: Space, blocks: int, draws: random.Random) -> Plan:
+    """Its blocks are alike, so that each kind of work is large in some probes and small in some."""
+    size, last = draws.choice(space.sizes), len(space.whole.blocks) - 1
+    heads, mlp = draws.uniform(0.2, 1.2), draws.uniform(0.1, 1.2)
+    cuts, depth_of_cut = draws.choice([0, 0.5, 1]), draws.uniform(0.6, 0.95)
+    tokens, slots = space.patches(size), []
+    for index, block in enumerate(space.whole.blocks):
+        if blocks - 1 <= index < last:
+            slots.append(Slot(tokens, 0, 0))
+            continue
+        if space.can_cut(index) and draws.random() < cuts:
+            tokens = nearest(space.tokens, tokens * depth_of_cut)
+        kept = nearest(space.heads[index], heads * block.heads)
+        slots.append(Slot(tokens, kept, nearest(space.mlps[index], mlp * block.mlp_width)))
+    return Plan(size, tuple(slots))
+
+
+def _made_up(shape: ViTStructure) -> ViT:
+    """No two tensors are equal, or an engine might keep one copy and load it from its cache."""
+    with torch.device("meta"):
+        blanks = ViT(shape).state_dict()
+    generator = torch.Generator().manual_seed(0)
+    fixed = {"weight_scale": WEIGHT_STEP, "input_scale": INPUT_STEP, "input_zero_point": 0}
+    tensors = {}
+    for name, blank in blanks.items():
+        tensor = torch.empty(blank.shape)
+        if (value := fixed.get(name.rpartition(".")[2])) is not None:
+            tensors[name] = tensor.fill_(value)
+        else:
+            is_gain = "norm" in name and name.endswith("weight")
+            tensors[name] = is_gain + tensor.uniform_(-1, 1, generator=generator) * WEIGHT_SPREAD
+    return assemble(shape, tensors)
