@@ -57,12 +57,13 @@ def test_labels_can_overrule_the_teacher(vit_folder, images, colours):
     assert 50 < len(model.card.trained_on) < len(model.card.fitted_on) == 72
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_teacher_answers_each_view_once_and_the_cache_changes_nothing(
-    images, tmp_path, monkeypatch
+    images, tmp_path, monkeypatch, precision
 ):
     asked, ask = [], Teacher._ask
     monkeypatch.setattr(Teacher, "_ask", lambda *given: asked.append(len(given[1])) or ask(*given))
-    step = {"distill": QUICKLY | {"epochs": 3, "views": 1, "images": 20}}
+    step = {"distill": QUICKLY | {"epochs": 3, "views": 1, "images": 20, "precision": precision}}
     task = Task(workspace=Workspace(tmp_path, tmp_path))
     cached = compressed(fresh(), images, *CUTS, step, task=task).network.state_dict()
     assert sum(asked) == 20

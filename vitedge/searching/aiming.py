@@ -16,7 +16,7 @@ NEAR_ENOUGH = 0.8
 # Room for the table's error, and for a machine that is not always as quick.
 SHARE_OF_LATENCY = 0.95
 # Only a first guess, which the judged plans then correct.
-HARM_PER_POINT = 0.02
+HARM_PER_POINT = 0.012
 LONGEST_JUMP = 4
 MOST_TRIES = 8
 

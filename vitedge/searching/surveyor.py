@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from vitedge.calibrate.watching import divergence
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
 from vitedge.models.structure import ViTStructure
@@ -19,7 +18,7 @@ from vitedge.searching.optimiser import Optimiser
 from vitedge.searching.plans import Plan, space_of
 from vitedge.searching.probes import Prober
 from vitedge.searching.setting import Setting
-from vitedge.searching.trials import trial_logits
+from vitedge.searching.trials import steady_divergences, trial_logits
 from vitedge.searching.variations import Variations
 
 # A probe of the very shape that is wanted counts for this many others.
@@ -78,7 +77,7 @@ class Surveyor:
             models = self.variations.models([self.variations.space.untouched, centre, *plans])
             [original] = trial_logits(models[:1], images, "Reading the original")
             logits = trial_logits(models[1:], images, f"Trying {len(plans)} changes")
-            first, *rest = (divergence(original, each) for each in logits)
+            first, *rest = steady_divergences(original, logits)
             return [(each - first).tolist() for each in rest]
 
         inputs = self.key, [image.digest for image in images], centre, plans

@@ -18,7 +18,7 @@ MOST_EPOCHS = 4
 # A step on one image, in trials of the original: the teacher's answer, and the student both ways.
 STEP_COST = 3.6
 # What is left of a plan's harm after it, as a first guess. The tokens are tuned afterwards.
-HARM_LEFT = 0.75
+HARM_LEFT = 0.8
 
 
 def lessons_within_time(setting: Setting, key: object) -> list[Distill]:

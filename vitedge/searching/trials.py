@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from vitedge.calibrate.watching import divergence
 from vitedge.data.batches import batches
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
@@ -32,6 +33,18 @@ def trial_logits(models: Sequence[Model], images: Sequence[ImageFile], descripti
             ]
         found |= zip(places, torch.cat(parts, dim=1), strict=True)
     return torch.stack([found[at] for at in range(len(models))])
+
+
+def steady_divergences(original: Tensor, logits: Tensor) -> Tensor:
+    """(models, images), on the scale of the KL divergence, but with far less noise.
+
+    One image on a knife's edge can be most of a divergence, so each is blended with the squared
+    error of the logits, which no image dominates.
+    """
+    exact = torch.stack([divergence(original, each) for each in logits]).clamp(min=0)
+    blended = (exact * (logits - original).var(2, correction=0)).sqrt()
+    ratios = exact.sum(1) / blended.sum(1)
+    return blended * ratios.nanmedian().nan_to_num(1, 1)
 
 
 def seconds_per_image(model: Model, images: Sequence[ImageFile]) -> float:

@@ -45,7 +45,7 @@ class Teacher:
         """
         cached = [entry for view in views if (entry := self._cache.get(view.name))]
         if len(cached) == len(views):
-            said = {key: torch.stack([entry[key] for entry in cached]) for key in cached[0]}
+            said = {key: torch.stack([entry[key].float() for entry in cached]) for key in cached[0]}
         else:
             said = {key: value.half() for key, value in self._ask(pixels, blocks).items()}
             if is_met_again and self._room > 0:
