@@ -119,6 +119,8 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
     def stop(*_):
         raise OSError("No space left on device")
 
+    # These are first judged after the build.
+    monkeypatch.setattr("vitedge.searching.searcher.ALSO_JUDGED", ())
     with monkeypatch.context() as patch:
         patch.setattr("vitedge.searching.finishing.export", stop)
         assert search("--max-drop", 9, "--time-budget", 20).code == 1

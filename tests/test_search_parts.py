@@ -21,9 +21,10 @@ from vitedge.searching.judges import regret
 from vitedge.searching.latency import LatencyTable, Probe, Work, work_of
 from vitedge.searching.optimiser import Optimiser
 from vitedge.searching.plans import Plan, Slot, Space, space_of
-from vitedge.searching.probes import _random_plan
+from vitedge.searching.probes import Prober, _random_plan
 from vitedge.searching.trials import trial_logits
 from vitedge.searching.variations import Variations
+from vitedge.targets.bench import this_cpu
 
 VIT_B = ViTStructure(
     image_size=(224, 224),
@@ -164,3 +165,26 @@ def test_the_bound_on_the_loss_holds_nine_times_in_ten():
     assert regret(chances, answers).drop == pytest.approx(true_drop, abs=0.15)
     samples = zip(np.split(chances, 400), np.split(answers, 400), strict=True)
     assert 0.88 <= np.mean([regret(*sample).bound >= true_drop for sample in samples]) <= 0.99
+
+
+def test_label_smoothing_hides_no_loss():
+    chances = np.zeros((200, 1000))
+    chances[:, :2] = 0.6, 0.4
+    answers = np.arange(200) % 2
+    assert regret(chances, answers).drop == pytest.approx(10)
+    assert regret(0.8 * chances + 0.2 / 1000, answers).drop == pytest.approx(10, abs=0.1)
+
+
+def test_a_machine_that_drifts_between_groups_does_not_bend_the_table(vit, monkeypatch, tmp_path):
+    paces = iter([1, 1.5, 0.7, 0.8, 2])
+
+    def drifting(_, shapes):
+        pace = next(paces)
+        return [pace * shape.macs(trimmed=True) for shape in shapes]
+
+    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
+    prober, whole = Prober(vit.card, this_cpu(1)), vit.network.structure
+    monkeypatch.setattr(Prober, "_medians", drifting)
+    probes = [*prober.survey(space_of(whole, on_gpu=False)), *prober.time([whole])]
+    assert probes[-1].milliseconds == pytest.approx(whole.macs(trimmed=True))
+    assert LatencyTable.fitted(probes[:-1]).of(whole, ()) == pytest.approx(probes[-1].milliseconds)

@@ -24,6 +24,8 @@ from vitedge.training.ridge import solve
 CAUTION = 1.28
 # So that a few images on which nothing changed do not pass for proof.
 UNSEEN_LOSS = 0.5
+# Label smoothing leaves chance on classes that are never right, which would hide part of a loss.
+PLAUSIBLE_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class ByAnswers:
 def regret(chances: np.ndarray, answers: np.ndarray) -> Estimate:
     """Giving a class of chance 0.3 in place of one of chance 0.4 loses 0.1 of a right answer."""
     count = len(answers)
-    lost = chances.max(1) - chances[np.arange(count), answers]
+    plausible = np.sort(chances, axis=1)[:, -PLAUSIBLE_CLASSES:].sum(1)
+    lost = (chances.max(1) - chances[np.arange(count), answers]) / plausible
     padded = np.append(lost, UNSEEN_LOSS)
     bound = padded.mean() + CAUTION * padded.std() / len(padded) ** 0.5
     agreement = np.mean(chances.argmax(1) == answers)

@@ -33,16 +33,20 @@ PROBES, FLOAT_PROBES = 20, 4
 # TensorRT takes minutes to build a deep model.
 DEEPEST_ON_GPU = 3
 # These are loaded together and take turns.
-AT_ONCE = 6
+AT_ONCE = 5
 RUNS = 16
 WEIGHT_SPREAD = 0.02
 WEIGHT_STEP, INPUT_STEP = 2.0**-10, 2.0**-5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prober:
+    """A machine's pace drifts, so one probe is timed again with every group."""
+
     card: Card
     bench: Bench
+    _yardstick: ViTStructure | None = None
+    _pace: float = 0
 
     def survey(self, space: Space) -> list[Probe]:
         """Shapes from all over the space. A few are in float, even where INT8 is to be had."""
@@ -55,8 +59,14 @@ class Prober:
             blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
             shape = space.structure(_random_plan(space, blocks, draws))
             shapes.append(self.in_int8(shape) if in_int8 else shape)
-        groups = [shapes[start : start + AT_ONCE] for start in range(0, PROBES, AT_ONCE)]
-        return [probe for group in track(groups, "Timing probes") for probe in self.time(group)]
+        self._yardstick = shapes.pop(1)
+        groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
+        timed = [self._in_turns(group) for group in track(groups, "Timing probes")]
+        self._pace = statistics.mean(medians[0] for medians in timed)
+        probes = [Probe(work_of(self._yardstick, self._yardstick.quantized), self._pace)]
+        for group, medians in zip(groups, timed, strict=True):
+            probes += self._at_usual_pace(group, medians, 1)
+        return probes
 
     def in_int8(self, shape: ViTStructure) -> ViTStructure:
         target = self.bench.target
@@ -64,15 +74,26 @@ class Prober:
         return shape.model_copy(update={"quantized": dict.fromkeys(shape.linear_names(), form)})
 
     def time(self, shapes: Sequence[ViTStructure], weight: float = 1) -> list[Probe]:
-        key = shapes, self.bench.conditions.key(), self.bench.target.key()
-        medians = remembered("latency", key, list[float], lambda: self._medians(shapes))
-        return [
-            Probe(work_of(shape, shape.quantized), median, weight)
-            for shape, median in zip(shapes, medians, strict=True)
-        ]
+        """After the survey."""
+        return self._at_usual_pace(shapes, self._in_turns(shapes), weight)
 
     def time_bundle(self, artifact: Artifact) -> float:
         return self._timed([self.bench.place("the candidate", artifact)], TIMED_RUNS)[0]
+
+    def _in_turns(self, shapes: Sequence[ViTStructure]) -> list[float]:
+        """The yardstick's median comes first."""
+        assert self._yardstick
+        group = [self._yardstick, *shapes]
+        key = group, self.bench.conditions.key(), self.bench.target.key()
+        return remembered("latency", key, list[float], lambda: self._medians(group))
+
+    def _at_usual_pace(
+        self, shapes: Sequence[ViTStructure], medians: list[float], weight: float
+    ) -> list[Probe]:
+        return [
+            Probe(work_of(shape, shape.quantized), median * self._pace / medians[0], weight)
+            for shape, median in zip(shapes, medians[1:], strict=True)
+        ]
 
     def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
         with tempfile.TemporaryDirectory() as scratch:
