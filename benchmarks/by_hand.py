@@ -83,7 +83,7 @@ def tuned(model: Model, method: str, budgets: Sequence[float], images: Sequence[
             return torch.stack(list(outputs(trial, images, trial.network, method))).float()
 
     def bound(steps: int) -> float:
-        return regret(logits(0).softmax(1).numpy(), logits(steps).argmax(1).numpy()).bound
+        return regret(logits(0).numpy(), logits(steps).numpy()).bound
 
     shape = model.network.structure
     most = shape.patches // len(shape.blocks) if method == "merging" else shape.grid[0] // 3

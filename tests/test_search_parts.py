@@ -158,21 +158,22 @@ def test_the_bound_on_the_loss_holds_nine_times_in_ten():
     """Labels are drawn from the original's own chances, and the true loss is counted on them."""
     random = np.random.default_rng(0)
     logits = 3 * random.standard_normal((200_000, 10))
-    chances = torch.from_numpy(logits).softmax(1).numpy()
-    answers = (logits + 0.5 * random.standard_normal(logits.shape)).argmax(1)
+    moved = logits + 0.5 * random.standard_normal(logits.shape)
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
-    true_drop = 100 * np.mean((logits.argmax(1) == labels) * 1.0 - (answers == labels))
-    assert regret(chances, answers).drop == pytest.approx(true_drop, abs=0.15)
-    samples = zip(np.split(chances, 400), np.split(answers, 400), strict=True)
-    assert 0.88 <= np.mean([regret(*sample).bound >= true_drop for sample in samples]) <= 0.99
+    true_drop = 100 * np.mean((logits.argmax(1) == labels) * 1.0 - (moved.argmax(1) == labels))
+    found = list(map(regret, np.split(logits, 400)[:200], np.split(moved, 400)))
+    assert np.mean([each.drop for each in found]) == pytest.approx(true_drop, abs=0.15)
+    assert 0.88 <= np.mean([each.bound >= true_drop for each in found]) <= 0.99
 
 
 def test_label_smoothing_hides_no_loss():
-    chances = np.zeros((200, 1000))
+    chances = np.full((200, 1000), 1e-12)
     chances[:, :2] = 0.6, 0.4
-    answers = np.arange(200) % 2
-    assert regret(chances, answers).drop == pytest.approx(10)
-    assert regret(0.8 * chances + 0.2 / 1000, answers).drop == pytest.approx(10, abs=0.1)
+    plain, smoothed = np.log(chances), np.log(0.8 * chances + 0.2 / 1000)
+    shift = np.eye(1000)[1]
+    expected = regret(plain, plain + shift).drop
+    assert expected > 10
+    assert regret(smoothed, smoothed + shift).drop == pytest.approx(expected, rel=0.01)
 
 
 def test_a_machine_that_drifts_between_groups_does_not_bend_the_table(vit, monkeypatch, tmp_path):

@@ -63,6 +63,11 @@ class Jobs:
             passed = deployable.gate and deployable.gate.passes(logits)
             yield [*rank(logits, deployable.name, ANSWERS_KEPT), passed]
 
+    def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
+        preprocessing, runner = Deployable.from_dict(model).preprocessing, self._open(model, 1)
+        for file in files:
+            yield runner(preprocessing.load(Path(file))[None])[0].tolist()
+
     def time(
         self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int
     ) -> Iterator[list[list[float]]]:

@@ -12,7 +12,7 @@ TRIAL_COST = 0.45
 JUDGING_COST = 3.5
 BUILD_COST = 5.0
 # The shares of the time.
-RANKING, SURVEY, JUDGING, BUILD = 0.06, 0.10, 0.28, 0.10
+RANKING, SURVEY, JUDGING, BUILD = 0.06, 0.10, 0.40, 0.10
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from scipy.special import softmax
 from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact
-from vitedge.measure.scoring import answers_of
 from vitedge.models.model import Model
 from vitedge.passes import Pass
 from vitedge.passes.fit_head import FitHead
+from vitedge.progress import track
 from vitedge.searching.trials import trial_logits
 from vitedge.targets.bench import Bench
 from vitedge.training.features import head_inputs
@@ -26,6 +27,8 @@ CAUTION = 1.28
 UNSEEN_LOSS = 0.5
 # Label smoothing leaves chance on classes that are never right, which would hide part of a loss.
 PLAUSIBLE_CLASSES = 20
+# Few images sit on a knife's edge, so each stands for many whose logits differ by about this much.
+JITTER, JITTERS = 0.5, 64
 
 
 @dataclass(frozen=True)
@@ -62,27 +65,33 @@ class ByAnswers:
 
     def of_trial(self, model: Model) -> Estimate:
         [logits] = trial_logits([model], self.images, "Judging a candidate")
-        return regret(self._chances, logits.argmax(1).numpy())
+        return regret(self._logits, logits.numpy())
 
     def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
         self.bench.prepare("the candidate", artifact)
-        answers = answers_of("the candidate", artifact, self.images, self.bench)
-        return regret(self._chances, answers.best[:, 0])
+        rows = self.bench.logits("the candidate", artifact, self.images)
+        logits = np.array(list(track(rows, "Judging the file", len(self.images))))
+        return regret(self._logits, logits)
 
     @cached_property
-    def _chances(self) -> np.ndarray:
+    def _logits(self) -> np.ndarray:
         [logits] = trial_logits([self.original], self.images, "Reading the original's answers")
-        return np.asarray(logits.softmax(1))
+        return np.asarray(logits)
 
 
-def regret(chances: np.ndarray, answers: np.ndarray) -> Estimate:
+def regret(original: np.ndarray, logits: np.ndarray) -> Estimate:
     """Giving a class of chance 0.3 in place of one of chance 0.4 loses 0.1 of a right answer."""
-    count = len(answers)
-    plausible = np.sort(chances, axis=1)[:, -PLAUSIBLE_CLASSES:].sum(1)
-    lost = (chances.max(1) - chances[np.arange(count), answers]) / plausible
+    rows, answers = np.arange(len(logits)), logits.argmax(1)
+    agreement = np.mean(original.argmax(1) == answers)
+    ranks = original.copy()
+    ranks[rows, answers] = np.inf
+    classes = np.argsort(-ranks, axis=1)[:, :PLAUSIBLE_CLASSES]
+    before, after = (np.take_along_axis(side, classes, 1) for side in (original, logits))
+    jitters = JITTER * np.random.default_rng(0).standard_normal((JITTERS, *before.shape))
+    chances, said = softmax(before + jitters, axis=2), (after + jitters).argmax(2, keepdims=True)
+    lost = (chances.max(2) - np.take_along_axis(chances, said, 2)[..., 0]).mean(0)
     padded = np.append(lost, UNSEEN_LOSS)
     bound = padded.mean() + CAUTION * padded.std() / len(padded) ** 0.5
-    agreement = np.mean(chances.argmax(1) == answers)
     return Estimate(*(100 * float(each) for each in (lost.mean(), bound, agreement)))
 
 

@@ -13,7 +13,8 @@ from vitedge.searching.setting import Setting
 from vitedge.searching.surveyor import Surveyor
 from vitedge.searching.variations import shallow_copy, token_schedule
 
-LEAST_IMAGES = 200
+# With fewer, it wins back less than the time would in judging.
+LEAST_IMAGES, LEAST_STEPS = 200, 600
 MOST_EPOCHS = 4
 # A step on one image, in trials of the original: the teacher's answer, and the student both ways.
 STEP_COST = 3.6
@@ -29,7 +30,7 @@ def lessons_within_time(setting: Setting, key: object) -> list[Distill]:
         steps = int(spare / (STEP_COST * setting.pace.in_trial)) - MOST_HELD_OUT // 2
         # More images teach more than more epochs do.
         count = min(setting.start.fitting, steps)
-        if count < LEAST_IMAGES or setting.start.estimator.last_steps:
+        if count < LEAST_IMAGES or steps < LEAST_STEPS or setting.start.estimator.last_steps:
             return []
         return [Distill(images=count, epochs=min(steps // count, MOST_EPOCHS))]
 

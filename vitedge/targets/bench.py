@@ -85,9 +85,16 @@ class Bench:
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
     ) -> Iterator[tuple[list[int], float, bool | None]]:
         """Each image's five likeliest classes, the first one's probability, and if it passes."""
+        return self.call("classify", files=self._there(images), model=self.place(name, artifact))
+
+    def logits(
+        self, name: str, artifact: Artifact, images: Sequence[ImageFile]
+    ) -> Iterator[list[float]]:
+        return self.call("logits", files=self._there(images), model=self.place(name, artifact))
+
+    def _there(self, images: Sequence[ImageFile]) -> list[str]:
         there = self.host.place({image.digest: image.path for image in images})
-        files = [there[image.digest] for image in images]
-        return self.call("classify", model=self.place(name, artifact), files=files)
+        return [there[image.digest] for image in images]
 
     def conditions_now(self) -> Conditions:
         """Refuse figures from a board whose settings changed under them."""
