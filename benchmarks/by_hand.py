@@ -1,6 +1,6 @@
 """What a user could assemble: plain token merging, or a lower resolution, ahead of dynamic INT8.
 
-Each is tuned on the calibration images, by the estimate and the margin that the search uses.
+Each is tuned on the calibration images, by the search's estimate with no margin, which favours it.
 """
 
 import copy
@@ -82,12 +82,12 @@ def tuned(model: Model, method: str, budgets: Sequence[float], images: Sequence[
         with torch.autocast("cpu", torch.bfloat16, has_fast_bf16()):
             return torch.stack(list(outputs(trial, images, trial.network, method))).float()
 
-    def bound(steps: int) -> float:
-        return regret(logits(0).numpy(), logits(steps).numpy()).bound
+    def drop(steps: int) -> float:
+        return regret(logits(0).numpy(), logits(steps).numpy()).drop
 
     shape = model.network.structure
     most = shape.patches // len(shape.blocks) if method == "merging" else shape.grid[0] // 3
     return [
-        bisect_left(range(most + 1), True, lo=2, key=lambda n, most=budget: bound(n) > most) - 1
+        bisect_left(range(most + 1), True, lo=2, key=lambda n, most=budget: drop(n) > most) - 1
         for budget in budgets
     ]

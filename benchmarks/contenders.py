@@ -23,7 +23,7 @@ from vitedge.runtime.engine import open_session, session_options
 from vitedge.runtime.preprocessing import Preprocessing
 from vitedge.targets import find_target
 
-TUNING_IMAGES = 400
+TUNING_IMAGES = 200
 IN_PYTORCH = "pytorch"
 
 

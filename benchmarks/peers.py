@@ -6,6 +6,7 @@ It needs `pip install '.[peers]'`, resumes from --out, and exits 1 if a goal is 
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from common import THREADS, Cost, options, print_markdown, report_goals
@@ -18,12 +19,14 @@ from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.measure.accuracy import paired_drop
 from vitedge.measure.scoring import answers_of
+from vitedge.models.loading import load_model
 from vitedge.progress import track
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
 from vitedge.runtime.timing import time_in_turns
+from vitedge.searching.probes import Prober
 from vitedge.targets import find_target
 from vitedge.targets.bench import open_bench, this_cpu
 
@@ -62,7 +65,7 @@ def main() -> int:
     shop = Workshop(given.model, given.data, given.calibration, given.out.resolve())
     jobs = [("original",), ("dynamic",), ("static",), ("nncf",), ("neural_compressor",)]
     jobs += [("by_hand", method, *GOALS) for method in ("merging", "resolution")]
-    jobs += [("recipe", "small", "onnxruntime")]
+    jobs += [("recipe", name, "onnxruntime") for name in ("small", "balanced", "fast")]
     jobs += [("search", b, target, given.time_budget) for target in given.targets for b in GOALS]
     rows = measure([each for job in jobs for each in shop.made(*job)], shop)
     within = (row for row in rows if row.who.kind == "stock" and row.drop <= 1)
@@ -121,10 +124,8 @@ def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:
         "small's size": small.who.megabytes <= SMALL_SHARE * rows[0].who.megabytes,
     }
     for row in (row for row in rows if row.who.kind == "vitedge" and row.who.budget):
-        budget, results = row.who.budget, vitedge.load_results(Path(row.who.file).parents[1])
+        budget, predicted = row.who.budget, prediction(Path(row.who.file).parents[1])
         rivals = [each for each in rows if each.who.kind == "by hand" and each.drop <= budget]
-        predicted = results.search.winner.latency_ms / results.variant("search").latency_ms.p50
-        print(f"{row.who.name}: predicted {predicted:.2f}x the latency that it then measured.")
         own = {
             "accuracy": round(row.drop, 6) <= budget,
             "speed": peer.milliseconds / row.milliseconds >= GOALS[budget],
@@ -135,6 +136,26 @@ def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:
         }
         met |= {f"{row.who.name}: {what}": own[what] for what in own}
     return met
+
+
+def prediction(run: Path) -> float:
+    """Predicted over measured latency, both as shares of the uncut model's, timed in turns with it.
+
+    A shared machine's own pace moves by more than the table's error, so it is divided out.
+    """
+    results, original = vitedge.load_results(run), load_model(run / "variants" / "original")
+    winner, uncut = results.search.winner.latency_ms, results.search.front[0].latency_ms
+    with open_bench(find_target(results.target), THREADS) as bench, TemporaryDirectory() as scratch:
+        prober = Prober(original.card, bench)
+        whole = prober.written(prober.in_int8(original.network.structure), Path(scratch, "whole"))
+        models = [bench.place("winner", open_artifact(run / "bundle")), bench.placed(whole)]
+        ours, theirs = prober.timed(models, RUNS[1])
+    raw = winner / results.variant("search").latency_ms.p50
+    share = winner / uncut / (ours / theirs)
+    print(
+        f"{run.name}: predicted {share:.2f}x its latency, or {raw:.2f}x with the drift."
+    )
+    return share
 
 
 def print_table(rows: list[Row], peer: Row) -> None:

@@ -78,7 +78,7 @@ class Prober:
         return self._at_usual_pace(shapes, self._in_turns(shapes), weight)
 
     def time_bundle(self, artifact: Artifact) -> float:
-        return self._timed([self.bench.place("the candidate", artifact)], TIMED_RUNS)[0]
+        return self.timed([self.bench.place("the candidate", artifact)], TIMED_RUNS)[0]
 
     def _in_turns(self, shapes: Sequence[ViTStructure]) -> list[float]:
         """The yardstick's median comes first."""
@@ -98,19 +98,19 @@ class Prober:
     def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
         with tempfile.TemporaryDirectory() as scratch:
             models = [
-                self.bench.placed(self._written(shape, Path(scratch, str(number))))
+                self.bench.placed(self.written(shape, Path(scratch, str(number))))
                 for number, shape in enumerate(shapes)
             ]
-            return self._timed(models, RUNS)
+            return self.timed(models, RUNS)
 
-    def _timed(self, models: list[dict[str, Any]], runs: int) -> list[float]:
+    def timed(self, models: list[dict[str, Any]], runs: int) -> list[float]:
         rounds = list(self.bench.time_in_turns(models, 1, runs))
         return [
             statistics.median(sample for turns in rounds for sample in turns[index])
             for index in range(len(models))
         ]
 
-    def _written(self, shape: ViTStructure, folder: Path) -> Deployable:
+    def written(self, shape: ViTStructure, folder: Path) -> Deployable:
         folder.mkdir()
         target, file = self.bench.target, folder / MODEL_FILE
         preprocessing = self.card.preprocessing.at_size(*shape.image_size)
