@@ -99,7 +99,7 @@ class Workshop:
     def search(self, budget: float, target: str, minutes: float) -> list[Contender]:
         folder = f"search-{budget:g}-{target}"
         given = {"calibration": self.calibration, "baselines": ["none"], "threads": THREADS}
-        wanted = {"max_drop": budget, "target": target, "time_budget": minutes}
+        wanted = {"max_drop": budget, "target": target, "time_budget": minutes, "analysis": False}
         vitedge.search(self.model, self.data, self.out / folder, **given, **wanted)
         return [self._bundle(f"search, {budget:g} pt, {target}", "vitedge", folder, budget)]
 

@@ -152,9 +152,7 @@ def prediction(run: Path) -> float:
         ours, theirs = prober.timed(models, RUNS[1])
     raw = winner / results.variant("search").latency_ms.p50
     share = winner / uncut / (ours / theirs)
-    print(
-        f"{run.name}: predicted {share:.2f}x its latency, or {raw:.2f}x with the drift."
-    )
+    print(f"{run.name}: predicted {share:.2f}x its latency, or {raw:.2f}x with the drift.")
     return share
 
 

@@ -116,14 +116,14 @@ def cnn_folder(tmp_path_factory, colours):
 
 @pytest.fixture
 def run(capsys):
-    """Runs the command line in this process."""
+    """Runs the command line in this process. `said` is stdout without its line breaks."""
 
     def command(*arguments):
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
             main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
-        return SimpleNamespace(code=ended.value.code, out=out, err=err)
+        return SimpleNamespace(code=ended.value.code, out=out, err=err, said=" ".join(out.split()))
 
     yield command
     log = logging.getLogger("vitedge")

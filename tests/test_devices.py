@@ -66,7 +66,7 @@ def test_the_main_job_builds_scores_and_measures_on_the_board(
 def test_without_the_board_there_is_accuracy_and_no_latency(compress, tmp_path, no_gpu, cnn_folder):
     done = compress("--max-drop", 10, baseline=cnn_folder)
     results = vitedge.load_results(tmp_path)
-    assert done.code == 0 and "speed is unknown" in done.out and "nothing is timed" in done.err
+    assert done.code == 0 and "speed is unknown" in done.said and "nothing is timed" in done.err
     assert (results.target, results.conditions.target) == (ORIN, "onnxruntime")
     assert (results.recommended, results.budget.met, results.timed_runs) == ("jetson", True, None)
     for variant in results.variants:

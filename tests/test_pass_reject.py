@@ -123,7 +123,7 @@ def test_compressing_sets_the_threshold_anew_and_an_escape_exits_3(gated, colour
         (data / "val" / "red" / f"{number}.png").rename(data / "val" / "blue" / f"red{number}.png")
     done = run("compress", gated[0], "--data", data, "--baseline", "none", "--out", tmp_path)
     original, balanced = vitedge.load_results(tmp_path).variants
-    assert done.code == 3 and "misses 4 of 24 defects, over the 10% allowed" in done.out
+    assert done.code == 3 and "misses 4 of 24 defects, over the 10% allowed" in done.said
     assert original.gate.threshold == pytest.approx(gated[1].variants[0].gate.threshold)
     assert balanced.gate.threshold != original.gate.threshold
     assert "fit_head" in load_model(tmp_path).card.steps[-1]

@@ -17,7 +17,7 @@ def brief_timing(monkeypatch):
 @pytest.fixture
 def compress(real_data, tmp_path):
     data, calibration = real_data / "imagenet-val", real_data / "imagenet-calibration"
-    shared = {"calibration": calibration, "limit": 100, "threads": 1}
+    shared = {"calibration": calibration, "limit": 100, "threads": 1, "analysis": False}
     return lambda **options: vitedge.compress(VIT_B, data, tmp_path / "out", **shared, **options)
 
 
@@ -41,5 +41,5 @@ def test_the_demo_learns_its_synthetic_task_and_keeps_it(run, tmp_path, monkeypa
     monkeypatch.setattr("vitedge.data.synthetic.IMAGES_PER_CLASS", {"train": 10, "val": 6})
     done = run("demo", "--out", tmp_path)
     original, balanced, *baselines = vitedge.load_results(tmp_path).variants
-    assert done.code == 0 and "synthetic" in done.out and len(baselines) == 4
+    assert done.code == 0 and "synthetic" in done.said and len(baselines) == 4
     assert original.top1 >= 85 and balanced.drop <= 10

@@ -159,14 +159,14 @@ def test_with_labels_each_candidate_gets_its_own_head(vit_folder, colours, tmp_p
 def test_a_loose_latency_budget_removes_nothing(search, tmp_path):
     done = search("--max-latency", 5000)
     original, winner = vitedge.load_results(tmp_path / "out").variants
-    assert done.code == 0 and "within the 5000 ms allowed" in done.out
+    assert done.code == 0 and "within the 5000 ms allowed" in done.said
     assert winner.gmacs_exported == original.gmacs_exported
 
 
 def test_a_budget_that_nothing_meets_exits_3_and_keeps_the_closest(search, tmp_path):
     done = search("--max-latency", 0.0001)
     results = json.loads((tmp_path / "out" / "results.json").read_text())
-    assert done.code == 3 and "over the 0.0001 ms allowed" in done.out
+    assert done.code == 3 and "over the 0.0001 ms allowed" in done.said
     assert results["budget"]["met"] is False and results["search"]["front"]
     assert len(load_model(tmp_path / "out").network.blocks) == 1
 

@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from vitedge.api.diagnosing import Diagnosis, doctor
     from vitedge.api.exporting import export_model
     from vitedge.api.finetuning import finetune
-    from vitedge.api.inspecting import Inspection, inspect_model
+    from vitedge.api.inspecting import inspect_model
     from vitedge.api.listing import list_recipes
     from vitedge.api.measuring import benchmark, evaluate
     from vitedge.api.predicting import predict
+    from vitedge.api.reporting import write_report
     from vitedge.api.searching import search
+    from vitedge.measure.anatomy import Inspection
     from vitedge.measure.results import Evaluation, Results, Timing, load_results
     from vitedge.runtime.prediction import Prediction, Predictor
 
@@ -46,13 +48,14 @@ __all__ = [
     "load_results",
     "predict",
     "search",
+    "write_report",
 ]
 
 # Imported on first use: torch alone takes seconds, and `--help` and `predict` never need it.
 _HOMES = {
     "Diagnosis": "api.diagnosing",
     "Evaluation": "measure.results",
-    "Inspection": "api.inspecting",
+    "Inspection": "measure.anatomy",
     "Prediction": "runtime.prediction",
     "Predictor": "runtime.prediction",
     "Results": "measure.results",
@@ -69,6 +72,7 @@ _HOMES = {
     "load_results": "measure.results",
     "predict": "api.predicting",
     "search": "api.searching",
+    "write_report": "api.reporting",
 }
 
 if not TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """The CNNs that a compressed ViT is set beside, each in float and in INT8."""
 
 import copy
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from vitedge.passes.shrink import Shrink
 from vitedge.pipeline import NO_TASK, build, check_plan
 from vitedge.progress import log
 from vitedge.recipe import Recipe, load_calibration
-from vitedge.run_folder import RunFolder
+from vitedge.run_folder import RunFolder, free_name
 from vitedge.targets import Target
 from vitedge.training.heads import give_new_head
 from vitedge.training.judging import Judge
@@ -71,12 +70,13 @@ class Care:
     judge: Judge | None
 
 
-def care_for(source: Model, recipe: Recipe, task: Task) -> Care:
+def care_for(source: Model, recipes: Sequence[Recipe], task: Task) -> Care:
     """Of a checkpoint's training nothing is known, so its baselines get the hardware's default."""
     card, settings = source.card, settings_used(source.card)
     if not (settings or card.probed_on) and default_mode() == "full":
         settings = Finetuning()
-    judge = next((s.judge(source, task) for s in recipe.passes if isinstance(s, Shrink)), None)
+    passes = (step for recipe in recipes for step in recipe.passes)
+    judge = next((step.judge(source, task) for step in passes if isinstance(step, Shrink)), None)
     return Care(settings, last_class_weights(card), judge)
 
 
@@ -107,7 +107,9 @@ def load_baselines(
             roi = source.card.preprocessing.roi
             model.card.preprocessing = replace(model.card.preprocessing, roi=roi)
         is_published = source.card.synsets and not model.card.source.pretrained
-        name = _free_name(given, [*taken, *(baseline.name for baseline in baselines)])
+        name = free_name(
+            given.removeprefix("timm/"), [*taken, *(baseline.name for baseline in baselines)]
+        )
         published = _published(given) if is_published else None
         baselines.append(Baseline(name, model, why, published, learns))
     return baselines
@@ -214,11 +216,3 @@ def _published(source: str) -> float | None:
 
     config = timm.get_pretrained_cfg(source)
     return PUBLISHED_TOP1.get(f"{config.architecture}.{config.tag}") if config else None
-
-
-def _free_name(source: str, taken: list[str]) -> str:
-    """A name that is also safe as a folder's."""
-    stem = re.sub(r"[^\w.-]+", "-", source.removeprefix("timm/")).strip(".-")[-80:] or "baseline"
-    used = {*taken, *(f"{name}-int8" for name in taken)}
-    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 2 * len(used) + 2))
-    return next(name for name in names if not used & {name, f"{name}-int8"})

@@ -17,6 +17,10 @@ class Demands:
     max_latency: float | None = None
 
     def __post_init__(self) -> None:
+        # A run is keyed by these, and 1 from a script must resume 1.0 from the command line.
+        for name, value in vars(self).items():
+            if isinstance(value, int) and name != "ok_class":
+                object.__setattr__(self, name, float(value))
         for flag, points in (("max-drop", self.max_drop), ("max-class-drop", self.max_class_drop)):
             if points is not None and not 0 <= points <= 100:
                 raise InputError(

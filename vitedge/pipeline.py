@@ -22,6 +22,7 @@ from vitedge.passes.shrink import Shrink
 from vitedge.progress import log
 from vitedge.recipe import Recipe
 from vitedge.runtime.deployable import CPU_ENGINE
+from vitedge.sharing import SharedPasses
 from vitedge.targets import Target
 from vitedge.training.task import Task
 from vitedge.training.teacher import Teacher
@@ -66,17 +67,22 @@ def check_task(model: Model, recipe: Recipe, task: Task) -> None:
 
 
 def apply_recipe(
-    model: Model, recipe: Recipe, images: Sequence[ImageFile], target: Target, task: Task = NO_TASK
+    model: Model,
+    recipe: Recipe,
+    images: Sequence[ImageFile],
+    target: Target,
+    task: Task = NO_TASK,
+    shared: SharedPasses | None = None,
 ) -> tuple[Model, Recipe]:
     """The compressed model, and the recipe with every choice written in. `model` is used up."""
     context, passes = (
         context_for(model, recipe, images, target, task),
         _with_refit(model, recipe, task),
     )
-    resolved = []
+    resolved, shared = [], shared or SharedPasses()
     for number, step in enumerate(passes, start=1):
         log.info("Pass %d of %d: %s.", number, len(passes), step.name)
-        done = step.apply(model, context)
+        done = shared.apply(passes[:number], model, context)
         resolved += done
         model.card.steps += [each.record() for each in done]
     model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
@@ -116,10 +122,11 @@ def build(
     target: Target,
     destination: Path,
     task: Task = NO_TASK,
+    shared: SharedPasses | None = None,
 ) -> Artifact:
     """The bundle at `destination`, made now unless an interrupted run already finished it."""
     if not destination.exists():
-        model, resolved = apply_recipe(model, recipe, images, target, task)
+        model, resolved = apply_recipe(model, recipe, images, target, task, shared)
         export(model, resolved, images, target, destination)
     return open_artifact(destination)
 

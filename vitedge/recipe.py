@@ -68,6 +68,13 @@ class Recipe:
         }
 
 
+def from_record(record: dict[str, Any]) -> Recipe:
+    """The inverse of `Recipe.record`."""
+    name = record["name"]
+    passes = tuple(_parse_pass(entry, name) for entry in record["passes"])
+    return Recipe(name, passes, load_calibration(record["calibration"]))
+
+
 def as_yaml(record: dict[str, Any]) -> str:
     return yaml.safe_dump(record, sort_keys=False, default_flow_style=None, width=100)
 

@@ -1,9 +1,13 @@
 """The folder that a run writes. The same inputs resume it; other inputs first move it aside."""
 
+import platform
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ from filelock import FileLock, Timeout
 from vitedge.errors import InputError, first_line
 from vitedge.export.artifact import open_artifact
 from vitedge.files import staged, write_text
+from vitedge.measure.findings import PICTURES_FOLDER
 from vitedge.measure.results import RESULTS_FILE, Results, load_results
 from vitedge.models.names import BUNDLE_FOLDER
 from vitedge.progress import log
@@ -38,7 +43,10 @@ RUN_ENTRIES = (
     VARIANTS_FOLDER,
     CURVES_FOLDER,
     FRONT_FOLDER,
+    PICTURES_FOLDER,
 )
+BUILDS = ".builds"
+PACKAGES = "torch", "timm", "transformers", "onnx", "onnxruntime", "numpy", "Pillow"
 
 
 @dataclass(frozen=True)
@@ -76,27 +84,51 @@ class RunFolder:
         log.info("%s already holds this run.", self.path)
         return results
 
-    def reuse_bundle(self, build_key: str) -> None:
+    def reuse_bundle(self, build_key: str, destination: Path) -> None:
         """Take the bundle of an earlier run that differed only in what it measured."""
-        write_text(self.scratch("build"), build_key)
-        for stamp in (self.path / PREVIOUS_FOLDER).glob(f"*/{STATE_FOLDER}/build"):
-            earlier = stamp.parents[1] / BUNDLE_FOLDER
-            if not self.bundle.exists() and earlier.is_dir() and stamp.read_text() == build_key:
+        stamp = self.scratch(BUILDS) / build_key
+        write_text(stamp, self.relative(destination))
+        for found in (self.path / PREVIOUS_FOLDER).glob(f"*/{self.relative(stamp)}"):
+            earlier = found.parents[2] / found.read_text(encoding="utf-8")
+            if not destination.exists() and earlier.is_dir():
                 log.info("The model is the same as that in %s.", earlier)
-                with staged(self.bundle) as staging:
+                with staged(destination) as staging:
                     shutil.copytree(earlier, staging)
 
-    def finish(self, results: Results, recipe: dict[str, Any]) -> Results:
+    def promote(self, bundle: Path) -> None:
+        """Make one of the run's bundles its `bundle/`."""
+        if bundle == self.bundle:
+            return
+        shutil.rmtree(self.bundle, ignore_errors=True)
+        bundle.rename(self.bundle)
+        for stamp in self.scratch(BUILDS).glob("*"):
+            if stamp.read_text(encoding="utf-8") == self.relative(bundle):
+                write_text(stamp, BUNDLE_FOLDER)
+
+    def finish(self, results: Results, recipe: dict[str, Any], command: str) -> Results:
+        results.command, results.finished = command, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        results.packages = {"Python": platform.python_version()}
+        results.packages |= {name: found for name in PACKAGES if (found := _version(name))}
         for variant in results.variants:
             if variant.bundle:
                 bundle = self.path / variant.bundle
                 card = render_model_card(open_artifact(bundle).manifest, variant, results)
                 write_text(bundle / MODEL_CARD_FILE, card)
         write_text(self.path / RECIPE_FILE, as_yaml(recipe))
-        write_text(self.path / REPORT_FILE, render_page(results))
+        write_text(self.path / REPORT_FILE, render_page(results, self.path))
         write_text(self.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
         shutil.rmtree(self.workspace.scratch, ignore_errors=True)
         return results
+
+
+def free_name(wanted: str, taken: Sequence[str]) -> str:
+    """A name that is safe as a variant's folder, and leaves room for its INT8 form."""
+    stem = re.sub(r"[^\w.-]+", "-", wanted).strip(".-")[-80:] or "model"
+    used = {each.casefold() for name in taken for each in (name, f"{name}-int8")}
+    names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 2 * len(used) + 2))
+    return next(
+        name for name in names if used.isdisjoint({name.casefold(), f"{name.casefold()}-int8"})
+    )
 
 
 def check_out(out: Path, *inputs: Path | None) -> None:
@@ -131,6 +163,13 @@ def open_run(out: Path, key: str) -> Iterator[RunFolder]:
         yield run
     finally:
         lock.release()
+
+
+def _version(package: str) -> str | None:
+    """Some come under another name, such as onnxruntime-gpu."""
+    with suppress(PackageNotFoundError):
+        return version(package)
+    return None
 
 
 def _move_aside(out: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from vitedge import defaults
 from vitedge.api.adapting import given_model
 from vitedge.api.arguments import PathLike, as_path
+from vitedge.api.repeating import command_line
 from vitedge.data.folders import check_readable, require_folder, unlabelled_images
 from vitedge.errors import InputError
 from vitedge.files import content_key
@@ -43,6 +44,7 @@ def export_model(
     "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
     rounds, which ONNX Runtime on a CPU alone allows.
     """
+    command = command_line(export_model, locals())
     out, calibration = as_path(out), as_path(calibration)
     where = find_target(target)
     precision = precision and precision.lower()
@@ -79,7 +81,7 @@ def export_model(
             variants=[variant],
             conditions=this_cpu().conditions,
         )
-        return run.finish(results, artifact.manifest.recipe)
+        return run.finish(results, artifact.manifest.recipe, command)
 
 
 def _recipe(model: Model, precision: str | None, has_images: bool, target: Target) -> Recipe:

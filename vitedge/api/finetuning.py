@@ -6,9 +6,10 @@ from typing import Any
 
 from vitedge import defaults
 from vitedge.api.arguments import PathLike, as_path, check_counts
+from vitedge.api.repeating import command_line
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import check_readable
-from vitedge.data.roles import Split, draw, hold_out_to_select, split_images
+from vitedge.data.roles import Split, draw, hold_out_to_select, scoring_digest, split_images
 from vitedge.demands import Demands
 from vitedge.errors import InputError
 from vitedge.export.onnx_file import check_exportable
@@ -68,6 +69,7 @@ def finetune(
     `training` holds further settings, or names a YAML file of them. A missed `max_escape` is no
     error: see `budget.met` in the results.
     """
+    command = command_line(finetune, locals())
     data, out = as_path(data), as_path(out)
     check_counts(threads=threads)
     flags = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
@@ -103,7 +105,7 @@ def finetune(
         # In the order of `compress`, which then finds these answers cached.
         comparison = compare([entry], draw(split.score, None), bench)
         results = _results(str(model), comparison, split, demands, warnings)
-        return run.finish(results, artifact.manifest.recipe)
+        return run.finish(results, artifact.manifest.recipe, command)
 
 
 def _settings(training: PathLike | Mapping[str, Any] | None, flags: dict[str, Any]) -> Finetuning:
@@ -182,6 +184,7 @@ def _results(
             description=split.description,
             scoring_images=len(split.score),
             fitting_images=len(split.fit),
+            digest=scoring_digest(split.score),
         ),
         warnings=warnings + comparison.warnings,
     )

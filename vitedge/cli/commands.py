@@ -43,8 +43,13 @@ def compress(
     out: options.Out,
     calibration: options.Calibration = None,
     recipe: Annotated[
-        str, Option(metavar="NAME|FILE", help="One of `vitedge recipes`, or your own YAML file.")
-    ] = defaults.RECIPE,
+        list[str] | None,
+        Option(
+            metavar="NAME|FILE",
+            help="One of `vitedge recipes`, or your own YAML file. Repeat it to compare several. "
+            f"[default: {defaults.RECIPE}]",
+        ),
+    ] = None,
     target: options.Target = defaults.TARGET,
     device: options.Device = None,
     device_python: options.DevicePython = None,
@@ -65,6 +70,8 @@ def compress(
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    no_analysis: options.NoAnalysis = False,
+    no_images: options.NoImages = False,
 ) -> None:
     """Compress a model, and measure it beside CNN baselines."""
     results = vitedge.compress(
@@ -72,7 +79,7 @@ def compress(
         data,
         out,
         calibration=calibration,
-        recipe=recipe,
+        recipe=recipe or defaults.RECIPE,
         target=target,
         device=device,
         device_python=device_python,
@@ -83,6 +90,8 @@ def compress(
         ok_class=ok_class,
         max_escape=max_escape,
         group_by=group_by,
+        analysis=not no_analysis,
+        images=not no_images,
         limit=limit,
         threads=threads,
         weights=weights,
@@ -124,6 +133,8 @@ def search(
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    no_analysis: options.NoAnalysis = False,
+    no_images: options.NoImages = False,
 ) -> None:
     """Find the recipe that suits a budget, on latency measured at the target."""
     results = vitedge.search(
@@ -143,6 +154,8 @@ def search(
         ok_class=ok_class,
         max_escape=max_escape,
         group_by=group_by,
+        analysis=not no_analysis,
+        images=not no_images,
         limit=limit,
         threads=threads,
         weights=weights,
@@ -346,10 +359,37 @@ def benchmark(
 
 @app.command()
 def inspect(
-    model: options.Model, weights: options.Weights = None, as_json: options.Json = False
+    model: options.Model,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="Images to run it on. They need no labels.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Where to write a page, and its figures as JSON.")
+    ] = None,
+    limit: Annotated[
+        int, Option(metavar="N", help="How many images to draw.")
+    ] = defaults.INSPECTED_IMAGES,
+    no_images: options.NoImages = False,
+    weights: options.Weights = None,
+    as_json: options.Json = False,
 ) -> None:
-    """Show a model's size, work and blocks."""
-    output.show_inspection(vitedge.inspect_model(model, weights=weights), as_json)
+    """Show a model's size and blocks, and look inside it."""
+    found = vitedge.inspect_model(
+        model, weights=weights, data=data, out=out, limit=limit, images=not no_images
+    )
+    output.show_inspection(found, out, as_json)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders, or results files.")],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="Ending in .html, .md, .csv, .json, .png or .svg.")
+    ],
+    no_images: options.NoImages = False,
+) -> None:
+    """Compare finished runs, or write one in another format."""
+    output.show_written(vitedge.write_report(runs, out, images=not no_images))
 
 
 @app.command()

@@ -44,6 +44,10 @@ Threads = Annotated[
     int | None, Option(metavar="N", help="CPU threads to score and time with. [default: all]")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+NoAnalysis = Annotated[
+    bool, Option("--no-analysis", help="Only measure, and leave the steps out of the report.")
+]
+NoImages = Annotated[bool, Option("--no-images", help="Show and name none of your images.")]
 Labels = Annotated[
     Path | None, Option(metavar="FILE", help="Class names, one a line, in the outputs' order.")
 ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typer import Exit
 
 import vitedge
+from vitedge.errors import printable
 
 MISSED_BUDGET = 3
 
@@ -45,29 +46,17 @@ def show_timings(timings: list[vitedge.Timing], as_json: bool) -> None:
         print_timings(timings)
 
 
-def show_inspection(found: vitedge.Inspection, as_json: bool) -> None:
-    from vitedge.report.terminal import print_table, print_text
+def show_inspection(found: vitedge.Inspection, out: Path | None, as_json: bool) -> None:
+    from vitedge.report.terminal import print_inspection
 
     if as_json:
         print(json.dumps(found.model_dump(mode="json")))
-        return
-    height, width = found.preprocessing.size
-    print_text(
-        f"{found.source.name}: {found.classes} classes, {height} x {width} px, "
-        f"{found.precision.upper()}, licence {found.source.licence or 'unknown'}.",
-        f"{found.parameters:,} parameters and {found.gmacs:.2f} GMACs, of which the exported file "
-        f"runs {found.gmacs_exported:.2f}.",
-    )
-    for heading, names in (("Steps taken", found.steps), ("Kept in float", found.float_layers)):
-        if names:
-            print_text(f"{heading}: {', '.join(names)}.")
-    if found.blocks:
-        print_text("")
-        rows = (
-            [str(index), *map(str, dict(block).values())]
-            for index, block in enumerate(found.blocks)
-        )
-        print_table(("block", "heads", "MLP width", "tokens in", "tokens out"), rows)
+    else:
+        print_inspection(found, out)
+
+
+def show_written(file: Path) -> None:
+    print(f"Report: {printable(str(file))}")
 
 
 def show_diagnosis(found: vitedge.Diagnosis, as_json: bool) -> None:

@@ -152,6 +152,10 @@ def draw(images: Sequence[ImageFile], count: int | None, seed: int = 0) -> list[
     return sorted(images, key=lambda image: content_key(seed, image.digest))[:count]
 
 
+def scoring_digest(score: Sequence[ImageFile]) -> str:
+    return content_key(sorted((image.digest, image.class_name) for image in score))[:16]
+
+
 def overlap_warning(score: Sequence[ImageFile], fitted_on: Collection[str]) -> str | None:
     fitted = set(fitted_on)
     count = sum(image.digest in fitted for image in score)

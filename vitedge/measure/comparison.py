@@ -14,7 +14,7 @@ from vitedge.measure.accuracy import accuracy, chance_warning, paired_drop
 from vitedge.measure.classes import calibration_error, class_figures, gate_figures
 from vitedge.measure.latency import time_models
 from vitedge.measure.results import Role, Variant
-from vitedge.measure.scoring import answers_of
+from vitedge.measure.scoring import Answers, answers_of
 from vitedge.runtime.errors import BuildError
 from vitedge.targets.bench import Bench
 from vitedge.targets.conditions import Conditions
@@ -59,6 +59,7 @@ class Comparison:
     conditions: Conditions
     variants: list[Variant] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    answers: dict[str, Answers] = field(default_factory=dict)
 
 
 def compare(entries: Sequence[Entry], images: Sequence[ImageFile], bench: Bench) -> Comparison:
@@ -107,6 +108,7 @@ def _add_accuracy(
         card = entry.artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
         answers = answers_of(entry.name, entry.artifact, images, bench)
+        comparison.answers[entry.name] = answers
         measured = accuracy(answers.best, truth)
         variant.accuracy_source = "measured"
         variant.top1, variant.top1_ci, variant.top5 = measured.top1, measured.top1_ci, measured.top5

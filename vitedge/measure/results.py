@@ -1,11 +1,12 @@
 """The schema of `results.json`. What was not measured is null."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from vitedge.errors import InputError
+from vitedge.measure.findings import Analysis
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import read_versioned_json
 from vitedge.targets.conditions import BuiltEngine, Conditions
@@ -159,6 +160,7 @@ class Variant(BaseModel):
     calibration_error: float | None = None
     gate: GateFigures | None = None
     classes: list[ClassFigures] = []
+    analysis: Analysis | None = None
 
 
 class Budget(BaseModel):
@@ -172,9 +174,12 @@ class Budget(BaseModel):
 
 
 class DataUsed(BaseModel):
+    """`digest` stands for the scoring images and their classes, wherever they lie."""
+
     description: str
     scoring_images: int
     fitting_images: int
+    digest: str | None = None
 
 
 class Candidate(BaseModel):
@@ -228,6 +233,16 @@ class Results(BaseModel):
     data: DataUsed | None = None
     search: SearchRecord | None = None
     warnings: list[str] = []
+    command: str | None = None
+    finished: str | None = None
+    packages: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _names_its_variants(self) -> Self:
+        for name in (self.reference, self.chosen, self.recommended):
+            if all(variant.name != name for variant in self.variants):
+                raise ValueError(f"`variants` lacks '{name}'")
+        return self
 
     def variant(self, name: str) -> Variant:
         return {variant.name: variant for variant in self.variants}[name]
@@ -236,9 +251,15 @@ class Results(BaseModel):
 def load_results(run: str | Path) -> Results:
     """Read a run folder, or its `results.json`."""
     path = Path(run, RESULTS_FILE) if Path(run).is_dir() else Path(run)
+    if not path.exists():
+        raise InputError(
+            f"{path} is missing, so this is no run, or one that has not finished. Give the --out "
+            "of a run; its own command resumes one that was stopped."
+        )
     try:
         return Results.model_validate(read_versioned_json(path, FORMAT_VERSION))
     except ValidationError as error:
-        raise InputError(
-            f"{path} has no usable `{error.errors()[0]['loc'][0]}`. Remove it and run again."
-        ) from error
+        first = error.errors()[0]
+        field, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        cause = f"has no usable `{field}` ({why})" if field else f"is damaged ({why})"
+        raise InputError(f"{path} {cause}. Remove it and run again.") from error

@@ -14,7 +14,19 @@ def judge_budget(chosen: Variant, demands: Demands) -> Budget:
     if demands == Demands():
         return Budget()
     limits = {key: getattr(demands, key) for key in Budget.model_fields if key != "met"}
-    return Budget(**limits, met=_meets(chosen, demands))
+    return Budget(**limits, met=meets(chosen, demands))
+
+
+def choose(made: Sequence[Variant], demands: Demands) -> Variant:
+    """Of several recipes' models, the fastest within the budget, or else the most accurate.
+
+    With no budget it is the first.
+    """
+    if demands == Demands():
+        return made[0]
+    if fit := [variant for variant in made if meets(variant, demands)]:
+        return min(fit, key=lambda each: _median(each) if each.latency_ms else each.gmacs_exported)
+    return min(made, key=lambda each: each.drop or 0)
 
 
 def recommend(variants: Sequence[Variant], chosen: Variant, demands: Demands) -> Variant:
@@ -24,9 +36,9 @@ def recommend(variants: Sequence[Variant], chosen: Variant, demands: Demands) ->
     better.
     """
     if not chosen.latency_ms:
-        return chosen if _meets(chosen, demands) else variants[0]
+        return chosen if meets(chosen, demands) else variants[0]
     if demands.max_latency is not None:
-        quick = [variant for variant in _comparable(variants) if _meets(variant, demands)]
+        quick = [variant for variant in comparable(variants) if meets(variant, demands)]
         return min(
             quick, key=lambda each: (round(each.drop or 0, 6), _median(each)), default=chosen
         )
@@ -37,8 +49,8 @@ def recommend(variants: Sequence[Variant], chosen: Variant, demands: Demands) ->
     )
     fit = [
         variant
-        for variant in _comparable(variants)
-        if _meets(variant, replace(demands, max_drop=points))
+        for variant in comparable(variants)
+        if meets(variant, replace(demands, max_drop=points))
         and (variant is chosen or _false_rejects(variant) <= rejects + SLACK)
     ]
     return min(fit, key=_median, default=variants[0])
@@ -56,7 +68,7 @@ def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: 
     if best is not chosen:
         return f"{sentence}; use {best.name}, which runs at {_pace(best)} and {_cost(best)}."
     baselines = [variant for variant in variants if variant.role == "baseline"]
-    if rivals := _comparable(baselines):
+    if rivals := comparable(baselines):
         return f"{sentence}; {_against(min(rivals, key=lambda rival: rival.drop or 0), chosen)}."
     return sentence + ("; no baseline's accuracy could be measured." if baselines else ".")
 
@@ -114,7 +126,7 @@ def _against(rival: Variant, chosen: Variant) -> str:
 
 def _pace(variant: Variant) -> str:
     speedup = variant.speedup or 0
-    slower = ", which is slower" if speedup < 1 else ""
+    slower = ", which is slower" if round(speedup, 2) < 1 else ""
     return f"{speedup:.2f}x the original's speed ({_median(variant):.1f} ms{slower})"
 
 
@@ -126,7 +138,7 @@ def _cost(variant: Variant) -> str:
     return f"loses {variant.drop:.2f} top-1 points (95% interval {low:.2f} to {high:.2f})"
 
 
-def _comparable(variants: Sequence[Variant]) -> list[Variant]:
+def comparable(variants: Sequence[Variant]) -> list[Variant]:
     return [
         variant
         for variant in variants
@@ -134,7 +146,7 @@ def _comparable(variants: Sequence[Variant]) -> list[Variant]:
     ]
 
 
-def _meets(variant: Variant, demands: Demands) -> bool:
+def meets(variant: Variant, demands: Demands | Budget) -> bool:
     worst = _worst_class(variant)
     return (
         _is_within(variant.drop, demands.max_drop)

@@ -88,13 +88,15 @@ class ViTStructure(Record):
         `trimmed` counts the last block as it runs: only for the tokens that the classifier reads.
         """
         total = self.patches * 3 * self.patch_size**2 * self.width
-        total += self.features * self.classes
-        counts = self.token_counts()
+        return total + self.features * self.classes + sum(self.block_macs(trimmed))
+
+    def block_macs(self, trimmed: bool) -> list[int]:
+        counts, totals = self.token_counts(), []
         for index, block in enumerate(self.blocks):
             keys, queries, kept = counts[index], counts[index], counts[index + 1]
             if trimmed and self.last_tokens and index == len(self.blocks) - 1:
                 queries = kept = self.last_tokens
             inner = block.heads * block.head_width
-            total += 2 * (keys + queries) * self.width * inner + 2 * queries * keys * inner
-            total += 2 * kept * self.width * block.mlp_width
-        return total
+            attention = 2 * (keys + queries) * self.width * inner + 2 * queries * keys * inner
+            totals.append(attention + 2 * kept * self.width * block.mlp_width)
+        return totals

@@ -29,11 +29,11 @@ class Stage:
 
 
 class Block(nn.Module):
-    def __init__(self, shape: BlockStructure, model: ViTStructure) -> None:
+    def __init__(self, shape: BlockStructure, model: ViTStructure, origin: int = 0) -> None:
         super().__init__()
         self.head_width = shape.head_width
         self.reduction = shape.reduction
-        self.origin = 0  # its place in a teacher, once there is one
+        self.origin = origin  # its place in a teacher
         self.prefix_tokens = model.prefix_tokens
         inner = shape.heads * shape.head_width
         self.norm1 = nn.LayerNorm(model.width, model.norm_eps)
@@ -71,9 +71,9 @@ class Block(nn.Module):
         With `wanted`, only that many leading tokens are computed.
         """
         normed = self.norm1(tokens)
-        query = self._by_head(self.query(normed[:, :wanted]))
-        key = self._by_head(self.key(normed))
-        value = self._by_head(self.value(normed))
+        query = self.by_head(self.query(normed[:, :wanted]))
+        key = self.by_head(self.key(normed))
+        value = self.by_head(self.value(normed))
         # A token that stands for n patches draws the attention of n.
         bias = None if sizes is None else sizes.log()[:, None, None].to(query.dtype)
         mixed = functional.scaled_dot_product_attention(query, key, value, bias)
@@ -86,7 +86,7 @@ class Block(nn.Module):
             )
         return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
 
-    def _by_head(self, features: Tensor) -> Tensor:
+    def by_head(self, features: Tensor) -> Tensor:
         return torch.unflatten(features, 2, (-1, self.head_width)).transpose(1, 2)
 
 
@@ -102,7 +102,9 @@ class ViT(nn.Module):
         self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
         self.prefix_positions = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
         self.positions = nn.Parameter(torch.zeros(structure.patches, width))
-        self.layers = nn.ModuleList(Block(shape, structure) for shape in structure.blocks)
+        self.layers = nn.ModuleList(
+            Block(shape, structure, index) for index, shape in enumerate(structure.blocks)
+        )
         self.norm = nn.LayerNorm(width, structure.norm_eps)
         self.head = nn.Linear(structure.features, structure.classes) if structure.classes else None
         for name, quantization in structure.quantized.items():

@@ -1,19 +1,15 @@
 """Each class's figures and the pass/reject counts, written the same in every view."""
 
-from dataclasses import dataclass
+from collections import Counter
 
 from vitedge.measure.results import ClassFigures, GateFigures, Rate
 from vitedge.report.cells import figure
+from vitedge.report.tables import Cell, Table, share
+
+MOST_LISTED = 12
 
 
-@dataclass(frozen=True)
-class ClassTable:
-    headings: list[str]
-    rows: list[list[str]]
-    caption: str
-
-
-def class_table(classes: list[ClassFigures], most: int) -> ClassTable:
+def class_table(classes: list[ClassFigures], most: int) -> Table:
     """With the confusion matrix, or past `most` classes only those that fare worst."""
     answers = [each.label for each in classes]
     has_drops = any(each.drop is not None for each in classes)
@@ -25,18 +21,57 @@ def class_table(classes: list[ClassFigures], most: int) -> ClassTable:
     has_others = bool(answers) and any(others)
     headings = ["class", "recall", "precision", *["drop"] * has_drops]
     headings += [str(number) for number in range(1, len(answers) + 1)] or ["images"]
-    rows = []
+    rows: list[list[str | Cell]] = []
     for number, (each, other) in enumerate(zip(classes, others, strict=True), start=1):
         shares = [each.recall, each.precision, *[each.drop] * has_drops]
-        counts = [each.confusion.get(to, 0) for to in answers] or [each.images]
+        counts = [each.confusion.get(to, 0) for to in answers] + [other] * has_others
+        shaded = [Cell(str(count), shade=share(count, each.images) ** 0.4) for count in counts]
         rows.append(
             [
                 f"{number} {each.label}" if answers else each.label,
-                *(figure(share, "{:.1f}") for share in shares),
-                *map(str, counts + [other] * has_others),
+                *(figure(value, "{:.1f}") for value in shares),
+                *(shaded or [Cell(str(each.images))]),
             ]
         )
-    return ClassTable(headings + ["other"] * has_others, rows, caption)
+    return Table(headings + ["other"] * has_others, rows, caption)
+
+
+def answers_lost(figures: ClassFigures) -> int:
+    return round((figures.drop or 0) * figures.images / 100)
+
+
+def losers_table(classes: list[ClassFigures]) -> Table | None:
+    """By answers, and not by points, or any class of one image would head the list."""
+    losers = [each for each in classes if answers_lost(each) > 0]
+    if not losers:
+        return None
+    losers.sort(key=lambda each: (-answers_lost(each), -(each.drop or 0)))
+    rows: list[list[str | Cell]] = [
+        [
+            each.label,
+            Cell(str(answers_lost(each)), bar=share(answers_lost(each), answers_lost(losers[0]))),
+            str(each.images),
+            f"{each.recall + (each.drop or 0):.1f}",
+            f"{each.recall:.1f}",
+        ]
+        for each in losers[:MOST_LISTED]
+    ]
+    caption = f"Of {len(classes)} classes, {len(losers)} lost more right answers than they gained."
+    return Table(["class", "answers lost", "images", "recall before", "after"], rows, caption)
+
+
+def confusions_table(classes: list[ClassFigures], before: list[ClassFigures]) -> Table | None:
+    """The largest cells off the diagonal, for a matrix that is too large to show."""
+    now, earlier = _mistakes(classes), _mistakes(before)
+    ranked = sorted(now, key=lambda pair: (-now[pair], earlier[pair]))[:MOST_LISTED]
+    if not ranked:
+        return None
+    rows: list[list[str | Cell]] = [
+        [*pair, Cell(str(now[pair]), bar=share(now[pair], now[ranked[0]])), str(earlier[pair])]
+        for pair in ranked
+    ]
+    caption = f"The largest errors in the matrix of {len(classes)} classes. The JSON has all of it."
+    return Table(["class", "taken for", "images", "before"], rows, caption, text_columns=2)
 
 
 def describe_gate(gate: GateFigures) -> str:
@@ -44,6 +79,11 @@ def describe_gate(gate: GateFigures) -> str:
         f"Passing only '{gate.ok_class}', it misses {_rate(gate.escapes, 'defects')} and rejects "
         f"{_rate(gate.false_rejects, 'good parts')}. The bounds hold with 95% confidence."
     )
+
+
+def _mistakes(classes: list[ClassFigures]) -> Counter[tuple[str, str]]:
+    cells = ((each.label, *cell) for each in classes for cell in each.confusion.items())
+    return Counter({(true, said): count for true, said, count in cells if said != true})
 
 
 def _rate(rate: Rate, what: str) -> str:

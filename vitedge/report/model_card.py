@@ -16,7 +16,7 @@ LABELS_SHOWN = 20
 
 def render_model_card(manifest: Manifest, variant: Variant, results: Results) -> str:
     cards = Environment(
-        loader=PackageLoader("vitedge.report", "."),
+        loader=PackageLoader("vitedge.report"),
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

@@ -1,71 +1,189 @@
-"""Accuracy against latency, as SVG for the page."""
+"""Drawing accuracy against a cost."""
 
 import io
+import math
 import warnings
-from itertools import cycle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.transforms import Affine2D
 
 from vitedge.errors import printable
-from vitedge.measure.results import Results, Variant
+from vitedge.report.label_places import MARKER, Box, place_labels, text_size
+from vitedge.report.points import Chart, Point
 
+# The page's style sheet finds each by its value, and swaps it in dark mode.
+INK, FAINT, GRID, PAPER = "#1a1a1a", "#6b6b6b", "#e4e4e4", "#ffffff"
 # Okabe and Ito's colours, and a shape as well, so that no reader depends on colour.
-COLOURS = ("#555555", "#0072b2", "#d55e00", "#e69f00", "#009e73", "#56b4e9", "#cc79a7")
-SHAPES = "so^vDPX<>"
-LONGEST_LABEL = 40
-STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "vitedge", "text.parse_math": False}
+STYLES = {"reference": (FAINT, "s"), "compressed": ("#0072b2", "o"), "baseline": ("#d55e00", "^")}
+KEY = "■ original   ● compressed   ▲ CNN   hollow: published   ringed: recommended"
+FONT_SIZE = 12
+MOST_NAMED = 12
+# Points further below the best than this sit on the axis, so that the rest can be told apart.
+DEEPEST = 15
+LEFT, BOTTOM, EDGE = 46, 40, 10
 
 
-def accuracy_against_latency(results: Results) -> str | None:
-    if not any(variant.latency_ms for variant in results.variants):
-        return None
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
-        figure = Figure(figsize=(8.5, 4), layout="constrained")
-        axes = figure.add_subplot()
-        for variant, colour, shape in zip(results.variants, cycle(COLOURS), cycle(SHAPES)):
-            _draw(axes, variant, colour, shape)
-        top1, max_drop = results.variant(results.reference).top1, results.budget.max_drop
-        if top1 is not None and max_drop is not None:
-            axes.axhline(top1 - max_drop, color="#999999", linestyle="--", label="budget")
-        _label(axes)
-        figure.legend(loc="outside right upper", frameon=False, fontsize=9)
-        file = io.StringIO()
-        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(file, format="svg", metadata=unsigned)
-    svg = file.getvalue()
+@dataclass(frozen=True)
+class Canvas:
+    """In points, which are also the SVG's units."""
+
+    name: str
+    width: int
+    height: int
+    has_room_for_names: bool
+
+    def numbers(self, chart: Chart) -> bool:
+        return not self.has_room_for_names or len(chart.points) > MOST_NAMED
+
+
+WIDE, NARROW = Canvas("wide", 680, 380, True), Canvas("narrow", 360, 270, False)
+
+
+def inline_svg(chart: Chart, canvas: Canvas, key: str) -> str:
+    """`key` keeps its ids apart from those of the page's other plots."""
+    with drawing({"svg.hashsalt": f"{key}-{canvas.name}"}):
+        figure = new_figure(canvas.width, canvas.height)
+        draw_chart(figure, chart, canvas, 0)
+        svg = saved(figure, "svg").decode()
     return svg[svg.index("<svg") :]
 
 
-def _draw(axes: Axes, variant: Variant, colour: str, shape: str) -> None:
-    if variant.latency_ms is None:
-        return
-    median = variant.latency_ms.p50
-    # The legend would skip a label that starts with an underscore.
-    name = " " + printable(variant.name)[:LONGEST_LABEL]
-    if variant.top1 is not None and variant.top1_ci:
-        axes.vlines(median, *variant.top1_ci, color=colour, linewidth=1)
-        label = f"{name} (collapsed)" if variant.collapsed else name
-        axes.plot(median, variant.top1, shape, color=colour, markersize=8, label=label)
-    elif variant.published_top1 is not None:
-        label = f"{name} (published)"
-        top1 = variant.published_top1
-        axes.plot(median, top1, shape, color=colour, fillstyle="none", markersize=8, label=label)
-    else:
-        axes.axvline(median, color=colour, linestyle=":", label=f"{name} (timed only)")
+@contextmanager
+def drawing(settings: dict[str, Any]) -> Iterator[None]:
+    """Whatever the user's own settings for Matplotlib are."""
+    own: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": FONT_SIZE}
+    own |= {"text.color": INK, "axes.labelcolor": INK, "axes.edgecolor": FAINT}
+    own |= {"xtick.color": FAINT, "ytick.color": FAINT, "svg.hashsalt": "vitedge"}
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(own | settings)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's reader draws the text
+        yield
 
 
-def _label(axes: Axes) -> None:
-    axes.set(xscale="log", xlabel="Median latency in ms (log scale)", ylabel="Top-1 accuracy in %")
-    low, high = axes.get_xlim()
-    axes.set_xlim(low / 1.5, high * 1.5)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.grid(color="#eeeeee")
-    axes.set_axisbelow(True)
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width / 72, height / 72), dpi=72, facecolor=PAPER)
+
+
+def saved(figure: Figure, kind: str) -> bytes:
+    file = io.BytesIO()
+    unsigned = ("Creator", "Date", "Format", "Type") if kind == "svg" else ("Software",)
+    figure.savefig(file, format=kind, dpi=144, metadata=dict.fromkeys(unsigned))
+    return file.getvalue()
+
+
+def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> None:
+    """Across the figure, from `bottom` points up."""
+    width, height = canvas.width - LEFT - EDGE, canvas.height - BOTTOM - EDGE
+    area = Box(LEFT + width / 2, bottom + BOTTOM + height / 2, width, height)
+    across, up = figure.bbox.size
+    axes = figure.add_axes((LEFT / across, (bottom + BOTTOM) / up, width / across, height / up))
+    floor = _frame(axes, chart, ticks=canvas.width // 75)
+    if len(chart.front) > 1:
+        costs, top1s = zip(*chart.front, strict=True)
+        axes.step(costs, top1s, where="post", color=FAINT, linewidth=1)
+    places = [(point.cost, max(point.top1 or floor, floor)) for point in chart.points]
+    for point, place in zip(chart.points, places, strict=True):
+        _mark(axes, point, place)
+    numbers = map(str, range(1, len(places) + 1))
+    texts = list(numbers if canvas.numbers(chart) else (each.label for each in chart.points))
+    (left, _), (_, top) = axes.get_xlim(), axes.get_ylim()
+    for top1 in chart.floors:
+        axes.axhline(top1, color=INK, linestyle="--", linewidth=0.9)
+    for cost in chart.limits:
+        axes.axvline(cost, color=INK, linestyle="--", linewidth=0.9)
+    budgets = [(left, top1) for top1 in chart.floors] + [(cost, top) for cost in chart.limits]
+    lines = _lines(axes, chart)
+    _label(axes, [*places, *budgets], [*texts, *["budget"] * len(budgets)], area, lines)
+
+
+def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
+    """Give the least top-1 that is drawn where it is."""
+    known = [point for point in chart.points if point.top1 is not None]
+    sound = [point for point in known if not point.collapsed] or known
+    reach = [end for point in sound for end in point.interval or (point.top1 or 0,)]
+    low, high = min([*reach, *chart.floors]), max(reach)
+    deepest = min(point.top1 or 0 for point in known)
+    low = min(low, max(deepest, high - DEEPEST))
+    margin = max(0.1 * (high - low), 0.25)
+    costs = [*(point.cost for point in chart.points), *chart.limits]
+    spare = max((max(costs) / min(costs)) ** 0.09, 1.15)
+    axes.set(xscale="log", xlabel=f"{chart.cost.axis} (log scale)", ylabel="Top-1 in %")
+    axes.set(xlim=(min(costs) / spare, max(costs) * spare), ylim=(low - margin, high + margin))
+    marks = _log_ticks(*axes.get_xlim(), ticks)
+    axes.set_xticks(marks, [f"{mark:g}" for mark in marks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    levels = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(*axes.get_ylim())
+    levels = [level for level in levels if max(low - margin, 0) <= level <= min(high + margin, 100)]
+    axes.set_yticks(levels, [f"{level:g}" for level in levels])
+    axes.tick_params(labelsize=FONT_SIZE - 1, length=0)
+    axes.grid(color=GRID)
+    axes.set(axisbelow=True, facecolor=PAPER)
     axes.spines[["top", "right"]].set_visible(False)
+    return low - margin / 2
+
+
+def _log_ticks(low: float, high: float, most: int) -> list[float]:
+    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    choices = (
+        [step for step in MaxNLocator(most - 1).tick_values(low, high) if high / low < 3],
+        *(
+            [step * 10.0**power for power in decades for step in steps]
+            for steps in ((1, 2, 5), (1, 3), (1,))
+        ),
+    )
+    inside = [[float(f"{mark:.3g}") for mark in marks if low <= mark <= high] for marks in choices]
+    return next((marks for marks in inside if 1 < len(marks) <= most + 1), inside[-1][::2])
+
+
+def _mark(axes: Axes, point: Point, place: tuple[float, float]) -> None:
+    colour, shape = STYLES[point.role]
+    if point.top1 is None:
+        axes.axvline(point.cost, color=colour, linestyle=":", linewidth=1)
+        return
+    if point.interval:
+        axes.plot([point.cost] * 2, point.interval, "_-", color=colour, linewidth=1, markersize=5)
+    fill, is_cut_off = colour if point.measured else PAPER, place[1] != point.top1
+    shape = "v" if is_cut_off else shape
+    axes.plot(*place, shape, color=colour, markerfacecolor=fill, markersize=8, zorder=3)
+    if point.recommended:
+        axes.plot(*place, "o", color=INK, fillstyle="none", markersize=2 * MARKER + 1, zorder=3)
+
+
+def _lines(axes: Axes, chart: Chart) -> list[Box]:
+    """The bars, the front and the budgets, which a label had better not cross."""
+    left, right = axes.get_xlim()
+    ends = [((p.cost, p.interval[0]), (p.cost, p.interval[1])) for p in chart.points if p.interval]
+    ends += [((left, floor), (right, floor)) for floor in chart.floors]
+    for cheaper, dearer in zip(chart.front, chart.front[1:], strict=False):
+        ends += [(cheaper, (dearer[0], cheaper[1])), ((dearer[0], cheaper[1]), dearer)]
+    pairs = (axes.transData.transform(pair) for pair in ends)
+    return [Box(*pair.mean(0).tolist(), *abs(pair[1] - pair[0]).tolist()) for pair in pairs]
+
+
+def _label(
+    axes: Axes, places: list[tuple[float, float]], texts: list[str], area: Box, lines: Sequence[Box]
+) -> None:
+    anchors = [(x, y) for x, y in axes.transData.transform(places).tolist()]
+    texts = [printable(text) for text in texts]
+    sizes = [text_size(text, FONT_SIZE) for text in texts]
+    in_points = Affine2D().scale(1 / 72) + axes.figure.dpi_scale_trans
+    boxes = place_labels(anchors, sizes, area, lines)
+    for anchor, text, box in zip(anchors, texts, boxes, strict=True):
+        if not box:
+            continue
+        edge = box.nearest(*anchor)
+        # The box is wider than the text, which therefore keeps to the side of its point.
+        side = "left" if edge[0] > anchor[0] else "right" if edge[0] < anchor[0] else "center"
+        x = box.x if side == "center" else edge[0]
+        axes.text(x, box.y, text, ha=side, va="center", transform=in_points)
+        if math.dist(anchor, edge) > 2.2 * MARKER:
+            leader = zip(anchor, edge, strict=True)
+            axes.plot(*leader, color=FAINT, linewidth=0.5, transform=in_points, zorder=1)

@@ -2,6 +2,7 @@
 
 from vitedge.measure.results import Results
 from vitedge.report.cells import figure, milliseconds
+from vitedge.report.tables import Table
 
 FRONT_HEADINGS = "recipe", "ms", "divergence", "drop", "at most", "agrees %"
 FRONT_CAPTION = (
@@ -10,8 +11,8 @@ FRONT_CAPTION = (
 )
 
 
-def front_rows(results: Results) -> list[list[str]]:
-    return [
+def front_table(results: Results) -> Table | None:
+    rows = [
         [
             each.recipe,
             milliseconds(each.latency_ms),
@@ -22,6 +23,7 @@ def front_rows(results: Results) -> list[list[str]]:
         ]
         for each in (results.search.front if results.search else [])
     ]
+    return Table(FRONT_HEADINGS, rows, FRONT_CAPTION) if rows else None
 
 
 def describe_search(results: Results) -> list[str]:

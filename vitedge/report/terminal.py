@@ -1,5 +1,6 @@
 """Results as plain text and tables on stdout."""
 
+import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vitedge.errors import printable
+from vitedge.measure.anatomy import INSPECTION_PAGE, Inspection
 from vitedge.measure.results import ClassFigures, Evaluation, Results, Sustained, Timing
 from vitedge.report.cells import (
     ABSENT,
@@ -25,12 +27,14 @@ from vitedge.report.cells import (
 )
 from vitedge.report.classes import class_table, describe_gate
 from vitedge.report.search import describe_search
+from vitedge.report.summary import block_table, describe_model
 
 SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
 GATED = ("top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
 UNTIMED = ("top-1", "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
 # More columns of the confusion matrix would not fit a line.
 MOST_CLASSES = 10
+WIDEST = 80
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -46,7 +50,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console().print(table)
+    _console().print(table)
 
 
 def print_text(*paragraphs: str) -> None:
@@ -59,6 +63,14 @@ def print_text(*paragraphs: str) -> None:
         print(wrapped if console.is_terminal else paragraph)
 
 
+def print_wrapped(*paragraphs: str) -> None:
+    """Within 80 columns, in a pipe too."""
+    console = _console()
+    for paragraph in map(printable, paragraphs):
+        for line in Text(paragraph).wrap(console, console.width, overflow="fold"):
+            print(line.plain.rstrip())
+
+
 def print_results(results: Results, out: Path) -> None:
     variants, chosen = results.variants, results.variant(results.chosen)
     if len(chosen.classes) <= MOST_CLASSES or results.budget.max_class_drop is not None:
@@ -69,17 +81,35 @@ def print_results(results: Results, out: Path) -> None:
         ("model", *shown),
         ([variant.name, *(COLUMNS[name](variant) for name in shown)] for variant in variants),
     )
-    print_text("", *notes(variants))
+    print_wrapped("", *notes(variants))
     if chosen.gate:
-        print_text(f"{chosen.name}: {describe_gate(chosen.gate)}")
+        print_wrapped(f"{chosen.name}: {describe_gate(chosen.gate)}")
     if results.data:
         where = describe_conditions(results.conditions, results.batch_size)
-        print_text(f"{results.data.scoring_images} images scored. {where}")
-    print_text(*describe_search(results), f"Bundle: {out / 'bundle'}")
+        print_wrapped(f"{results.data.scoring_images} images scored. {where}")
+    print_wrapped(*describe_search(results))
+    print_text(f"Bundle: {out / 'bundle'}")
     best = results.variant(results.recommended)
-    if best.role == "baseline" and best.bundle:
+    if best.role != "reference" and best is not chosen and best.bundle:
         print_text(f"Recommended: {out / best.bundle}")
-    print_text(f"Report: {out / 'report.html'}", "", results.verdict)
+    print_text(f"Report: {out / 'report.html'}")
+    print_wrapped("", results.verdict)
+
+
+def print_inspection(found: Inspection, out: Path | None) -> None:
+    print_wrapped(*describe_model(found))
+    if found.blocks:
+        print_wrapped("")
+        table = block_table(found)
+        print_table(table.headings, table.texts)
+    if worst := max(found.outliers, key=lambda each: each.ratio, default=None):
+        print_wrapped(
+            "",
+            f"On {found.images} images, the input of {worst.layer} has the worst outliers, at "
+            f"{worst.ratio:.0f} times its root mean square.",
+        )
+    if out:
+        print_text("", f"Page: {out / INSPECTION_PAGE}")
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
@@ -118,11 +148,16 @@ def print_timings(timings: Sequence[Timing]) -> None:
         )
 
 
+def _console() -> Console:
+    plain = bool(os.environ.get("NO_COLOR"))
+    return Console(width=min(Console().width, WIDEST), color_system=None if plain else "auto")
+
+
 def _print_classes(classes: list[ClassFigures]) -> None:
     if classes:
         table = class_table(classes, MOST_CLASSES)
-        print_table(table.headings, table.rows)
-        print_text(table.caption, "")
+        print_table(table.headings, table.texts)
+        print_wrapped(table.caption, "")
 
 
 def _print_records(records: list[dict[str, str]]) -> None:

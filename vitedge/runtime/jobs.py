@@ -19,6 +19,7 @@ from .errors import VitedgeError, log
 from .frames import frame_image
 from .machine import available_cores, describe_cpu
 from .memory import peak_of_running
+from .operators import time_by_operator
 from .power import find_meter
 from .prediction import SLOW_TRTEXEC, rank
 from .self_test import run_self_test
@@ -73,6 +74,9 @@ class Jobs:
     ) -> Iterator[list[list[float]]]:
         workloads = [self._open(model, batch_size).workload(batch_size) for model in models]
         yield from time_in_turns(workloads, runs, per_turn=per_turn)
+
+    def operators(self, model: dict[str, Any]) -> Iterator[dict[str, float]]:
+        yield time_by_operator(self._backend.name, Deployable.from_dict(model), self._threads)
 
     def footprint(
         self, model: dict[str, Any], batch_size: int, seconds: float

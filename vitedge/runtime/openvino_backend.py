@@ -35,6 +35,11 @@ class OpenVino:
         return None
 
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
+        return CompiledModel(self.compile(model, threads, batch_size), model.preprocessing.size)
+
+    def compile(
+        self, model: Deployable, threads: int | None, batch_size: int, profiled: bool = False
+    ) -> Any:
         core, size = self._openvino.Core(), model.preprocessing.size
         has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         in_bf16 = has_bf16 and model.deployment.float_precision == "bf16"
@@ -45,11 +50,12 @@ class OpenVino:
             "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
             # Pinned threads would stay so for whatever the process runs next.
             "ENABLE_CPU_PINNING": False,
+            "PERF_COUNT": profiled,
         }
         try:
             graph = core.read_model(str(model.file))
             graph.reshape([batch_size, 3, *size])
-            return CompiledModel(core.compile_model(graph, "CPU", settings), size)
+            return core.compile_model(graph, "CPU", settings)
         except RuntimeError as error:
             raise BuildError(
                 f"OpenVINO cannot load {model.name} ({str(error).strip().splitlines()[-1]}). "

@@ -56,6 +56,10 @@ def too_few_to_score(images: int, demands: Demands) -> list[str]:
     return _too_few(images, TO_SCORE, demands, "score", "Add images to --data")
 
 
+def measuring_cost(scoring_images: int) -> float:
+    return SCORING_COST * scoring_images + TIMING_COST
+
+
 def find_winner(
     model: Model,
     pool: Sequence[ImageFile],
@@ -63,15 +67,18 @@ def find_winner(
     bench: Bench,
     run: RunFolder,
     clock: Clock,
-    to_score: int,
+    passes_after: float,
     key: str,
 ) -> tuple[Path, SearchRecord, list[str]]:
-    """The winner's bundle, which is among the run's scratch files; the record; and warnings."""
+    """The winner's bundle, which is among the run's scratch files; the record; and warnings.
+
+    Time is kept back for `passes_after` passes of the original over an image.
+    """
     whole = model.network.structure
     assert isinstance(whole, ViTStructure)
     where = key, bench.conditions.key(), clock.seconds
     pace = remembered("pace", where, Pace, lambda: _pace_of(model, pool))
-    clock.kept = (SCORING_COST * to_score + TIMING_COST) * pace.in_float
+    clock.kept = passes_after * pace.in_float
     space = space_of(whole, bench.target.on_gpu)
     effort = remembered("effort", where, Effort, lambda: effort_for(clock.left, pace, space))
     if by_labels := can_refit(model, task):

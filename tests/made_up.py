@@ -1,0 +1,91 @@
+"""Results with chosen figures, for the views. No model lies behind them."""
+
+import numpy as np
+
+from vitedge.demands import Demands
+from vitedge.measure.accuracy import accuracy, paired_drop
+from vitedge.measure.classes import class_figures
+from vitedge.measure.results import DataUsed, Latency, Results, Variant
+from vitedge.measure.scoring import Answers
+from vitedge.measure.verdict import judge_budget, recommend, verdict
+from vitedge.targets.conditions import Conditions
+
+HOSTILE = [
+    "<script>alert(1)</script>",
+    "=1+1",
+    "a|b",
+    "$x^$",
+    "划痕",
+    "*a* [b](c) `d` _e_ \\",
+    "\x1b[31m[red]",
+]
+# A name, a role, the milliseconds, and the share of the original's right answers that go.
+USUAL = (
+    ("original", "reference", 200, 0),
+    ("balanced", "compressed", 60, 0.005),
+    ("mobilenetv3_large_100", "baseline", 6, 0.07),
+    ("efficientnet_b0", "baseline", 11, 0.04),
+)
+CPU = Conditions(
+    target="onnxruntime", engine="An engine", device="A CPU", features=[], system="Linux", threads=2
+)
+
+
+def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
+    random, labels = np.random.default_rng(0), list(labels)
+    truth, was_right = np.arange(images) % len(labels), random.random(images) < 0.8
+    variants = []
+    for name, role, median, loss in models:
+        right = was_right & (np.arange(images) >= loss * images)
+        said = np.where(
+            right, truth, (truth + random.integers(1, len(labels), images)) % len(labels)
+        )
+        measured, (drop, interval) = accuracy(said[:, None], truth), paired_drop(was_right, right)
+        answers = Answers(said[:, None], np.ones(images), np.zeros(images, bool))
+        variant = Variant(
+            name=name,
+            role=role,
+            bundle="bundle" if role == "compressed" else f"variants/{len(variants)}",
+            precision="fp32",
+            parameters=1000,
+            gmacs=median / 10,
+            gmacs_exported=median / 10,
+            size_mb=1.5 * median,
+            sha256="0",
+            accuracy_source="measured",
+            top1=measured.top1,
+            top1_ci=measured.top1_ci,
+            drop=drop,
+            drop_ci=interval,
+            latency_ms=Latency(p50=median, p90=1.1 * median, p99=1.3 * median, mean=median),
+            speedup=models[0][2] / median,
+            peak_memory_mb=50 + 2 * median,
+            classes=class_figures(answers, truth, labels, was_right.astype(int) - right),
+        )
+        variants.append(variant)
+    demands, chosen = Demands(max_drop), variants[1]
+    budget, best = judge_budget(chosen, demands), recommend(variants, chosen, demands)
+    results = Results(
+        model="a/model",
+        verdict=verdict(variants, chosen, budget, best),
+        reference=variants[0].name,
+        chosen=chosen.name,
+        recommended=best.name,
+        budget=budget,
+        variants=variants,
+        conditions=CPU,
+        data=DataUsed(description="Made up.", scoring_images=images, fitting_images=0, digest="d1"),
+    )
+    return results.model_copy(update=changes)
+
+
+def with_hostile_names():
+    models = [(name, role, *rest) for name, (_, role, *rest) in zip(HOSTILE, USUAL, strict=False)]
+    models += [(name, "baseline", 6.1 + at / 10, 0.07) for at, name in enumerate(HOSTILE[4:])]
+    return made_up(models, HOSTILE, model=HOSTILE[0], warnings=[HOSTILE[0]], command=HOSTILE[0])
+
+
+def saved(results, folder):
+    folder.mkdir(parents=True)
+    (folder / "results.json").write_text(results.model_dump_json(), encoding="utf-8")
+    return folder

@@ -1,0 +1,1 @@
+"""Looking inside a model, and at what a recipe did to it."""

@@ -1,0 +1,155 @@
+"""Where a model's speed came from and its accuracy went: by step, operator, layer and block."""
+
+from collections.abc import Callable
+
+from vitedge.measure.findings import Analysis, BlockSummary, LayerSensitivity, Step
+from vitedge.measure.results import Results, Variant
+from vitedge.report.cells import ABSENT, figure, milliseconds
+from vitedge.report.tables import Cell, Table, share
+
+MOST_OPERATORS = 8
+PARTS = "query", "key", "value", "proj", "fc1", "fc2"
+
+
+def breakdown(results: Results, variant: Variant) -> dict[str, Table]:
+    """By title, for what there is."""
+    own, whole = variant.analysis or Analysis(), results.variant(results.reference).analysis
+    whole = whole or Analysis()
+    tables = {
+        "One step for each pass": own.steps[1:] and _steps(own, results),
+        "Time by operator": own.operators_ms and _operators(own, whole, variant.name),
+        "The slowest layers": _slowest_layers(variant),
+        "What each block keeps": own.blocks and whole.blocks and _blocks(own.blocks, whole.blocks),
+        "Sensitivity to rounding": own.layers and _to_rounding(own),
+        "Sensitivity to noise": own.layers and _to_noise(own),
+    }
+    return {title: table for title, table in tables.items() if isinstance(table, Table)}
+
+
+def _steps(analysis: Analysis, results: Results) -> Table:
+    steps = analysis.steps
+    if not steps[0].speedup and len(steps) == 2:
+        # With no model in between, the run's own timing is that of the step.
+        own = next(each for each in results.variants if each.analysis is analysis)
+        ends = results.variant(results.reference), own
+        pairs = zip(steps, ends, strict=True)
+        steps = [step.model_copy(update={"speedup": end.speedup}) for step, end in pairs]
+    fastest = max(step.speedup or 0 for step in steps)
+    most = max(100 - step.agreement for step in steps if step.agreement is not None)
+    rows = [_step_row(step, results.reference, fastest, most) for step in steps]
+    caption = (
+        f"Each row is the exported model after that pass and those above, against "
+        f"{results.reference}, on {analysis.step_images:,} of the scoring images and in a timing "
+        "of their own. Changed answers are the steadier figure."
+    )
+    if any(step.agreement is None for step in steps):
+        caption += " A model is not scored before its head is refitted."
+    headings = "after", "speed", "answers changed %", "drop", "95% interval", "GMACs", "file MB"
+    return Table(headings, rows, caption)
+
+
+def _step_row(step: Step, reference: str, fastest: float, most: float) -> list[str | Cell]:
+    changed = None if step.agreement is None else 100 - step.agreement
+    return [
+        " + ".join(step.passes) or reference,
+        Cell(figure(step.speedup, "{:.2f}x"), bar=share(step.speedup, fastest)),
+        Cell(figure(changed, "{:.1f}"), bar=share(changed, most)),
+        figure(step.drop, "{:.2f}"),
+        "{:.2f} to {:.2f}".format(*step.drop_ci) if step.drop_ci else ABSENT,
+        f"{step.gmacs:.2f}",
+        f"{step.size_mb:.1f}",
+    ]
+
+
+def _operators(own: Analysis, whole: Analysis, name: str) -> Table:
+    sides = own.operators_ms, whole.operators_ms
+    totals = [sum(side.values()) for side in sides]
+
+    def weight(operator: str) -> float:
+        return max(share(side.get(operator), sum(side.values())) for side in sides)
+
+    shown = sorted(sides[0] | sides[1], key=weight, reverse=True)[:MOST_OPERATORS]
+    shown.sort(key=lambda operator: -sides[0].get(operator, 0))
+    times = {operator: [side.get(operator) for side in sides] for operator in shown}
+    times["the rest"] = [sum(side[each] for each in side if each not in shown) for side in sides]
+    rows: list[list[str | Cell]] = [
+        [
+            operator,
+            *(
+                Cell(milliseconds(time), bar=share(time, total))
+                for time, total in zip(pair, totals, strict=True)
+            ),
+        ]
+        for operator, pair in times.items()
+    ]
+    caption = "Bars are shares of each model's time. The profiler adds a little to every node."
+    return Table(["operator", f"{name}, ms", "original, ms"], rows, caption)
+
+
+def _slowest_layers(variant: Variant) -> Table | None:
+    if not (layers := variant.built_engine and variant.built_engine.slowest_layers_ms):
+        return None
+    most = max(time for _, time in layers)
+    rows: list[list[str | Cell]] = [
+        [name, Cell(f"{time:.3f}", bar=share(time, most))] for name, time in layers
+    ]
+    return Table(["layer", "ms"], rows, "As TensorRT fused and timed them.")
+
+
+def _blocks(own: list[BlockSummary], whole: list[BlockSummary]) -> Table:
+    kept = {block.origin: (index, block) for index, block in enumerate(own)}
+    rows: list[list[str | Cell]] = []
+    for origin, before in enumerate(whole):
+        if origin not in kept:
+            rows.append([f"{origin}, dropped", *[Cell(ABSENT, bar=0)] * 3])
+            continue
+        index, after = kept[origin]
+        pairs = (
+            (after.heads, before.heads),
+            (after.mlp_width, before.mlp_width),
+            (after.tokens_out, before.tokens_out),
+        )
+        cells = (Cell(str(left), bar=share(left, full)) for left, full in pairs)
+        rows.append([f"{origin}" + f", now {index}" * (index != origin), *cells])
+    caption = "Bars are shares of the original's. Tokens are those that leave, the class token too."
+    return Table(["block", "heads", "MLP width", "tokens"], rows, caption)
+
+
+def _to_rounding(analysis: Analysis) -> Table:
+    caption = (
+        "Each layer's share, in %, of the KL divergence from rounding one at a time, on "
+        f"{analysis.layer_images} images that do not score. A layer in brackets is in float, and "
+        "its figure is for plain INT8."
+    )
+
+    def text(layer: LayerSensitivity, said: str) -> str:
+        return said if layer.quantized else f"({said})"
+
+    return _layer_grid(analysis, "rounding", text, caption)
+
+
+def _to_noise(analysis: Analysis) -> Table:
+    caption = "The same, for noise of a tenth of a layer's output. Pale layers best bear pruning."
+    return _layer_grid(analysis, "noise", lambda _, said: said, caption)
+
+
+def _layer_grid(
+    analysis: Analysis, kind: str, text: Callable[[LayerSensitivity, str], str], caption: str
+) -> Table:
+    values = {layer.name: getattr(layer, kind) for layer in analysis.layers}
+    most = max(value for name, value in values.items() if name.startswith("layers."))
+    total = sum(values.values())
+    cells = {
+        layer.name: Cell(
+            text(layer, f"{100 * share(values[layer.name], total):.1f}"),
+            shade=share(values[layer.name], most) ** 0.5,
+        )
+        for layer in analysis.layers
+    }
+    rows: list[list[str | Cell]] = [
+        [str(index), *(cells.get(f"layers.{index}.{part}", ABSENT) for part in PARTS)]
+        for index in range(len(analysis.blocks))
+    ]
+    ends = [f"{name} {cells[name].text}" for name in ("embed", "head") if name in cells]
+    caption += f" Outside the blocks: {', '.join(ends)}. In all it is {total:.2g}."
+    return Table(["block", *PARTS], rows, caption)

@@ -1,0 +1,80 @@
+"""The top of a page: what to ship, what it costs, and whether a CNN would have done."""
+
+import shlex
+from dataclasses import dataclass
+
+from vitedge.measure.results import Results, Variant
+from vitedge.measure.verdict import comparable, meets
+from vitedge.report.cells import milliseconds
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    short: str
+    detail: str
+
+
+def answers(results: Results) -> list[Answer]:
+    best = results.variant(results.recommended)
+    found = [Answer("Ship", best.name, _pace(best, results)), _cost(best, results)]
+    if len(results.variants) > 1:
+        found.append(Answer("Would a CNN have done?", *_cnn(best, results)))
+    return found
+
+
+def run_command(results: Results) -> str | None:
+    """From within the run folder."""
+    bundle = results.variant(results.recommended).bundle
+    return bundle and f"python {shlex.quote(f'{bundle}/predict.py')} IMAGE"
+
+
+def _pace(best: Variant, results: Results) -> str:
+    facts = [f"{milliseconds(best.latency_ms.p50)} ms" if best.latency_ms else "Not timed"]
+    if best.speedup and best.name != results.reference:
+        facts.append(f"{best.speedup:.2f}x the original's speed")
+    return ", ".join([*facts, f"{best.size_mb:.1f} MB", best.precision.upper()]) + "."
+
+
+def _cost(best: Variant, results: Results) -> Answer:
+    if best.top1 is None or best.top1_ci is None:
+        return Answer("Accuracy", "Not measured", "Run vitedge evaluate on the bundle.")
+    images = f" on {results.data.scoring_images:,} images" if results.data else ""
+    if best.name == results.reference or best.drop is None or best.drop_ci is None:
+        interval = "95% interval {:.2f} to {:.2f}".format(*best.top1_ci)
+        return Answer("Accuracy", f"{best.top1:.2f}% top-1", f"{interval}{images}.")
+    (low, high), before = best.drop_ci, best.top1 + best.drop
+    short = f"{abs(best.drop):.2f} points {'lost' if best.drop >= 0 else 'gained'}"
+    low, high = (low, high) if best.drop >= 0 else (-high, -low)
+    detail = f"95% interval {low:.2f} to {high:.2f}. "
+    detail += f"{best.top1:.2f}% against {before:.2f}%{images}."
+    return Answer("Cost in accuracy", short, detail)
+
+
+def _cnn(best: Variant, results: Results) -> tuple[str, str]:
+    baselines = [variant for variant in results.variants if variant.role == "baseline"]
+    if not (rivals := comparable(baselines)):
+        return "Unknown", "No CNN could be scored." if baselines else "No baseline was asked for."
+    chosen, budget = results.variant(results.chosen), results.budget
+    if best.role == "baseline":
+        return "Yes", _beside(best, chosen)
+    if budget.max_drop is None:
+        budget = budget.model_copy(update={"max_drop": max(chosen.drop or 0, 0)})
+    if fit := [rival for rival in rivals if meets(rival, budget)]:
+        rival = min(fit, key=lambda each: each.latency_ms.p50 if each.latency_ms else 0)
+        return "As accurate, but not better" if rival.latency_ms else "Perhaps", _beside(
+            rival, best
+        )
+    rival = min(rivals, key=lambda each: each.drop or 0)
+    is_unproven = rival.drop_ci and rival.drop_ci[0] <= (budget.max_drop or 0) < (rival.drop or 0)
+    return "Not on these images" if is_unproven else "No", _beside(rival, best)
+
+
+def _beside(rival: Variant, other: Variant) -> str:
+    said = f"{rival.name} scores {rival.top1:.2f}%"
+    if rival.latency_ms and other.latency_ms:
+        said += f" in {milliseconds(rival.latency_ms.p50)} ms"
+        return (
+            f"{said}; {other.name}, {other.top1:.2f}% in {milliseconds(other.latency_ms.p50)} ms."
+        )
+    return f"{said}, and was not timed."

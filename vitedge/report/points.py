@@ -1,0 +1,109 @@
+"""What a plot of accuracy against some cost shows, apart from how it is drawn."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from vitedge.measure.results import Interval, Results, Role, Variant
+
+
+@dataclass(frozen=True)
+class Cost:
+    title: str
+    axis: str
+    of: Callable[[Variant], float | None]
+
+
+LATENCY = Cost("Latency", "Median latency in ms", lambda v: getattr(v.latency_ms, "p50", None))
+COSTS = (
+    LATENCY,
+    Cost("Size", "File size in MB", lambda v: v.size_mb),
+    Cost("Memory", "Peak RAM in MB", lambda v: v.peak_memory_mb),
+    Cost("GPU memory", "GPU memory in MB", lambda v: v.gpu_memory_mb),
+    Cost(
+        "Energy", "Millijoules an image", lambda v: getattr(v.power, "millijoules_per_image", None)
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Point:
+    """With no `top1` it was only timed. One that is not `measured` has a published figure."""
+
+    label: str
+    role: Role
+    cost: float
+    top1: float | None
+    interval: Interval | None
+    measured: bool
+    collapsed: bool
+    recommended: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`floors` and `limits` are budgets: the least top-1, and the most cost."""
+
+    cost: Cost
+    points: list[Point]
+    floors: list[float]
+    limits: list[float]
+
+    @property
+    def front(self) -> list[tuple[float, float]]:
+        """The measured points that no other beats on both counts, from the cheapest."""
+        measured = sorted(
+            (each.cost, -each.top1)
+            for each in self.points
+            if each.measured and each.top1 is not None and not each.collapsed
+        )
+        front: list[tuple[float, float]] = []
+        for cost, negated in measured:
+            if not front or -negated > front[-1][1]:
+                front.append((cost, -negated))
+        return front
+
+
+def charts(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
+    """One for each cost that was measured. Each run comes with a prefix for its labels."""
+    found = []
+    for cost in COSTS:
+        points = [
+            _point(prefix, variant, value, results, is_paired=len(runs) == 1)
+            for prefix, results in runs
+            for variant in results.variants
+            if 0 < (value := cost.of(variant) or 0) < math.inf
+        ]
+        floors = {floor for _, results in runs if (floor := _floor(results)) is not None}
+        limits = {results.budget.max_latency for _, results in runs if cost is LATENCY}
+        if any(point.top1 is not None for point in points):
+            found.append(Chart(cost, points, sorted(floors), sorted(filter(None, limits))))
+    return found
+
+
+def _floor(results: Results) -> float | None:
+    top1, max_drop = results.variant(results.reference).top1, results.budget.max_drop
+    return None if top1 is None or max_drop is None else top1 - max_drop
+
+
+def _point(prefix: str, variant: Variant, cost: float, results: Results, is_paired: bool) -> Point:
+    """Within one run, the interval that decides is the paired one, around the reference."""
+    top1, interval = variant.top1, variant.top1_ci
+    if is_paired and len(results.variants) > 1:
+        interval = None
+        if top1 is not None and variant.drop_ci and variant.name != results.reference:
+            before = top1 + (variant.drop or 0)
+            interval = max(before - variant.drop_ci[1], 0), min(before - variant.drop_ci[0], 100)
+    is_measured = top1 is not None
+    remark = " (collapsed)" * variant.collapsed
+    if not is_measured:
+        top1 = variant.published_top1
+        remark = " (not scored)" if top1 is None else " (published)"
+    name = shortened(prefix + variant.name) + remark
+    is_best = variant.name == results.recommended
+    return Point(name, variant.role, cost, top1, interval, is_measured, variant.collapsed, is_best)
+
+
+def shortened(name: str, most: int = 34) -> str:
+    """In the middle, as names differ at their ends."""
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"

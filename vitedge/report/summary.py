@@ -1,0 +1,71 @@
+"""The plain facts of a run or a model, as rows that any view can show."""
+
+from vitedge.measure.anatomy import Inspection
+from vitedge.measure.results import Results
+from vitedge.report.cells import COLUMNS, describe_board, describe_engine, filled_columns
+from vitedge.report.tables import Cell, Table, share
+
+
+def variant_table(results: Results) -> Table:
+    variants = results.variants
+    shown = filled_columns(variants)
+    rows = [[each.name, *(COLUMNS[name](each) for name in shown)] for each in variants]
+    marked = [each.name for each in variants].index(results.recommended)
+    return Table(["model", *shown], rows, marked=marked)
+
+
+def condition_rows(results: Results) -> dict[str, str]:
+    where, data, board = results.conditions, results.data, results.conditions.board
+    features = f" ({', '.join(where.features)})" * bool(where.features)
+    packages = {"vitedge": results.vitedge_version} | results.packages
+    rows = {
+        "Target": results.target,
+        "Hardware": f"{where.device}{features}, {where.system}"
+        + f", at {where.host}" * bool(where.host),
+        "Engine": where.engine,
+        "Threads": f"{where.threads}, at batch {results.batch_size}",
+        "Power mode": describe_board(board, where.temperature_c) if board else "None reported.",
+        "Timing": results.timed_runs
+        and f"{results.timed_runs} runs of each model after warm-up, in turns with the others and "
+        "without preprocessing. RAM is the peak of a process that only loads and runs it.",
+        "Engines": " ".join(
+            describe_engine(each.name, each.built_engine)
+            for each in results.variants
+            if each.built_engine
+        ),
+        "Data": data
+        and f"{data.description} {data.scoring_images} images were scored, and "
+        f"{data.fitting_images} were used to fit the model. Drop is in top-1 points against "
+        f"{results.reference}, on the same images.",
+        "Data digest": data and data.digest,
+        "Versions": ", ".join(f"{name} {version}" for name, version in packages.items()),
+        "Finished": results.finished,
+    }
+    return {name: said for name, said in rows.items() if said and isinstance(said, str)}
+
+
+def describe_model(found: Inspection) -> list[str]:
+    height, width = found.preprocessing.size
+    lists = {"Steps taken": found.steps, "Kept in float": found.float_layers}
+    return [
+        f"{found.source.name}: {found.classes} classes, {height} x {width} px, "
+        f"{found.precision.upper()}, licence {found.source.licence or 'unknown'}.",
+        f"{found.parameters:,} parameters and {found.gmacs:.2f} GMACs, of which the exported file "
+        f"runs {found.gmacs_exported:.2f}.",
+        *(f"{heading}: {', '.join(names)}." for heading, names in lists.items() if names),
+    ]
+
+
+def block_table(found: Inspection) -> Table:
+    most_parameters = max(block.parameters for block in found.blocks)
+    most_work = max(block.gmacs for block in found.blocks)
+    rows: list[list[str | Cell]] = [
+        [
+            *map(str, (index, block.heads, block.mlp_width, block.tokens_in, block.tokens_out)),
+            Cell(f"{block.parameters:,}", bar=share(block.parameters, most_parameters)),
+            Cell(f"{block.gmacs:.3f}", bar=share(block.gmacs, most_work)),
+        ]
+        for index, block in enumerate(found.blocks)
+    ]
+    headings = "block", "heads", "MLP width", "tokens in", "tokens out", "parameters", "GMACs"
+    return Table(headings, rows, "A last block computes only the tokens that the classifier reads.")
