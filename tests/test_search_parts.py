@@ -112,6 +112,25 @@ def test_the_table_predicts_shapes_that_it_did_not_time():
     assert np.stack(works[20:]) @ table.prices == pytest.approx(np.stack(works[20:]) @ PRICES, 0.08)
 
 
+@pytest.mark.parametrize(("width", "depth"), [(192, 12), (384, 12), (768, 12), (1024, 24)])
+def test_the_probes_tell_int8_from_float_through_noise(vit, monkeypatch, width, depth):
+    block = BlockStructure(heads=width // 64, head_width=64, mlp_width=4 * width)
+    whole = VIT_B.model_copy(update={"width": width, "blocks": (block,) * depth})
+    # As on a CPU without VNNI, where INT8 gains least.
+    prices = PRICES * np.where(np.arange(len(Work)) == Work.INT8_PRODUCTS, 2, 1)
+    noise, gains = np.random.default_rng(0), []
+
+    def noisy(_, shapes):
+        return [work_of(s, s.quantized) @ prices * noise.normal(1, 0.03) for s in shapes]
+
+    monkeypatch.setattr(Prober, "_in_turns", lambda p, shapes: noisy(p, [p._yardstick, *shapes]))
+    for _ in range(10):
+        table = LatencyTable.fitted(Prober(vit.card, this_cpu(1)).survey(space_of(whole, False)))
+        gains.append(table.of(whole, ()) / table.of(whole, whole.linear_names()))
+    true = work_of(whole, ()) @ prices / (work_of(whole, whole.linear_names()) @ prices)
+    assert gains == pytest.approx([true] * 10, rel=0.15)
+
+
 def test_the_table_counts_the_products_that_pytorch_counts(vit):
     with FlopCounterMode(display=False) as counter:
         vit.network(torch.zeros(1, 3, 32, 32))

@@ -20,7 +20,7 @@ from vitedge.passes.shrink import Shrink
 from vitedge.recipe import Recipe
 from vitedge.run_folder import check_out, open_run
 from vitedge.searching.clock import Clock
-from vitedge.searching.course import check_searchable, find_winner, measuring_cost, too_few_to_score
+from vitedge.searching.course import check_searchable, find_winner, too_few_to_score
 from vitedge.searching.setting import NAME
 from vitedge.searching.start import can_refit
 from vitedge.targets import find_target
@@ -92,9 +92,8 @@ def search(
                 if entry.scored and not entry.float_twin:
                     bench.prepare(entry.name, entry.artifact)
                     answers_of(entry.name, entry.artifact, job.score, bench)
-            after = measuring_cost(len(job.score)) + analysis * analysis_cost(
-                job.source, len(job.score)
-            )
+            clock.scoring = len(job.score)
+            after = analysis * analysis_cost(job.source, len(job.score))
             winner, record, warnings = find_winner(
                 job.source, job.split.fit, job.task, bench, run, clock, after, key
             )

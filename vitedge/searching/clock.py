@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Clock:
-    """`kept` seconds are set aside for what must follow the search."""
+    """Set aside for what follows the search: `kept` seconds, and `each` for each of `scoring`."""
 
     seconds: float
     kept: float = 0
+    scoring: int = 0
+    each: float = 0
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -18,7 +20,7 @@ class Clock:
 
     @property
     def left(self) -> float:
-        return self.seconds - self.kept - self.spent
+        return self.seconds - self.kept - self.scoring * self.each - self.spent
 
 
 def affordable(seconds: float, each: float, least: int, most: int) -> int:

@@ -34,8 +34,10 @@ from vitedge.training.task import Task
 TO_SCORE = 1200
 # With fewer, the margin takes over half of the budget.
 TO_JUDGE = 300
-# Scoring the winner, in passes of the original for each image; and timing all, in passes.
-SCORING_COST, TIMING_COST = 0.3, 260
+# A first guess at the winner's time, and the cost of timing all, in passes of the original.
+SCORING_COST, TIMING_COST = 0.4, 260
+# What follows the search runs one image at a time, which is slower than the pace of a batch.
+ONE_AT_A_TIME = 1.3
 
 
 def check_searchable(model: Model) -> None:
@@ -56,10 +58,6 @@ def too_few_to_score(images: int, demands: Demands) -> list[str]:
     return _too_few(images, TO_SCORE, demands, "score", "Add images to --data")
 
 
-def measuring_cost(scoring_images: int) -> float:
-    return SCORING_COST * scoring_images + TIMING_COST
-
-
 def find_winner(
     model: Model,
     pool: Sequence[ImageFile],
@@ -72,13 +70,14 @@ def find_winner(
 ) -> tuple[Path, SearchRecord, list[str]]:
     """The winner's bundle, which is among the run's scratch files; the record; and warnings.
 
-    Time is kept back for `passes_after` passes of the original over an image.
+    Time is kept back to measure it, and for `passes_after` passes of the original over an image.
     """
     whole = model.network.structure
     assert isinstance(whole, ViTStructure)
     where = key, bench.conditions.key(), clock.seconds
     pace = remembered("pace", where, Pace, lambda: _pace_of(model, pool))
-    clock.kept = passes_after * pace.in_float
+    clock.kept = ONE_AT_A_TIME * (TIMING_COST + passes_after) * pace.in_float
+    clock.each = SCORING_COST * pace.in_float
     space = space_of(whole, bench.target.on_gpu)
     effort = remembered("effort", where, Effort, lambda: effort_for(clock.left, pace, space))
     if by_labels := can_refit(model, task):

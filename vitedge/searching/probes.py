@@ -29,7 +29,9 @@ from vitedge.searching.plans import Plan, Slot, Space, nearest
 from vitedge.targets.bench import Bench
 from vitedge.targets.target import TORCH_ENGINES
 
-PROBES, FLOAT_PROBES = 20, 4
+RANDOM_PROBES, EVERY_NTH_IN_FLOAT = 16, 8
+# The blocks of the two fixed shapes, and the share of the tokens that each keeps.
+ANCHORS = (2, 1.0), (6, 0.1)
 # TensorRT takes minutes to build a deep model.
 DEEPEST_ON_GPU = 3
 # These are loaded together and take turns.
@@ -53,13 +55,18 @@ class Prober:
         draws, target = random.Random(0), self.bench.target
         depth = len(space.whole.blocks)
         deepest = min(depth, DEEPEST_ON_GPU) if target.on_gpu else depth
-        shapes = []
-        for number in range(PROBES):
-            in_int8 = "int8" in target.precisions and number % (PROBES // FLOAT_PROBES) > 0
+        has_int8, shapes = "int8" in target.precisions, []
+        # By chance, all float probes may have few tokens, and products would then pass for free.
+        for blocks, share in ANCHORS:
+            tokens = nearest(space.tokens, share * space.tokens[0])
+            shapes.append(space.structure(_anchor(space, min(blocks, deepest), tokens)))
+            shapes += [self.in_int8(shapes[-1])] * has_int8
+        for number in range(1, RANDOM_PROBES + 1):
+            in_int8 = has_int8 and number % EVERY_NTH_IN_FLOAT > 0
             blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
             shape = space.structure(_random_plan(space, blocks, draws))
             shapes.append(self.in_int8(shape) if in_int8 else shape)
-        self._yardstick = shapes.pop(1)
+        self._yardstick = shapes.pop(2 * len(ANCHORS))
         groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
         timed = [self._in_turns(group) for group in track(groups, "Timing probes")]
         self._pace = statistics.mean(medians[0] for medians in timed)
@@ -124,6 +131,17 @@ class Prober:
         return Deployable(
             "a probe", file, file_sha256(file), precision, preprocessing, deployment, {}
         )
+
+
+def _anchor(space: Space, blocks: int, tokens: int) -> Plan:
+    """The first blocks and the last at their full widths, with `tokens` left after the first."""
+    whole, last = space.untouched, len(space.whole.blocks) - 1
+    kept = tokens if blocks > 1 else space.tokens[0]
+    slots = (
+        Slot(kept, 0, 0) if blocks - 1 <= index < last else Slot(kept, slot.heads, slot.mlp)
+        for index, slot in enumerate(whole.slots)
+    )
+    return Plan(whole.size, tuple(slots))
 
 
 def _random_plan(space: Space, blocks: int, draws: random.Random) -> Plan:

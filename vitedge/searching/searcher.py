@@ -15,6 +15,7 @@ from vitedge.searching.teaching import lessons_within_time, taught
 FRONT_REACH = 2.5
 # Time that is left goes on judging the plans of these multiples of the winner's harm.
 ALSO_JUDGED = 3, 1 / 3, 9
+DECODING_MS = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ def run_search(setting: Setting) -> Found:
     surveyor, start = Surveyor(setting), setting.start
     aim, options = surveyor.aim(), surveyor.optimiser.front(FINE)
     rough = options[aim.along(options, tries=2)]
+    setting.clock.each = (rough.milliseconds + DECODING_MS) / 1000
     surveyor.look_closer(rough.plan, with_trials=setting.has_time())
     options, harm = surveyor.optimiser.front(FINE), surveyor.optimiser.harm.of(rough.plan)
     plain = Trunk(start.model, start.steps, surveyor.variations.passes)
