@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from vitedge.models.labels import imagenet_classes
-from vitedge.runtime.images import find_images
+from vitedge.runtime.finding import find_inputs
 
 # The first and last class of each run, in ImageNet's order.
 GROUPS = {
@@ -41,7 +41,7 @@ def write_natural_task(data: Path, destination: Path) -> Path:
         for synset in synsets[first : last + 1]
     }
     for part, folder in (("train", "imagenet-calibration"), ("val", "imagenet-val")):
-        for path in find_images(data / folder):
+        for path in find_inputs(data / folder):
             synset = path.name.split("_")[0] if part == "train" else path.parent.name
             if synset in groups:
                 (destination / part / groups[synset]).mkdir(parents=True, exist_ok=True)

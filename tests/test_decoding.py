@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vitedge.errors import InputError
-from vitedge.runtime.images import decode, expand_paths, find_images
+from vitedge.runtime.finding import expand_paths, find_inputs
+from vitedge.runtime.images import decode
 
 ORIENTATION_TAG = 0x0112
 UPRIGHT = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)
@@ -70,7 +71,7 @@ def test_every_mode_becomes_eight_bit_rgb(tmp_path, mode, colour, suffix, expect
 
 @pytest.mark.filterwarnings("error")
 def test_pngsuite_decodes_with_its_contrast_and_without_warnings(real_data):
-    paths = find_images(real_data / "image-formats" / "png")
+    paths = find_inputs(real_data / "image-formats" / "png")
     assert len(paths) > 50
     for path in paths:
         pixels = np.asarray(decode(path))
@@ -125,7 +126,7 @@ def test_finding_images_skips_clutter_and_survives_a_link_loop(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    assert find_images(tmp_path) == [tmp_path / name for name in wanted]
+    assert find_inputs(tmp_path) == [tmp_path / name for name in wanted]
 
 
 def test_paths_keep_their_order_and_folders_expand(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vitedge.data import folders, synthetic
+from vitedge.data import folders, layouts, synthetic
 from vitedge.data.batches import batches
 from vitedge.errors import InputError
 from vitedge.runtime.preprocessing import Preprocessing
@@ -50,7 +50,7 @@ def test_loose_images_are_refused_only_where_labels_are_needed(tmp_path):
 def test_a_split_data_set_is_told_from_class_folders(tmp_path, names, expected):
     for name in names:
         (tmp_path / name).mkdir()
-    assert folders.train_and_val(tmp_path) == tuple(name and tmp_path / name for name in expected)
+    assert layouts.train_and_val(tmp_path) == tuple(name and tmp_path / name for name in expected)
 
 
 def test_a_broken_link_is_refused_by_name(tmp_path):
@@ -84,7 +84,7 @@ def test_the_demo_task_is_a_repeatable_split_data_set(tmp_path, monkeypatch):
 
     def digests(folder):
         synthetic.write_shapes(folder)
-        parts = [folders.labelled_images(part) for part in folders.train_and_val(folder)]
+        parts = [folders.labelled_images(part) for part in layouts.train_and_val(folder)]
         assert {image.class_name for image in parts[1]} == set(synthetic.OUTLINES)
         return [image.digest for part in parts for image in part]
 

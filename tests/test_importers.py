@@ -3,11 +3,13 @@ import json
 import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny import scrambled
 
@@ -15,6 +17,8 @@ from vitedge.errors import InputError, VitedgeError
 from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.importers import from_timm, from_torchvision
 from vitedge.models.importers.common import WeightsUnavailableError
+from vitedge.models.importers.processors import preprocessing_of
+from vitedge.models.labels import imagenet_classes, name_classes
 from vitedge.models.loading import load_model
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
@@ -90,6 +94,10 @@ def edit_config(folder, **changes):
         ("vit_tiny_patch16_224", {"qkv_bias": False, "act_layer": "gelu_tanh"}),
         ("vit_tiny_patch16_224", {"img_size": (24, 44), "dynamic_img_size": False}),
         ("vit_tiny_patch16_224", {"reg_tokens": 2}),
+        ("vit_tiny_patch16_224", {"global_pool": "avg", "fc_norm": False}),
+        ("vit_tiny_patch16_224", {"global_pool": "avg", "num_classes": 0}),
+        ("vit_tiny_patch16_224", {"fc_norm": True}),
+        ("vit_wee_patch16_reg1_gap_256", {}),
         ("deit_tiny_distilled_patch16_224", {}),
         ("deit3_small_patch16_224", {}),
         ("vit_small_patch14_reg4_dinov2", {}),
@@ -114,9 +122,8 @@ def test_a_distilled_backbone_gives_its_class_token():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("vit_tiny_patch16_224", {"global_pool": "avg"}),
+        ("vit_tiny_patch16_224", {"global_pool": "max"}),
         ("vit_tiny_patch16_224", {"qk_norm": True}),
-        ("vit_base_patch32_clip_224", {}),
         ("vit_small_patch16_18x2_224", {}),
         ("vit_base_patch16_xp_224", {}),
     ],
@@ -272,7 +279,6 @@ def test_a_missing_hugging_face_tensor_is_named_and_not_made_up(tmp_path):
         ({"num_hidden_layers": 3}, "lacks the tensor"),
         ({"intermediate_size": 8}, "cannot be loaded"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"hidden_act": "relu"}, "GELU"),
         ({"architectures": ["ResNetForImageClassification"]}, "cannot import"),
     ],
 )
@@ -280,6 +286,43 @@ def test_a_hugging_face_config_that_does_not_fit_is_refused(tmp_path, changes, m
     save_transformers(tmp_path)
     edit_config(tmp_path, **changes)
     assert message in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.875}),
+        ("ConvNext", {"size": {"shortest_edge": 384}, "crop_pct": 0.875}),
+        ("EfficientNet", {"size": {"height": 32, "width": 32}}),
+        ("EfficientNet", {"size": {"height": 32, "width": 32}, "rescale_offset": True}),
+        ("MobileNetV2", {}),
+    ],
+)
+def test_each_familys_processor_is_followed(tmp_path, kind, settings):
+    theirs = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
+    theirs.save_pretrained(tmp_path)
+    noise = np.random.default_rng(0).integers(256, size=(61, 90, 3), dtype=np.uint8)
+    expected = theirs(Image.fromarray(noise))["pixel_values"][0]
+    found = preprocessing_of(str(tmp_path)).apply(Image.fromarray(noise))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_processor_that_does_more_is_refused(tmp_path):
+    transformers.MobileViTImageProcessor(do_flip_channel_order=True).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="cannot follow the MobileViT"):
+        preprocessing_of(str(tmp_path))
+
+
+def test_a_config_cannot_name_a_kernel_to_fetch(tmp_path):
+    save_transformers(tmp_path, hidden_act="relu")
+    edit_config(tmp_path, attn_implementation="nobody/kernel")
+    network = reloaded(load_model(tmp_path), tmp_path).network
+    assert network.module.config._attn_implementation == "eager"
+
+
+def test_a_background_class_shifts_the_synsets():
+    names, synsets = name_classes(1001, ["background", *imagenet_classes()[0]])
+    assert (synsets[218], len(names)) == ("n02102040", 1001)
 
 
 def test_a_processor_of_another_size_is_refused(tmp_path):

@@ -23,11 +23,14 @@ if TYPE_CHECKING:
     from vitedge.api.searching import search
     from vitedge.measure.anatomy import Inspection
     from vitedge.measure.results import Evaluation, Results, Timing, load_results
-    from vitedge.runtime.prediction import Prediction, Predictor
+    from vitedge.runtime.answers import ClipPrediction, FramePrediction, Prediction
+    from vitedge.runtime.prediction import Predictor
 
 __all__ = [
+    "ClipPrediction",
     "Diagnosis",
     "Evaluation",
+    "FramePrediction",
     "InputError",
     "Inspection",
     "Prediction",
@@ -53,10 +56,12 @@ __all__ = [
 
 # Imported on first use: torch alone takes seconds, and `--help` and `predict` never need it.
 _HOMES = {
+    "ClipPrediction": "runtime.answers",
     "Diagnosis": "api.diagnosing",
     "Evaluation": "measure.results",
+    "FramePrediction": "runtime.answers",
     "Inspection": "measure.anatomy",
-    "Prediction": "runtime.prediction",
+    "Prediction": "runtime.answers",
     "Predictor": "runtime.prediction",
     "Results": "measure.results",
     "Timing": "measure.results",

@@ -135,6 +135,9 @@ def export(
     model: Model, resolved: Recipe, images: Sequence[ImageFile], target: Target, destination: Path
 ) -> None:
     log.info("Exporting %s.", resolved.name)
+    fitted = set(model.card.fitted_on)
+    clips = {image.clip for image in images if image.clip and image.digest in fitted}
+    model.card.fitted_on = sorted(fitted | clips)
     some = CalibrationImages(images, resolved.calibration).order[:CHECK_IMAGES]
     pixels = [model.card.preprocessing.load(image.path) for image in some]
     sample = np.stack(pixels) if len(pixels) > 1 else None

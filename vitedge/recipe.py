@@ -9,7 +9,9 @@ from pydantic import Field
 
 from vitedge.calibrate.images import Calibration
 from vitedge.errors import InputError, suggestion
+from vitedge.models.adapting import require_size
 from vitedge.models.model import Model
+from vitedge.models.wrapped import Wrapped
 from vitedge.passes import PASSES, Pass
 from vitedge.passes.base import Structure
 from vitedge.passes.distill import Qat
@@ -52,7 +54,9 @@ class Recipe:
         structure: Structure = model.network.structure
         for step in self.passes:
             try:
-                structure = step.check(structure)
+                size, structure = structure.image_size, step.check(structure)
+                if isinstance(model.network, Wrapped) and structure.image_size != size:
+                    require_size(model.network, structure.image_size)
             except InputError as error:
                 raise InputError(
                     f"The recipe '{self.name}' cannot run `{step.name}` on {source}: {error}"

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from vitedge.errors import InputError, first_line
 from vitedge.export.artifact import open_artifact
-from vitedge.files import staged, write_text
+from vitedge.files import clear_unfinished, discard, staged, write_text
 from vitedge.measure.findings import PICTURES_FOLDER
 from vitedge.measure.results import RESULTS_FILE, Results, load_results
 from vitedge.models.names import BUNDLE_FOLDER
@@ -99,7 +99,7 @@ class RunFolder:
         """Make one of the run's bundles its `bundle/`."""
         if bundle == self.bundle:
             return
-        shutil.rmtree(self.bundle, ignore_errors=True)
+        discard(self.bundle)
         bundle.rename(self.bundle)
         for stamp in self.scratch(BUILDS).glob("*"):
             if stamp.read_text(encoding="utf-8") == self.relative(bundle):
@@ -160,6 +160,9 @@ def open_run(out: Path, key: str) -> Iterator[RunFolder]:
         if not (stamp.is_file() and stamp.read_text() == key):
             _move_aside(out)
             write_text(stamp, key)
+        # The lock is what makes this safe, so folders that are not the run's own are left alone.
+        for folder in (out, *(out / name for name in RUN_ENTRIES), *run.variant("").glob("*")):
+            clear_unfinished(folder)
         yield run
     finally:
         lock.release()

@@ -10,8 +10,10 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from vitedge.errors import InputError, first_line, suggestion
+from vitedge.files import read_text
 
-MAX_FILE_BYTES = 10_000_000
+# A recipe that prunes ViT-Huge's MLPs by half lists 82,000 units, in 0.6 MB.
+MAX_FILE_BYTES, MAX_VALUES, MAX_DEPTH = 10_000_000, 1_000_000, 32
 
 
 class Settings(BaseModel):
@@ -45,28 +47,45 @@ def find_file(kind: str, name: str, relative_to: Path = Path()) -> Path:
     )
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win in silence."""
+class _Loader(yaml.SafeLoader):
+    """It keeps to the limits, and refuses a repeated key, of which PyYAML would take the last."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth, self._values, self._sizes = 0, 0, dict[int, int]()
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise OverflowError(f"is nested over {MAX_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # An alias counts for all that it repeats, and one within its own anchor has no end.
+        self._values += self._sizes.get(id(node), MAX_VALUES) if is_alias else 1
+        self._sizes[id(node)] = self._values - before
+        if self._values > MAX_VALUES:
+            raise OverflowError(f"holds over {MAX_VALUES:,} values")
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        names = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in names[:position]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is repeated", key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 # YAML 1.1, which PyYAML follows, takes 1e-3 for text.
-_UniqueKeyLoader.add_implicit_resolver(
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789")
 )
 
 
 def read_yaml(path: Path) -> Any:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_FILE_BYTES // 10**6} MB. Is it the right file?")
     try:
-        return yaml.load(path.read_bytes(), _UniqueKeyLoader)
+        return yaml.load(read_text(path, MAX_FILE_BYTES), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
@@ -78,8 +97,8 @@ def read_yaml(path: Path) -> Any:
         raise InputError(
             f"{path} is not valid YAML: {first_line(error)}. Put quotes around text."
         ) from error
-    except RecursionError as error:
-        raise InputError(f"{path} is nested too deeply. Is it the right file?") from error
+    except OverflowError as error:
+        raise InputError(f"{path} {error}. Is it the right file?") from error
 
 
 def parse(kind: type[Parsed], values: Any, where: str) -> Parsed:

@@ -147,5 +147,4 @@ def _awaits_a_head(steps: Sequence[Step]) -> bool:
 
 
 def _unmeasured(passes: list[str], artifact: Artifact) -> Step:
-    size = artifact.model_file.stat().st_size / 1e6
-    return Step(passes=passes, gmacs=artifact.manifest.gmacs_exported, size_mb=size)
+    return Step(passes=passes, gmacs=artifact.manifest.gmacs_exported, size_mb=artifact.size_mb)

@@ -7,6 +7,7 @@ from vitedge.api.adapting import given_model
 from vitedge.api.arguments import PathLike, as_path
 from vitedge.api.repeating import command_line
 from vitedge.data.folders import check_readable, require_folder, unlabelled_images
+from vitedge.data.stills import as_stills
 from vitedge.errors import InputError
 from vitedge.files import content_key
 from vitedge.measure.comparison import Entry
@@ -56,7 +57,7 @@ def export_model(
     images = []
     if calibration:
         require_folder(calibration, "--calibration")
-        images = unlabelled_images(calibration)
+        images = as_stills(unlabelled_images(calibration))
     source = given_model(model, weights, labels, roi, resize, mean, std).load()
     plan = _recipe(source, precision, bool(images), where)
     check_plan(source, plan, where)

@@ -19,11 +19,10 @@ from vitedge.data.batches import batches
 from vitedge.data.folders import (
     ImageFile,
     check_readable,
-    require_folder,
-    train_and_val,
-    unlabelled_images,
 )
+from vitedge.data.layouts import unscored_side
 from vitedge.data.roles import draw
+from vitedge.data.stills import as_stills
 from vitedge.errors import VitedgeError
 from vitedge.files import write_text
 from vitedge.measure.anatomy import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
@@ -81,8 +80,7 @@ def inspect_model(
 
 def _drawn(data: Path, limit: int) -> list[ImageFile]:
     """Of a split folder only the training side, as a reader will choose settings by this."""
-    require_folder(data, "--data")
-    return draw(unlabelled_images(train_and_val(data)[0] or data), limit)
+    return draw(as_stills(draw(unscored_side(data), limit)), limit)
 
 
 def _counted(model: Model) -> Inspection:

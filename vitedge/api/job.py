@@ -157,18 +157,18 @@ class Job:
             variants=variants,
             conditions=comparison.conditions,
             timed_runs=None if self.bench.stands_in else defaults.TIMED_RUNS,
-            data=self._data_used(len(artifact.manifest.fitted_on)),
+            data=self._data_used(artifact.manifest.fitted_on),
             warnings=self.warnings + comparison.warnings,
         )
 
-    def _data_used(self, fitted: int) -> DataUsed:
+    def _data_used(self, fitted_on: Sequence[str]) -> DataUsed:
         scored, split = len(self.score), self.split
         limited = f" {scored} of the {len(split.score)} were drawn for scoring."
         description = split.description + (limited if scored < len(split.score) else "")
         return DataUsed(
             description=description,
             scoring_images=scored,
-            fitting_images=fitted,
+            fitting_images=len(set(fitted_on).difference(image.clip for image in split.fit)),
             digest=scoring_digest(self.score),
         )
 

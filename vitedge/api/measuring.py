@@ -15,10 +15,13 @@ from vitedge.errors import InputError
 from vitedge.export.artifact import Artifact
 from vitedge.measure.accuracy import accuracy, chance_warning
 from vitedge.measure.classes import calibration_error, class_figures, gate_figures
+from vitedge.measure.clips import score_clips
 from vitedge.measure.latency import sustain, time_models
 from vitedge.measure.results import Evaluation, Timing
 from vitedge.measure.scoring import answers_of
 from vitedge.progress import log
+from vitedge.runtime.finding import is_clip
+from vitedge.runtime.watching import check_sampling
 from vitedge.targets import Target
 from vitedge.targets.bench import open_bench
 
@@ -43,8 +46,13 @@ def evaluate(
     resize: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    stride: int = 1,
 ) -> Evaluation:
-    """Top-1 and top-5 on `data/val`, or on the whole of `data` if it is not split."""
+    """Top-1 and top-5 on `data/val`, or on the whole of `data` if it is not split.
+
+    A clip is one answer, from every `stride`-th frame.
+    """
+    check_sampling(stride)
     check_counts(limit=limit, threads=threads)
     own = weights, labels, roi, resize, mean, std
     name, [bundle] = str(model), [None] if any(own) else open_bundles([model])
@@ -64,7 +72,10 @@ def evaluate(
         for warning in filter(None, known):
             log.warning(warning)
         bench.prepare(name, artifact)
-        answers = answers_of(name, artifact, images, bench)
+        if is_clip(images[0].path):
+            answers, video = score_clips(name, artifact, images, truth, bench, stride)
+        else:
+            answers, video = answers_of(name, artifact, images, bench), None
     measured = accuracy(answers.best, truth)
     warnings = filter(None, [*known, chance_warning(name, measured, len(card.labels))])
     return Evaluation(
@@ -74,6 +85,7 @@ def evaluate(
         calibration_error=calibration_error(answers, truth),
         gate=gate_figures(answers, truth, card.gate),
         classes=class_figures(answers, truth, card.labels),
+        video=video,
     )
 
 

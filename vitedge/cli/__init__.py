@@ -5,6 +5,7 @@ import sys
 
 from vitedge.cli.commands import app
 from vitedge.errors import VitedgeError, printable
+from vitedge.runtime.errors import escape_unencodable_output
 
 
 class _PlainFormatter(logging.Formatter):
@@ -28,6 +29,7 @@ class _EachWarningOnce(logging.Filter):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    escape_unencodable_output()
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
     handler.addFilter(_EachWarningOnce())

@@ -276,9 +276,10 @@ def evaluate(
     resize: options.Resize = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    stride: options.Stride = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a model's accuracy."""
+    """Measure a model's accuracy, on images or clips."""
     evaluation = vitedge.evaluate(
         model,
         data,
@@ -286,6 +287,7 @@ def evaluate(
         device=device,
         device_python=device_python,
         precision=precision,
+        stride=stride,
         limit=limit,
         threads=threads,
         weights=weights,
@@ -303,11 +305,22 @@ def predict(
     device: options.Device = None,
     device_python: options.DevicePython = None,
     threads: options.Threads = None,
+    stride: options.Stride = 1,
+    smooth: Annotated[
+        int, Option(metavar="N", help="Average over the last N classified frames.")
+    ] = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Classify images with a bundle, a line for each."""
+    """Classify images or clips with a bundle: a line for each image, frame and clip."""
     predictions = vitedge.predict(
-        bundle, images, target=target, device=device, device_python=device_python, threads=threads
+        bundle,
+        images,
+        target=target,
+        device=device,
+        device_python=device_python,
+        threads=threads,
+        stride=stride,
+        smooth=smooth,
     )
     for prediction in predictions:
         print(prediction.as_line(as_json), flush=True)

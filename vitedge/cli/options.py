@@ -13,10 +13,11 @@ MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a v
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Data = Annotated[
-    Path, Option(metavar="DIR", help="A folder of class folders, or one holding train/ and val/.")
+    Path,
+    Option(metavar="DIR", help="Class folders, train/ and val/, or images with a CSV of labels."),
 ]
 Calibration = Annotated[
-    Path | None, Option(metavar="DIR", help="Images to calibrate on. They need no labels.")
+    Path | None, Option(metavar="DIR", help="Images or clips to calibrate on. They need no labels.")
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]
 TARGET_HELP = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
@@ -43,6 +44,7 @@ Limit = Annotated[int | None, Option(metavar="N", help="Score only N images, dra
 Threads = Annotated[
     int | None, Option(metavar="N", help="CPU threads to score and time with. [default: all]")
 ]
+Stride = Annotated[int, Option(metavar="N", help="Classify every Nth frame of a clip.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 NoAnalysis = Annotated[
     bool, Option("--no-analysis", help="Only measure, and leave the steps out of the report.")

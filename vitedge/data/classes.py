@@ -39,6 +39,12 @@ def class_warnings(split: Split) -> list[str]:
             f"The class '{unscored[0]}' has images to train on but none to score{more}, so its "
             "recall is unknown."
         )
+    spellings = {name.casefold(): name for name in sorted(trained)}
+    if twins := sorted(trained.difference(spellings.values())):
+        found.append(
+            f"'{twins[0]}' and '{spellings[twins[0].casefold()]}' are trained as two classes. If "
+            "they are one, spell them alike."
+        )
     copies = defaultdict[str, dict[str, ImageFile]](dict)
     for image in split.labelled:
         copies[image.digest][image.class_name] = image

@@ -1,16 +1,18 @@
 """Finding images, and the classes that their folders name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from vitedge.errors import InputError, first_line
 from vitedge.progress import track
+from vitedge.runtime.ahead import ahead
+from vitedge.runtime.finding import find_inputs, is_clip, is_hidden
 from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.images import IMAGE_SUFFIXES, decode, find_images, is_hidden
+from vitedge.runtime.images import decode
 from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.video import frames
 
-SCORING_FOLDERS = ("val", "valid", "validation", "test")
 DIGEST_LENGTH = 16
 
 
@@ -18,13 +20,15 @@ DIGEST_LENGTH = 16
 class ImageFile:
     """`digest` identifies the content, so a renamed copy is still the same image.
 
-    `group` names the part or lot that it shows, if the user said how to tell.
+    `group` names the part or lot that it shows, if the user said how to tell. `clip` is the digest
+    of the clip that it is a frame of. Until `as_stills`, it may also be a whole clip.
     """
 
     path: Path
     digest: str
     class_name: str = ""
     group: str = ""
+    clip: str = ""
 
 
 def require_folder(folder: Path, flag: str) -> None:
@@ -37,31 +41,25 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
 
 
-def train_and_val(data: Path) -> tuple[Path | None, Path | None]:
-    """The training and scoring folders of a data set that is already split."""
-    named = {path.name.lower(): path for path in subfolders(data)}
-    if "train" not in named and not set(named) <= set(SCORING_FOLDERS):
-        return None, None
-    val = next((named[name] for name in SCORING_FOLDERS if name in named), None)
-    if val is None and len(named) > 1:
-        return None, None  # "train" is one class among others, such as "car" and "boat"
-    return named.get("train"), val
-
-
 def labelled_images(folder: Path) -> list[ImageFile]:
     """The images in a folder of class folders."""
-    classes = {path: path.relative_to(folder).parts for path in _images_in(folder)}
+    classes = {path: path.relative_to(folder).parts for path in find_inputs(folder)}
     loose = [path for path, parts in classes.items() if len(parts) == 1]
     if loose:
         raise InputError(
             f"{loose[0]} is not in a class folder ({len(loose)} such images). Put each image in a "
-            f"folder named after its class, such as {folder / 'CLASS' / loose[0].name}."
+            f"folder named after its class, such as {folder / 'CLASS' / loose[0].name}, or add a "
+            "CSV of file names and labels."
         )
-    return [ImageFile(path, _digest(path), classes[path][0]) for path in track(classes, "Indexing")]
+    return indexed({path: parts[0] for path, parts in classes.items()})
 
 
 def unlabelled_images(folder: Path) -> list[ImageFile]:
-    return [image_file(path) for path in track(_images_in(folder), "Indexing")]
+    return indexed(dict.fromkeys(find_inputs(folder), ""))
+
+
+def indexed(classes: Mapping[Path, str]) -> list[ImageFile]:
+    return [ImageFile(path, _digest(path), classes[path]) for path in track(classes, "Indexing")]
 
 
 def image_file(path: Path) -> ImageFile:
@@ -70,18 +68,18 @@ def image_file(path: Path) -> ImageFile:
 
 def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | None = None) -> None:
     """Meet a damaged file, or one too small for the region of interest, before minutes of work."""
-    for image in track(images, "Checking images"):
-        if preprocessing and preprocessing.least_width_height > (1, 1):
-            preprocessing.region(decode(image.path), str(image.path))
+    needs_size = preprocessing and preprocessing.least_width_height > (1, 1)
+
+    def check(image: ImageFile) -> None:
+        if is_clip(image.path):
+            picture = next(frames(image.path)).image()
         else:
-            decode(image.path, at_least=1)
+            picture = decode(image.path, at_least=None if needs_size else 1)
+        if preprocessing:
+            preprocessing.region(picture, str(image.path))
 
-
-def _images_in(folder: Path) -> list[Path]:
-    paths = find_images(folder)
-    if not paths:
-        raise InputError(f"{folder} holds no images. Use {', '.join(IMAGE_SUFFIXES)} files.")
-    return paths
+    for _ in track(ahead(check, images), "Checking images", len(images)):
+        pass
 
 
 def _digest(path: Path) -> str:

@@ -24,7 +24,8 @@ def with_groups(images: Sequence[ImageFile], root: Path, group_by: str | None) -
         ) from error
     grouped = []
     for image in images:
-        below = "/".join(image.path.relative_to(root).parts[bool(image.class_name) :])
+        parts = image.path.relative_to(root).parts
+        below = "/".join(parts[parts[0] == image.class_name :])
         found = pattern.search(below)
         group = found and found[min(1, pattern.groups)]
         if not group and image.class_name:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -13,9 +13,12 @@ from vitedge.data import folders
 from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
 from vitedge.data.groups import with_groups
+from vitedge.data.layouts import Part, parts_of
+from vitedge.data.stills import as_stills
 from vitedge.errors import InputError
 from vitedge.files import content_key
 from vitedge.progress import log, track
+from vitedge.runtime.finding import is_clip
 
 SCORING_SHARE = 0.3
 SELECTING_SHARE = 0.2
@@ -49,18 +52,34 @@ def split_images(
     needs_labels: bool = False,
 ) -> Split:
     """Beside `calibration`, a train/ folder may be huge, and is read only if it `needs_labels`."""
-    folders.require_folder(data, "--data")
+    split = _split(data, calibration, group_by, needs_labels)
+    if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
+        return split
+    frames = " Frames stand for clips, and only the middle one of a clip scores."
+    fit, labelled, score = (
+        as_stills(split.fit),
+        as_stills(split.labelled),
+        as_stills(split.score, 1),
+    )
+    description = split.description + frames
+    return replace(split, fit=fit, labelled=labelled, score=score, description=description)
+
+
+def _split(data: Path, calibration: Path | None, group_by: str | None, needs_labels: bool) -> Split:
+    train, scored = parts_of(data)
     if calibration:
         folders.require_folder(calibration, "--calibration")
-    train, val = folders.train_and_val(data)
-    scoring = val or train or data
-    score = with_groups(folders.labelled_images(scoring), scoring, group_by)
-    found_in, warnings = {scoring: score}, list[str]()
-    labelled = []
-    if train and val and (needs_labels or not calibration):
-        found_in[train] = with_groups(folders.labelled_images(train), train, group_by)
-        labelled = _apart_from(score, found_in[train], warnings)
-    fit, fitting = labelled, calibration or (val and train)
+    found_in, warnings = dict[Path, list[ImageFile]](), list[str]()
+
+    def read(part: Part) -> list[ImageFile]:
+        images = with_groups(part.read(), part.folder, group_by)
+        found_in.update({part.folder: images} if part.has_class_folders else {})
+        return images
+
+    score, scoring = read(scored), scored.name
+    pool = read(train) if train and (needs_labels or not calibration) else []
+    fit = labelled = _apart_from(score, pool, warnings)
+    fitting = calibration or (train and train.name)
     if calibration:
         pool = with_groups(folders.unlabelled_images(calibration), calibration, group_by)
         fit = _apart_from(score, pool, warnings)
@@ -72,7 +91,7 @@ def split_images(
         )
     if fitting:
         description = f"Images in {fitting} fit the model; those in {scoring} score it."
-        if both := len(pool if calibration else found_in[fitting]) - len(fit):
+        if both := len(pool) - len(fit):
             description += f" {both} that are in both are kept for scoring only."
         return Split(fit, labelled, score, description, found_in, warnings)
     fit, held = hold_out(score, SCORING_SHARE, "score")
@@ -92,9 +111,7 @@ def split_images(
 
 def scoring_images(data: Path) -> list[ImageFile]:
     """What a command that fits nothing scores: `val/`, or else the whole folder."""
-    folders.require_folder(data, "--data")
-    train, val = folders.train_and_val(data)
-    return folders.labelled_images(val or train or data)
+    return parts_of(data)[1].read()
 
 
 def hold_out(
@@ -158,7 +175,7 @@ def scoring_digest(score: Sequence[ImageFile]) -> str:
 
 def overlap_warning(score: Sequence[ImageFile], fitted_on: Collection[str]) -> str | None:
     fitted = set(fitted_on)
-    count = sum(image.digest in fitted for image in score)
+    count = sum(image.digest in fitted or image.clip in fitted for image in score)
     if not count:
         return None
     return (

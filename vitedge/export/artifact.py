@@ -9,7 +9,13 @@ from pydantic import ValidationError
 from vitedge.errors import InputError
 from vitedge.models.card import Card
 from vitedge.runtime.deployable import Deployable, Deployment, self_test_files
-from vitedge.runtime.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest, verified_file
+from vitedge.runtime.manifest import (
+    MANIFEST_FILE,
+    MODEL_FILE,
+    model_bytes,
+    read_manifest,
+    verified_model,
+)
 
 
 class Manifest(Card):
@@ -34,6 +40,10 @@ class Artifact:
     def sha256(self) -> str:
         return self.manifest.hashes[MODEL_FILE]
 
+    @property
+    def size_mb(self) -> float:
+        return model_bytes(self.model_file) / 1e6
+
     def hash_of(self, file: Path) -> str:
         return self.manifest.hashes[file.relative_to(self.folder).as_posix()]
 
@@ -53,4 +63,4 @@ def open_artifact(bundle: Path) -> Artifact:
             f"{bundle / MANIFEST_FILE} has no usable `{error.errors()[0]['loc'][0]}`. "
             "Copy or make the bundle again."
         ) from error
-    return Artifact(bundle, verified_file(bundle, record, MODEL_FILE), manifest)
+    return Artifact(bundle, verified_model(bundle, record), manifest)

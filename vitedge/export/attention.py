@@ -29,7 +29,9 @@ def attend_tokens_first(
     if wanted or not block.reduction:
         return Attended(mixed)
     keys = graph.transpose(graph.op("ReduceSum", key, [2], keepdims=0), 1, 0, 2)
-    return Attended(mixed, graph.slice(attention, 2, 0, 1), keys)
+    if block.has_class_token:
+        return Attended(mixed, graph.slice(attention, 2, 0, 1), keys)
+    return Attended(mixed, _of_scout(graph, block, query, key, sizes, axis=0), keys)
 
 
 def attend_plainly(
@@ -45,10 +47,21 @@ def attend_plainly(
     if wanted or not block.reduction:
         return Attended(mixed)
     # A fused kernel never writes its attention out, so the class token's row is computed again.
-    first = graph.op("Mul", graph.slice(query, 1, 0, 1), float(block.head_width**-0.5))
-    logits = graph.transpose(graph.op("ReduceSum", graph.op("Mul", key, first), [3]), 0, 2, 3, 1)
-    keys = graph.op("ReduceSum", key, [2], keepdims=0)
-    return Attended(mixed, _softmax(graph, logits, sizes), keys)
+    of_class = _of_scout(graph, block, query, key, sizes, axis=1)
+    return Attended(mixed, of_class, graph.op("ReduceSum", key, [2], keepdims=0))
+
+
+def _of_scout(
+    graph: Graph, block: Block, query: str, key: str, sizes: str | None, axis: int
+) -> str:
+    """The attention of the class token, or else of the mean query. The tokens lie along `axis`."""
+    if block.has_class_token:
+        scout = graph.slice(query, axis, 0, 1)
+    else:
+        scout = graph.op("ReduceMean", query, axes=[axis])
+    scout = graph.op("Mul", scout, float(block.head_width**-0.5))
+    logits = graph.op("ReduceSum", graph.op("Mul", key, scout), [3])
+    return _softmax(graph, graph.transpose(logits, 1 - axis, 2, 3, axis), sizes)
 
 
 def _project(graph: Graph, block: Block, normed: str, axis: int, wanted: int | None) -> list[str]:

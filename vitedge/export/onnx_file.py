@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vitedge.errors import InputError, VitedgeError
 from vitedge.export.half import HALF_LIMIT, float32_layers
+from vitedge.export.large_files import MAX_FILE_BYTES, save_graph
 from vitedge.export.lowering import lower
 from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
@@ -20,7 +21,6 @@ from vitedge.quant.rules import CPU_RULES, GraphRules
 from vitedge.runtime.engine import Engine
 from vitedge.runtime.self_test import TOLERANCES, logit_distance
 
-MAX_FILE_BYTES = 2**31 - 2**24
 CHECK_IMAGES = 3
 FLOAT_TOLERANCE = 1e-3
 
@@ -35,10 +35,10 @@ class Written:
 
 
 def check_exportable(model: Model) -> None:
-    if model.parameters * (1 if model.scheme else 4) > MAX_FILE_BYTES:
+    if not isinstance(model.network, ViT) and 4 * model.parameters > MAX_FILE_BYTES:
         raise InputError(
             f"{model.card.source.name} has {model.parameters / 1e6:.0f} million parameters, and "
-            "an ONNX file holds at most 2 GiB. Choose a model below 530 million."
+            "only a plain ViT can be written past 2 GiB. Choose a model below 530 million."
         )
 
 
@@ -75,7 +75,7 @@ def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
         graph = network.float_graph()
     if rules.for_gpu:
         lower(graph, rules)
-    path.write_bytes(graph.SerializeToString())
+    save_graph(graph, path)
     return float32_layers(graph.graph) if rules.half and rules.weakly_typed else []
 
 

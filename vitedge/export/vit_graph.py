@@ -9,7 +9,7 @@ from vitedge.export.attention import Attended, attend_plainly, attend_tokens_fir
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.export.tokens import write_reduction
-from vitedge.models.structure import ViTStructure
+from vitedge.models.structure import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
 from vitedge.models.vit import SPREAD_EPS, Block, ViT
 from vitedge.runtime.manifest import INPUT_NAME
 
@@ -37,9 +37,12 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
         hidden = _gelu(graph, hidden, structure.activation)
         tokens = graph.op("Add", tokens, write_linear(graph, block.fc2, hidden))
     graph.scope = "head"
-    tokens = _normalise(graph, network.norm, tokens)
-    if structure.readout == "pooled":
+    if structure.readout not in OF_RAW_TOKENS:
+        tokens = _normalise(graph, network.norm, tokens)
+    if structure.readout != "tokens":
         tokens = _pool(graph, structure, tokens, sizes)
+    if structure.readout == "mean_then_norm":
+        tokens = _normalise(graph, network.norm, tokens)
     features = graph.op("Reshape", tokens, [0, 1, -1])
     logits = write_linear(graph, network.head, features) if network.head else features
     graph.op("Reshape", logits, [0, -1])
@@ -58,9 +61,11 @@ def _embed(graph: Graph, network: ViT) -> str:
     patches = write_linear(
         graph, network.embed, graph.op("Reshape", tiles, [0, rows * columns, -1])
     )
-    # Zeros make room for the prefix tokens, which then arrive with the positions.
-    padded = graph.op("Pad", patches, [0, structure.prefix_tokens, 0, 0, 0, 0])
-    return graph.op("Add", padded, network.starting_tokens())
+    if structure.prefix_tokens:
+        # Zeros make room for them, and they then arrive with the positions.
+        patches = graph.op("Pad", patches, [0, structure.prefix_tokens, 0, 0, 0, 0])
+    tokens = graph.op("Add", patches, network.starting_tokens())
+    return _normalise(graph, network.embed_norm, tokens) if network.embed_norm else tokens
 
 
 def _reduce(
@@ -83,7 +88,8 @@ def _reduce(
 
 
 def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None) -> str:
-    """The leading tokens, then the patch tokens' mean and spread, each counted by its size."""
+    """Any leading tokens, then the patch tokens' mean and any spread, counting each by its size."""
+    reads_leading, moments = READOUT_PARTS[structure.readout]
     span = structure.prefix_tokens, structure.token_counts()[-1]
     with graph.in_float32():
         patches, shares = graph.slice(tokens, 1, *span), None
@@ -96,12 +102,14 @@ def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None)
                 return graph.op("ReduceSum", graph.op("Mul", values, shares), [1])
             return graph.op("ReduceMean", values, axes=[1])
 
-        mean = average(patches)
-        centred = graph.op("Sub", patches, mean)
-        variance = average(graph.op("Mul", centred, centred))
-        spread = graph.op("Sqrt", graph.op("Add", variance, SPREAD_EPS))
-        leading = graph.slice(tokens, 1, 0, structure.readout_tokens)
-        return graph.op("Concat", leading, mean, spread, axis=1)
+        parts = [average(patches)]
+        if moments > 1:
+            centred = graph.op("Sub", patches, parts[0])
+            variance = average(graph.op("Mul", centred, centred))
+            parts.append(graph.op("Sqrt", graph.op("Add", variance, SPREAD_EPS)))
+        if reads_leading and structure.readout_tokens:
+            parts.insert(0, graph.slice(tokens, 1, 0, structure.readout_tokens))
+        return graph.op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
 
 
 def _normalise(graph: Graph, norm: nn.LayerNorm, tokens: str) -> str:
@@ -109,7 +117,10 @@ def _normalise(graph: Graph, norm: nn.LayerNorm, tokens: str) -> str:
 
 
 def _gelu(graph: Graph, values: str, activation: str) -> str:
-    """Opset 17 has no Gelu; engines recognise these two spellings and fuse them."""
+    """Opset 17 has no Gelu; engines recognise these spellings and fuse them."""
+    if activation == "quick_gelu":
+        gate = graph.op("Sigmoid", graph.op("Mul", values, QUICK_GELU_SLOPE))
+        return graph.op("Mul", values, gate)
     if activation == "gelu":
         curve = graph.op("Erf", graph.op("Div", values, math.sqrt(2)))
     else:

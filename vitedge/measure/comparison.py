@@ -46,7 +46,7 @@ class Entry:
             parameters=manifest.parameters,
             gmacs=manifest.gmacs,
             gmacs_exported=manifest.gmacs_exported,
-            size_mb=self.artifact.model_file.stat().st_size / 1e6,
+            size_mb=self.artifact.size_mb,
             sha256=self.artifact.sha256,
             accuracy_source=None if self.published_top1 is None else "published",
             published_top1=self.published_top1,

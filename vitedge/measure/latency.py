@@ -39,7 +39,7 @@ def time_models(
                 throughput=throughput(latency, batch_size),
                 batch_size=batch_size,
                 runs=runs,
-                size_mb=artifact.model_file.stat().st_size / 1e6,
+                size_mb=artifact.size_mb,
                 conditions=conditions,
                 **footprints[index],
             )

@@ -116,12 +116,24 @@ class GateFigures(BaseModel):
     false_rejects: Rate
 
 
+class VideoFigures(BaseModel):
+    """Of the `frames` that were classified. `fps` has their decoding in it."""
+
+    stride: int
+    frames: int
+    frame_top1: float
+    fps: float | None
+
+
 class Evaluation(Accuracy):
+    """With `video`, the other figures count whole clips."""
+
     conditions: Conditions
     warnings: list[str]
     calibration_error: float | None = None
     gate: GateFigures | None = None
     classes: list[ClassFigures] = []
+    video: VideoFigures | None = None
 
 
 class Variant(BaseModel):

@@ -1,5 +1,6 @@
 """Running a model over the scoring images, one at a time as it is timed and shipped."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from vitedge.files import cache_root, content_key, staged
 from vitedge.progress import log, track
 from vitedge.targets.bench import Bench
 from vitedge.version import __version__
+
+SECONDS_BETWEEN_SAVES = 20
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,14 @@ def _table(name: str, artifact: Artifact, images: Sequence[ImageFile], bench: Be
         log.info("Scores of %s are cached.", name)
         return np.array(rows)
     log.info("Scoring %s on %d images.", name, len(left))
+    saved = time.monotonic()
     try:
         answers = bench.classify(name, artifact, left)
         for best, score, passed in track(answers, f"Scoring {name}", len(left)):
             rows.append([score, bool(passed), *best])
+            if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
+                _store(cached, np.array(rows))
+                saved = time.monotonic()
     finally:
         _store(cached, np.array(rows))
     return np.array(rows)

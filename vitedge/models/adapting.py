@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from vitedge.errors import InputError
+from vitedge.files import read_text
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT, resize_positions
 from vitedge.models.wrapped import Wrapped
@@ -16,6 +17,7 @@ from vitedge.runtime.preprocessing import Preprocessing
 
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}
 MAX_SIDE = 2048
+MAX_LABELS_BYTES = 10_000_000
 MAX_REGION_END = 16_384
 
 
@@ -70,12 +72,9 @@ def set_size(model: Model, size: tuple[int, int]) -> None:
         network.image_size = size
         positions = resize_positions(network.positions.data, old.grid, network.structure.grid)
         network.positions = nn.Parameter(positions, requires_grad=False)
-    elif takes_size(network, size):
-        network.structure = network.structure.model_copy(update={"image_size": size})
     else:
-        raise InputError(
-            f"{model.card.source.name} cannot run at {size[0]} x {size[1]} px. Keep its own size."
-        )
+        require_size(network, size)
+        network.note(image_size=size)
     model.card.preprocessing = model.card.preprocessing.at_size(*size)
 
 
@@ -86,6 +85,14 @@ def check_size(patch: int, size: tuple[int, int]) -> None:
                 f"{side} px is not a multiple of the model's {patch} px patch. "
                 f"Use {max(1, round(side / patch)) * patch}."
             )
+
+
+def require_size(network: Wrapped, size: tuple[int, int]) -> None:
+    if not takes_size(network, size):
+        raise InputError(
+            f"{network.structure.architecture} cannot run at {size[0]} x {size[1]} px. Keep its "
+            "own size."
+        )
 
 
 def takes_size(network: Wrapped, size: tuple[int, int]) -> bool:
@@ -99,11 +106,9 @@ def takes_size(network: Wrapped, size: tuple[int, int]) -> bool:
 def read_labels(path: Path) -> list[str]:
     """A name on each line, in the order of the model's outputs."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").rstrip().splitlines()
+        lines = read_text(path, MAX_LABELS_BYTES).rstrip().splitlines()
     except OSError as error:
         raise InputError(f"--labels {path} cannot be read ({error.strerror}). Check it.") from error
-    except UnicodeError as error:
-        raise InputError(f"--labels {path} is not UTF-8 text. Save it as UTF-8.") from error
     names: dict[str, int] = {}
     for number, name in enumerate(map(str.strip, lines), start=1):
         if not name or "\0" in name or name in names:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -35,7 +35,10 @@ def save_checkpoint(model: Model, folder: Path) -> None:
     )
     (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
     tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
-    save_file(tensors, folder / WEIGHTS_FILE)
+    try:
+        save_file(tensors, folder / WEIGHTS_FILE)
+    except SafetensorError as error:  # as when the disk is full
+        raise OSError(f"{folder / WEIGHTS_FILE} cannot be written ({error})") from error
     # safetensors writes owner-only files; a bundle is there to be shared.
     (folder / WEIGHTS_FILE).chmod((folder / STRUCTURE_FILE).stat().st_mode)
     if isinstance(network, Wrapped) and network.quantized_graph:
@@ -47,7 +50,7 @@ def load_checkpoint(folder: Path) -> Model:
     try:
         description = _Description.model_validate(record)
         return Model(_load_network(description.network, folder), description.card)
-    except (ValidationError, SafetensorError, OSError, RuntimeError, TypeError) as error:
+    except (SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"The checkpoint in {folder} is damaged ({first_line(error)}). Copy or make it again."
         ) from error

@@ -17,6 +17,9 @@ def imagenet_classes() -> tuple[list[str], list[str]]:
 
 def name_classes(count: int, names: list[str] | None) -> tuple[list[str], list[str] | None]:
     """Labels, and synsets if the classes are ImageNet's. Nameless classes go by their numbers."""
+    if names and count == IMAGENET_CLASSES + 1:  # TensorFlow's models begin with a background
+        synsets = name_classes(IMAGENET_CLASSES, names[1:])[1]
+        return names, synsets and [names[0], *synsets]
     if count != IMAGENET_CLASSES:
         return names or [str(index) for index in range(count)], None
     imagenet, synsets = imagenet_classes()

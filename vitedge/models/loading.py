@@ -10,7 +10,7 @@ from vitedge.models.importers.common import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.models.names import find_bundle
 from vitedge.progress import log
-from vitedge.runtime.manifest import read_manifest, verified_file
+from vitedge.runtime.manifest import MANIFEST_FILE, read_manifest, verified_file
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
 
@@ -20,7 +20,8 @@ def load_model(model: str | Path, weights: Path | None = None) -> Model:
     if bundle := find_bundle(model):
         return _from_bundle(bundle, weights)
     if (path / STRUCTURE_FILE).is_file() and not weights:
-        return load_checkpoint(path)
+        is_in_bundle = path.name == CHECKPOINT_FOLDER and (path.parent / MANIFEST_FILE).is_file()
+        return _from_bundle(path.parent, None) if is_in_bundle else load_checkpoint(path)
     if name.startswith("torchvision:"):
         from vitedge.models.importers import from_torchvision
 

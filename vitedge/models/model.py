@@ -44,7 +44,7 @@ class Model:
         """Go back to the float weights, which a quantized model keeps."""
         network = self.network
         if isinstance(network, Wrapped):
-            network.structure = network.structure.model_copy(update={"scheme": None})
+            network.note(scheme=None)
             network.quantized_graph = None
         else:
             for name in network.structure.quantized:

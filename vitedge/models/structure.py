@@ -7,8 +7,20 @@ from pydantic import BaseModel, ConfigDict
 from vitedge.quant.linear import LayerQuantization
 
 ReductionMethod = Literal["merge", "prune"]
-Activation = Literal["gelu", "gelu_tanh"]
-Readout = Literal["tokens", "pooled"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
+Readout = Literal["tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean"]
+# Whether the classifier reads the leading tokens, and how many moments of the patch tokens.
+READOUT_PARTS: dict[Readout, tuple[bool, int]] = {
+    "tokens": (True, 0),
+    "tokens_and_mean": (True, 1),
+    "pooled": (True, 2),
+    "mean": (False, 1),
+    "mean_then_norm": (False, 1),
+    "raw_mean": (False, 1),
+}
+# These average the tokens as the last block left them, and the rest once they are normalised.
+OF_RAW_TOKENS = "mean_then_norm", "raw_mean"
+QUICK_GELU_SLOPE = 1.702
 
 
 class Record(BaseModel):
@@ -36,6 +48,8 @@ class ViTStructure(Record):
 
     The classifier reads the first `readout_tokens` of them, side by side. A `pooled` readout adds
     the mean and the spread of the patch tokens, which say more than those in a shallow model.
+
+    Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
     """
 
     kind: Literal["vit"] = "vit"
@@ -49,6 +63,8 @@ class ViTStructure(Record):
     readout: Readout = "tokens"
     norm_eps: float = 1e-6
     activation: Activation = "gelu"
+    has_class_token: bool = True
+    has_embed_norm: bool = False
     quantized: dict[str, LayerQuantization] = {}
 
     @property
@@ -61,7 +77,8 @@ class ViTStructure(Record):
 
     @property
     def features(self) -> int:
-        return (self.readout_tokens + 2 * (self.readout == "pooled")) * self.width
+        reads_leading, moments = READOUT_PARTS[self.readout]
+        return (reads_leading * self.readout_tokens + moments) * self.width
 
     @property
     def last_tokens(self) -> int | None:

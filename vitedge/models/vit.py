@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.models.structure import BlockStructure, Readout, ViTStructure
+from vitedge.models.structure import (
+    OF_RAW_TOKENS,
+    QUICK_GELU_SLOPE,
+    READOUT_PARTS,
+    BlockStructure,
+    Readout,
+    ViTStructure,
+)
 from vitedge.models.tokens import reduce_tokens
 from vitedge.quant.grouped import GroupedLinear
 from vitedge.quant.linear import QuantLinear
@@ -28,13 +35,18 @@ class Stage:
     holds: Tensor | None
 
 
+class QuickGelu(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return values * torch.sigmoid(QUICK_GELU_SLOPE * values)
+
+
 class Block(nn.Module):
     def __init__(self, shape: BlockStructure, model: ViTStructure, origin: int = 0) -> None:
         super().__init__()
         self.head_width = shape.head_width
         self.reduction = shape.reduction
         self.origin = origin  # its place in a teacher
-        self.prefix_tokens = model.prefix_tokens
+        self.prefix_tokens, self.has_class_token = model.prefix_tokens, model.has_class_token
         inner = shape.heads * shape.head_width
         self.norm1 = nn.LayerNorm(model.width, model.norm_eps)
         self.query = nn.Linear(model.width, inner)
@@ -43,7 +55,8 @@ class Block(nn.Module):
         self.proj = nn.Linear(inner, model.width)
         self.norm2 = nn.LayerNorm(model.width, model.norm_eps)
         self.fc1 = nn.Linear(model.width, shape.mlp_width)
-        self.activation = nn.GELU("tanh" if model.activation == "gelu_tanh" else "none")
+        exact = nn.GELU("tanh" if model.activation == "gelu_tanh" else "none")
+        self.activation = QuickGelu() if model.activation == "quick_gelu" else exact
         self.fc2 = nn.Linear(shape.mlp_width, model.width)
 
     @property
@@ -79,12 +92,18 @@ class Block(nn.Module):
         mixed = functional.scaled_dot_product_attention(query, key, value, bias)
         tokens = tokens[:, :wanted] + self.proj(mixed.transpose(1, 2).flatten(2))
         if self.reduction and wanted is None:
-            logits = query[:, :, :1] * self.head_width**-0.5 @ key.mT
+            scout = query[:, :, :1] if self.has_class_token else query.mean(2, keepdim=True)
+            logits = scout * self.head_width**-0.5 @ key.mT
             attention = (logits if bias is None else logits + bias).softmax(-1).mean((1, 2))
             tokens, sizes = reduce_tokens(
                 tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens, moves
             )
         return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
+
+    def keep_head_channels(self, kept: Tensor) -> None:
+        """In all but `proj`."""
+        self.query, self.key = with_rows(self.query, kept), with_rows(self.key, kept)
+        self.value = with_rows(self.value, kept)
 
     def by_head(self, features: Tensor) -> Tensor:
         return torch.unflatten(features, 2, (-1, self.head_width)).transpose(1, 2)
@@ -102,6 +121,9 @@ class ViT(nn.Module):
         self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
         self.prefix_positions = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
         self.positions = nn.Parameter(torch.zeros(structure.patches, width))
+        self.embed_norm = (
+            nn.LayerNorm(width, structure.norm_eps) if structure.has_embed_norm else None
+        )
         self.layers = nn.ModuleList(
             Block(shape, structure, index) for index, shape in enumerate(structure.blocks)
         )
@@ -179,16 +201,19 @@ class ViT(nn.Module):
 
     def read_out(self, tokens: Tensor, sizes: Tensor | None, readout: Readout) -> Tensor:
         """What a classifier would read, if the model ended with these tokens."""
-        wanted, prefix = self._built_as.readout_tokens, len(self.prefix)
-        leading: Tensor = self.norm(tokens[:, :wanted]).flatten(1)
-        if readout == "tokens":
-            return leading
-        patches = self.norm(tokens[:, prefix:])
-        counts = torch.ones_like(patches[..., 0]) if sizes is None else sizes[:, prefix:]
-        shares = (counts / counts.sum(1, keepdim=True))[:, None].to(patches.dtype)
-        mean = shares @ patches
-        spread = (shares @ (patches - mean).square() + SPREAD_EPS).sqrt()
-        return torch.cat([leading, mean[:, 0], spread[:, 0]], dim=1)
+        (reads_leading, moments), prefix = READOUT_PARTS[readout], len(self.prefix)
+        wanted = reads_leading * self._built_as.readout_tokens
+        parts: list[Tensor] = [self.norm(tokens[:, :wanted])] if wanted else []
+        if moments:
+            patches = tokens[:, prefix:]
+            patches = patches if readout in OF_RAW_TOKENS else self.norm(patches)
+            counts = torch.ones_like(patches[..., 0]) if sizes is None else sizes[:, prefix:]
+            shares = (counts / counts.sum(1, keepdim=True))[:, None].to(patches.dtype)
+            mean = shares @ patches
+            parts.append(self.norm(mean) if readout == "mean_then_norm" else mean)
+        if moments > 1:
+            parts.append((shares @ (patches - mean).square() + SPREAD_EPS).sqrt())
+        return torch.cat(parts, dim=1).flatten(1)
 
     @property
     def last_tokens(self) -> int | None:
@@ -200,7 +225,8 @@ class ViT(nn.Module):
         tiles = pixels[:, :, : rows * patch, : columns * patch]
         tiles = tiles.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
         patches = self.embed(tiles.reshape(len(pixels), rows * columns, -1))
-        return functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
+        tokens = functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
+        return self.embed_norm(tokens) if self.embed_norm else tokens
 
 
 def assemble(structure: ViTStructure, tensors: dict[str, Tensor]) -> ViT:
@@ -211,10 +237,18 @@ def assemble(structure: ViTStructure, tensors: dict[str, Tensor]) -> ViT:
     return network.eval().requires_grad_(False)
 
 
-def linear_from(weight: Tensor, bias: Tensor) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+def with_rows(layer: nn.Linear, kept: Tensor) -> nn.Linear:
+    """A layer that gives only those outputs."""
+    return linear_from(
+        layer.weight.data[kept], None if layer.bias is None else layer.bias.data[kept]
+    )
+
+
+def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
     layer.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-    layer.bias = nn.Parameter(bias.contiguous(), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.contiguous(), requires_grad=False)
     return layer
 
 

@@ -1,12 +1,12 @@
 """A new linear head, solved for the model as it now is."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from vitedge.errors import InputError
 from vitedge.models.model import Model
-from vitedge.models.structure import Readout, ViTStructure
+from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import ViT
 from vitedge.passes.base import Context, Pass, Structure
 from vitedge.training.probe import fit_head, last_class_weights, require_labels
@@ -15,17 +15,21 @@ from vitedge.training.scores import check_class_weights
 from vitedge.training.settings import ClassWeights
 from vitedge.training.task import Task
 
+NewReadout = Literal["tokens", "pooled"]
+
 
 class FitHead(Pass):
     """Whatever is not given stays as the model has it, but for `penalty`, which is chosen."""
 
     name: ClassVar[str] = "fit_head"
-    readout: Readout | None = None
+    readout: NewReadout | None = None
     class_weights: ClassWeights | None = None
     penalty: float | None = Field(None, gt=0, strict=True)
 
     def check(self, structure: Structure) -> Structure:
         if isinstance(structure, ViTStructure):
+            if self.readout == "tokens" and not structure.readout_tokens:
+                raise InputError("it has no class token to read. Give `readout: pooled`.")
             return structure.model_copy(update={"readout": self.readout or structure.readout})
         if self.readout or structure.scheme:
             raise InputError(

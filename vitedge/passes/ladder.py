@@ -12,12 +12,12 @@ from torch import Tensor
 
 from vitedge.models.adapting import set_size, takes_size
 from vitedge.models.model import Model
-from vitedge.models.structure import Readout, ViTStructure
+from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context, Pass, Structure
 from vitedge.passes.drop_blocks import DropBlocks
-from vitedge.passes.fit_head import FitHead
+from vitedge.passes.fit_head import FitHead, NewReadout
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.passes.surgery import WEIGHT_LOAD_IN_TOKENS
@@ -123,11 +123,11 @@ def _rungs(structure: ViTStructure) -> list[list[Pass]]:
 
 def _candidates(
     structure: ViTStructure, rung: list[Pass], under: int
-) -> dict[tuple[int, Readout], _Candidate]:
+) -> dict[tuple[int, NewReadout], _Candidate]:
     """By depth and readout, the cheapest first."""
     found = {}
     blocks, (resize, *merging) = len(structure.blocks), rung
-    readouts: tuple[Readout, ...] = "tokens", "pooled"
+    readouts: list[NewReadout] = ["tokens", "pooled"] if structure.has_class_token else ["pooled"]
     for depth in range(1, blocks + 1):
         steps = [resize, *[DropBlocks(remove=list(range(depth, blocks)))] * (depth < blocks)]
         for step in merging:

@@ -6,9 +6,8 @@ from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import Covariance
 from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import Block
-from vitedge.passes.pruning import Pruning
-from vitedge.passes.surgery import without_inputs, without_outputs
+from vitedge.passes.pruning import AnyBlock, Pruning
+from vitedge.passes.surgery import others, without_inputs
 
 
 class PruneHeads(Pruning):
@@ -16,13 +15,11 @@ class PruneHeads(Pruning):
     what: ClassVar[str] = "heads"
     size_field: ClassVar[str] = "heads"
 
-    def reader(self, block: Block) -> nn.Linear:
+    def reader(self, block: AnyBlock) -> nn.Linear:
         return block.proj
 
-    def cut(self, block: Block, channels: Tensor, covariance: Covariance | None) -> None:
-        block.query = without_outputs(block.query, channels)
-        block.key = without_outputs(block.key, channels)
-        block.value = without_outputs(block.value, channels)
+    def cut(self, block: AnyBlock, channels: Tensor, covariance: Covariance | None) -> None:
+        block.keep_head_channels(others(channels, block.proj.in_features))
         block.proj = without_inputs(block.proj, channels, covariance)
 
     def tokens(self, structure: ViTStructure) -> list[int]:

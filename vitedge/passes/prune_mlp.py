@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import Covariance
 from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import Block
-from vitedge.passes.pruning import Pruning
-from vitedge.passes.surgery import without_inputs, without_outputs
+from vitedge.models.vit import with_rows
+from vitedge.passes.base import Structure
+from vitedge.passes.pruning import AnyBlock, Pruning
+from vitedge.passes.surgery import others, without_inputs
 
 # Matrix kernels work in tiles, so a width between two multiples of this saves nothing.
 TILE = 32
@@ -19,17 +20,17 @@ class PruneMlp(Pruning):
     what: ClassVar[str] = "MLP units"
     size_field: ClassVar[str] = "mlp_width"
 
-    def reader(self, block: Block) -> nn.Linear:
+    def reader(self, block: AnyBlock) -> nn.Linear:
         return block.fc2
 
-    def cut(self, block: Block, channels: Tensor, covariance: Covariance | None) -> None:
-        block.fc1 = without_outputs(block.fc1, channels)
+    def cut(self, block: AnyBlock, channels: Tensor, covariance: Covariance | None) -> None:
+        block.fc1 = with_rows(block.fc1, others(channels, block.fc1.out_features))
         block.fc2 = without_inputs(block.fc2, channels, covariance)
 
     def tokens(self, structure: ViTStructure) -> list[int]:
         _, *counts, last = structure.token_counts()
         return [*counts, structure.last_tokens or last]
 
-    def step(self, structure: ViTStructure) -> int:
+    def step(self, structure: Structure) -> int:
         widest = max(block.mlp_width for block in structure.blocks)
         return TILE if widest >= 16 * TILE else 1

@@ -10,13 +10,16 @@ from vitedge.calibrate.statistics import Covariance
 from vitedge.errors import InputError
 from vitedge.models.model import Model
 from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import Block, ViT
+from vitedge.models.swin import SwinBlock
+from vitedge.models.vit import Block
 from vitedge.passes import surgery
-from vitedge.passes.base import Context, Index, Ratio, ViTPass
+from vitedge.passes.base import Context, Index, Pass, Ratio, Structure
 from vitedge.progress import track
 
+AnyBlock = Block | SwinBlock
 
-class Pruning(ViTPass):
+
+class Pruning(Pass):
     """`ratio` is the share removed over all blocks; `remove` lists, for each block, which go.
 
     `repair` refits the next layer to make up for them.
@@ -35,20 +38,25 @@ class Pruning(ViTPass):
         return self
 
     @abstractmethod
-    def reader(self, block: Block) -> nn.Linear:
+    def reader(self, block: AnyBlock) -> nn.Linear:
         """The layer whose inputs are removed."""
 
     @abstractmethod
-    def cut(self, block: Block, channels: Tensor, covariance: Covariance | None) -> None: ...
+    def cut(self, block: AnyBlock, channels: Tensor, covariance: Covariance | None) -> None: ...
 
     @abstractmethod
     def tokens(self, structure: ViTStructure) -> list[int]:
         """For each block, how many tokens pass through what is removed."""
 
-    def step(self, structure: ViTStructure) -> int:
+    def step(self, structure: Structure) -> int:
         return 1
 
-    def check_vit(self, structure: ViTStructure) -> ViTStructure:
+    def check(self, structure: Structure) -> Structure:
+        if not (isinstance(structure, ViTStructure) or structure.blocks):
+            raise InputError(
+                f"it needs a plain Vision Transformer or a Swin, and {structure.architecture} is "
+                "neither. Use the recipe `int8`."
+            )
         sizes = self._sizes(structure)
         if self.remove is None:
             if self.count(structure) > self.most(structure):
@@ -74,34 +82,39 @@ class Pruning(ViTPass):
             blocks.append(block.model_copy(update={self.size_field: size - len(gone)}))
         return structure.model_copy(update={"blocks": tuple(blocks)})
 
-    def change(self, model: Model, network: ViT, context: Context) -> Self:
-        structure = network.structure
-        self.check_vit(structure)  # an earlier pass may have chosen the sizes since
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        network, structure = model.network, model.network.structure
+        self.check(structure)  # an earlier pass may have chosen the sizes since
         readers = [self.reader(block) for block in network.blocks]
         if self.remove is None and not self.count(structure):
-            return self.model_copy(update={"remove": [[] for _ in readers]})
+            return [self.model_copy(update={"remove": [[] for _ in readers]})]
         places = [at for at in range(len(readers)) if self.remove is None or self.remove[at]]
         covariances = {}
         if places and (self.repair or self.remove is None):
             watched = [readers[at] for at in places]
             found = surgery.input_covariances(model, watched, context, self.what)
             covariances = dict(zip(places, found, strict=True))
-        remove = self.remove or self._choose(model, network, [*covariances.values()], context)
+        remove = self.remove or self._choose(model, [*covariances.values()], context)
         for index, size in enumerate(track(self._sizes(structure), f"Removing {self.what}")):
             group = readers[index].in_features // size
             channels = surgery.channels_of(sorted(set(remove[index])), group)
             self.cut(
                 network.blocks[index], channels, covariances.get(index) if self.repair else None
             )
-        return self.model_copy(update={"remove": remove})
+        return [self.model_copy(update={"remove": remove})]
 
     def _choose(
-        self, model: Model, network: ViT, covariances: list[Covariance], context: Context
+        self, model: Model, covariances: list[Covariance], context: Context
     ) -> list[list[int]]:
-        structure = network.structure
-        readers = [self.reader(block) for block in network.blocks]
+        structure = model.network.structure
+        readers = [self.reader(block) for block in model.network.blocks]
         importances = surgery.output_importances(model, readers, context, self.what)
-        tokens, sizes = self.tokens(structure), self._sizes(structure)
+        sizes = self._sizes(structure)
+        if isinstance(structure, ViTStructure):
+            tokens = self.tokens(structure)
+        else:
+            images = min(context.calibration.pruning_images, len(context.images))
+            tokens = [covariance.rows // images for covariance in covariances]
         layers = [
             surgery.Elimination(
                 reader,
@@ -115,12 +128,12 @@ class Pruning(ViTPass):
         ]
         return surgery.cheapest_groups(layers, self.count(structure))
 
-    def _sizes(self, structure: ViTStructure) -> list[int]:
+    def _sizes(self, structure: Structure) -> list[int]:
         return [getattr(block, self.size_field) for block in structure.blocks]
 
-    def most(self, structure: ViTStructure) -> int:
+    def most(self, structure: Structure) -> int:
         return sum(size - 1 for size in self._sizes(structure))
 
-    def count(self, structure: ViTStructure) -> int:
+    def count(self, structure: Structure) -> int:
         step = self.step(structure)
         return step * round(sum(self._sizes(structure)) * (self.ratio or 0) / step)

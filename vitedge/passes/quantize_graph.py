@@ -45,7 +45,7 @@ def quantize_graph(
     count = context.calibration.images
     quantizer.calibrate(context.images.batches(count, preprocessing, "Finding ranges", size=1))
     network.quantized_graph = quantizer.rewrite(correct_bias).SerializeToString()
-    network.structure = network.structure.model_copy(update={"scheme": scheme})
+    network.note(scheme=scheme)
 
 
 class _GraphQuantizer:

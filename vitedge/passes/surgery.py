@@ -45,9 +45,14 @@ def output_importances(
     would otherwise outweigh all the rest in the early blocks.
     """
     moments = [torch.zeros(layer.out_features, layer.out_features) for layer in layers]
-    totals = torch.zeros(len(layers))
+    totals, sizes = torch.zeros(len(layers)), list[int]()
+
+    def counted(pixels: Tensor) -> Tensor:
+        sizes.append(len(pixels))
+        return pixels
 
     def see(name: str, _: Tensor, gradient: Tensor) -> None:
+        gradient = gradient.reshape(sizes[-1], -1, gradient.shape[-1])  # a Swin's is by window
         lengths = gradient.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
         totals[int(name)] += lengths.sum()
         rows = (gradient / lengths.sqrt()).flatten(0, -2)
@@ -55,7 +60,8 @@ def output_importances(
 
     count = min(GRADIENT_IMAGES, context.calibration.pruning_images)
     batches = context.images.batches(count, model.card.preprocessing, f"Ranking {what}", size=2)
-    watch_gradients(model.network, _numbered(layers), batches, see, context.calibration.seed)
+    seed = context.calibration.seed
+    watch_gradients(model.network, _numbered(layers), map(counted, batches), see, seed)
     return [moment * total for moment, total in zip(moments, totals, strict=True)]
 
 
@@ -77,7 +83,7 @@ class Elimination:
         self.removed: list[int] = []
         self.lost = 0.0
         self._group, self._step = group, step
-        self._work_saved = tokens + WEIGHT_LOAD_IN_TOKENS
+        self._work_saved = (tokens + WEIGHT_LOAD_IN_TOKENS) * layer.out_features
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.ridged())).float()
         levels, axes = torch.linalg.eigh(importance.double())
         self._weight = (axes * levels.clamp(min=0).sqrt()).T.float() @ layer.weight
@@ -129,7 +135,7 @@ def cheapest_groups(layers: Sequence[Elimination], count: int) -> list[list[int]
 
 def without_inputs(layer: nn.Linear, gone: Tensor, covariance: Covariance | None) -> nn.Linear:
     """The layer without those inputs: repaired, or without a covariance as if they were zero."""
-    kept = _others(gone, layer.in_features)
+    kept = others(gone, layer.in_features)
     weight, bias = layer.weight[:, kept], layer.bias.data
     if covariance is not None and len(gone):
         matrix, lost = covariance.ridged(), layer.weight[:, gone]
@@ -140,16 +146,11 @@ def without_inputs(layer: nn.Linear, gone: Tensor, covariance: Covariance | None
     return linear_from(weight, bias)
 
 
-def without_outputs(layer: nn.Linear, gone: Tensor) -> nn.Linear:
-    kept = _others(gone, layer.out_features)
-    return linear_from(layer.weight[kept], layer.bias[kept])
-
-
 def channels_of(groups: Sequence[int], size: int) -> Tensor:
     return (torch.tensor(groups, dtype=torch.long)[:, None] * size + torch.arange(size)).flatten()
 
 
-def _others(gone: Tensor, count: int) -> Tensor:
+def others(gone: Tensor, count: int) -> Tensor:
     channels = torch.arange(count)
     return channels[~torch.isin(channels, gone)]
 

@@ -120,8 +120,12 @@ def print_evaluation(evaluation: Evaluation) -> None:
         print_text(describe_gate(evaluation.gate))
     print_text(
         f"top-1 {evaluation.top1:.2f}% (95% interval {low:.2f} to {high:.2f}), "
-        f"top-5 {evaluation.top5:.2f}%, on {evaluation.images} images."
+        f"top-5 {evaluation.top5:.2f}%, on {evaluation.images} "
+        f"{'clips' if evaluation.video else 'images'}."
     )
+    if video := evaluation.video:
+        speed = f", at {video.fps:.1f} frames a second with decoding" if video.fps else ""
+        print_text(f"By frame, top-1 {video.frame_top1:.2f}% on {video.frames} frames{speed}.")
 
 
 def print_timings(timings: Sequence[Timing]) -> None:

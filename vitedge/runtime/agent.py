@@ -109,7 +109,7 @@ def _receive(stream: IO[bytes], sizes: dict[str, int]) -> None:
                     file.write(chunk)
                     digest.update(chunk)
                     left -= len(chunk)
-            if not digest.hexdigest().startswith(name):
+            if not digest.hexdigest().startswith(name.partition(".")[0]):
                 raise VitedgeError("A file changed while it was copied. Run the command again.")
             Path(scratch, name).replace(folder / name)
 

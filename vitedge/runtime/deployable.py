@@ -8,7 +8,7 @@ from typing import Any
 
 from .errors import InputError, first_line
 from .gate import Gate
-from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file
+from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file, verified_model
 from .preprocessing import Preprocessing
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
@@ -72,7 +72,7 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
     try:
         return Deployable(
             str(bundle),
-            verified_file(bundle, manifest, MODEL_FILE),
+            verified_model(bundle, manifest),
             manifest["hashes"][MODEL_FILE],
             manifest["precision"],
             Preprocessing.from_dict(manifest["preprocessing"]),

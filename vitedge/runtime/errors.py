@@ -1,6 +1,8 @@
 """Expected failures. Each message names the cause and a remedy."""
 
+import io
 import logging
+import sys
 from typing import Sequence
 
 log = logging.getLogger("vitedge")
@@ -33,6 +35,12 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__
+
+
+def escape_unencodable_output() -> None:
+    """A pipe on Windows, or an old locale, cannot take every script."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def printable(text: str) -> str:

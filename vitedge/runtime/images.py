@@ -1,8 +1,7 @@
-"""The one image decoder, and the one rule for which files count as images."""
+"""The one image decoder."""
 
 from __future__ import annotations
 
-import os
 import struct
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ from PIL import Image
 
 from .errors import InputError, first_line
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+# Phones take 200 megapixels, and Pillow's own guard starts at 89.
+MAX_PIXELS = 256_000_000
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 ORIENTATION_TAG = 0x0112
 TURNS_TO_UPRIGHT = {
     2: "FLIP_LEFT_RIGHT",
@@ -30,54 +31,24 @@ DECODING_ERRORS = (
     TypeError,
     SyntaxError,
     struct.error,
-    Image.DecompressionBombError,
 )
-
-
-def is_hidden(name: str) -> bool:
-    """True for what file managers, archivers and notebooks leave in a folder."""
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def find_images(folder: Path) -> list[Path]:
-    """Every image below `folder`, sorted. Links are followed, and each folder is read once."""
-    found: list[Path] = []
-    visited = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        found += [
-            Path(parent, name)
-            for name in files
-            if name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)
-        ]
-    return sorted(found)
-
-
-def expand_paths(paths: list[Path]) -> list[Path]:
-    """Files as given, and folders replaced by the images in them."""
-    files: list[Path] = []
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Give image files or folders of them.")
-        images = find_images(path) if path.is_dir() else [path]
-        if not images:
-            raise InputError(f"{path} holds no images. Use {', '.join(IMAGE_SUFFIXES)} files.")
-        files += images
-    return files
 
 
 def decode(path: Path, at_least: int | None = None) -> Image.Image:
     """An upright 8-bit RGB image. `at_least` lets a JPEG decode faster, at about that size."""
     try:
         with Image.open(path) as stored:
+            if stored.width * stored.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if stored.format == "EPS":
+                raise ValueError("it is PostScript, which is a program")
             if at_least:
                 stored.draft("RGB", (at_least, at_least))
             return _to_rgb(_upright(stored))
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{path} has over {MAX_PIXELS // 10**6} megapixels. Scale it down, or cut it up."
+        ) from error
     except DECODING_ERRORS as error:
         raise InputError(
             f"{path} cannot be read as an image ({first_line(error)}). Replace or remove it."

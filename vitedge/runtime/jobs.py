@@ -12,6 +12,8 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from .ahead import ahead
+from .answers import ANSWERS_KEPT, rank
 from .backend import ENGINES, Backend, Runner
 from .board import describe_board, hottest_celsius
 from .deployable import Deployable
@@ -21,12 +23,11 @@ from .machine import available_cores, describe_cpu
 from .memory import peak_of_running
 from .operators import time_by_operator
 from .power import find_meter
-from .prediction import SLOW_TRTEXEC, rank
+from .prediction import SLOW_TRTEXEC
 from .self_test import run_self_test
 from .sustained import CameraLoop, Load
 from .timing import WARMUP_RUNS, time_in_turns
-
-ANSWERS_KEPT = 5
+from .watching import watch
 
 
 class Jobs:
@@ -59,15 +60,27 @@ class Jobs:
         deployable, runner = Deployable.from_dict(model), self._open(model, 1)
         if not runner.stays_loaded:
             log.warning(SLOW_TRTEXEC)
-        for file in files:
-            logits = runner(deployable.preprocessing.load(Path(file))[None])[0]
+        for pixels in ahead(deployable.preprocessing.load, map(Path, files)):
+            logits = runner(pixels[None])[0]
             passed = deployable.gate and deployable.gate.passes(logits)
             yield [*rank(logits, deployable.name, ANSWERS_KEPT), passed]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
         preprocessing, runner = Deployable.from_dict(model).preprocessing, self._open(model, 1)
+        for pixels in ahead(preprocessing.load, map(Path, files)):
+            yield runner(pixels[None])[0].tolist()
+
+    def watch(
+        self, model: dict[str, Any], files: list[str], stride: int, smooth: int
+    ) -> Iterator[dict[str, Any]]:
+        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
+
+        def run(pixels: np.ndarray) -> np.ndarray:
+            logits: np.ndarray = runner(pixels[None])[0]
+            return logits
+
         for file in files:
-            yield runner(preprocessing.load(Path(file))[None])[0].tolist()
+            yield from watch(Path(file), deployable, run, stride, smooth)
 
     def time(
         self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int

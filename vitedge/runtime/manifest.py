@@ -12,6 +12,7 @@ from .hashing import file_sha256
 FORMAT_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
+WEIGHTS_SUFFIX = ".weights"
 SELF_TEST_FOLDER = "self_test"
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
@@ -41,6 +42,23 @@ def read_manifest(bundle: Path) -> dict[str, Any]:
         if not isinstance(manifest.get(key), kind):
             raise InputError(f"{path} lacks usable `{key}`. Copy or make the bundle again.")
     return manifest
+
+
+def verified_model(bundle: Path, manifest: dict[str, Any]) -> Path:
+    """The ONNX file, once it and any weights beside it match their hashes."""
+    for name in manifest["hashes"]:
+        if name.endswith(WEIGHTS_SUFFIX):
+            verified_file(bundle, manifest, name)
+    return verified_file(bundle, manifest, MODEL_FILE)
+
+
+def weights_beside(model_file: Path) -> list[Path]:
+    """A model of over 2 GiB keeps them in a file of their own."""
+    return sorted(model_file.parent.glob(f"*{WEIGHTS_SUFFIX}"))
+
+
+def model_bytes(model_file: Path) -> int:
+    return sum(path.stat().st_size for path in (model_file, *weights_beside(model_file)))
 
 
 def verified_file(bundle: Path, manifest: dict[str, Any], name: str) -> Path:

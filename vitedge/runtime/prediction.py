@@ -1,59 +1,30 @@
-"""Classifying with a bundle: frames from a camera, or image files."""
+"""Classifying with a bundle: frames from a camera, image files or clips."""
 
 from __future__ import annotations
 
-import json
 import os
 import threading
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
+from .answers import Prediction, of_clip, rank
 from .backend import Runner, find_backend
 from .board import is_jetson
 from .cuda import Cuda
 from .deployable import CPU_ENGINE, Deployable, from_bundle, self_test_files
-from .errors import VitedgeError, log, printable
+from .errors import VitedgeError, log
 from .frames import frame_image
 from .manifest import MANIFEST_FILE, read_manifest
 from .self_test import Outcome, run_self_test
+from .watching import check_sampling, watch
 
 SLOW_TRTEXEC = (
     "This Python cannot import tensorrt, so trtexec starts for each image, which takes seconds. "
     "On a Jetson, the system's python3 can."
 )
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The likeliest class of one image. `score` is its softmax probability.
-
-    `path` is empty for a frame. `passed` is None unless the bundle has a pass/reject threshold.
-    """
-
-    path: str
-    index: int
-    label: str
-    score: float
-    passed: bool | None = None
-
-    def as_line(self, as_json: bool) -> str:
-        if as_json:
-            return json.dumps(asdict(self))
-        decision = {None: "", True: "\tpass", False: "\treject"}[self.passed]
-        return f"{printable(self.path)}\t{printable(self.label)}\t{self.score:.4f}{decision}"
-
-
-def rank(logits: np.ndarray, name: str, count: int = 1) -> tuple[list[int], float]:
-    """The likeliest classes, best first, and the probability of the best."""
-    if not np.isfinite(logits).all():
-        raise VitedgeError(
-            f"{name} gives logits that are not finite. Check its weights, or try --precision fp32."
-        )
-    best: list[int] = np.argsort(-logits, kind="stable")[:count].tolist()
-    return best, 1 / float(np.exp(logits - logits[best[0]]).sum())
 
 
 class Predictor:
@@ -99,6 +70,14 @@ class Predictor:
 
     def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
         return self._decide(str(path), self._run(self._model.preprocessing.load(Path(path))))
+
+    def predict_clip(
+        self, path: str | os.PathLike[str], *, stride: int = 1, smooth: int = 1
+    ) -> Iterator[Prediction]:
+        """One for every `stride`-th frame, averaged over the last `smooth`; then the clip's."""
+        check_sampling(stride, smooth)
+        records = watch(Path(path), self._model, self._run, stride, smooth)
+        return (of_clip(str(path), record, self.labels) for record in records)
 
     def self_test(self) -> Outcome:
         """Raise an error unless this device gives the outputs that the bundle stores."""

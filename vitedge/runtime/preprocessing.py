@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from .errors import InputError
-from .images import decode, pillow_constant
+from .images import MAX_PIXELS, decode, pillow_constant
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,17 @@ class Preprocessing:
         return self.normalised(self.region(image, "A frame"))
 
     def region(self, image: Image.Image, name: str) -> Image.Image:
+        """The region of interest, or all of the image."""
+        image = self._cut_out(image, name)
+        width, height = self._resized_width_height(image)
+        if width * height > MAX_PIXELS:
+            raise InputError(
+                f"{name} is {image.width} x {image.height} px, and would be over "
+                f"{MAX_PIXELS // 10**6} megapixels once resized. Cut it up, or use --resize squash."
+            )
+        return image
+
+    def _cut_out(self, image: Image.Image, name: str) -> Image.Image:
         if not self.roi:
             return image
         least = self.least_width_height

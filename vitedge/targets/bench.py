@@ -11,6 +11,7 @@ from vitedge.export.artifact import Artifact
 from vitedge.progress import log, track
 from vitedge.runtime.board import is_jetson
 from vitedge.runtime.deployable import CPU_ENGINE, Deployable
+from vitedge.runtime.manifest import weights_beside
 from vitedge.runtime.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
 from vitedge.targets import find_target
 from vitedge.targets.conditions import BuiltEngine, Conditions
@@ -69,7 +70,9 @@ class Bench:
         return self.placed(model) | {"self_test": {name: there[hashes[name]] for name in hashes}}
 
     def placed(self, model: Deployable) -> dict[str, Any]:
-        return asdict(model) | {"file": self.host.place({model.sha256: model.file})[model.sha256]}
+        beside = {path.name: path for path in weights_beside(model.file)}
+        there = self.host.place({model.sha256: model.file} | beside)
+        return asdict(model) | {"file": there[model.sha256]}
 
     def time_in_turns(
         self, models: list[dict[str, Any]], batch_size: int, runs: int
@@ -91,6 +94,13 @@ class Bench:
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
     ) -> Iterator[list[float]]:
         return self.call("logits", files=self._there(images), model=self.place(name, artifact))
+
+    def watch(
+        self, name: str, artifact: Artifact, clips: Sequence[ImageFile], stride: int, smooth: int
+    ) -> Iterator[dict[str, Any]]:
+        """For each clip, a record for each frame and then one for the whole."""
+        files, model = self._there(clips), self.place(name, artifact)
+        return self.call("watch", files=files, model=model, stride=stride, smooth=smooth)
 
     def _there(self, images: Sequence[ImageFile]) -> list[str]:
         there = self.host.place({image.digest: image.path for image in images})

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import onnx
 
-from vitedge.errors import VitedgeError
+from vitedge.errors import VitedgeError, first_line
 from vitedge.runtime import engine
+from vitedge.runtime.manifest import weights_beside
 
 INTEGER_KERNELS = (
     "DynamicQuantizeMatMul",
@@ -22,7 +23,7 @@ INTEGER_KERNELS = (
 
 def count_integer_kernels(model_file: Path) -> int:
     """Every layer with integer weights must run on one, once optimised."""
-    graph = onnx.load(model_file).graph
+    graph = onnx.load(model_file, load_external_data=False).graph
     zero_points = {node.input[3] for node in graph.node if node.op_type == "MatMulNBits"}
     constants = [tensor for tensor in graph.initializer if tensor.name not in zero_points]
     codes = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
@@ -42,6 +43,15 @@ def optimised_operators(model_file: Path) -> Counter[str]:
     with tempfile.TemporaryDirectory() as folder:
         options = engine.session_options(1)
         options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
-        engine.open_session(model_file, options)
-        nodes = onnx.load(options.optimized_model_filepath).graph.node
+        if weights_beside(model_file):
+            key = "session.optimized_model_external_initializers_file_name"
+            options.add_session_config_entry(key, "optimised.weights")
+        try:
+            engine.open_session(model_file, options)
+        except Exception as error:  # its errors share no base class
+            raise VitedgeError(
+                f"{engine.ENGINE_NAME} could not write its optimised graph ({first_line(error)}). "
+                f"Check that {tempfile.gettempdir()} has room, or set TMPDIR."
+            ) from error
+        nodes = onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node
         return Counter(node.op_type for node in nodes)

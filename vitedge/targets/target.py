@@ -8,6 +8,7 @@ from vitedge.errors import InputError
 from vitedge.progress import log
 from vitedge.quant.rules import OPSET, GraphRules
 from vitedge.runtime.deployable import CPU_ENGINE, ON_CPU, OPENVINO, Deployment
+from vitedge.runtime.manifest import model_bytes
 from vitedge.runtime.versions import parse_version
 from vitedge.targets.presets import BoardPreset, parser_of
 
@@ -135,7 +136,7 @@ class Target:
 
         from vitedge.targets.lint import lint
 
-        model = onnx.load(model_file)
+        model = onnx.load(model_file, load_external_data=False)
         if faults := lint(model, version, self.precisions):
             others = f" ({len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise InputError(
@@ -144,7 +145,7 @@ class Target:
                 f"{version}; if not, choose another model or a smaller input.",
                 details=faults[1:5],
             )
-        needed_gb = BUILDER_GB + 3 * model_file.stat().st_size / 1e9
+        needed_gb = BUILDER_GB + 3 * model_bytes(model_file) / 1e9
         if self.board and needed_gb > self.board.memory_gb:
             log.warning(
                 "Building this model may take %.0f GB, and %s may have only %d. Add swap there.",

@@ -62,7 +62,7 @@ class Distillation(Objective):
         is_cut_short = ours.readout != theirs.readout
         # A block also stands in for those that were dropped after it.
         ends = [later - 1 for _, later in pairwise(origins)]
-        self._blocks = ends + origins[-1:] * (ours.readout == "pooled")
+        self._blocks = ends + origins[-1:] * (ours.readout != "tokens")
         self._blocks = self._blocks if settings.by == "blocks" else []
         self._has_same_features = not is_cut_short and _same_head(model.network, teacher.network)
         truth = truth_of(images, model.card).tolist() if settings.labels else []

@@ -36,7 +36,10 @@ class State:
 def save_state(state: State, path: Path) -> None:
     """The file before stays whole until this one is."""
     with staged(path) as staging, staging.open("wb") as file:
-        torch.save({"format_version": FORMAT_VERSION, **vars(state)}, file)
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **vars(state)}, file)
+        except RuntimeError as error:  # how PyTorch passes on a full disk
+            raise OSError(f"{path} cannot be written ({error.__context__ or error})") from error
 
 
 def load_state(path: Path) -> State:

@@ -46,7 +46,7 @@ class ViTTensors:
 
     def tokens(self, prefix: list[Tensor], positions: Tensor, patches: int) -> None:
         """`positions` ends with the patches'. Prefix tokens that have none get zeros."""
-        tokens = torch.cat(prefix, dim=1)[0]
+        tokens = torch.cat([positions[None, :0], *prefix], dim=1)[0]
         prefix_positions = torch.zeros_like(tokens)
         prefix_positions[: len(positions) - patches] = positions[:-patches]
         self._tensors |= {
@@ -60,7 +60,7 @@ class ViTTensors:
         weight = torch.cat([head.weight for head in heads], dim=1) / len(heads)
         self.put("head", weight, torch.stack([head.bias for head in heads]).mean(0))
 
-    def build(self, head_width: int, **facts: Any) -> ViT:
+    def build(self, head_width: int, readout: str = "tokens", **facts: Any) -> ViT:
         tensors = {name: tensor.detach().float() for name, tensor in self._tensors.items()}
         depth = sum(name.endswith("fc1.bias") for name in tensors)
         blocks = tuple(
@@ -78,7 +78,10 @@ class ViTTensors:
             classes=len(head),
             blocks=blocks,
             prefix_tokens=prefix_tokens,
-            readout_tokens=head.shape[1] // width,
+            readout_tokens=head.shape[1] // width if readout == "tokens" else min(prefix_tokens, 1),
+            readout=readout,
+            has_class_token=readout.startswith("tokens"),
+            has_embed_norm="embed_norm.weight" in tensors,
             **facts,
         )
         return assemble(structure, tensors)

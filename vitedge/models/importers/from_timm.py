@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from timm.layers.attention import Attention
 from timm.layers.mlp import Mlp
+from timm.layers.patch_embed import PatchEmbed
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
@@ -28,6 +29,7 @@ from vitedge.models.weights import class_count, fill
 from vitedge.models.wrapped import Wrapped, WrappedStructure
 from vitedge.runtime.preprocessing import Preprocessing
 
+ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
 CROP_MODES = {"center": "cover", "squash": "squash", "border": "contain"}
 
 
@@ -79,7 +81,8 @@ def convert(
     if _is_plain_vit(module):
         network = _copy_vit(module)
         # Without a classifier we give the class token, where a distilled model would average two.
-        source = module if module.num_classes else lambda x: module.forward_features(x)[:, 0]
+        is_bare = isinstance(module, VisionTransformerDistilled) and not module.num_classes
+        source = (lambda x: module.forward_features(x)[:, 0]) if is_bare else module
         check_logits(network, source, name)
     else:
         structure = WrappedStructure(
@@ -137,16 +140,21 @@ def _is_plain_vit(module: Any) -> bool:
     ):
         return False
     block = module.blocks[0]
-    absent = [module.norm_pre, module.fc_norm, getattr(module.patch_embed, "norm", None)]
-    absent += [block.attn.q_norm, block.attn.norm, block.mlp.norm]
+    absent = [getattr(module.patch_embed, "norm", None), block.attn.q_norm, block.attn.norm]
     return (
-        all(isinstance(layer, nn.Identity) for layer in absent)
-        and module.global_pool == "token"
+        all(isinstance(layer, nn.Identity) for layer in (*absent, block.mlp.norm))
+        and type(module.patch_embed) is PatchEmbed
+        and module.global_pool in ("token", "avg")
+        and not module.pool_include_prefix
         and module.pos_embed is not None
-        and isinstance(module.norm, nn.LayerNorm)
-        and type(block.mlp.act).__name__ in ("GELU", "GELUTanh")
+        and isinstance(_last_norm(module), nn.LayerNorm)
+        and type(block.mlp.act).__name__ in ACTIVATIONS
         and len(set(module.patch_embed.patch_size)) == 1
     )
+
+
+def _last_norm(module: Any) -> Any:
+    return module.fc_norm if isinstance(module.norm, nn.Identity) else module.norm
 
 
 def _copy_vit(module: Any) -> ViT:
@@ -155,6 +163,8 @@ def _copy_vit(module: Any) -> ViT:
     prefix = [getattr(module, name, None) for name in ("cls_token", "dist_token", "reg_token")]
     patches = module.patch_embed.num_patches
     tensors.tokens([token for token in prefix if token is not None], module.pos_embed[0], patches)
+    if not isinstance(module.norm_pre, nn.Identity):
+        tensors.layer("embed_norm", module.norm_pre)
     for index, block in enumerate(module.blocks):
         ours = f"layers.{index}"
         tensors.layer(f"{ours}.norm1", block.norm1)
@@ -163,16 +173,18 @@ def _copy_vit(module: Any) -> ViT:
         tensors.layer(f"{ours}.norm2", block.norm2)
         tensors.layer(f"{ours}.fc1", block.mlp.fc1)
         tensors.layer(f"{ours}.fc2", block.mlp.fc2, getattr(block.ls2, "gamma", None))
-    tensors.layer("norm", module.norm)
+    tensors.layer("norm", norm := _last_norm(module))
     if module.num_classes:
         distilled = isinstance(module, VisionTransformerDistilled)
         tensors.heads([module.head, module.head_dist] if distilled else [module.head])
     act = module.blocks[0].mlp.act
-    is_tanh = type(act).__name__ == "GELUTanh" or getattr(act, "approximate", "") == "tanh"
+    is_tanh = getattr(act, "approximate", "") == "tanh"
+    averaged = "mean" if norm is module.norm else "mean_then_norm"
     return tensors.build(
         module.blocks[0].attn.head_dim,
         image_size=module.patch_embed.img_size,
         patch_size=module.patch_embed.patch_size[0],
-        norm_eps=module.norm.eps,
-        activation="gelu_tanh" if is_tanh else "gelu",
+        norm_eps=norm.eps,
+        activation="gelu_tanh" if is_tanh else ACTIVATIONS[type(act).__name__],
+        readout="tokens" if module.global_pool == "token" else averaged,
     )

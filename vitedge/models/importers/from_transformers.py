@@ -1,5 +1,6 @@
-"""ViT, DeiT and DINOv2 models in Hugging Face's format."""
+"""Models in Hugging Face's format: plain ViTs become ours, and other classifiers are wrapped."""
 
+import json
 import pickle
 from pathlib import Path
 from typing import Any
@@ -7,56 +8,77 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from PIL import Image
 from safetensors import SafetensorError
-from torch import Tensor
 
 from vitedge.errors import InputError, first_line
-from vitedge.models.importers.common import ViTTensors, check_logits, with_card
+from vitedge.models.adapting import takes_size
+from vitedge.models.importers.common import with_card
+from vitedge.models.importers.processors import preprocessing_of
+from vitedge.models.importers.transformers_vits import HEADS, copy_vit, is_plain
 from vitedge.models.model import Model
 from vitedge.models.state_files import read_weights
-from vitedge.models.vit import ViT, resize_positions
+from vitedge.models.vit import ViT
 from vitedge.models.weights import class_count
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.models.wrapped import ATTENTION, Wrapped, WrappedStructure, transformers_classifiers
 
-CLASSIFIERS = (
-    "ViTForImageClassification",
-    "DeiTForImageClassification",
-    "DeiTForImageClassificationWithTeacher",
-)
-BACKBONES = ("ViTModel", "DeiTModel", "Dinov2Model")
-ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+# Of these, only the image tower is loaded.
+TOWERS = {"CLIPModel": "CLIPVisionModel", "CLIPVisionModelWithProjection": "CLIPVisionModel"}
 UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError)
 # Parts that a checkpoint may have or lack, and that no logit depends on.
-UNUSED_TENSORS = ("pooler.", "mask_token")
+UNUSED_TENSORS = (
+    *("pooler.", "mask_token", "num_batches_tracked", "position_ids", "relative_position_index"),
+    *("text_model.", "text_projection", "visual_projection", "logit_scale"),
+)
+NOT_SHAPE = ("id2label", "label2id", "architectures", "transformers_version", "dtype")
 
 
 def load(name: str, config: dict[str, Any], licence: str | None, weights: Path | None) -> Model:
-    architecture = (config.get("architectures") or [config.get("model_type", "model")])[0]
-    is_plain = config.get("hidden_act", "gelu") in ACTIVATIONS and not config.get("use_swiglu_ffn")
-    if architecture not in CLASSIFIERS + BACKBONES or not is_plain:
-        raise InputError(
-            f"{name} is a {architecture} that vitedge cannot import. In Hugging Face's format it "
-            f"takes {', '.join(CLASSIFIERS + BACKBONES)}, with a GELU MLP. Look for a timm version."
-        )
+    named = (config.get("architectures") or [config.get("model_type", "model")])[0]
+    architecture, is_backbone = TOWERS.get(named, named), named.endswith("Model")
+    if not (as_ours := is_plain(architecture, config)):
+        architecture = _classifier_for(name, named, str(config.get("model_type")), is_backbone)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    preprocessing = _preprocessing(name)
-    source = _load_source(name, getattr(transformers, architecture), weights).eval()
-    network = _copy_vit(source, preprocessing.size, name)
-
-    def source_output(pixels: Tensor) -> Any:
-        output = source(pixels)
-        return output.logits if architecture in CLASSIFIERS else output.last_hidden_state[:, 0]
-
-    check_logits(network, source_output, name)
+    preprocessing = preprocessing_of(name)
+    source = _load_source(name, getattr(transformers, architecture), weights, is_backbone).eval()
+    network: ViT | Wrapped = (copy_vit if as_ours else _wrap)(source, preprocessing.size, name)
     labels = [str(source.config.id2label[index]) for index in range(network.structure.classes)]
     return with_card(network, name, labels, preprocessing, licence)
 
 
-def _load_source(name: str, kind: Any, weights: Path | None) -> Any:
+def _classifier_for(name: str, architecture: str, model_type: str, is_backbone: bool) -> str:
+    """A backbone is loaded as its classifier, with no classes."""
+    classifiers = transformers_classifiers().get(model_type, ())
+    if not classifiers or not (is_backbone or architecture in classifiers):
+        raise InputError(
+            f"{name} is a {architecture}, which vitedge cannot import. Give an image classifier, "
+            "its backbone, or a CLIP model."
+        )
+    return classifiers[0] if is_backbone else architecture
+
+
+def _wrap(source: Any, image_size: tuple[int, int], name: str) -> Wrapped:
+    config = json.loads(source.config.to_json_string(use_diff=False))
+    structure = WrappedStructure(
+        library="transformers",
+        architecture=type(source).__name__,
+        classes=source.config.num_labels,
+        image_size=image_size,
+        arguments={k: v for k, v in config.items() if k not in NOT_SHAPE and k[0] != "_"},
+    )
+    network = Wrapped(structure, source)
+    if not takes_size(network, image_size):
+        raise InputError(
+            f"{name} does not run on what its image processor gives: 3 channels at {image_size}. "
+            "Save the processor that it was trained with."
+        )
+    return network
+
+
+def _load_source(name: str, kind: Any, weights: Path | None, is_backbone: bool) -> Any:
     tensors = read_weights(weights) if weights else {}
-    classes = class_count(tensors, "classifier") or class_count(tensors, "cls_classifier")
+    counts = (class_count(tensors, head) for head in (*HEADS, "classifier.1"))
+    classes = 0 if is_backbone else next(filter(None, counts), None)
     try:
         config = kind.config_class.from_pretrained(name)
         if classes not in (None, config.num_labels):
@@ -66,6 +88,7 @@ def _load_source(name: str, kind: Any, weights: Path | None) -> Any:
             config=config,
             state_dict=tensors or None,
             dtype=torch.float32,
+            attn_implementation=ATTENTION,
             output_loading_info=True,
         )
     except StrictDataclassError as error:
@@ -92,82 +115,3 @@ def _load_source(name: str, kind: Any, weights: Path | None) -> Any:
             f"{weights or name} lacks the tensor '{missing[0]}'. Save the whole model."
         )
     return source
-
-
-def _preprocessing(name: str) -> Preprocessing:
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(
-            name, trust_remote_code=False
-        ).to_dict()
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{name} has no usable preprocessor_config.json, and a guess would cost accuracy in "
-            "silence. Save its image processor beside it with `processor.save_pretrained`."
-        ) from error
-    size = processor["size"]
-    short_side = size.get("shortest_edge")
-    resize = (short_side, short_side) if short_side else (size["height"], size["width"])
-    crop = processor["crop_size"] if processor.get("do_center_crop") else None
-    normalised = processor.get("do_normalize", True)
-    mean, std = (processor["image_mean"], processor["image_std"]) if normalised else (0.0, 1.0)
-    # Our pixels are always scaled to 0..1, so another scale moves into the mean and deviation.
-    scale = round(255 * processor["rescale_factor"], 9) if processor.get("do_rescale") else 255
-    return Preprocessing(
-        size=(crop["height"], crop["width"]) if crop else resize,
-        resize=resize,
-        mode="cover" if short_side else "squash",
-        interpolation=Image.Resampling(int(processor["resample"])).name.lower(),
-        mean=_by_channel(mean, scale),
-        std=_by_channel(std, scale),
-        floor_crop=True,
-    )
-
-
-def _by_channel(levels: Any, scale: float) -> tuple[float, ...]:
-    return tuple((torch.tensor(levels, dtype=torch.float64).expand(3) / scale).tolist())
-
-
-def _copy_vit(source: Any, image_size: tuple[int, int], name: str) -> ViT:
-    config, body = source.config, source.base_model
-    is_dino = config.model_type == "dinov2"
-    embeddings = body.embeddings
-    trained_size = tuple(embeddings.patch_embeddings.image_size)
-    if config.num_channels != 3 or (trained_size != image_size and not is_dino):
-        raise InputError(
-            f"{name} takes {config.num_channels} channels at {trained_size}, but its image "
-            f"processor gives 3 at {image_size}. Save the processor that it was trained with."
-        )
-    patch = embeddings.patch_embeddings.projection.kernel_size[0]
-    prefix = [getattr(embeddings, token, None) for token in ("cls_token", "distillation_token")]
-    prefix = [token for token in prefix if token is not None]
-    stored = embeddings.position_embeddings[0]
-    old, new = ((size[0] // patch, size[1] // patch) for size in (trained_size, image_size))
-    positions = resize_positions(stored[len(prefix) :], old, new, antialias=False)
-
-    tensors = ViTTensors()
-    tensors.layer("embed", embeddings.patch_embeddings.projection)
-    tensors.tokens(prefix, torch.cat([stored[: len(prefix)], positions]), len(positions))  # type: ignore[arg-type]
-    for index, block in enumerate(body.encoder.layer if is_dino else body.layers):
-        ours = f"layers.{index}"
-        gains = (
-            (block.layer_scale1.lambda1, block.layer_scale2.lambda1) if is_dino else (None, None)
-        )
-        tensors.layer(f"{ours}.norm1", block.norm1 if is_dino else block.layernorm_before)
-        tensors.layer(f"{ours}.query", block.attention.q_proj)
-        tensors.layer(f"{ours}.key", block.attention.k_proj)
-        tensors.layer(f"{ours}.value", block.attention.v_proj)
-        tensors.layer(f"{ours}.proj", block.attention.o_proj, gains[0])
-        tensors.layer(f"{ours}.norm2", block.norm2 if is_dino else block.layernorm_after)
-        tensors.layer(f"{ours}.fc1", block.mlp.fc1)
-        tensors.layer(f"{ours}.fc2", block.mlp.fc2, gains[1])
-    tensors.layer("norm", body.layernorm)
-    head_names = ("classifier", "cls_classifier", "distillation_classifier")
-    if heads := [getattr(source, head) for head in head_names if hasattr(source, head)]:
-        tensors.heads(heads)
-    return tensors.build(
-        config.hidden_size // config.num_attention_heads,
-        image_size=image_size,
-        patch_size=patch,
-        norm_eps=config.layer_norm_eps,
-        activation=ACTIVATIONS[config.hidden_act],
-    )

@@ -1,0 +1,78 @@
+"""The preprocessing of a Hugging Face image processor, checked against the processor itself."""
+
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from vitedge.errors import InputError, first_line
+from vitedge.runtime.preprocessing import Preprocessing
+
+# From this side up, a processor with a `crop_pct` squashes the image and crops nothing.
+UNCROPPED_FROM = 384
+# Of 255, on average. Its backends differ from each other by less.
+MOST_LEVELS_APART = 2
+
+
+def preprocessing_of(name: str) -> Preprocessing:
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{name} has no usable preprocessor_config.json, and a guess would cost accuracy in "
+            "silence. Save its image processor beside it with `processor.save_pretrained`."
+        ) from error
+    try:
+        ours = _from_settings(processor.to_dict())
+        _check(ours, processor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"vitedge cannot follow the {type(processor).__name__} of {name} "
+            f"({first_line(error)}). Save one that only resizes, crops and normalises."
+        ) from error
+    return ours
+
+
+def _from_settings(settings: dict[str, Any]) -> Preprocessing:
+    side = settings["size"].get("shortest_edge")
+    size = resize = (side, side) if side else _sides(settings["size"])
+    mode = "cover" if side else "squash"
+    if side and (share := settings.get("crop_pct")):
+        mode = "cover" if side < UNCROPPED_FROM else "squash"
+        resize = (int(side / share),) * 2 if mode == "cover" else size
+    if settings.get("do_center_crop"):
+        size = _sides(settings["crop_size"])
+    mean, std = np.zeros(3), np.ones(3)
+    if settings.get("do_normalize", True):
+        mean, std = mean + settings["image_mean"], std * settings["image_std"]
+    if settings.get("include_top"):
+        std = std * settings["image_std"]
+    # Our pixels are always scaled to 0..1, so another scale moves into the mean and deviation.
+    scale = 255.0
+    if settings.get("do_rescale"):
+        scale = round(255 * settings["rescale_factor"], 9)
+        mean = mean + bool(settings.get("rescale_offset"))
+    return Preprocessing(
+        size=size,
+        resize=resize,
+        mode=mode,
+        interpolation=Image.Resampling(int(settings["resample"])).name.lower(),
+        mean=tuple((mean / scale).tolist()),
+        std=tuple((std / scale).tolist()),
+        floor_crop=True,
+    )
+
+
+def _sides(size: dict[str, int]) -> tuple[int, int]:
+    return size["height"], size["width"]
+
+
+def _check(ours: Preprocessing, processor: Any) -> None:
+    blotches = np.random.default_rng(0).integers(256, size=(3, 3, 3), dtype=np.uint8)
+    side = max(ours.resize)
+    picture = Image.fromarray(blotches).resize((2 * side, side), Image.Resampling.BICUBIC)
+    found, expected = ours.apply(picture), np.asarray(processor(picture)["pixel_values"][0])
+    levels = 255 * np.array(ours.std)[:, None, None]
+    if found.shape != expected.shape or abs((found - expected) * levels).mean() > MOST_LEVELS_APART:
+        raise ValueError("it gives other pixels than its settings say")

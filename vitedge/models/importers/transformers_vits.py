@@ -1,0 +1,146 @@
+"""Copying Hugging Face's ViT, DeiT, DINOv2 and CLIP image towers into our ViT."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitedge.errors import InputError
+from vitedge.models.importers.common import ViTTensors, check_logits
+from vitedge.models.vit import ViT, resize_positions
+
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+# What the classifier of each reads. Without one, the class token is the output.
+READOUTS = {
+    "ViTModel": "tokens",
+    "ViTForImageClassification": "tokens",
+    "DeiTModel": "tokens",
+    "DeiTForImageClassification": "tokens",
+    "DeiTForImageClassificationWithTeacher": "tokens",
+    "Dinov2Model": "tokens",
+    "Dinov2ForImageClassification": "tokens_and_mean",
+    "Dinov2WithRegistersModel": "tokens",
+    "Dinov2WithRegistersForImageClassification": "tokens_and_mean",
+    "CLIPVisionModel": "tokens",
+    "CLIPForImageClassification": "raw_mean",
+}
+HEADS = "classifier", "cls_classifier", "distillation_classifier"
+
+
+def is_plain(architecture: str, config: dict[str, Any]) -> bool:
+    own = config.get("vision_config") or config
+    has_gelu = own.get("hidden_act", "gelu") in ACTIVATIONS and not own.get("use_swiglu_ffn")
+    return architecture in READOUTS and has_gelu
+
+
+def copy_vit(source: Any, image_size: tuple[int, int], name: str) -> ViT:
+    architecture, tensors = type(source).__name__, ViTTensors()
+    is_clip, is_dino = architecture.startswith("CLIP"), architecture.startswith("Dinov2")
+    body = getattr(source, "vision_model", source) if is_clip else source.base_model
+    config = body.config
+    trained_size = _pair(config.image_size)
+    if config.num_channels != 3 or (trained_size != image_size and not is_dino):
+        raise InputError(
+            f"{name} takes {config.num_channels} channels at {trained_size}, but its image "
+            f"processor gives 3 at {image_size}. Save the processor that it was trained with."
+        )
+    patch = _pair(config.patch_size)[0]
+    old, new = ((size[0] // patch, size[1] // patch) for size in (trained_size, image_size))
+    if is_clip:
+        _copy_clip(body, tensors)
+    else:
+        _copy_embeddings(body.embeddings, tensors, old, new)
+        (_copy_dino_blocks if is_dino else _copy_vit_blocks)(body, tensors)
+        tensors.layer("norm", body.layernorm)
+    heads = [head for part in HEADS if hasattr(head := getattr(source, part, None), "weight")]
+    if heads:
+        tensors.heads(heads)
+    network = tensors.build(
+        config.hidden_size // config.num_attention_heads,
+        image_size=image_size,
+        patch_size=patch,
+        norm_eps=config.layer_norm_eps,
+        activation=ACTIVATIONS[config.hidden_act],
+        readout=READOUTS[architecture],
+    )
+    check_logits(network, _output_of(source), name)
+    return network
+
+
+def _output_of(source: Any) -> Callable[[Tensor], Any]:
+    def output(pixels: Tensor) -> Any:
+        found = source(pixels)
+        if "logits" in found:
+            return found.logits
+        is_clip = type(source).__name__.startswith("CLIP")
+        return found.pooler_output if is_clip else found.last_hidden_state[:, 0]
+
+    return output
+
+
+def _pair(size: Any) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _copy_embeddings(
+    embeddings: Any, tensors: ViTTensors, old: tuple[int, int], new: tuple[int, int]
+) -> None:
+    names = "cls_token", "distillation_token", "register_tokens"
+    prefix = [getattr(embeddings, name) for name in names if hasattr(embeddings, name)]
+    stored, patches = embeddings.position_embeddings[0], old[0] * old[1]
+    # Only the models with registers smooth their positions as they resize them.
+    positions = resize_positions(stored[-patches:], old, new, hasattr(embeddings, names[2]))
+    tensors.layer("embed", embeddings.patch_embeddings.projection)
+    tensors.tokens(prefix, torch.cat([stored[:-patches], positions]), len(positions))
+
+
+def _copy_vit_blocks(body: Any, tensors: ViTTensors) -> None:
+    for index, block in enumerate(body.layers):
+        norms = block.layernorm_before, block.layernorm_after
+        _copy_block(tensors, index, norms, block.attention, block.attention.o_proj, block.mlp)
+
+
+def _copy_dino_blocks(body: Any, tensors: ViTTensors) -> None:
+    for index, block in enumerate(body.encoder.layer):
+        parts = (block.norm1, block.norm2), block.attention, block.attention.o_proj, block.mlp
+        _copy_block(
+            tensors, index, *parts, (block.layer_scale1.lambda1, block.layer_scale2.lambda1)
+        )
+
+
+def _copy_clip(body: Any, tensors: ViTTensors) -> None:
+    embeddings = body.embeddings
+    positions = embeddings.position_embedding.weight
+    tensors.layer("embed", embeddings.patch_embedding)
+    tensors.tokens([embeddings.class_embedding[None, None]], positions, len(positions) - 1)
+    tensors.layer("embed_norm", body.pre_layrnorm)
+    for index, block in enumerate(body.encoder.layers):
+        norms = block.layer_norm1, block.layer_norm2
+        _copy_block(tensors, index, norms, block.self_attn, block.self_attn.out_proj, block.mlp)
+    tensors.layer("norm", body.post_layernorm)
+
+
+def _copy_block(
+    tensors: ViTTensors,
+    index: int,
+    norms: tuple[Any, Any],
+    attention: Any,
+    proj: Any,
+    mlp: Any,
+    gains: tuple[Any, Any] = (None, None),
+) -> None:
+    ours = f"layers.{index}"
+    tensors.layer(f"{ours}.norm1", norms[0])
+    tensors.layer(f"{ours}.query", attention.q_proj)
+    tensors.layer(f"{ours}.key", attention.k_proj)
+    tensors.layer(f"{ours}.value", attention.v_proj)
+    tensors.layer(f"{ours}.proj", proj, gains[0])
+    tensors.layer(f"{ours}.norm2", norms[1])
+    tensors.layer(f"{ours}.fc1", mlp.fc1)
+    tensors.layer(f"{ours}.fc2", mlp.fc2, gains[1])
