@@ -24,7 +24,7 @@ lint: $(VENV)/.installed-dev
 # What a JetPack 5 board has, for the tests that run a bundle there. They skip without it.
 python38:
 	$(PYTHON38) -m venv $(VENV)/python38
-	$(VENV)/python38/bin/python -m pip install numpy pillow==7.0.0 onnxruntime
+	$(VENV)/python38/bin/python -m pip install numpy pillow==7.0.0 onnxruntime av
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

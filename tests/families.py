@@ -110,7 +110,7 @@ def _settled(module):
     scrambled(module, spread=0.1)
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.weight *= 0.5
+            layer.weight.uniform_(0.4, 0.6)
             layer.bias += 1
             layer.momentum = 1.0
             layer.train()

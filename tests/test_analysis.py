@@ -109,8 +109,8 @@ def test_recipes_share_their_first_passes_and_give_the_files_of_lone_runs(
     lessons = "distill: {epochs: 1, images: 12, by: blocks}"
     start = "drop_blocks: {remove: [1]}", HEADS
     recipes = [recipe("a", *start, "quantize"), recipe("b", *start, lessons), recipe("c", *start)]
-    calls, change = [], PruneHeads.change
-    monkeypatch.setattr(PruneHeads, "change", lambda *given: calls.append(1) or change(*given))
+    calls, change = [], PruneHeads.apply
+    monkeypatch.setattr(PruneHeads, "apply", lambda *given: calls.append(1) or change(*given))
     together = compress(recipes, analysis=False)
     assert len(calls) == 1 and together.chosen == "a"
     assert [each.bundle for each in together.variants[1:]] == ["bundle", "variants/b", "variants/c"]

@@ -98,12 +98,12 @@ def test_a_dropped_link_loses_no_finished_stage(compress, board, server, tmp_pat
         with pytest.MonkeyPatch.context() as patch:
             # Else the host would notice the loss between two stages, and simply reconnect.
             patch.setattr("subprocess.Popen.poll", lambda _: None)
-            cut = compress("--device", "board", target="onnxruntime")
+            cut = compress("--device", "board", "--no-analysis", target="onnxruntime")
     finally:
         logging.getLogger("vitedge").removeFilter(drop)
     assert cut.code == 1 and "link to board dropped" in cut.err
     assert not (tmp_path / "results.json").exists()
-    resumed = compress("--device", "board", target="onnxruntime")
+    resumed = compress("--device", "board", "--no-analysis", target="onnxruntime")
     assert resumed.code == 0 and "Scores of original are cached" in resumed.err
     assert "Pass 1" not in resumed.err and "Copying" not in resumed.err
 

@@ -185,7 +185,7 @@ def test_labels_are_read_as_editors_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("red\nblue".encode("utf-16"), "not UTF-8"),
+        ("red\nblue\ngrün".encode("cp1252"), "not UTF-8"),
         (b"red\n\nblue\ngreen", "line 2 is empty"),
         (b"red\nblue\nred", "line 3 repeats line 1"),
         (b"red\nblue", "names 2 classes"),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vitedge.errors import InputError
-from vitedge.models.importers import from_timm, from_torchvision, from_transformers
+from vitedge.models.importers import from_timm, from_torchvision, processors
 from vitedge.runtime.preprocessing import Preprocessing
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -37,7 +37,7 @@ def from_timm_config(config):
 
 
 def assert_matches_processor(folder):
-    ours = from_transformers._preprocessing(str(folder))
+    ours = processors.preprocessing_of(str(folder))
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     for size in PHOTO_SIZES:
         assert_same(ours.apply(noise(*size)), processor(noise(*size))["pixel_values"][0])
@@ -118,7 +118,7 @@ def test_saved_processors_give_the_same_tensors(tmp_path, kind, options):
 def test_a_missing_processor_is_not_guessed(tmp_path):
     transformers.ViTConfig().save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"preprocessor_config\.json"):
-        from_transformers._preprocessing(str(tmp_path))
+        processors.preprocessing_of(str(tmp_path))
 
 
 PLAIN = Preprocessing((224, 224), (256, 256), "cover", "bicubic", (0.5,) * 3, (0.5,) * 3)

@@ -59,10 +59,14 @@ class Covariance:
         offset = self._sum / self.rows
         return products.div_(self.rows).addr_(offset, offset, alpha=-1)
 
-    def ridged(self) -> Tensor:
-        """Fewer rows for each channel make chance correlations likelier, so they get more ridge."""
+    def ridged(self, unseen: float = 0) -> Tensor:
+        """Fewer rows for each channel make chance correlations likelier, so they get more ridge.
+
+        `unseen` credits each channel with variance that the rows may have missed.
+        """
         matrix = self.matrix().double()
         variances = matrix.diagonal()
         ridge = LEAST_RIDGE + len(matrix) / self.rows / 2
-        variances += ridge * variances + 1e-4 * variances.mean() + 1e-12
+        floor = 1e-4 + min(1.0, unseen * len(matrix) / self.rows)
+        variances += ridge * variances + floor * variances.mean() + 1e-12
         return matrix

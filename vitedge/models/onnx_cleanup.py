@@ -35,8 +35,10 @@ def fold_padding(model: onnx.ModelProto, pixels: np.ndarray) -> onnx.ModelProto:
         amounts = amounts.reshape(2, -1)
         if np.any(filling) or amounts[:, :2].any() or amounts.min() < 0:
             continue
+        if attributes(conv).get("auto_pad", b"").startswith(b"SAME"):
+            continue
         total = amounts[:, 2:].flatten() + attributes(conv).get("pads", 0)
-        others = [item for item in conv.attribute if item.name != "pads"]
+        others = [item for item in conv.attribute if item.name not in ("pads", "auto_pad")]
         conv.ClearField("attribute")
         conv.attribute.extend([*others, helper.make_attribute("pads", total.tolist())])
         conv.input[0] = source

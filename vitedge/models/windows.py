@@ -45,7 +45,8 @@ class WindowAttention(nn.Module):
         query, key, value = parts.permute(3, 0, 1, 4, 2, 5).unbind(0)
         attention = (query * self.head_width**-0.5 @ key.transpose(3, 4) + bias).softmax(-1)
         mixed = (attention @ value).transpose(2, 3).reshape(-1, area, self.proj.in_features)
-        tiles = self.proj(mixed).reshape(-1, tall // rows, wide // columns, rows, columns, channels)
+        mixed = self.proj(mixed)
+        tiles: Tensor = mixed.reshape(-1, tall // rows, wide // columns, rows, columns, channels)
         maps = tiles.transpose(2, 3).reshape(-1, tall, wide, channels)
         maps = maps.roll((down, across), (1, 2)) if down or across else maps
         return maps[:, :height, :width]

@@ -18,6 +18,8 @@ from vitedge.passes.base import Context
 from vitedge.progress import track
 
 GRADIENT_IMAGES = 48
+# A unit that is silent on the calibration images still fires on others, so it is not free.
+UNSEEN_VARIANCE = 5
 # Loading a weight takes about as long as using it on this many tokens.
 WEIGHT_LOAD_IN_TOKENS = 16
 
@@ -45,6 +47,7 @@ def output_importances(
     would otherwise outweigh all the rest in the early blocks.
     """
     moments = [torch.zeros(layer.out_features, layer.out_features) for layer in layers]
+    averages_tokens = not getattr(model.network.structure, "has_class_token", False)
     totals, sizes = torch.zeros(len(layers)), list[int]()
 
     def counted(pixels: Tensor) -> Tensor:
@@ -57,6 +60,9 @@ def output_importances(
         totals[int(name)] += lengths.sum()
         rows = (gradient / lengths.sqrt()).flatten(0, -2)
         moments[int(name)].addmm_(rows.T, rows)
+        if averages_tokens:  # a mean does not cancel the error that an image's tokens share
+            sums = (gradient / lengths.sqrt()).sum(1)
+            moments[int(name)].addmm_(sums.T, sums)
 
     count = min(GRADIENT_IMAGES, context.calibration.pruning_images)
     batches = context.images.batches(count, model.card.preprocessing, f"Ranking {what}", size=2)
@@ -84,7 +90,8 @@ class Elimination:
         self.lost = 0.0
         self._group, self._step = group, step
         self._work_saved = (tokens + WEIGHT_LOAD_IN_TOKENS) * layer.out_features
-        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.ridged())).float()
+        factor = torch.linalg.cholesky(covariance.ridged(UNSEEN_VARIANCE))
+        self._inverse = torch.cholesky_inverse(factor).float()
         levels, axes = torch.linalg.eigh(importance.double())
         self._weight = (axes * levels.clamp(min=0).sqrt()).T.float() @ layer.weight
         self._costs = self._group_costs()
