@@ -26,6 +26,7 @@ from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
 from vitedge.runtime.timing import time_in_turns
+from vitedge.searching.memory import remembered
 from vitedge.searching.probes import Prober
 from vitedge.targets import find_target
 from vitedge.targets.bench import open_bench, this_cpu
@@ -35,6 +36,7 @@ GOALS = {1.0: 1.6, 2.0: 2.0}
 SMALL_DROP, SMALL_SHARE = 1.5, 0.16
 MOST_GB, LATENCY_ERROR = 6, 0.1
 RUNS = {1: 60, 8: 4}
+BATCH = 16
 STYLES = {
     "float": ("#555555", "s"),
     "stock": ("#d55e00", "^"),
@@ -110,11 +112,24 @@ def _as_artifact(who: Contender, original: Artifact) -> Artifact:
 
 def _answers(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
     if who.engine == IN_PYTORCH:
-        preprocessing = artifact.manifest.preprocessing
-        runner, files = who.open(preprocessing, 1), track(images, f"Scoring {who.name}")
-        return np.array([runner(preprocessing.load(each.path)[None]).argmax() for each in files])
+        return _in_pytorch(who, artifact, images)
     with open_bench(find_target(who.engine), THREADS) as bench:
         return answers_of(who.name, artifact, images, bench).best[:, 0]
+
+
+def _in_pytorch(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
+    """In batches, as it unpacks its weights at every call."""
+    preprocessing, paths = artifact.manifest.preprocessing, [each.path for each in images]
+
+    def score() -> list[int]:
+        runner, answers = who.open(preprocessing, BATCH), []
+        for start in track(range(0, len(paths), BATCH), f"Scoring {who.name}"):
+            pixels = np.stack([preprocessing.load(path) for path in paths[start : start + BATCH]])
+            answers += runner(pixels).argmax(1).tolist()
+        return answers
+
+    inputs = artifact.manifest.hashes, [each.digest for each in images]
+    return np.array(remembered("peer", inputs, list[int], score))
 
 
 def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:

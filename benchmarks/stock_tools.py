@@ -96,7 +96,9 @@ def neural_compressor(name: str) -> torch.nn.Module:
     from neural_compressor.torch.quantization import RTNConfig, convert, prepare
 
     logging.getLogger("neural_compressor").setLevel(logging.ERROR)
-    return convert(prepare(Stock(name), RTNConfig(use_layer_wise=False)))
+    rounded = convert(prepare(Stock(name), RTNConfig(use_layer_wise=False)))
+    del rounded.save  # a method that it attaches, which cannot be unpickled
+    return rounded
 
 
 def _pixels(images: Sequence[ImageFile], preprocessing: Preprocessing) -> Iterator[np.ndarray]:

@@ -123,7 +123,9 @@ def test_the_probes_tell_int8_from_float_through_noise(vit, monkeypatch, width, 
     def noisy(_, shapes):
         return [work_of(s, s.quantized) @ prices * noise.normal(1, 0.03) for s in shapes]
 
-    monkeypatch.setattr(Prober, "_in_turns", lambda p, shapes: noisy(p, [p._yardstick, *shapes]))
+    monkeypatch.setattr(
+        Prober, "_in_turns", lambda p, shapes, **_: noisy(p, [p._yardstick, *shapes])
+    )
     for _ in range(10):
         table = LatencyTable.fitted(Prober(vit.card, this_cpu(1)).survey(space_of(whole, False)))
         gains.append(table.of(whole, ()) / table.of(whole, whole.linear_names()))
@@ -196,15 +198,16 @@ def test_label_smoothing_hides_no_loss():
 
 
 def test_a_machine_that_drifts_between_groups_does_not_bend_the_table(vit, monkeypatch, tmp_path):
-    paces = iter([1, 1.5, 0.7, 0.8, 2])
+    # The second group meets a burst of other work, and is timed again after the fourth.
+    paces = iter([1, [2, 2, 5, 2, 3, 2], 1.2, 0.9, 1.1, 1.1, 0.7])
 
     def drifting(_, shapes):
-        pace = next(paces)
-        return [pace * shape.macs(trimmed=True) for shape in shapes]
+        return (np.array([shape.macs(trimmed=True) for shape in shapes]) * next(paces)).tolist()
 
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
     prober, whole = Prober(vit.card, this_cpu(1)), vit.network.structure
     monkeypatch.setattr(Prober, "_medians", drifting)
-    probes = [*prober.survey(space_of(whole, on_gpu=False)), *prober.time([whole])]
-    assert probes[-1].milliseconds == pytest.approx(whole.macs(trimmed=True))
-    assert LatencyTable.fitted(probes[:-1]).of(whole, ()) == pytest.approx(probes[-1].milliseconds)
+    surveyed = LatencyTable.fitted(prober.survey(space_of(whole, on_gpu=False)))
+    assert surveyed.of(whole, ()) == pytest.approx(0.9 * whole.macs(trimmed=True))
+    closer = LatencyTable.fitted(prober.time([whole]))
+    assert closer.of(whole, ()) == pytest.approx(0.7 * whole.macs(trimmed=True))

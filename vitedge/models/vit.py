@@ -224,7 +224,7 @@ class ViT(nn.Module):
         rows, columns = pixels.shape[2] // patch, pixels.shape[3] // patch
         tiles = pixels[:, :, : rows * patch, : columns * patch]
         tiles = tiles.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
-        patches = self.embed(tiles.reshape(len(pixels), rows * columns, -1))
+        patches = self.embed(tiles.reshape(pixels.shape[0], rows * columns, -1))
         tokens = functional.pad(patches, (0, 0, len(self.prefix), 0)) + self.starting_tokens()
         return self.embed_norm(tokens) if self.embed_norm else tokens
 

@@ -4,7 +4,7 @@ import random
 import statistics
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +37,32 @@ DEEPEST_ON_GPU = 3
 # These are loaded together and take turns.
 AT_ONCE = 5
 RUNS = 16
+# A group whose yardstick is this much slower than its best was disturbed, and not evenly.
+DISTURBED = 1.3
 WEIGHT_SPREAD = 0.02
 WEIGHT_STEP, INPUT_STEP = 2.0**-10, 2.0**-5
 
 
 @dataclass
+class _Group:
+    """`medians` start with the yardstick's."""
+
+    shapes: Sequence[ViTStructure]
+    medians: list[float]
+    weight: float = 1
+
+
+@dataclass
 class Prober:
-    """A machine's pace drifts, so one probe is timed again with every group."""
+    """A machine's pace drifts, so one probe is timed again with every group.
+
+    Other work only ever adds time, so all are stated at the best pace that was seen.
+    """
 
     card: Card
     bench: Bench
     _yardstick: ViTStructure | None = None
-    _pace: float = 0
+    _groups: list[_Group] = field(default_factory=list)
 
     def survey(self, space: Space) -> list[Probe]:
         """Shapes from all over the space. A few are in float, even where INT8 is to be had."""
@@ -68,12 +82,12 @@ class Prober:
             shapes.append(self.in_int8(shape) if in_int8 else shape)
         self._yardstick = shapes.pop(2 * len(ANCHORS))
         groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
-        timed = [self._in_turns(group) for group in track(groups, "Timing probes")]
-        self._pace = statistics.mean(medians[0] for medians in timed)
-        probes = [Probe(work_of(self._yardstick, self._yardstick.quantized), self._pace)]
-        for group, medians in zip(groups, timed, strict=True):
-            probes += self._at_usual_pace(group, medians, 1)
-        return probes
+        self._groups = [
+            _Group(each, self._in_turns(each)) for each in track(groups, "Timing probes")
+        ]
+        for group in self._groups:
+            self._mend(group)
+        return self._probes()
 
     def in_int8(self, shape: ViTStructure) -> ViTStructure:
         target = self.bench.target
@@ -81,25 +95,38 @@ class Prober:
         return shape.model_copy(update={"quantized": dict.fromkeys(shape.linear_names(), form)})
 
     def time(self, shapes: Sequence[ViTStructure], weight: float = 1) -> list[Probe]:
-        """After the survey."""
-        return self._at_usual_pace(shapes, self._in_turns(shapes), weight)
+        """Those of the survey, and then these."""
+        self._groups.append(_Group(shapes, self._in_turns(shapes), weight))
+        self._mend(self._groups[-1])
+        return self._probes()
 
     def time_bundle(self, artifact: Artifact) -> float:
         return self.timed([self.bench.place("the candidate", artifact)], TIMED_RUNS)[0]
 
-    def _in_turns(self, shapes: Sequence[ViTStructure]) -> list[float]:
-        """The yardstick's median comes first."""
+    def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
         assert self._yardstick
         group = [self._yardstick, *shapes]
-        key = group, self.bench.conditions.key(), self.bench.target.key()
+        key = group, attempt, self.bench.conditions.key(), self.bench.target.key()
         return remembered("latency", key, list[float], lambda: self._medians(group))
 
-    def _at_usual_pace(
-        self, shapes: Sequence[ViTStructure], medians: list[float], weight: float
-    ) -> list[Probe]:
+    @property
+    def _pace(self) -> float:
+        return min(group.medians[0] for group in self._groups)
+
+    def _mend(self, group: _Group) -> None:
+        # On a GPU that would build every engine again.
+        if group.medians[0] > DISTURBED * self._pace and not self.bench.target.on_gpu:
+            group.medians = min(group.medians, self._in_turns(group.shapes, attempt=2), key=sum)
+
+    def _probes(self) -> list[Probe]:
+        assert self._yardstick
+        timed = [(self._yardstick, 1.0, 1.0)]
+        for group in self._groups:
+            shares = [median / group.medians[0] for median in group.medians[1:]]
+            timed += zip(group.shapes, shares, [group.weight] * len(shares), strict=True)
         return [
-            Probe(work_of(shape, shape.quantized), median * self._pace / medians[0], weight)
-            for shape, median in zip(shapes, medians[1:], strict=True)
+            Probe(work_of(shape, shape.quantized), share * self._pace, weight)
+            for shape, share, weight in timed
         ]
 
     def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:

@@ -54,7 +54,7 @@ class Surveyor:
         closer = harm.refine(known.harm, plan, measure) if with_trials else known.harm
         shape = self.variations.space.structure(plan)
         shape = self._prober.in_int8(shape) if known.in_int8 else shape
-        probes = [*known.table.probes, *self._prober.time([shape], NEAR_PROBE_WEIGHT)]
+        probes = self._prober.time([shape], NEAR_PROBE_WEIGHT)
         self.optimiser = Optimiser(closer, LatencyTable.fitted(probes), known.in_int8)
 
     def aim(self, stage: object = None, trial: Callable[[Plan], Model] | None = None) -> Aim:
