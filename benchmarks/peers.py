@@ -92,7 +92,7 @@ def measure(made: list[tuple[Contender, Cost]], shop: Workshop) -> list[Row]:
         medians[size] = np.median(np.concatenate(rounds, axis=1), axis=1)
         del loads
     return [
-        Row(who, cost, 100 * right.mean(), *paired_drop(hits[0], right), one, 8000 / eight)
+        Row(who, cost, 100 * float(right.mean()), *paired_drop(hits[0], right), one, 8000 / eight)
         for (who, cost), right, one, eight in zip(made, hits, *medians.values(), strict=True)
     ]
 

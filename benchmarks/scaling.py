@@ -52,9 +52,13 @@ def job(command: str, folder: Path) -> None:
 def costs_at(count: int, photos: list[Path], folder: Path) -> dict[str, Cost]:
     write_crops(photos, count, folder / "data")
     costs = {}
-    for command in ("finetune", "compress", "evaluate"):
-        os.environ["VITEDGE_CACHE"] = str(folder / f"cache-{command}")
-        costs[command] = alone(job, command, folder)[1]
+    # A few seconds are soon lost to other work, so the shortest command is tried thrice.
+    for command, tries in (("finetune", 1), ("compress", 1), ("evaluate", 3)):
+        found = []
+        for attempt in range(tries):
+            os.environ["VITEDGE_CACHE"] = str(folder / f"cache-{command}-{attempt}")
+            found.append(alone(job, command, folder)[1])
+        costs[command] = min(found, key=lambda cost: cost.seconds)
     return costs
 
 

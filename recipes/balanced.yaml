@@ -3,6 +3,6 @@ calibration: default
 passes:
   - reduce_tokens:
       method: merge
-      # Each cut takes time, so there are few, and late ones lose least.
-      keep: [1.0, 1.0, 0.913, 0.913, 0.913, 0.73, 0.73, 0.607, 0.423, 0.24, 0.117]
+      # Each cut takes time, so there are two, and late ones lose least.
+      keep: [1.0, 1.0, 1.0, 1.0, 0.668, 0.668, 0.668, 0.362, 0.362, 0.362, 0.362]
   - quantize: {weights: int8, activations: int8, mode: auto}

@@ -20,15 +20,15 @@ def class_indices(
     if unknown:
         others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
         raise InputError(
-            f"The folder '{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
-            f"{suggestion(unknown[0], labels)} Name each folder by a label (such as "
+            f"The folder or label '{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
+            f"{suggestion(unknown[0], labels)} Name each as the model does (such as "
             f"'{labels[0]}'), or give the model your classes with `vitedge finetune`."
         )
     for name, found in matches.items():
         if len(found) > 1:
             choices = " or ".join(f"{index} ('{labels[index]}')" for index in sorted(found))
             raise InputError(
-                f"The folder '{name}' could be class {choices}. Rename it to the class's number."
+                f"'{name}' could be class {choices}. Rename that folder or label to its number."
             )
     return [min(matches[image.class_name]) for image in images]
 

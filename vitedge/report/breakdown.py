@@ -129,7 +129,7 @@ def _to_rounding(analysis: Analysis) -> Table:
 
 
 def _to_noise(analysis: Analysis) -> Table:
-    caption = "The same, for noise of a tenth of a layer's output. Pale layers best bear pruning."
+    caption = "The same, for noise of a tenth of a layer's output. Low figures best bear pruning."
     return _layer_grid(analysis, "noise", lambda _, said: said, caption)
 
 
