@@ -20,8 +20,8 @@ def class_indices(
     if unknown:
         others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
         raise InputError(
-            f"The folder or label '{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
-            f"{suggestion(unknown[0], labels)} Name each as the model does (such as "
+            f"'{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
+            f"{suggestion(unknown[0], labels)} Name each folder or row by a label (such as "
             f"'{labels[0]}'), or give the model your classes with `vitedge finetune`."
         )
     for name, found in matches.items():
