@@ -178,3 +178,10 @@ def test_the_whole_job_runs_on_a_table_under_paths_in_any_script(
     assert run("inspect", out, "--data", data, "--limit", 2).code == 0
     found = json.loads(run("evaluate", out, "--data", data, "--json").out)
     assert found["top1"] == vitedge.evaluate(out, colours / "train").top1
+
+
+@pytest.mark.parametrize("title", ["Line 3\n\n", "Line 3,\nExported in May,\n"])
+def test_title_lines_above_the_headings_are_skipped(tmp_path, title):
+    (table := tmp_path / "labels.csv").write_text(f"{title}file,label\na.png,red\nb.png,blue\n")
+    rows = read_table(table, [tmp_path / "a.png", tmp_path / "b.png"])
+    assert [(row.path.name, row.label) for row in rows] == [("a.png", "red"), ("b.png", "blue")]

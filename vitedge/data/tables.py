@@ -7,7 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from vitedge.errors import InputError
@@ -149,11 +149,17 @@ def _lines(table: Path, text: str, delimiter: str, most: int | None = None) -> l
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     stripped = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
     try:
-        return list(islice((line for line in stripped if any(line[1])), most))
+        filled = islice((line for line in stripped if any(line[1])), most)
+        return list(dropwhile(_is_title, filled))
     except csv.Error as error:
         raise InputError(
             f"{table}, line {reader.line_num} is not valid CSV ({error}). Look for a stray quote."
         ) from error
+
+
+def _is_title(line: _Line) -> bool:
+    first, *others = filter(None, line[1])
+    return not others and bool(line[1][0]) and not first.lower().endswith(INPUT_SUFFIXES)
 
 
 def _cell(cells: list[str], column: int | None) -> str:

@@ -48,7 +48,7 @@ def _head_table(rows: list[list[str | Cell]], caption: str) -> Table:
 def _distance(found: Inspection) -> Table:
     caption = (
         f"The mean distance in pixels from a patch to those that it attends to, on {found.images} "
-        "images. Columns are heads. Pale heads look nearby."
+        "images. Columns are heads. Low ones look nearby."
     )
     return _head_table(shaded_grid(found.attention_distance_px, "{:.0f}"), caption)
 
