@@ -12,11 +12,10 @@ import torch
 from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
-from vitedge.models.adapting import set_size
 from vitedge.models.model import Model
-from vitedge.searching.judges import regret
+from vitedge.recipe_search.accuracy.estimator import estimate_by_teacher
+from vitedge.training.distributed import has_fast_bf16
 from vitedge.training.features import outputs
-from vitedge.training.team import has_fast_bf16
 
 
 class PlainMerging(torch.nn.Module):
@@ -69,7 +68,7 @@ def assembled(model: Model, method: str, steps: int) -> Model:
     model = copy.deepcopy(model)
     if method == "resolution":
         shape = model.network.structure
-        set_size(model, tuple(side - steps * shape.patch_size for side in shape.image_size))
+        model.resize(tuple(side - steps * shape.patch_size for side in shape.image_size))
     return Model(PlainMerging(model.network, steps * (method == "merging")), model.card)
 
 
@@ -83,7 +82,7 @@ def tuned(model: Model, method: str, budgets: Sequence[float], images: Sequence[
             return torch.stack(list(outputs(trial, images, trial.network, method))).float()
 
     def drop(steps: int) -> float:
-        return regret(logits(0).numpy(), logits(steps).numpy()).drop
+        return estimate_by_teacher(model.card.output, logits(0), logits(steps)).drop
 
     shape = model.network.structure
     most = shape.patches // len(shape.blocks) if method == "merging" else shape.grid[0] // 3

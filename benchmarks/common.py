@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vitedge import defaults
-from vitedge.heap import keep_freed_memory
-from vitedge.runtime.memory import peak_memory_bytes
+from vitedge.pipeline.build import Pipeline
+from vitedge.runtime.device.memory import peak_memory_bytes
+from vitedge.support import defaults
+from vitedge.support.allocator import keep_freed_memory
 
 MODEL = "google/vit-base-patch16-224"
 THREADS = 2
@@ -79,12 +80,11 @@ def _with_peak(job: Callable, *arguments: object) -> tuple[Any, int]:
 def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str) -> None:
     from vitedge.data.folders import unlabelled_images
     from vitedge.models.loading import load_model
-    from vitedge.pipeline import build
-    from vitedge.recipe import load_recipe
+    from vitedge.pipeline.recipe import load_recipe
     from vitedge.targets import find_target
 
     images = unlabelled_images(calibration)
-    build(load_model(model), load_recipe(recipe), images, find_target(target), bundle)
+    Pipeline(images, find_target(target)).build(load_model(model), load_recipe(recipe), bundle)
 
 
 def print_markdown(headings: list[str], rows: list[list[str]]) -> None:

@@ -15,12 +15,13 @@ from vitedge.data.folders import unlabelled_images
 from vitedge.data.roles import draw
 from vitedge.export.artifact import open_artifact
 from vitedge.models.loading import load_model
-from vitedge.pipeline import build
-from vitedge.recipe import load_recipe
-from vitedge.runtime.backend import Runner, find_backend
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import load_recipe
+from vitedge.runtime.backends.base import Runner
+from vitedge.runtime.backends.onnxruntime_backend import open_session, session_options
+from vitedge.runtime.backends.registry import find_backend
 from vitedge.runtime.deployable import Deployable, Deployment
-from vitedge.runtime.engine import open_session, session_options
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.targets import find_target
 
 TUNING_IMAGES = 200
@@ -105,8 +106,8 @@ class Workshop:
 
     def recipe(self, name: str, target: str) -> list[Contender]:
         images, folder = unlabelled_images(self.calibration), f"{name}-{target}"
-        where = find_target(target), self.out / folder / "bundle"
-        build(load_model(self.model), load_recipe(name), images, *where)
+        pipeline = Pipeline(images, find_target(target))
+        pipeline.build(load_model(self.model), load_recipe(name), self.out / folder / "bundle")
         return [self._bundle(f"{name}, {target}", "vitedge", folder)]
 
     def dynamic(self) -> list[Contender]:

@@ -15,14 +15,14 @@ from common import MODEL, print_markdown
 from transformers import AutoModelForImageClassification
 
 from vitedge.data.folders import unlabelled_images
-from vitedge.errors import VitedgeError
 from vitedge.models.loading import load_model
-from vitedge.pipeline import build
-from vitedge.recipe import Recipe, load_recipe
-from vitedge.runtime.backend import Runner
-from vitedge.runtime.timing import GPU_RUNS_PER_TURN, time_in_turns
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.runtime.backends.base import Runner
+from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, time_in_turns, workload_of
+from vitedge.support.errors import VitedgeError
 from vitedge.targets import find_target
-from vitedge.targets.bench import open_bench
+from vitedge.targets.harness import open_harness
 from vitedge.targets.hosts import local_backend
 
 TARGETS = ("cuda", "torch-tensorrt", "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt")
@@ -45,13 +45,18 @@ class Eager(Runner):
 
 def runners_of(name: str, given: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Runner]]:
     images = unlabelled_images(given.calibration) if given.calibration else []
-    with open_bench(find_target(name)) as bench:
+    with open_harness(find_target(name)) as harness:
         recipes = [Recipe("original"), load_recipe("gpu")]
-        recipes += [load_recipe("jetson")] if images and "int8" in bench.target.precisions else []
+        recipes += [load_recipe("jetson")] if images and "int8" in harness.target.precisions else []
         for recipe in recipes:
             row = f"{name}, {recipe.name}"
-            artifact = build(load_model(given.model), recipe, images, bench.target, folder / row)
-            yield row, local_backend(name).open(bench.as_run(row, artifact), None, given.batch_size)
+            artifact = Pipeline(images, harness.target).build(
+                load_model(given.model), recipe, folder / row
+            )
+            yield (
+                row,
+                local_backend(name).open(harness.as_run(row, artifact), None, given.batch_size),
+            )
 
 
 def main() -> None:
@@ -70,7 +75,7 @@ def main() -> None:
                 runners.update(runners_of(name, given, Path(scratch)))
             except VitedgeError as error:
                 print(f"Skipped {name}: {error}")
-        workloads = [runner.workload(given.batch_size) for runner in runners.values()]
+        workloads = [workload_of(runner, given.batch_size) for runner in runners.values()]
         rounds = list(time_in_turns(workloads, RUNS, per_turn=GPU_RUNS_PER_TURN))
     medians = [statistics.median(np.concatenate(turns)) for turns in zip(*rounds, strict=True)]
     rows = [

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from vitedge.models.labels import imagenet_classes
-from vitedge.runtime.finding import find_inputs
+from vitedge.runtime.inputs.files import find_inputs
 
 # The first and last class of each run, in ImageNet's order.
 GROUPS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from common import THREADS, print_markdown
 
 from vitedge.export.artifact import open_artifact
-from vitedge.runtime.operators import time_by_operator
+from vitedge.runtime.device.operators import time_by_operator
 
 SMALLEST_SHARE = 0.01
 

@@ -17,19 +17,19 @@ import vitedge
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.measure.accuracy import paired_drop
+from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.scoring import answers_of
 from vitedge.models.loading import load_model
-from vitedge.progress import track
+from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.deployable import Deployment
+from vitedge.runtime.device.timing import time_in_turns, workload_of
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
-from vitedge.runtime.timing import time_in_turns
-from vitedge.searching.memory import remembered
-from vitedge.searching.probes import Prober
+from vitedge.support.cache import cached
+from vitedge.support.progress import track
 from vitedge.targets import find_target
-from vitedge.targets.bench import open_bench, this_cpu
+from vitedge.targets.harness import cpu_harness, open_harness
 
 # For each budget, the least speed against the peer.
 GOALS = {1.0: 1.6, 2.0: 2.0}
@@ -73,7 +73,9 @@ def main() -> int:
     within = (row for row in rows if row.who.kind == "stock" and row.drop <= 1)
     peer = min(within, key=lambda row: row.milliseconds)
     print_table(rows, peer)
-    print(f"\nThe peer is {peer.who.name}. {describe_conditions(this_cpu(THREADS).conditions, 1)}")
+    print(
+        f"\nThe peer is {peer.who.name}. {describe_conditions(cpu_harness(THREADS).conditions, 1)}"
+    )
     plot(rows, peer, given.out / "peers.png")
     return report_goals(goals(rows, peer, given.time_budget))
 
@@ -87,7 +89,9 @@ def measure(made: list[tuple[Contender, Cost]], shop: Workshop) -> list[Row]:
     hits = [_answers(who, artifact, images) == truth for who, artifact in pairs]
     medians = {}
     for size, runs in RUNS.items():
-        loads = [who.open(its.manifest.preprocessing, size).workload(size) for who, its in pairs]
+        loads = [
+            workload_of(who.open(its.manifest.preprocessing, size), size) for who, its in pairs
+        ]
         rounds = list(time_in_turns(loads, runs, per_turn=min(4, runs // 2)))
         medians[size] = np.median(np.concatenate(rounds, axis=1), axis=1)
         del loads
@@ -113,8 +117,8 @@ def _as_artifact(who: Contender, original: Artifact) -> Artifact:
 def _answers(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
     if who.engine == IN_PYTORCH:
         return _in_pytorch(who, artifact, images)
-    with open_bench(find_target(who.engine), THREADS) as bench:
-        return answers_of(who.name, artifact, images, bench).best[:, 0]
+    with open_harness(find_target(who.engine), THREADS) as harness:
+        return answers_of(who.name, artifact, images, harness).best[:, 0]
 
 
 def _in_pytorch(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
@@ -129,7 +133,7 @@ def _in_pytorch(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
         return answers
 
     inputs = artifact.manifest.hashes, [each.digest for each in images]
-    return np.array(remembered("peer", inputs, list[int], score))
+    return np.array(cached("peer", inputs, list[int], score))
 
 
 def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:
@@ -140,11 +144,11 @@ def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:
     }
     for row in (row for row in rows if row.who.kind == "vitedge" and row.who.budget):
         budget, predicted = row.who.budget, prediction(Path(row.who.file).parents[1])
-        rivals = [each for each in rows if each.who.kind == "by hand" and each.drop <= budget]
+        baselines = [each for each in rows if each.who.kind == "by hand" and each.drop <= budget]
         own = {
             "accuracy": round(row.drop, 6) <= budget,
             "speed": peer.milliseconds / row.milliseconds >= GOALS[budget],
-            "ahead of by hand": all(row.milliseconds < each.milliseconds for each in rivals),
+            "ahead of by hand": all(row.milliseconds < each.milliseconds for each in baselines),
             "prediction": abs(predicted - 1) <= LATENCY_ERROR,
             "time": row.cost.seconds <= 60 * minutes,
             "memory": row.cost.peak_gb < MOST_GB,
@@ -160,11 +164,14 @@ def prediction(run: Path) -> float:
     """
     results, original = vitedge.load_results(run), load_model(run / "variants" / "original")
     winner, uncut = results.search.winner.latency_ms, results.search.front[0].latency_ms
-    with open_bench(find_target(results.target), THREADS) as bench, TemporaryDirectory() as scratch:
-        prober = Prober(original.card, bench)
-        whole = prober.written(prober.in_int8(original.network.structure), Path(scratch, "whole"))
-        models = [bench.place("winner", open_artifact(run / "bundle")), bench.placed(whole)]
-        ours, theirs = prober.timed(models, RUNS[1])
+    with (
+        open_harness(find_target(results.target), THREADS) as harness,
+        TemporaryDirectory() as scratch,
+    ):
+        sampler = LatencySampler(original.card, harness)
+        whole = sampler.written(sampler.in_int8(original.network.structure), Path(scratch, "whole"))
+        models = [harness.place("winner", open_artifact(run / "bundle")), harness.placed(whole)]
+        ours, theirs = sampler.timed(models, RUNS[1])
     raw = winner / results.variant("search").latency_ms.p50
     share = winner / uncut / (ours / theirs)
     print(f"{run.name}: predicted {share:.2f}x its latency, or {raw:.2f}x with the drift.")

@@ -19,7 +19,7 @@ from vitedge.measure.results import Variant
 from vitedge.report.cells import COLUMNS, describe_conditions
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
-from vitedge.targets.bench import this_cpu
+from vitedge.targets.harness import cpu_harness
 
 MOST_GB = 4
 SHOWN = ("top-1", "drop", "95% interval", "agrees %", "p50 ms", "file MB", "RAM MB")
@@ -46,7 +46,7 @@ def main() -> int:
     parser.add_argument("--limit", type=int, help="score only this many images")
     given = parser.parse_args()
     images = draw(split_images(given.data, given.calibration).score, given.limit)
-    bench = this_cpu(THREADS)
+    harness = cpu_harness(THREADS)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         costs = {
@@ -56,7 +56,7 @@ def main() -> int:
             *_float_and_peer(given.model, folder),
             *(Entry(name, "compressed", open_artifact(folder / name), None) for name in GOALS),
         ]
-        variants = compare(entries, images, bench).variants
+        variants = compare(entries, images, harness).variants
     original, peer = variants[0], variants[2]
     rows, missed = [], []
     for variant in variants:
@@ -66,7 +66,7 @@ def main() -> int:
         rows.append([variant.name, f"{speed:.2f}x", *cells, *built])
         missed += _misses(variant, speed, variant.size_mb / original.size_mb, cost) if cost else []
     print_markdown(["model", "against the peer", *SHOWN, "build s", "build GB"], rows)
-    print(f"\n{len(images)} images. {describe_conditions(bench.conditions, 1)}")
+    print(f"\n{len(images)} images. {describe_conditions(harness.conditions, 1)}")
     print(f"Missed: {', '.join(missed)}." if missed else "Every goal is met.")
     return bool(missed)
 

@@ -15,16 +15,17 @@ from natural_task import write_natural_task
 import vitedge
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import Split, draw, split_images
-from vitedge.heap import keep_freed_memory
-from vitedge.measure.accuracy import accuracy, paired_drop
+from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.scoring import answers_of
 from vitedge.models.loading import load_model
+from vitedge.outputs.class_metrics import accuracy
 from vitedge.passes.distill import Distill
-from vitedge.pipeline import build
-from vitedge.recipe import Recipe, load_recipe
-from vitedge.targets.bench import this_cpu
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.support.allocator import keep_freed_memory
+from vitedge.targets.harness import cpu_harness
+from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.features import logits_of
-from vitedge.training.scores import truth_of
 from vitedge.training.task import Task, Workspace
 
 # ViT-B would take hours of this on a CPU. A smaller ViT also suffers more from 4 bits.
@@ -60,7 +61,9 @@ def qat(data: Path, out: Path, settings: dict[str, int]) -> dict[str, bool]:
     recipe = replace(recipe, passes=(quantize, training.model_copy(update=settings)))
     (original, before, after), _ = _compare(model, rounded, recipe, split, out)
     trained = load_model(out / recipe.name)
-    right = logits_of(trained, split.score).argmax(1) == truth_of(split.score, trained.card)
+    right = logits_of(trained, split.score).argmax(1) == labels_as_indices(
+        split.score, trained.card
+    )
     in_pytorch = 100 * float(right.float().mean())
     print(f"The trained model scores {in_pytorch:.2f} in PyTorch.")
     return {
@@ -74,15 +77,17 @@ def _compare(
     model: str | Path, plain: Recipe, trained: Recipe, split: Split, out: Path
 ) -> tuple[list[float], float]:
     """The top-1 of the original and of each recipe's file, and the minutes that the last took."""
-    bench, images = this_cpu(THREADS), draw(split.score, None)
+    harness, images = cpu_harness(THREADS), draw(split.score, None)
     task = Task(workspace=Workspace(out / "curves", out / "training"))
     rows, scores, answers, hits = [], [], [], []
     for recipe in (Recipe("original"), plain, trained):
         started = time.perf_counter()
-        built = build(load_model(model), recipe, split.fit, bench.target, out / recipe.name, task)
+        built = Pipeline(split.fit, harness.target, task).build(
+            load_model(model), recipe, out / recipe.name
+        )
         minutes = (time.perf_counter() - started) / 60
         truth = class_indices(images, built.manifest.labels, built.manifest.synsets)
-        best = answers_of(recipe.name, built, images, bench).best
+        best = answers_of(recipe.name, built, images, harness).best
         answers.append(best[:, 0])
         hits.append(best[:, 0] == truth)
         scores.append(accuracy(best, truth).top1)

@@ -15,9 +15,9 @@ import numpy as np
 from common import report_goals
 
 import vitedge
-from vitedge.measure.classes import class_figures
-from vitedge.measure.findings import PICTURES_FOLDER
-from vitedge.measure.scoring import Answers
+from vitedge.measure.analysis_schema import PICTURES_FOLDER
+from vitedge.outputs.class_metrics import class_figures
+from vitedge.outputs.figures import Answers
 
 CLASSES, IMAGES = 1000, 50_000
 MOST_SECONDS, MOST_MB = 10, 5

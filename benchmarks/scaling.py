@@ -18,9 +18,9 @@ from PIL import Image
 
 import vitedge
 from vitedge.export.artifact import open_artifact
-from vitedge.runtime.ahead import ahead
-from vitedge.runtime.engine import Engine
-from vitedge.runtime.finding import find_inputs
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.inputs.files import find_inputs
+from vitedge.runtime.inputs.prefetch import prefetch
 
 MODEL, SIDE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 64
 USUAL, TIMES = 1500, 10
@@ -84,11 +84,11 @@ def write_clip(photos: list[Path], file: Path) -> None:
 
 def paces(bundle: Path, photos: list[Path], clip: Path) -> dict[str, float]:
     artifact = open_artifact(bundle)
-    load, engine = artifact.manifest.preprocessing.load, Engine(artifact.model_file, THREADS)
+    load, engine = artifact.manifest.preprocessing.load, CpuSession(artifact.model_file, THREADS)
     pixels = load(photos[0])[None]
     return {
         "The model alone": per_second(lambda: (engine(pixels) for _ in photos)),
-        "Decoding alone": per_second(lambda: ahead(load, photos)),
+        "Decoding alone": per_second(lambda: prefetch(load, photos)),
         "A plain loop": per_second(lambda: (engine(load(photo)[None]) for photo in photos)),
         "`predict`": per_second(lambda: vitedge.predict(bundle, photos, threads=THREADS)),
         "`predict`, on 720p H.264": list(vitedge.predict(bundle, clip, threads=THREADS))[-1].fps,

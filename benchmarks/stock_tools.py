@@ -15,7 +15,7 @@ from onnxruntime import quantization
 from transformers import AutoModelForImageClassification
 
 from vitedge.data.folders import ImageFile
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 
 # ONNX Runtime's calibration holds every tensor of every image, so it gets fewer than NNCF's 300.
 STATIC_IMAGES, NNCF_IMAGES = 64, 300

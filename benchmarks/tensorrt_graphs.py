@@ -15,7 +15,7 @@ from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import open_artifact
 from vitedge.measure.comparison import Entry, compare
 from vitedge.report.cells import COLUMNS, describe_conditions
-from vitedge.targets.bench import this_cpu
+from vitedge.targets.harness import cpu_harness
 
 # Points of top-1 lost, and the share of the original's MACs.
 GOALS = {"int8": (0.7, 1.0), "jetson": (1.5, 0.7)}
@@ -30,14 +30,14 @@ def main() -> int:
     parser.add_argument("--recipes", nargs="+", default=list(GOALS))
     given = parser.parse_args()
     images = draw(split_images(given.data, given.calibration).score, given.limit)
-    bench = replace(this_cpu(2), stands_in=True)
+    harness = replace(cpu_harness(2), accuracy_only=True)
     with tempfile.TemporaryDirectory() as scratch:
         vitedge.export_model(given.model, scratch)
         entries = [Entry("FP32", "reference", open_artifact(Path(scratch, "bundle")), None)]
         for name in given.recipes:
             build_alone(given.model, name, given.calibration, Path(scratch, name), given.target)
             entries.append(Entry(name, "compressed", open_artifact(Path(scratch, name)), None))
-        variants = compare(entries, images, bench).variants
+        variants = compare(entries, images, harness).variants
     rows, missed = [], []
     for variant in variants:
         share = variant.gmacs_exported / variants[0].gmacs_exported
@@ -45,7 +45,7 @@ def main() -> int:
         most_drop, most_share = GOALS.get(variant.name, (100, 1))
         missed += [variant.name] * (round(variant.drop, 6) > most_drop or share > most_share)
     print_markdown(["model", *SHOWN, "MACs"], rows)
-    print(f"\n{len(images)} images. {describe_conditions(bench.conditions, 1)}")
+    print(f"\n{len(images)} images. {describe_conditions(harness.conditions, 1)}")
     print(f"Missed: {', '.join(missed)}." if missed else "Every goal is met.")
     return bool(missed)
 

@@ -18,12 +18,12 @@ from tiny import COLOURS, VIT, compressed, pixels_of, save_timm, timm_vit, write
 
 from vitedge.cli import main
 from vitedge.data.folders import labelled_images
-from vitedge.errors import VitedgeError
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.pipeline import build
-from vitedge.recipe import Recipe
-from vitedge.runtime.cuda import Cuda
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import Recipe
+from vitedge.runtime.backends.cuda import Cuda
+from vitedge.support.errors import VitedgeError
 from vitedge.targets import find_target
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -200,6 +200,6 @@ def made_for(vit_folder, images, tmp_path_factory):
         where = find_target(target, None if is_quantized else precision)
         model = compressed(load_model(vit_folder), images, *steps, target=where)
         folder = tmp_path_factory.mktemp("made") / "bundle"
-        return build(model, Recipe("tiny"), images, where, folder).folder
+        return Pipeline(images, where).build(model, Recipe("tiny"), folder).folder
 
     return bundle

@@ -13,8 +13,8 @@ from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.efficientnet import MBConvConfig
 from torchvision.models.resnet import BasicBlock
 
-FOR_ANY = {"fit_head", "quantize", "shrink"}
-FOR_VITS = {"drop_blocks", "reduce_tokens", "distill", "qat", "quantize_weights"}
+FOR_ANY = {"fit_head", "distill", "quantize", "shrink"}
+FOR_VITS = {"drop_blocks", "reduce_tokens", "qat", "quantize_weights"}
 PRUNING = {"prune_heads", "prune_mlp"}
 TAKES = {
     "vit": FOR_ANY | FOR_VITS | PRUNING | {"resize"},
@@ -130,6 +130,7 @@ STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1], "processor": "ConvNext"}
 EFFICIENT = {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320}
 
 # These cannot be made shallow, and fifty untrained layers amplify any rounding without bound.
+# Their INT8 is therefore checked layer by layer, and on real weights in `reference_figures.yaml`.
 FULL_DEPTH = {
     *("mobilenetv2_035", "mobilenetv3_small_050", "mobilenetv4_conv_small_035"),
     *("mobilenet_v3_small", "MobileNetV2ForImageClassification"),

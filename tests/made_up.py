@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from vitedge.demands import Demands
-from vitedge.measure.accuracy import accuracy, paired_drop
-from vitedge.measure.classes import class_figures
+from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
-from vitedge.measure.scoring import Answers
-from vitedge.measure.verdict import judge_budget, recommend, verdict
+from vitedge.measure.verdict import check_budget, recommend, verdict
+from vitedge.outputs.class_metrics import accuracy, class_figures
+from vitedge.outputs.figures import Answers
+from vitedge.support.constraints import Constraints
 from vitedge.targets.conditions import Conditions
 
 HOSTILE = [
@@ -63,8 +63,8 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
             classes=class_figures(answers, truth, labels, was_right.astype(int) - right),
         )
         variants.append(variant)
-    demands, chosen = Demands(max_drop), variants[1]
-    budget, best = judge_budget(chosen, demands), recommend(variants, chosen, demands)
+    constraints, chosen = Constraints(max_drop), variants[1]
+    budget, best = check_budget(chosen, constraints), recommend(variants, chosen, constraints)
     results = Results(
         model="a/model",
         verdict=verdict(variants, chosen, budget, best),

@@ -1,6 +1,8 @@
 """Tiny models and image folders that take the real path in a fraction of a second."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import timm
@@ -11,15 +13,20 @@ from safetensors.torch import save_file
 from vitedge.data.folders import labelled_images
 from vitedge.export.onnx_file import write_onnx
 from vitedge.passes import PASSES
-from vitedge.pipeline import NO_TASK, apply_recipe
-from vitedge.recipe import Recipe, load_calibration
-from vitedge.runtime.engine import Engine
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import Recipe, load_calibration
+from vitedge.recipe_search.strategies.shrink import shrink
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.targets import find_target
+from vitedge.targets.harness import cpu_harness
+from vitedge.training.task import Task
 
 SIDE = 32
 COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170)}
 VIT = {"img_size": SIDE, "patch_size": 8, "embed_dim": 32, "depth": 4, "num_heads": 4}
 TARGET = find_target("onnxruntime")
+# With nothing to time, it chooses the same on every run.
+SHRINK = partial(shrink, replace(cpu_harness(1), accuracy_only=True))
 
 
 def scrambled(module, seed=0, spread=0.2):
@@ -61,12 +68,13 @@ def write_colours(folder, count, seed):
             picture.save(folder / name / f"{number}.png")
 
 
-def compressed(model, images, *steps, calibration="default", target=TARGET, task=NO_TASK):
+def compressed(model, images, *steps, calibration="default", target=TARGET, task=None):
     """`model` after `steps`, each written as in a recipe."""
     passes = tuple(PASSES[name](**settings) for step in steps for name, settings in step.items())
     recipe = Recipe("test", passes, load_calibration(calibration))
     recipe.check(model)
-    return apply_recipe(model, recipe, images, target, task)[0]
+    Pipeline(images, target, task or Task(), SHRINK).apply(model, recipe)
+    return model
 
 
 def pixels_of(model, folder):
@@ -77,7 +85,7 @@ def pixels_of(model, folder):
 def exported(model, folder):
     """The model's ONNX file as a function of tensors. The file is `folder / "model.onnx"`."""
     write_onnx(model, folder / "model.onnx")
-    engine = Engine(folder / "model.onnx")
+    engine = CpuSession(folder / "model.onnx")
     return lambda pixels: torch.from_numpy(engine(pixels.numpy()))
 
 

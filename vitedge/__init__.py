@@ -6,79 +6,55 @@ The names below are the public API. Everything in the subpackages is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vitedge.errors import InputError, VitedgeError
-from vitedge.version import __version__
+from vitedge.support.errors import InputError as InputError
+from vitedge.support.errors import VitedgeError as VitedgeError
+from vitedge.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from vitedge.api.compressing import compress
-    from vitedge.api.demonstrating import demo
-    from vitedge.api.diagnosing import Diagnosis, doctor
-    from vitedge.api.exporting import export_model
-    from vitedge.api.finetuning import finetune
-    from vitedge.api.inspecting import inspect_model
-    from vitedge.api.listing import list_recipes
-    from vitedge.api.measuring import benchmark, evaluate
-    from vitedge.api.predicting import predict
-    from vitedge.api.reporting import write_report
-    from vitedge.api.searching import search
-    from vitedge.measure.anatomy import Inspection
-    from vitedge.measure.results import Evaluation, Results, Timing, load_results
-    from vitedge.runtime.answers import ClipPrediction, FramePrediction, Prediction
-    from vitedge.runtime.prediction import Predictor
-
-__all__ = [
-    "ClipPrediction",
-    "Diagnosis",
-    "Evaluation",
-    "FramePrediction",
-    "InputError",
-    "Inspection",
-    "Prediction",
-    "Predictor",
-    "Results",
-    "Timing",
-    "VitedgeError",
-    "__version__",
-    "benchmark",
-    "compress",
-    "demo",
-    "doctor",
-    "evaluate",
-    "export_model",
-    "finetune",
-    "inspect_model",
-    "list_recipes",
-    "load_results",
-    "predict",
-    "search",
-    "write_report",
-]
+    from vitedge.api.benchmark import benchmark as benchmark
+    from vitedge.api.compress import compress as compress
+    from vitedge.api.demo import demo as demo
+    from vitedge.api.doctor import Diagnosis as Diagnosis
+    from vitedge.api.doctor import doctor as doctor
+    from vitedge.api.evaluate import evaluate as evaluate
+    from vitedge.api.export import export_model as export_model
+    from vitedge.api.finetune import finetune as finetune
+    from vitedge.api.inspect import inspect_model as inspect_model
+    from vitedge.api.predict import predict as predict
+    from vitedge.api.recipes import list_recipes as list_recipes
+    from vitedge.api.report import write_report as write_report
+    from vitedge.api.search import search as search
+    from vitedge.measure.inspection_schema import Inspection as Inspection
+    from vitedge.measure.results import Evaluation as Evaluation
+    from vitedge.measure.results import Results as Results
+    from vitedge.measure.results import Timing as Timing
+    from vitedge.measure.results import load_results as load_results
+    from vitedge.runtime.inference.predictions import ClipPrediction as ClipPrediction
+    from vitedge.runtime.inference.predictions import FramePrediction as FramePrediction
+    from vitedge.runtime.inference.predictions import Prediction as Prediction
+    from vitedge.runtime.inference.predictor import Predictor as Predictor
 
 # Imported on first use: torch alone takes seconds, and `--help` and `predict` never need it.
-_HOMES = {
-    "ClipPrediction": "runtime.answers",
-    "Diagnosis": "api.diagnosing",
-    "Evaluation": "measure.results",
-    "FramePrediction": "runtime.answers",
-    "Inspection": "measure.anatomy",
-    "Prediction": "runtime.answers",
-    "Predictor": "runtime.prediction",
-    "Results": "measure.results",
-    "Timing": "measure.results",
-    "benchmark": "api.measuring",
-    "compress": "api.compressing",
-    "demo": "api.demonstrating",
-    "doctor": "api.diagnosing",
-    "evaluate": "api.measuring",
-    "export_model": "api.exporting",
-    "finetune": "api.finetuning",
-    "inspect_model": "api.inspecting",
-    "list_recipes": "api.listing",
-    "load_results": "measure.results",
-    "predict": "api.predicting",
-    "search": "api.searching",
-    "write_report": "api.reporting",
+_MODULES = {
+    "api.benchmark": ["benchmark"],
+    "api.compress": ["compress"],
+    "api.demo": ["demo"],
+    "api.doctor": ["Diagnosis", "doctor"],
+    "api.evaluate": ["evaluate"],
+    "api.export": ["export_model"],
+    "api.finetune": ["finetune"],
+    "api.inspect": ["inspect_model"],
+    "api.predict": ["predict"],
+    "api.recipes": ["list_recipes"],
+    "api.report": ["write_report"],
+    "api.search": ["search"],
+    "measure.inspection_schema": ["Inspection"],
+    "measure.results": ["Evaluation", "Results", "Timing", "load_results"],
+    "runtime.inference.predictions": ["ClipPrediction", "FramePrediction", "Prediction"],
+    "runtime.inference.predictor": ["Predictor"],
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted([*_HOMES, "InputError", "VitedgeError", "__version__"])
 
 if not TYPE_CHECKING:
 

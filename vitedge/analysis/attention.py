@@ -13,10 +13,10 @@ from vitedge.models.vit import ViT
 
 
 @dataclass(frozen=True)
-class Look:
+class BlockAttention:
     """One block's attention, as `scores` (batch, heads, tokens, tokens) before the softmax.
 
-    `entering` and `leaving` (batch, tokens, first tokens) are 1 where one holds another.
+    `entering` and `leaving` (batch, tokens, first tokens) are 1 for each token's members.
     """
 
     scores: Tensor
@@ -25,46 +25,46 @@ class Look:
 
 
 @torch.no_grad()
-def looks(network: ViT, pixels: Tensor) -> Iterator[Look]:
+def block_attentions(network: ViT, pixels: Tensor) -> Iterator[BlockAttention]:
     made: dict[nn.Module, Tensor] = {}
     count = network.structure.token_counts()[0]
-    holds, sizes = torch.eye(count).expand(len(pixels), -1, -1), None
+    members, sizes = torch.eye(count).expand(len(pixels), -1, -1), None
     with ExitStack() as hooks:
         for layer in (each for block in network.blocks for each in (block.query, block.key)):
             hooks.enter_context(
                 layer.register_forward_hook(lambda at, _, out: made.update({at: out}))
             )
-        for block, stage in zip(network.blocks, network.stages(pixels), strict=True):
+        for block, stage in zip(network.blocks, network.block_outputs(pixels), strict=True):
             query, key = (block.by_head(made.pop(layer)) for layer in (block.query, block.key))
             scores = query @ key.mT * block.head_width**-0.5
             scores += 0 if sizes is None else sizes.log()[:, None, None]
-            leaving = holds if stage.holds is None else stage.holds
-            yield Look(scores, holds, leaving)
-            holds, sizes = leaving, stage.sizes
+            leaving = members if stage.members is None else stage.members
+            yield BlockAttention(scores, members, leaving)
+            members, sizes = leaving, stage.sizes
 
 
-def attention_distance(look: Look, structure: ViTStructure) -> Tensor:
-    """(batch, heads), in pixels, among the patch tokens alone.
+def attention_distance(attention: BlockAttention, structure: ViTStructure) -> Tensor:
+    """Mean attention distance (Dosovitskiy et al., 2021): (batch, heads), in pixels.
 
     Two merged tokens are as far apart as their patches are on average.
     """
     prefix = structure.prefix_tokens
     places = torch.cartesian_prod(*map(torch.arange, structure.grid)) * float(structure.patch_size)
-    holds = look.entering[:, prefix:, prefix:]
-    shares = functional.normalize(holds, p=1, dim=2)
+    members = attention.entering[:, prefix:, prefix:]
+    shares = functional.normalize(members, p=1, dim=2)
     apart = shares @ (places[:, None] - places).norm(dim=2) @ shares.mT
-    reach: Tensor = (look.scores[:, :, prefix:, prefix:].softmax(3) * apart[:, None]).sum(3)
-    return (reach * functional.normalize(holds.sum(2), p=1, dim=1)[:, None]).sum(2)
+    reach: Tensor = (attention.scores[:, :, prefix:, prefix:].softmax(3) * apart[:, None]).sum(3)
+    return (reach * functional.normalize(members.sum(2), p=1, dim=1)[:, None]).sum(2)
 
 
-def rolled_on(flow: Tensor | None, look: Look) -> Tensor:
+def extend_rollout(flow: Tensor | None, attention: BlockAttention) -> Tensor:
     """(batch, tokens, first tokens): what each token draws on after one more block.
 
-    This is Abnar and Zuidema's rollout, with half for the residual path.
+    This is attention rollout (Abnar and Zuidema, 2020), which here also follows merged tokens.
     """
-    flow = look.entering if flow is None else flow
-    flow = (flow + look.scores.softmax(3).mean(1) @ flow) / 2
-    return functional.normalize(look.leaving @ look.entering.mT, p=1, dim=2) @ flow
+    flow = attention.entering if flow is None else flow
+    flow = (flow + attention.scores.softmax(3).mean(1) @ flow) / 2
+    return functional.normalize(attention.leaving @ attention.entering.mT, p=1, dim=2) @ flow
 
 
 def patch_shares(flow: Tensor, structure: ViTStructure) -> Tensor:

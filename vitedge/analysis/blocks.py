@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vitedge.measure.findings import BlockSummary
+from vitedge.measure.analysis_schema import BlockSummary
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
 from vitedge.passes.drop_blocks import DropBlocks
 
 
 def block_summaries(model: Model, passes: Sequence[dict[str, Any]] = ()) -> list[BlockSummary]:
     """`passes` are the resolved ones that made it."""
-    if not isinstance(model.network, ViT):
+    if not model.network.has_tokens:
         return []
     structure, blocks = model.network.structure, model.network.blocks
     counts, macs = structure.token_counts(), structure.block_macs(trimmed=True)

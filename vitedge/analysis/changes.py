@@ -8,11 +8,10 @@ import torch
 
 from vitedge.analysis.pictures import as_seen, save_picture, thumbnail, token_picture
 from vitedge.data.folders import ImageFile
-from vitedge.errors import printable
-from vitedge.measure.findings import Flip, TokenMap, TokenView
-from vitedge.measure.scoring import Answers
+from vitedge.measure.analysis_schema import Flip, TokenMap, TokenView
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
+from vitedge.outputs.figures import Answers
+from vitedge.support.errors import printable
 
 MOST_LOST, MOST_GAINED = 12, 6
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
@@ -29,13 +28,13 @@ def flips(
     """The losses and then the gains, each from the surest right answer down."""
     found: list[Flip] = []
     for right, wrong, most in ((before, after, MOST_LOST), (after, before, MOST_GAINED)):
-        places = np.flatnonzero((right.best[:, 0] == truth) & (wrong.best[:, 0] != truth))
+        places = np.flatnonzero((right.predicted == truth) & (wrong.predicted != truth))
         for at in places[np.argsort(-right.scores[places], kind="stable")][:most]:
             flip = Flip(
                 file=short_name(images[at]),
                 truth=labels[truth[at]],
-                before=labels[before.best[at, 0]],
-                after=labels[after.best[at, 0]],
+                before=labels[before.predicted[at]],
+                after=labels[after.predicted[at]],
                 picture=save_picture(thumbnail(images[at].path), run, f"flip-{len(found) + 1}"),
             )
             found.append(flip)
@@ -46,7 +45,7 @@ def flips(
 def token_maps(model: Model, images: Sequence[ImageFile], run: Path) -> list[TokenMap]:
     """Each of a few images as it enters, and after some of the cuts, the last among them."""
     network, preprocessing = model.network, model.card.preprocessing
-    if not isinstance(network, ViT):
+    if not network.has_tokens:
         return []
     structure, prefix = network.structure, network.structure.prefix_tokens
     # A last block that computes only the class token never makes its cut.
@@ -60,12 +59,12 @@ def token_maps(model: Model, images: Sequence[ImageFile], run: Path) -> list[Tok
         whole = save_picture(seen, run, name)
         views = [TokenView(block=None, tokens=structure.patches, picture=whole)]
         pixels = torch.from_numpy(preprocessing.load(image.path))[None]
-        for index, stage in enumerate(network.stages(pixels)):
-            if index in shown and stage.holds is not None:
-                holds = stage.holds[0, prefix:, prefix:].numpy()
-                drawn = token_picture(seen, holds, structure.grid)
+        for index, stage in enumerate(network.block_outputs(pixels)):
+            if index in shown and stage.members is not None:
+                members = stage.members[0, prefix:, prefix:].numpy()
+                drawn = token_picture(seen, members, structure.grid)
                 picture = save_picture(drawn, run, f"{name}-{index}")
-                views.append(TokenView(block=index, tokens=len(holds), picture=picture))
+                views.append(TokenView(block=index, tokens=len(members), picture=picture))
         maps.append(TokenMap(file=short_name(image), views=views))
     return maps
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vitedge.measure.anatomy import PositionSimilarity
+from vitedge.measure.inspection_schema import PositionSimilarity
 from vitedge.models.vit import ViT
 
 ANCHORS_A_SIDE = 7

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitedge.files import staged
-from vitedge.measure.findings import PICTURES_FOLDER
-from vitedge.runtime.images import decode
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.measure.analysis_schema import PICTURES_FOLDER
+from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.files import staged
 
 SIDE = 196
 QUALITY = 82
@@ -28,18 +28,18 @@ def thumbnail(path: Path) -> Image.Image:
     return ImageOps.contain(decode(path).convert("RGB"), (SIDE, SIDE))
 
 
-def token_picture(image: Image.Image, holds: np.ndarray, grid: tuple[int, int]) -> Image.Image:
-    """`holds` is (tokens, patches). Merged ones get their mean colour, and lost ones hatching."""
-    owners = np.where(holds.any(0), holds.argmax(0), -1).reshape(grid)
+def token_picture(image: Image.Image, members: np.ndarray, grid: tuple[int, int]) -> Image.Image:
+    """`members` is (tokens, patches). Merged ones get their mean colour, and lost ones hatching."""
+    owners = np.where(members.any(0), members.argmax(0), -1).reshape(grid)
     rows, columns = np.indices((image.height, image.width))
     owner = owners[rows * grid[0] // image.height, columns * grid[1] // image.width]
     levels = np.array(image)
-    for token in np.flatnonzero(holds.sum(1) > 1):
+    for token in np.flatnonzero(members.sum(1) > 1):
         if (region := owner == token).any():
             levels[region] = levels[region].mean(0)
     stripes = np.array(HATCH)[((rows + columns) % HATCH_SPACING == 0).astype(int)]
     levels[owner < 0] = stripes[owner < 0, None]
-    is_changed = np.append(holds.sum(1) > 1, True)[owner]
+    is_changed = np.append(members.sum(1) > 1, True)[owner]
     for axis in (0, 1):
         is_border = np.diff(owner, axis=axis, prepend=owner.take([0], axis)) != 0
         levels[is_border & (is_changed | np.roll(is_changed, 1, axis))] = OUTLINE

@@ -2,153 +2,179 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from vitedge import defaults
-from vitedge.analysis.explaining import Explainer
-from vitedge.api.adapting import Given
-from vitedge.baselines import Baseline, Care, build_baseline, care_for, load_baselines
+from vitedge.analysis.run import RunAnalyser
+from vitedge.api.arguments import as_path, check_counts, constraints_of, model_spec
+from vitedge.api.options import JobOptions, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import Split, draw, overlap_warning, scoring_digest, split_images
-from vitedge.demands import Demands
-from vitedge.errors import InputError
-from vitedge.export.artifact import Artifact
-from vitedge.files import content_key
 from vitedge.measure.comparison import Entry, compare
 from vitedge.measure.results import DataUsed, Results
-from vitedge.measure.verdict import choose, judge_budget, recommend, verdict
+from vitedge.measure.verdict import check_budget, choose, recommend, verdict
 from vitedge.models.model import Model
-from vitedge.pipeline import build, check_plan, check_task
-from vitedge.progress import log
-from vitedge.recipe import Recipe
-from vitedge.run_folder import RunFolder, free_name
-from vitedge.targets.bench import Bench
+from vitedge.models.spec import ModelSpec
+from vitedge.pipeline.baselines import (
+    Baseline,
+    BaselineTraining,
+    baseline_training,
+    build_baseline,
+    load_baselines,
+)
+from vitedge.pipeline.build import Pipeline, check_model_and_recipe
+from vitedge.pipeline.recipe import Recipe
+from vitedge.pipeline.run_folder import RunFolder, check_out
+from vitedge.recipe_search.accuracy.labels import criterion_for
+from vitedge.recipe_search.strategies.shrink import shrink
+from vitedge.recipe_search.strategies.sweep import smallest_size
+from vitedge.support import defaults
+from vitedge.support.allocator import keep_freed_memory
+from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+from vitedge.targets import Target, find_target
+from vitedge.targets.harness import Harness
 from vitedge.training.task import Task
 
 REFERENCE = "original"
 
 
 @dataclass(frozen=True)
-class Images:
-    """The user's images, as the command was given them."""
+class Request:
+    """The arguments, once all has been checked that needs no model and no image."""
 
+    spec: ModelSpec
     data: Path
-    calibration: Path | None
-    group_by: str | None
-    limit: int | None
+    out: Path
+    target: Target
+    constraints: Constraints
+    options: JobOptions
+
+    @classmethod
+    def checked(cls, model: PathLike, data: PathLike, out: PathLike, options: JobOptions) -> Self:
+        check_counts(options)
+        constraints, spec = constraints_of(options), model_spec(model, options)
+        target = find_target(options["target"], options["precision"])
+        check_out(as_path(out), as_path(data), as_path(options["calibration"]))
+        return cls(spec, as_path(data), as_path(out), target, constraints, options)
 
     def split(self, needs_labels: bool) -> Split:
-        return split_images(self.data, self.calibration, self.group_by, needs_labels)
-
-
-@dataclass(frozen=True)
-class Reporting:
-    """What the report is to hold, and the command that repeats the run."""
-
-    command: str
-    analysis: bool
-    images: bool
+        calibration = as_path(self.options["calibration"])
+        return split_images(self.data, calibration, self.options["group_by"], needs_labels)
 
 
 @dataclass
 class Job:
-    model: str
+    request: Request
     source: Model
     split: Split
     score: list[ImageFile]
-    task: Task
-    bench: Bench
-    rivals: list[Baseline]
+    pipeline: Pipeline
+    harness: Harness
     warnings: list[str]
+    baselines: list[Baseline] = field(default_factory=list)
+    baseline_training: BaselineTraining | None = None
 
     @classmethod
-    def load(
-        cls, given: Given, images: Images, demands: Demands, bench: Bench, needs_labels: bool
-    ) -> Self:
-        split = images.split(needs_labels or bool(demands.ok_class))
-        source = given.load()
-        if images.calibration and not (split.labelled or source.card.synsets):
+    def load(cls, request: Request, harness: Harness, needs_labels: bool) -> Self:
+        keep_freed_memory()
+        constraints, options = request.constraints, request.options
+        split = request.split(needs_labels or bool(constraints.ok_class))
+        source = request.spec.load()
+        if options["calibration"] and not (split.labelled or source.card.synsets):
             # Baselines have yet to learn these classes. Without usable labels they are only timed.
             with suppress(InputError):
-                split = images.split(needs_labels=True)
-        if (gate := source.card.gate) and demands.ok_class is None and split.labelled:
-            demands = replace(demands, ok_class=gate.ok_class, max_escape=gate.max_escape)
-        task, warnings = Task(split.labelled, demands), [*bench.warnings, *split.warnings]
-        score = draw(split.score, images.limit)
-        return cls(given.model, source, split, score, task, bench, [], warnings)
+                split = request.split(needs_labels=True)
+        if (gate := source.card.gate) and constraints.ok_class is None and split.labelled:
+            constraints = replace(constraints, ok_class=gate.ok_class, max_escape=gate.max_escape)
+        task, warnings = Task(split.labelled, constraints), [*harness.warnings, *split.warnings]
+        pipeline = Pipeline(split.fit, harness.target, task, partial(shrink, harness))
+        score = draw(split.score, options["limit"])
+        return cls(request, source, split, score, pipeline, harness, warnings)
 
-    def check(self, plans: Sequence[Recipe], baselines: Sequence[str]) -> None:
-        """Refuse what cannot work, load the baselines, and log the warnings."""
-        source, split, target = self.source, self.split, self.bench.target
-        for plan in plans:
-            check_plan(source, plan, target)
+    @property
+    def constraints(self) -> Constraints:
+        return self.pipeline.task.constraints
+
+    def check(
+        self, names: Sequence[str], reads_labels: bool, recipes: Sequence[Recipe] = ()
+    ) -> None:
+        """Refuse what cannot work, load the baselines under other `names`, and log warnings."""
+        source, split, target = self.source, self.split, self.harness.target
+        for recipe in recipes:
+            check_model_and_recipe(source, recipe, target)
         class_indices(split.score, source.card.labels, source.card.synsets)
-        taken = [REFERENCE, *map(variant_name, plans), *folder_names(plans)]
-        self.rivals = load_baselines(baselines, source, split, taken, target)
+        specs = self.request.options["baselines"]
+        self.baselines = load_baselines(specs, source, split, [REFERENCE, *names], target)
         images = dict.fromkeys([*self.score, *split.fit])
-        reads_labels = any(plan.reads_labels for plan in plans)
-        if split.labelled and (reads_labels or self.task.demands.ok_class is not None):
+        if split.labelled and (reads_labels or self.constraints.ok_class is not None):
             class_names(split)
             self.warnings += class_warnings(split)
             images |= dict.fromkeys(split.labelled)
         check_readable(list(images), source.card.preprocessing)
-        for plan in plans:
-            check_task(source, plan, self.task)
+        for recipe in recipes:
+            self.pipeline.check_task(source, recipe)
         log.info(split.description)
         overlap = overlap_warning(self.score, source.card.fitted_on)
         for warning in filter(None, [*self.warnings, overlap]):
             log.warning(warning)
 
-    def key(self, build_key: str, reporting: Reporting) -> str:
-        """What decides the whole run, given what decides its bundle."""
-        return content_key(
-            build_key,
+    def inputs(self) -> list[object]:
+        """What decides the run, apart from what decides its bundle."""
+        return [
             [(image.digest, image.class_name) for image in self.score],
-            [(rival.name, rival.model.identity()) for rival in self.rivals],
-            self.bench.conditions.key(),
-            self.task.demands,
-            (reporting.analysis, reporting.images),
-        )
+            [(baseline.name, baseline.model.identity()) for baseline in self.baselines],
+            self.harness.conditions.key(),
+            self.constraints,
+            (self.request.options["analysis"], self.request.options["images"]),
+        ]
 
-    def begin(self, run: RunFolder, plans: Sequence[Recipe]) -> tuple[Entry, Care | None]:
-        """The original's entry, and how baselines learn. Both need the model as it was given."""
-        self.task = task = replace(self.task, workspace=run.workspace)
-        learns = any(rival.learns for rival in self.rivals)
-        care = care_for(self.source, plans, task) if learns else None
-        where = self.bench.target, run.variant(REFERENCE)
-        original = build(self.source, Recipe(REFERENCE), self.split.fit, *where, task)
-        return Entry(REFERENCE, "reference", original, run.relative(original.folder)), care
+    def begin(self, run: RunFolder, judging_images: int) -> Entry:
+        """Export the original, and note how baselines learn. Both need the model as it was given.
 
-    def baselines(self, run: RunFolder, care: Care | None) -> list[Entry]:
+        If a search has `judging_images`, they also choose a size for each baseline.
+        """
+        self.pipeline, task = self.pipeline.with_workspace(run.workspace), self.pipeline.task
+        if any(baseline.learns for baseline in self.baselines):
+            criterion = criterion_for(self.source, task, judging_images) if judging_images else None
+            sweep = partial(smallest_size, criterion=criterion) if criterion else None
+            self.baseline_training = replace(baseline_training(self.source), smallest_size=sweep)
+        original = self.pipeline.build(self.source, Recipe(REFERENCE), run.variant(REFERENCE))
+        return Entry(REFERENCE, "reference", original, run.relative(original.folder))
+
+    def build_baselines(self, run: RunFolder) -> list[Entry]:
         entries = []
-        while self.rivals:
-            parts = self.split.fit, self.bench.target, run, self.task, care
-            built, trouble = build_baseline(self.rivals.pop(0), *parts)
+        while self.baselines:
+            baseline = self.baselines.pop(0)  # so that its weights are freed
+            built, trouble = build_baseline(baseline, self.pipeline, run, self.baseline_training)
             entries += built
             self.warnings += trouble
         return entries
 
-    def judge(self, entries: Sequence[Entry], run: RunFolder, reporting: Reporting) -> Results:
+    def measure(self, entries: Sequence[Entry], run: RunFolder) -> Results:
         """The original comes first, and then the compressed. One of those ends in `bundle/`."""
-        comparison, demands = compare(entries, self.score, self.bench), self.task.demands
+        comparison, constraints = compare(entries, self.score, self.harness), self.constraints
         variants = comparison.variants
         own = [entry for entry in entries if entry.role != "baseline"]
-        reference, chosen = variants[0], choose(variants[1 : len(own)], demands)
-        if reporting.analysis:
-            given = self.score, self.split.fit, self.task, self.bench, run
-            Explainer(own, comparison, *given).explain(chosen if reporting.images else None)
+        reference, chosen = variants[0], choose(variants[1 : len(own)], constraints)
+        if self.request.options["analysis"]:
+            pictured = chosen if self.request.options["images"] else None
+            RunAnalyser(own, comparison, self.score, self.pipeline, self.harness, run).analyse(
+                pictured
+            )
         [artifact] = (entry.artifact for entry in own if entry.name == chosen.name)
         run.promote(artifact.folder)
         chosen.bundle = run.relative(run.bundle)
-        budget = judge_budget(chosen, demands)
-        best = recommend(variants, chosen, demands)
+        budget = check_budget(chosen, constraints)
+        best = recommend(variants, chosen, constraints)
         return Results(
-            model=self.model,
-            target=self.bench.target.name,
+            model=self.request.spec.name,
+            target=self.harness.target.name,
             verdict=verdict(variants, chosen, budget, best),
             reference=reference.name,
             chosen=chosen.name,
@@ -156,7 +182,7 @@ class Job:
             budget=budget,
             variants=variants,
             conditions=comparison.conditions,
-            timed_runs=None if self.bench.stands_in else defaults.TIMED_RUNS,
+            timed_runs=None if self.harness.accuracy_only else defaults.TIMED_RUNS,
             data=self._data_used(artifact.manifest.fitted_on),
             warnings=self.warnings + comparison.warnings,
         )
@@ -171,19 +197,3 @@ class Job:
             fitting_images=len(set(fitted_on).difference(image.clip for image in split.fit)),
             digest=scoring_digest(self.score),
         )
-
-
-def compressed_entry(plan: Recipe, artifact: Artifact, run: RunFolder) -> Entry:
-    return Entry(variant_name(plan), "compressed", artifact, run.relative(artifact.folder))
-
-
-def variant_name(plan: Recipe) -> str:
-    return f"{REFERENCE}-compressed" if plan.name == REFERENCE else plan.name
-
-
-def folder_names(plans: Sequence[Recipe]) -> list[str]:
-    """Under `variants/`, for when there are several."""
-    names = [REFERENCE]
-    for plan in plans:
-        names.append(free_name(variant_name(plan), names))
-    return names[1:]

@@ -11,11 +11,11 @@ from torch import Tensor
 from vitedge.data.batches import batches
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw
-from vitedge.errors import InputError
 from vitedge.quant.ranges import RangeMethod, RangeObserver
 from vitedge.quant.scheme import Scheme
-from vitedge.runtime.preprocessing import Preprocessing
-from vitedge.settings import Settings
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.errors import InputError
+from vitedge.support.settings import Settings
 
 BATCH_SIZE = 4
 
@@ -70,3 +70,7 @@ def classes_in_turn(images: list[ImageFile]) -> list[ImageFile]:
         return seen[image.class_name]
 
     return sorted(images, key=turn)
+
+
+def balanced_draw(images: Sequence[ImageFile], count: int) -> list[ImageFile]:
+    return classes_in_turn(draw(images, None))[:count]

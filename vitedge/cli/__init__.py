@@ -3,9 +3,9 @@
 import logging
 import sys
 
-from vitedge.cli.commands import app
-from vitedge.errors import VitedgeError, printable
+from vitedge.cli.app import app
 from vitedge.runtime.errors import escape_unencodable_output
+from vitedge.support.errors import VitedgeError, printable
 
 
 class _PlainFormatter(logging.Formatter):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from vitedge.data.folders import ImageFile, subfolders
 from vitedge.data.roles import Split
-from vitedge.errors import InputError
+from vitedge.support.errors import InputError
 
 
 def class_names(split: Split) -> list[str]:

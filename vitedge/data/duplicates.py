@@ -8,9 +8,9 @@ from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
 
 from vitedge.data.folders import ImageFile
-from vitedge.runtime.ahead import ahead
-from vitedge.runtime.finding import is_clip
-from vitedge.runtime.images import decode
+from vitedge.runtime.inputs.files import is_clip
+from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.prefetch import prefetch
 
 THUMBNAIL_SIDE = 16
 MIN_CORRELATION = 0.995
@@ -28,7 +28,7 @@ def lookalike_groups(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     copies = identical_groups(images)
     if is_clip(images[0].path):
         return copies
-    patterns = np.stack(list(ahead(_pattern, (group[0] for group in copies))))
+    patterns = np.stack(list(prefetch(_pattern, (group[0] for group in copies))))
     linked = DisjointSet(range(len(copies)))
     for start in range(0, len(copies), ROWS_AT_ONCE):
         alike = patterns[start : start + ROWS_AT_ONCE] @ patterns.T >= MIN_CORRELATION

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitedge.errors import InputError, first_line
-from vitedge.progress import track
-from vitedge.runtime.ahead import ahead
-from vitedge.runtime.finding import find_inputs, is_clip, is_hidden
 from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.images import decode
-from vitedge.runtime.preprocessing import Preprocessing
-from vitedge.runtime.video import frames
+from vitedge.runtime.inputs.files import find_inputs, is_clip, is_hidden
+from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.prefetch import prefetch
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.video import frames
+from vitedge.support.errors import InputError, first_line
+from vitedge.support.progress import track
 
 DIGEST_LENGTH = 16
 
@@ -21,7 +21,7 @@ class ImageFile:
     """`digest` identifies the content, so a renamed copy is still the same image.
 
     `group` names the part or lot that it shows, if the user said how to tell. `clip` is the digest
-    of the clip that it is a frame of. Until `as_stills`, it may also be a whole clip.
+    of the clip that it is a frame of. Until `clips_as_frames`, it may also be a whole clip.
     """
 
     path: Path
@@ -78,7 +78,7 @@ def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | N
         if preprocessing:
             preprocessing.region(picture, str(image.path))
 
-    for _ in track(ahead(check, images), "Checking images", len(images)):
+    for _ in track(prefetch(check, images), "Checking images", len(images)):
         pass
 
 

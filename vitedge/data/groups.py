@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vitedge.data.folders import ImageFile
-from vitedge.errors import InputError
+from vitedge.support.errors import InputError
 
 BY_FOLDER = "folder"
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from vitedge.data.folders import ImageFile
-from vitedge.errors import InputError, suggestion
+from vitedge.support.errors import InputError, suggestion
 
 
 def class_indices(

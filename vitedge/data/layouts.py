@@ -14,9 +14,9 @@ from vitedge.data.folders import (
     unlabelled_images,
 )
 from vitedge.data.tables import TABLE_SUFFIXES, Row, read_table
-from vitedge.errors import InputError
-from vitedge.progress import log
-from vitedge.runtime.finding import INPUT_SUFFIXES, find_inputs, is_hidden
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_hidden
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
 
 TRAINING_NAMES = ("train", "training")
 SCORING_NAMES = ("val", "valid", "validation", "test", "testing")

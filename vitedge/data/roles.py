@@ -10,15 +10,15 @@ from pathlib import Path
 from scipy.cluster.hierarchy import DisjointSet
 
 from vitedge.data import folders
+from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
 from vitedge.data.groups import with_groups
 from vitedge.data.layouts import Part, parts_of
-from vitedge.data.stills import as_stills
-from vitedge.errors import InputError
-from vitedge.files import content_key
-from vitedge.progress import log, track
-from vitedge.runtime.finding import is_clip
+from vitedge.runtime.hashing import content_key
+from vitedge.runtime.inputs.files import is_clip
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log, track
 
 SCORING_SHARE = 0.3
 SELECTING_SHARE = 0.2
@@ -57,9 +57,9 @@ def split_images(
         return split
     frames = " Frames stand for clips, and only the middle one of a clip scores."
     fit, labelled, score = (
-        as_stills(split.fit),
-        as_stills(split.labelled),
-        as_stills(split.score, 1),
+        clips_as_frames(split.fit),
+        clips_as_frames(split.labelled),
+        clips_as_frames(split.score, 1),
     )
     description = split.description + frames
     return replace(split, fit=fit, labelled=labelled, score=score, description=description)

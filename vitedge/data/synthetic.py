@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vitedge.files import staged
+from vitedge.support.files import staged
 
 SIDE = 224
 # The radius of each corner of the outline, as a share of the shape's size.

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
 
-from vitedge.errors import InputError
-from vitedge.files import read_text
-from vitedge.runtime.finding import INPUT_SUFFIXES
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES
+from vitedge.support.errors import InputError
+from vitedge.support.files import read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 MAX_TABLE_BYTES = 200_000_000

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vitedge.errors import InputError
 from vitedge.models.card import Card
 from vitedge.runtime.deployable import Deployable, Deployment, self_test_files
 from vitedge.runtime.manifest import (
@@ -16,6 +15,7 @@ from vitedge.runtime.manifest import (
     read_manifest,
     verified_model,
 )
+from vitedge.support.errors import InputError
 
 
 class Manifest(Card):

@@ -31,7 +31,7 @@ def attend_tokens_first(
     keys = graph.transpose(graph.op("ReduceSum", key, [2], keepdims=0), 1, 0, 2)
     if block.has_class_token:
         return Attended(mixed, graph.slice(attention, 2, 0, 1), keys)
-    return Attended(mixed, _of_scout(graph, block, query, key, sizes, axis=0), keys)
+    return Attended(mixed, _of_class_query(graph, block, query, key, sizes, axis=0), keys)
 
 
 def attend_plainly(
@@ -47,20 +47,20 @@ def attend_plainly(
     if wanted or not block.reduction:
         return Attended(mixed)
     # A fused kernel never writes its attention out, so the class token's row is computed again.
-    of_class = _of_scout(graph, block, query, key, sizes, axis=1)
+    of_class = _of_class_query(graph, block, query, key, sizes, axis=1)
     return Attended(mixed, of_class, graph.op("ReduceSum", key, [2], keepdims=0))
 
 
-def _of_scout(
+def _of_class_query(
     graph: Graph, block: Block, query: str, key: str, sizes: str | None, axis: int
 ) -> str:
     """The attention of the class token, or else of the mean query. The tokens lie along `axis`."""
     if block.has_class_token:
-        scout = graph.slice(query, axis, 0, 1)
+        class_query = graph.slice(query, axis, 0, 1)
     else:
-        scout = graph.op("ReduceMean", query, axes=[axis])
-    scout = graph.op("Mul", scout, float(block.head_width**-0.5))
-    logits = graph.op("ReduceSum", graph.op("Mul", key, scout), [3])
+        class_query = graph.op("ReduceMean", query, axes=[axis])
+    class_query = graph.op("Mul", class_query, float(block.head_width**-0.5))
+    logits = graph.op("ReduceSum", graph.op("Mul", key, class_query), [3])
     return _softmax(graph, graph.transpose(logits, 1 - axis, 2, 3, axis), sizes)
 
 

@@ -1,23 +1,22 @@
 """The folder that goes to the device: the ONNX file, what it needs to run, and its checkpoint."""
 
 import json
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from vitedge import runtime
 from vitedge.export.onnx_file import write_onnx
 from vitedge.export.self_test import write_self_test
-from vitedge.files import staged
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
 from vitedge.models.model import Model
 from vitedge.quant.rules import GraphRules
 from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER
+from vitedge.support.files import staged, write_text
+from vitedge.support.sources import runtime_sources
 from vitedge.version import __version__
 
 RUNTIME_PACKAGE = "vitedge_runtime"
@@ -33,10 +32,10 @@ from pathlib import Path
 BUNDLE = Path(__file__).resolve().parent
 sys.path.insert(0, str(BUNDLE))
 
-from {RUNTIME_PACKAGE} import prediction, script
+from {RUNTIME_PACKAGE}.inference import predictor, script
 
 
-class Predictor(prediction.Predictor):
+class Predictor(predictor.Predictor):
     def __init__(self, bundle=BUNDLE, **options):
         super().__init__(bundle, **options)
 
@@ -73,9 +72,9 @@ def write_bundle(
         checks = {"logit_distance": distance, **target.check_graph(folder / MODEL_FILE)}
         save_checkpoint(model, folder / CHECKPOINT_FOLDER)
         (folder / "predict.py").write_text(PREDICT_SCRIPT, encoding="utf-8")
-        (folder / RUNTIME_PACKAGE).mkdir()
-        for source in Path(runtime.__file__).parent.glob("*.py"):
-            shutil.copyfile(source, folder / RUNTIME_PACKAGE / source.name)
+        for name, source in runtime_sources().items():
+            if not name.startswith("device/"):
+                write_text(folder / RUNTIME_PACKAGE / name, source)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,

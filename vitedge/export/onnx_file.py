@@ -9,17 +9,16 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from vitedge.errors import InputError, VitedgeError
 from vitedge.export.half import HALF_LIMIT, float32_layers
 from vitedge.export.large_files import MAX_FILE_BYTES, save_graph
 from vitedge.export.lowering import lower
 from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
 from vitedge.quant.rules import CPU_RULES, GraphRules
-from vitedge.runtime.engine import Engine
-from vitedge.runtime.self_test import TOLERANCES, logit_distance
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.inference.self_test import TOLERANCES, logit_distance
+from vitedge.support.errors import InputError, VitedgeError
 
 CHECK_IMAGES = 3
 FLOAT_TOLERANCE = 1e-3
@@ -29,13 +28,13 @@ FLOAT_TOLERANCE = 1e-3
 class Written:
     """`distance` is that of the file's logits from PyTorch's, where they can be compared."""
 
-    engine: Engine
+    engine: CpuSession
     distance: float | None
     float32_layers: list[str]
 
 
 def check_exportable(model: Model) -> None:
-    if not isinstance(model.network, ViT) and 4 * model.parameters > MAX_FILE_BYTES:
+    if model.network.is_traced and 4 * model.parameters > MAX_FILE_BYTES:
         raise InputError(
             f"{model.card.source.name} has {model.parameters / 1e6:.0f} million parameters, and "
             "only a plain ViT can be written past 2 GiB. Choose a model below 530 million."
@@ -47,7 +46,7 @@ def write_onnx(
 ) -> Written:
     """Write and verify the file, on a `sample` of a few real images if there are any."""
     pinned = write_graph(model, path, rules)
-    engine, preprocessing = Engine(path, for_gpu=rules.for_gpu), model.card.preprocessing
+    engine, preprocessing = CpuSession(path, for_gpu=rules.for_gpu), model.card.preprocessing
     if rules.half and not model.card.source.pretrained:
         # Such a model is only timed, and its values may fade or grow past half precision's range.
         return Written(engine, None, pinned)
@@ -58,7 +57,7 @@ def write_onnx(
     expected = _logits_in_pytorch(model, sample, rules.half)
     alone = np.concatenate([engine(image[None]) for image in sample])
     _require_close(model, engine(sample), alone, tolerance, "in a batch than one at a time")
-    if model.scheme and not isinstance(model.network, ViT):
+    if model.scheme and model.network.is_traced:
         return Written(engine, None, pinned)  # the graph is the only quantized form of this model
     distance = _require_close(model, alone, expected, tolerance, "in ONNX Runtime than in PyTorch")
     return Written(engine, distance, pinned)
@@ -67,7 +66,7 @@ def write_onnx(
 def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
     """With no check. Give the layers that a builder must keep in float32."""
     network = model.network
-    if isinstance(network, ViT):
+    if not network.is_traced:
         graph = vit_graph(network, rules.plain_attention)
     elif network.quantized_graph:
         graph = onnx.load_from_string(network.quantized_graph)

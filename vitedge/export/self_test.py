@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vitedge.runtime.backend import Runner
-from vitedge.runtime.preprocessing import Preprocessing
-from vitedge.runtime.self_test import IMAGE, LOGITS, PIXELS, STORED_TYPE
+from vitedge.runtime.backends.base import Runner
+from vitedge.runtime.inference.self_test import IMAGE, LOGITS, PIXELS, STORED_TYPE
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 
 # Wide, tall and square, as shares of the model's size, so that resizing and cropping are tested.
 SHAPES = ((1.6, 1.2), (1.1, 1.5), (1.3, 1.3))

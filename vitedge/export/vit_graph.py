@@ -8,7 +8,7 @@ from torch import nn
 from vitedge.export.attention import Attended, attend_plainly, attend_tokens_first
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
-from vitedge.export.tokens import write_reduction
+from vitedge.export.token_reduction import write_reduction
 from vitedge.models.structure import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
 from vitedge.models.vit import SPREAD_EPS, Block, ViT
 from vitedge.runtime.manifest import INPUT_NAME

@@ -8,16 +8,19 @@ import numpy as np
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import class_indices
 from vitedge.data.roles import overlap_warning
-from vitedge.defaults import TIMED_RUNS
 from vitedge.export.artifact import Artifact
-from vitedge.measure.accuracy import accuracy, chance_warning, paired_drop
-from vitedge.measure.classes import calibration_error, class_figures, gate_figures
 from vitedge.measure.latency import time_models
+from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.results import Role, Variant
-from vitedge.measure.scoring import Answers, answers_of
+from vitedge.measure.scoring import answers_of
+from vitedge.outputs.class_metrics import (
+    chance_warning,
+)
+from vitedge.outputs.figures import Answers, Metrics
 from vitedge.runtime.errors import BuildError
-from vitedge.targets.bench import Bench
+from vitedge.support.defaults import TIMED_RUNS
 from vitedge.targets.conditions import Conditions
+from vitedge.targets.harness import Harness
 
 # An INT8 baseline that loses more than this to its own float form says nothing about that CNN.
 COLLAPSE_POINTS = 3.0
@@ -62,15 +65,15 @@ class Comparison:
     answers: dict[str, Answers] = field(default_factory=dict)
 
 
-def compare(entries: Sequence[Entry], images: Sequence[ImageFile], bench: Bench) -> Comparison:
-    comparison = Comparison(bench.conditions)
-    entries = [entry for entry in entries if _prepare(comparison, entry, bench)]
-    _add_accuracy(comparison, entries, images, bench)
+def compare(entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness) -> Comparison:
+    comparison = Comparison(harness.conditions)
+    entries = [entry for entry in entries if _prepare(comparison, entry, harness)]
+    _add_accuracy(comparison, entries, images, harness)
     _flag_collapses(comparison, entries)
-    if bench.stands_in:
+    if harness.accuracy_only:
         return comparison
     named = [(entry.name, entry.artifact) for entry in entries]
-    timings = time_models(named, bench, batch_size=1, runs=TIMED_RUNS)
+    timings = time_models(named, harness, batch_size=1, runs=TIMED_RUNS)
     comparison.conditions = timings[0].conditions
     for variant, timing in zip(comparison.variants, timings, strict=True):
         variant.latency_ms, variant.throughput = timing.latency_ms, timing.throughput
@@ -80,11 +83,11 @@ def compare(entries: Sequence[Entry], images: Sequence[ImageFile], bench: Bench)
     return comparison
 
 
-def _prepare(comparison: Comparison, entry: Entry, bench: Bench) -> bool:
+def _prepare(comparison: Comparison, entry: Entry, harness: Harness) -> bool:
     """Add its variant. An INT8 baseline that the engine cannot build is only left out."""
     variant = entry.unmeasured()
     try:
-        variant.built_engine = built = bench.prepare(entry.name, entry.artifact)
+        variant.built_engine = built = harness.prepare(entry.name, entry.artifact)
     except BuildError as error:
         if not entry.float_twin:
             raise
@@ -100,32 +103,30 @@ def _prepare(comparison: Comparison, entry: Entry, bench: Bench) -> bool:
 
 
 def _add_accuracy(
-    comparison: Comparison, entries: Sequence[Entry], images: Sequence[ImageFile], bench: Bench
+    comparison: Comparison, entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness
 ) -> None:
     for entry, variant in zip(entries, comparison.variants, strict=True):
         if not entry.scored:
             continue
         card = entry.artifact.manifest
         truth = class_indices(images, card.labels, card.synsets)
-        answers = answers_of(entry.name, entry.artifact, images, bench)
+        answers = answers_of(entry.name, entry.artifact, images, harness)
         comparison.answers[entry.name] = answers
-        measured = accuracy(answers.best, truth)
-        variant.accuracy_source = "measured"
-        variant.top1, variant.top1_ci, variant.top5 = measured.top1, measured.top1_ci, measured.top5
-        right = answers.best[:, 0] == truth
+        right = answers.predicted == truth
         # Compared by name, as a baseline may hold the same classes in another order.
-        said = np.array(card.synsets or card.labels)[answers.best[:, 0]]
+        predicted = np.array(card.synsets or card.labels)[answers.predicted]
         if entry is entries[0]:
-            reference_right, reference_said = right, said
+            reference_right, reference_predicted = right, predicted
             variant.drop, variant.drop_ci = 0.0, (0.0, 0.0)
         else:
             variant.drop, variant.drop_ci = paired_drop(reference_right, right)
         lost = None if entry is entries[0] else reference_right.astype(int) - right
-        variant.classes = class_figures(answers, truth, card.labels, lost)
-        variant.calibration_error = calibration_error(answers, truth)
-        variant.gate = gate_figures(answers, truth, card.gate)
+        measured = card.output.metrics(answers, truth, card.labels, card.gate, lost)
+        variant.accuracy_source = "measured"
+        for name in Metrics.model_fields.keys() & Variant.model_fields:
+            setattr(variant, name, getattr(measured, name))
         variant.agreement = 100 * float(
-            ((said == reference_said) | (right & reference_right)).mean()
+            ((predicted == reference_predicted) | (right & reference_right)).mean()
         )
         found = [
             overlap_warning(images, card.fitted_on),

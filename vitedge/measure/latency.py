@@ -7,29 +7,29 @@ import numpy as np
 
 from vitedge.export.artifact import Artifact
 from vitedge.measure.results import Latency, Sustained, Timing
-from vitedge.progress import log, track
-from vitedge.runtime.sustained import Load
-from vitedge.targets.bench import Bench
+from vitedge.runtime.device.sustained import Load
+from vitedge.support.progress import log, track
+from vitedge.targets.harness import Harness
 
 POWER_SECONDS = 4
 
 
 def time_models(
-    named: Sequence[tuple[str, Artifact]], bench: Bench, batch_size: int, runs: int
+    named: Sequence[tuple[str, Artifact]], harness: Harness, batch_size: int, runs: int
 ) -> list[Timing]:
     """All are loaded at once and take turns, so that their ratios hold on a busy machine."""
-    assert not bench.stands_in
+    assert not harness.accuracy_only
     log.info("Timing %s.", ", ".join(name for name, _ in named))
-    models = [bench.place(name, artifact) for name, artifact in named]
-    rounds = list(bench.time_in_turns(models, batch_size, runs))
+    models = [harness.place(name, artifact) for name, artifact in named]
+    rounds = list(harness.time_in_turns(models, batch_size, runs))
     footprints = [
         footprint
         for model in track(models, "Reading memory and power")
-        for footprint in bench.call(
+        for footprint in harness.call(
             "footprint", model=model, batch_size=batch_size, seconds=POWER_SECONDS
         )
     ]
-    conditions, timings = bench.conditions_now(), []
+    conditions, timings = harness.conditions_now(), []
     for index, (name, artifact) in enumerate(named):
         latency = summarise([sample for turns in rounds for sample in turns[index]])
         timings.append(
@@ -48,13 +48,13 @@ def time_models(
 
 
 def sustain(
-    name: str, artifact: Artifact, bench: Bench, load: Load, frame_size: tuple[int, int]
+    name: str, artifact: Artifact, harness: Harness, load: Load, frame_size: tuple[int, int]
 ) -> Sustained:
     log.info("Running %s for %g s.", name, load.seconds)
-    model = bench.place(name, artifact)
-    seconds = bench.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
+    model = harness.place(name, artifact)
+    seconds = harness.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
     *_, figures = track(seconds, "Sustained load", int(load.seconds) + 1)
-    bench.conditions_now()
+    harness.conditions_now()
     return Sustained(frame_size=frame_size, **figures)
 
 

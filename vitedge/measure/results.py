@@ -5,17 +5,17 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from vitedge.errors import InputError
-from vitedge.measure.findings import Analysis
+from vitedge.measure.analysis_schema import Analysis
+from vitedge.outputs.figures import ClassFigures, GateFigures, Interval, Metrics
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import read_versioned_json
+from vitedge.support.errors import InputError
 from vitedge.targets.conditions import BuiltEngine, Conditions
 from vitedge.version import __version__
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 Role = Literal["reference", "compressed", "baseline"]
-Interval = tuple[float, float]
 
 
 class Latency(BaseModel):
@@ -76,46 +76,6 @@ class Timing(BaseModel):
     sustained: Sustained | None = None
 
 
-class Accuracy(BaseModel):
-    """Percentages. Intervals hold 95%."""
-
-    top1: float
-    top1_ci: Interval
-    top5: float
-    images: int
-
-
-class ClassFigures(BaseModel):
-    """Percentages. `confusion` is the class's row of the confusion matrix, without its zeros."""
-
-    label: str
-    images: int
-    recall: float
-    recall_ci: Interval
-    precision: float | None
-    drop: float | None
-    confusion: dict[str, int]
-
-
-class Rate(BaseModel):
-    """Shares of 1. The true rate is below `upper_bound` with 95% confidence."""
-
-    count: int
-    total: int
-    rate: float | None
-    upper_bound: float
-
-
-class GateFigures(BaseModel):
-    """`escapes` are defects that passed, and `false_rejects` good parts that did not."""
-
-    ok_class: str
-    threshold: float
-    max_escape: float
-    escapes: Rate
-    false_rejects: Rate
-
-
 class VideoFigures(BaseModel):
     """Of the `frames` that were classified. `fps` has their decoding in it."""
 
@@ -125,14 +85,11 @@ class VideoFigures(BaseModel):
     fps: float | None
 
 
-class Evaluation(Accuracy):
+class Evaluation(Metrics):
     """With `video`, the other figures count whole clips."""
 
     conditions: Conditions
     warnings: list[str]
-    calibration_error: float | None = None
-    gate: GateFigures | None = None
-    classes: list[ClassFigures] = []
     video: VideoFigures | None = None
 
 

@@ -1,69 +1,63 @@
-"""Running a model over the scoring images, one at a time as it is timed and shipped."""
+"""Running a model over the scoring images or clips, one at a time as it is timed and shipped."""
 
+import json
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-
-import numpy as np
+from dataclasses import asdict
 
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact
-from vitedge.files import cache_root, content_key, staged
-from vitedge.progress import log, track
-from vitedge.targets.bench import Bench
-from vitedge.version import __version__
+from vitedge.measure.results import VideoFigures
+from vitedge.outputs.figures import Answers
+from vitedge.support.cache import Cache
+from vitedge.support.progress import log, track
+from vitedge.targets.harness import Harness
 
 SECONDS_BETWEEN_SAVES = 20
 
 
-@dataclass(frozen=True)
-class Answers:
-    """For each image: its five likeliest classes, best first, and the first one's probability.
-
-    `passed` is all false if the model has no pass/reject threshold.
-    """
-
-    best: np.ndarray
-    scores: np.ndarray
-    passed: np.ndarray
-
-
-def answers_of(name: str, artifact: Artifact, images: Sequence[ImageFile], bench: Bench) -> Answers:
-    table = _table(name, artifact, images, bench)
-    return Answers(table[:, 2:].astype(int), table[:, 0], table[:, 1] == 1)
-
-
-def _table(name: str, artifact: Artifact, images: Sequence[ImageFile], bench: Bench) -> np.ndarray:
-    """It is cached by all that decides it, even if the scoring is cut short."""
-    key = content_key(
-        __version__,
-        asdict(bench.as_run(name, artifact)) | {"name": None, "file": None},
-        [image.digest for image in images],
-        bench.conditions.key(),
-    )
-    cached = cache_root() / "scores" / f"{key}.npy"
-    rows = np.load(cached).tolist() if cached.is_file() else []
+def answers_of(
+    name: str, artifact: Artifact, images: Sequence[ImageFile], harness: Harness
+) -> Answers:
+    """They are cached by all that decides them, even if the scoring is cut short."""
+    model = asdict(harness.as_run(name, artifact)) | {"name": None, "file": None}
+    cache = Cache("scores", model, [image.digest for image in images], harness.conditions.key())
+    rows = json.loads(cache.get("answers") or "[]")
     if not (left := images[len(rows) :]):
         log.info("Scores of %s are cached.", name)
-        return np.array(rows)
+        return Answers.from_rows(rows)
     log.info("Scoring %s on %d images.", name, len(left))
     saved = time.monotonic()
     try:
-        answers = bench.classify(name, artifact, left)
-        for best, score, passed in track(answers, f"Scoring {name}", len(left)):
-            rows.append([score, bool(passed), *best])
+        for row in track(harness.classify(name, artifact, left), f"Scoring {name}", len(left)):
+            rows.append(row)
             if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
-                _store(cached, np.array(rows))
+                cache.put("answers", json.dumps(rows).encode())
                 saved = time.monotonic()
     finally:
-        _store(cached, np.array(rows))
-    return np.array(rows)
+        cache.put("answers", json.dumps(rows).encode())
+    return Answers.from_rows(rows)
 
 
-def _store(path: Path, answers: np.ndarray) -> None:
-    try:
-        with staged(path) as staging, staging.open("wb") as file:
-            np.save(file, answers)
-    except OSError as error:
-        log.warning("The scores were not cached (%s). Set VITEDGE_CACHE to a folder.", error)
+def score_clips(
+    name: str,
+    artifact: Artifact,
+    clips: Sequence[ImageFile],
+    truth: Sequence[int],
+    harness: Harness,
+    stride: int,
+) -> tuple[Answers, VideoFigures]:
+    """Frames of one clip are alike, so each clip counts once."""
+    records, wholes, right = harness.classify_clips(name, artifact, clips, stride, 1), [], 0
+    for index in track(truth, f"Scoring {name}"):
+        while "frame" in (record := next(records)):
+            right += record["best"][0] == index
+        wholes.append(record)
+    next(records, None)  # lets a device end its answer
+    frames = sum(whole["frames"] for whole in wholes)
+    seconds = sum(whole["frames"] / whole["fps"] for whole in wholes)
+    answers = Answers.from_rows([(each["best"], each["score"], each["passed"]) for each in wholes])
+    fps = None if harness.accuracy_only else frames / seconds
+    return answers, VideoFigures(
+        stride=stride, frames=frames, frame_top1=100 * right / frames, fps=fps
+    )

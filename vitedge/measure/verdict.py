@@ -3,54 +3,56 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vitedge.demands import Demands
-from vitedge.measure.results import Budget, ClassFigures, Variant
+from vitedge.measure.results import Budget, Variant
+from vitedge.outputs.figures import ClassFigures
+from vitedge.support.constraints import Constraints
 
 # Absorbs the float error in a drop that is exactly the budget.
 SLACK = 1e-9
 
 
-def judge_budget(chosen: Variant, demands: Demands) -> Budget:
-    if demands == Demands():
+def check_budget(chosen: Variant, constraints: Constraints) -> Budget:
+    if constraints == Constraints():
         return Budget()
-    limits = {key: getattr(demands, key) for key in Budget.model_fields if key != "met"}
-    return Budget(**limits, met=meets(chosen, demands))
+    limits = {key: getattr(constraints, key) for key in Budget.model_fields if key != "met"}
+    return Budget(**limits, met=meets(chosen, constraints))
 
 
-def choose(made: Sequence[Variant], demands: Demands) -> Variant:
+def choose(made: Sequence[Variant], constraints: Constraints) -> Variant:
     """Of several recipes' models, the fastest within the budget, or else the most accurate.
 
     With no budget it is the first.
     """
-    if demands == Demands():
+    if constraints == Constraints():
         return made[0]
-    if fit := [variant for variant in made if meets(variant, demands)]:
+    if fit := [variant for variant in made if meets(variant, constraints)]:
         return min(fit, key=lambda each: _median(each) if each.latency_ms else each.gmacs_exported)
     return min(made, key=lambda each: each.drop or 0)
 
 
-def recommend(variants: Sequence[Variant], chosen: Variant, demands: Demands) -> Variant:
+def recommend(variants: Sequence[Variant], chosen: Variant, constraints: Constraints) -> Variant:
     """The fastest within the budget or, with no `max_drop`, of those as accurate as `chosen`.
 
     Under `max_latency` it is the most accurate. Where nothing was timed, no baseline can be called
     better.
     """
     if not chosen.latency_ms:
-        return chosen if meets(chosen, demands) else variants[0]
-    if demands.max_latency is not None:
-        quick = [variant for variant in comparable(variants) if meets(variant, demands)]
+        return chosen if meets(chosen, constraints) else variants[0]
+    if constraints.max_latency is not None:
+        quick = [variant for variant in comparable(variants) if meets(variant, constraints)]
         return min(
             quick, key=lambda each: (round(each.drop or 0, 6), _median(each)), default=chosen
         )
-    points = max(chosen.drop or 0, 0) if demands.max_drop is None else demands.max_drop
+    points = max(chosen.drop or 0, 0) if constraints.max_drop is None else constraints.max_drop
     # Any model can hold an escape rate, by rejecting everything.
     rejects = max(
-        _false_rejects(variants[0]) + points, _false_rejects(chosen) * (demands.max_drop is None)
+        _false_rejects(variants[0]) + points,
+        _false_rejects(chosen) * (constraints.max_drop is None),
     )
     fit = [
         variant
         for variant in comparable(variants)
-        if meets(variant, replace(demands, max_drop=points))
+        if meets(variant, replace(constraints, max_drop=points))
         and (variant is chosen or _false_rejects(variant) <= rejects + SLACK)
     ]
     return min(fit, key=_median, default=variants[0])
@@ -68,8 +70,8 @@ def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: 
     if best is not chosen:
         return f"{sentence}; use {best.name}, which runs at {_pace(best)} and {_cost(best)}."
     baselines = [variant for variant in variants if variant.role == "baseline"]
-    if rivals := comparable(baselines):
-        return f"{sentence}; {_against(min(rivals, key=lambda rival: rival.drop or 0), chosen)}."
+    if scored := comparable(baselines):
+        return f"{sentence}; {_against(min(scored, key=lambda each: each.drop or 0), chosen)}."
     return sentence + ("; no baseline's accuracy could be measured." if baselines else ".")
 
 
@@ -114,14 +116,14 @@ def _side(value: float | None, limit: float) -> str:
     return "within" if _is_within(value, limit) else "over"
 
 
-def _against(rival: Variant, chosen: Variant) -> str:
-    ratio, gap = _median(chosen) / _median(rival), (rival.drop or 0) - (chosen.drop or 0)
+def _against(baseline: Variant, chosen: Variant) -> str:
+    ratio, gap = _median(chosen) / _median(baseline), (baseline.drop or 0) - (chosen.drop or 0)
     speed = f"{ratio:.1f}x faster" if ratio >= 1 else f"{1 / ratio:.1f}x slower"
     joint = "but" if (ratio >= 1) == (gap > 0) else "and"
     quality = f"{abs(gap):.2f} points {'less' if gap > 0 else 'more'} accurate"
     if abs(gap) < SLACK:
         joint, quality = "and", "as accurate"
-    return f"the most accurate baseline, {rival.name}, is {speed} {joint} {quality}"
+    return f"the most accurate baseline, {baseline.name}, is {speed} {joint} {quality}"
 
 
 def _pace(variant: Variant) -> str:
@@ -146,13 +148,15 @@ def comparable(variants: Sequence[Variant]) -> list[Variant]:
     ]
 
 
-def meets(variant: Variant, demands: Demands | Budget) -> bool:
+def meets(variant: Variant, constraints: Constraints | Budget) -> bool:
     worst = _worst_class(variant)
     return (
-        _is_within(variant.drop, demands.max_drop)
-        and _is_within(worst.drop if worst else 0, demands.max_class_drop)
-        and _is_within(_escapes(variant), demands.max_escape)
-        and _is_within(variant.latency_ms.p50 if variant.latency_ms else None, demands.max_latency)
+        _is_within(variant.drop, constraints.max_drop)
+        and _is_within(worst.drop if worst else 0, constraints.max_class_drop)
+        and _is_within(_escapes(variant), constraints.max_escape)
+        and _is_within(
+            variant.latency_ms.p50 if variant.latency_ms else None, constraints.max_latency
+        )
     )
 
 

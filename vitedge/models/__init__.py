@@ -1,1 +1,1 @@
-"""Our elastic ViT, a wrapper for other architectures, importers and checkpoints."""
+"""One interface, with our elastic ViT and any other network behind it; importers; checkpoints."""

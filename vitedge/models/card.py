@@ -4,8 +4,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
+from vitedge.outputs.kind import OutputKind
+from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.runtime.gate import Gate
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 
 
 class Source(BaseModel):
@@ -41,3 +43,7 @@ class Card(BaseModel):
         if "probed_on" not in self.model_fields_set and any("probe" in step for step in self.steps):
             self.probed_on = list(self.fitted_on)
         return self
+
+    @property
+    def output(self) -> OutputKind:
+        return SINGLE_LABEL

@@ -6,13 +6,13 @@ from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from vitedge.errors import InputError, first_line
 from vitedge.models.card import Card
 from vitedge.models.model import Model
-from vitedge.models.structure import Record, ViTStructure
+from vitedge.models.structure import Record, Structure
 from vitedge.models.vit import ViT, assemble
-from vitedge.models.wrapped import Wrapped, WrappedStructure, build_module
+from vitedge.models.wrapped import Wrapped, build_module
 from vitedge.runtime.manifest import read_versioned_json
+from vitedge.support.errors import InputError, first_line
 
 FORMAT_VERSION = 3
 CHECKPOINT_FOLDER = "checkpoint"
@@ -23,7 +23,7 @@ GRAPH_FILE = "quantized.onnx"
 
 class _Description(Record):
     format_version: int
-    network: ViTStructure | WrappedStructure = Field(discriminator="kind")
+    network: Structure = Field(discriminator="kind")
     card: Card
 
 
@@ -41,7 +41,7 @@ def save_checkpoint(model: Model, folder: Path) -> None:
         raise OSError(f"{folder / WEIGHTS_FILE} cannot be written ({error})") from error
     # safetensors writes owner-only files; a bundle is there to be shared.
     (folder / WEIGHTS_FILE).chmod((folder / STRUCTURE_FILE).stat().st_mode)
-    if isinstance(network, Wrapped) and network.quantized_graph:
+    if network.is_traced and network.quantized_graph:
         (folder / GRAPH_FILE).write_bytes(network.quantized_graph)
 
 
@@ -56,9 +56,9 @@ def load_checkpoint(folder: Path) -> Model:
         ) from error
 
 
-def _load_network(structure: ViTStructure | WrappedStructure, folder: Path) -> ViT | Wrapped:
+def _load_network(structure: Structure, folder: Path) -> ViT | Wrapped:
     tensors = load_file(folder / WEIGHTS_FILE)
-    if isinstance(structure, ViTStructure):
+    if not structure.is_traced:
         return assemble(structure, tensors)
     network = Wrapped(structure, build_module(structure))
     network.load_state_dict(tensors)

@@ -1,8 +1,15 @@
-"""Class names for imported models."""
+"""Class names: those that a model comes with, and those of a `--labels` file."""
 
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
+
+from vitedge.models.card import Card
+from vitedge.support.errors import InputError
+from vitedge.support.files import read_text
 
 IMAGENET_CLASSES = 1000
+MAX_LABELS_BYTES = 10_000_000
 
 
 @cache
@@ -30,6 +37,32 @@ def name_classes(count: int, names: list[str] | None) -> tuple[list[str], list[s
         _lemma(ours) == _lemma(theirs) for ours, theirs in zip(imagenet, names, strict=True)
     )
     return names, synsets if alike > 0.95 * count else None
+
+
+def read_labels(path: Path) -> list[str]:
+    """A name on each line, in the order of the model's outputs."""
+    try:
+        lines = read_text(path, MAX_LABELS_BYTES).rstrip().splitlines()
+    except OSError as error:
+        raise InputError(f"--labels {path} cannot be read ({error.strerror}). Check it.") from error
+    names: dict[str, int] = {}
+    for number, name in enumerate(map(str.strip, lines), start=1):
+        if not name or "\0" in name or name in names:
+            fault = f"repeats line {names[name]}" if name in names else "is empty or not text"
+            raise InputError(f"{path}, line {number} {fault}. Give each class a line of its own.")
+        names[name] = number
+    return list(names)
+
+
+def name_outputs(card: Card, path: Path) -> None:
+    names = read_labels(path)
+    if len(names) != len(card.labels):
+        raise InputError(
+            f"{path} names {len(names)} classes, and {card.source.name} has {len(card.labels)}. "
+            "Give a name on each line, in the order of the model's outputs, with no heading."
+        )
+    card.labels, card.synsets = names, None
+    card.gate = card.gate and replace(card.gate, ok_class=names[card.gate.index])
 
 
 def _lemma(name: str) -> str:

@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vitedge.errors import InputError, first_line, suggestion
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
 from vitedge.models.importers.common import WeightsUnavailableError
 from vitedge.models.model import Model
-from vitedge.models.names import find_bundle
-from vitedge.progress import log
-from vitedge.runtime.manifest import MANIFEST_FILE, read_manifest, verified_file
+from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
+from vitedge.support.errors import InputError, first_line, suggestion
+from vitedge.support.progress import log
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
 

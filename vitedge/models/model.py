@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from vitedge.errors import InputError
-from vitedge.files import content_key
 from vitedge.models.card import Card
-from vitedge.models.vit import ViT, linear_from
+from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.quant.scheme import Scheme
+from vitedge.runtime.hashing import content_key
+from vitedge.support.errors import InputError
 
 
 @dataclass
@@ -23,33 +23,31 @@ class Model:
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.network.parameters())
 
+    @property
+    def vit(self) -> ViT:
+        """The network, for code that only runs on one that `has_tokens`."""
+        assert self.network.has_tokens
+        return self.network
+
     def gmacs(self, trimmed: bool = False) -> float:
-        if isinstance(self.network, ViT):
-            return self.network.structure.macs(trimmed) / 1e9
-        return self.network.macs() / 1e9
+        return self.network.macs(trimmed) / 1e9
 
     @property
     def scheme(self) -> Scheme | None:
         """How it is quantized, if it is."""
-        if isinstance(self.network, Wrapped):
-            return self.network.structure.scheme
-        schemes = (layer.scheme for layer in self.network.structure.quantized.values())
-        return min(schemes, key=lambda scheme: scheme.bits, default=None)
+        return self.network.structure.scheme
 
     @property
     def precision(self) -> str:
         return self.scheme.precision if self.scheme else "fp32"
 
+    def resize(self, size: tuple[int, int]) -> None:
+        self.network.check_size(size)
+        self.network.resize(size)
+        self.card.preprocessing = self.card.preprocessing.at_size(*size)
+
     def dequantize(self) -> None:
-        """Go back to the float weights, which a quantized model keeps."""
-        network = self.network
-        if isinstance(network, Wrapped):
-            network.note(scheme=None)
-            network.quantized_graph = None
-        else:
-            for name in network.structure.quantized:
-                layer = network.linear(name)
-                network.set_submodule(name, linear_from(layer.weight.data, layer.bias.data))
+        self.network.dequantize()
         undone = {"quantize", "quantize_weights"}
         self.card.steps = [step for step in self.card.steps if undone.isdisjoint(step)]
 

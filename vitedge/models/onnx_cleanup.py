@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from vitedge.runtime.engine import open_session, session_options
+from vitedge.runtime.backends.onnxruntime_backend import open_session, session_options
 from vitedge.runtime.manifest import INPUT_NAME
 
 

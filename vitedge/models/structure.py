@@ -1,10 +1,12 @@
-"""The shape of a ViT: everything but its numbers."""
+"""The shape of a network: everything but its numbers."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from vitedge.quant.linear import LayerQuantization
+from vitedge.quant.scheme import Scheme
+from vitedge.support.errors import InputError
 
 ReductionMethod = Literal["merge", "prune"]
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
@@ -52,6 +54,9 @@ class ViTStructure(Record):
     Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
     """
 
+    has_tokens: ClassVar[Literal[True]] = True
+    is_traced: ClassVar[Literal[False]] = False
+
     kind: Literal["vit"] = "vit"
     image_size: tuple[int, int]
     patch_size: int
@@ -66,6 +71,15 @@ class ViTStructure(Record):
     has_class_token: bool = True
     has_embed_norm: bool = False
     quantized: dict[str, LayerQuantization] = {}
+
+    @property
+    def scheme(self) -> Scheme | None:
+        schemes = (layer.scheme for layer in self.quantized.values())
+        return min(schemes, key=lambda scheme: scheme.bits, default=None)
+
+    @property
+    def stride(self) -> int:
+        return self.patch_size
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -85,7 +99,17 @@ class ViTStructure(Record):
         """How many leading tokens the last block computes, if not all."""
         return self.readout_tokens if self.readout == "tokens" else None
 
-    def linear_names(self) -> list[str]:
+    def check_size(self, size: tuple[int, int]) -> None:
+        for side in size:
+            if side % self.patch_size:
+                raise InputError(
+                    f"{side} px is not a multiple of the model's {self.patch_size} px patch. "
+                    f"Use {max(1, round(side / self.patch_size)) * self.patch_size}."
+                )
+
+    @property
+    def layer_names(self) -> list[str]:
+        """Of the layers that can be quantized."""
         parts = ("query", "key", "value", "proj", "fc1", "fc2")
         inner = [f"layers.{index}.{part}" for index in range(len(self.blocks)) for part in parts]
         return ["embed", *inner, *(["head"] if self.classes else [])]
@@ -117,3 +141,28 @@ class ViTStructure(Record):
             attention = 2 * (keys + queries) * self.width * inner + 2 * queries * keys * inner
             totals.append(attention + 2 * kept * self.width * block.mlp_width)
         return totals
+
+
+class WrappedStructure(Record):
+    """Enough for the library to build the architecture again. `scheme` is set once quantized.
+
+    Only a Swin has `blocks`.
+    """
+
+    has_tokens: ClassVar[Literal[False]] = False
+    is_traced: ClassVar[Literal[True]] = True
+    has_class_token: ClassVar[bool] = False
+    stride: ClassVar[int] = 32
+
+    kind: Literal["wrapped"] = "wrapped"
+    library: Literal["timm", "torchvision", "transformers"]
+    architecture: str
+    classes: int
+    image_size: tuple[int, int]
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    scheme: Scheme | None = None
+    blocks: tuple[BlockStructure, ...] = ()
+    layer_names: list[str] = Field([], exclude=True)
+
+
+Structure = ViTStructure | WrappedStructure

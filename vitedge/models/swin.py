@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vitedge.models.structure import BlockStructure
 from vitedge.models.vit import linear_from, with_rows
-from vitedge.models.windows import WindowAttention
+from vitedge.models.window_attention import WindowAttention
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vitedge.models.network import Network
 from vitedge.models.structure import (
     OF_RAW_TOKENS,
     QUICK_GELU_SLOPE,
@@ -15,7 +17,7 @@ from vitedge.models.structure import (
     Readout,
     ViTStructure,
 )
-from vitedge.models.tokens import reduce_tokens
+from vitedge.models.token_reduction import reduce_tokens
 from vitedge.quant.grouped import GroupedLinear
 from vitedge.quant.linear import QuantLinear
 
@@ -24,15 +26,15 @@ SPREAD_EPS = 2.0**-14
 
 
 @dataclass(frozen=True)
-class Stage:
-    """What leaves a block. `holds` (batch, tokens, first tokens) is 1 where one holds another.
+class BlockOutput:
+    """What leaves a block. `members` (batch, tokens, input tokens) says which make up each token.
 
     It and `sizes` are None while no token has gone.
     """
 
     tokens: Tensor
     sizes: Tensor | None
-    holds: Tensor | None
+    members: Tensor | None
 
 
 class QuickGelu(nn.Module):
@@ -87,13 +89,13 @@ class Block(nn.Module):
         query = self.by_head(self.query(normed[:, :wanted]))
         key = self.by_head(self.key(normed))
         value = self.by_head(self.value(normed))
-        # A token that stands for n patches draws the attention of n.
+        # ToMe's proportional attention: a token that stands for n patches counts n times.
         bias = None if sizes is None else sizes.log()[:, None, None].to(query.dtype)
         mixed = functional.scaled_dot_product_attention(query, key, value, bias)
         tokens = tokens[:, :wanted] + self.proj(mixed.transpose(1, 2).flatten(2))
         if self.reduction and wanted is None:
-            scout = query[:, :, :1] if self.has_class_token else query.mean(2, keepdim=True)
-            logits = scout * self.head_width**-0.5 @ key.mT
+            class_query = query[:, :, :1] if self.has_class_token else query.mean(2, keepdim=True)
+            logits = class_query * self.head_width**-0.5 @ key.mT
             attention = (logits if bias is None else logits + bias).softmax(-1).mean((1, 2))
             tokens, sizes = reduce_tokens(
                 tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens, moves
@@ -109,8 +111,12 @@ class Block(nn.Module):
         return torch.unflatten(features, 2, (-1, self.head_width)).transpose(1, 2)
 
 
-class ViT(nn.Module):
-    """Pixels in, logits out. A model with no classes gives its features instead."""
+class ViT(Network):
+    """One with no classes gives its features in place of logits."""
+
+    has_tokens: ClassVar[Literal[True]] = True
+    is_traced: ClassVar[Literal[False]] = False
+    finetuning_rate = 1e-4
 
     def __init__(self, structure: ViTStructure) -> None:
         super().__init__()
@@ -159,15 +165,39 @@ class ViT(nn.Module):
         """The head then reads other features, and is blank until it is fitted."""
         if readout != self.readout:
             self.readout = readout
-            shape = self.structure
-            self.head = linear_from(
-                torch.zeros(shape.classes, shape.features), torch.zeros(shape.classes)
-            )
+            self.reset_classifier(self.structure.classes)
 
-    def linears(self) -> Iterator[tuple[str, nn.Linear]]:
-        for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear):
-                yield name, layer
+    def macs(self, trimmed: bool) -> int:
+        return self.structure.macs(trimmed)
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        self._built_as.check_size(size)
+
+    def resize(self, size: tuple[int, int]) -> None:
+        """The position embeddings are interpolated."""
+        old, self.image_size = self.structure.grid, size
+        positions = resize_positions(self.positions.data, old, self.structure.grid)
+        self.positions = nn.Parameter(positions, requires_grad=False)
+
+    def reset_classifier(self, classes: int) -> None:
+        self.head = linear_from(torch.zeros(classes, self.structure.features), torch.zeros(classes))
+
+    def dequantize(self) -> None:
+        for name in self.structure.quantized:
+            layer = self.linear(name)
+            self.set_submodule(name, linear_from(layer.weight.data, layer.bias.data))
+
+    def parameter_depths(self) -> dict[str, int]:
+        def depth(name: str) -> int:
+            part, _, rest = name.partition(".")
+            if part == "layers":
+                return len(self.layers) - int(rest.partition(".")[0])
+            return {"head": 0, "norm": 1}.get(part, len(self.layers) + 1)
+
+        return {name: depth(name) for name, _ in self.named_parameters()}
+
+    def folded_layers(self) -> list[nn.Linear]:
+        return [layer for _, layer in self.linears() if layer is not self.head]
 
     def linear(self, name: str) -> nn.Linear:
         return dict(self.linears())[name]
@@ -188,16 +218,16 @@ class ViT(nn.Module):
         tokens, sizes = last(tokens, sizes, self.last_tokens)
         return self.read_out(tokens, sizes, self.readout)
 
-    def stages(self, pixels: Tensor, trimmed: bool = False) -> Iterator[Stage]:
+    def block_outputs(self, pixels: Tensor, trimmed: bool = False) -> Iterator[BlockOutput]:
         """Each block in turn. If `trimmed`, the last computes only what the classifier reads."""
-        tokens, sizes, holds = self.embedded(pixels), None, None
+        tokens, sizes, members = self.embedded(pixels), None, None
         for block in self.blocks:
             moves: list[Tensor] = []
             wanted = self.last_tokens if trimmed and block is self.layers[-1] else None
             tokens, sizes = block(tokens, sizes, wanted, moves)
             for move in moves:
-                holds = move if holds is None else move @ holds
-            yield Stage(tokens, sizes, holds)
+                members = move if members is None else move @ members
+            yield BlockOutput(tokens, sizes, members)
 
     def read_out(self, tokens: Tensor, sizes: Tensor | None, readout: Readout) -> Tensor:
         """What a classifier would read, if the model ended with these tokens."""

@@ -2,44 +2,34 @@
 
 import io
 import warnings
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import onnx
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from vitedge.errors import InputError, VitedgeError, first_line
+from vitedge.models.network import Network, NoLinearHeadError
 from vitedge.models.onnx_cleanup import fold_padding
-from vitedge.models.structure import BlockStructure, Record
+from vitedge.models.structure import WrappedStructure
 from vitedge.models.swin import SwinBlock, adopt, cut_to, swin_blocks
 from vitedge.quant.rules import OPSET
 from vitedge.quant.scheme import Scheme
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
+from vitedge.support.errors import InputError, VitedgeError, first_line
 
 # Always given, as a config could otherwise name a kernel to download and run.
 ATTENTION = "eager"
+# For layer-wise rate decay, parameters are cut in order into as many levels as a ViT-B has.
+LEVELS = 13
 
 
-class WrappedStructure(Record):
-    """Enough for the library to build the architecture again. `scheme` is set once quantized.
-
-    Only a Swin has `blocks`.
-    """
-
-    kind: Literal["wrapped"] = "wrapped"
-    library: Literal["timm", "torchvision", "transformers"]
-    architecture: str
-    classes: int
-    image_size: tuple[int, int]
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    scheme: Scheme | None = None
-    blocks: tuple[BlockStructure, ...] = ()
-
-
-class Wrapped(nn.Module):
+class Wrapped(Network):
     """Such a model is quantized as a graph, which `quantized_graph` then holds."""
+
+    has_tokens: ClassVar[Literal[False]] = False
+    is_traced: ClassVar[Literal[True]] = True
+    finetuning_rate = 3e-4
 
     def __init__(self, structure: WrappedStructure, module: nn.Module) -> None:
         super().__init__()
@@ -55,18 +45,59 @@ class Wrapped(nn.Module):
     @property
     def structure(self) -> WrappedStructure:
         blocks = tuple(block.structure for block in self.blocks)
-        return self._built_as.model_copy(update={"blocks": blocks})
+        return self._built_as.model_copy(
+            update={"blocks": blocks, "layer_names": [*self.weight_layers()]}
+        )
 
-    def note(self, **changes: object) -> None:
-        """What the module does not show of its structure."""
-        self._built_as = self._built_as.model_copy(update=changes)
+    def weight_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+        """By their names in the source library."""
+        layers = self.module.named_modules()
+        return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)}
+
+    def set_quantized(self, graph: bytes | None, scheme: Scheme | None) -> None:
+        self.quantized_graph = graph
+        self._built_as = self._built_as.model_copy(update={"scheme": scheme})
+
+    def dequantize(self) -> None:
+        self.set_quantized(None, None)
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        try:
+            self(torch.zeros(1, 3, *size))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"{self._built_as.architecture} cannot run at {size[0]} x {size[1]} px. Keep its "
+                "own size."
+            ) from error
+
+    def resize(self, size: tuple[int, int]) -> None:
+        self._built_as = self._built_as.model_copy(update={"image_size": size})
+
+    def reset_classifier(self, classes: int) -> None:
+        """The library builds the module again, as a backbone may have no layer to replace."""
+        structure = self.structure.model_copy(update={"classes": classes})
+        rebuilt = Wrapped(structure, build_module(structure))
+        name, head = rebuilt.classifier() or ("", None)
+        old, new = self.state_dict(), rebuilt.state_dict()
+        body = {key: old.get(key) for key in new if not key.startswith(f"{name}.")}
+        fits = all(kept is not None and kept.shape == new[key].shape for key, kept in body.items())
+        if not fits or head is None or head.bias is None:
+            raise NoLinearHeadError(structure.architecture)
+        rebuilt.load_state_dict(body, strict=False)
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+        self._built_as, self.module = structure, rebuilt.module
+
+    def parameter_depths(self) -> dict[str, int]:
+        names = [name for name, _ in self.named_parameters()]
+        return {name: at * LEVELS // len(names) for at, name in enumerate(reversed(names))}
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self.module(pixels)
         logits: Tensor = output.logits if self._built_as.library == "transformers" else output
         return logits
 
-    def macs(self) -> int:
+    def macs(self, trimmed: bool) -> int:
         with FlopCounterMode(display=False) as counter:
             self(self._blank_images(1))
         return int(counter.get_total_flops()) // 2

@@ -1,11 +1,12 @@
-"""One file for each technique: a model and images in, a model out."""
+"""One file for each technique. A pass changes a model in place."""
 
 from vitedge.passes.base import Context, Pass
-from vitedge.passes.distill import Distill, Qat
+from vitedge.passes.distill import Distill
 from vitedge.passes.drop_blocks import DropBlocks
 from vitedge.passes.fit_head import FitHead
 from vitedge.passes.prune_heads import PruneHeads
 from vitedge.passes.prune_mlp import PruneMlp
+from vitedge.passes.qat import Qat
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.quantize_weights import QuantizeWeights
 from vitedge.passes.reduce_tokens import ReduceTokens

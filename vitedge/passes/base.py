@@ -1,47 +1,80 @@
-"""What every pass is, and what it is given."""
+"""What every pass declares, and what it is given."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import Field
 
 from vitedge.calibrate.images import Calibration, CalibrationImages
-from vitedge.errors import InputError
 from vitedge.models.model import Model
-from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import ViT
-from vitedge.models.wrapped import WrappedStructure
+from vitedge.models.structure import Structure, ViTStructure
 from vitedge.quant.linear import ActivationMode
 from vitedge.quant.scheme import Scheme
-from vitedge.settings import Settings
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+from vitedge.support.settings import Settings
 from vitedge.training.task import Task
 from vitedge.training.teacher import Teacher
 
-Structure = ViTStructure | WrappedStructure
 Ratio = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Index = Annotated[int, Field(ge=0, strict=True)]
+# Changes the model, judging on so many labelled images, and gives the passes that it chose.
+Search = Callable[[Model, "Context", int], list["Pass"]]
+
+
+class PassTarget(Protocol):
+    """What a pass needs to know of the target."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def engine(self) -> str: ...
+    @property
+    def best_mode(self) -> ActivationMode: ...
+    def require(self, precision: str) -> None: ...
+    def scheme_for(self, precision: str) -> Scheme: ...
 
 
 @dataclass(frozen=True)
 class Context:
-    """`teacher` is the model before the first pass, if any pass needs it."""
+    """`teacher` is the model before the first pass. It and `search` are there if a pass asks."""
 
-    scheme_for: Callable[[str], Scheme]
-    best_mode: ActivationMode
+    target: PassTarget
     calibration: Calibration
     images: CalibrationImages
-    precisions: tuple[str, ...]
     task: Task
     teacher: Teacher | None
+    search: Search | None
 
 
 class Pass(Settings):
-    """A technique and its settings, as a recipe holds them."""
+    """A technique and its settings. It declares what it reads and where it may stand in a recipe.
+
+    If `followed_by` is set, only those passes may come after it, as any other would `spoil` it.
+    """
 
     name: ClassVar[str]
     needs_teacher: ClassVar[bool] = False
+    fits_head: ClassVar[bool] = False
+    only_rounds: ClassVar[bool] = False
+    followed_by: ClassVar[tuple[str, ...] | None] = None
+    spoil: ClassVar[str]
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.fits_head
+
+    @property
+    def judging_images(self) -> int:
+        """If it searches, how many labelled images judge its candidates. Otherwise 0."""
+        return 0
+
+    def prerequisite(self) -> "Pass | None":
+        """What is put before it, in a recipe with no earlier pass of that name."""
+        return None
 
     def record(self) -> dict[str, Any]:
         return {self.name: self.model_dump(mode="json", exclude_none=True)}
@@ -50,6 +83,9 @@ class Pass(Settings):
     def check(self, structure: Structure) -> Structure:
         """Refuse, before any work, a model that cannot take this. Give the shape that results."""
 
+    def check_target(self, target: PassTarget) -> None:
+        """Refuse, before any work, a target that cannot run the result."""
+
     def check_task(self, model: Model, task: Task) -> None:
         """Refuse, before any work, labelled images that this cannot do with."""
 
@@ -57,25 +93,19 @@ class Pass(Settings):
     def apply(self, model: Model, context: Context) -> list["Pass"]:
         """Change the model in place, and give the passes that repeat it without choosing again."""
 
+    def without(self, key: str, instead: object, reason: str) -> Self:
+        """Report a setting that this model cannot take, and give the settings that are used."""
+        level = logging.WARNING if key in self.model_fields_set else logging.INFO
+        log.log(
+            level, "`%s` runs with `%s: %s`, as %s.", self.name, key, str(instead).lower(), reason
+        )
+        return self.model_copy(update={key: instead})
 
-class ViTPass(Pass):
-    """A technique that only our own ViT can take."""
 
-    def check(self, structure: Structure) -> Structure:
-        if not isinstance(structure, ViTStructure):
-            raise InputError(
-                f"it needs a plain Vision Transformer, and {structure.architecture} is not one. "
-                "Use the recipe `int8`."
-            )
-        return self.check_vit(structure)
-
-    def apply(self, model: Model, context: Context) -> list[Pass]:
-        assert isinstance(model.network, ViT)
-        return [self.change(model, model.network, context)]
-
-    @abstractmethod
-    def check_vit(self, structure: ViTStructure) -> ViTStructure: ...
-
-    @abstractmethod
-    def change(self, model: Model, network: ViT, context: Context) -> Self:
-        """Change the model in place, and give the resolved settings."""
+def require_vit(structure: Structure) -> ViTStructure:
+    if not structure.has_tokens:
+        raise InputError(
+            f"it needs a plain Vision Transformer, and {structure.architecture} is not one. "
+            "Use the recipe `int8`."
+        )
+    return structure

@@ -6,17 +6,15 @@ import torch
 from pydantic import model_validator
 from torch import nn
 
-from vitedge.calibrate.watching import divergence
-from vitedge.errors import InputError
 from vitedge.models.model import Model
-from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import ViT
-from vitedge.passes.base import Context, Index, Ratio, ViTPass
+from vitedge.models.structure import Structure, ViTStructure
+from vitedge.passes.base import Context, Index, Pass, Ratio, require_vit
+from vitedge.support.errors import InputError
 
 TRIAL_IMAGES = 16
 
 
-class DropBlocks(ViTPass):
+class DropBlocks(Pass):
     """`ratio` drops that share, those missed least. `remove` names blocks, from 0."""
 
     name: ClassVar[str] = "drop_blocks"
@@ -29,7 +27,8 @@ class DropBlocks(ViTPass):
             raise ValueError("give `ratio`, such as 0.25, or `remove`, such as [10, 11]")
         return self
 
-    def check_vit(self, structure: ViTStructure) -> ViTStructure:
+    def check(self, structure: Structure) -> ViTStructure:
+        structure = require_vit(structure)
         depth = len(structure.blocks)
         if any(block.reduction for block in structure.blocks):
             raise InputError(
@@ -43,27 +42,27 @@ class DropBlocks(ViTPass):
         blocks = tuple(block for at, block in enumerate(structure.blocks) if at not in gone)
         return structure.model_copy(update={"blocks": blocks})
 
-    def change(self, model: Model, network: ViT, context: Context) -> Self:
-        blocks, gone = network.blocks, self.remove
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        blocks, gone = model.vit.blocks, self.remove
         if gone is None:
             count = self._count(len(blocks))
-            gone = _by_rising_harm(model, network, context)[:count] if count else []
-        network.layers = nn.ModuleList(block for at, block in enumerate(blocks) if at not in gone)
-        return self.model_copy(update={"remove": sorted(set(gone))})
+            gone = _by_rising_divergence(model, context)[:count] if count else []
+        model.vit.layers = nn.ModuleList(block for at, block in enumerate(blocks) if at not in gone)
+        return [self.model_copy(update={"remove": sorted(set(gone))})]
 
     def _count(self, depth: int) -> int:
         return round(depth * (self.ratio or 0))
 
 
 @torch.no_grad()
-def _by_rising_harm(model: Model, network: ViT, context: Context) -> list[int]:
+def _by_rising_divergence(model: Model, context: Context) -> list[int]:
     """Blocks in order of how far the answers move when each alone is left out."""
-    blocks = network.blocks
-    harm = torch.zeros(len(blocks))
+    network, blocks = model.vit, model.vit.blocks
+    totals = torch.zeros(len(blocks))
     for pixels in context.images.batches(TRIAL_IMAGES, model.card.preprocessing, "Ranking blocks"):
         network.layers = nn.ModuleList(blocks)
         reference = network(pixels)
         for index in range(len(blocks)):
             network.layers = nn.ModuleList(blocks[:index] + blocks[index + 1 :])
-            harm[index] += divergence(reference, network(pixels)).sum()
-    return harm.argsort(stable=True).tolist()
+            totals[index] += model.card.output.divergence(reference, network(pixels)).sum()
+    return totals.argsort(stable=True).tolist()

@@ -4,14 +4,13 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from vitedge.errors import InputError
 from vitedge.models.model import Model
-from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import ViT
-from vitedge.passes.base import Context, Pass, Structure
-from vitedge.training.probe import fit_head, last_class_weights, require_labels
+from vitedge.models.structure import Structure
+from vitedge.passes.base import Context, Pass
+from vitedge.support.errors import InputError
+from vitedge.training.class_weights import check_class_weights
+from vitedge.training.linear_probe import fit_head, last_class_weights, require_labels
 from vitedge.training.ridge import Solution
-from vitedge.training.scores import check_class_weights
 from vitedge.training.settings import ClassWeights
 from vitedge.training.task import Task
 
@@ -22,12 +21,13 @@ class FitHead(Pass):
     """Whatever is not given stays as the model has it, but for `penalty`, which is chosen."""
 
     name: ClassVar[str] = "fit_head"
+    fits_head: ClassVar[bool] = True
     readout: NewReadout | None = None
     class_weights: ClassWeights | None = None
     penalty: float | None = Field(None, gt=0, strict=True)
 
     def check(self, structure: Structure) -> Structure:
-        if isinstance(structure, ViTStructure):
+        if structure.has_tokens:
             if self.readout == "tokens" and not structure.readout_tokens:
                 raise InputError("it has no class token to read. Give `readout: pooled`.")
             return structure.model_copy(update={"readout": self.readout or structure.readout})
@@ -46,8 +46,8 @@ class FitHead(Pass):
         return [self.fit(model, context)[0]]
 
     def fit(self, model: Model, context: Context) -> tuple["FitHead", Solution]:
-        if self.readout and isinstance(model.network, ViT):
-            model.network.change_readout(self.readout)
+        if self.readout:
+            model.vit.change_readout(self.readout)
         weights = self.class_weights or last_class_weights(model.card)
         solution = fit_head(model, context.task.labelled, weights, self.penalty)
         found = {"class_weights": weights, "penalty": solution.penalty}

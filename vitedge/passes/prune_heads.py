@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import Covariance
 from vitedge.models.structure import ViTStructure
-from vitedge.passes.pruning import AnyBlock, Pruning
-from vitedge.passes.surgery import others, without_inputs
+from vitedge.passes.pruning.base import AnyBlock, Pruning
+from vitedge.passes.pruning.obs import others, without_inputs
 
 
 class PruneHeads(Pruning):
@@ -15,7 +15,7 @@ class PruneHeads(Pruning):
     what: ClassVar[str] = "heads"
     size_field: ClassVar[str] = "heads"
 
-    def reader(self, block: AnyBlock) -> nn.Linear:
+    def consumer(self, block: AnyBlock) -> nn.Linear:
         return block.proj
 
     def cut(self, block: AnyBlock, channels: Tensor, covariance: Covariance | None) -> None:

@@ -5,11 +5,10 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import Covariance
-from vitedge.models.structure import ViTStructure
+from vitedge.models.structure import Structure, ViTStructure
 from vitedge.models.vit import with_rows
-from vitedge.passes.base import Structure
-from vitedge.passes.pruning import AnyBlock, Pruning
-from vitedge.passes.surgery import others, without_inputs
+from vitedge.passes.pruning.base import AnyBlock, Pruning
+from vitedge.passes.pruning.obs import others, without_inputs
 
 # Matrix kernels work in tiles, so a width between two multiples of this saves nothing.
 TILE = 32
@@ -20,7 +19,7 @@ class PruneMlp(Pruning):
     what: ClassVar[str] = "MLP units"
     size_field: ClassVar[str] = "mlp_width"
 
-    def reader(self, block: AnyBlock) -> nn.Linear:
+    def consumer(self, block: AnyBlock) -> nn.Linear:
         return block.fc2
 
     def cut(self, block: AnyBlock, channels: Tensor, covariance: Covariance | None) -> None:

@@ -4,16 +4,16 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from vitedge.errors import InputError, suggestion
 from vitedge.models.model import Model
-from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import ViT
-from vitedge.passes.base import Context, Pass, Structure
-from vitedge.passes.quantize_graph import quantize_graph
-from vitedge.passes.quantize_vit import ViTQuantizer
-from vitedge.progress import log
+from vitedge.models.structure import Structure
+from vitedge.passes.base import Context, Pass, PassTarget
+from vitedge.passes.quantization.graph import GraphQuantizer
+from vitedge.passes.quantization.quantizer import Quantizer
+from vitedge.passes.quantization.vit import ViTQuantizer
 from vitedge.quant.linear import ActivationMode
 from vitedge.quant.scheme import CPU_SCHEME
+from vitedge.support.errors import InputError, suggestion
+from vitedge.support.progress import log
 from vitedge.training.settings import NonNegative
 
 FLOAT_ABOVE = 0.01
@@ -28,6 +28,9 @@ class Quantize(Pass):
     """
 
     name: ClassVar[str] = "quantize"
+    only_rounds: ClassVar[bool] = True
+    followed_by: ClassVar[tuple[str, ...]] = ("qat", "fit_head")
+    spoil: ClassVar[str] = "leave its ranges out of date"
     weights: Literal["int8", "int4", "fp8"] = "int8"
     activations: Literal["int8", "fp8"] = "int8"
     mode: ActivationMode | Literal["auto"] = "static"
@@ -45,48 +48,55 @@ class Quantize(Pass):
         return self
 
     def check(self, structure: Structure) -> Structure:
-        if not isinstance(structure, ViTStructure):
-            if self.mode == "dynamic" or self.float_layers or self.weights != "int8":
-                raise InputError(
-                    f"{structure.architecture} is not a plain Vision Transformer, so it takes "
-                    "no `mode: dynamic`, `float_layers`, INT4 or FP8. Use the recipe `int8`."
-                )
-            # The target has yet to choose the scheme; later passes need only know of one.
-            return structure.model_copy(update={"scheme": CPU_SCHEME})
-        known = structure.linear_names()
+        known = structure.layer_names
         for name in [*(self.float_layers or []), *self._own_limits]:
             if name not in known:
                 raise InputError(
                     f"the model has no layer '{name}'.{suggestion(name, known)} "
                     f"Layers have names such as {', '.join(known[:7])}."
                 )
-        return structure
+        if not structure.is_traced:
+            return structure
+        if self.mode == "dynamic" or self.weights != "int8":
+            raise InputError(
+                f"{structure.architecture} is not a plain Vision Transformer, so it takes "
+                "no `mode: dynamic`, INT4 or FP8. Use the recipe `int8`."
+            )
+        # The target has yet to choose the scheme; later passes need only know of one.
+        return structure.model_copy(update={"scheme": CPU_SCHEME})
+
+    def check_target(self, target: PassTarget) -> None:
+        if self.mode == "dynamic" and target.best_mode != "dynamic":
+            raise InputError(
+                f"`quantize` has dynamic ranges, which {target.name} cannot run. Give `mode: auto`."
+            )
+        target.require(self.activations)
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        scheme, preprocessing = context.scheme_for(self.weights), model.card.preprocessing
-        if not isinstance(model.network, ViT):
-            quantize_graph(model.network, preprocessing, context, scheme, self.bias_correction)
-            return [self.model_copy(update={"mode": "static"})]
-        mode = context.best_mode if self.mode == "auto" else self.mode
-        quantizer = ViTQuantizer(model.network, preprocessing, context, scheme)
-        if self.smoothing and scheme.precision == "int8":
-            quantizer.smooth()
-        quantizer.round_weights(mode)
-        if self.weights == "int4":
-            quantizer.clip_weights()
-        if mode == "static":
+        network, scheme = model.network, context.target.scheme_for(self.weights)
+        quantizer: Quantizer
+        if network.is_traced:
+            quantizer = GraphQuantizer(model, network, context, scheme)
+        else:
+            mode = context.target.best_mode if self.mode == "auto" else self.mode
+            quantizer = ViTQuantizer(model, context, scheme, mode)
+        used = self
+        if self.smoothing and not quantizer.smooth():
+            used = self.without("smoothing", False, "it applies only to a plain ViT's integers")
+        quantizer.round_weights()
+        if quantizer.mode == "static":
             quantizer.set_ranges()
         if self.bias_correction:
             quantizer.correct_biases()
         float_layers = self.float_layers
         if float_layers is None:
-            harm = quantizer.sensitivities()
-            float_layers = [name for name in harm if harm[name] > self._limit(name)]
+            found = quantizer.sensitivities()
+            float_layers = [name for name in found if found[name] > self._limit(name)]
             if float_layers:
                 log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
         quantizer.install(float_layers)
-        resolved = {"mode": mode, "float_layers": float_layers, "float_above": self._limit("")}
-        return [self.model_copy(update=resolved)]
+        chosen = {"mode": quantizer.mode, "float_layers": float_layers}
+        return [used.model_copy(update=chosen | {"float_above": self._limit("")})]
 
     @property
     def _own_limits(self) -> dict[str, float]:

@@ -1,22 +1,22 @@
-"""Fewer tokens in later blocks, with a fixed count for each."""
+"""Fewer tokens in later blocks, with a fixed count for each: see `models/token_reduction.py`."""
 
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import StrictInt, field_validator
 
-from vitedge.errors import InputError
 from vitedge.models.model import Model
-from vitedge.models.structure import ReductionMethod, TokenReduction, ViTStructure
+from vitedge.models.structure import ReductionMethod, Structure, TokenReduction, ViTStructure
 from vitedge.models.vit import ViT
-from vitedge.passes.base import Context, ViTPass
+from vitedge.passes.base import Context, Pass, require_vit
+from vitedge.support.errors import InputError
 
 # Choosing tokens takes about as long as this share of them takes in one block.
 SMALLEST_CUT = 0.03
 
 
-class ReduceTokens(ViTPass):
+class ReduceTokens(Pass):
     """`keep` says how many patch tokens are left, in one of three ways.
 
     - One share: those left at the end. Cuts start small and grow, as late ones cost least.
@@ -46,16 +46,17 @@ class ReduceTokens(ViTPass):
             raise ValueError("tokens cannot come back, so no value may be above the one before")
         return keep
 
-    def check_vit(self, structure: ViTStructure) -> ViTStructure:
+    def check(self, structure: Structure) -> ViTStructure:
+        structure = require_vit(structure)
         blocks = tuple(
             block.model_copy(update={"reduction": reduction})
             for block, reduction in zip(structure.blocks, self._reductions(structure), strict=True)
         )
         return structure.model_copy(update={"blocks": blocks})
 
-    def change(self, model: Model, network: ViT, context: Context) -> Self:
-        self.schedule(network)
-        return self.model_copy(update={"keep": self.counts(network.structure)})
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        self.schedule(model.vit)
+        return [self.model_copy(update={"keep": self.counts(model.vit.structure)})]
 
     def schedule(self, network: ViT) -> None:
         reductions = self._reductions(network.structure)

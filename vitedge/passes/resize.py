@@ -4,13 +4,12 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from vitedge.errors import InputError
-from vitedge.models.adapting import MAX_SIDE, check_size, set_size
+from vitedge.models.framing import MAX_SIDE
 from vitedge.models.model import Model
-from vitedge.models.structure import ViTStructure
-from vitedge.passes.base import Context, Pass, Structure
+from vitedge.models.structure import Structure
+from vitedge.passes.base import Context, Pass
+from vitedge.support.errors import InputError
 
-CNN_STRIDE = 32
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
 
 
@@ -28,25 +27,19 @@ class Resize(Pass):
         return self
 
     def check(self, structure: Structure) -> Structure:
-        if isinstance(structure, ViTStructure):
-            return self.check_vit(structure)
-        return structure.model_copy(update={"image_size": self._image_size(structure)})
-
-    def check_vit(self, structure: ViTStructure) -> ViTStructure:
         if any(block.reduction for block in structure.blocks):
             raise InputError("the tokens are already reduced. Put `resize` before `reduce_tokens`.")
-        check_size(structure.patch_size, self._image_size(structure))
-        return structure.model_copy(update={"image_size": self._image_size(structure)})
+        return structure.model_copy(update={"image_size": self.image_size(structure)})
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        size = self._image_size(model.network.structure)
-        set_size(model, size)
+        size = self.image_size(model.network.structure)
+        model.resize(size)
         return [self.model_copy(update={"scale": None, "size": size})]
 
-    def _image_size(self, structure: Structure) -> tuple[int, int]:
+    def image_size(self, structure: Structure) -> tuple[int, int]:
         if self.size is not None:
             return (self.size, self.size) if isinstance(self.size, int) else self.size
-        step = structure.patch_size if isinstance(structure, ViTStructure) else CNN_STRIDE
+        step = structure.stride
         shares = (side // step * (self.scale or 1) for side in structure.image_size)
         height, width = (step * max(1, round(share)) for share in shares)
         return height, width

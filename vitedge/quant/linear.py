@@ -47,6 +47,9 @@ class QuantLinear(nn.Linear):
         bias = self.bias + self.bias_shift
         return functional.linear(self.round_input(input), self.rounded_weight(), bias)
 
+    def rounding_error(self, values: Tensor) -> Tensor:
+        return self.forward(values) - functional.linear(values, self.weight, self.bias)
+
     def rounded_weight(self) -> Tensor:
         return self.quantization.scheme.round_weight(self.gained_weight(), self.weight_scale)
 

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vitedge.errors import VitedgeError
 from vitedge.quant.scheme import CPU_SCHEME, Scheme
+from vitedge.support.errors import VitedgeError
 
 RangeMethod = Literal["minmax", "percentile", "mse"]
 

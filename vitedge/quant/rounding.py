@@ -23,7 +23,7 @@ def _clipped(steps: Tensor, least: Limit, most: Limit) -> Tensor:
 
 
 class _LearnedStep(torch.autograd.Function):
-    """LSQ. Written out, it passes over each tensor half as often as autograd would."""
+    """LSQ's gradient (Esser et al., 2020). Written out, it takes half of autograd's passes."""
 
     @staticmethod
     def forward(

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from vitedge.measure.findings import Analysis
+from vitedge.measure.analysis_schema import Analysis
 from vitedge.measure.results import Results, Variant
 from vitedge.report.classes import answers_lost
-from vitedge.runtime.operators import CHOOSING_TOKENS
+from vitedge.runtime.device.operators import CHOOSING_TOKENS
 
 REMEDIES = {
     "reduce_tokens": "Keep more tokens in the early blocks",

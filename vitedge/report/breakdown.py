@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from vitedge.measure.findings import Analysis, BlockSummary, LayerSensitivity, Step
+from vitedge.measure.analysis_schema import Analysis, BlockSummary, LayerSensitivity, Step
 from vitedge.measure.results import Results, Variant
 from vitedge.report.cells import ABSENT, figure, milliseconds
 from vitedge.report.tables import Cell, Table, share

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from vitedge.measure.results import Power, Rate, Variant
+from vitedge.measure.results import Power, Variant
+from vitedge.outputs.figures import Rate
 from vitedge.targets.conditions import Board, BuiltEngine, Conditions
 
 ABSENT = "-"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from vitedge.measure.results import ClassFigures, GateFigures, Rate
+from vitedge.outputs.figures import ClassFigures, GateFigures, Rate
 from vitedge.report.cells import figure
 from vitedge.report.tables import Cell, Table, share
 

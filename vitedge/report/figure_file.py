@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from matplotlib import font_manager
 
-from vitedge.errors import InputError, printable
-from vitedge.progress import log
 from vitedge.report.groups import Group
 from vitedge.report.label_places import text_size
 from vitedge.report.plot import KEY, WIDE, draw_chart, drawing, new_figure, saved
+from vitedge.support.errors import InputError, printable
+from vitedge.support.progress import log
 
 # Tried in turn for each character, where they are installed.
 FONTS = (

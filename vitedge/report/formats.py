@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vitedge.errors import printable
 from vitedge.measure.results import Variant
 from vitedge.report.figure_file import figure_file
 from vitedge.report.groups import Group, Run, grouped
-from vitedge.report.page import render_comparison, render_page
+from vitedge.report.run_page import render_comparison, render_page
+from vitedge.support.errors import printable
 from vitedge.version import __version__
 
 FORMAT_VERSION = 1

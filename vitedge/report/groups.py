@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vitedge.files import content_key
 from vitedge.measure.results import Results
 from vitedge.report.cells import COLUMNS, describe_board, filled_columns, notes
 from vitedge.report.points import Chart, charts
 from vitedge.report.tables import Table
+from vitedge.runtime.hashing import content_key
 
 ACROSS_RUNS = (
     "Each run was timed by itself, so a machine's slow spell may favour one. Speed and drop are "

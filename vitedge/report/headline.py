@@ -53,27 +53,25 @@ def _cost(best: Variant, results: Results) -> Answer:
 
 def _cnn(best: Variant, results: Results) -> tuple[str, str]:
     baselines = [variant for variant in results.variants if variant.role == "baseline"]
-    if not (rivals := comparable(baselines)):
+    if not (scored := comparable(baselines)):
         return "Unknown", "No CNN could be scored." if baselines else "No baseline was asked for."
     chosen, budget = results.variant(results.chosen), results.budget
     if best.role == "baseline":
         return "Yes", _beside(best, chosen)
     if budget.max_drop is None:
         budget = budget.model_copy(update={"max_drop": max(chosen.drop or 0, 0)})
-    if fit := [rival for rival in rivals if meets(rival, budget)]:
-        rival = min(fit, key=lambda each: each.latency_ms.p50 if each.latency_ms else 0)
-        return "As accurate, but not better" if rival.latency_ms else "Perhaps", _beside(
-            rival, best
-        )
-    rival = min(rivals, key=lambda each: each.drop or 0)
-    is_unproven = rival.drop_ci and rival.drop_ci[0] <= (budget.max_drop or 0) < (rival.drop or 0)
-    return "Not on these images" if is_unproven else "No", _beside(rival, best)
+    if fit := [each for each in scored if meets(each, budget)]:
+        cnn = min(fit, key=lambda each: each.latency_ms.p50 if each.latency_ms else 0)
+        return "As accurate, but not better" if cnn.latency_ms else "Perhaps", _beside(cnn, best)
+    cnn = min(scored, key=lambda each: each.drop or 0)
+    is_unproven = cnn.drop_ci and cnn.drop_ci[0] <= (budget.max_drop or 0) < (cnn.drop or 0)
+    return "Not on these images" if is_unproven else "No", _beside(cnn, best)
 
 
-def _beside(rival: Variant, other: Variant) -> str:
-    said = f"{rival.name} scores {rival.top1:.2f}%"
-    if rival.latency_ms and other.latency_ms:
-        said += f" in {milliseconds(rival.latency_ms.p50)} ms"
+def _beside(baseline: Variant, other: Variant) -> str:
+    said = f"{baseline.name} scores {baseline.top1:.2f}%"
+    if baseline.latency_ms and other.latency_ms:
+        said += f" in {milliseconds(baseline.latency_ms.p50)} ms"
         return (
             f"{said}; {other.name}, {other.top1:.2f}% in {milliseconds(other.latency_ms.p50)} ms."
         )

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from PIL import Image
 
-from vitedge.errors import printable
+from vitedge.support.errors import printable
 
 
 def render(template: str, **values: Any) -> str:

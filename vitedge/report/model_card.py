@@ -5,10 +5,10 @@ import re
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vitedge.errors import printable
 from vitedge.export.artifact import Manifest
 from vitedge.measure.results import Results, Variant
 from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
+from vitedge.support.errors import printable
 
 MODEL_CARD_FILE = "MODEL_CARD.md"
 LABELS_SHOWN = 20

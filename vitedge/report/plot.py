@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 from matplotlib.transforms import Affine2D
 
-from vitedge.errors import printable
 from vitedge.report.label_places import MARKER, Box, place_labels, text_size
 from vitedge.report.points import Chart, Point
+from vitedge.support.errors import printable
 
 # The page's style sheet finds each by its value, and swaps it in dark mode.
 INK, FAINT, GRID, PAPER = "#1a1a1a", "#6b6b6b", "#e4e4e4", "#ffffff"

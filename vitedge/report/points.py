@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vitedge.measure.results import Interval, Results, Role, Variant
+from vitedge.measure.results import Results, Role, Variant
+from vitedge.outputs.figures import Interval
 
 
 @dataclass(frozen=True)

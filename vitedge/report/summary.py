@@ -1,6 +1,6 @@
 """The plain facts of a run or a model, as rows that any view can show."""
 
-from vitedge.measure.anatomy import Inspection
+from vitedge.measure.inspection_schema import Inspection
 from vitedge.measure.results import Results
 from vitedge.report.cells import COLUMNS, describe_board, describe_engine, filled_columns
 from vitedge.report.tables import Cell, Table, share

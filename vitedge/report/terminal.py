@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitedge.errors import printable
-from vitedge.measure.anatomy import INSPECTION_PAGE, Inspection
-from vitedge.measure.results import ClassFigures, Evaluation, Results, Sustained, Timing
+from vitedge.measure.inspection_schema import INSPECTION_PAGE, Inspection
+from vitedge.measure.results import Evaluation, Results, Sustained, Timing
+from vitedge.outputs.figures import ClassFigures
 from vitedge.report.cells import (
     ABSENT,
     COLUMNS,
@@ -28,6 +28,7 @@ from vitedge.report.cells import (
 from vitedge.report.classes import class_table, describe_gate
 from vitedge.report.search import describe_search
 from vitedge.report.summary import block_table, describe_model
+from vitedge.support.errors import printable
 
 SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
 GATED = ("top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")

@@ -1,4 +1,4 @@
-"""Where a device keeps the models, images and engines that it can make or fetch again."""
+"""The one folder for all that can be computed or copied again, on a host and on a device."""
 
 from __future__ import annotations
 
@@ -11,9 +11,14 @@ from .errors import VitedgeError
 SPARE_BYTES = 50_000_000
 
 
+def cache_root() -> Path:
+    """Its source is also sent to a device ahead of the runtime, so it uses only `os` and `Path`."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("VITEDGE_CACHE") or Path(user_cache, "vitedge"))
+
+
 def cache_folder(*parts: str) -> Path:
-    root = os.environ.get("VITEDGE_CACHE") or Path.home() / ".cache" / "vitedge"
-    folder = Path(root, *parts)
+    folder = cache_root().joinpath(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

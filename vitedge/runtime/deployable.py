@@ -8,8 +8,8 @@ from typing import Any
 
 from .errors import InputError, first_line
 from .gate import Gate
+from .inputs.preprocessing import Preprocessing
 from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file, verified_model
-from .preprocessing import Preprocessing
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
 ON_CPU = CPU_ENGINE, OPENVINO

@@ -1,4 +1,4 @@
-"""The conditions under which a figure was measured."""
+"""What kind of machine this is."""
 
 from __future__ import annotations
 
@@ -26,6 +26,15 @@ def describe_cpu() -> tuple[str, list[str]]:
 def cpu_flags() -> list[str]:
     facts = _cpu_facts()
     return (facts.get("flags") or facts.get("Features") or "").split()
+
+
+def is_jetson() -> bool:
+    return system_file("etc/nv_tegra_release").exists()
+
+
+def system_file(path: str) -> Path:
+    """In a container, VITEDGE_HOST_ROOT names where the board's own files are mounted."""
+    return Path(os.environ.get("VITEDGE_HOST_ROOT") or "/", path)
 
 
 def _cpu_facts() -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from .errors import InputError, first_line
 from .hashing import file_sha256
 
 FORMAT_VERSION = 3
+BUNDLE_FOLDER = "bundle"
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_SUFFIX = ".weights"
@@ -33,6 +35,14 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
             f"{newest}. Upgrade vitedge."
         )
     return record
+
+
+def find_bundle(model: str | os.PathLike[str]) -> Path | None:
+    """The bundle that `model` names: the folder itself, or the one in a run folder."""
+    for folder in (Path(model), Path(model, BUNDLE_FOLDER)):
+        if (folder / MANIFEST_FILE).is_file():
+            return folder
+    return None
 
 
 def read_manifest(bundle: Path) -> dict[str, Any]:

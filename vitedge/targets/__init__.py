@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from vitedge.errors import InputError, suggestion
 from vitedge.runtime.deployable import CPU_ENGINE, OPENVINO
+from vitedge.support.errors import InputError, suggestion
 from vitedge.targets.presets import BOARDS
 from vitedge.targets.target import Target
 

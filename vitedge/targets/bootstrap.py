@@ -9,15 +9,16 @@ import os
 import platform
 import sys
 import tempfile
+from pathlib import Path
 
 PACKAGE = "vitedge_runtime"
 
 
-def start(mark: str, key: str, sources: "dict[str, str]") -> None:
+def start(mark: str, folder: Path, sources: "dict[str, str]") -> None:
     try:
         problem = _too_old()
         if not problem:
-            _unpack(key, sources)
+            _unpack(folder, sources)
     except OSError as error:
         problem = (
             f"The runtime cannot be stored ({error}). Free some disk space, or set VITEDGE_CACHE "
@@ -26,7 +27,7 @@ def start(mark: str, key: str, sources: "dict[str, str]") -> None:
     if problem:
         print(f"\n{mark}" + json.dumps({"error": problem, "kind": "VitedgeError", "details": []}))
     else:
-        importlib.import_module(f"{PACKAGE}.agent").serve()
+        importlib.import_module(f"{PACKAGE}.device.agent").serve()
 
 
 def _too_old() -> str:
@@ -35,14 +36,12 @@ def _too_old() -> str:
     return f"Python {platform.python_version()} is too old. Name 3.8 or later with --device-python."
 
 
-def _unpack(key: str, sources: "dict[str, str]") -> None:
-    root = os.environ.get("VITEDGE_CACHE") or os.path.expanduser("~/.cache/vitedge")
-    folder = os.path.join(root, "runtimes", key)
-    if not os.path.isdir(os.path.join(folder, PACKAGE)):
+def _unpack(folder: Path, sources: "dict[str, str]") -> None:
+    if not (folder / PACKAGE).is_dir():
         os.makedirs(folder, exist_ok=True)
-        staging = tempfile.mkdtemp(dir=folder)
+        staging = Path(tempfile.mkdtemp(dir=folder))
         for name, text in sources.items():
-            with open(os.path.join(staging, name), "w", encoding="utf-8") as file:
-                file.write(text)
-        os.rename(staging, os.path.join(folder, PACKAGE))
-    sys.path[0] = folder
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_text(text, encoding="utf-8")
+        staging.rename(folder / PACKAGE)
+    sys.path[0] = str(folder)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import onnx
 
-from vitedge.errors import VitedgeError, first_line
-from vitedge.runtime import engine
+from vitedge.runtime.backends.onnxruntime_backend import ENGINE_NAME, open_session, session_options
 from vitedge.runtime.manifest import weights_beside
+from vitedge.support.errors import VitedgeError, first_line
 
 INTEGER_KERNELS = (
     "DynamicQuantizeMatMul",
@@ -32,7 +32,7 @@ def count_integer_kernels(model_file: Path) -> int:
     kernels = sum(operators[name] for name in INTEGER_KERNELS)
     if kernels < layers:
         raise VitedgeError(
-            f"{engine.ENGINE_NAME} runs only {kernels} of the {layers} quantized layers on "
+            f"{ENGINE_NAME} runs only {kernels} of the {layers} quantized layers on "
             "integer kernels, so INT8 would be slow. Upgrade onnxruntime, or do not quantize."
         )
     return kernels
@@ -41,16 +41,16 @@ def count_integer_kernels(model_file: Path) -> int:
 def optimised_operators(model_file: Path) -> Counter[str]:
     """The operators that ONNX Runtime really runs for this file."""
     with tempfile.TemporaryDirectory() as folder:
-        options = engine.session_options(1)
+        options = session_options(1)
         options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
         if weights_beside(model_file):
             key = "session.optimized_model_external_initializers_file_name"
             options.add_session_config_entry(key, "optimised.weights")
         try:
-            engine.open_session(model_file, options)
+            open_session(model_file, options)
         except Exception as error:  # its errors share no base class
             raise VitedgeError(
-                f"{engine.ENGINE_NAME} could not write its optimised graph ({first_line(error)}). "
+                f"{ENGINE_NAME} could not write its optimised graph ({first_line(error)}). "
                 f"Check that {tempfile.gettempdir()} has room, or set TMPDIR."
             ) from error
         nodes = onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node

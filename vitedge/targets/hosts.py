@@ -5,10 +5,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from vitedge.errors import InputError
-from vitedge.runtime.backend import Backend, find_backend
-from vitedge.runtime.jobs import Jobs
-from vitedge.runtime.survey import survey
+from vitedge.runtime.backends.base import Backend
+from vitedge.runtime.backends.registry import find_backend
+from vitedge.runtime.device.jobs import Jobs
+from vitedge.runtime.device.system_info import system_info
+from vitedge.support.errors import InputError
 from vitedge.targets.ssh import SshHost
 from vitedge.targets.target import TORCH_ENGINES
 
@@ -32,8 +33,8 @@ class LocalHost:
     def call(
         self, job: str, engine: str = "", threads: int | None = None, **arguments: Any
     ) -> Iterator[Any]:
-        if job == "survey":
-            yield survey()
+        if job == "system_info":
+            yield system_info()
         else:
             yield from getattr(Jobs(local_backend(engine), threads), job)(**arguments)
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vitedge.errors import first_line
 from vitedge.export.half import sums_of_squares
 from vitedge.export.shapes import element_types
 from vitedge.models.onnx_cleanup import attributes
 from vitedge.runtime.versions import parse_version
+from vitedge.support.errors import first_line
 from vitedge.targets.presets import parser_of
 
 MOST_TOP_K = 3840

@@ -5,6 +5,7 @@ ever reads them.
 """
 
 import contextlib
+import inspect
 import json
 import re
 import shlex
@@ -15,12 +16,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from vitedge import runtime
-from vitedge.errors import InputError, VitedgeError
-from vitedge.files import content_key
-from vitedge.progress import log, track
-from vitedge.runtime.agent import MARK
+from vitedge.runtime.cache import cache_root
+from vitedge.runtime.device.agent import MARK
 from vitedge.runtime.errors import BuildError
+from vitedge.runtime.hashing import content_key
+from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.progress import log, track
+from vitedge.support.sources import runtime_sources
 
 DESTINATION = re.compile(r"(?:\w[\w.@\\-]*@)?(?:\w[\w.-]*|[\da-f:]*:[\da-f:]*:[\w:.%]*)", re.I)
 URL = re.compile(r"ssh://(?:\w[\w.-]*@)?\w[\w.-]*(?::\d+)?")
@@ -168,7 +170,8 @@ def _connection_remedy(said: str, device: str | None) -> str:
 
 
 def _first_program() -> bytes:
-    files = sorted(Path(runtime.__file__).parent.glob("*.py"))
-    sources = {path.name: path.read_text(encoding="utf-8") for path in files}
+    sources = runtime_sources()
     bootstrap = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
-    return f"{bootstrap}\nstart({MARK!a}, {content_key(sources)[:16]!a}, {sources!a})".encode()
+    folder = f"cache_root() / 'runtimes' / {content_key(sources)[:16]!a}"
+    parts = bootstrap, inspect.getsource(cache_root), f"start({MARK!a}, {folder}, {sources!a})"
+    return "\n".join(parts).encode()

@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from vitedge.errors import InputError
-from vitedge.progress import log
 from vitedge.quant.rules import OPSET, GraphRules
 from vitedge.runtime.deployable import CPU_ENGINE, ON_CPU, OPENVINO, Deployment
 from vitedge.runtime.manifest import model_bytes
 from vitedge.runtime.versions import parse_version
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
 from vitedge.targets.presets import BoardPreset, parser_of
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vitedge.errors import InputError, VitedgeError, first_line
 from vitedge.models.loading import load_model
-from vitedge.progress import log
-from vitedge.runtime.backend import Runner
+from vitedge.runtime.backends.base import Runner
 from vitedge.runtime.deployable import Deployable
 from vitedge.runtime.errors import BuildError
+from vitedge.support.errors import InputError, VitedgeError, first_line
+from vitedge.support.progress import log
 
 TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # FlashAttention takes neither float32 nor the bias that merged tokens need; the next one does.

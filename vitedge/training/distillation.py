@@ -1,7 +1,10 @@
-"""The loss by which the original teaches a compressed model."""
+"""Knowledge distillation (Hinton et al., 2015), with the hints of FitNets (Romero et al., 2015).
+
+Our hints need no adapter: the teacher's tokens are merged just as the student merged its own.
+"""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -10,17 +13,20 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from vitedge.calibrate.watching import divergence
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
-from vitedge.models.vit import Stage, ViT
+from vitedge.models.network import Network
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import BlockOutput, ViT
+from vitedge.support.errors import InputError
+from vitedge.training.augmentation import View
+from vitedge.training.class_weights import labels_as_indices
+from vitedge.training.heads import head_of
+from vitedge.training.lsq import StepSizes
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import parameter_groups
-from vitedge.training.scores import truth_of
 from vitedge.training.settings import Augmentation, BatchSize, Epochs, NonNegative, Share, Training
-from vitedge.training.step_sizes import StepSizes
 from vitedge.training.teacher import Teacher, normalised
-from vitedge.training.views import View
 
 RATE = 3e-5
 # A scale may change by about this share in each step.
@@ -28,7 +34,7 @@ STEP_SIZE_RATE = 1e-3
 BLOCK_WEIGHT = 3.0
 
 
-class Teaching(Training):
+class DistillConfig(Training):
     """`labels` is the share of the loss that the images' labels get.
 
     Each of `images` is seen in as many `views`, in turn, so the teacher answers only that often.
@@ -47,115 +53,118 @@ class Teaching(Training):
 
 
 class Distillation(Objective):
-    """A quantized student also learns its scales."""
+    """A quantized student also learns its scales. `blocks` are the teacher's that it matches."""
 
     def __init__(
-        self, model: Model, teacher: Teacher, settings: Teaching, images: Sequence[ImageFile]
+        self, model: Model, teacher: Teacher, settings: DistillConfig, images: Sequence[ImageFile]
     ) -> None:
         super().__init__(model, settings)
-        assert isinstance(model.network, ViT)
-        self._teacher, self._teaching = teacher, settings
+        ours, theirs = model.card, teacher.model.card
+        if (ours.synsets or ours.labels) != (theirs.synsets or theirs.labels):
+            raise InputError(
+                f"{theirs.source.name} has other classes than {ours.source.name}, so it cannot "
+                "teach it. Fine-tune both on the same classes."
+            )
+        self._teacher, self._config = teacher, settings
         self.step_sizes = StepSizes(model.network)
-        ours, theirs = model.network.structure, teacher.network.structure
-        self._grids, self._prefix_tokens = (theirs.grid, ours.grid), ours.prefix_tokens
-        origins = [block.origin for block in model.network.blocks]
-        is_cut_short = ours.readout != theirs.readout
-        # A block also stands in for those that were dropped after it.
-        ends = [later - 1 for _, later in pairwise(origins)]
-        self._blocks = ends + origins[-1:] * (ours.readout != "tokens")
-        self._blocks = self._blocks if settings.by == "blocks" else []
-        self._has_same_features = not is_cut_short and _same_head(model.network, teacher.network)
-        truth = truth_of(images, model.card).tolist() if settings.labels else []
+        by_blocks = settings.by == "blocks" and teacher.shares_blocks_with(model)
+        self.blocks = _matching_blocks(model.vit) if by_blocks else []
+        self._has_same_features = _same_head(model.network, teacher.model.network)
+        truth = labels_as_indices(images, ours).tolist() if settings.labels else []
         self._indices = dict(zip((image.class_name for image in images), truth, strict=False))
 
-    @property
-    def blocks_asked(self) -> list[int]:
-        return self._blocks
-
     def groups(self) -> list[dict[str, Any]]:
-        network = self._student.requires_grad_()
+        network = self.network.requires_grad_()
         # While the features are to match, the head that reads them is right as it is.
-        if self._has_same_features and not self._teaching.labels and network.head:
-            network.head.requires_grad_(False)
-        steps = {"params": list(self.step_sizes.parameters()), "weight_decay": 0}
+        if self._has_same_features and not self._config.labels:
+            head_of(self.model)[1].requires_grad_(False)
         groups = parameter_groups(network, self.settings, RATE)
-        return groups + [steps | {"lr": STEP_SIZE_RATE}] * bool(steps["params"])
+        if scales := list(self.step_sizes.parameters()):
+            groups.append({"params": scales, "weight_decay": 0, "lr": STEP_SIZE_RATE})
+        return groups
 
     def view_number(self, epoch: int) -> int:
-        return epoch % self._teaching.views
+        return epoch % self._config.views
 
     def inputs(self, view: View) -> tuple[np.ndarray, ...]:
-        ours = self.model.card.preprocessing
+        ours, theirs = self.model.card.preprocessing, self._teacher.model.card.preprocessing
         picture = view.picture(ours, self.settings)
-        return ours.normalised(picture), self._teacher.preprocessing.normalised(picture)
+        return ours.normalised(picture), theirs.normalised(picture)
 
     def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        teaching, network = self._teaching, self._student
-        is_met_again = views[0].number + teaching.views < teaching.epochs
-        lesson = self._teacher.lesson(views, inputs[1], self._blocks, is_met_again)
+        config = self._config
+        is_met_again = views[0].number + config.views < config.epochs
+        wanted = self._teacher.outputs(views, inputs[1], self.blocks, is_met_again)
         self.step_sizes.install()
-        features, losses = self._features_and_block_losses(inputs[0], lesson)
-        assert network.head
-        logits = network.head(features).float()
-        losses = losses + divergence(lesson["logits"], logits, teaching.temperature)
+        features, logits, losses = self._run_student(inputs[0], wanted)
+        logits = logits.float()
+        losses = losses + self.output.divergence(wanted["logits"], logits, config.temperature)
         if self._has_same_features:
-            wanted = lesson["features"]
-            losses = losses + (features - wanted).square().mean(1) / wanted.square().mean(1)
+            theirs = wanted["features"]
+            losses = losses + (features - theirs).square().mean(1) / theirs.square().mean(1)
         return self._with_labels(losses, logits, views)
 
-    def measure(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        said = self._teacher.lesson(views, inputs[1], self._blocks, True)["logits"]
+    def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+        wanted = self._teacher.outputs(views, inputs[1], self.blocks, True)["logits"]
         self.step_sizes.install()
         logits = self.network(inputs[0])
-        losses = divergence(said, logits, self._teaching.temperature)
-        agrees = logits.argmax(1) == said.argmax(1)
+        losses = self.output.divergence(wanted, logits, self._config.temperature)
+        agrees = self.output.decode(logits) == self.output.decode(wanted)
         return torch.stack([self._with_labels(losses, logits, views), 100.0 * agrees], dim=1)
 
-    def judge(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
+    def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """An answer is right if it is the teacher's."""
         loss, agreement = rows.mean(0).tolist()
         return loss, agreement
 
-    def settle(self) -> None:
-        super().settle()
+    def finish(self) -> None:
+        super().finish()
         self.step_sizes.install()
-        self._teacher.network.cpu()
+        self._teacher.model.network.cpu()
 
-    @property
-    def _student(self) -> ViT:
-        assert isinstance(self.network, ViT)
-        return self.network
+    def _run_student(self, pixels: Tensor, wanted: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """Its features, its logits, and the losses of its blocks."""
+        losses = pixels.new_zeros(len(pixels))
+        if not self.blocks:
+            return *self.network.features_and_logits(pixels), losses
+        network = self.model.vit
+        outputs = list(network.block_outputs(pixels, trimmed=True))
+        for output, block in zip(outputs, self.blocks, strict=False):
+            errors = normalised(output.tokens) - self._aligned(wanted[str(block)], output)
+            losses = losses + BLOCK_WEIGHT * errors.square().mean((1, 2)) / len(self.blocks)
+        features = network.read_out(outputs[-1].tokens, outputs[-1].sizes, network.readout)
+        assert network.head
+        return features, network.head(features), losses
 
-    def _features_and_block_losses(
-        self, pixels: Tensor, lesson: dict[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        network, losses = self._student, pixels.new_zeros(len(pixels))
-        if not self._blocks:
-            return network.features(pixels), losses
-        stages = list(network.stages(pixels, trimmed=True))
-        for stage, block in zip(stages, self._blocks, strict=False):
-            errors = normalised(stage.tokens) - self._as_student_holds(lesson[str(block)], stage)
-            losses = losses + BLOCK_WEIGHT * errors.square().mean((1, 2)) / len(self._blocks)
-        return network.read_out(stages[-1].tokens, stages[-1].sizes, network.readout), losses
+    @cached_property
+    def _structures(self) -> tuple[ViTStructure, ViTStructure]:
+        return self._teacher.model.vit.structure, self.model.vit.structure
 
-    def _as_student_holds(self, tokens: Tensor, stage: Stage) -> Tensor:
+    def _aligned(self, tokens: Tensor, output: BlockOutput) -> Tensor:
         """The teacher's tokens on the student's grid, and merged as the student merged its own."""
-        theirs, ours = self._grids
-        if theirs != ours:
-            prefix, patches = tokens[:, : self._prefix_tokens], tokens[:, self._prefix_tokens :]
-            plane = functional.adaptive_avg_pool2d(patches.mT.unflatten(2, theirs), ours)
+        theirs, ours = self._structures
+        if theirs.grid != ours.grid:
+            prefix, patches = tokens[:, : ours.prefix_tokens], tokens[:, ours.prefix_tokens :]
+            plane = functional.adaptive_avg_pool2d(patches.mT.unflatten(2, theirs.grid), ours.grid)
             tokens = torch.cat([prefix, plane.flatten(2).mT], dim=1)
-        return normalised(tokens if stage.holds is None else stage.holds @ tokens)
+        return normalised(tokens if output.members is None else output.members @ tokens)
 
     def _with_labels(self, losses: Tensor, logits: Tensor, views: Sequence[View]) -> Tensor:
-        if not (share := self._teaching.labels):
+        if not (share := self._config.labels):
             return losses
         indices = [self._indices[view.image.class_name] for view in views]
         truth = torch.tensor(indices, device=logits.device)
-        return losses.lerp(functional.cross_entropy(logits, truth, reduction="none"), share)
+        return losses.lerp(self.output.loss(logits, truth), share)
 
 
-def _same_head(student: ViT, teacher: ViT) -> bool:
+def _same_head(student: Network, teacher: Network) -> bool:
     """One that was fitted anew reads features that are no longer meant to be the teacher's."""
-    assert student.head and teacher.head
-    return torch.equal(student.head.weight, teacher.head.weight)
+    ours, theirs = student.classifier(), teacher.classifier()
+    return bool(ours and theirs and torch.equal(ours[1].weight, theirs[1].weight))
+
+
+def _matching_blocks(student: ViT) -> list[int]:
+    """The teacher's block for each of the student's, which also replaces any dropped after it."""
+    origins = [block.origin for block in student.blocks]
+    ends = [later - 1 for later in origins[1:]]
+    return ends if student.readout == "tokens" else [*ends, origins[-1]]

@@ -3,18 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from vitedge.data.batches import batches
 from vitedge.data.folders import ImageFile
-from vitedge.errors import VitedgeError
-from vitedge.files import cache_root, content_key
 from vitedge.models.model import Model, weights_sha256
-from vitedge.runtime.preprocessing import Preprocessing
-from vitedge.training.caching import TensorCache
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.cache import Cache
+from vitedge.support.errors import VitedgeError
+from vitedge.training.distributed import best_device
 from vitedge.training.heads import head_of
-from vitedge.training.team import best_device
-from vitedge.version import __version__
 
 # Small images go in larger batches, as each batch has to load all of the weights.
 PIXELS_AT_ONCE = 6 * 224**2
@@ -52,24 +51,17 @@ def logits_of(model: Model, images: Sequence[ImageFile]) -> Tensor:
 
 def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
     """What the classifier reads. It is cached for each image, whatever the classifier is."""
-    name, head = head_of(model)
-    shape = model.network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
-    body = weights_sha256(model.network, without=f"{name}.")
-    key = content_key(__version__, shape, model.card.preprocessing, body)
-    cache = TensorCache(cache_root() / "features" / key)
+    network, (name, _) = model.network, head_of(model)
+    shape = network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
+    body = weights_sha256(network, without=f"{name}.")
+    cache = Cache("features", shape, model.card.preprocessing, body)
     found = {image.digest: cache.get(image.digest) for image in images}
-    rows = {digest: entry["features"] for digest, entry in found.items() if entry}
-
-    def features(pixels: Tensor) -> Tensor:
-        seen: list[Tensor] = []
-        with head.register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(1))):
-            model.network(pixels)
-        return seen[0]
-
+    rows = {digest: load(entry)["features"] for digest, entry in found.items() if entry}
     missing = [image for image in images if image.digest not in rows]
-    for row, image in zip(
-        outputs(model, missing, features, "Reading features"), missing, strict=True
-    ):
+    computed = outputs(
+        model, missing, lambda x: network.features_and_logits(x)[0], "Reading features"
+    )
+    for row, image in zip(computed, missing, strict=True):
         rows[image.digest] = row
-        cache.put(image.digest, {"features": row})
+        cache.put(image.digest, save({"features": row.contiguous()}))
     return torch.stack([rows[image.digest] for image in images])

@@ -17,17 +17,18 @@ import torch
 from torch import Tensor
 
 from vitedge.data.folders import ImageFile
-from vitedge.errors import VitedgeError
-from vitedge.files import content_key, staged
 from vitedge.models.checkpoint import save_checkpoint
-from vitedge.progress import log, track
+from vitedge.runtime.hashing import content_key
 from vitedge.runtime.machine import available_cores
+from vitedge.support.errors import VitedgeError
+from vitedge.support.files import staged
+from vitedge.support.progress import log, track
+from vitedge.training.augmentation import View
+from vitedge.training.distributed import has_fast_bf16, open_accelerator, run_on_workers
 from vitedge.training.objective import Objective
-from vitedge.training.optimiser import Damping, make_optimiser, rate_share
+from vitedge.training.optimiser import SmallRowDamping, make_optimiser, schedule_factor
 from vitedge.training.state import State, load_state, save_state, write_curves
 from vitedge.training.task import Workspace
-from vitedge.training.team import hand_out, has_fast_bf16, open_accelerator
-from vitedge.training.views import View
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 # How many images go through the network at once, unless `accumulation` says.
@@ -60,7 +61,7 @@ def train(
     log.info("Training on %d images; %d others tell when to stop.", len(fit), len(held))
     if state.step:
         log.info("Resuming after step %d.", state.step)
-    hand_out(partial(_run, objective, fit, held, state, None))
+    run_on_workers(partial(_run, objective, fit, held, state, None))
     if not _run(objective, fit, held, state, files):
         raise _diverged(objective, state, name, files)
     model.card.fitted_on = sorted({*model.card.fitted_on, *(each.digest for each in fit + held)})
@@ -96,7 +97,7 @@ class _Loop:
         self._rates = [group["lr"] for group in groups]
         self._weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
         self._optimiser = make_optimiser(groups, self._settings)
-        self._damping = Damping(objective.network)
+        self._damping = SmallRowDamping(objective.network)
         # Accelerate would fix one precision for the whole process, so it is set here.
         self._half = HALF_TYPES.get(self._precision())
         self._scaler = torch.GradScaler(self._device.type, enabled=self._half is torch.float16)
@@ -119,7 +120,7 @@ class _Loop:
             shares = [self._own_share(batch) for batch in batches]
             title = f"Epoch {epoch + 1} of {settings.epochs}"
             for at, inputs in enumerate(track(self._decoded(shares), title, len(shares))):
-                share = rate_share(state.step, per_epoch * settings.epochs, settings.warmup)
+                share = schedule_factor(state.step, per_epoch * settings.epochs, settings.warmup)
                 loss = self._update(shares[at], inputs, len(batches[at]), share)
                 if not math.isfinite(loss):
                     return False
@@ -138,7 +139,7 @@ class _Loop:
             write_curves(self._state, self._files.curves)
         if self._state.best:
             self._set_weights(self._state.best)
-        self._objective.cpu().settle()
+        self._objective.cpu().finish()
         self._accelerator.free_memory()
 
     def _precision(self) -> str:
@@ -171,21 +172,21 @@ class _Loop:
 
     def _update(self, views: list[View], inputs: list[Tensor], count: int, share: float) -> float:
         """One step on a batch of `count` views, of which `views` fall to this process."""
-        team, settings = self._accelerator, self._settings
+        accelerator, settings = self._accelerator, self._settings
         # The processes' gradients are averaged, where they should be summed.
-        factor = team.num_processes * (team.process_index < count) / count
+        factor = accelerator.num_processes * (accelerator.process_index < count) / count
         parts = settings.accumulation or math.ceil(len(views) / AT_ONCE[self._device.type])
         spans = _in_parts(list(range(len(views))), math.ceil(len(views) / parts))
         total = torch.zeros((), device=self._device)
         self._optimiser.zero_grad()
         for span in spans:
-            with nullcontext() if span is spans[-1] else team.no_sync(self._parallel):
+            with nullcontext() if span is spans[-1] else accelerator.no_sync(self._parallel):
                 with torch.autocast(self._device.type, self._half, self._half is not None):
                     losses = self._parallel([views[at] for at in span], *(x[span] for x in inputs))
                 loss = factor * losses.float().sum()
                 self._scaler.scale(loss).backward()
             total += loss.detach()
-        mean_loss = float(team.reduce(total, "mean"))
+        mean_loss = float(accelerator.reduce(total, "mean"))
         self._scaler.unscale_(self._optimiser)
         norm = torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
         # With loss scaling, an overflow only means that the scaler skips this step.
@@ -202,10 +203,10 @@ class _Loop:
 
     def _end_epoch(self, epoch: int, held: list[ImageFile]) -> bool:
         state, settings = self._state, self._settings
-        rows = self._measured(held)
+        rows = self._validated(held)
         if not rows.isfinite().all():
             return False
-        loss, top1 = self._objective.judge(rows, held)
+        loss, top1 = self._objective.validation_metrics(rows, held)
         state.curves[-1] |= {"held_out_loss": loss, "held_out_top1": top1}
         log.info("After epoch %d: held-out loss %.4f, top-1 %.1f%%.", epoch, loss, top1)
         if loss < state.best_loss:
@@ -220,15 +221,15 @@ class _Loop:
         return True
 
     @torch.no_grad()
-    def _measured(self, held: list[ImageFile]) -> Tensor:
-        team, views = self._accelerator, [View(image) for image in held]
+    def _validated(self, held: list[ImageFile]) -> Tensor:
+        accelerator, views = self._accelerator, [View(image) for image in held]
         batches = _in_parts(self._own_share(views), AT_ONCE[self._device.type])
         loaded = zip(batches, track(self._decoded(batches), "Checking", len(batches)), strict=True)
-        own = torch.cat([self._objective.measure(batch, *inputs) for batch, inputs in loaded])
+        own = torch.cat([self._objective.validate(batch, *inputs) for batch, inputs in loaded])
         rows = own.new_zeros(len(held), own.shape[1])
-        if team.process_index < len(held):
-            rows[team.process_index :: team.num_processes] = own
-        summed: Tensor = team.reduce(rows, "sum")
+        if accelerator.process_index < len(held):
+            rows[accelerator.process_index :: accelerator.num_processes] = own
+        summed: Tensor = accelerator.reduce(rows, "sum")
         return summed.cpu()
 
     @torch.no_grad()

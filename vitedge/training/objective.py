@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
+from vitedge.training.augmentation import View
 from vitedge.training.settings import Training
-from vitedge.training.views import View
 
 
 class Objective(nn.Module, ABC):
@@ -22,6 +22,7 @@ class Objective(nn.Module, ABC):
     def __init__(self, model: Model, settings: Training) -> None:
         super().__init__()
         self.model, self.network, self.settings = model, model.network, settings
+        self.output = model.card.output
 
     @abstractmethod
     def groups(self) -> list[dict[str, Any]]:
@@ -40,13 +41,13 @@ class Objective(nn.Module, ABC):
         """Each view's loss."""
 
     @abstractmethod
-    def measure(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        """A row for each held-out view, for `judge`."""
+    def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+        """A row for each held-out view, for `validation_metrics`."""
 
     @abstractmethod
-    def judge(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
+    def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """A loss to stop by, and the percentage of right answers."""
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """Leave all that was learned in the model itself."""
         self.requires_grad_(False).zero_grad()

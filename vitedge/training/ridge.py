@@ -1,7 +1,7 @@
-"""A linear classifier in closed form, with what it would say of each image had it not seen it.
+"""Ridge regression with exact leave-one-out answers (Rifkin and Lippert, 2007), from one fit.
 
-Ridge regression on one-hot labels gives those answers exactly, for the price of one fit. So every
-training image can also judge a model, with no share held back.
+So every training image can also validate a model, with no share held back. Ours leaves out the
+near-duplicates and the other photos of a part together.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vitedge.training.scores import fit_temperature
+from vitedge.outputs.kind import OutputKind
+from vitedge.outputs.single_label import SINGLE_LABEL
 
 PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-# For images that cannot be judged, as each class is one part or picture.
+# For images that cannot be held out, as each class is one part or picture.
 PLAIN_PENALTY, PLAIN_TEMPERATURE = 0.3, 0.15
 # Quiet features are stretched only so far, as that also amplifies the noise that INT8 adds.
 LEAST_SPREAD = 0.2
@@ -40,9 +41,10 @@ class Examples:
     truth: Tensor
     weights: Tensor
     sets: Sequence[Sequence[int]]
+    output: OutputKind = SINGLE_LABEL
 
     @property
-    def judged(self) -> Tensor:
+    def can_hold_out(self) -> Tensor:
         """The rows whose class can be learned without them."""
         present = torch.cat([self.truth[list(rows)].unique() for rows in self.sets])
         return present.bincount(minlength=len(self.weights))[self.truth] > 1
@@ -55,15 +57,19 @@ def solve(features: Tensor, examples: Examples, penalty: float | None = None) ->
     ridge = _Ridge(
         functional.pad((features - centre) / scale, (0, 1), value=BIAS_FEATURE), examples
     )
-    judged = examples.judged
-    truth = examples.truth[judged]
+    can_hold_out, fit_temperature = examples.can_hold_out, examples.output.fit_temperature
+    truth = examples.truth[can_hold_out]
 
     def loss(candidate: float) -> float:
-        return fit_temperature(ridge.held_out(candidate)[judged], truth, examples.weights[truth])[1]
+        return fit_temperature(
+            ridge.held_out(candidate)[can_hold_out], truth, examples.weights[truth]
+        )[1]
 
     penalty = penalty or (min(PENALTIES, key=loss) if len(truth) else PLAIN_PENALTY)
     held_out = ridge.held_out(penalty)
-    temperature = fit_temperature(held_out[judged], truth)[0] if len(truth) else PLAIN_TEMPERATURE
+    temperature = (
+        fit_temperature(held_out[can_hold_out], truth)[0] if len(truth) else PLAIN_TEMPERATURE
+    )
     solved = ridge.weights(penalty).T / temperature
     weight = solved[:, :-1] / scale
     bias = solved[:, -1] * BIAS_FEATURE - weight @ centre
@@ -78,8 +84,7 @@ class _Ridge:
         classes = len(examples.weights)
         self._root = examples.weights.double()[examples.truth, None].sqrt()
         self._rows = rows = rows * self._root
-        # Centred, so that the logits hold no shared offset for half precision to waste bits on.
-        self._targets = (functional.one_hot(examples.truth, classes) - 1 / classes) * self._root
+        self._targets = examples.output.regression_targets(examples.truth, classes) * self._root
         self._larger_sets = [list(some) for some in examples.sets if len(some) > 1]
         is_wide = len(rows) <= rows.shape[1]
         levels, axes = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vitedge.settings import Settings
+from vitedge.support.settings import Settings
 
 Augmentation = Literal["flip", "flip_vertical", "turn", "crop", "light"]
 ClassWeights = Literal["balanced", "none"] | dict[str, Annotated[float, Field(gt=0)]]

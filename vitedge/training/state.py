@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitedge.errors import InputError
-from vitedge.files import staged, write_text
+from vitedge.support.errors import InputError
+from vitedge.support.files import staged, write_text
 
 FORMAT_VERSION = 1
 CURVE_COLUMNS = ("step", "epoch", "learning_rate", "loss", "held_out_loss", "held_out_top1")

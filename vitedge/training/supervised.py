@@ -5,27 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import hold_out_to_select
 from vitedge.models.card import Card
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
-from vitedge.progress import log
+from vitedge.support.progress import log
+from vitedge.training.augmentation import View
+from vitedge.training.class_weights import labels_as_indices, weight_by_class
+from vitedge.training.distributed import best_device
 from vitedge.training.features import logits_of
 from vitedge.training.heads import divide_logits
+from vitedge.training.linear_probe import fit_head
 from vitedge.training.loop import train
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import parameter_groups
-from vitedge.training.probe import fit_head
-from vitedge.training.scores import fit_temperature, truth_of, weight_by_class
 from vitedge.training.settings import Finetuning
 from vitedge.training.task import Task
-from vitedge.training.team import best_device
-from vitedge.training.views import View
-
-VIT_RATE, CNN_RATE = 1e-4, 3e-4
 
 
 def default_mode() -> str:
@@ -42,14 +38,21 @@ def probe(model: Model, task: Task, settings: Finetuning) -> None:
 
 
 def train_fully(model: Model, task: Task, settings: Finetuning, name: str) -> None:
-    """It starts from a probe, as the gradients of an unfitted head would spoil the features."""
+    """LP-FT (Kumar et al., 2022): a probe first, as an unfitted head would spoil the features."""
     card, (fit, held) = model.card, hold_out_to_select(task.labelled)
     start = fit_head(model, fit, settings.class_weights)
     smoothing = settings.label_smoothing or None
-    divide_logits(model, fit_temperature(start.held_out, truth_of(fit, card), None, smoothing)[0])
+    divide_logits(
+        model,
+        card.output.fit_temperature(start.held_out, labels_as_indices(fit, card), None, smoothing)[
+            0
+        ],
+    )
     card.trained_on, card.probed_on = sorted({*card.trained_on, *card.probed_on}), []
     best_epoch = train(Supervised(model, settings, fit), fit, held, name, task.workspace)
-    temperature, _ = fit_temperature(logits_of(model, held), truth_of(held, card))
+    temperature, _ = card.output.fit_temperature(
+        logits_of(model, held), labels_as_indices(held, card)
+    )
     divide_logits(model, temperature)
     found = {"images": len(fit), "best_epoch": best_epoch, "temperature": temperature}
     card.steps.append({"finetune": found | settings.model_dump(mode="json", exclude_none=True)})
@@ -68,29 +71,27 @@ def settings_used(card: Card) -> Finetuning | None:
 class Supervised(Objective):
     def __init__(self, model: Model, settings: Finetuning, fit: Sequence[ImageFile]) -> None:
         super().__init__(model, settings)
-        truth = truth_of(fit, model.card)
+        truth = labels_as_indices(fit, model.card)
         self._indices = dict(zip((image.class_name for image in fit), truth.tolist(), strict=True))
         self._weights = weight_by_class(settings.class_weights, truth, model.card.labels)
         self._smoothing = settings.label_smoothing
 
     def groups(self) -> list[dict[str, Any]]:
-        rate = VIT_RATE if isinstance(self.network, ViT) else CNN_RATE
-        return parameter_groups(self.network.requires_grad_(), self.settings, rate)
+        network = self.network.requires_grad_()
+        return parameter_groups(network, self.settings, network.finetuning_rate)
 
     def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        logits = self.measure(views, *inputs)
+        logits = self.validate(views, *inputs)
         truth = torch.tensor([self._indices[view.image.class_name] for view in views])
-        losses = functional.cross_entropy(
-            logits, truth.to(logits.device), reduction="none", label_smoothing=self._smoothing
-        )
+        losses = self.output.loss(logits, truth.to(logits.device), self._smoothing)
         return losses * self._weights[truth].to(logits.device)
 
-    def measure(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+    def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
         logits: Tensor = self.network(*inputs).float()
         return logits
 
-    def judge(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
+    def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """At the best temperature, which the shipped model will have."""
-        truth = truth_of(images, self.model.card)
-        _, loss = fit_temperature(rows, truth, self._weights[truth])
-        return loss, 100 * float((rows.argmax(1) == truth).float().mean())
+        truth = labels_as_indices(images, self.model.card)
+        _, loss = self.output.fit_temperature(rows, truth, self._weights[truth])
+        return loss, self.output.percent_right(rows, truth)

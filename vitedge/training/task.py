@@ -1,16 +1,16 @@
-"""The user's labelled images and demands, and where training keeps its files."""
+"""The user's labelled images and constraints, and where training keeps its files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vitedge.data.folders import ImageFile
-from vitedge.demands import Demands
+from vitedge.support.constraints import Constraints
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """`curves` is for the user. `scratch` holds checkpoints and what the teacher said."""
+    """`curves` is for the user. `scratch` holds checkpoints."""
 
     curves: Path
     scratch: Path
@@ -21,5 +21,5 @@ class Task:
     """None of `labelled` scores. Without a `workspace` nothing is kept, and nothing resumes."""
 
     labelled: Sequence[ImageFile] = ()
-    demands: Demands = field(default_factory=Demands)
+    constraints: Constraints = field(default_factory=Constraints)
     workspace: Workspace | None = None

@@ -1,70 +1,81 @@
-"""The original model, and a cache of what it says."""
+"""The model that a student learns from. Any network can teach any other of the same classes."""
 
 import copy
 import shutil
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 from torch.nn import functional
 
 from vitedge.models.model import Model
-from vitedge.models.vit import Stage, ViT
-from vitedge.training.caching import TensorCache
-from vitedge.training.views import View
+from vitedge.models.vit import BlockOutput
+from vitedge.runtime.cache import cache_folder
+from vitedge.support.cache import Cache
+from vitedge.training.augmentation import View
 
 MOST_CACHED_BYTES = 16e9
 
 
 class Teacher:
-    """A copy of a model, made before the passes change it."""
+    """It keeps a copy of `model`, so the passes may go on to change that into the student."""
 
     def __init__(self, model: Model) -> None:
-        assert isinstance(model.network, ViT)
-        self.network = copy.deepcopy(model.network)
-        self.preprocessing = model.card.preprocessing
+        self.model = copy.deepcopy(model)
         # Passes change blocks in place, so each student block can be traced to its origin.
-        for index, block in enumerate(model.network.blocks):
+        for index, block in enumerate(model.network.blocks if model.network.has_tokens else ()):
             block.origin = index
-        self._cache, self._room = TensorCache(None), 0.0
+        self._cache: Cache | None = None
+        self._room = 0.0
 
-    def keep_in(self, folder: Path | None) -> None:
-        self._cache, self._room = TensorCache(folder), 0
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._room = min(MOST_CACHED_BYTES, shutil.disk_usage(folder).free / 2)
+    def shares_blocks_with(self, student: Model) -> bool:
+        """Whether the student's tokens are meant to be the teacher's, block by block."""
+        return student.network.has_tokens and student.card.source == self.model.card.source
+
+    @contextmanager
+    def caching(self, *inputs: object) -> Iterator[None]:
+        """`inputs` decide what it is shown and asked. A training that is cut short keeps them."""
+        self._cache = cache = Cache("teacher", self.model.identity(), inputs)
+        with suppress(OSError):
+            self._room = min(MOST_CACHED_BYTES, shutil.disk_usage(cache_folder()).free / 2)
+        yield
+        self._cache = None
+        shutil.rmtree(cache.folder, ignore_errors=True)
 
     @torch.no_grad()
-    def lesson(
+    def outputs(
         self, views: Sequence[View], pixels: Tensor, blocks: Sequence[int], is_met_again: bool
     ) -> dict[str, Tensor]:
         """`logits`, `features`, and the tokens after each of `blocks`, under its number.
 
         They are in half precision whether or not they were cached, so the cache changes no result.
         """
-        cached = [entry for view in views if (entry := self._cache.get(view.name))]
-        if len(cached) == len(views):
-            said = {key: torch.stack([entry[key].float() for entry in cached]) for key in cached[0]}
+        cache = self._cache
+        rows = [load(entry) for view in views if cache and (entry := cache.get(view.name))]
+        if len(rows) == len(views):
+            found = {key: torch.stack([row[key].float() for row in rows]) for key in rows[0]}
         else:
-            said = {key: value.half() for key, value in self._ask(pixels, blocks).items()}
-            if is_met_again and self._room > 0:
-                self._room -= sum(value.nbytes for value in said.values())
-                for row, view in enumerate(views):
-                    self._cache.put(view.name, {key: said[key][row].cpu() for key in said})
-        return {key: value.to(pixels.device).float() for key, value in said.items()}
+            found = {key: value.half() for key, value in self._run(pixels, blocks).items()}
+            if cache and is_met_again and self._room > 0:
+                self._room -= sum(value.nbytes for value in found.values())
+                for at, view in enumerate(views):
+                    cache.put(view.name, save({key: found[key][at].cpu() for key in found}))
+        return {key: value.to(pixels.device).float() for key, value in found.items()}
 
-    def _ask(self, pixels: Tensor, blocks: Sequence[int]) -> dict[str, Tensor]:
-        network = self.network.to(pixels.device)
-        said: dict[str, Tensor] = {}
+    def _run(self, pixels: Tensor, blocks: Sequence[int]) -> dict[str, Tensor]:
+        self.model.network.to(pixels.device)
+        if not blocks:
+            features, logits = self.model.network.features_and_logits(pixels)
+            return {"features": features.contiguous(), "logits": logits}
+        network, found = self.model.vit, {}
+        for index, output in enumerate(network.block_outputs(pixels)):
+            if index in blocks:
+                found[str(index)] = _unmerged(output).contiguous()
+        features = network.read_out(output.tokens, output.sizes, network.readout)
         assert network.head
-        if blocks:
-            for index, stage in enumerate(network.stages(pixels)):
-                said |= {str(index): _spread_out(stage)} if index in blocks else {}
-            features = network.read_out(stage.tokens, stage.sizes, network.readout)
-        else:
-            features = network.features(pixels)
-        return said | {"features": features, "logits": network.head(features)}
+        return found | {"features": features, "logits": network.head(features)}
 
 
 def normalised(tokens: Tensor) -> Tensor:
@@ -72,7 +83,7 @@ def normalised(tokens: Tensor) -> Tensor:
     return functional.layer_norm(tokens.float(), tokens.shape[-1:])
 
 
-def _spread_out(stage: Stage) -> Tensor:
+def _unmerged(output: BlockOutput) -> Tensor:
     """A token for every patch, even if the teacher itself merges."""
-    tokens = normalised(stage.tokens)
-    return tokens if stage.holds is None else stage.holds.mT @ tokens
+    tokens = normalised(output.tokens)
+    return tokens if output.members is None else output.members.mT @ tokens

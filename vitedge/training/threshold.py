@@ -9,40 +9,40 @@ from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import class_index
-from vitedge.demands import Demands
-from vitedge.errors import InputError
 from vitedge.models.card import Card
 from vitedge.models.model import Model
-from vitedge.progress import log
 from vitedge.runtime.gate import Gate, log_odds
+from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.features import logits_of
-from vitedge.training.probe import last_class_weights, solve_head
-from vitedge.training.scores import truth_of
+from vitedge.training.linear_probe import last_class_weights, solve_head
 
 CONFIDENCE = 0.95
 
 
-def set_gate(model: Model, labelled: Sequence[ImageFile], demands: Demands) -> None:
-    assert demands.ok_class is not None and demands.max_escape is not None
+def set_gate(model: Model, labelled: Sequence[ImageFile], constraints: Constraints) -> None:
+    assert constraints.ok_class is not None and constraints.max_escape is not None
     card = model.card
-    index = class_index(demands.ok_class, card.labels, card.synsets, "--ok-class")
+    index = class_index(constraints.ok_class, card.labels, card.synsets, "--ok-class")
     images, logits = _unbiased_logits(model, labelled)
     is_good = _good_parts(images, card, index)
     odds = log_odds(logits.numpy(), index)
-    threshold = pick_threshold(odds, is_good, demands.max_escape)
-    card.gate = Gate(card.labels[index], index, demands.max_escape, threshold)
+    threshold = pick_threshold(odds, is_good, constraints.max_escape)
+    card.gate = Gate(card.labels[index], index, constraints.max_escape, threshold)
     card.fitted_on = sorted({*card.fitted_on, *(image.digest for image in images)})
-    if (defects := int((~is_good).sum())) < (needed := defects_needed(demands.max_escape)):
+    if (defects := int((~is_good).sum())) < (needed := defects_needed(constraints.max_escape)):
         log.warning(
             "The threshold rests on %d defects, and it takes %d to promise an escape rate of %g. "
             "It rejects every one of them, but more may pass on the line.",
-            *(defects, needed, demands.max_escape),
+            *(defects, needed, constraints.max_escape),
         )
 
 
-def check_gate(card: Card, labelled: Sequence[ImageFile], demands: Demands) -> None:
-    if demands.ok_class is not None:
-        index = class_index(demands.ok_class, card.labels, card.synsets, "--ok-class")
+def check_gate(card: Card, labelled: Sequence[ImageFile], constraints: Constraints) -> None:
+    if constraints.ok_class is not None:
+        index = class_index(constraints.ok_class, card.labels, card.synsets, "--ok-class")
         _good_parts(_unlearned(labelled, card.trained_on), card, index)
 
 
@@ -86,7 +86,7 @@ def _unlearned(images: Sequence[ImageFile], learned: list[str]) -> list[ImageFil
 
 
 def _good_parts(images: Sequence[ImageFile], card: Card, index: int) -> np.ndarray:
-    is_good: np.ndarray = (truth_of(images, card) == index).numpy()
+    is_good: np.ndarray = (labels_as_indices(images, card) == index).numpy()
     if is_good.all() or not is_good.any():
         raise InputError(
             f"--ok-class needs labelled images of '{card.labels[index]}' and of defects, which "

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitedge.errors import InputError, VitedgeError
 from vitedge.models.card import Card, Source
 from vitedge.models.labels import name_classes
 from vitedge.models.model import Model, weights_sha256
 from vitedge.models.structure import BlockStructure, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.errors import InputError, VitedgeError
 
 LOGIT_TOLERANCE = 1e-3
 

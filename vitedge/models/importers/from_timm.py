@@ -15,19 +15,20 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
-from vitedge.errors import InputError, first_line
 from vitedge.models.importers.common import (
     ViTTensors,
     WeightsUnavailableError,
     check_logits,
     with_card,
 )
+from vitedge.models.importers.state_files import read_weights
+from vitedge.models.importers.weights import class_count, fill
 from vitedge.models.model import Model
-from vitedge.models.state_files import read_weights
+from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
-from vitedge.models.weights import class_count, fill
-from vitedge.models.wrapped import Wrapped, WrappedStructure
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.models.wrapped import Wrapped
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.errors import InputError, first_line
 
 ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
 CROP_MODES = {"center": "cover", "squash": "squash", "border": "contain"}

@@ -6,19 +6,20 @@ from typing import Any
 import torchvision
 from torchvision.models.vision_transformer import VisionTransformer
 
-from vitedge.errors import InputError, first_line, suggestion
 from vitedge.models.importers.common import (
     ViTTensors,
     WeightsUnavailableError,
     check_logits,
     with_card,
 )
+from vitedge.models.importers.state_files import read_weights
+from vitedge.models.importers.weights import class_count, fill
 from vitedge.models.model import Model
-from vitedge.models.state_files import read_weights
+from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
-from vitedge.models.weights import class_count, fill
-from vitedge.models.wrapped import Wrapped, WrappedStructure
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.models.wrapped import Wrapped
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.errors import InputError, first_line, suggestion
 
 PREFIX = "torchvision:"
 HEAD_NAMES = ["heads.head", "fc", "head", "classifier"]

@@ -10,16 +10,16 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
-from vitedge.errors import InputError, first_line
-from vitedge.models.adapting import takes_size
 from vitedge.models.importers.common import with_card
 from vitedge.models.importers.processors import preprocessing_of
+from vitedge.models.importers.state_files import read_weights
 from vitedge.models.importers.transformers_vits import HEADS, copy_vit, is_plain
+from vitedge.models.importers.weights import class_count
 from vitedge.models.model import Model
-from vitedge.models.state_files import read_weights
+from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
-from vitedge.models.weights import class_count
-from vitedge.models.wrapped import ATTENTION, Wrapped, WrappedStructure, transformers_classifiers
+from vitedge.models.wrapped import ATTENTION, Wrapped, transformers_classifiers
+from vitedge.support.errors import InputError, first_line
 
 # Of these, only the image tower is loaded.
 TOWERS = {"CLIPModel": "CLIPVisionModel", "CLIPVisionModelWithProjection": "CLIPVisionModel"}
@@ -67,11 +67,13 @@ def _wrap(source: Any, image_size: tuple[int, int], name: str) -> Wrapped:
         arguments={k: v for k, v in config.items() if k not in NOT_SHAPE and k[0] != "_"},
     )
     network = Wrapped(structure, source)
-    if not takes_size(network, image_size):
+    try:
+        network.check_size(image_size)
+    except InputError as error:
         raise InputError(
             f"{name} does not run on what its image processor gives: 3 channels at {image_size}. "
             "Save the processor that it was trained with."
-        )
+        ) from error
     return network
 
 

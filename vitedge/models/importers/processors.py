@@ -6,8 +6,8 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from vitedge.errors import InputError, first_line
-from vitedge.runtime.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.errors import InputError, first_line
 
 # From this side up, a processor with a `crop_pct` squashes the image and crops nothing.
 UNCROPPED_FROM = 384

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitedge.errors import InputError
 from vitedge.models.importers.common import ViTTensors, check_logits
 from vitedge.models.vit import ViT, resize_positions
+from vitedge.support.errors import InputError
 
 ACTIVATIONS = {
     "gelu": "gelu",

@@ -1,0 +1,45 @@
+"""Calibration's memory must not grow with the number of images."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tiny import write_colours
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# Held activations would be 4 MB an image, and held pixels 0.6 MB.
+PROGRAM = """
+import sys
+from pathlib import Path
+import timm
+from tiny import compressed, labelled_images, timm_vit
+from vitedge.models.importers import from_timm
+from vitedge.runtime.device.memory import peak_memory_bytes
+
+images = labelled_images(Path(sys.argv[1]))
+vit = lambda: timm_vit(img_size=224, patch_size=16, depth=2)
+cnn = lambda: timm.create_model("test_efficientnet")
+quantize = {"quantize": {}}
+work = [(vit, quantize, method) for method in ("minmax", "percentile", "mse")]
+work += [(cnn, quantize, "mse")]
+work += [(vit, {name: {"ratio": 0.2}}, "mse") for name in ("prune_heads", "prune_mlp")]
+for count in (32, 512):
+    for source, step, method in work:
+        calibration = {"images": count, "pruning_images": count, "range": method}
+        model = compressed(from_timm.convert(source(), "m"), images, step, calibration=calibration)
+        assert len(model.card.fitted_on) == count
+    print(peak_memory_bytes())
+"""
+
+
+def test_512_images_take_no_more_memory_than_32(tmp_path):
+    write_colours(tmp_path, 171, seed=0)
+    command = [sys.executable, "-c", PROGRAM, tmp_path]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
+    )
+    few, many = map(int, done.stdout.split())
+    # Torch itself is most of either figure, so a share of it would let a leak pass.
+    assert many - few < 100e6

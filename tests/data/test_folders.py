@@ -1,0 +1,93 @@
+import hashlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from vitedge.data import folders, layouts, synthetic
+from vitedge.data.batches import batches
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.errors import InputError
+
+UNCHANGED = Preprocessing((4, 4), (4, 4), "squash", "nearest", (0,) * 3, (1 / 255,) * 3)
+
+
+def write_greys(folder, *names):
+    for level, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), level).save(folder / name)
+
+
+def test_the_top_folder_names_the_class_and_the_content_the_digest(tmp_path):
+    write_greys(tmp_path, "cat/1.png", "dog/day 2/1.png", ".ipynb_checkpoints/1.png")
+    images = folders.labelled_images(tmp_path)
+    assert [image.class_name for image in images] == ["cat", "dog"]
+    for image in images:
+        assert image.digest == hashlib.sha256(image.path.read_bytes()).hexdigest()[:16]
+
+
+def test_loose_images_are_refused_only_where_labels_are_needed(tmp_path):
+    write_greys(tmp_path, "cat/1.png", "stray.png")
+    with pytest.raises(InputError, match=r"stray\.png is not in a class folder"):
+        folders.labelled_images(tmp_path)
+    assert [image.class_name for image in folders.unlabelled_images(tmp_path)] == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["train", "val"], ("train", "val")),
+        (["Train", "Validation"], ("Train", "Validation")),
+        (["train", "test", "valid"], ("train", "valid")),
+        (["train", "test", "annotations"], ("train", "test")),
+        (["train"], ("train", None)),
+        (["val"], (None, "val")),
+        (["boat", "car", "train"], (None, None)),
+        (["invalid", "valid"], (None, None)),
+        ([], (None, None)),
+    ],
+)
+def test_a_split_data_set_is_told_from_class_folders(tmp_path, names, expected):
+    for name in names:
+        (tmp_path / name).mkdir()
+    assert layouts.train_and_val(tmp_path) == tuple(name and tmp_path / name for name in expected)
+
+
+def test_a_broken_link_is_refused_by_name(tmp_path):
+    (tmp_path / "gone.png").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(InputError, match=r"gone\.png cannot be read"):
+        folders.unlabelled_images(tmp_path)
+
+
+def test_a_damaged_image_is_named_by_the_check_and_by_the_stream(tmp_path):
+    write_greys(tmp_path, "a.png", "b.png")
+    (tmp_path / "c.png").write_text("not an image")
+    images = folders.unlabelled_images(tmp_path)
+    with pytest.raises(InputError, match=r"c\.png"):
+        folders.check_readable(images)
+    with pytest.raises(InputError, match=r"c\.png"):
+        list(batches(images, UNCHANGED, 2, "Reading"))
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(7, [4, 3]), (4, [4]), (1, [1]), (0, [])])
+def test_batches_hold_every_image_once_and_in_order(tmp_path, count, sizes):
+    write_greys(tmp_path, *(f"{number}.png" for number in range(7)))
+    images = folders.unlabelled_images(tmp_path)[:count]
+    streamed = list(batches(images, UNCHANGED, 4, "Reading"))
+    assert [len(batch) for batch in streamed] == sizes
+    levels = [pixels.mean() for batch in streamed for pixels in batch]
+    np.testing.assert_allclose(levels, range(count), atol=1e-4)
+
+
+def test_the_demo_task_is_a_repeatable_split_data_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic, "IMAGES_PER_CLASS", {"train": 1, "val": 1})
+
+    def digests(folder):
+        synthetic.write_shapes(folder)
+        parts = [folders.labelled_images(part) for part in layouts.train_and_val(folder)]
+        assert {image.class_name for image in parts[1]} == set(synthetic.OUTLINES)
+        return [image.digest for part in parts for image in part]
+
+    first = digests(tmp_path / "first")
+    assert first == digests(tmp_path / "second")
+    assert len(set(first)) == 10

@@ -1,0 +1,235 @@
+import json
+
+import pytest
+import yaml
+from tiny import write_colours
+
+import vitedge
+from vitedge.data.folders import labelled_images
+from vitedge.export.artifact import open_artifact
+from vitedge.models.loading import load_model
+from vitedge.recipe_search.accuracy.estimator import Estimate, TeacherEstimator
+from vitedge.recipe_search.latency.model import count_work
+from vitedge.recipe_search.latency.sampling import LatencySampler
+from vitedge.recipe_search.pareto import MULTIPLIERS
+
+ALONE = {"baselines": ["none"], "threads": 1}
+MILLISECONDS = [0.01, 1e-6, 0.005, 1e-7, 1e-7, 3e-7, 4e-7, 3e-7, 1e-6, 1e-6, 0.004, 1e-6]
+REAL_TIMES = LatencySampler._medians
+
+
+def steady_times(_, shapes):
+    """A tiny model's real times are mostly noise, and would give each run another plan."""
+    return [float(count_work(shape, shape.quantized) @ MILLISECONDS) for shape in shapes]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LatencySampler, "_medians", steady_times)
+        patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[::5])
+        yield
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """For --calibration, which reads no labels."""
+    folder = tmp_path_factory.mktemp("photos")
+    write_colours(folder, 40, seed=2)
+    return folder
+
+
+def with_distillation(patch):
+    patch.setattr("vitedge.recipe_search.strategies.distillation.LEAST_IMAGES", 40)
+    patch.setattr("vitedge.recipe_search.strategies.distillation.MOST_EPOCHS", 1)
+    # The barest subnets fail their check once rounded, and the winner is then not a distilled one.
+    patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[MULTIPLIERS < 0.03][::5])
+
+
+@pytest.fixture(scope="module")
+def unlabelled(vit_folder, colours, photos, tmp_path_factory):
+    out, given = tmp_path_factory.mktemp("search"), {"calibration": photos, **ALONE}
+    with pytest.MonkeyPatch.context() as patch:
+        with_distillation(patch)
+        return out, vitedge.search(vit_folder, colours / "val", out, max_drop=8, **given)
+
+
+@pytest.fixture
+def search(run, vit_folder, colours, photos, tmp_path):
+    def command(*more, model=vit_folder):
+        images = "--data", colours / "val", "--calibration", photos
+        return run("search", model, *images, "--baseline", "none", "--out", tmp_path / "out", *more)
+
+    return command
+
+
+def pass_names(recipe):
+    return [next(iter(step)) for step in yaml.safe_load(recipe.read_text())["passes"]]
+
+
+def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
+    out, results = unlabelled
+    original, winner = results.variants
+    assert results.chosen == winner.name == "search" and results.budget.met
+    assert winner.gmacs_exported < 0.6 * original.gmacs_exported
+    assert winner.drop <= 8 and results.search.winner.drop_bound <= 8
+    assert results.search.judged_by == "answers" and "distill" in pass_names(out / "recipe.yaml")
+    assert vitedge.load_results(out) == results
+    assert "30 images score, and it takes about 150 to resolve" in " ".join(results.warnings)
+
+
+def test_compress_replays_the_recipe_to_the_same_file(
+    unlabelled, vit_folder, colours, photos, tmp_path
+):
+    out, results = unlabelled
+    given = {"calibration": photos, "recipe": out / "recipe.yaml", **ALONE}
+    again = vitedge.compress(vit_folder, colours / "val", tmp_path, **given)
+    assert again.variant("search").sha256 == results.variant("search").sha256
+    # What only judged candidates is recorded by the search, and was read by no pass.
+    searched, replayed = (open_artifact(each / "bundle").manifest for each in (out, tmp_path))
+    judges = set(searched.fitted_on) - set(replayed.fitted_on)
+    assert len(judges) == results.search.judging_images
+    assert set(searched.fitted_on).isdisjoint(i.digest for i in labelled_images(colours / "val"))
+
+
+def test_no_plan_on_the_front_beats_another_and_each_has_a_recipe(
+    unlabelled, vit_folder, colours, photos, tmp_path
+):
+    out, results = unlabelled
+    front = results.search.front
+    assert [each.latency_ms for each in front] == sorted(
+        (e.latency_ms for e in front), reverse=True
+    )
+    assert [each.divergence for each in front] == sorted(each.divergence for each in front)
+    assert sum(each.drop is not None for each in front) >= 2
+    given = {"calibration": photos, "recipe": out / front[-1].recipe, **ALONE}
+    original, fastest = vitedge.compress(vit_folder, colours / "val", tmp_path, **given).variants
+    assert fastest.gmacs_exported < original.gmacs_exported
+
+
+def test_scoring_images_choose_nothing(unlabelled, vit_folder, photos, tmp_path, monkeypatch):
+    with_distillation(monkeypatch)
+    write_colours(tmp_path / "other", 10, seed=7)
+    given = {"calibration": photos, "max_drop": 8, **ALONE}
+    other = vitedge.search(vit_folder, tmp_path / "other", tmp_path / "out", **given)
+    assert other.variant("search").sha256 == unlabelled[1].variant("search").sha256
+
+
+def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypatch):
+    def stop(*_):
+        raise OSError("No space left on device")
+
+    # These are first judged after the build.
+    monkeypatch.setattr("vitedge.recipe_search.strategies.front.ALSO_JUDGED", ())
+    with monkeypatch.context() as patch:
+        patch.setattr("vitedge.recipe_search.builder.open_artifact", stop)
+        assert search("--max-drop", 9, "--time-budget", 20).code == 1
+    for repeated in (
+        "profiler.trial_logits",
+        "supernet.rank",
+        "latency.sampling.LatencySampler._medians",
+    ):
+        monkeypatch.setattr(f"vitedge.recipe_search.{repeated}", stop)
+    monkeypatch.setattr("vitedge.recipe_search.accuracy.estimator.TeacherEstimator.of_trial", stop)
+    assert search("--max-drop", 9, "--time-budget", 20).code == 0
+
+
+def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path, monkeypatch):
+    """Trials that flatter every plan must not decide."""
+    monkeypatch.setattr(TeacherEstimator, "of_trial", lambda *_: Estimate(0, 0, 100))
+    checked = []
+
+    def strict(self, model, artifact):
+        checked.append(artifact.manifest.gmacs_exported)
+        return Estimate(0, 50 if len(checked) == 1 else 0, 100)
+
+    monkeypatch.setattr(TeacherEstimator, "of_bundle", strict)
+    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
+    assert "not safely within the budget" in search("--max-drop", 8).err
+    assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == checked[1] > checked[0]
+
+
+def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
+    search, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.LEAST_IMAGES", 40)
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MOST_EPOCHS", 1)
+    of_bundle, refused = TeacherEstimator.of_bundle, []
+
+    def strict(self, model, artifact):
+        if not any("distill" in step for step in model.card.steps):
+            return of_bundle(self, model, artifact)
+        refused.append(artifact.manifest.gmacs_exported)
+        return Estimate(50, 50, 0)
+
+    monkeypatch.setattr(TeacherEstimator, "of_bundle", strict)
+    assert search("--max-drop", 8, "--no-analysis").code == 0
+    results = vitedge.load_results(tmp_path / "out")
+    assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")
+    assert results.search.winner.drop_bound <= 8 and results.budget.met
+    assert (
+        refused[0] < results.variant("search").gmacs_exported < results.variants[0].gmacs_exported
+    )
+
+
+def test_with_labels_each_candidate_gets_its_own_head(vit_folder, colours, tmp_path):
+    results = vitedge.search(vit_folder, colours, tmp_path / "out", max_drop=5, **ALONE)
+    original, winner = results.variants
+    assert results.search.judged_by == "labels" and results.budget.met
+    assert winner.gmacs_exported < 0.2 * original.gmacs_exported
+    recipe = tmp_path / "out" / "recipe.yaml"
+    assert pass_names(recipe)[-1] == "fit_head"
+    again = vitedge.compress(vit_folder, colours, tmp_path / "again", recipe=recipe, **ALONE)
+    assert again.variant("search").sha256 == winner.sha256
+
+
+def test_a_loose_latency_budget_removes_nothing(search, tmp_path):
+    done = search("--max-latency", 5000)
+    original, winner = vitedge.load_results(tmp_path / "out").variants
+    assert done.code == 0 and "within the 5000 ms allowed" in done.said
+    assert winner.gmacs_exported == original.gmacs_exported
+
+
+def test_a_budget_that_nothing_meets_exits_3_and_keeps_the_closest(search, tmp_path):
+    done = search("--max-latency", 0.0001)
+    results = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert done.code == 3 and "over the 0.0001 ms allowed" in done.said
+    assert results["budget"]["met"] is False and results["search"]["front"]
+    assert len(load_model(tmp_path / "out").network.blocks) == 1
+
+
+def test_with_no_time_it_still_ends_with_a_model_and_says_that_it_overran(search, tmp_path):
+    done = search("--max-drop", 1, "--time-budget", 0.001)
+    assert "against a --time-budget of 0.001" in done.err
+    assert "48 images judge candidates, and it takes about 300" in done.err
+    assert open_artifact(tmp_path / "out" / "bundle")
+
+
+def test_the_latency_table_is_measured_on_the_device(search, board, tmp_path, monkeypatch):
+    monkeypatch.setattr(LatencySampler, "_medians", REAL_TIMES)
+    assert search("--max-drop", 8, "--device", "board").code == 0
+    results = vitedge.load_results(tmp_path / "out")
+    assert results.conditions.host == "board"
+    assert len([*board.folder.rglob("files/*")]) > results.search.probes
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "needs a budget"),
+        (["--max-drop", -1], "--max-drop is -1"),
+        (["--max-drop", "nan"], "--max-drop is nan"),
+        (["--max-latency", 0], "--max-latency is 0"),
+        (["--max-latency", "inf"], "--max-latency is inf"),
+        (["--max-drop", 1, "--max-latency", 5], "Give one"),
+        (["--max-drop", 1, "--time-budget", -5], "--time-budget is -5"),
+    ],
+)
+def test_bad_budgets_exit_2_before_the_model_is_looked_for(search, tmp_path, options, cause):
+    done = search(*options, model="no-such-model")
+    assert done.code == 2 and cause in done.err and not (tmp_path / "out").exists()
+
+
+def test_models_that_cannot_be_searched_are_refused_by_name(search, cnn_folder, made_for):
+    assert "plain Vision Transformer" in search("--max-drop", 1, model=cnn_folder).err
+    assert "already quantized" in search("--max-drop", 1, model=made_for("onnxruntime", "int8")).err

@@ -1,0 +1,193 @@
+import csv
+import json
+import re
+from itertools import combinations
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_up import CPU, HOSTILE, USUAL, made_up, saved, with_hostile_names
+from markdown_it import MarkdownIt
+from PIL import Image
+from rich.cells import cell_len
+
+import vitedge
+from vitedge.report.advice import advice
+from vitedge.report.formats import _escaped
+from vitedge.report.headline import answers
+from vitedge.report.label_places import Box, place_labels
+from vitedge.report.points import LATENCY, Chart, Point
+from vitedge.report.terminal import print_results
+from vitedge.support.errors import printable
+from vitedge.targets.conditions import Board
+
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def on_board(mode):
+    board = Board(model="Orin", l4t=None, jetpack=None, power_mode=mode, clocks_mhz={})
+    return made_up(conditions=CPU.model_copy(update={"board": board}))
+
+
+def markdown_texts(source):
+    inline = [token.children for token in MARKDOWN.parse(source) if token.type == "inline"]
+    return [[(each.type, each.content) for each in children] for children in inline]
+
+
+@pytest.fixture
+def report(tmp_path):
+    def write(ending, *results):
+        runs = [saved(each, tmp_path / ending / f"run-{at}") for at, each in enumerate(results)]
+        return vitedge.write_report(runs, tmp_path / f"report.{ending}")
+
+    return write
+
+
+def test_devices_power_modes_and_data_are_kept_apart(report):
+    other_data, no_digest = (
+        made_up(data=made_up().data.model_copy(update={"digest": digest}))
+        for digest in ("d2", None)
+    )
+    other_engine = made_up(conditions=CPU.model_copy(update={"engine": "B", "target": "openvino"}))
+    other_cpu = made_up(conditions=CPU.model_copy(update={"device": "Another CPU"}))
+    runs = made_up(), on_board("7W"), other_data, other_engine, on_board("15W"), other_cpu
+    runs += no_digest, no_digest
+    groups = json.loads(report("json", *runs).read_text())["groups"]
+    assert [[run["run"][-1] for run in group["runs"]] for group in groups] == [
+        ["0", "3"],
+        *([number] for number in "124567"),
+    ]
+    labels = [group["label"] for group in groups]
+    assert "mode 7W" in labels[1] and "d2" in labels[2] and "mode 15W" in labels[3]
+    assert groups[0]["runs"][0]["variants"] == runs[0].model_dump(mode="json")["variants"]
+    for ending in ("md", "svg", "csv"):
+        text = report(ending, *runs[:5]).read_text("utf-8")
+        assert "mode 7W" in text and "mode 15W" in text
+
+
+def test_a_csv_has_the_exact_figures_and_no_formula(report):
+    results = with_hostile_names()
+    results.variants[1].drop = -0.25
+    rows = list(csv.DictReader(report("csv", results).read_text("utf-8-sig").splitlines()))
+    assert [row["name"] for row in rows] == [HOSTILE[0], "'=1+1", *map(printable, HOSTILE[2:])]
+    for row, variant in zip(rows, results.variants, strict=True):
+        figures = [float(row[key]) for key in ("top1", "drop", "drop_high", "p50_ms")]
+        assert figures == [variant.top1, variant.drop, variant.drop_ci[1], variant.latency_ms.p50]
+
+
+def test_names_stay_text_in_markdown_and_plots(report):
+    results, names = with_hostile_names(), list(map(printable, HOSTILE))
+    texts = markdown_texts(report("md", results).read_text("utf-8"))
+    assert all([("text", name)] in texts for name in names)
+    assert {kind for each in texts for kind, _ in each} == {"text", "strong_open", "strong_close"}
+    drawing = ElementTree.parse(report("svg", results))
+    assert set(names) <= {each.text for each in drawing.iter("{http://www.w3.org/2000/svg}text")}
+    assert Image.open(report("PNG", results)).format == "PNG"
+
+
+@given(st.text("ab _*`~[]()<>|\\&#!$:划", min_size=1).filter(lambda text: text == text.strip()))
+def test_any_text_stays_one_markdown_cell(text):
+    assert markdown_texts(f"| a | b |\n|--|--|\n| {_escaped(text)} | c |")[2:] == [
+        [("text", text)],
+        [("text", "c")],
+    ]
+
+
+@pytest.mark.parametrize("setting", [{}, {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "200"}])
+def test_the_summary_fits_80_columns_with_no_escape_code(setting, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    results = with_hostile_names()
+    results.variants[3].name = results.variants[3].note = "划痕" * 60
+    print_results(results, tmp_path.relative_to(tmp_path))
+    out = capsys.readouterr().out
+    assert max(map(cell_len, out.splitlines())) <= 80 and "\x1b" not in out
+    assert printable(results.verdict) in " ".join(out.split()) and "[red]" in out
+
+
+@pytest.mark.parametrize(
+    ("cnn", "ship", "said"),
+    [
+        ((6, 0.07), "balanced", "No"),
+        ((6, 0.017), "balanced", "Not on these images"),
+        ((6, 0.002), "cnn", "Yes"),
+        ((90, 0.002), "balanced", "As accurate, but not better"),
+    ],
+)
+def test_the_first_screen_says_whether_a_cnn_would_have_done(cnn, ship, said):
+    first, _, last = answers(made_up([*USUAL[:2], ("cnn", "baseline", *cnn)]))
+    assert (first.short, last.short) == (ship, said)
+
+
+def test_advice_follows_the_figures():
+    def advised(loss, **more):
+        return " ".join(advice(made_up([USUAL[0], ("x", "compressed", 50, loss)], **more)))
+
+    assert "was missed" in advised(0.05) and "room" not in advised(0.05)
+    assert "room in the budget" in advised(0.001) and "No budget" in advised(0, max_drop=None)
+    assert "cannot settle" in advised(0.01, images=200) and "cannot settle" not in advised(0.001)
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9), st.booleans()), min_size=1))
+def test_the_front_is_the_measured_points_that_none_beats(given):
+    points = [Point("", "baseline", *each[:2], None, each[2], False, False) for each in given]
+    measured = {(cost, top1) for cost, top1, is_measured in given if is_measured}
+    beaten = {a for a in measured for b in measured if a != b and b[0] <= a[0] and b[1] >= a[1]}
+    assert Chart(LATENCY, points, [], []).front == sorted(measured - beaten)
+
+
+@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 30)), max_size=13))
+def test_labels_never_cover_each_other_or_a_point(anchors):
+    boxes = place_labels(anchors, [(170, 17)] * len(anchors), Box(300, 150, 600, 300))
+    for one, other in combinations(boxes, 2):
+        assert abs(one.x - other.x) >= 170 or abs(one.y - other.y) >= 17
+    assert all(box.nearest(*anchor) != anchor for box in boxes for anchor in anchors)
+
+
+def test_a_thousand_classes_make_a_small_page(report):
+    results = made_up(labels=map("class {}".format, range(1000)), images=50_000)
+    page = report("html", results)
+    assert page.stat().st_size < 500_000 and "matrix of 1000 classes" in page.read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: None, "has not finished"),
+        (lambda text: text[:200], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"format_version":1', '"format_version":2'), "Upgrade vitedge"),
+        (lambda text: text.replace('"chosen":"balanced"', '"chosen":"x"'), "lacks 'x'"),
+        (lambda text: text.replace('"p50":60.0', '"p50":"soon"'), "variants.1.latency_ms.p50"),
+        (
+            lambda text: text.replace(
+                '"analysis":null',
+                '"analysis":{"flips":[{"file":"","truth":"","before":"","after":"",'
+                '"picture":"../private.jpg"}]}',
+            ),
+            "flips.0.picture",
+        ),
+    ],
+)
+def test_a_bad_run_is_named_with_its_cause(run, tmp_path, damage, cause):
+    good, bad = (saved(made_up(), tmp_path / name) for name in ("good", "bad"))
+    text = damage((bad / "results.json").read_text())
+    (bad / "results.json").write_text(text) if text else (bad / "results.json").unlink()
+    done = run("report", good, bad, "--out", tmp_path / "both.html")
+    assert done.code == 2 and str(bad / "results.json") in done.err and cause in done.err
+    assert not (tmp_path / "both.html").exists()
+
+
+def test_a_bad_out_loses_nothing(run, tmp_path):
+    folder = saved(made_up(), tmp_path / "run")
+    before = (folder / "results.json").read_bytes()
+    for out, cause in [
+        (folder / "results.json", "would be lost"),
+        (tmp_path / "report.pdf", r"\.html, \.md"),
+        (folder / "results.json" / "a.md", "cannot be written"),
+    ]:
+        done = run("report", folder, "--out", out)
+        assert done.code == 2 and re.search(cause, done.err)
+    assert (folder / "results.json").read_bytes() == before

@@ -1,0 +1,143 @@
+"""A recipe one pass at a time: each model on the way is made again, exported and measured."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from vitedge.data.folders import ImageFile
+from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.measure.analysis_schema import Step
+from vitedge.measure.paired_drop import paired_drop
+from vitedge.measure.scoring import answers_of
+from vitedge.models.checkpoint import CHECKPOINT_FOLDER, load_checkpoint
+from vitedge.models.model import Model
+from vitedge.passes import PASSES, Pass
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import Recipe, from_record
+from vitedge.targets.harness import Harness, cpu_harness
+
+# The work that scoring all of a recipe's steps may take.
+STEP_GMACS = 4000
+LEAST_IMAGES = 100
+TIMED_RUNS = 24
+
+
+@dataclass(frozen=True)
+class ScoredModel:
+    """A model of the run, and the class that it gave each scoring image."""
+
+    artifact: Artifact
+    predicted: np.ndarray
+
+    def load(self) -> Model:
+        return load_checkpoint(self.artifact.folder / CHECKPOINT_FOLDER)
+
+
+@dataclass(frozen=True)
+class PassAblation:
+    """`images` score, and are in a random order. `scratch` is emptied after each use."""
+
+    reference: ScoredModel
+    images: Sequence[ImageFile]
+    truth: np.ndarray
+    pipeline: Pipeline
+    harness: Harness
+    scratch: Path
+
+    def steps(self, final: ScoredModel) -> tuple[list[Step], int]:
+        """The steps from the reference on, and how many images scored them."""
+        try:
+            made = [([], self.reference.artifact), *self._made(final)]
+            between = [artifact for _, artifact in made[1:-1]]
+            gmacs = sum(artifact.manifest.gmacs_exported for artifact in between)
+            count = min(max(int(STEP_GMACS / (gmacs or 1e-9)), LEAST_IMAGES), len(self.images))
+            steps = [_unmeasured(*each) for each in made]
+            for index, (step, (_, artifact)) in enumerate(zip(steps, made, strict=True)):
+                if artifact in (self.reference.artifact, final.artifact):
+                    predicted = (final if index else self.reference).predicted
+                elif _awaits_a_head(steps[index:]):
+                    continue
+                else:
+                    name, harness = f"step {index}", self._step_harness
+                    harness.prepare(name, artifact)
+                    predicted = answers_of(name, artifact, self.images[:count], harness).predicted
+                self._add_accuracy(step, predicted[:count])
+            if between and not self._step_harness.accuracy_only:
+                self._add_speed(steps, [artifact for _, artifact in made])
+            return steps, count
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    @property
+    def _step_harness(self) -> Harness:
+        """A GPU's engines take minutes each to build, so its steps are only scored, on this CPU."""
+        if self.harness.target.on_gpu:
+            return replace(cpu_harness(), target=self.harness.target, accuracy_only=True)
+        return self.harness
+
+    def _made(self, final: ScoredModel) -> Iterator[tuple[list[str], Artifact]]:
+        """Training is never repeated. Passes whose model cannot be had join the next step."""
+        recipe = from_record(final.artifact.manifest.recipe)
+        groups, names = _groups(recipe.passes), list[str]()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        model: Model | None = self.reference.load()
+        assert model
+        context = self.pipeline.context(model, replace(recipe, passes=()))
+        for index, group in enumerate(groups[:-1]):
+            names += [step.name for step in group]
+            if _only_rounds(groups[index + 1 :]):
+                model = final.load()
+                model.dequantize()
+            elif model is None or any(step.needs_teacher for step in group):
+                model = None
+                continue
+            else:
+                for step in group:
+                    step.apply(model, context)
+            folder = self.scratch / str(index)
+            self.pipeline.export(model, Recipe(f"the model after {names[-1]}"), folder)
+            yield names, open_artifact(folder)
+            names = []
+        if groups:
+            yield names + [step.name for step in groups[-1]], final.artifact
+
+    def _add_accuracy(self, step: Step, predicted: np.ndarray) -> None:
+        truth, before = self.truth[: len(predicted)], self.reference.predicted[: len(predicted)]
+        step.agreement = 100 * float(np.mean(predicted == before))
+        step.drop, interval = paired_drop(before == truth, predicted == truth)
+        step.drop_ci = interval if step.passes else None
+
+    def _add_speed(self, steps: list[Step], artifacts: list[Artifact]) -> None:
+        models = [self.harness.place("a step", artifact) for artifact in artifacts]
+        rounds = list(self.harness.time_in_turns(models, 1, TIMED_RUNS))
+        medians = np.median(np.concatenate(rounds, axis=1), axis=1).tolist()
+        for step, median in zip(steps, medians, strict=True):
+            step.latency_ms, step.speedup = median, medians[0] / median
+
+
+def _groups(passes: Sequence[Pass]) -> list[list[Pass]]:
+    """A new head belongs to the pass that made it needed."""
+    groups: list[list[Pass]] = []
+    for step in passes:
+        if not (groups and step.fits_head):
+            groups.append([])
+        groups[-1].append(step)
+    return groups
+
+
+def _only_rounds(later: list[list[Pass]]) -> bool:
+    """The bundle then holds the float weights of the step before."""
+    return [len(group) for group in later] == [1] and later[0][0].only_rounds
+
+
+def _awaits_a_head(steps: Sequence[Step]) -> bool:
+    """Its old head would say nothing of what the pass cost."""
+    first, *later = (any(PASSES[name].fits_head for name in step.passes) for step in steps)
+    return not first and any(later)
+
+
+def _unmeasured(passes: list[str], artifact: Artifact) -> Step:
+    return Step(passes=passes, gmacs=artifact.manifest.gmacs_exported, size_mb=artifact.size_mb)

@@ -1,0 +1,74 @@
+"""`benchmark`. A bundle's own file is timed; any other model is exported first."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Unpack
+
+from vitedge.api.arguments import as_path, check_counts, harness_for
+from vitedge.api.flags import takes_options
+from vitedge.api.options import BenchmarkOptions, PathLike
+from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
+from vitedge.measure.latency import sustain, time_models
+from vitedge.measure.results import Timing
+from vitedge.runtime.device.sustained import MOST_FRAMES, Load
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+
+MAX_LOAD = {"duration": 86_400, "rate": 10_000, "deadline": 3_600_000}
+MAX_FRAME_SIDE = 8192
+
+
+@takes_options
+def benchmark(
+    models: PathLike | Sequence[PathLike], **options: Unpack[BenchmarkOptions]
+) -> list[Timing]:
+    """Time `models` in turns. A timm model whose weights cannot be had is timed without them.
+
+    With `duration` seconds, each then runs a camera loop: `rate` frames a second of `frame_size`
+    (width, height), each to be decided within `deadline` milliseconds.
+    """
+    check_counts(options)
+    load, batch_size, weights = _sustained_load(options), options["batch_size"], options["weights"]
+    names = [str(models)] if isinstance(models, PathLike) else [str(model) for model in models]
+    if not names or (weights and len(names) > 1):
+        raise InputError("Name at least one model to time, and exactly one with --weights.")
+    bundles = [None] if weights else open_bundles(names)
+    target = choose_target(options, bundles)
+    with harness_for(target, options) as harness, TemporaryDirectory() as scratch:
+        named = []
+        for number, (name, artifact) in enumerate(zip(names, bundles, strict=True)):
+            if not artifact:
+                from vitedge.models.loading import load_model_or_architecture as load_model
+
+                folder = Path(scratch, str(number))
+                artifact = export_as_is(load_model(name, as_path(weights)), harness.target, folder)
+            if notice := cpu_notice(name, artifact, harness.engine):
+                log.warning(notice)
+            named.append((name, artifact))
+        engines = [harness.prepare(name, artifact, batch_size) for name, artifact in named]
+        timings = time_models(named, harness, batch_size, options["runs"])
+        for timing, engine, (name, artifact) in zip(timings, engines, named, strict=True):
+            timing.built_engine = engine
+            if load:
+                timing.sustained = sustain(name, artifact, harness, load, options["frame_size"])
+    return timings
+
+
+def _sustained_load(options: BenchmarkOptions) -> Load | None:
+    """A frame's deadline is by default the arrival of the next."""
+    duration, rate, deadline = options["duration"], options["rate"], options["deadline"]
+    for name, value in {"duration": duration, "rate": rate, "deadline": deadline}.items():
+        if value is not None and not 0 < value <= MAX_LOAD[name]:
+            raise InputError(f"--{name} is {value:g}. Give above 0, and up to {MAX_LOAD[name]:,}.")
+    if duration is None:
+        if rate or deadline:
+            raise InputError("--rate and --deadline describe a sustained load. Give --duration.")
+        return None
+    if options["batch_size"] != 1:
+        raise InputError("A sustained load takes one frame at a time. Drop --batch-size.")
+    if duration * (rate or 0) > MOST_FRAMES:
+        raise InputError(f"That is over {MOST_FRAMES:,} frames. Lower --duration or --rate.")
+    if not all(1 <= side <= MAX_FRAME_SIDE for side in options["frame_size"]):
+        raise InputError(f"--frame-size is out of range. Give sides of 1 to {MAX_FRAME_SIDE}.")
+    return Load(duration, rate, deadline or (rate and 1000 / rate))

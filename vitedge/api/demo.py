@@ -1,0 +1,29 @@
+"""`demo`: the whole job, with nothing to prepare."""
+
+from vitedge.api.arguments import as_path
+from vitedge.api.compress import compress
+from vitedge.api.finetune import finetune
+from vitedge.api.options import PathLike
+from vitedge.data.synthetic import write_shapes
+from vitedge.measure.results import Results
+from vitedge.pipeline.run_folder import check_out
+from vitedge.support import defaults
+from vitedge.support.progress import log
+
+MODEL = "facebook/dinov2-small"
+
+
+def demo(out: PathLike = defaults.DEMO_FOLDER, *, model: PathLike = MODEL) -> Results:
+    """Teach a pretrained ViT a synthetic task, then compress it. `out` holds the final run."""
+    out = as_path(out)
+    check_out(out)
+    images, probe = out / "synthetic-shapes", out / "probe"
+    log.info("Step 1 of 3: drawing synthetic shapes in %s.", images)
+    if not images.exists():
+        write_shapes(images)
+    log.info(
+        "Step 2 of 3: vitedge finetune %s --mode probe --data %s --out %s", model, images, probe
+    )
+    finetune(model, images, probe, mode="probe")
+    log.info("Step 3 of 3: vitedge compress %s --data %s --out %s", probe / "bundle", images, out)
+    return compress(probe / "bundle", images, out)

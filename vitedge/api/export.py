@@ -1,0 +1,90 @@
+"""`export`: a bundle, with nothing measured."""
+
+from typing import Unpack
+
+from vitedge.api.arguments import as_path, model_spec
+from vitedge.api.flags import command_line, takes_options
+from vitedge.api.options import ExportOptions, PathLike
+from vitedge.data.clip_frames import clips_as_frames
+from vitedge.data.folders import check_readable, require_folder, unlabelled_images
+from vitedge.measure.comparison import Entry
+from vitedge.measure.results import Results
+from vitedge.models.model import Model
+from vitedge.passes.quantize import Quantize
+from vitedge.pipeline.build import Pipeline, check_model_and_recipe
+from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.pipeline.run_folder import check_out, open_run
+from vitedge.report.run_files import finish_run
+from vitedge.support.errors import InputError
+from vitedge.targets import Target, find_target
+from vitedge.targets.harness import cpu_harness
+from vitedge.targets.target import FLOAT_PRECISIONS
+
+WITHOUT_IMAGES = Quantize(mode="dynamic", smoothing=False, bias_correction=False, float_layers=[])
+
+
+@takes_options
+def export_model(model: PathLike, out: PathLike, **options: Unpack[ExportOptions]) -> Results:
+    """Write `model` as a bundle in `out`, quantized if it is, and else in the target's float.
+
+    "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
+    rounds, which ONNX Runtime on a CPU alone allows.
+    """
+    command = command_line("export", export_model, model, {"out": out, **options})
+    out, calibration = as_path(out), as_path(options["calibration"])
+    where = find_target(options["target"])
+    precision = options["precision"] and options["precision"].lower()
+    if precision in FLOAT_PRECISIONS:
+        where = where.in_float(precision)
+    elif precision:
+        where.require(precision)
+    check_out(out, calibration)
+    images = []
+    if calibration:
+        require_folder(calibration, "--calibration")
+        images = clips_as_frames(unlabelled_images(calibration))
+    source = model_spec(model, options).load()
+    recipe = _recipe(source, precision, bool(images), where)
+    check_model_and_recipe(source, recipe, where)
+    check_readable(images, source.card.preprocessing)
+
+    digests = sorted(image.digest for image in images)
+    with open_run(out, "export", source.identity(), recipe.record(), digests, where.key()) as run:
+        if results := run.finished():
+            return results
+        artifact = Pipeline(images, where).build(source, recipe, run.bundle)
+        variant = Entry(recipe.name, "reference", artifact, run.relative(run.bundle)).unmeasured()
+        results = Results(
+            model=str(model),
+            target=where.name,
+            verdict=f"The {variant.precision.upper()} file is {variant.size_mb:.1f} MB; its "
+            "accuracy and speed were not measured, which `vitedge evaluate` and "
+            "`vitedge benchmark` do.",
+            reference=recipe.name,
+            chosen=recipe.name,
+            recommended=recipe.name,
+            variants=[variant],
+            conditions=cpu_harness().conditions,
+        )
+        return finish_run(run, results, artifact.manifest.recipe, command)
+
+
+def _recipe(model: Model, precision: str | None, has_images: bool, target: Target) -> Recipe:
+    """It first takes a quantized model back to float, if that is asked for or needed."""
+    if precision in FLOAT_PRECISIONS or (precision and has_images):
+        model.dequantize()
+    if precision in (None, model.precision, *FLOAT_PRECISIONS):
+        if has_images:
+            raise InputError(
+                "--calibration serves only to quantize. Drop it, or give --precision int8."
+            )
+        return Recipe(model.precision if model.scheme else target.float_precision)
+    assert precision
+    if has_images:
+        return load_recipe(precision)
+    if target.best_mode != "dynamic" or model.network.is_traced:
+        raise InputError(
+            f"{precision.upper()} for {model.card.source.name} on {target.name} needs images to "
+            "set its ranges. Give --calibration DIR."
+        )
+    return Recipe(precision, (WITHOUT_IMAGES,))

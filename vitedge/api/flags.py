@@ -1,0 +1,94 @@
+"""How the groups in `options.py` become keyword arguments, and a command that repeats a call."""
+
+import inspect
+import json
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Parameter, Signature
+from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
+
+from vitedge.support.errors import printable
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A default of True gives a `--no-` flag. One that is repeated for a list has its `each`.
+
+    `typed` is what the command line reads, where that is not the argument's own type, and `parse`
+    makes the argument of that.
+    """
+
+    metavar: str
+    help: str
+    default: Any = None
+    typed: Any = None
+    parse: Callable[[str, str], object] | None = None
+    each: str | None = None
+
+    def spelled(self, name: str) -> str:
+        return f"--{'no-' if self.default is True else ''}{self.each or name}".replace("_", "-")
+
+    def words(self, name: str, value: Any) -> list[str]:
+        if value is None or isinstance(value, bool):
+            return [self.spelled(name)] if value is False else []
+        is_list = hasattr(value, "__len__") and not isinstance(value, str)
+        texts = [str(each) for each in (value if is_list else [value])]
+        if self.each:
+            return [word for text in texts or ["none"] for word in (self.spelled(name), text)]
+        return [self.spelled(name), ("x" if name == "size" else ",").join(texts)]
+
+
+def flags_of(function: Callable[..., object]) -> dict[str, tuple[Any, Flag]]:
+    """The type and flag of each option in a function's `**options: Unpack[...]`."""
+    [group] = get_args(function.__annotations__["options"])
+    return {
+        name: get_args(hint) for name, hint in get_type_hints(group, include_extras=True).items()
+    }
+
+
+def with_parameters(function: Callable[..., object], parameters: Sequence[Parameter]) -> Signature:
+    """Its signature, with `parameters` in the place of `**options`."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    return signature.replace(parameters=[*named, *parameters])
+
+
+def takes_options(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make each option an ordinary keyword argument. The function is then given all of them."""
+    flags = flags_of(function)
+    signature = with_parameters(
+        function,
+        [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=flag.default, annotation=kind)
+            for name, (kind, flag) in flags.items()
+        ],
+    )
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        bound = signature.bind(*arguments, **options)
+        bound.apply_defaults()
+        return function(*bound.args, **bound.kwargs)
+
+    vars(call)["__signature__"] = signature
+    return call
+
+
+def command_line(
+    command: str, function: Callable[..., object], model: object, given: Mapping[str, Any]
+) -> str:
+    """`given` holds the other arguments by name. Those at their defaults are left out."""
+    flags, words, remark = flags_of(function), ["vitedge", command, str(model)], ""
+    for name, value in given.items():
+        flag = flags[name][1] if name in flags else Flag("", "")
+        if isinstance(value, Mapping):
+            words += [f"--{name}", f"{name}.yaml"]
+            remark = f"  # {name}.yaml holds {json.dumps(dict(value), default=str)}"
+        elif flag.words(name, value) != flag.words(name, flag.default):
+            words += flag.words(name, value)
+    return printable(shlex.join(words) + remark)

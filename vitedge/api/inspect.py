@@ -1,0 +1,127 @@
+"""`inspect`: what a model holds, and what goes on inside it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from vitedge.analysis.attention import (
+    attention_distance,
+    block_attentions,
+    extend_rollout,
+    patch_shares,
+)
+from vitedge.analysis.blocks import block_summaries
+from vitedge.analysis.changes import short_name
+from vitedge.analysis.embeddings import filter_components, position_similarity
+from vitedge.analysis.outliers import find_outliers
+from vitedge.analysis.pictures import as_seen
+from vitedge.analysis.sensitivity import head_importances
+from vitedge.api.arguments import as_path, check_counts
+from vitedge.api.flags import takes_options
+from vitedge.api.options import InspectOptions, PathLike
+from vitedge.data.batches import batches
+from vitedge.data.clip_frames import clips_as_frames
+from vitedge.data.folders import (
+    ImageFile,
+    check_readable,
+)
+from vitedge.data.layouts import unscored_side
+from vitedge.data.roles import draw
+from vitedge.measure.inspection_schema import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
+from vitedge.models.loading import load_model, load_model_or_architecture
+from vitedge.models.model import Model
+from vitedge.pipeline.run_folder import check_out
+from vitedge.report.inspection_page import render_inspection
+from vitedge.support.errors import VitedgeError
+from vitedge.support.files import write_text
+
+ROLLOUTS = 8
+BATCH_SIZE = 2
+
+
+@takes_options
+def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspection:
+    """With `data`, also run it on `limit` of those images. With `out`, write a page and JSON there.
+
+    Without `images`, neither shows or names any of them.
+    """
+    data, out = as_path(options["data"]), as_path(options["out"])
+    check_counts(options)
+    if out:
+        check_out(out)
+    drawn = _drawn(data, options["limit"]) if data else []
+    # Counts need only the architecture; all the rest would mean nothing on random weights.
+    load = load_model if data or out else load_model_or_architecture
+    loaded = load(model, as_path(options["weights"]))
+    check_readable(drawn, loaded.card.preprocessing)
+    found, network = _counted(loaded), loaded.network
+    if not (data or out):
+        return found
+    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+        raise VitedgeError(f"{found.source.name} has NaN or infinite weights. Check its file.")
+    loaded.dequantize()
+    filters = None
+    if network.has_tokens:
+        found.position_similarity = position_similarity(network)
+        filters, found.filter_variance = filter_components(network)
+    if drawn:
+        _add_activations(loaded, drawn, found)
+    found.rollouts = found.rollouts if options["images"] else []
+    if out:
+        seen = [as_seen(image.path, found.preprocessing) for image in drawn[: len(found.rollouts)]]
+        page = render_inspection(found, None if filters is None else filters.numpy(), seen)
+        write_text(out / INSPECTION_PAGE, page)
+        write_text(out / INSPECTION_FILE, found.model_dump_json() + "\n")
+    return found
+
+
+def _drawn(data: Path, limit: int) -> list[ImageFile]:
+    """Of a split folder only the training side, as a reader will choose settings by this."""
+    return draw(clips_as_frames(draw(unscored_side(data), limit)), limit)
+
+
+def _counted(model: Model) -> Inspection:
+    card, network = model.card, model.network
+    found = Inspection(
+        parameters=model.parameters,
+        gmacs=model.gmacs(),
+        gmacs_exported=model.gmacs(trimmed=True),
+        precision=model.precision,
+        classes=len(card.labels),
+        preprocessing=card.preprocessing,
+        source=card.source,
+        steps=[name for step in card.steps for name in step],
+        blocks=block_summaries(model, card.steps),
+    )
+    if network.has_tokens and (quantized := network.structure.quantized):
+        found.float_layers = [name for name, _ in network.linears() if name not in quantized]
+    return found
+
+
+def _add_activations(model: Model, images: Sequence[ImageFile], found: Inspection) -> None:
+    def pixels(description: str) -> Iterator[Tensor]:
+        loaded = batches(images, model.card.preprocessing, BATCH_SIZE, description)
+        return map(torch.from_numpy, loaded)
+
+    network, found.images = model.network, len(images)
+    found.outliers = find_outliers(network, pixels("Seeking outliers"))
+    if not network.has_tokens:
+        return
+    structure = network.structure
+    totals, shares = [torch.zeros(block.heads) for block in structure.blocks], list[Tensor]()
+    for batch in pixels("Following attention"):
+        flow = None
+        for total, attention in zip(totals, block_attentions(network, batch), strict=True):
+            total += attention_distance(attention, structure).sum(0)
+            flow = extend_rollout(flow, attention) if len(shares) < ROLLOUTS else None
+        shares += [] if flow is None else list(patch_shares(flow, structure))
+    found.attention_distance_px = [(total / len(images)).tolist() for total in totals]
+    found.rollouts = [
+        Rollout(file=short_name(image), shares=grid.double().round(decimals=6).tolist())
+        for image, grid in zip(images, shares, strict=False)
+    ]
+    if network.head:  # importance is to an answer
+        found.head_importance = head_importances(model, pixels("Weighing heads"))

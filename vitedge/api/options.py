@@ -1,0 +1,197 @@
+"""Every keyword argument of the API, in groups, each with its default and its command-line flag.
+
+The functions' signatures, the commands' flags and the command that a run records all come from
+here. `--help` reads it, so it imports no numeric library.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
+
+from vitedge.api.flags import Flag
+from vitedge.support import defaults
+from vitedge.support.errors import InputError
+
+PathLike = str | Path
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    try:
+        return list(map(float, text.strip("[]()").replace(",", " ").split()))
+    except ValueError as error:
+        raise InputError(f"{flag} is '{text}'. Give numbers, with commas between.") from error
+
+
+def _size(flag: str, text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"\s*(\d{1,6})(?:\s*[xX,]\s*(\d{1,6}))?\s*", text)):
+        raise InputError(f"{flag} is '{text}'. Give pixels, such as 384, or HEIGHTxWIDTH.")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+_path = partial(Flag, typed=Path | None)
+_list = partial(Flag, typed=str | None, parse=_numbers)
+OptionalPath = PathLike | None
+Numbers = Sequence[float] | None
+_TARGETS = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
+
+
+class WeightsOptions(TypedDict, total=False):
+    weights: Annotated[
+        OptionalPath, _path("FILE", "A checkpoint for MODEL. FILE#KEY picks a copy.")
+    ]
+
+
+class ModelOptions(WeightsOptions, total=False):
+    labels: Annotated[
+        OptionalPath, _path("FILE", "Class names, one a line, in the outputs' order.")
+    ]
+    roi: Annotated[Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "The region, in pixels or shares.")]
+    resize: Annotated[str | None, Flag("squash|crop|pad", "How an image is fitted to the input.")]
+    mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
+    std: Annotated[Numbers, _list("R,G,B", "What they are then divided by.")]
+
+
+class DeviceOptions(TypedDict, total=False):
+    device: Annotated[str | None, Flag("[USER@]HOST", "A machine to run on, through your own ssh.")]
+    device_python: Annotated[str | None, Flag("PATH", "The Python on --device. [default: python3]")]
+
+
+class ThreadOptions(TypedDict, total=False):
+    threads: Annotated[int | None, Flag("N", "CPU threads to score and time with. [default: all]")]
+
+
+class PrecisionOptions(TypedDict, total=False):
+    precision: Annotated[
+        str | None, Flag("fp32|fp16|bf16", "That of float layers. [default: fp16 on a GPU]")
+    ]
+
+
+class BuildOptions(TypedDict, total=False):
+    calibration: Annotated[
+        OptionalPath, _path("DIR", "Images or clips to calibrate on, with no labels.")
+    ]
+    target: Annotated[str, Flag("NAME", _TARGETS, defaults.TARGET)]
+
+
+class RunOptions(DeviceOptions, ThreadOptions, total=False):
+    target: Annotated[
+        str | None, Flag("NAME", f"{_TARGETS} [default: the CPU; with --device, a bundle's own]")
+    ]
+
+
+class TaskOptions(TypedDict, total=False):
+    ok_class: Annotated[str | None, Flag("NAME", "The class of good parts, to pass or reject by.")]
+    max_escape: Annotated[float | None, Flag("RATE", "The share of defects that may pass.")]
+    group_by: Annotated[
+        str | None, Flag("folder|REGEX", "What names a part or lot, which no split then cuts.")
+    ]
+
+
+class LimitOptions(TypedDict, total=False):
+    limit: Annotated[int | None, Flag("N", "Score only N images, drawn at random.")]
+
+
+class PrivacyOptions(TypedDict, total=False):
+    images: Annotated[bool, Flag("", "Show and name none of your images.", True)]
+
+
+class ClipOptions(TypedDict, total=False):
+    stride: Annotated[int, Flag("N", "Classify every Nth frame of a clip.", 1)]
+
+
+class JobOptions(
+    BuildOptions,
+    DeviceOptions,
+    PrecisionOptions,
+    TaskOptions,
+    LimitOptions,
+    ThreadOptions,
+    ModelOptions,
+    PrivacyOptions,
+    total=False,
+):
+    baselines: Annotated[
+        Sequence[str],
+        Flag(
+            "NAME[=FILE]",
+            "A timm CNN to compare with, and its weights. Repeat it for more, or give `none`.",
+            defaults.BASELINES,
+            each="baseline",
+        ),
+    ]
+    max_drop: Annotated[float | None, Flag("POINTS", "The top-1 that may be lost; exit 3 past it.")]
+    max_class_drop: Annotated[float | None, Flag("POINTS", "The same for any class's recall.")]
+    analysis: Annotated[
+        bool, Flag("", "Only measure, and leave the steps out of the report.", True)
+    ]
+
+
+class CompressOptions(JobOptions, total=False):
+    recipe: Annotated[
+        PathLike | Sequence[PathLike],
+        Flag(
+            "NAME|FILE",
+            "One of `vitedge recipes`, or your own YAML file. Repeat it to compare several.",
+            defaults.RECIPE,
+            each="recipe",
+        ),
+    ]
+
+
+class SearchOptions(JobOptions, total=False):
+    max_latency: Annotated[float | None, Flag("MS", "Find the most accurate that is no slower.")]
+    time_budget: Annotated[
+        float, Flag("MINUTES", "For the whole command.", defaults.SEARCH_MINUTES)
+    ]
+
+
+class FinetuneOptions(TaskOptions, ThreadOptions, ModelOptions, total=False):
+    mode: Annotated[
+        str,
+        Flag("auto|probe|full", "Fit only a new head, or all. `auto` is full on a GPU.", "auto"),
+    ]
+    size: Annotated[
+        int | tuple[int, int] | None,
+        Flag("PX|HxW", "Another input size. [default: the model's]", typed=str | None, parse=_size),
+    ]
+    epochs: Annotated[int | None, Flag("N", "At most so many. [default: 10]")]
+    batch_size: Annotated[int | None, Flag("N", "Images in each update. [default: 32]")]
+    learning_rate: Annotated[float | None, Flag("RATE", "The peak rate.")]
+    seed: Annotated[int | None, Flag("N", "For the order and augmentation.")]
+    training: Annotated[
+        OptionalPath | Mapping[str, Any], _path("FILE", "Further settings, in YAML.")
+    ]
+
+
+class ExportOptions(BuildOptions, ModelOptions, total=False):
+    precision: Annotated[
+        str | None,
+        Flag(
+            "fp32|fp16|bf16|int8|fp8", "[default: a quantized model's own, or the target's float]"
+        ),
+    ]
+
+
+class EvaluateOptions(RunOptions, PrecisionOptions, LimitOptions, ModelOptions, ClipOptions):
+    pass
+
+
+class PredictOptions(RunOptions, ClipOptions, total=False):
+    smooth: Annotated[int, Flag("N", "Average over the last N classified frames.", 1)]
+
+
+class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False):
+    batch_size: Annotated[int, Flag("N", "Images in each run.", 1)]
+    runs: Annotated[int, Flag("N", "Timed runs of each.", defaults.TIMED_RUNS)]
+    duration: Annotated[float | None, Flag("SECONDS", "Then run a camera loop for this long.")]
+    rate: Annotated[float | None, Flag("FPS", "Its frames a second. [default: flat out]")]
+    deadline: Annotated[float | None, Flag("MS", "The time allowed a frame. [default: one period]")]
+    frame_size: Annotated[tuple[int, int], Flag("WIDTH HEIGHT", "Its frames' size.", (1280, 720))]
+
+
+class InspectOptions(WeightsOptions, PrivacyOptions, total=False):
+    data: Annotated[OptionalPath, _path("DIR", "Images to run it on. They need no labels.")]
+    out: Annotated[OptionalPath, _path("DIR", "Where to write a page, and its figures as JSON.")]
+    limit: Annotated[int, Flag("N", "How many images to draw.", 48)]

@@ -1,0 +1,75 @@
+"""`predict`: what the bundle's own script does, from Python."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import groupby
+from pathlib import Path
+from typing import Unpack
+
+from vitedge.api.arguments import as_path, check_counts, harness_for
+from vitedge.api.flags import takes_options
+from vitedge.api.options import PathLike, PredictOptions
+from vitedge.api.running import choose_target, cpu_notice
+from vitedge.data.folders import ImageFile, check_readable, image_file
+from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.runtime.inference.clips import check_sampling
+from vitedge.runtime.inference.predictions import Prediction, prediction_from
+from vitedge.runtime.inputs.files import expand_paths, is_clip
+from vitedge.runtime.manifest import find_bundle
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+from vitedge.targets.harness import Harness
+
+
+@takes_options
+def predict(
+    bundle: PathLike, images: PathLike | Sequence[PathLike], **options: Unpack[PredictOptions]
+) -> Iterator[Prediction]:
+    """Classify images, clips, and those in folders, one at a time.
+
+    A clip gives a `FramePrediction` for every `stride`-th frame, averaged over the last `smooth`
+    of them, and then a `ClipPrediction`.
+    """
+    stride, smooth = options["stride"], options["smooth"]
+    check_sampling(stride, smooth)
+    check_counts(options)
+    folder = find_bundle(bundle)
+    if not folder:
+        raise InputError(
+            f"{bundle} is not a bundle: it has no manifest.json. Give the `bundle` folder of a "
+            "run, or make one with `vitedge export MODEL --out DIR`."
+        )
+    artifact = open_artifact(folder)
+    where = choose_target(options, [artifact])
+    given = [images] if isinstance(images, PathLike) else images
+    paths = expand_paths([as_path(path) for path in given])
+    if notice := cpu_notice(str(bundle), artifact, where.engine):
+        log.warning(notice)
+    return _predictions(artifact, paths, harness_for(where, options), stride, smooth)
+
+
+def _predictions(
+    artifact: Artifact,
+    paths: list[Path],
+    opening: AbstractContextManager[Harness],
+    stride: int,
+    smooth: int,
+) -> Iterator[Prediction]:
+    name, labels = str(artifact.folder), artifact.manifest.labels
+    with opening as harness:
+        # Only what is copied needs a hash. A damaged file is met here, where it has its name.
+        is_copied = harness.host.name is not None
+        inputs = [image_file(path) if is_copied else ImageFile(path, str(path)) for path in paths]
+        check_readable(inputs if is_copied else [])
+        harness.prepare(name, artifact)
+        for are_clips, group in groupby(inputs, lambda each: is_clip(each.path)):
+            some = list(group)
+            if are_clips:
+                done = 0
+                for record in harness.classify_clips(name, artifact, some, stride, smooth):
+                    yield prediction_from(str(some[done].path), record, labels)
+                    done += "frames" in record
+            else:
+                answers = harness.classify(name, artifact, some)
+                for image, (best, score, passed) in zip(some, answers, strict=True):
+                    yield Prediction(str(image.path), best[0], labels[best[0]], score, passed)

@@ -1,0 +1,12 @@
+"""`recipes`: the presets that ship with vitedge."""
+
+from vitedge.support.settings import find_file, presets, read_yaml
+
+
+def list_recipes() -> dict[str, str]:
+    """Each shipped recipe's name and description."""
+    return {name: read_yaml(path)["description"] for name, path in presets("recipes").items()}
+
+
+def recipe_text(name: str) -> str:
+    return find_file("recipes", name).read_text(encoding="utf-8", errors="replace")

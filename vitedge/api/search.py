@@ -1,0 +1,93 @@
+"""`search`: the recipe that suits a budget, found and measured."""
+
+import math
+from typing import Unpack
+
+from vitedge.analysis.run import analysis_cost
+from vitedge.api.arguments import harness_for
+from vitedge.api.flags import command_line, takes_options
+from vitedge.api.job import Job, Request
+from vitedge.api.options import PathLike, SearchOptions
+from vitedge.export.artifact import open_artifact
+from vitedge.measure.comparison import Entry
+from vitedge.measure.results import Results
+from vitedge.measure.scoring import answers_of
+from vitedge.passes.shrink import JUDGING_IMAGES
+from vitedge.pipeline.run_folder import open_run
+from vitedge.recipe_search.context import NAME
+from vitedge.recipe_search.driver import check_searchable, find_winner, too_few_to_score
+from vitedge.recipe_search.start import can_refit
+from vitedge.recipe_search.time_budget import TimeBudget
+from vitedge.report.run_files import finish_run
+from vitedge.runtime.hashing import content_key
+from vitedge.runtime.manifest import BUNDLE_FOLDER
+from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
+from vitedge.training.distributed import on_rank_zero
+
+
+@on_rank_zero
+@takes_options
+def search(
+    model: PathLike, data: PathLike, out: PathLike, **options: Unpack[SearchOptions]
+) -> Results:
+    """Find the fastest model within `max_drop` points, or the best within `max_latency` ms.
+
+    `time_budget` is in minutes, for the whole call. A missed budget is no error: see `budget.met`.
+    """
+    command = command_line("search", search, model, {"data": data, "out": out, **options})
+    request = Request.checked(model, data, out, options)
+    _check_budgets(request.constraints, options["time_budget"])
+    time_budget = TimeBudget(60.0 * options["time_budget"])
+    with harness_for(request.target, options) as harness:
+        job = Job.load(request, harness, needs_labels=False)
+        check_searchable(job.source)
+        by_labels = can_refit(job.source, job.pipeline.task)
+        job.warnings += too_few_to_score(len(job.score), request.constraints)
+        job.check([NAME], by_labels)
+        key = content_key(job.source.identity(), job.split.key())
+        inputs = NAME, key, harness.target.key(), time_budget.seconds
+        with open_run(request.out, inputs, job.inputs()) as run:
+            if results := run.finished():
+                return results
+            # What takes a fixed time is done first, so that the search knows what is left.
+            original = job.begin(run, JUDGING_IMAGES if by_labels else 0)
+            baselines = job.build_baselines(run)
+            for entry in (original, *baselines):
+                if entry.scored and not entry.float_twin:
+                    harness.prepare(entry.name, entry.artifact)
+                    answers_of(entry.name, entry.artifact, job.score, harness)
+            time_budget.scoring = len(job.score)
+            after = analysis_cost(job.source, len(job.score)) if options["analysis"] else 0
+            winner, record, warnings = find_winner(
+                job.source, job.pipeline, harness, run, time_budget, after, key
+            )
+            job.source.network.to("meta")  # frees the weights before measuring
+            run.promote(winner)
+            job.warnings += warnings
+            found = Entry(NAME, "compressed", open_artifact(run.bundle), BUNDLE_FOLDER)
+            results = job.measure([original, found, *baselines], run)
+            results.search = record.model_copy(update={"seconds": time_budget.spent})
+            if time_budget.spent > time_budget.seconds:
+                results.warnings.append(_overran(time_budget))
+            return finish_run(run, results, found.artifact.manifest.recipe, command)
+
+
+def _check_budgets(constraints: Constraints, minutes: float) -> None:
+    if constraints.max_drop is None and constraints.max_latency is None:
+        raise InputError("A search needs a budget. Give --max-drop POINTS or --max-latency MS.")
+    if constraints.max_drop is not None and constraints.max_latency is not None:
+        raise InputError(
+            "--max-drop asks for the fastest model, and --max-latency for the most accurate. "
+            "Give one; the results show both figures."
+        )
+    if not 0 < minutes < math.inf:
+        raise InputError(f"--time-budget is {minutes:g}. Give minutes above 0, such as 30.")
+
+
+def _overran(budget: TimeBudget) -> str:
+    return (
+        f"This took {budget.spent / 60:.1f} minutes, against a --time-budget of "
+        f"{budget.seconds / 60:g}. Scoring and the least search cannot be cut short. Give more "
+        "time, a --limit, or --baseline none."
+    )

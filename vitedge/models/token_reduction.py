@@ -1,0 +1,97 @@
+"""Token merging and pruning, after ToMe (Bolya et al., 2023) and EViT (Liang et al., 2022).
+
+As in EViT, the class token's attention ranks the tokens, but ours discounts any that a stronger
+one resembles. As in ToMe, tokens merge by size, but ours go to their nearest kept token, with no
+bipartite matching, and keep their length. `export/token_reduction.py` writes the same steps as
+ONNX; change the two together.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vitedge.models.structure import TokenReduction
+
+# Keeps exact copies ranked by their attention, where they would otherwise all score zero.
+LEAST_NOVELTY = 1e-3
+TINY = 1e-12
+# Far above any patch's score, and still exact in half precision.
+PREFIX_SCORE = 1024.0
+
+
+def reduce_tokens(
+    tokens: Tensor,
+    sizes: Tensor | None,
+    attention: Tensor,
+    keys: Tensor,
+    reduction: TokenReduction,
+    prefix_tokens: int,
+    moves: list[Tensor] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The tokens that remain, prefix first, and how many patches each stands for.
+
+    `attention` (batch, tokens) is the class token's, and `keys` are summed over heads. `moves`
+    gains a matrix (batch, tokens after, tokens before) that is 1 where a token went.
+    """
+    if tokens.dtype in (torch.float16, torch.bfloat16):
+        # Norms and likenesses square the tokens, which overflows in half precision.
+        wide = tokens.float(), sizes, attention.float(), keys.float()
+        reduced, sizes = reduce_tokens(*wide, reduction, prefix_tokens, moves)
+        return reduced.to(tokens.dtype), sizes
+    weights = torch.ones_like(attention) if sizes is None else sizes
+    with torch.no_grad():
+        order = _scores(attention, keys, weights, prefix_tokens).argsort(
+            dim=1, descending=True, stable=True
+        )
+    count = prefix_tokens + reduction.keep
+    kept, dropped = order[:, :count], order[:, count:]
+    if moves is not None:
+        moves.append(functional.one_hot(kept, tokens.shape[1]).float())
+        if reduction.method == "merge":
+            joins = _joins(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens)
+            moves[-1] += joins.float() @ functional.one_hot(dropped, tokens.shape[1]).float()
+    if reduction.method == "prune":
+        return _rows(tokens, kept), None if sizes is None else sizes.gather(1, kept)
+    return merge_tokens(tokens, weights, kept, dropped, prefix_tokens)
+
+
+def prefix_scores(tokens: int, prefix_tokens: int, device: torch.device | None = None) -> Tensor:
+    """Added to the scores, it ranks the prefix tokens first and in their order."""
+    return PREFIX_SCORE * (prefix_tokens - torch.arange(tokens, device=device)).clamp(min=0)
+
+
+def merge_tokens(
+    tokens: Tensor, sizes: Tensor, kept: Tensor, dropped: Tensor, prefix_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Average each dropped token, by size, into the kept patch token most like it."""
+    targets, sources = _rows(tokens, kept), _rows(tokens, dropped)
+    target_sizes, source_sizes = sizes.gather(1, kept)[..., None], sizes.gather(1, dropped)[:, None]
+    target_norms = targets.norm(dim=2, keepdim=True)
+    inflow = _joins(targets, sources, prefix_tokens) * source_sizes
+    new_sizes = target_sizes + inflow.sum(2, keepdim=True)
+    merged = target_sizes * targets + inflow @ sources
+    # An average is shorter than its parts, which later blocks would take for a weaker signal.
+    lengths = (target_sizes * target_norms + inflow @ sources.norm(dim=2, keepdim=True)) / new_sizes
+    return functional.normalize(merged, dim=2, eps=TINY) * lengths, new_sizes[..., 0]
+
+
+@torch.no_grad()
+def _joins(targets: Tensor, sources: Tensor, prefix_tokens: int) -> Tensor:
+    """(batch, targets, sources): true for the patch token that each source is most like."""
+    likeness = targets @ sources.mT / (targets.norm(dim=2, keepdim=True) + TINY)
+    chosen: Tensor = likeness[:, prefix_tokens:].argmax(1) + prefix_tokens
+    return chosen[:, None] == torch.arange(targets.shape[1], device=targets.device)[:, None]
+
+
+def _scores(attention: Tensor, keys: Tensor, sizes: Tensor, prefix_tokens: int) -> Tensor:
+    """A token is worth keeping if it draws attention and no stronger token resembles it."""
+    first = prefix_scores(attention.shape[1], prefix_tokens, attention.device)
+    strength = (attention * sizes).sqrt() * (first == 0)
+    directions = functional.normalize(keys, dim=2, eps=TINY)
+    is_stronger = strength[:, None, :] > strength[:, :, None]
+    resemblance = (directions @ directions.mT * is_stronger).amax(2)
+    return strength * (1 + LEAST_NOVELTY - resemblance) + first
+
+
+def _rows(tokens: Tensor, indices: Tensor) -> Tensor:
+    return tokens.take_along_dim(indices[..., None], dim=1)

@@ -1,0 +1,1 @@
+"""The machinery of `prune_heads` and `prune_mlp`."""

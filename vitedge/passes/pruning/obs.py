@@ -1,0 +1,161 @@
+"""Optimal Brain Surgeon (OBS; Hassibi and Stork, 1992), grouped as in ZipLM (Kurtic et al., 2023).
+
+A group of a layer's inputs is removed, and the layer is refitted to predict it from those that
+stay. Its cost is the part that cannot be predicted. Unlike ZipLM, ours weighs that error by the
+Fisher information at the layer's output, and so can compare the layers without a search.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from vitedge.calibrate.hooks import observe_gradients, observe_inputs
+from vitedge.calibrate.statistics import Covariance
+from vitedge.models.model import Model
+from vitedge.models.vit import linear_from
+from vitedge.passes.base import Context
+from vitedge.support.progress import track
+
+GRADIENT_IMAGES = 48
+# A unit that is silent on the calibration images still fires on others, so it is not free.
+UNSEEN_VARIANCE = 5
+# Loading a weight takes about as long as using it on this many tokens.
+WEIGHT_LOAD_IN_TOKENS = 16
+
+
+def input_covariances(
+    model: Model, layers: Sequence[nn.Linear], context: Context, what: str
+) -> list[Covariance]:
+    covariances = [Covariance(layer.in_features) for layer in layers]
+    count = context.calibration.pruning_images
+    observe_inputs(
+        model.network,
+        _numbered(layers),
+        context.images.batches(count, model.card.preprocessing, f"Measuring {what}"),
+        lambda name, rows: covariances[int(name)].update(rows),
+    )
+    return covariances
+
+
+def output_importances(
+    model: Model, layers: Sequence[nn.Linear], context: Context, what: str
+) -> list[Tensor]:
+    """For each layer, the second moment of the gradient at its output, summed over tokens.
+
+    Each image counts by its gradient's length, not by the square: one near a decision boundary
+    would otherwise outweigh all the rest in the early blocks.
+    """
+    moments = [torch.zeros(layer.out_features, layer.out_features) for layer in layers]
+    averages_tokens = not model.network.structure.has_class_token
+    totals = torch.zeros(len(layers))
+
+    def see(name: str, _: Tensor, gradient: Tensor, images: int) -> None:
+        gradient = gradient.reshape(images, -1, gradient.shape[-1])  # a Swin's is by window
+        lengths = gradient.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+        totals[int(name)] += lengths.sum()
+        rows = (gradient / lengths.sqrt()).flatten(0, -2)
+        moments[int(name)].addmm_(rows.T, rows)
+        if averages_tokens:  # a mean does not cancel the error that an image's tokens share
+            sums = (gradient / lengths.sqrt()).sum(1)
+            moments[int(name)].addmm_(sums.T, sums)
+
+    count = min(GRADIENT_IMAGES, context.calibration.pruning_images)
+    batches = context.images.batches(count, model.card.preprocessing, f"Ranking {what}", size=2)
+    observe_gradients(model, _numbered(layers), batches, see, context.calibration.seed)
+    return [moment * total for moment, total in zip(moments, totals, strict=True)]
+
+
+class ObsPruner:
+    """One layer's greedy removals. Inputs go in groups of `group`, `step` groups at a time.
+
+    `lost` is what they have cost so far.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        covariance: Covariance,
+        importance: Tensor,
+        tokens: int,
+        group: int,
+        step: int,
+    ) -> None:
+        self.removed: list[int] = []
+        self.lost = 0.0
+        self._group, self._step = group, step
+        self._work_saved = (tokens + WEIGHT_LOAD_IN_TOKENS) * layer.out_features
+        factor = torch.linalg.cholesky(covariance.ridged(UNSEEN_VARIANCE))
+        self._inverse = torch.cholesky_inverse(factor).float()
+        levels, axes = torch.linalg.eigh(importance.double())
+        self._weight = (axes * levels.clamp(min=0).sqrt()).T.float() @ layer.weight
+        self._costs = self._group_costs()
+
+    @property
+    def spare(self) -> int:
+        """How many groups can still go. One always stays."""
+        return len(self._costs) - len(self.removed) - 1
+
+    def next_cost(self) -> float:
+        """What the next step costs in accuracy, for the work that it saves."""
+        cheapest = self._costs.topk(min(self._step, self.spare), largest=False).values
+        return float(cheapest.mean()) / self._work_saved
+
+    def remove(self, at_most: int) -> int:
+        groups = self._costs.topk(min(self._step, self.spare, at_most), largest=False).indices
+        columns = channels_of(groups.tolist(), self._group)
+        rows = self._inverse[columns]
+        influence = torch.linalg.solve(rows[:, columns], rows)
+        gone = self._weight[:, columns]
+        self.lost += float(torch.linalg.solve(rows[:, columns], gone.T @ gone).trace())
+        self._weight.addmm_(gone, influence, alpha=-1)
+        self._inverse.addmm_(rows.T, influence, alpha=-1)
+        self._inverse[columns, columns] = 1  # keeps the blocks of removed groups solvable
+        self.removed += groups.tolist()
+        self._costs = self._group_costs()
+        return len(groups)
+
+    def _group_costs(self) -> Tensor:
+        size, count = self._group, len(self._inverse) // self._group
+        blocks = self._inverse.reshape(count, size, count, size).diagonal(dim1=0, dim2=2)
+        weights = self._weight.T.reshape(count, size, -1)
+        costs: Tensor = torch.linalg.solve(blocks.permute(2, 0, 1), weights @ weights.mT)
+        costs = costs.diagonal(dim1=1, dim2=2).sum(1)
+        costs[self.removed] = torch.inf
+        return costs
+
+
+def cheapest_groups(layers: Sequence[ObsPruner], count: int) -> list[list[int]]:
+    """Remove `count` groups in all, each step from the layer where it is cheapest."""
+    left = count
+    for done in track(range(count), "Choosing"):
+        if count - left <= done:
+            open_layers = (layer for layer in layers if layer.spare)
+            left -= min(open_layers, key=ObsPruner.next_cost).remove(at_most=left)
+    return [sorted(layer.removed) for layer in layers]
+
+
+def without_inputs(layer: nn.Linear, gone: Tensor, covariance: Covariance | None) -> nn.Linear:
+    """The layer without those inputs: repaired, or without a covariance as if they were zero."""
+    kept = others(gone, layer.in_features)
+    weight, bias = layer.weight[:, kept], layer.bias.data
+    if covariance is not None and len(gone):
+        matrix, lost = covariance.ridged(), layer.weight[:, gone]
+        factor = torch.linalg.cholesky(matrix[kept][:, kept])
+        prediction = torch.cholesky_solve(matrix[kept][:, gone], factor).T.float()
+        weight = weight + lost @ prediction
+        bias = bias + lost @ (covariance.mean[gone] - prediction @ covariance.mean[kept])
+    return linear_from(weight, bias)
+
+
+def channels_of(groups: Sequence[int], size: int) -> Tensor:
+    return (torch.tensor(groups, dtype=torch.long)[:, None] * size + torch.arange(size)).flatten()
+
+
+def others(gone: Tensor, count: int) -> Tensor:
+    channels = torch.arange(count)
+    return channels[~torch.isin(channels, gone)]
+
+
+def _numbered(layers: Sequence[nn.Linear]) -> dict[str, nn.Module]:
+    return {str(index): layer for index, layer in enumerate(layers)}

@@ -1,0 +1,1 @@
+"""Reading recipes, running them, and the run folder and baselines around that."""

@@ -1,0 +1,193 @@
+"""The CNNs that a compressed ViT is set beside, each in float and in INT8."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vitedge.data.folders import ImageFile
+from vitedge.data.labels import class_indices
+from vitedge.data.roles import Split
+from vitedge.measure.comparison import Entry
+from vitedge.models.loading import load_model, load_model_or_architecture
+from vitedge.models.model import Model
+from vitedge.passes.quantize import Quantize
+from vitedge.passes.resize import Resize
+from vitedge.pipeline.build import Pipeline, check_model_and_recipe
+from vitedge.pipeline.recipe import Recipe, load_calibration
+from vitedge.pipeline.run_folder import RunFolder, free_name
+from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.progress import log
+from vitedge.support.settings import read_yaml
+from vitedge.targets import Target
+from vitedge.training.heads import give_new_head
+from vitedge.training.linear_probe import last_class_weights
+from vitedge.training.settings import ClassWeights, Finetuning
+from vitedge.training.supervised import default_mode, probe, settings_used, train_fully
+from vitedge.training.task import Task
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """`why_unscored` is set if it can only be timed. One that `learns` is yet to be trained."""
+
+    name: str
+    model: Model
+    why_unscored: str | None
+    published_top1: float | None
+    learns: bool
+
+
+@dataclass(frozen=True)
+class BaselineTraining:
+    """What the ViT was given, and a baseline gets too: full training, and a search for a size."""
+
+    finetuning: Finetuning | None
+    class_weights: ClassWeights
+    smallest_size: Callable[[Model], tuple[int, int]] | None = None
+
+
+def baseline_training(source: Model) -> BaselineTraining:
+    """Of a checkpoint's training nothing is known, so its baselines get the hardware's default."""
+    card, settings = source.card, settings_used(source.card)
+    if not (settings or card.probed_on) and default_mode() == "full":
+        settings = Finetuning()
+    return BaselineTraining(settings, last_class_weights(card))
+
+
+def load_baselines(
+    specs: Sequence[str], source: Model, split: Split, taken: list[str], target: Target
+) -> list[Baseline]:
+    """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
+    specs = [specs] if isinstance(specs, str) else specs
+    if "none" in specs:
+        if set(specs) != {"none"}:
+            raise InputError(
+                "--baseline none cannot go with other baselines. Give one or the other."
+            )
+        return []
+    baselines: list[Baseline] = []
+    for spec in dict.fromkeys(specs):
+        given, _, weights = spec.partition("=")
+        model = load_model_or_architecture(given, Path(weights).expanduser() if weights else None)
+        model.require_classifier()
+        check_model_and_recipe(model, Recipe(given), target)
+        why, learns = None, False
+        if not model.card.source.pretrained:
+            why = "Only timed, as the weights could not be downloaded."
+        elif not _knows(model, split.score):
+            learns = _prepare_to_learn(model, source, split)
+            why = None if learns else "Only timed, not having been trained on these classes."
+        if model.card.source.pretrained and not model.card.preprocessing.roi:
+            roi = source.card.preprocessing.roi
+            model.card.preprocessing = replace(model.card.preprocessing, roi=roi)
+        is_published = source.card.synsets and not model.card.source.pretrained
+        name = free_name(
+            given.removeprefix("timm/"), [*taken, *(baseline.name for baseline in baselines)]
+        )
+        published = _published(given) if is_published else None
+        baselines.append(Baseline(name, model, why, published, learns))
+    return baselines
+
+
+def build_baseline(
+    baseline: Baseline, pipeline: Pipeline, run: RunFolder, training: BaselineTraining | None
+) -> tuple[list[Entry], list[str]]:
+    """Its entries at its own size and at the one that a search finds, and any warnings."""
+    forms = [baseline]
+    if baseline.learns:
+        assert training
+        forms = _trained(baseline, run, pipeline.task, training)
+    pipeline = replace(pipeline, task=Task()) if baseline.why_unscored else pipeline
+    built = [_in_float_and_int8(form, pipeline, run) for form in forms]
+    return [each for some, _ in built for each in some], [t for _, some in built for t in some]
+
+
+def _trained(
+    baseline: Baseline, run: RunFolder, task: Task, training: BaselineTraining
+) -> list[Baseline]:
+    name, model = baseline.name, baseline.model
+    log.info("Teaching %s these classes.", name)
+    if run.variant(name).exists():
+        model = load_model(run.variant(name))
+    elif training.finetuning:
+        train_fully(model, task, training.finetuning, name)
+    else:
+        probe(model, task, Finetuning(class_weights=training.class_weights))
+    forms = [replace(baseline, model=model)]
+    if training.smallest_size and not model.network.has_tokens:
+        size = training.smallest_size(model)
+        if size != model.card.preprocessing.size:
+            smaller = copy.deepcopy(model)
+            smaller.resize(size)
+            smaller.card.steps.append(Resize(size=size).record())
+            probe(smaller, task, Finetuning(class_weights=training.class_weights))
+            forms.append(replace(baseline, name=f"{name}@{max(size)}", model=smaller))
+    return forms
+
+
+def _in_float_and_int8(
+    baseline: Baseline, pipeline: Pipeline, run: RunFolder
+) -> tuple[list[Entry], list[str]]:
+    def entry(recipe: Recipe, float_twin: str | None) -> Entry:
+        is_trained = baseline.model.card.source.pretrained
+        folder = run.variant(recipe.name) if is_trained else run.scratch(recipe.name)
+        return Entry(
+            name=recipe.name,
+            role="baseline",
+            artifact=pipeline.build(baseline.model, recipe, folder),
+            bundle=run.relative(folder) if is_trained else None,
+            scored=baseline.why_unscored is None,
+            published_top1=None if float_twin else baseline.published_top1,
+            float_twin=float_twin,
+            note=baseline.why_unscored,
+        )
+
+    entries = [entry(Recipe(baseline.name), None)]
+    if baseline.model.scheme or "int8" not in pipeline.target.precisions:
+        return entries, []
+    calibration, step = load_calibration("cnn"), Quantize()
+    if baseline.why_unscored:
+        # It is only timed: its ranges do not matter, and its sensitivities would mean nothing.
+        calibration, step = calibration.model_copy(update={"images": 4}), Quantize(float_layers=[])
+    try:
+        int8 = Recipe(f"{baseline.name}-int8", (step,), calibration)
+        return [*entries, entry(int8, baseline.name)], []
+    except VitedgeError as error:
+        log.warning("%s has no INT8 row.", baseline.name)
+        return entries, [f"{baseline.name} has no INT8 row. {error}"]
+
+
+def _knows(model: Model, images: Sequence[ImageFile]) -> bool:
+    try:
+        class_indices(images, model.card.labels, model.card.synsets)
+    except InputError:
+        return False
+    return True
+
+
+def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
+    """Give it the source's classes and framing, if there are images to teach it with."""
+    labels, synsets = source.card.labels, source.card.synsets
+    try:
+        taught = sorted(set(class_indices(split.labelled, labels, synsets)))
+        if len(taught) < 2 or not set(class_indices(split.score, labels, synsets)) <= set(taught):
+            return False
+        give_new_head(model, [labels[index] for index in taught])
+    except InputError:
+        return False
+    model.card.synsets = synsets and [synsets[index] for index in taught]
+    own, theirs = model.card.preprocessing, source.card.preprocessing
+    model.card.preprocessing = replace(
+        theirs.at_size(*own.size), mean=own.mean, std=own.std, interpolation=own.interpolation
+    )
+    return True
+
+
+def _published(source: str) -> float | None:
+    """A bare name means the weights that timm loads by default."""
+    import timm
+
+    config = timm.get_pretrained_cfg(source)
+    published: dict[str, float] = read_yaml(Path(__file__).with_name("published_top1.yaml"))
+    return published.get(f"{config.architecture}.{config.tag}") if config else None

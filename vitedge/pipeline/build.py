@@ -1,0 +1,108 @@
+"""Running a recipe on a model, and writing the result as a bundle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from vitedge.calibrate.images import CalibrationImages
+from vitedge.data.folders import ImageFile
+from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.export.bundle import write_bundle
+from vitedge.export.onnx_file import CHECK_IMAGES, check_exportable
+from vitedge.models.model import Model
+from vitedge.passes import Context, Pass
+from vitedge.passes.base import Search
+from vitedge.passes.fit_head import FitHead
+from vitedge.pipeline.recipe import Recipe
+from vitedge.pipeline.shared_passes import SharedPasses
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+from vitedge.targets import Target
+from vitedge.training.task import Task, Workspace
+from vitedge.training.teacher import Teacher
+from vitedge.training.threshold import check_gate, head_has_learned, set_gate
+
+
+def check_model_and_recipe(model: Model, recipe: Recipe, target: Target) -> None:
+    """Refuse, before any work, what this model or this target cannot take."""
+    check_exportable(model)
+    recipe.check(model)
+    if model.scheme and not target.takes(model.scheme):
+        raise InputError(
+            f"This bundle is quantized for another kind of target than {target.name}. Quantize "
+            "it again: `vitedge export BUNDLE --target T --precision int8 --calibration DIR`."
+        )
+    recipe.check_target(target)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What recipes are run with. None of `images` scores, so no pass can read one that does."""
+
+    images: Sequence[ImageFile]
+    target: Target
+    task: Task = field(default_factory=Task)
+    search: Search | None = None
+
+    def check_task(self, model: Model, recipe: Recipe) -> None:
+        """Refuse, before any work, labelled images that the recipe or a threshold cannot use."""
+        check_gate(model.card, self.task.labelled, self.task.constraints)
+        for step in self._with_refit(model, recipe):
+            step.check_task(model, self.task)
+
+    def build(
+        self, model: Model, recipe: Recipe, destination: Path, shared: SharedPasses | None = None
+    ) -> Artifact:
+        """The bundle at `destination`, made now unless an interrupted run already finished it."""
+        if not destination.exists():
+            self.export(model, self.apply(model, recipe, shared), destination)
+        return open_artifact(destination)
+
+    def apply(self, model: Model, recipe: Recipe, shared: SharedPasses | None = None) -> Recipe:
+        """Change the model in place, and give the recipe with every choice written in."""
+        context, passes = self.context(model, recipe), self._with_refit(model, recipe)
+        resolved, shared = [], shared or SharedPasses()
+        for number, step in enumerate(passes, start=1):
+            log.info("Pass %d of %d: %s.", number, len(passes), step.name)
+            done = shared.apply(passes[:number], model, context)
+            resolved += done
+            model.card.steps += [each.record() for each in done]
+        model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
+        if self.task.constraints.ok_class is not None:
+            set_gate(model, self.task.labelled, self.task.constraints)
+        elif model.card.gate and passes:
+            log.warning(
+                "The pass/reject threshold was set for the model before this recipe. To set it "
+                "anew, run `vitedge compress` with labelled training images."
+            )
+        return replace(recipe, passes=tuple(resolved))
+
+    def export(self, model: Model, resolved: Recipe, destination: Path) -> None:
+        log.info("Exporting %s.", resolved.name)
+        fitted = set(model.card.fitted_on)
+        clips = {image.clip for image in self.images if image.clip and image.digest in fitted}
+        model.card.fitted_on = sorted(fitted | clips)
+        some = CalibrationImages(self.images, resolved.calibration).order[:CHECK_IMAGES]
+        pixels = [model.card.preprocessing.load(image.path) for image in some]
+        sample = np.stack(pixels) if len(pixels) > 1 else None
+        write_bundle(model, destination, self.target, resolved.record(), sample)
+
+    def context(self, model: Model, recipe: Recipe) -> Context:
+        drawn = CalibrationImages(self.images, recipe.calibration)
+        teacher = Teacher(model) if any(step.needs_teacher for step in recipe.passes) else None
+        return Context(self.target, recipe.calibration, drawn, self.task, teacher, self.search)
+
+    def with_workspace(self, workspace: Workspace | None) -> Self:
+        return replace(self, task=replace(self.task, workspace=workspace))
+
+    def _with_refit(self, model: Model, recipe: Recipe) -> tuple[Pass, ...]:
+        """A threshold needs held-out answers, which fitting a head anew gives for every image."""
+        passes = recipe.passes
+        if self.task.constraints.ok_class is None or not passes or passes[-1].fits_head:
+            return passes
+        is_probed = head_has_learned(model.card, self.task.labelled)
+        is_probed = is_probed or any(step.fits_head for step in passes)
+        return (*passes, FitHead()) if is_probed and not model.network.is_traced else passes

@@ -1,0 +1,146 @@
+"""A recipe: which passes to run, in order, and how to calibrate them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field
+
+from vitedge.calibrate.images import Calibration
+from vitedge.models.model import Model
+from vitedge.models.structure import Structure
+from vitedge.passes import PASSES, Pass
+from vitedge.support.errors import InputError, suggestion
+from vitedge.support.settings import Settings, find_file, parse, read_yaml
+from vitedge.targets import Target
+
+FORMAT_VERSION = 1
+MAX_PASSES = 100
+
+
+class _RecipeFile(Settings):
+    format_version: int = Field(FORMAT_VERSION, ge=1)
+    name: str | None = Field(None, min_length=1, max_length=100)
+    description: str | None = None
+    calibration: Any = "default"
+    passes: list[Any] = Field(max_length=MAX_PASSES)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    passes: tuple[Pass, ...] = ()
+    calibration: Calibration = field(default_factory=Calibration)
+
+    @property
+    def reads_labels(self) -> bool:
+        return any(step.reads_labels for step in self.passes)
+
+    @property
+    def judging_images(self) -> int:
+        """0 unless one of its passes searches."""
+        return max((step.judging_images for step in self.passes), default=0)
+
+    def check(self, model: Model) -> None:
+        """Refuse, before any work, a pass that this model cannot take."""
+        source = model.card.source.name
+        if model.scheme and self.passes:
+            raise InputError(
+                f"This bundle of {source} is already quantized, so it takes no more passes. Start "
+                "from the original, or from `vitedge export BUNDLE --precision fp32`."
+            )
+        structure: Structure = model.network.structure
+        for step in self.passes:
+            try:
+                size, structure = structure.image_size, step.check(structure)
+                if structure.image_size != size:
+                    model.network.check_size(structure.image_size)
+            except InputError as error:
+                raise InputError(
+                    f"The recipe '{self.name}' cannot run `{step.name}` on {source}: {error}"
+                ) from error
+
+    def check_target(self, target: Target) -> None:
+        for step in self.passes:
+            step.check_target(target)
+
+    def record(self) -> dict[str, Any]:
+        """Everything spelled out, so that it means the same when presets or defaults change."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "calibration": self.calibration.model_dump(mode="json"),
+            "passes": [step.record() for step in self.passes],
+        }
+
+
+def from_record(record: dict[str, Any]) -> Recipe:
+    """The inverse of `Recipe.record`."""
+    name = record["name"]
+    passes = tuple(_parse_pass(entry, name) for entry in record["passes"])
+    return Recipe(name, passes, load_calibration(record["calibration"]))
+
+
+def as_yaml(record: dict[str, Any]) -> str:
+    return yaml.safe_dump(record, sort_keys=False, default_flow_style=None, width=100)
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    path = find_file("recipes", str(name))
+    values = read_yaml(path)
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade vitedge."
+        )
+    file = parse(_RecipeFile, values, str(path))
+    passes = tuple(
+        _parse_pass(entry, f"{path}, pass {number}") for number, entry in enumerate(file.passes, 1)
+    )
+    calibration = load_calibration(file.calibration, path)
+    return Recipe(file.name or path.stem, _in_working_order(passes, path), calibration)
+
+
+def _in_working_order(passes: tuple[Pass, ...], path: Path) -> tuple[Pass, ...]:
+    """With their prerequisites put in. An order that a pass does not allow is refused."""
+    ordered: list[Pass] = []
+    for step in passes:
+        for earlier in ordered:
+            if earlier.followed_by is None or step.name in earlier.followed_by:
+                continue
+            allowed = " and ".join(f"`{name}`" for name in earlier.followed_by)
+            raise InputError(
+                f"{path}: `{step.name}` follows `{earlier.name}`, and would {earlier.spoil}. Put "
+                f"`{earlier.name}` last{allowed and f', or follow it only with {allowed}'}."
+            )
+        if (needed := step.prerequisite()) and all(each.name != needed.name for each in ordered):
+            ordered.append(needed)
+        ordered.append(step)
+    return tuple(ordered)
+
+
+def load_calibration(given: Any, recipe: Path = Path()) -> Calibration:
+    """A preset's name, a path (looked for beside the recipe first), or the settings themselves."""
+    if not isinstance(given, str):
+        return parse(Calibration, given, f"{recipe}, calibration")
+    path = find_file("calibration", given, recipe.parent)
+    return parse(Calibration, read_yaml(path), str(path))
+
+
+def _parse_pass(entry: Any, where: str) -> Pass:
+    entry = {entry: None} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise InputError(
+            f"{where}: expected one pass with its settings, such as "
+            "`- prune_heads: {ratio: 0.1}`. Start each pass with a dash, and indent its settings "
+            "further than its name."
+        )
+    [(name, settings)] = entry.items()
+    if name not in PASSES:
+        raise InputError(
+            f"{where}: unknown pass '{name}'.{suggestion(str(name), PASSES)} "
+            f"The passes are: {', '.join(PASSES)}."
+        )
+    return parse(PASSES[name], {} if settings is None else settings, f"{where} ({name})")

@@ -1,0 +1,79 @@
+"""How much accuracy a candidate will lose on new images, told from images that never score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitedge.data.folders import ImageFile
+from vitedge.export.artifact import Artifact
+from vitedge.models.model import Model
+from vitedge.outputs.kind import OutputKind
+from vitedge.passes import Pass
+from vitedge.recipe_search.accuracy.trials import trial_logits
+from vitedge.support.progress import track
+from vitedge.targets.harness import Harness
+
+# The margin, in standard errors. The true loss is below the bound nine times in ten.
+MARGIN = 1.28
+# So that a few images on which nothing changed do not pass for proof.
+UNSEEN_LOSS = 0.5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In top-1 points. `bound` is `drop` with the margin, and is what a budget is held against."""
+
+    drop: float
+    bound: float
+    agreement: float
+
+
+class AccuracyEstimator(Protocol):
+    """`last_steps` end the recipe of any candidate."""
+
+    @property
+    def images(self) -> Sequence[ImageFile]: ...
+    @property
+    def last_steps(self) -> list[Pass]: ...
+    def of_trial(self, model: Model) -> Estimate: ...
+    def of_bundle(self, model: Model, artifact: Artifact) -> Estimate: ...
+
+
+@dataclass(frozen=True)
+class TeacherEstimator:
+    """With no labels: the original's own probabilities say what each changed answer costs."""
+
+    original: Model
+    images: Sequence[ImageFile]
+    harness: Harness
+
+    @property
+    def last_steps(self) -> list[Pass]:
+        return []
+
+    def of_trial(self, model: Model) -> Estimate:
+        [logits] = trial_logits([model], self.images, "Judging a candidate")
+        return estimate_by_teacher(self.original.card.output, self._logits, logits)
+
+    def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
+        self.harness.prepare("the candidate", artifact)
+        rows = self.harness.logits("the candidate", artifact, self.images)
+        logits = torch.tensor(list(track(rows, "Judging the file", len(self.images))))
+        return estimate_by_teacher(self.original.card.output, self._logits, logits)
+
+    @cached_property
+    def _logits(self) -> Tensor:
+        return trial_logits([self.original], self.images, "Reading the original's answers")[0]
+
+
+def estimate_by_teacher(output: OutputKind, teacher: Tensor, logits: Tensor) -> Estimate:
+    lost = output.expected_losses(teacher.numpy(), logits.numpy())
+    padded = np.append(lost, UNSEEN_LOSS)
+    bound = padded.mean() + MARGIN * padded.std() / len(padded) ** 0.5
+    agreement = output.percent_right(logits, output.decode(teacher))
+    return Estimate(100 * float(lost.mean()), 100 * float(bound), agreement)

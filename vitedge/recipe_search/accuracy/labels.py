@@ -1,0 +1,84 @@
+"""What a candidate loses, told from labels. It gets a head of its own, and held-out answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitedge.calibrate.images import balanced_draw
+from vitedge.data.folders import ImageFile
+from vitedge.data.labels import class_index
+from vitedge.export.artifact import Artifact
+from vitedge.models.model import Model
+from vitedge.passes.base import Pass
+from vitedge.passes.fit_head import FitHead
+from vitedge.recipe_search.accuracy.estimator import MARGIN, Estimate
+from vitedge.runtime.gate import log_odds
+from vitedge.support.constraints import Constraints
+from vitedge.training.features import head_inputs
+from vitedge.training.linear_probe import examples_of, last_class_weights
+from vitedge.training.ridge import solve
+from vitedge.training.task import Task
+from vitedge.training.threshold import pick_threshold
+
+# With no budget, the errors may about double, within these points.
+LEAST_DROP, MOST_DROP = 0.5, 1.0
+
+
+class AccuracyCriterion:
+    """The `AccuracyEstimator` for labelled images. It compares with `model`, on the same images."""
+
+    def __init__(self, model: Model, images: Sequence[ImageFile], constraints: Constraints) -> None:
+        card = model.card
+        self.images, self.last_steps = images, list[Pass]([FitHead()])
+        self.examples = examples_of(images, card, last_class_weights(card))
+        self._constraints, self._output, self._truth = constraints, card.output, self.examples.truth
+        self._ok = None
+        if constraints.ok_class is not None:
+            self._ok = class_index(constraints.ok_class, card.labels, card.synsets, "--ok-class")
+        self._reference = self.held_out(head_inputs(model, images))
+        self.reference_top1 = self.top1(self._reference)
+        by_default = min(max(100 - self.reference_top1, LEAST_DROP), MOST_DROP)
+        self.allowed = by_default if constraints.max_drop is None else constraints.max_drop
+
+    def of_trial(self, model: Model) -> Estimate:
+        logits = self.held_out(head_inputs(model, self.images))
+        agreement = self._output.percent_right(logits, self._output.decode(self._reference))
+        drop = self.reference_top1 - self.top1(logits)
+        return Estimate(drop, self.allowed + self.excess(logits), agreement)
+
+    def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
+        return self.of_trial(model)
+
+    def held_out(self, features: Tensor) -> Tensor:
+        return solve(features, self.examples).held_out
+
+    def top1(self, logits: Tensor) -> float:
+        return self._output.percent_right(logits, self._truth)
+
+    def excess(self, logits: Tensor, margin: float = MARGIN) -> float:
+        """Points past the tightest constraint, with `margin` standard errors added to each loss."""
+        ours, theirs = (self._output.soft_errors(x, self._truth) for x in (logits, self._reference))
+        lost = ours - theirs
+        limits = [(lost, self.allowed)]
+        if (most := self._constraints.max_class_drop) is not None:
+            limits += [(lost[self._truth == index], most) for index in self._truth.unique()]
+        if self._ok is not None:
+            limits.append((self._rejects(logits) - self._rejects(self._reference), self.allowed))
+        return max(
+            100 * float(each.mean() + margin * each.std(correction=0) / len(each) ** 0.5) - limit
+            for each, limit in limits
+        )
+
+    def _rejects(self, logits: Tensor) -> Tensor:
+        """Which good parts are rejected, at the threshold that these answers would be given."""
+        assert self._ok is not None and self._constraints.max_escape is not None
+        odds, is_good = log_odds(logits.numpy(), self._ok), (self._truth == self._ok).numpy()
+        threshold = pick_threshold(odds, is_good, self._constraints.max_escape)
+        return torch.from_numpy((odds[is_good] <= threshold).astype(np.float32))
+
+
+def criterion_for(model: Model, task: Task, images: int) -> AccuracyCriterion:
+    """On at most so many of the labelled `images`."""
+    return AccuracyCriterion(model, balanced_draw(task.labelled, images), task.constraints)

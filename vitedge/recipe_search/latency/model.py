@@ -1,0 +1,131 @@
+"""The latency of any shape, as a linear model over kinds of work, fitted to timed samples."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+from scipy.optimize import nnls
+
+from vitedge.models.structure import ViTStructure
+from vitedge.passes.pruning.obs import WEIGHT_LOAD_IN_TOKENS
+
+
+class Work(IntEnum):
+    CALLS = 0
+    PIXELS = 1
+    BLOCKS = 2
+    INT8_PRODUCTS = 3
+    INT8_WEIGHTS = 4
+    FLOAT_PRODUCTS = 5
+    FLOAT_WEIGHTS = 6
+    ATTENTION_PRODUCTS = 7
+    TOKEN_VALUES = 8
+    HIDDEN_VALUES = 9
+    CUTS = 10
+    CUT_PAIRS = 11
+
+
+@dataclass(frozen=True)
+class LatencySample:
+    """`weight` says how closely the fit must follow it."""
+
+    work: np.ndarray
+    milliseconds: float
+    weight: float = 1
+
+
+@dataclass(frozen=True)
+class LatencyModel:
+    """`coefficients` are milliseconds for a unit of each `Work`."""
+
+    samples: tuple[LatencySample, ...]
+    coefficients: np.ndarray
+
+    @classmethod
+    def fitted(cls, samples: Sequence[LatencySample]) -> Self:
+        """By least relative error, with no price below zero."""
+        rows = np.stack([sample.work * sample.weight / sample.milliseconds for sample in samples])
+        units = np.linalg.norm(rows, axis=0).clip(min=1e-30)
+        coefficients, _ = nnls(rows / units, np.array([sample.weight for sample in samples], float))
+        return cls(tuple(samples), coefficients / units)
+
+    @classmethod
+    def unmeasured(cls) -> Self:
+        """For a target that is not here to time. It ranks shapes, and its unit means nothing."""
+        products = dict.fromkeys([Work.INT8_PRODUCTS, Work.FLOAT_PRODUCTS], 1)
+        weights = dict.fromkeys([Work.INT8_WEIGHTS, Work.FLOAT_WEIGHTS], WEIGHT_LOAD_IN_TOKENS)
+        return cls((), _work(products | weights | {Work.ATTENTION_PRODUCTS: 2}))
+
+    def of(self, structure: ViTStructure, quantized: Collection[str]) -> float:
+        return float(count_work(structure, quantized) @ self.coefficients)
+
+    def saved_by_int8(self, structure: ViTStructure) -> dict[str, float]:
+        """For each layer."""
+        in_float = self.of(structure, ())
+        return {name: in_float - self.of(structure, [name]) for name in structure.layer_names}
+
+
+def count_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray:
+    counts, total = structure.token_counts(), ends_work(structure, quantized)
+    for index, block in enumerate(structure.blocks):
+        parts = {
+            name.rpartition(".")[2] for name in quantized if name.startswith(f"layers.{index}.")
+        }
+        before, after = counts[index : index + 2]
+        wanted = structure.last_tokens if index == len(structure.blocks) - 1 else None
+        inner = block.heads * block.head_width
+        total += attention_work(structure.width, inner, before, wanted or before, parts)
+        total += mlp_work(structure.width, block.mlp_width, wanted or after, parts)
+        if after < before and not wanted:
+            total += cut_work(before)
+    return total
+
+
+def ends_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray:
+    """All that is outside the blocks."""
+    tile = 3 * structure.patch_size**2
+    total = _work({Work.CALLS: 1, Work.PIXELS: structure.patches * tile})
+    total += _linear(structure.patches, tile * structure.width, "embed" in quantized)
+    total += _linear(1, structure.features * structure.classes, "head" in quantized)
+    return total
+
+
+def attention_work(
+    width: int, inner: int, keys: int, queries: int, quantized: Collection[str]
+) -> np.ndarray:
+    total = _work(
+        {
+            Work.BLOCKS: 1,
+            Work.ATTENTION_PRODUCTS: keys * queries * inner,
+            Work.TOKEN_VALUES: keys * width,
+            Work.HIDDEN_VALUES: 2 * (keys + queries) * inner,
+        }
+    )
+    for part, rows in (("query", queries), ("key", keys), ("value", keys), ("proj", queries)):
+        total += _linear(rows, width * inner, part in quantized)
+    return total
+
+
+def mlp_work(width: int, hidden: int, tokens: int, quantized: Collection[str]) -> np.ndarray:
+    total = _work({Work.TOKEN_VALUES: tokens * width, Work.HIDDEN_VALUES: 2 * tokens * hidden})
+    for part in ("fc1", "fc2"):
+        total += _linear(tokens, width * hidden, part in quantized)
+    return total
+
+
+def cut_work(tokens: int) -> np.ndarray:
+    return _work({Work.CUTS: 1, Work.CUT_PAIRS: tokens**2})
+
+
+def _linear(rows: int, weights: int, is_int8: bool) -> np.ndarray:
+    if is_int8:
+        return _work({Work.INT8_PRODUCTS: rows * weights, Work.INT8_WEIGHTS: weights})
+    return _work({Work.FLOAT_PRODUCTS: rows * weights, Work.FLOAT_WEIGHTS: weights})
+
+
+def _work(amounts: dict[Work, int]) -> np.ndarray:
+    total = np.zeros(len(Work))
+    total[list(amounts)] = list(amounts.values())
+    return total

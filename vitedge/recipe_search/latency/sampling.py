@@ -1,0 +1,207 @@
+"""Timing shapes on the target. Their weights are random, as no graph's work depends on them."""
+
+import random
+import statistics
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vitedge.export.artifact import Artifact
+from vitedge.export.onnx_file import write_graph
+from vitedge.models.card import Card
+from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
+from vitedge.models.model import Model
+from vitedge.models.structure import ViTStructure
+from vitedge.models.vit import ViT, assemble
+from vitedge.quant.linear import LayerQuantization
+from vitedge.recipe_search.latency.model import LatencySample, count_work
+from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, nearest
+from vitedge.runtime.deployable import Deployable
+from vitedge.runtime.hashing import file_sha256
+from vitedge.runtime.manifest import MODEL_FILE
+from vitedge.support.cache import cached
+from vitedge.support.defaults import TIMED_RUNS
+from vitedge.support.progress import track
+from vitedge.targets.harness import Harness
+from vitedge.targets.target import TORCH_ENGINES
+
+RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 16, 8
+# The blocks of the two fixed shapes, and the share of the tokens that each keeps.
+ANCHORS = (2, 1.0), (6, 0.1)
+# TensorRT takes minutes to build a deep model.
+DEEPEST_ON_GPU = 3
+# These are loaded together and take turns.
+AT_ONCE = 5
+RUNS = 16
+# A group whose reference is this much slower than its best was disturbed, and not evenly.
+DISTURBED = 1.3
+WEIGHT_SPREAD = 0.02
+WEIGHT_STEP, INPUT_STEP = 2.0**-10, 2.0**-5
+
+
+@dataclass
+class _Group:
+    """`medians` start with the reference's."""
+
+    shapes: Sequence[ViTStructure]
+    medians: list[float]
+    weight: float = 1
+
+
+@dataclass
+class LatencySampler:
+    """A machine's speed drifts, so one sample is timed again with every group.
+
+    Other work only ever adds time, so all are stated at the best speed that was seen.
+    """
+
+    card: Card
+    harness: Harness
+    _reference: ViTStructure | None = None
+    _groups: list[_Group] = field(default_factory=list)
+
+    def sample(self, space: SearchSpace) -> list[LatencySample]:
+        """Shapes from all over the space. A few are in float, even where INT8 is to be had."""
+        draws, target = random.Random(0), self.harness.target
+        depth = len(space.original.blocks)
+        deepest = min(depth, DEEPEST_ON_GPU) if target.on_gpu else depth
+        has_int8, shapes = "int8" in target.precisions, []
+        # By chance, all float samples may have few tokens, and products would then pass for free.
+        for blocks, share in ANCHORS:
+            tokens = nearest(space.tokens, share * space.tokens[0])
+            shapes.append(space.structure(_anchor(space, min(blocks, deepest), tokens)))
+            shapes += [self.in_int8(shapes[-1])] if has_int8 else []
+        for number in range(1, RANDOM_SAMPLES + 1):
+            in_int8 = has_int8 and number % EVERY_NTH_IN_FLOAT > 0
+            blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
+            shape = space.structure(_random_subnet(space, blocks, draws))
+            shapes.append(self.in_int8(shape) if in_int8 else shape)
+        self._reference = shapes.pop(2 * len(ANCHORS))
+        groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
+        self._groups = [
+            _Group(each, self._in_turns(each)) for each in track(groups, "Sampling latencies")
+        ]
+        for group in self._groups:
+            self._repeat_if_disturbed(group)
+        return self._samples()
+
+    def in_int8(self, shape: ViTStructure) -> ViTStructure:
+        target = self.harness.target
+        form = LayerQuantization(scheme=target.scheme_for("int8"), mode=target.best_mode)
+        return shape.model_copy(update={"quantized": dict.fromkeys(shape.layer_names, form)})
+
+    def time(self, shapes: Sequence[ViTStructure], weight: float = 1) -> list[LatencySample]:
+        """Those so far, and then these."""
+        self._groups.append(_Group(shapes, self._in_turns(shapes), weight))
+        self._repeat_if_disturbed(self._groups[-1])
+        return self._samples()
+
+    def time_bundle(self, artifact: Artifact) -> float:
+        return self.timed([self.harness.place("the candidate", artifact)], TIMED_RUNS)[0]
+
+    def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
+        assert self._reference
+        group = [self._reference, *shapes]
+        key = group, attempt, self.harness.conditions.key(), self.harness.target.key()
+        return cached("latency", key, list[float], lambda: self._medians(group))
+
+    @property
+    def _best_reference(self) -> float:
+        return min(group.medians[0] for group in self._groups)
+
+    def _repeat_if_disturbed(self, group: _Group) -> None:
+        # On a GPU that would build every engine again.
+        if group.medians[0] > DISTURBED * self._best_reference and not self.harness.target.on_gpu:
+            group.medians = min(group.medians, self._in_turns(group.shapes, attempt=2), key=sum)
+
+    def _samples(self) -> list[LatencySample]:
+        assert self._reference
+        timed = [(self._reference, 1.0, 1.0)]
+        for group in self._groups:
+            shares = [median / group.medians[0] for median in group.medians[1:]]
+            timed += zip(group.shapes, shares, [group.weight] * len(shares), strict=True)
+        return [
+            LatencySample(count_work(shape, shape.quantized), share * self._best_reference, weight)
+            for shape, share, weight in timed
+        ]
+
+    def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
+        with tempfile.TemporaryDirectory() as scratch:
+            models = [
+                self.harness.placed(self.written(shape, Path(scratch, str(number))))
+                for number, shape in enumerate(shapes)
+            ]
+            return self.timed(models, RUNS)
+
+    def timed(self, models: list[dict[str, Any]], runs: int) -> list[float]:
+        rounds = list(self.harness.time_in_turns(models, 1, runs))
+        return [
+            statistics.median(sample for turns in rounds for sample in turns[index])
+            for index in range(len(models))
+        ]
+
+    def written(self, shape: ViTStructure, folder: Path) -> Deployable:
+        folder.mkdir()
+        target, file = self.harness.target, folder / MODEL_FILE
+        preprocessing = self.card.preprocessing.at_size(*shape.image_size)
+        model = Model(
+            _random_network(shape), self.card.model_copy(update={"preprocessing": preprocessing})
+        )
+        deployment = target.deployment(write_graph(model, file, target.rules))
+        if target.engine in TORCH_ENGINES:
+            save_checkpoint(model, folder / CHECKPOINT_FOLDER)
+        precision = model.precision if model.scheme else target.float_precision
+        return Deployable(
+            "a latency sample", file, file_sha256(file), precision, preprocessing, deployment, {}
+        )
+
+
+def _random_network(shape: ViTStructure) -> ViT:
+    """No two tensors are equal, or an engine might keep one copy and load it from its cache."""
+    with torch.device("meta"):
+        blanks = ViT(shape).state_dict()
+    generator = torch.Generator().manual_seed(0)
+    fixed = {"weight_scale": WEIGHT_STEP, "input_scale": INPUT_STEP, "input_zero_point": 0}
+    tensors = {}
+    for name, blank in blanks.items():
+        tensor = torch.empty(blank.shape)
+        if (value := fixed.get(name.rpartition(".")[2])) is not None:
+            tensors[name] = tensor.fill_(value)
+        else:
+            is_gain = "norm" in name and name.endswith("weight")
+            tensors[name] = is_gain + tensor.uniform_(-1, 1, generator=generator) * WEIGHT_SPREAD
+    return assemble(shape, tensors)
+
+
+def _anchor(space: SearchSpace, depth: int, tokens: int) -> Subnet:
+    """The first blocks and the last at their full widths, with `tokens` left after the first."""
+    original, last = space.full_subnet, len(space.original.blocks) - 1
+    kept = tokens if depth > 1 else space.tokens[0]
+    blocks = (
+        BlockConfig(kept, 0, 0)
+        if depth - 1 <= index < last
+        else BlockConfig(kept, config.heads, config.mlp)
+        for index, config in enumerate(original.blocks)
+    )
+    return Subnet(original.size, tuple(blocks))
+
+
+def _random_subnet(space: SearchSpace, depth: int, draws: random.Random) -> Subnet:
+    """Its blocks are alike, so each kind of work is large in some samples and small in some."""
+    size, last = draws.choice(space.sizes), len(space.original.blocks) - 1
+    heads, mlp = draws.uniform(0.2, 1.2), draws.uniform(0.1, 1.2)
+    cuts, depth_of_cut = draws.choice([0, 0.5, 1]), draws.uniform(0.6, 0.95)
+    tokens, blocks = space.patches(size), []
+    for index, block in enumerate(space.original.blocks):
+        if depth - 1 <= index < last:
+            blocks.append(BlockConfig(tokens, 0, 0))
+            continue
+        if space.can_cut(index) and draws.random() < cuts:
+            tokens = nearest(space.tokens, tokens * depth_of_cut)
+        kept = nearest(space.heads[index], heads * block.heads)
+        blocks.append(BlockConfig(tokens, kept, nearest(space.mlps[index], mlp * block.mlp_width)))
+    return Subnet(size, tuple(blocks))

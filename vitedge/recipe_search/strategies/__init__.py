@@ -1,0 +1,1 @@
+"""Ways to move through the search space."""

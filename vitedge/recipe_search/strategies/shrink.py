@@ -1,0 +1,87 @@
+"""The strategy of the pass `shrink`: sweep, prune greedily, and quantize, while the task allows."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from vitedge.models.model import Model
+from vitedge.passes.base import Context, Pass
+from vitedge.passes.fit_head import FitHead
+from vitedge.passes.prune_heads import PruneHeads
+from vitedge.passes.prune_mlp import PruneMlp
+from vitedge.passes.pruning.base import Pruning
+from vitedge.passes.quantize import Quantize
+from vitedge.passes.resize import Resize
+from vitedge.recipe_search.accuracy.estimator import MARGIN
+from vitedge.recipe_search.accuracy.labels import AccuracyCriterion, criterion_for
+from vitedge.recipe_search.strategies.sweep import smallest_size, sweep_resolution_and_depth
+from vitedge.support.progress import log
+from vitedge.targets.harness import Harness
+
+PRUNING_RATIOS = 0.5, 0.25
+MOST_PRUNING_TRIALS = 8
+# A trial on a model that kept more of its MACs takes minutes, and such a task has little to spare.
+PRUNE_BELOW = 0.25
+
+
+def shrink(harness: Harness, model: Model, context: Context, judging_images: int) -> list[Pass]:
+    """Change the model in place, and give the passes that repeat that."""
+    criterion = criterion_for(model, context.task, judging_images)
+    log.info(
+        "On held-out training images the model scores %.1f%%, and may lose %.2g points.",
+        *(criterion.reference_top1, criterion.allowed),
+    )
+    if not model.network.has_tokens:
+        steps = [Resize(size=smallest_size(model, criterion)), FitHead()]
+        return [done for step in steps for done in step.apply(model, context)]
+    on_sample = replace(context, task=replace(context.task, labelled=criterion.images))
+    greedy, gmacs = _Greedy(model, criterion, on_sample, []), model.gmacs(trimmed=True)
+    for step in sweep_resolution_and_depth(model, criterion, on_sample, harness):
+        greedy.steps += step.apply(model, on_sample)
+    if model.gmacs(trimmed=True) <= PRUNE_BELOW * gmacs:
+        greedy.prune()
+    if "int8" in harness.target.precisions:
+        # Rounding is one try and not a search, so it needs no margin against a lucky draw.
+        greedy.attempt(Quantize(mode="auto"), "INT8", margin=0)
+    # What was judged on a sample is fitted on all of the images.
+    *body, head = greedy.steps
+    return [*body, *head.model_copy(update={"penalty": None}).apply(model, context)]
+
+
+@dataclass
+class _Greedy:
+    """Each change is tried on a copy, with a new head, and kept if the criterion accepts it."""
+
+    model: Model
+    criterion: AccuracyCriterion
+    context: Context
+    steps: list[Pass]
+
+    def prune(self) -> None:
+        """MLPs and heads in turn, in smaller steps once a larger one has failed."""
+        waiting: list[tuple[Callable[..., Pruning], tuple[float, ...]]] = [
+            (PruneMlp, PRUNING_RATIOS),
+            (PruneHeads, PRUNING_RATIOS),
+        ]
+        for _ in range(MOST_PRUNING_TRIALS):
+            if not waiting:
+                return
+            kind, ratios = waiting.pop(0)
+            step, shape = kind(ratio=ratios[0]), self.model.vit.structure
+            is_possible = 0 < step.count(shape) <= step.most(shape)
+            if not (is_possible and self.attempt(step, f"{step.ratio:.0%} fewer {step.what}")):
+                ratios = ratios[1:]
+            if ratios:
+                waiting.append((kind, ratios))
+
+    def attempt(self, step: Pass, what: str, margin: float = MARGIN) -> bool:
+        trial = copy.deepcopy(self.model)
+        done = step.apply(trial, self.context)
+        head, solution = FitHead().fit(trial, self.context)
+        is_accepted = self.criterion.excess(solution.held_out, margin) <= 0
+        top1 = self.criterion.top1(solution.held_out)
+        log.info("With %s: %.1f%%, %s.", what, top1, "kept" if is_accepted else "not kept")
+        if is_accepted:
+            self.model.network, self.model.card = trial.network, trial.card
+            self.steps += [*done, head]
+        return is_accepted

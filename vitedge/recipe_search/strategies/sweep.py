@@ -1,0 +1,155 @@
+"""The fastest resolution, depth and token schedule at which a model still does the task.
+
+One pass over the images at a resolution gives the features after every block, so each depth then
+costs only a linear fit.
+"""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitedge.data.folders import ImageFile
+from vitedge.models.model import Model
+from vitedge.models.structure import ViTStructure
+from vitedge.passes.base import Context, Pass, require_vit
+from vitedge.passes.drop_blocks import DropBlocks
+from vitedge.passes.fit_head import FitHead, NewReadout
+from vitedge.passes.reduce_tokens import ReduceTokens
+from vitedge.passes.resize import Resize
+from vitedge.pipeline.recipe import load_recipe
+from vitedge.recipe_search.accuracy.labels import AccuracyCriterion
+from vitedge.recipe_search.latency.model import LatencyModel
+from vitedge.recipe_search.latency.sampling import LatencySampler
+from vitedge.recipe_search.space import resized, search_space
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
+from vitedge.targets.harness import Harness
+from vitedge.training.features import head_inputs, outputs
+
+# Each is a share of the model's side, and the recipe whose token schedule it takes. Costs rise.
+RESOLUTIONS: list[tuple[float, str | None]] = [
+    *((side / 14, None) for side in (3, 4, 5, 6, 8)),
+    (10 / 14, "balanced"),
+    (1.0, "fast"),
+    (12 / 14, "balanced"),
+    (1.0, "balanced"),
+    (1.0, None),
+]
+SWEPT_SCALES = sorted({scale for scale, _ in RESOLUTIONS})
+# With fewer, choosing tokens takes longer than it saves.
+LEAST_PATCHES_TO_MERGE = 64
+# If a resolution misses by this many points, the next is skipped, as it would fail too.
+SKIP_AFTER_MISS = 5.0
+# The predicted latency, and then the multiply-accumulates to settle a tie.
+Cost = tuple[float, int]
+
+
+def sweep_resolution_and_depth(
+    model: Model, criterion: AccuracyCriterion, context: Context, harness: Harness
+) -> list[Pass]:
+    """The passes that make the fastest model that `criterion` accepts. `model` is not changed."""
+    original, latency = model.vit.structure, _latency_model(model, harness)
+
+    def cost(steps: Sequence[Pass]) -> Cost:
+        shape = original
+        for step in steps:
+            shape = require_vit(step.check(shape))
+        in_int8 = shape.layer_names if "int8" in harness.target.precisions else ()
+        return latency.of(shape, in_int8), shape.macs(trimmed=True)
+
+    best: list[Pass] = [FitHead()]
+    missed_by: dict[int, float] = {}
+    for size, tokens in _sizes_and_tokens(original):
+        candidates = _candidates(original, size, tokens)
+        faster = [each for each in candidates if cost(candidates[each]) < cost(best)]
+        if not faster:
+            continue
+        deepest = max(depth for depth, _ in faster)
+        if min((missed_by[at] for at in missed_by if at <= deepest), default=0) > SKIP_AFTER_MISS:
+            missed_by = {} if best == [FitHead()] else missed_by
+            continue
+        trial = copy.deepcopy(model)
+        for step in candidates[deepest, "pooled"][:-1]:
+            step.apply(trial, context)
+        features, missed_by = _features_by_depth(trial, criterion.images), {}
+        for depth, readout in sorted(faster, key=lambda each: cost(candidates[each])):
+            columns = original.model_copy(update={"readout": readout}).features
+            excess = criterion.excess(criterion.held_out(features[:, depth - 1, :columns]))
+            missed_by[depth] = min(excess, missed_by.get(depth, excess))
+            if excess <= 0:
+                best = candidates[depth, readout]
+                break
+        outcome = f"{min(missed_by.values()):.1f} points short"
+        outcome = f"a depth of {depth} is enough" if excess <= 0 else outcome
+        log.info("At %dx%d px%s: %s.", *size, " with merged tokens" if tokens else "", outcome)
+    return best
+
+
+def smallest_size(model: Model, criterion: AccuracyCriterion) -> tuple[int, int]:
+    """For a CNN: the smallest that `criterion` accepts, or else the one that comes nearest."""
+    trial, own = copy.deepcopy(model), model.card.preprocessing
+    missed_by: dict[tuple[int, int], float] = {}
+    for scale in SWEPT_SCALES:
+        size = own.size if scale == 1 else Resize(scale=scale).image_size(model.network.structure)
+        if size in missed_by or size > own.size:
+            continue
+        trial.card.preprocessing = own
+        try:
+            trial.resize(size)
+        except InputError:
+            continue
+        held_out = criterion.held_out(head_inputs(trial, criterion.images))
+        missed_by[size] = criterion.excess(held_out)
+        log.info("At %dx%d px: top-1 %.1f%% on held-out images.", *size, criterion.top1(held_out))
+        if missed_by[size] <= 0:
+            break
+    return min(missed_by, key=missed_by.__getitem__)
+
+
+def _latency_model(model: Model, harness: Harness) -> LatencyModel:
+    if harness.accuracy_only:
+        log.info("With no %s to time, candidates are ranked by their work.", harness.target.name)
+        return LatencyModel.unmeasured()
+    space = search_space(model.vit.structure, harness.target.on_gpu, SWEPT_SCALES)
+    return LatencyModel.fitted(LatencySampler(model.card, harness).sample(space))
+
+
+def _sizes_and_tokens(original: ViTStructure) -> list[tuple[tuple[int, int], tuple[int, ...]]]:
+    """With the count of tokens after each block, unless all are kept."""
+    found = []
+    for scale, recipe in RESOLUTIONS:
+        shape, tokens = resized(original, scale), list[int]()
+        if recipe and shape.patches >= LEAST_PATCHES_TO_MERGE and len(shape.blocks) > 1:
+            [schedule] = (s for s in load_recipe(recipe).passes if isinstance(s, ReduceTokens))
+            tokens = schedule.counts(shape)
+        found.append((shape.image_size, tuple(tokens)))
+    return list(dict.fromkeys(found))
+
+
+def _candidates(
+    original: ViTStructure, size: tuple[int, int], tokens: Sequence[int]
+) -> dict[tuple[int, NewReadout], list[Pass]]:
+    """By depth and readout."""
+    found, blocks = {}, len(original.blocks)
+    readouts: list[NewReadout] = ["tokens", "pooled"] if original.has_class_token else ["pooled"]
+    for depth in range(1, blocks + 1):
+        steps: list[Pass] = [Resize(size=size)]
+        if depth < blocks:
+            steps.append(DropBlocks(remove=list(range(depth, blocks))))
+        if tokens:
+            steps.append(ReduceTokens(keep=list(tokens[:depth])))
+        for readout in readouts:
+            found[depth, readout] = [*steps, FitHead(readout=readout)]
+    return found
+
+
+def _features_by_depth(model: Model, images: Sequence[ImageFile]) -> Tensor:
+    """(images, depth, features) of the pooled readout, which begins with the other one."""
+
+    def read(pixels: Tensor) -> Tensor:
+        blocks = model.vit.block_outputs(pixels)
+        return torch.stack([model.vit.read_out(b.tokens, b.sizes, "pooled") for b in blocks], dim=1)
+
+    return torch.stack(list(outputs(model, images, read, "Reading every depth")))

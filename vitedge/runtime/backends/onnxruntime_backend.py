@@ -1,0 +1,147 @@
+"""Running an ONNX file with ONNX Runtime. Scoring, timing and deployment share these settings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ..cache import cache_folder
+from ..deployable import CPU_ENGINE, Deployable
+from ..errors import BuildError, VitedgeError, first_line, log
+from ..machine import available_cores
+from ..manifest import INPUT_NAME, OUTPUT_NAME
+from ..versions import parse_version
+from .base import Runner
+from .cuda import Cuda
+
+ENGINE_NAME = f"ONNX Runtime {onnxruntime.__version__}"
+CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+PROVIDERS = {CPU_ENGINE: CPU, "onnxruntime-cuda": CUDA, "onnxruntime-tensorrt": TENSORRT}
+
+
+def session_options(threads: int | None, for_gpu: bool = False) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or available_cores()
+    options.log_severity_level = 3
+    # Workers that spin on after a run would steal cores from decoding and from the next model.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if for_gpu:
+        # Fused into CPU kernels, a GPU's full-range weights would overflow on x86 without VNNI.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return options
+
+
+def open_session(
+    model: Path | bytes, options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    source = model if isinstance(model, bytes) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=[CPU])
+
+
+class _Session(Runner):
+    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+        self._session = session
+        self.image_size = tuple(session.get_inputs()[0].shape[2:])
+        self.on_gpu = session.get_providers()[0] != CPU
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        logits: np.ndarray = self._session.run([OUTPUT_NAME], {INPUT_NAME: pixels})[0]
+        return logits
+
+
+class CpuSession(_Session):
+    """A file on the CPU. One that was made `for_gpu` has its rounding simulated in float."""
+
+    def __init__(
+        self, model: Path | bytes, threads: int | None = None, for_gpu: bool = False
+    ) -> None:
+        super().__init__(open_session(model, session_options(threads, for_gpu)))
+
+
+def _warn_of_truncation(model: Deployable) -> None:
+    made = model.deployment
+    rounds_halves = model.precision == "int8" and made.float_precision == "fp16"
+    if rounds_halves and not made.weakly_typed and parse_version(ENGINE_NAME) < (1, 32):
+        log.warning(
+            "On the CPU, %s may round half-precision values towards zero, and so be less accurate "
+            "than TensorRT. Use 1.32 or later.",
+            ENGINE_NAME,
+        )
+
+
+class OnnxRuntime:
+    def __init__(self, name: str) -> None:
+        self.name, self._provider = name, PROVIDERS[name]
+        if self._provider not in onnxruntime.get_available_providers():
+            raise VitedgeError(
+                f"{ENGINE_NAME} here has no {self._provider}. Run `pip uninstall onnxruntime` and "
+                "`pip install onnxruntime-gpu`; on a Jetson, take NVIDIA's build for its JetPack."
+            )
+        self._gpu = None if self._provider == CPU else Cuda()
+
+    def describe(self) -> dict[str, Any]:
+        if not self._gpu:
+            return {"engine": ENGINE_NAME}
+        return {"engine": f"{ENGINE_NAME} ({self._provider})", **self._gpu.describe()}
+
+    def build(self, model: Deployable, batch_size: int) -> None:
+        return None
+
+    def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
+        if not self._gpu:
+            _warn_of_truncation(model)
+            return CpuSession(model.file, threads, model.deployment.for_gpu)
+        try:
+            session = self._on_gpu(model, threads, wholly=True)
+        except Exception:  # its errors share no base class
+            session = self._partly_on_gpu(model, threads)
+        if session.get_providers()[0] != self._provider:
+            raise VitedgeError(
+                f"{ENGINE_NAME} could not start {self._provider}, and would have used "
+                f"{session.get_providers()[0]}. Install the CUDA, cuDNN and TensorRT versions "
+                "that this onnxruntime-gpu was built for."
+            )
+        return _Session(session)
+
+    def _partly_on_gpu(
+        self, model: Deployable, threads: int | None
+    ) -> onnxruntime.InferenceSession:
+        try:
+            session = self._on_gpu(model, threads, wholly=False)
+        except Exception as error:
+            raise BuildError(
+                f"{self._provider} cannot load {model.name} ({first_line(error)}). Export it for "
+                f"this engine, with --target {self.name}."
+            ) from error
+        if session.get_providers()[0] == self._provider:
+            log.warning("%s leaves some nodes of %s on the CPU.", self._provider, model.name)
+        return session
+
+    def _on_gpu(
+        self, model: Deployable, threads: int | None, wholly: bool
+    ) -> onnxruntime.InferenceSession:
+        options = session_options(threads)
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(wholly)))
+        providers: list[tuple[str, dict[str, Any]]] = [(CUDA, {"use_tf32": 0})]
+        if self._provider == TENSORRT:
+            # TensorRT must meet the Q/DQ pairs as they were written.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            providers.insert(0, (TENSORRT, self._tensorrt_options(model)))
+        return onnxruntime.InferenceSession(
+            str(model.file), options, providers=providers, enable_fallback=0
+        )
+
+    def _tensorrt_options(self, model: Deployable) -> dict[str, Any]:
+        # The provider's own cache cannot tell two models of one shape apart.
+        cache = cache_folder("engines", f"onnxruntime-{onnxruntime.__version__}-{model.sha256}")
+        return {
+            "trt_fp16_enable": model.deployment.float_precision == "fp16",
+            "trt_int8_enable": model.precision == "int8",
+            "trt_layer_norm_fp32_fallback": True,
+            "trt_engine_cache_enable": True,
+            "trt_timing_cache_enable": True,
+            "trt_engine_cache_path": str(cache),
+        }

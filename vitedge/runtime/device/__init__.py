@@ -1,0 +1,1 @@
+"""Measuring on a machine: latency, memory and power. Bundles leave this folder out."""

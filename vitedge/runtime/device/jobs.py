@@ -1,0 +1,140 @@
+"""Everything that is measured, as it runs on the machine being measured, local or remote.
+
+Each job takes and yields plain JSON values.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+
+from ..backends.base import Backend, Runner
+from ..backends.registry import ENGINES
+from ..deployable import Deployable
+from ..errors import VitedgeError, log
+from ..inference.clips import classify_clip
+from ..inference.predictions import ANSWERS_KEPT, rank
+from ..inference.predictor import SLOW_TRTEXEC
+from ..inference.self_test import run_self_test
+from ..inputs.frames import frame_image
+from ..inputs.prefetch import prefetch
+from ..machine import available_cores, describe_cpu
+from .board import describe_board, hottest_celsius
+from .memory import peak_of_running
+from .operators import time_by_operator
+from .power import find_meter
+from .sustained import CameraLoop, Load
+from .timing import WARMUP_RUNS, time_in_turns, workload_of
+
+
+class Jobs:
+    def __init__(self, backend: Backend, threads: int | None) -> None:
+        self._backend, self._threads = backend, threads or available_cores()
+
+    def describe(self) -> Iterator[dict[str, Any]]:
+        cpu, features = describe_cpu()
+        engine = self._backend.describe()
+        yield {
+            "device": cpu,
+            "features": [] if "capability" in engine else features,
+            "system": f"{platform.system()} {platform.machine()}",
+            "threads": self._threads,
+            "board": describe_board(),
+            "temperature_c": hottest_celsius(),
+            **engine,
+        }
+
+    def prepare(self, model: dict[str, Any], batch_size: int) -> Iterator[dict[str, Any] | None]:
+        """Build the model, and hold it to its stored outputs."""
+        deployable = Deployable.from_dict(model)
+        built = self._backend.build(deployable, batch_size)
+        if deployable.self_test:
+            run_self_test(deployable, self._open(model, batch_size), batch_size)
+        yield built
+
+    def classify(self, model: dict[str, Any], files: list[str]) -> Iterator[list[Any]]:
+        """Each image's likeliest classes, the probability of the first, and whether it passes."""
+        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
+        if not runner.stays_loaded:
+            log.warning(SLOW_TRTEXEC)
+        for pixels in prefetch(deployable.preprocessing.load, map(Path, files)):
+            logits = runner(pixels[None])[0]
+            passed = deployable.gate and deployable.gate.passes(logits)
+            yield [*rank(logits, deployable.name, ANSWERS_KEPT), passed]
+
+    def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
+        preprocessing, runner = Deployable.from_dict(model).preprocessing, self._open(model, 1)
+        for pixels in prefetch(preprocessing.load, map(Path, files)):
+            yield runner(pixels[None])[0].tolist()
+
+    def classify_clips(
+        self, model: dict[str, Any], files: list[str], stride: int, smooth: int
+    ) -> Iterator[dict[str, Any]]:
+        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
+
+        def run(pixels: np.ndarray) -> np.ndarray:
+            logits: np.ndarray = runner(pixels[None])[0]
+            return logits
+
+        for file in files:
+            yield from classify_clip(Path(file), deployable, run, stride, smooth)
+
+    def time(
+        self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int
+    ) -> Iterator[list[list[float]]]:
+        workloads = [workload_of(self._open(model, batch_size), batch_size) for model in models]
+        yield from time_in_turns(workloads, runs, per_turn=per_turn)
+
+    def operators(self, model: dict[str, Any]) -> Iterator[dict[str, float]]:
+        yield time_by_operator(self._backend.name, Deployable.from_dict(model), self._threads)
+
+    def footprint(
+        self, model: dict[str, Any], batch_size: int, seconds: float
+    ) -> Iterator[dict[str, Any]]:
+        """Memory, and power while running flat out, with no other model loaded."""
+        name, deployable = self._backend.name, Deployable.from_dict(model)
+        # An engine that needs vitedge itself cannot run in a bare process.
+        peak = name in ENGINES and peak_of_running(name, deployable, self._threads, batch_size)
+        found: dict[str, Any] = {"peak_memory_mb": peak / 1e6 if peak else None}
+        on_gpu = "capability" in self._backend.describe()
+        meter = find_meter(on_gpu, seconds)
+        if on_gpu or meter:
+            runner = self._open(model, batch_size)
+            with meter or contextlib.nullcontext():
+                period = workload_of(runner, batch_size).keep_busy(seconds if meter else 0)
+            found["power"] = meter and meter.summarise(period, batch_size)
+            found["gpu_memory_mb"] = runner.gpu_bytes and runner.gpu_bytes / 1e6
+            if meter and not found["power"]:
+                log.warning("Power is absent: the meter here showed this user no known rail.")
+        yield found
+
+    def sustain(
+        self, model: dict[str, Any], load: dict[str, Any], frame_size: list[int]
+    ) -> Iterator[dict[str, Any] | None]:
+        """None as each second passes, and then the figures."""
+        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
+        if not runner.stays_loaded:
+            raise VitedgeError(
+                "A camera loop needs TensorRT's Python module, and only trtexec was found. On a "
+                "Jetson, use the system's python3."
+            )
+        width, height = frame_size
+        frame = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+
+        def decide() -> None:
+            pixels = deployable.preprocessing.apply(frame_image(frame, "bgr", None))
+            rank(runner(pixels[None])[0], deployable.name)
+
+        for _ in range(WARMUP_RUNS):
+            decide()
+        loop, meter = CameraLoop(decide, Load(**load)), find_meter(runner.on_gpu, load["seconds"])
+        with meter or contextlib.nullcontext():
+            yield from (None for _ in loop.run())
+        yield {**loop.summarise(), "power": meter and meter.summarise(loop.period, 1)}
+
+    def _open(self, model: dict[str, Any], batch_size: int) -> Runner:
+        return self._backend.open(Deployable.from_dict(model), self._threads, batch_size)

@@ -1,0 +1,121 @@
+"""Timing several models in turns, so that a slow spell of the machine falls on all alike."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Callable, Iterator, Protocol, Sequence
+
+from ..backends.base import GPU_WARM_SECONDS, Runner
+from ..backends.trtexec import TrtexecRunner
+
+WARMUP_RUNS = 3
+RUNS_PER_TURN = 4
+# A GPU's turns are longer, as each must first let the clocks settle.
+GPU_RUNS_PER_TURN = 25
+# Sensors are read less often in a long run, as the readings would pass for a leak.
+MOST_READINGS = 3600
+Clock = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class BusyPeriod:
+    """A time in which a model ran without pause, on `time.perf_counter`."""
+
+    start: float
+    end: float
+    runs: int
+
+
+class Timed(Protocol):
+    def warm_up(self) -> None: ...
+
+    def take_turn(self, count: int, clock: Clock) -> list[float]:
+        """The milliseconds of `count` runs."""
+
+    def keep_busy(self, seconds: float) -> BusyPeriod: ...
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`start` begins one inference. `wait`, if the engine is asynchronous, blocks until it ends."""
+
+    start: Callable[[], object]
+    wait: Callable[[], object] | None = None
+    warm_seconds: float = 0
+
+    def run(self) -> None:
+        self.start()
+        if self.wait:
+            self.wait()
+
+    def warm_up(self) -> None:
+        for _ in range(WARMUP_RUNS):
+            self.run()
+
+    def take_turn(self, count: int, clock: Clock) -> list[float]:
+        # Untimed: it refills the caches that the previous model emptied.
+        self._run_for(self.warm_seconds, clock)
+        samples = []
+        for _ in range(count):
+            started = clock()
+            self.run()
+            samples.append((clock() - started) * 1000)
+        return samples
+
+    def keep_busy(self, seconds: float) -> BusyPeriod:
+        # Power sensors average over time, so the first part would still show what came before.
+        self._run_for(seconds / 4, time.perf_counter)
+        return self._run_for(seconds, time.perf_counter)
+
+    def _run_for(self, seconds: float, clock: Clock) -> BusyPeriod:
+        """At least once."""
+        start, runs = clock(), 0
+        while not runs or clock() - start < seconds:
+            self.run()
+            runs += 1
+        return BusyPeriod(start, clock(), runs)
+
+
+@dataclass(frozen=True)
+class TrtexecWorkload:
+    """trtexec times itself, as each call starts a process and loads the engine."""
+
+    runner: TrtexecRunner
+
+    def warm_up(self) -> None:
+        """Every turn is a new process, and warms itself."""
+
+    def take_turn(self, count: int, clock: object = None) -> list[float]:
+        return self.runner.time("--duration=0", f"--iterations={count}")[0][:count]
+
+    def keep_busy(self, seconds: float) -> BusyPeriod:
+        whole_seconds = max(1, round(seconds))
+        latencies, began = self.runner.time(f"--duration={whole_seconds}", "--iterations=1")
+        start = began + GPU_WARM_SECONDS
+        return BusyPeriod(start, start + whole_seconds, len(latencies))
+
+
+def workload_of(runner: Runner, batch_size: int) -> Timed:
+    if isinstance(runner, TrtexecRunner):
+        return TrtexecWorkload(runner)
+    run = partial(runner, runner.sample_input(batch_size))
+    return Workload(run, warm_seconds=GPU_WARM_SECONDS if runner.on_gpu else 0)
+
+
+def round_count(runs: int, per_turn: int = RUNS_PER_TURN) -> int:
+    return -(-runs // per_turn)
+
+
+def time_in_turns(
+    workloads: Sequence[Timed],
+    runs: int,
+    clock: Clock = time.perf_counter,
+    per_turn: int = RUNS_PER_TURN,
+) -> Iterator[list[list[float]]]:
+    """Yield each round's milliseconds, a list for each workload, until each has `runs` samples."""
+    for workload in workloads:
+        workload.warm_up()
+    for done in range(0, runs, per_turn):
+        yield [workload.take_turn(min(per_turn, runs - done), clock) for workload in workloads]

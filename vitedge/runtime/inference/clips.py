@@ -1,0 +1,54 @@
+"""Classifying a clip: frame by frame, and then as a whole."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import numpy as np
+
+from ..deployable import Deployable
+from ..errors import InputError
+from ..inputs.prefetch import prefetch
+from ..inputs.video import Frame, frames
+from .predictions import ANSWERS_KEPT, rank
+
+MOST_STRIDE, MOST_SMOOTHED = 1_000_000, 10_000
+
+
+def check_sampling(stride: int, smooth: int = 1) -> None:
+    for flag, count, most in (("stride", stride, MOST_STRIDE), ("smooth", smooth, MOST_SMOOTHED)):
+        if not 1 <= count <= most:
+            raise InputError(f"--{flag} is {count}. Give 1 to {most:,} frames.")
+
+
+def classify_clip(
+    path: Path, model: Deployable, run: Callable[[np.ndarray], np.ndarray], stride: int, smooth: int
+) -> Iterator[dict[str, Any]]:
+    """A record for each frame, from the mean probabilities of the last `smooth`; then the clip's.
+
+    `run` gives one image's logits. The clip passes only if all of those frames do.
+    """
+
+    def prepare(frame: Frame) -> tuple[int, float | None, np.ndarray]:
+        region = model.preprocessing.region(frame.image(), str(path))
+        return frame.number, frame.seconds, model.preprocessing.normalised(region)
+
+    def answer(logits: np.ndarray) -> dict[str, Any]:
+        best, score = rank(logits, model.name, ANSWERS_KEPT)
+        return {"best": best, "score": score, "passed": model.gate and model.gate.passes(logits)}
+
+    # Sums of probabilities are kept as logarithms, which then serve as logits.
+    recent: deque[np.ndarray] = deque(maxlen=smooth)
+    started, total, count, all_passed = time.perf_counter(), np.array(-np.inf), 0, True
+    for number, seconds, pixels in prefetch(prepare, frames(path, stride)):
+        logits = run(pixels).astype(np.float64)
+        recent.append(logits - np.logaddexp.reduce(logits))
+        total, count = np.logaddexp(total, recent[-1]), count + 1
+        said = answer(np.logaddexp.reduce(np.stack(recent)))
+        all_passed = all_passed and said["passed"]
+        yield {**said, "frame": number, "seconds": seconds}
+    fps = count / (time.perf_counter() - started)
+    yield {**answer(total), "passed": all_passed, "frames": count, "fps": fps}

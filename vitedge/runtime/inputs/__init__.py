@@ -1,0 +1,1 @@
+"""Finding, decoding and preprocessing images, camera frames and clips."""

@@ -1,0 +1,74 @@
+"""The one rule for which files are inputs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Iterator
+
+from ..errors import InputError, log
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv")
+INPUT_SUFFIXES = IMAGE_SUFFIXES + CLIP_SUFFIXES
+# Pictures that would otherwise be left out in silence.
+UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jfif", ".gif", ".dng")
+
+
+def is_hidden(name: str) -> bool:
+    """True for what file managers, archivers and notebooks leave in a folder."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def is_clip(path: Path) -> bool:
+    return path.suffix.lower() in CLIP_SUFFIXES
+
+
+def find_inputs(folder: Path) -> list[Path]:
+    """Every image below `folder`, sorted; or, if there is none, every clip.
+
+    A phone keeps a clip beside each live photo, so the two are never mixed.
+    """
+    files = sorted(_files_below(folder))
+    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+    found = images or [path for path in files if is_clip(path)]
+    skipped = UNREAD_SUFFIXES + CLIP_SUFFIXES * bool(images)
+    left = [path for path in files if path.suffix.lower() in skipped]
+    if left:
+        why = "clips count only where there is no image" if is_clip(left[0]) else "convert it"
+        log.warning("%s is left out (%d such): %s.", left[0], len(left), why)
+    if not found:
+        raise InputError(
+            f"{folder} holds no images. Use {', '.join(IMAGE_SUFFIXES)} files, or video clips."
+        )
+    return found
+
+
+def expand_paths(paths: list[Path]) -> list[Path]:
+    """Files as given, and folders replaced by the inputs in them."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give images, clips or folders of them.")
+        files += find_inputs(path) if path.is_dir() else [path]
+    return files
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Links are followed, and each folder is read once."""
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True, onerror=_warn):
+        real = os.path.realpath(parent)
+        if real in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        for path in (Path(parent, name) for name in files if not is_hidden(name)):
+            if not path.suffix and not path.exists():
+                log.warning("The link %s leads nowhere, and is left out.", path)
+            yield path
+
+
+def _warn(error: OSError) -> None:
+    log.warning("%s cannot be listed (%s), and is left out.", error.filename, error.strerror)

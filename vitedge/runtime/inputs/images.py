@@ -1,0 +1,87 @@
+"""The one image decoder."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..errors import InputError, first_line
+
+# Phones take 200 megapixels, and Pillow's own guard starts at 89.
+MAX_PIXELS = 256_000_000
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+ORIENTATION_TAG = 0x0112
+TURNS_TO_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+ROWS_AT_ONCE = 64
+DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    TypeError,
+    SyntaxError,
+    struct.error,
+)
+
+
+def decode(path: Path, at_least: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB image. `at_least` lets a JPEG decode faster, at about that size."""
+    try:
+        with Image.open(path) as stored:
+            if stored.width * stored.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if stored.format == "EPS":
+                raise ValueError("it is PostScript, which is a program")
+            if at_least:
+                stored.draft("RGB", (at_least, at_least))
+            return _to_rgb(_upright(stored))
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{path} has over {MAX_PIXELS // 10**6} megapixels. Scale it down, or cut it up."
+        ) from error
+    except DECODING_ERRORS as error:
+        raise InputError(
+            f"{path} cannot be read as an image ({first_line(error)}). Replace or remove it."
+        ) from error
+
+
+def pillow_constant(kind: str, name: str) -> Any:
+    """The Pillow of JetPack 5 and 6 is older than these enumerations."""
+    return getattr(getattr(Image, kind, Image), name)
+
+
+def to_8_bits(levels: np.ndarray, bits: int) -> np.ndarray:
+    """Pillow would clip at 255 instead of rescaling. Bands keep the working copy small."""
+    table = (np.arange(2**bits) * 255 / (2**bits - 1)).round().astype(np.uint8)
+    scaled = np.empty(levels.shape, np.uint8)
+    for row in range(0, len(levels), ROWS_AT_ONCE):
+        band = slice(row, row + ROWS_AT_ONCE)
+        table.take(levels[band], out=scaled[band], mode="clip")
+    return scaled
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the metadata, and fails on a camera's odd fields."""
+    image.load()  # a TIFF turns itself as it loads, and then drops the tag
+    turn = TURNS_TO_UPRIGHT.get(image.getexif().get(ORIENTATION_TAG, 1))
+    return image if turn is None else image.transpose(pillow_constant("Transpose", turn))
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no known range")
+    if image.mode.startswith("I"):
+        image = Image.fromarray(to_8_bits(np.asarray(image), 16))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,1 +1,0 @@
-"""Finding the recipe that suits a budget, on latency measured at the target."""

@@ -1,0 +1,82 @@
+"""The one cache. It saves time and never changes a result, so any of it may be deleted.
+
+A key holds all of a result's inputs, vitedge's source and its libraries' versions. Each entry
+starts with its checksum, and one that is damaged counts as absent.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from vitedge.runtime.cache import cache_root
+from vitedge.runtime.hashing import content_key
+from vitedge.support.files import UNFINISHED, staged
+from vitedge.support.progress import log
+from vitedge.support.sources import package_versions, source_digest
+
+Value = TypeVar("Value")
+# The folders under the root. The runtime writes the last three.
+SECTIONS = {
+    "features": "what a model's head reads, for each image",
+    "scores": "a file's answers on the scoring images",
+    "search": "latencies, rankings and trials of searches",
+    "teacher": "a teacher's outputs, until its training ends",
+    "frames": "frames taken from clips",
+    "engines": "TensorRT engines",
+    "files": "models and images that --device copied here",
+    "runtimes": "the code that --device copied here",
+}
+# Nothing else is counted or deleted, in case the root is a folder that holds the user's files.
+OUR_NAME = re.compile(rf"(\w+-|onnxruntime-[\w.+]+-)?[\da-f]{{16,}}([-.]\w+)?|{UNFINISHED}\w+")
+CHECKSUM_BYTES = 32
+
+
+class Cache:
+    """The entries that follow from `inputs`, each under a name of the caller's."""
+
+    def __init__(self, section: str, *inputs: object) -> None:
+        assert section in SECTIONS
+        key = content_key(source_digest(), package_versions(), inputs)
+        self.folder, self._is_writable = cache_root() / section / key, True
+
+    def get(self, name: str) -> bytes | None:
+        try:
+            entry = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        checksum, content = entry[:CHECKSUM_BYTES], entry[CHECKSUM_BYTES:]
+        return content if hashlib.sha256(content).digest() == checksum else None
+
+    def put(self, name: str, content: bytes) -> None:
+        if not self._is_writable:
+            return
+        try:
+            with staged(self.folder / name) as staging:
+                staging.write_bytes(hashlib.sha256(content).digest() + content)
+        except OSError as error:
+            self._is_writable = False
+            log.warning(
+                "Results are not being cached in %s (%s). Set VITEDGE_CACHE to another folder.",
+                *(cache_root(), error.strerror),
+            )
+
+
+def cached(stage: str, inputs: object, kind: Any, compute: Callable[[], Value]) -> Value:
+    """One stage of a search, so that a stopped or repeated search goes on from it."""
+    cache, adapter = Cache("search", stage, inputs), TypeAdapter[Value](kind)
+    if entry := cache.get(stage):
+        # A trial that overflowed has null for its figures.
+        with suppress(ValidationError):
+            return adapter.validate_json(entry)
+    value = compute()
+    cache.put(stage, adapter.dump_json(value))
+    return value
+
+
+def section_entries(section: str) -> list[Path]:
+    return [path for path in (cache_root() / section).glob("*") if OUR_NAME.fullmatch(path.name)]

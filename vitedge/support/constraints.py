@@ -1,0 +1,42 @@
+"""What the user asks of a model."""
+
+import math
+from dataclasses import dataclass
+
+from vitedge.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """Drops are in points against the model as given. `max_escape` is a share of the defects."""
+
+    max_drop: float | None = None
+    max_class_drop: float | None = None
+    ok_class: str | None = None
+    max_escape: float | None = None
+    max_latency: float | None = None
+
+    def __post_init__(self) -> None:
+        # A run is keyed by these, and 1 from a script must resume 1.0 from the command line.
+        for name, value in vars(self).items():
+            if isinstance(value, int) and name != "ok_class":
+                object.__setattr__(self, name, float(value))
+        for flag, points in (("max-drop", self.max_drop), ("max-class-drop", self.max_class_drop)):
+            if points is not None and not 0 <= points <= 100:
+                raise InputError(
+                    f"--{flag} is {points:g}. Give top-1 points from 0 to 100, such as 1."
+                )
+        if self.max_escape is not None and not 0 < self.max_escape < 1:
+            raise InputError(
+                f"--max-escape is {self.max_escape:g}. Give a share between 0 and 1, such as 0.01 "
+                "for one defect in a hundred."
+            )
+        if self.max_latency is not None and not 0 < self.max_latency < math.inf:
+            raise InputError(
+                f"--max-latency is {self.max_latency:g}. Give milliseconds above 0, such as 40."
+            )
+        if (self.ok_class is None) != (self.max_escape is None):
+            raise InputError(
+                "--ok-class and --max-escape go together: the class of good parts, and the share "
+                "of defects that may pass, such as 0.01."
+            )

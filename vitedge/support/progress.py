@@ -1,0 +1,69 @@
+"""Progress with time left, on stderr: a bar on a terminal, an occasional line in a log."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sized
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from vitedge.runtime.errors import log
+
+__all__ = ["is_worker", "log", "track"]
+
+Item = TypeVar("Item")
+
+SECONDS_BEFORE_FIRST_LINE = 3
+SECONDS_BETWEEN_LINES = 20
+
+
+def is_worker() -> bool:
+    """Under `torchrun`, only the first process speaks and writes."""
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and os.environ.get("RANK", "0") != "0"
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Yield `items`, showing progress when the `vitedge` logger is at INFO or below."""
+    if total is None and isinstance(items, Sized):
+        total = len(items)
+    if not total or not log.isEnabledFor(logging.INFO):
+        return iter(items)
+    show = _with_bar if sys.stderr.isatty() else _with_lines
+    return show(items, description, total)
+
+
+def _with_bar(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+    )
+    # Drawn between items only: a drawing thread would disturb what is being timed.
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
+    with bar:
+        task = bar.add_task(description, total=total)
+        drawn = time.monotonic()
+        for item in items:
+            yield item
+            bar.advance(task)
+            if time.monotonic() - drawn > 0.2:
+                bar.refresh()
+                drawn = time.monotonic()
+
+
+def _with_lines(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    started = time.monotonic()
+    next_line = started + SECONDS_BEFORE_FIRST_LINE
+    for done, item in enumerate(items, start=1):
+        yield item
+        now = time.monotonic()
+        if now >= next_line and done < total:
+            left = timedelta(seconds=round((now - started) / done * (total - done)))
+            log.info("  %s: %d/%d, %s left", description, done, total, left)
+            next_line = now + SECONDS_BETWEEN_LINES

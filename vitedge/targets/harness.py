@@ -1,0 +1,197 @@
+"""An engine on a machine, ready to measure bundles for a target."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from vitedge.data.folders import ImageFile
+from vitedge.export.artifact import Artifact
+from vitedge.runtime.deployable import CPU_ENGINE, Deployable
+from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
+from vitedge.runtime.machine import is_jetson
+from vitedge.runtime.manifest import weights_beside
+from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.progress import log, track
+from vitedge.targets import find_target
+from vitedge.targets.conditions import BuiltEngine, Conditions
+from vitedge.targets.hosts import Host, LocalHost, open_host
+from vitedge.targets.presets import BOARDS
+from vitedge.targets.target import FLOAT_PRECISIONS, TORCH_ENGINES, Target
+
+
+@dataclass(frozen=True)
+class Harness:
+    """If it is `accuracy_only`, this CPU scores for an absent board, and nothing is timed."""
+
+    target: Target
+    host: Host
+    conditions: Conditions
+    accuracy_only: bool = False
+
+    @property
+    def engine(self) -> str:
+        return CPU_ENGINE if self.accuracy_only else self.target.engine
+
+    @property
+    def warnings(self) -> list[str]:
+        absent = (
+            f"{self.target.name} is not this machine, so accuracy comes from ONNX Runtime on the "
+            "CPU, and nothing is timed. Give --device USER@HOST to build and measure there."
+        )
+        return [absent] if self.accuracy_only else []
+
+    def call(self, job: str, **arguments: Any) -> Iterator[Any]:
+        return self.host.call(job, self.engine, self.conditions.threads, **arguments)
+
+    def prepare(self, name: str, artifact: Artifact, batch_size: int = 1) -> BuiltEngine | None:
+        """Lint, copy and build a model, and hold the result to the bundle's stored outputs."""
+        if self.target.tensorrt:
+            self.target.check_graph(artifact.model_file)
+        if self.engine == CPU_ENGINE and not self.host.name:
+            return None
+        # Random weights give logits that mean nothing.
+        model = self.place(name, artifact, with_self_test=artifact.manifest.source.pretrained)
+        [built] = self.call("prepare", model=model, batch_size=batch_size)
+        return built and BuiltEngine.model_validate(built)
+
+    def as_run(self, name: str, artifact: Artifact, with_self_test: bool = False) -> Deployable:
+        model = artifact.deployable(name, with_self_test)
+        if self.engine in TORCH_ENGINES and model.precision in FLOAT_PRECISIONS:
+            return replace(model, precision=self.target.float_precision)
+        return model
+
+    def place(self, name: str, artifact: Artifact, with_self_test: bool = False) -> dict[str, Any]:
+        """The model as the host's jobs take it."""
+        model = self.as_run(name, artifact, with_self_test)
+        hashes = {name: artifact.hash_of(path) for name, path in model.self_test.items()}
+        files = {hashes[name]: path for name, path in model.self_test.items()}
+        there = self.host.place(files) if files else {}
+        return self.placed(model) | {"self_test": {name: there[hashes[name]] for name in hashes}}
+
+    def placed(self, model: Deployable) -> dict[str, Any]:
+        beside = {path.name: path for path in weights_beside(model.file)}
+        there = self.host.place({model.sha256: model.file} | beside)
+        return asdict(model) | {"file": there[model.sha256]}
+
+    def time_in_turns(
+        self, models: list[dict[str, Any]], batch_size: int, runs: int
+    ) -> Iterator[list[list[float]]]:
+        """Each round's milliseconds, a list for each model."""
+        per_turn = GPU_RUNS_PER_TURN if self.target.on_gpu else RUNS_PER_TURN
+        turns = self.call(
+            "time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn
+        )
+        return track(turns, "Timing", round_count(runs, per_turn))
+
+    def classify(
+        self, name: str, artifact: Artifact, images: Sequence[ImageFile]
+    ) -> Iterator[tuple[list[int], float, bool | None]]:
+        """Each image's five likeliest classes, the first one's probability, and if it passes."""
+        return self.call("classify", files=self._there(images), model=self.place(name, artifact))
+
+    def logits(
+        self, name: str, artifact: Artifact, images: Sequence[ImageFile]
+    ) -> Iterator[list[float]]:
+        return self.call("logits", files=self._there(images), model=self.place(name, artifact))
+
+    def classify_clips(
+        self, name: str, artifact: Artifact, clips: Sequence[ImageFile], stride: int, smooth: int
+    ) -> Iterator[dict[str, Any]]:
+        """For each clip, a record for each frame and then one for the whole."""
+        files, model = self._there(clips), self.place(name, artifact)
+        return self.call("classify_clips", files=files, model=model, stride=stride, smooth=smooth)
+
+    def _there(self, images: Sequence[ImageFile]) -> list[str]:
+        there = self.host.place({image.digest: image.path for image in images})
+        return [there[image.digest] for image in images]
+
+    def conditions_now(self) -> Conditions:
+        """Refuse figures from a board whose settings changed under them."""
+        now = describe(self.host, self.conditions.target, self.engine, self.conditions.threads)
+        if now.board != self.conditions.board:
+            raise VitedgeError(
+                "The board's power mode or clocks changed during this run, so its times would mix "
+                "two settings. Run the same command again."
+            )
+        return now
+
+
+def describe(host: Host, target: str, engine: str, threads: int | None) -> Conditions:
+    [found] = host.call("describe", engine, threads)
+    return Conditions(target=target, host=host.name, **found)
+
+
+def cpu_harness(threads: int | None = None) -> Harness:
+    return _on_own_engine(find_target(CPU_ENGINE), LocalHost(), threads)
+
+
+@contextmanager
+def open_harness(
+    target: Target,
+    threads: int | None = None,
+    device: str | None = None,
+    device_python: str | None = None,
+    allow_accuracy_only: bool = False,
+) -> Iterator[Harness]:
+    """With `allow_accuracy_only`, this CPU scores for a target that names another machine."""
+    if device and target.engine in TORCH_ENGINES:
+        raise InputError(
+            f"The target {target.name} runs on this machine only. Drop --device, or use "
+            "--target tensorrt."
+        )
+    with open_host(device, device_python) as host:
+        try:
+            harness = _on_own_engine(target, host, threads)
+        except VitedgeError as error:
+            names_a_machine = target.board or target.named_version
+            # A Jetson whose TensorRT does not work needs mending, and is not just another machine.
+            is_broken = is_jetson() and not isinstance(error, InputError)
+            if device or is_broken or not (allow_accuracy_only and names_a_machine):
+                raise _with_way_out(error, target, device) from None
+            harness = replace(cpu_harness(threads), target=target, accuracy_only=True)
+        yield harness
+
+
+def _on_own_engine(target: Target, host: Host, threads: int | None) -> Harness:
+    if target.board and not target.board.measurable:
+        raise InputError(
+            f"Bundles can be made for {target.name}, but not measured on it: its Python and "
+            "TensorRT are too old. Use `vitedge export`, and trtexec on the board."
+        )
+    conditions = describe(host, target.name, target.engine, threads)
+    if target.board:
+        _require_board(target, conditions)
+    if conditions.tensorrt:
+        version = conditions.tensorrt
+        if target.named_version and not f"{version}.".startswith(f"{target.named_version}."):
+            raise InputError(
+                f"The target asks for TensorRT {target.named_version}, and "
+                f"{host.name or 'this machine'} has {version}. Use --target {target.name}, "
+                "which follows the machine."
+            )
+        target = target.with_tensorrt(version, conditions.capability)
+    return Harness(target, host, conditions)
+
+
+def _require_board(target: Target, conditions: Conditions) -> None:
+    """Another device's figures must never pass for this board's."""
+    assert target.board
+    model = conditions.board and conditions.board.model
+    if conditions.capability != target.board.capability:
+        fitting = [name for name in BOARDS if BOARDS[name].capability == conditions.capability]
+        raise InputError(
+            f"{conditions.host or 'This machine'} is no Jetson {target.board.title}: it is "
+            f"{model or conditions.device}. Use --target {' or '.join(fitting) or 'tensorrt'}."
+        )
+    if model and target.board.title not in model:
+        log.warning("The target is %s, but the figures will be those of %s.", target.name, model)
+
+
+def _with_way_out(error: VitedgeError, target: Target, device: str | None) -> VitedgeError:
+    if device or target.engine != "tensorrt" or isinstance(error, InputError):
+        return error
+    return VitedgeError(
+        f"{error} To measure on another machine, give --device USER@HOST. For a bundle and its "
+        f"accuracy alone, run `compress` with a Jetson target or tensorrt@{target.tensorrt}."
+    )

@@ -1,0 +1,101 @@
+"""Several processes under `torchrun`. Rank 0 runs the command, and the workers only train.
+
+So one process writes, chooses and times, and the others need nothing on disk but the images.
+"""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from torch import distributed
+
+from vitedge.runtime.machine import cpu_flags
+from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.progress import is_worker, log
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+# Workers wait while the first process calibrates, exports and measures.
+LONGEST_WAIT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class _Finished:
+    result: Any
+
+
+def open_accelerator() -> Accelerator:
+    if distributed.is_initialized() and not _channel():
+        raise InputError(
+            "vitedge cannot train inside another program's process group. Run it as "
+            "`torchrun -m vitedge`, or after that program has ended."
+        )
+    # Quantized layers' buffers hold gradients, and some CNNs have heads that only pretraining used.
+    parallel = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
+    return Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[parallel])
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_fast_bf16() -> bool:
+    """Where the hardware lacks it, bfloat16 is slower than float32."""
+    if torch.cuda.is_available():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return "avx512_bf16" in cpu_flags()
+
+
+def on_rank_zero(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Every process may call the command, and each is given the first one's result."""
+
+    @wraps(command)
+    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if not _channel():
+            return command(*arguments, **options)
+        result: Result = _serve_rank_zero() if is_worker() else command(*arguments, **options)
+        if not is_worker():
+            _broadcast(_Finished(result))
+        return result
+
+    return run
+
+
+def run_on_workers(job: Callable[[], object]) -> None:
+    """Have each worker run its own copy of `job`."""
+    if _channel():
+        _broadcast(job)
+
+
+@cache
+def _channel() -> Any:
+    # A script with a process group of its own may call vitedge from one of its processes alone.
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or distributed.is_initialized():
+        return None
+    PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
+    atexit.register(distributed.destroy_process_group)
+    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+
+
+def _broadcast(message: Any = None) -> Any:
+    box = [message]
+    distributed.broadcast_object_list(box, src=0, group=_channel())
+    return box[0]
+
+
+def _serve_rank_zero() -> Any:
+    log.disabled = True
+    while True:
+        try:
+            message = _broadcast()
+        except RuntimeError as error:
+            raise VitedgeError("The first process has stopped. Its message says why.") from error
+        if isinstance(message, _Finished):
+            return message.result
+        message()

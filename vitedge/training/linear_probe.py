@@ -1,0 +1,90 @@
+"""A linear probe: a head solved for a frozen model's features."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from vitedge.data.folders import ImageFile
+from vitedge.data.roles import inseparable
+from vitedge.models.card import Card
+from vitedge.models.model import Model
+from vitedge.support.errors import InputError
+from vitedge.training.class_weights import labels_as_indices, weight_by_class
+from vitedge.training.features import head_inputs
+from vitedge.training.heads import set_head
+from vitedge.training.ridge import Examples, Solution, solve
+from vitedge.training.settings import ClassWeights
+
+
+def fit_head(
+    model: Model,
+    images: Sequence[ImageFile],
+    class_weights: ClassWeights,
+    penalty: float | None = None,
+) -> Solution:
+    solution = solve_head(model, images, class_weights, penalty)
+    set_head(model, solution.weight, solution.bias)
+    card = model.card
+    card.probed_on = sorted({image.digest for image in images})
+    card.fitted_on = sorted({*card.fitted_on, *card.probed_on})
+    return solution
+
+
+def solve_head(
+    model: Model,
+    images: Sequence[ImageFile],
+    class_weights: ClassWeights,
+    penalty: float | None = None,
+) -> Solution:
+    """The model is left as it is."""
+    return solve(
+        head_inputs(model, images), examples_of(images, model.card, class_weights), penalty
+    )
+
+
+def examples_of(images: Sequence[ImageFile], card: Card, class_weights: ClassWeights) -> Examples:
+    truth = labels_as_indices(images, card)
+    weights = weight_by_class(class_weights, truth, card.labels)
+    return Examples(truth, weights, _sets(tuple(images)), card.output)
+
+
+def last_class_weights(card: Card) -> ClassWeights:
+    """Those that the head was last fitted with."""
+    used: list[ClassWeights | None] = [
+        settings.get("class_weights") for step in card.steps for settings in step.values()
+    ]
+    return next(filter(None, reversed(used)), "balanced")
+
+
+def require_labels(images: Sequence[ImageFile], card: Card, what: str) -> None:
+    """Refuse images from which a head for this model's classes cannot be fitted and validated."""
+    if not images:
+        raise InputError(
+            f"{what} needs labelled images that do not score. Give --data a train/ folder, or "
+            "drop --calibration, so that --data is split."
+        )
+    if few := _thin_classes(images, card):
+        raise InputError(
+            f"{what} needs two different training images or parts of each of the model's classes, "
+            f"and '{few[0]}' has too few ({len(few)} such classes). Add images, or give the model "
+            "just your classes with `vitedge finetune`."
+        )
+
+
+def thin_class_warning(images: Sequence[ImageFile], card: Card) -> list[str]:
+    return [
+        f"The class '{label}' has too few different training images or parts to hold any out, so "
+        "nothing checked how well it is learned. Add more."
+        for label in _thin_classes(images, card)[:1]
+    ]
+
+
+def _thin_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
+    examples = examples_of(images, card, "none")
+    can_hold_out = set(examples.truth[examples.can_hold_out].tolist())
+    return [label for index, label in enumerate(card.labels) if index not in can_hold_out]
+
+
+@lru_cache(maxsize=2)  # a search fits many heads on the same images
+def _sets(images: tuple[ImageFile, ...]) -> list[list[int]]:
+    rows = {image: row for row, image in enumerate(images)}
+    return [[rows[image] for image in some] for some in inseparable(images)]
