@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitedge.runtime.backends import tensorrt_logs
-from vitedge.runtime.device import board
-from vitedge.runtime.device.power import Meter, parse_nvidia_smi
-from vitedge.runtime.device.tegrastats import parse_tegrastats
+from vitedge.runtime.device import system_info
+from vitedge.runtime.device.power import PowerMeter, parse_nvidia_smi, parse_tegrastats
 from vitedge.runtime.device.timing import BusyPeriod
 
 # The first line's total in mW, its rails, the hottest sensor, and the GPU's clock.
@@ -121,20 +120,24 @@ def test_a_board_is_described_from_its_files(name, captures, tmp_path, monkeypat
     release = (captures / f"nv_tegra_release_{name}.txt").read_text()
     write_files(tmp_path, SYSTEM_FILES | {"etc/nv_tegra_release": release})
     monkeypatch.setenv("VITEDGE_HOST_ROOT", str(tmp_path))
-    found = board.describe_board()
+    found = system_info.describe_board()
     assert (found["l4t"], found["jetpack"]) == RELEASES[name]
     assert found["model"] == "NVIDIA Jetson Orin Nano Developer Kit"
     assert found["clocks_mhz"] == {"cpu": [1510.4, 1510.4], "gpu": [306, 624.75]}
-    assert board.hottest_celsius() == 47.5
+    assert system_info.hottest_celsius() == 47.5
 
 
 def test_the_power_mode_is_read_by_name(captures):
     answer = (captures / "nvpmodel_q_thor.txt").read_text()
-    assert board.parse_power_mode(answer) == board.parse_power_mode(f"Fan: on\n{answer}") == "MAXN"
+    assert (
+        system_info.parse_power_mode(answer)
+        == system_info.parse_power_mode(f"Fan: on\n{answer}")
+        == "MAXN"
+    )
 
 
 def test_energy_is_mean_power_by_time_over_images():
-    with Meter(
+    with PowerMeter(
         ["printf", r"10.0, 50, 900\n[N/A], 1, 1\n20.0, 60, 1100\n"], parse_nvidia_smi
     ) as meter:
         meter._reader.join()

@@ -18,27 +18,21 @@ class Machine:
         return self.seconds
 
     def workload(self, name, milliseconds):
-        def start():
+        def run():
             self.seconds += milliseconds() / 1000
             self.history.append(name)
 
-        return Workload(start)
+        return Workload(run)
 
     def samples(self, workloads, runs):
         rounds = time_in_turns(workloads, runs, self.clock)
         return [list(chain(*turns)) for turns in zip(*rounds, strict=True)]
 
 
-def test_a_slow_first_run_and_asynchronous_work_read_as_the_steady_time():
+def test_a_slow_first_run_reads_as_the_steady_time():
     machine = Machine()
-    durations = chain([0.2], [0.01] * 100)
-    queued = []
-
-    def wait():
-        machine.seconds += sum(queued)
-        queued.clear()
-
-    workload = Workload(lambda: queued.append(next(durations)), wait)
+    durations = chain([200], [10] * 100)
+    workload = machine.workload("a", lambda: next(durations))
     assert machine.samples([workload], 10) == [pytest.approx([10] * 10)]
 
 

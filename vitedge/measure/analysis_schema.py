@@ -10,7 +10,7 @@ Picture = Annotated[str, Field(pattern=rf"^{PICTURES_FOLDER}/[a-z0-9-]+\.jpg$")]
 
 
 class Step(BaseModel):
-    """The model after `passes` and all before them, against the reference.
+    """One row of the ablation: the model after `passes` and all earlier ones.
 
     The latency is from a timing of the steps alone, so only `speedup` compares with a variant's.
     """
@@ -26,7 +26,7 @@ class Step(BaseModel):
 
 
 class LayerSensitivity(BaseModel):
-    """The KL divergence from rounding this layer alone, and from noise in its output alone."""
+    """The KL divergence from quantizing this layer alone, and from adding noise to its output."""
 
     name: str
     quantized: bool
@@ -37,7 +37,7 @@ class LayerSensitivity(BaseModel):
 class BlockSummary(BaseModel):
     """Token counts include the class token and other prefix tokens.
 
-    `origin` is the block's place in the model that the run was given.
+    `origin` is the block's index in the model that the run was given.
     """
 
     heads: int

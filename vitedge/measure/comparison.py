@@ -13,16 +13,14 @@ from vitedge.measure.latency import time_models
 from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.results import Role, Variant
 from vitedge.measure.scoring import answers_of
-from vitedge.outputs.class_metrics import (
-    chance_warning,
-)
+from vitedge.outputs.class_metrics import chance_warning
 from vitedge.outputs.figures import Answers, Metrics
 from vitedge.runtime.errors import BuildError
 from vitedge.support.defaults import TIMED_RUNS
 from vitedge.targets.conditions import Conditions
 from vitedge.targets.harness import Harness
 
-# An INT8 baseline that loses more than this to its own float form says nothing about that CNN.
+# An INT8 baseline this many top-1 points below its float form is left out of the verdict.
 COLLAPSE_POINTS = 3.0
 
 
@@ -84,7 +82,7 @@ def compare(entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harn
 
 
 def _prepare(comparison: Comparison, entry: Entry, harness: Harness) -> bool:
-    """Add its variant. An INT8 baseline that the engine cannot build is only left out."""
+    """Build its engine and add its variant. An INT8 baseline that fails to build is skipped."""
     variant = entry.unmeasured()
     try:
         variant.built_engine = built = harness.prepare(entry.name, entry.artifact)
@@ -117,32 +115,31 @@ def _add_accuracy(
         predicted = np.array(card.synsets or card.labels)[answers.predicted]
         if entry is entries[0]:
             reference_right, reference_predicted = right, predicted
-            variant.drop, variant.drop_ci = 0.0, (0.0, 0.0)
+            variant.drop, variant.drop_ci, lost = 0.0, (0.0, 0.0), None
         else:
             variant.drop, variant.drop_ci = paired_drop(reference_right, right)
-        lost = None if entry is entries[0] else reference_right.astype(int) - right
+            lost = reference_right.astype(int) - right
         measured = card.output.metrics(answers, truth, card.labels, card.gate, lost)
         variant.accuracy_source = "measured"
         for name in Metrics.model_fields.keys() & Variant.model_fields:
             setattr(variant, name, getattr(measured, name))
-        variant.agreement = 100 * float(
-            ((predicted == reference_predicted) | (right & reference_right)).mean()
-        )
-        found = [
+        agrees = (predicted == reference_predicted) | (right & reference_right)
+        variant.agreement = 100 * float(agrees.mean())
+        warnings = [
             overlap_warning(images, card.fitted_on),
             None if entry.float_twin else chance_warning(entry.name, measured, len(card.labels)),
         ]
-        comparison.warnings += [text for text in found if text and text not in comparison.warnings]
+        comparison.warnings += [new for new in warnings if new and new not in comparison.warnings]
 
 
 def _flag_collapses(comparison: Comparison, entries: Sequence[Entry]) -> None:
     top1 = {variant.name: variant.top1 for variant in comparison.variants}
     for entry, variant in zip(entries, comparison.variants, strict=True):
-        in_float = top1.get(entry.float_twin or "")
-        if in_float is None or variant.top1 is None or in_float - variant.top1 <= COLLAPSE_POINTS:
+        float_top1 = top1.get(entry.float_twin or "")
+        if float_top1 is None or variant.top1 is None:
             continue
-        variant.collapsed = True
-        variant.note = (
-            f"INT8 cost this baseline {in_float - variant.top1:.1f} points, so only its float "
-            "form is compared."
-        )
+        if (drop := float_top1 - variant.top1) > COLLAPSE_POINTS:
+            variant.collapsed = True
+            variant.note = (
+                f"INT8 cost this baseline {drop:.1f} points, so only its float form is compared."
+            )

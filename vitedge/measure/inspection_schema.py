@@ -26,14 +26,14 @@ class Outliers(BaseModel):
 
 
 class Rollout(BaseModel):
-    """`shares` has a row for each row of patches, and sums to 1."""
+    """Attention rollout of one image. `shares` is the grid of patches, and sums to 1."""
 
     file: str
     shares: Grid
 
 
 class PositionSimilarity(BaseModel):
-    """The cosine of one patch's position embedding with each patch's."""
+    """The cosine similarity of one patch's position embedding with each patch's."""
 
     row: int
     column: int

@@ -17,7 +17,7 @@ POWER_SECONDS = 4
 def time_models(
     named: Sequence[tuple[str, Artifact]], harness: Harness, batch_size: int, runs: int
 ) -> list[Timing]:
-    """All are loaded at once and take turns, so that their ratios hold on a busy machine."""
+    """The models' runs are interleaved, so that background load slows them all alike."""
     assert not harness.accuracy_only
     log.info("Timing %s.", ", ".join(name for name, _ in named))
     models = [harness.place(name, artifact) for name, artifact in named]
@@ -29,31 +29,31 @@ def time_models(
             "footprint", model=model, batch_size=batch_size, seconds=POWER_SECONDS
         )
     ]
-    conditions, timings = harness.conditions_now(), []
-    for index, (name, artifact) in enumerate(named):
-        latency = summarise([sample for turns in rounds for sample in turns[index]])
-        timings.append(
-            Timing(
-                name=name,
-                latency_ms=latency,
-                throughput=throughput(latency, batch_size),
-                batch_size=batch_size,
-                runs=runs,
-                size_mb=artifact.size_mb,
-                conditions=conditions,
-                **footprints[index],
-            )
+    conditions = harness.conditions_now()
+    latencies = map(summarise, np.concatenate(rounds, axis=1).tolist())
+    return [
+        Timing(
+            name=name,
+            latency_ms=latency,
+            throughput=throughput(latency, batch_size),
+            batch_size=batch_size,
+            runs=runs,
+            size_mb=artifact.size_mb,
+            conditions=conditions,
+            **footprint,
         )
-    return timings
+        for (name, artifact), latency, footprint in zip(named, latencies, footprints, strict=True)
+    ]
 
 
 def sustain(
     name: str, artifact: Artifact, harness: Harness, load: Load, frame_size: tuple[int, int]
 ) -> Sustained:
+    """Feed the model frames as a camera would, for `load.seconds`."""
     log.info("Running %s for %g s.", name, load.seconds)
     model = harness.place(name, artifact)
-    seconds = harness.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
-    *_, figures = track(seconds, "Sustained load", int(load.seconds) + 1)
+    progress = harness.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
+    *_, figures = track(progress, "Sustained load", int(load.seconds) + 1)
     harness.conditions_now()
     return Sustained(frame_size=frame_size, **figures)
 

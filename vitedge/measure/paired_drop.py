@@ -16,9 +16,9 @@ def paired_drop(reference_right: np.ndarray, right: np.ndarray) -> tuple[float, 
     """
     count = len(right)
     lost, gained = int((reference_right & ~right).sum()), int((~reference_right & right).sum())
-    lost_share, gained_share = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
-    centre = lost_share - gained_share
-    spread = math.sqrt((lost_share + gained_share - centre**2) / (count + 2))
-    margin = float(norm.ppf((1 + CONFIDENCE) / 2)) * spread
+    p_lost, p_gained = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
+    centre = p_lost - p_gained
+    standard_error = math.sqrt((p_lost + p_gained - centre**2) / (count + 2))
+    margin = float(norm.ppf((1 + CONFIDENCE) / 2)) * standard_error
     interval = 100 * max(centre - margin, -1), 100 * min(centre + margin, 1)
     return 100 * (lost - gained) / count, interval

@@ -39,9 +39,9 @@ class Power(BaseModel):
 
 
 class Sustained(BaseModel):
-    """A camera loop. `missed` counts the frames that were late or `dropped`.
+    """A run under sustained camera load. `missed` counts the frames that were late or `dropped`.
 
-    `slowdown` is a frame's work in the last tenth of the run over that in the first.
+    `slowdown` is the time per frame in the last tenth of the run, divided by that in the first.
     """
 
     seconds: float
@@ -77,7 +77,7 @@ class Timing(BaseModel):
 
 
 class VideoFigures(BaseModel):
-    """Of the `frames` that were classified. `fps` has their decoding in it."""
+    """`frames` counts those that were classified. `fps` includes the time to decode them."""
 
     stride: int
     frames: int
@@ -143,7 +143,7 @@ class Budget(BaseModel):
 
 
 class DataUsed(BaseModel):
-    """`digest` stands for the scoring images and their classes, wherever they lie."""
+    """`digest` is a hash of the scoring images' contents and classes, but not their paths."""
 
     description: str
     scoring_images: int
@@ -167,7 +167,7 @@ class Candidate(BaseModel):
 
 
 class SearchRecord(BaseModel):
-    """`front` falls in latency, and is before any distillation. `winner` is the bundle as built."""
+    """`front` is the Pareto front before distillation, slowest first. `winner` is the bundle."""
 
     winner: Candidate
     front: list[Candidate]
@@ -207,7 +207,7 @@ class Results(BaseModel):
     packages: dict[str, str] = {}
 
     @model_validator(mode="after")
-    def _names_its_variants(self) -> Self:
+    def _check_variant_names(self) -> Self:
         for name in (self.reference, self.chosen, self.recommended):
             if all(variant.name != name for variant in self.variants):
                 raise ValueError(f"`variants` lacks '{name}'")

@@ -19,17 +19,18 @@ SECONDS_BETWEEN_SAVES = 20
 def answers_of(
     name: str, artifact: Artifact, images: Sequence[ImageFile], harness: Harness
 ) -> Answers:
-    """They are cached by all that decides them, even if the scoring is cut short."""
+    """The model's predictions. Progress is cached, so an interrupted scoring resumes."""
     model = asdict(harness.as_run(name, artifact)) | {"name": None, "file": None}
     cache = Cache("scores", model, [image.digest for image in images], harness.conditions.key())
     rows = json.loads(cache.get("answers") or "[]")
-    if not (left := images[len(rows) :]):
+    if not (remaining := images[len(rows) :]):
         log.info("Scores of %s are cached.", name)
         return Answers.from_rows(rows)
-    log.info("Scoring %s on %d images.", name, len(left))
+    log.info("Scoring %s on %d images.", name, len(remaining))
     saved = time.monotonic()
     try:
-        for row in track(harness.classify(name, artifact, left), f"Scoring {name}", len(left)):
+        new_rows = harness.classify(name, artifact, remaining)
+        for row in track(new_rows, f"Scoring {name}", len(remaining)):
             rows.append(row)
             if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
                 cache.put("answers", json.dumps(rows).encode())
@@ -48,16 +49,16 @@ def score_clips(
     stride: int,
 ) -> tuple[Answers, VideoFigures]:
     """Frames of one clip are alike, so each clip counts once."""
-    records, wholes, right = harness.classify_clips(name, artifact, clips, stride, 1), [], 0
+    records = harness.classify_clips(name, artifact, clips, stride, 1)
+    per_clip, right = [], 0
     for index in track(truth, f"Scoring {name}"):
         while "frame" in (record := next(records)):
             right += record["best"][0] == index
-        wholes.append(record)
-    next(records, None)  # lets a device end its answer
-    frames = sum(whole["frames"] for whole in wholes)
-    seconds = sum(whole["frames"] / whole["fps"] for whole in wholes)
-    answers = Answers.from_rows([(each["best"], each["score"], each["passed"]) for each in wholes])
+        per_clip.append(record)
+    next(records, None)  # reads to the end, so that a remote job can finish
+    frames = sum(clip["frames"] for clip in per_clip)
+    seconds = sum(clip["frames"] / clip["fps"] for clip in per_clip)
+    rows = [(clip["best"], clip["score"], clip["passed"]) for clip in per_clip]
     fps = None if harness.accuracy_only else frames / seconds
-    return answers, VideoFigures(
-        stride=stride, frames=frames, frame_top1=100 * right / frames, fps=fps
-    )
+    video = VideoFigures(stride=stride, frames=frames, frame_top1=100 * right / frames, fps=fps)
+    return Answers.from_rows(rows), video

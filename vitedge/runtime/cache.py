@@ -1,4 +1,4 @@
-"""The one folder for all that can be computed or copied again, on a host and on a device."""
+"""The cache folder, on a host and on a device. Everything in it can be made again."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ def cache_folder(*parts: str) -> Path:
     return folder
 
 
-def require_space(needed: int) -> None:
+def require_space(size: int) -> None:
     free = shutil.disk_usage(cache_folder()).free
-    if free < needed + SPARE_BYTES:
-        raise full_disk(f"{(needed + SPARE_BYTES) / 1e6:.0f} MB are needed, {free / 1e6:.0f} free")
+    needed = size + SPARE_BYTES
+    if free < needed:
+        raise disk_full_error(f"{needed / 1e6:.0f} MB are needed, {free / 1e6:.0f} free")
 
 
-def full_disk(detail: str) -> VitedgeError:
+def disk_full_error(detail: str) -> VitedgeError:
     return VitedgeError(
         f"The disk that holds {cache_folder()} is full ({detail}). Free some space; that folder "
         "is safe to delete. Or set VITEDGE_CACHE to a folder on another disk."

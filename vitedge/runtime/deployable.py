@@ -12,7 +12,7 @@ from .inputs.preprocessing import Preprocessing
 from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file, verified_model
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
-ON_CPU = CPU_ENGINE, OPENVINO
+CPU_ENGINES = CPU_ENGINE, OPENVINO
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Deployment:
 
     @property
     def for_gpu(self) -> bool:
-        return self.engine not in ON_CPU
+        return self.engine not in CPU_ENGINES
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class Deployable:
     deployment: Deployment
     self_test: dict[str, Path]
     gate: Gate | None = None
+
+    def input_shape(self, batch_size: int) -> tuple[int, int, int, int]:
+        return (batch_size, 3, *self.preprocessing.size)
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Deployable:
@@ -68,7 +71,7 @@ def self_test_files(bundle: Path, hashes: dict[str, str]) -> dict[str, Path]:
 
 
 def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
-    """Without the self-test, whose files a device need not keep."""
+    """The self-test's files are left out, as a device need not keep them."""
     try:
         return Deployable(
             str(bundle),

@@ -9,7 +9,7 @@ log = logging.getLogger("vitedge")
 
 
 class VitedgeError(Exception):
-    """The work failed. `details` are the telling lines of another program's log."""
+    """The work failed. `details` are the relevant lines of another program's log."""
 
     exit_code = 1
 
@@ -32,17 +32,17 @@ class InputError(VitedgeError):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, short enough to quote in ours."""
+    """The start of another library's error message, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__
 
 
 def escape_unencodable_output() -> None:
-    """A pipe on Windows, or an old locale, cannot take every script."""
+    """A pipe on Windows, or an old locale, cannot encode every character."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that it cannot steer a terminal."""
+    """Text with its control characters escaped, so that a terminal does not act on them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

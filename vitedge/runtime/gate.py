@@ -1,4 +1,4 @@
-"""Pass or reject: the decision on a line where one class is the good part."""
+"""The pass/reject decision on a production line, where one class means a good part."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 class Gate:
     """A part passes if the log-odds of `ok_class`, output `index`, are above `threshold`.
 
-    The threshold was set to let through at most `max_escape` of the defects, a share of 1.
+    The threshold was set to let through at most the fraction `max_escape` of the defects.
     """
 
     ok_class: str
@@ -24,7 +24,7 @@ class Gate:
 
 
 def log_odds(logits: np.ndarray, index: int) -> np.ndarray:
-    """Of one class against all others. Unlike a probability, they do not saturate near 1."""
+    """The log-odds of one class against the rest. Unlike a probability, they do not saturate."""
     others = np.logaddexp.reduce(np.delete(logits, index, axis=-1), axis=-1)
     odds: np.ndarray = logits[..., index] - others
     return odds

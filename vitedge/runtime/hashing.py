@@ -16,5 +16,5 @@ def file_sha256(path: Path) -> str:
 
 
 def content_key(*parts: object) -> str:
-    """A name for everything that a result depends on."""
+    """A cache key: the hash of everything that a result depends on."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

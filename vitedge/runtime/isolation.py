@@ -15,8 +15,8 @@ PROGRAM = (
 )
 
 
-def call_alone(function: Callable[..., None], *arguments: object) -> tuple[int, str]:
-    """Its exit code and all that it printed. The arguments travel as JSON."""
+def call_in_subprocess(function: Callable[..., None], *arguments: object) -> tuple[int, str]:
+    """Return the exit code and all that was printed. The arguments are passed as JSON."""
     root = Path(__file__).resolve().parents[__name__.count(".")]
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, str(root), function.__module__, function.__name__],

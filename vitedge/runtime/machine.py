@@ -17,15 +17,15 @@ def available_cores() -> int:
 
 
 def describe_cpu() -> tuple[str, list[str]]:
-    """The processor's name and, on Linux, its kernel features."""
-    name = _cpu_facts().get("model name") or platform.processor() or platform.machine()
+    """The processor's name and, on Linux, which of `KERNEL_FEATURES` it has."""
+    name = _cpuinfo().get("model name") or platform.processor() or platform.machine()
     flags = cpu_flags()
     return name, [feature for feature in KERNEL_FEATURES if feature in flags]
 
 
 def cpu_flags() -> list[str]:
-    facts = _cpu_facts()
-    return (facts.get("flags") or facts.get("Features") or "").split()
+    fields = _cpuinfo()
+    return (fields.get("flags") or fields.get("Features") or "").split()
 
 
 def is_jetson() -> bool:
@@ -37,10 +37,10 @@ def system_file(path: str) -> Path:
     return Path(os.environ.get("VITEDGE_HOST_ROOT") or "/", path)
 
 
-def _cpu_facts() -> dict[str, str]:
-    facts = {}
+def _cpuinfo() -> dict[str, str]:
+    fields = {}
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
         key, _, value = line.partition(":")
-        facts[key.strip()] = value.strip()
-    return facts
+        fields[key.strip()] = value.strip()
+    return fields

@@ -21,7 +21,7 @@ OUTPUT_NAME = "logits"
 
 
 def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
-    """One of our JSON files, refused by name if it is damaged or of a later format."""
+    """Read one of our JSON files. Refuse one that is damaged, or of a format after `newest`."""
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         is_newer = record["format_version"] > newest
@@ -62,13 +62,13 @@ def verified_model(bundle: Path, manifest: dict[str, Any]) -> Path:
     return verified_file(bundle, manifest, MODEL_FILE)
 
 
-def weights_beside(model_file: Path) -> list[Path]:
-    """A model of over 2 GiB keeps them in a file of their own."""
+def external_weights(model_file: Path) -> list[Path]:
+    """The external weight files, which only a model of over 2 GiB has."""
     return sorted(model_file.parent.glob(f"*{WEIGHTS_SUFFIX}"))
 
 
 def model_bytes(model_file: Path) -> int:
-    return sum(path.stat().st_size for path in (model_file, *weights_beside(model_file)))
+    return sum(path.stat().st_size for path in (model_file, *external_weights(model_file)))
 
 
 def verified_file(bundle: Path, manifest: dict[str, Any], name: str) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from vitedge.runtime.backends.onnxruntime_backend import ENGINE_NAME, open_session, session_options
-from vitedge.runtime.manifest import weights_beside
+from vitedge.runtime.manifest import external_weights
 from vitedge.support.errors import VitedgeError, first_line
 
 INTEGER_KERNELS = (
@@ -43,7 +43,7 @@ def optimised_operators(model_file: Path) -> Counter[str]:
     with tempfile.TemporaryDirectory() as folder:
         options = session_options(1)
         options.optimized_model_filepath = str(Path(folder, "optimised.onnx"))
-        if weights_beside(model_file):
+        if external_weights(model_file):
             key = "session.optimized_model_external_initializers_file_name"
             options.add_session_config_entry(key, "optimised.weights")
         try:

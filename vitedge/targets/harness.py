@@ -10,7 +10,7 @@ from vitedge.export.artifact import Artifact
 from vitedge.runtime.deployable import CPU_ENGINE, Deployable
 from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
 from vitedge.runtime.machine import is_jetson
-from vitedge.runtime.manifest import weights_beside
+from vitedge.runtime.manifest import external_weights
 from vitedge.support.errors import InputError, VitedgeError
 from vitedge.support.progress import log, track
 from vitedge.targets import find_target
@@ -70,7 +70,7 @@ class Harness:
         return self.placed(model) | {"self_test": {name: there[hashes[name]] for name in hashes}}
 
     def placed(self, model: Deployable) -> dict[str, Any]:
-        beside = {path.name: path for path in weights_beside(model.file)}
+        beside = {path.name: path for path in external_weights(model.file)}
         there = self.host.place({model.sha256: model.file} | beside)
         return asdict(model) | {"file": there[model.sha256]}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from vitedge.runtime.cache import cache_root
-from vitedge.runtime.device.agent import MARK
+from vitedge.runtime.device.agent import REPLY_PREFIX
 from vitedge.runtime.errors import BuildError
 from vitedge.runtime.hashing import content_key
 from vitedge.support.errors import InputError, VitedgeError
@@ -125,9 +125,9 @@ class SshHost:
     def _answers(self) -> Iterator[Any]:
         assert self._process and self._process.stdout
         for line in self._process.stdout:
-            if not (line.startswith(MARK.encode()) and line.endswith(b"\n")):
+            if not (line.startswith(REPLY_PREFIX.encode()) and line.endswith(b"\n")):
                 continue
-            match json.loads(line.removeprefix(MARK.encode())):
+            match json.loads(line.removeprefix(REPLY_PREFIX.encode())):
                 case {"item": item}:
                     yield item
                 case {"log": text, "level": level}:
@@ -173,5 +173,9 @@ def _first_program() -> bytes:
     sources = runtime_sources()
     bootstrap = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
     folder = f"cache_root() / 'runtimes' / {content_key(sources)[:16]!a}"
-    parts = bootstrap, inspect.getsource(cache_root), f"start({MARK!a}, {folder}, {sources!a})"
+    parts = (
+        bootstrap,
+        inspect.getsource(cache_root),
+        f"start({REPLY_PREFIX!a}, {folder}, {sources!a})",
+    )
     return "\n".join(parts).encode()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from vitedge.quant.rules import OPSET, GraphRules
-from vitedge.runtime.deployable import CPU_ENGINE, ON_CPU, OPENVINO, Deployment
+from vitedge.runtime.deployable import CPU_ENGINE, CPU_ENGINES, OPENVINO, Deployment
 from vitedge.runtime.manifest import model_bytes
 from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import InputError
@@ -43,7 +43,7 @@ class Target:
 
     @property
     def on_gpu(self) -> bool:
-        return self.engine not in ON_CPU
+        return self.engine not in CPU_ENGINES
 
     @property
     def best_mode(self) -> "ActivationMode":

@@ -10,7 +10,7 @@ import numpy as np
 from ..deployable import Deployable
 
 # A GPU's governor needs about this long under load to settle on a clock.
-GPU_WARM_SECONDS = 0.25
+GPU_WARMUP_SECONDS = 0.25
 
 
 class Runner(ABC):
@@ -24,6 +24,11 @@ class Runner(ABC):
 
     @abstractmethod
     def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
+
+    def run_one(self, pixels: np.ndarray) -> np.ndarray:
+        """The logits of one image. Neither has a batch axis."""
+        logits: np.ndarray = self(pixels[None])[0]
+        return logits
 
     def sample_input(self, batch_size: int) -> np.ndarray:
         """Seeded noise of the right shape. No graph's work depends on the pixels' values."""

@@ -12,11 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..cache import cache_folder, full_disk, require_space
+from ..cache import cache_folder, disk_full_error, require_space
 from ..deployable import Deployable
 from ..errors import BuildError, InputError, VitedgeError, log
 from ..hashing import content_key, file_sha256
-from ..isolation import call_alone
+from ..isolation import call_in_subprocess
 from ..versions import parse_version
 from . import tensorrt_build, tensorrt_logs
 from .base import Runner
@@ -132,7 +132,7 @@ class TensorRT:
         if self._trtexec:
             code, output = self._trtexec.build(job)
         else:
-            code, output = call_alone(tensorrt_build.build, asdict(job))
+            code, output = call_in_subprocess(tensorrt_build.build, asdict(job))
         if code or not (folder / PLAN_FILE).is_file():
             raise self._failure(model, code, output)
         if timings.exists():
@@ -164,7 +164,7 @@ class TensorRT:
 
     def _failure(self, model: Deployable, code: int, output: str) -> VitedgeError:
         if os.strerror(errno.ENOSPC) in output:
-            return full_disk("the engine could not be saved")
+            return disk_full_error("the engine could not be saved")
         require_space(0)  # trtexec does not say why it could not save
         kept = cache_folder("engines") / "failed-build.log"
         kept.write_text(output, encoding="utf-8")

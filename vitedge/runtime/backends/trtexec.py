@@ -16,7 +16,7 @@ from ..errors import VitedgeError
 from ..manifest import INPUT_NAME
 from ..versions import parse_version
 from . import tensorrt_logs
-from .base import GPU_WARM_SECONDS, Runner
+from .base import GPU_WARMUP_SECONDS, Runner
 from .tensorrt_build import PLAN_FILE, Build
 
 # JetPack leaves it off the PATH.
@@ -97,7 +97,7 @@ class TrtexecRunner(Runner):
 
     def time(self, *flags: str) -> tuple[list[float], float]:
         """The milliseconds that trtexec measured, and when it began to run the engine."""
-        warmed = [f"--warmUp={GPU_WARM_SECONDS * 1000:.0f}", *flags]
+        warmed = [f"--warmUp={GPU_WARMUP_SECONDS * 1000:.0f}", *flags]
         times, began = self._export("Times", self.sample_input(self._shape[0]), warmed)
         return tensorrt_logs.latencies_in(times), began
 

@@ -1,6 +1,6 @@
-"""The far end of `--device`: requests come on stdin, and answers go to stdout, as JSON lines.
+"""The server that `--device` starts. It reads requests on stdin and replies on stdout, in JSON.
 
-It starts on the standard library alone, so that it can say what else is missing.
+It needs only the standard library to start, so that it can report which packages are missing.
 """
 
 from __future__ import annotations
@@ -16,40 +16,40 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator
 
-from ..cache import cache_folder, full_disk, require_space
+from ..cache import cache_folder, disk_full_error, require_space
 from ..errors import VitedgeError, first_line, log
-from .system_info import import_problem, system_info
+from .system_info import require_numpy_and_pillow, system_info
 
-# Tells our lines from whatever a login script prints.
-MARK = "@vitedge "
+# Starts each of our lines, to tell them from whatever a login script prints.
+REPLY_PREFIX = "@vitedge "
 CHUNK_BYTES = 1 << 20
 
 
 def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # native libraries print too
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # so that what native libraries print cannot mix with the replies
 
     def send(**message: object) -> None:
-        answers.write(f"\n{MARK}{json.dumps(message)}\n")
-        answers.flush()
+        replies.write(f"\n{REPLY_PREFIX}{json.dumps(message)}\n")
+        replies.flush()
 
-    log.addHandler(_Forward(send))
+    log.addHandler(_ForwardingHandler(send))
     log.setLevel(logging.INFO)
     send(done=True)
     for line in sys.stdin.buffer:
         request = json.loads(line)
         try:
-            for item in _answer(request, sys.stdin.buffer):
+            for item in _handle(request, sys.stdin.buffer):
                 send(item=item)
             send(done=True)
         except (VitedgeError, OSError) as error:
-            fault = _as_ours(error)
-            send(error=str(fault), kind=type(fault).__name__, details=fault.details)
+            failure = _as_vitedge_error(error)
+            send(error=str(failure), kind=type(failure).__name__, details=failure.details)
             if request["job"] == "receive":
-                return  # the rest of the files would be taken for requests
+                return  # the rest of the files would be read as requests
 
 
-class _Forward(logging.Handler):
+class _ForwardingHandler(logging.Handler):
     def __init__(self, send: Callable[..., None]) -> None:
         super().__init__()
         self._send = send
@@ -58,35 +58,33 @@ class _Forward(logging.Handler):
         self._send(log=record.getMessage(), level=record.levelno)
 
 
-def _as_ours(error: Exception) -> VitedgeError:
+def _as_vitedge_error(error: Exception) -> VitedgeError:
     if isinstance(error, VitedgeError):
         return error
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-        return full_disk("a file could not be written")
+        return disk_full_error("a file could not be written")
     return VitedgeError(f"{first_line(error)}. Mend that, and run the same command again.")
 
 
-def _answer(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
+def _handle(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
     job, arguments = request["job"], request["arguments"]
     if job == "system_info":
         yield system_info()
     elif job == "missing":
-        yield _missing(**arguments)
+        yield _missing_files(**arguments)
     elif job == "receive":
-        _receive(stream, **arguments)
+        _receive_files(stream, **arguments)
     else:
-        problem = import_problem()
-        if problem:
-            raise VitedgeError(problem)
+        require_numpy_and_pillow()
         from ..backends.registry import find_backend
         from .jobs import Jobs
 
         jobs = Jobs(find_backend(request["engine"]), request["threads"])
-        with contextlib.nullcontext() if job == "describe" else _alone():
+        with contextlib.nullcontext() if job == "describe" else _device_lock():
             yield from getattr(jobs, job)(**arguments)
 
 
-def _missing(sizes: dict[str, int]) -> dict[str, Any]:
+def _missing_files(sizes: dict[str, int]) -> dict[str, Any]:
     """Files are named by their hash, so each is copied once."""
     folder = cache_folder("files")
     names = [
@@ -99,24 +97,24 @@ def _missing(sizes: dict[str, int]) -> dict[str, Any]:
     return {"folder": str(folder.resolve()), "names": names}
 
 
-def _receive(stream: IO[bytes], sizes: dict[str, int]) -> None:
+def _receive_files(stream: IO[bytes], sizes: dict[str, int]) -> None:
     folder = cache_folder("files")
-    for name, left in sizes.items():
+    for name, remaining in sizes.items():
         digest = hashlib.sha256()
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
             with open(Path(scratch, name), "wb") as file:
-                while left and (chunk := stream.read(min(left, CHUNK_BYTES))):
+                while remaining and (chunk := stream.read(min(remaining, CHUNK_BYTES))):
                     file.write(chunk)
                     digest.update(chunk)
-                    left -= len(chunk)
+                    remaining -= len(chunk)
             if not digest.hexdigest().startswith(name.partition(".")[0]):
                 raise VitedgeError("A file changed while it was copied. Run the command again.")
             Path(scratch, name).replace(folder / name)
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    """A build that outlived its link, or another run, would spoil the times."""
+def _device_lock() -> Iterator[None]:
+    """One job at a time: another run, or a build left by a dropped link, would skew timings."""
     import fcntl
 
     with open(cache_folder() / "lock", "w") as lock:

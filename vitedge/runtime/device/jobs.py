@@ -23,11 +23,11 @@ from ..inference.self_test import run_self_test
 from ..inputs.frames import frame_image
 from ..inputs.prefetch import prefetch
 from ..machine import available_cores, describe_cpu
-from .board import describe_board, hottest_celsius
-from .memory import peak_of_running
+from .memory import model_peak_bytes
 from .operators import time_by_operator
-from .power import find_meter
+from .power import find_power_meter
 from .sustained import CameraLoop, Load
+from .system_info import describe_board, hottest_celsius
 from .timing import WARMUP_RUNS, time_in_turns, workload_of
 
 
@@ -49,7 +49,7 @@ class Jobs:
         }
 
     def prepare(self, model: dict[str, Any], batch_size: int) -> Iterator[dict[str, Any] | None]:
-        """Build the model, and hold it to its stored outputs."""
+        """Build the model, and check it against its stored outputs."""
         deployable = Deployable.from_dict(model)
         built = self._backend.build(deployable, batch_size)
         if deployable.self_test:
@@ -62,26 +62,21 @@ class Jobs:
         if not runner.stays_loaded:
             log.warning(SLOW_TRTEXEC)
         for pixels in prefetch(deployable.preprocessing.load, map(Path, files)):
-            logits = runner(pixels[None])[0]
+            logits = runner.run_one(pixels)
             passed = deployable.gate and deployable.gate.passes(logits)
             yield [*rank(logits, deployable.name, ANSWERS_KEPT), passed]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
         preprocessing, runner = Deployable.from_dict(model).preprocessing, self._open(model, 1)
         for pixels in prefetch(preprocessing.load, map(Path, files)):
-            yield runner(pixels[None])[0].tolist()
+            yield runner.run_one(pixels).tolist()
 
     def classify_clips(
         self, model: dict[str, Any], files: list[str], stride: int, smooth: int
     ) -> Iterator[dict[str, Any]]:
         deployable, runner = Deployable.from_dict(model), self._open(model, 1)
-
-        def run(pixels: np.ndarray) -> np.ndarray:
-            logits: np.ndarray = runner(pixels[None])[0]
-            return logits
-
         for file in files:
-            yield from classify_clip(Path(file), deployable, run, stride, smooth)
+            yield from classify_clip(Path(file), deployable, runner.run_one, stride, smooth)
 
     def time(
         self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int
@@ -95,27 +90,27 @@ class Jobs:
     def footprint(
         self, model: dict[str, Any], batch_size: int, seconds: float
     ) -> Iterator[dict[str, Any]]:
-        """Memory, and power while running flat out, with no other model loaded."""
+        """Memory, and power at full load, with no other model loaded."""
         name, deployable = self._backend.name, Deployable.from_dict(model)
-        # An engine that needs vitedge itself cannot run in a bare process.
-        peak = name in ENGINES and peak_of_running(name, deployable, self._threads, batch_size)
-        found: dict[str, Any] = {"peak_memory_mb": peak / 1e6 if peak else None}
+        # The PyTorch engines need all of vitedge, and the new process has only the runtime.
+        peak = name in ENGINES and model_peak_bytes(name, deployable, self._threads, batch_size)
+        figures: dict[str, Any] = {"peak_memory_mb": peak / 1e6 if peak else None}
         on_gpu = "capability" in self._backend.describe()
-        meter = find_meter(on_gpu, seconds)
+        meter = find_power_meter(on_gpu, seconds)
         if on_gpu or meter:
             runner = self._open(model, batch_size)
             with meter or contextlib.nullcontext():
                 period = workload_of(runner, batch_size).keep_busy(seconds if meter else 0)
-            found["power"] = meter and meter.summarise(period, batch_size)
-            found["gpu_memory_mb"] = runner.gpu_bytes and runner.gpu_bytes / 1e6
-            if meter and not found["power"]:
+            figures["power"] = meter and meter.summarise(period, batch_size)
+            figures["gpu_memory_mb"] = runner.gpu_bytes and runner.gpu_bytes / 1e6
+            if meter and not figures["power"]:
                 log.warning("Power is absent: the meter here showed this user no known rail.")
-        yield found
+        yield figures
 
     def sustain(
         self, model: dict[str, Any], load: dict[str, Any], frame_size: list[int]
     ) -> Iterator[dict[str, Any] | None]:
-        """None as each second passes, and then the figures."""
+        """Run a camera loop. Yield None each second, for progress, and then its figures."""
         deployable, runner = Deployable.from_dict(model), self._open(model, 1)
         if not runner.stays_loaded:
             raise VitedgeError(
@@ -125,13 +120,14 @@ class Jobs:
         width, height = frame_size
         frame = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
 
-        def decide() -> None:
+        def predict() -> None:
             pixels = deployable.preprocessing.apply(frame_image(frame, "bgr", None))
-            rank(runner(pixels[None])[0], deployable.name)
+            rank(runner.run_one(pixels), deployable.name)
 
         for _ in range(WARMUP_RUNS):
-            decide()
-        loop, meter = CameraLoop(decide, Load(**load)), find_meter(runner.on_gpu, load["seconds"])
+            predict()
+        loop = CameraLoop(predict, Load(**load))
+        meter = find_power_meter(runner.on_gpu, load["seconds"])
         with meter or contextlib.nullcontext():
             yield from (None for _ in loop.run())
         yield {**loop.summarise(), "power": meter and meter.summarise(loop.period, 1)}

@@ -1,4 +1,4 @@
-"""Where a model's time goes on a CPU, by operator, as its engine's profiler tells it."""
+"""Where a model's time goes on a CPU, by operator, from its engine's profiler."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from ..deployable import CPU_ENGINE, OPENVINO, Deployable
 from ..manifest import INPUT_NAME
 
 RUNS = 9
-# The many small nodes that do this count as one operator.
+# The many small nodes of token reduction are reported as one operator.
 CHOOSING_TOKENS, TOKEN_SCOPE = "choosing tokens", ".tokens/"
 
 
 def time_by_operator(engine: str, model: Deployable, threads: int | None) -> dict[str, float]:
     """Milliseconds, largest first: each node's median, summed. It is empty for other engines."""
-    profile = {CPU_ENGINE: _in_onnxruntime, OPENVINO: _in_openvino}.get(engine)
+    profile = {CPU_ENGINE: _profile_onnxruntime, OPENVINO: _profile_openvino}.get(engine)
+    if not profile:
+        return {}
     samples = defaultdict(list)
-    pixels = np.random.default_rng(0).standard_normal((1, 3, *model.preprocessing.size), np.float32)
-    for node, operator, milliseconds in profile(model, threads, pixels) if profile else ():
+    pixels = np.random.default_rng(0).standard_normal(model.input_shape(1), np.float32)
+    for node, operator, milliseconds in profile(model, threads, pixels):
         samples[node, CHOOSING_TOKENS if TOKEN_SCOPE in node else operator].append(milliseconds)
     totals: dict[str, float] = defaultdict(float)
     for (_, operator), times in samples.items():
@@ -32,7 +34,7 @@ def time_by_operator(engine: str, model: Deployable, threads: int | None) -> dic
     return {name: totals[name] for name in sorted(totals, key=lambda name: -totals[name])}
 
 
-def _in_onnxruntime(
+def _profile_onnxruntime(
     model: Deployable, threads: int | None, pixels: np.ndarray
 ) -> Iterator[tuple[str, str, float]]:
     from ..backends.onnxruntime_backend import open_session, session_options
@@ -49,7 +51,7 @@ def _in_onnxruntime(
             yield event["name"], event["args"]["op_name"], event["dur"] / 1000
 
 
-def _in_openvino(
+def _profile_openvino(
     model: Deployable, threads: int | None, pixels: np.ndarray
 ) -> Iterator[tuple[str, str, float]]:
     from ..backends.openvino_backend import OpenVino

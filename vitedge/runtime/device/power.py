@@ -8,16 +8,52 @@ import subprocess
 import threading
 import time
 from array import array
+from dataclasses import dataclass
 from statistics import mean
 from typing import Any, Callable
 
 from ..machine import is_jetson
-from .board import find_program
-from .tegrastats import Reading, parse_tegrastats
-from .timing import MOST_READINGS, BusyPeriod
+from .system_info import find_program, is_real_temperature
+from .timing import MAX_SENSOR_READINGS, BusyPeriod
 
 INTERVAL_MS = 100
 CARD_RAIL = "GPU card"
+# A Jetson's total power is the sum of the first of these sets that it has. That includes the rest.
+TOTAL_RAILS = (
+    ("VIN",),
+    ("VDD_IN",),
+    ("POM_5V_IN",),
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),
+    ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"),
+    ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),
+)
+# RAM and SWAP look alike, but end in a unit of their own. Only the first figure is current.
+_RAIL = re.compile(r"(?<!\S)([A-Z]\w*) (\d+)(?:mW)?(?:/\d+(?:mW)?)+(?!\S)")
+_SENSOR = re.compile(r"(?<!\S)(\w+)@(-?\d+(?:\.\d+)?)C")
+_GPU_CLOCK = re.compile(r"GR3D_FREQ (?:\d+%)?@\[?(\d+)")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`watts` holds each rail, and `total_rails` names those that add up to the whole."""
+
+    watts: dict[str, float]
+    total_rails: tuple[str, ...]
+    celsius: float | None = None
+    gpu_mhz: float | None = None
+
+
+def parse_tegrastats(line: str) -> Reading:
+    """One line of its output, from JetPack 4 to 7."""
+    watts = {name: int(now) / 1000 for name, now in _RAIL.findall(line) if name != "NC"}
+    sensors = [(name, float(value)) for name, value in _SENSOR.findall(line)]
+    clock = _GPU_CLOCK.search(line)
+    return Reading(
+        watts,
+        next((rails for rails in TOTAL_RAILS if set(rails) <= set(watts)), ()),
+        max((value for name, value in sensors if is_real_temperature(name, value)), default=None),
+        float(clock.group(1)) if clock else None,
+    )
 
 
 def parse_nvidia_smi(line: str) -> Reading:
@@ -29,29 +65,29 @@ def parse_nvidia_smi(line: str) -> Reading:
     return Reading({CARD_RAIL: watts}, (CARD_RAIL,), celsius, mhz)
 
 
-def find_meter(on_gpu: bool, seconds: float) -> Meter | None:
-    interval = max(INTERVAL_MS, round(1000 * seconds / MOST_READINGS))
+def find_power_meter(on_gpu: bool, seconds: float) -> PowerMeter | None:
+    interval = max(INTERVAL_MS, round(1000 * seconds / MAX_SENSOR_READINGS))
     tegrastats, smi = find_program("tegrastats"), find_program("nvidia-smi")
     if tegrastats:
-        return Meter([tegrastats, "--interval", str(interval)], parse_tegrastats)
-    # A Jetson's nvidia-smi knows nothing of power.
+        return PowerMeter([tegrastats, "--interval", str(interval)], parse_tegrastats)
+    # A Jetson's nvidia-smi does not report power.
     if not smi or not on_gpu or is_jetson():
         return None
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
     query = "--query-gpu=power.draw,temperature.gpu,clocks.sm"
     flags = [f"--id={card}", query, "--format=csv,noheader,nounits", f"--loop-ms={interval}"]
-    return Meter([smi, *flags], parse_nvidia_smi)
+    return PowerMeter([smi, *flags], parse_nvidia_smi)
 
 
-class Meter:
-    """Samples for as long as it is entered."""
+class PowerMeter:
+    """Runs `command` and records its readings for the length of a `with` block."""
 
     def __init__(self, command: list[str], parse: Callable[[str], Reading]) -> None:
         self._command, self._parse = command, parse
         self._rails: tuple[str, ...] = ()
-        self._samples = array("d")
+        self._samples = array("d")  # four values a reading: time, watts, degrees and MHz
 
-    def __enter__(self) -> Meter:
+    def __enter__(self) -> PowerMeter:
         self._process = subprocess.Popen(
             self._command,
             stdin=subprocess.DEVNULL,
@@ -65,7 +101,7 @@ class Meter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # `tegrastats --stop` would also end other people's.
+        # `tegrastats --stop` would also stop the instances that other users started.
         self._process.kill()
         self._process.wait()
         self._reader.join(timeout=1)
@@ -94,6 +130,6 @@ class Meter:
                 if reading.total_rails:
                     self._rails = reading.total_rails
                     watts = sum(reading.watts[rail] for rail in reading.total_rails)
-                    # Stamped on arrival: tegrastats gives whole seconds at best.
+                    # Our own clock, as the timestamps of tegrastats are whole seconds at best.
                     now = time.perf_counter()
                     self._samples.extend([now, watts, reading.celsius or 0, reading.gpu_mhz or 0])

@@ -1,21 +1,22 @@
-"""Timing several models in turns, so that a slow spell of the machine falls on all alike."""
+"""Timing several models in turns, so that background load affects them all equally."""
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Callable, Iterator, Protocol, Sequence
+from typing import Callable, Iterator, Sequence
 
-from ..backends.base import GPU_WARM_SECONDS, Runner
+from ..backends.base import GPU_WARMUP_SECONDS, Runner
 from ..backends.trtexec import TrtexecRunner
 
 WARMUP_RUNS = 3
 RUNS_PER_TURN = 4
 # A GPU's turns are longer, as each must first let the clocks settle.
 GPU_RUNS_PER_TURN = 25
-# Sensors are read less often in a long run, as the readings would pass for a leak.
-MOST_READINGS = 3600
+# Sensors are read less often in a long run, as the stored readings would look like a memory leak.
+MAX_SENSOR_READINGS = 3600
 Clock = Callable[[], float]
 
 
@@ -28,35 +29,21 @@ class BusyPeriod:
     runs: int
 
 
-class Timed(Protocol):
-    def warm_up(self) -> None: ...
-
-    def take_turn(self, count: int, clock: Clock) -> list[float]:
-        """The milliseconds of `count` runs."""
-
-    def keep_busy(self, seconds: float) -> BusyPeriod: ...
-
-
 @dataclass(frozen=True)
 class Workload:
-    """`start` begins one inference. `wait`, if the engine is asynchronous, blocks until it ends."""
+    """`run` does one inference, and returns once the result is ready."""
 
-    start: Callable[[], object]
-    wait: Callable[[], object] | None = None
-    warm_seconds: float = 0
-
-    def run(self) -> None:
-        self.start()
-        if self.wait:
-            self.wait()
+    run: Callable[[], object]
+    warmup_seconds: float = 0
 
     def warm_up(self) -> None:
         for _ in range(WARMUP_RUNS):
             self.run()
 
-    def take_turn(self, count: int, clock: Clock) -> list[float]:
+    def time_runs(self, count: int, clock: Clock) -> list[float]:
+        """The milliseconds of each of `count` runs."""
         # Untimed: it refills the caches that the previous model emptied.
-        self._run_for(self.warm_seconds, clock)
+        self._run_for(self.warmup_seconds, clock)
         samples = []
         for _ in range(count):
             started = clock()
@@ -70,7 +57,7 @@ class Workload:
         return self._run_for(seconds, time.perf_counter)
 
     def _run_for(self, seconds: float, clock: Clock) -> BusyPeriod:
-        """At least once."""
+        """Run repeatedly for `seconds`, and at least once."""
         start, runs = clock(), 0
         while not runs or clock() - start < seconds:
             self.run()
@@ -85,31 +72,31 @@ class TrtexecWorkload:
     runner: TrtexecRunner
 
     def warm_up(self) -> None:
-        """Every turn is a new process, and warms itself."""
+        """Nothing to do: each turn starts trtexec again, which does its own warm-up."""
 
-    def take_turn(self, count: int, clock: object = None) -> list[float]:
+    def time_runs(self, count: int, clock: object = None) -> list[float]:
         return self.runner.time("--duration=0", f"--iterations={count}")[0][:count]
 
     def keep_busy(self, seconds: float) -> BusyPeriod:
         whole_seconds = max(1, round(seconds))
         latencies, began = self.runner.time(f"--duration={whole_seconds}", "--iterations=1")
-        start = began + GPU_WARM_SECONDS
+        start = began + GPU_WARMUP_SECONDS
         return BusyPeriod(start, start + whole_seconds, len(latencies))
 
 
-def workload_of(runner: Runner, batch_size: int) -> Timed:
+def workload_of(runner: Runner, batch_size: int) -> Workload | TrtexecWorkload:
     if isinstance(runner, TrtexecRunner):
         return TrtexecWorkload(runner)
     run = partial(runner, runner.sample_input(batch_size))
-    return Workload(run, warm_seconds=GPU_WARM_SECONDS if runner.on_gpu else 0)
+    return Workload(run, warmup_seconds=GPU_WARMUP_SECONDS if runner.on_gpu else 0)
 
 
 def round_count(runs: int, per_turn: int = RUNS_PER_TURN) -> int:
-    return -(-runs // per_turn)
+    return math.ceil(runs / per_turn)
 
 
 def time_in_turns(
-    workloads: Sequence[Timed],
+    workloads: Sequence[Workload | TrtexecWorkload],
     runs: int,
     clock: Clock = time.perf_counter,
     per_turn: int = RUNS_PER_TURN,
@@ -118,4 +105,4 @@ def time_in_turns(
     for workload in workloads:
         workload.warm_up()
     for done in range(0, runs, per_turn):
-        yield [workload.take_turn(min(per_turn, runs - done), clock) for workload in workloads]
+        yield [workload.time_runs(min(per_turn, runs - done), clock) for workload in workloads]
