@@ -14,12 +14,11 @@ from contenders import IN_PYTORCH, Contender, Workshop
 from matplotlib.figure import Figure
 
 import vitedge
-from vitedge.data.labels import class_indices
 from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.scoring import answers_of
 from vitedge.models.loading import load_model
+from vitedge.outputs.class_metrics import paired_drop
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.deployable import Deployment
@@ -34,7 +33,7 @@ from vitedge.targets.harness import cpu_harness, open_harness
 # For each budget, the least speed against the peer.
 GOALS = {1.0: 1.6, 2.0: 2.0}
 SMALL_DROP, SMALL_SHARE = 1.5, 0.16
-MOST_GB, LATENCY_ERROR = 6, 0.1
+MAX_GB, LATENCY_ERROR = 6, 0.1
 RUNS = {1: 60, 8: 4}
 BATCH = 16
 STYLES = {
@@ -83,7 +82,7 @@ def main() -> int:
 def measure(made: list[tuple[Contender, Cost]], shop: Workshop) -> list[Row]:
     images = draw(split_images(shop.data, shop.calibration).score, None)
     original = open_artifact(shop.out / "original" / "bundle")
-    truth = class_indices(images, original.manifest.labels, original.manifest.synsets)
+    truth = original.manifest.truth(images)
     artifacts = [_as_artifact(who, original) for who, _ in made]
     pairs = [(who, artifact) for (who, _), artifact in zip(made, artifacts, strict=True)]
     hits = [_answers(who, artifact, images) == truth for who, artifact in pairs]
@@ -151,7 +150,7 @@ def goals(rows: list[Row], peer: Row, minutes: float) -> dict[str, bool]:
             "ahead of by hand": all(row.milliseconds < each.milliseconds for each in baselines),
             "prediction": abs(predicted - 1) <= LATENCY_ERROR,
             "time": row.cost.seconds <= 60 * minutes,
-            "memory": row.cost.peak_gb < MOST_GB,
+            "memory": row.cost.peak_gb < MAX_GB,
         }
         met |= {f"{row.who.name}: {what}": own[what] for what in own}
     return met
@@ -171,7 +170,7 @@ def prediction(run: Path) -> float:
         sampler = LatencySampler(original.card, harness)
         whole = sampler.written(sampler.in_int8(original.network.structure), Path(scratch, "whole"))
         models = [harness.place("winner", open_artifact(run / "bundle")), harness.placed(whole)]
-        ours, theirs = sampler.timed(models, RUNS[1])
+        ours, theirs = sampler.harness.median_ms(models, RUNS[1])
     raw = winner / results.variant("search").latency_ms.p50
     share = winner / uncut / (ours / theirs)
     print(f"{run.name}: predicted {share:.2f}x its latency, or {raw:.2f}x with the drift.")

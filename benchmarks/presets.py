@@ -21,7 +21,7 @@ from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
 from vitedge.targets.harness import cpu_harness
 
-MOST_GB = 4
+MAX_GB = 4
 SHOWN = ("top-1", "drop", "95% interval", "agrees %", "p50 ms", "file MB", "RAM MB")
 
 
@@ -97,7 +97,7 @@ def _misses(variant: Variant, speed: float, size_share: float, cost: Cost) -> li
         "speed": speed >= goal.speed,
         "size": size_share <= goal.size_share,
         "build time": cost.seconds <= goal.seconds,
-        "build memory": cost.peak_gb < MOST_GB,
+        "build memory": cost.peak_gb < MAX_GB,
     }
     return [f"{variant.name} {what}" for what in met if not met[what]]
 

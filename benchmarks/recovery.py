@@ -13,18 +13,15 @@ from common import MODEL, THREADS, data_options, print_markdown, report_goals
 from natural_task import write_natural_task
 
 import vitedge
-from vitedge.data.labels import class_indices
 from vitedge.data.roles import Split, draw, split_images
-from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.scoring import answers_of
 from vitedge.models.loading import load_model
-from vitedge.outputs.class_metrics import accuracy
+from vitedge.outputs.class_metrics import accuracy, paired_drop
 from vitedge.passes.distill import Distill
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.support.allocator import keep_freed_memory
 from vitedge.targets.harness import cpu_harness
-from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.features import logits_of
 from vitedge.training.task import Task, Workspace
 
@@ -61,10 +58,8 @@ def qat(data: Path, out: Path, settings: dict[str, int]) -> dict[str, bool]:
     recipe = replace(recipe, passes=(quantize, training.model_copy(update=settings)))
     (original, before, after), _ = _compare(model, rounded, recipe, split, out)
     trained = load_model(out / recipe.name)
-    right = logits_of(trained, split.score).argmax(1) == labels_as_indices(
-        split.score, trained.card
-    )
-    in_pytorch = 100 * float(right.float().mean())
+    right = logits_of(trained, split.score).argmax(1).numpy() == trained.card.truth(split.score)
+    in_pytorch = 100 * float(right.mean())
     print(f"The trained model scores {in_pytorch:.2f} in PyTorch.")
     return {
         "rounding loses 3 points": original - before >= 3,
@@ -86,7 +81,7 @@ def _compare(
             load_model(model), recipe, out / recipe.name
         )
         minutes = (time.perf_counter() - started) / 60
-        truth = class_indices(images, built.manifest.labels, built.manifest.synsets)
+        truth = built.manifest.truth(images)
         best = answers_of(recipe.name, built, images, harness).best
         answers.append(best[:, 0])
         hits.append(best[:, 0] == truth)

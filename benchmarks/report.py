@@ -20,7 +20,7 @@ from vitedge.outputs.class_metrics import class_figures
 from vitedge.outputs.figures import Answers
 
 CLASSES, IMAGES = 1000, 50_000
-MOST_SECONDS, MOST_MB = 10, 5
+MAX_SECONDS, MAX_MB = 10, 5
 
 
 def enlarged(run: Path, folder: Path) -> None:
@@ -49,7 +49,7 @@ def main() -> int:
         )
         seconds, megabytes = time.perf_counter() - started, page.stat().st_size / 1e6
     print(f"{seconds:.1f} s, with Python's start, and {megabytes:.2f} MB.")
-    return report_goals({"time": seconds < MOST_SECONDS, "size": megabytes < MOST_MB})
+    return report_goals({"time": seconds < MAX_SECONDS, "size": megabytes < MAX_MB})
 
 
 if __name__ == "__main__":

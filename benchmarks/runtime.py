@@ -18,7 +18,7 @@ import vitedge
 
 THREADS = 2
 RUNS = 12
-MOST_APART, MOST_MB = 0.05, 30
+MAX_APART, MAX_MB = 0.05, 30
 # Each shares no code with vitedge, and runs in a process of its own.
 BARE = f"""
 import os, sys, time
@@ -105,7 +105,7 @@ def main() -> int:
     ratio = compare_latency(given.bundle, given.rounds)
     with tempfile.TemporaryDirectory() as scratch:
         added = compare_memory(given.bundle, Path(scratch))
-    return abs(ratio - 1) > MOST_APART or added >= MOST_MB
+    return abs(ratio - 1) > MAX_APART or added >= MAX_MB
 
 
 if __name__ == "__main__":

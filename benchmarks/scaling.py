@@ -24,7 +24,7 @@ from vitedge.runtime.inputs.prefetch import prefetch
 
 MODEL, SIDE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 64
 USUAL, TIMES = 1500, 10
-MOST_GROWTH, LEAST_PACE = 1.25, 0.8
+MAX_GROWTH, MIN_PACE = 1.25, 0.8
 CLIP_SIZE, CLIP_FRAMES = (1280, 720), 600
 
 
@@ -110,7 +110,7 @@ def main() -> int:
         seconds = f"{small.seconds:.1f} to {large.seconds:.1f}", f"{slower:.1f}x"
         memory = f"{small.peak_gb:.2f} to {large.peak_gb:.2f}", f"{fuller:.2f}x"
         rows.append([f"`{command}`", *seconds, *memory])
-        goals |= {f"{command}'s time": slower <= TIMES, f"{command}'s peak": fuller <= MOST_GROWTH}
+        goals |= {f"{command}'s time": slower <= TIMES, f"{command}'s peak": fuller <= MAX_GROWTH}
     print_markdown(["Command", "Seconds", "Growth", "Peak GB", "Growth"], rows)
     print()
     plain = rates["A plain loop"]
@@ -118,7 +118,7 @@ def main() -> int:
     print_markdown(["What", "Images a second", "Against the loop"], rows)
     # With no core to spare, the two can only take turns.
     in_turns = 1 / (1 / rates["The model alone"] + 1 / rates["Decoding alone"])
-    return report_goals(goals | {"decoding": rates["`predict`"] >= LEAST_PACE * in_turns})
+    return report_goals(goals | {"decoding": rates["`predict`"] >= MIN_PACE * in_turns})
 
 
 if __name__ == "__main__":

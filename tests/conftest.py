@@ -196,7 +196,8 @@ def made_for(vit_folder, images, tmp_path_factory):
     def bundle(target, precision=None):
         steps = [{"reduce_tokens": {"keep": 0.4}}, {"prune_heads": {"ratio": 0.25}}]
         is_quantized = precision in ("int8", "fp8")
-        steps += [{"quantize": {"weights": precision, "activations": precision}}] * is_quantized
+        if is_quantized:
+            steps.append({"quantize": {"weights": precision, "activations": precision}})
         where = find_target(target, None if is_quantized else precision)
         model = compressed(load_model(vit_folder), images, *steps, target=where)
         folder = tmp_path_factory.mktemp("made") / "bundle"

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
 from vitedge.measure.verdict import check_budget, recommend, verdict
-from vitedge.outputs.class_metrics import accuracy, class_figures
+from vitedge.outputs.class_metrics import accuracy, class_figures, paired_drop
 from vitedge.outputs.figures import Answers
 from vitedge.support.constraints import Constraints
 from vitedge.targets.conditions import Conditions

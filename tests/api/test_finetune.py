@@ -24,7 +24,6 @@ from vitedge.models.loading import load_model
 from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
-from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.features import logits_of
 from vitedge.training.supervised import default_mode
 
@@ -45,7 +44,7 @@ def test_full_training_learns_what_a_probe_cannot(run, blind_folder, colours, im
     assert model.card.preprocessing.size == model.card.preprocessing.resize == (48, 64)
     held = [image for image in images if image.digest not in model.card.trained_on]
     left_over, _ = SINGLE_LABEL.fit_temperature(
-        logits_of(model, held), labels_as_indices(held, model.card)
+        logits_of(model, held), torch.tensor(model.card.truth(held))
     )
     assert left_over == pytest.approx(1, abs=0.01)
 
@@ -220,7 +219,6 @@ def test_the_tutorials_commands_work(run, vit_folder, colours, tmp_path, monkeyp
     text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text().replace("\\\n", "")
     commands = [shlex.split(line) for line in re.findall(r"^(?:vitedge|python) .*", text, re.M)]
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("vitedge.support.defaults.BASELINES", ("none",))
     for colour, name in {"green": "good", "red": "scratch", "blue": "dent"}.items():
         Path("photos", name).mkdir(parents=True)
         for number in range(24):
@@ -233,7 +231,7 @@ def test_the_tutorials_commands_work(run, vit_folder, colours, tmp_path, monkeyp
     for program, *words in commands:
         words = [vit_folder if word.startswith("google/") else word for word in words]
         if program == "vitedge":
-            done = run(*words)
+            done = run(*words, *(["--baseline", "none"] if words[0] == "compress" else []))
             assert done.code == 0, done.err
         else:
             printed = subprocess.check_output([sys.executable, *words], text=True)

@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 from statsmodels.stats.proportion import proportion_confint
 
 from vitedge.measure.latency import summarise, throughput
-from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.results import Variant
 from vitedge.measure.verdict import check_budget, recommend, verdict
-from vitedge.outputs.class_metrics import accuracy
+from vitedge.outputs.class_metrics import accuracy, paired_drop
 from vitedge.support.constraints import Constraints
 
 

@@ -17,7 +17,6 @@ from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import Recipe
 from vitedge.runtime.backends.onnxruntime_backend import open_session, session_options
 from vitedge.support.errors import InputError
-from vitedge.training.heads import give_new_head
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import train_fully
 from vitedge.training.task import Task
@@ -98,7 +97,7 @@ def test_the_contract(family, images, colours, tmp_path, monkeypatch):
     if max(model.card.preprocessing.size) > 2 * SIDE:
         model.resize((3 * SIDE, 2 * SIDE) if family.kind == "vit" else (SIDE + 8, SIDE))
     task = Task(images[::3])
-    give_new_head(model, list(COLOURS))
+    model.reset_head(list(COLOURS))
     train_fully(model, task, Finetuning(epochs=1), "tiny")
     settings = IN_FLOAT | ROUNDING | ALONE
     if family.kind != "vit":

@@ -15,8 +15,8 @@ from tiny import scrambled
 
 from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.importers import from_timm, from_torchvision
-from vitedge.models.importers.common import WeightsUnavailableError
 from vitedge.models.importers.processors import preprocessing_of
+from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.labels import imagenet_classes, name_classes
 from vitedge.models.loading import load_model
 from vitedge.models.vit import ViT

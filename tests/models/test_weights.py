@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 from vitedge.data.folders import labelled_images
-from vitedge.data.labels import class_indices
 from vitedge.models.importers.state_files import read_weights
 from vitedge.models.importers.weights import fill
 from vitedge.models.loading import load_model
@@ -115,7 +114,7 @@ def test_published_lite0_weights_fill_timms_architecture(lite0_file):
 def test_published_lite0_weights_recognise_real_photos(lite0_file, real_data):
     model = load_model("tf_efficientnet_lite0", lite0_file)
     images = labelled_images(real_data / "imagenet-val")[::50]
-    truth = torch.tensor(class_indices(images, model.card.labels, model.card.synsets))
+    truth = torch.tensor(model.card.truth(images))
     pixels = [torch.from_numpy(model.card.preprocessing.load(image.path)) for image in images]
     assert (model.network(torch.stack(pixels)).argmax(1) == truth).float().mean() > 0.55
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitedge.quant.ranges import BINS, RangeObserver
+from vitedge.quant.scheme import CPU_SCHEME
 from vitedge.support.errors import VitedgeError
 
 METHODS = ["minmax", "percentile", "mse"]
@@ -15,6 +16,10 @@ def observe(method, batches, percentile=99.0):
     for batch in batches:
         observer.update(torch.as_tensor(batch, dtype=torch.float32))
     return observer
+
+
+def grid_of(observer):
+    return CPU_SCHEME.activation_grid(*torch.tensor(observer.range()))
 
 
 def rounding_error(values, scale, zero_point):
@@ -54,11 +59,11 @@ def test_leading_batches_of_zeros_count_towards_a_percentile():
 def test_mse_is_as_good_as_a_search_on_the_values_and_beats_minmax(one_sided):
     values = torch.tensor(np.random.default_rng(0).laplace(size=400_000), dtype=torch.float32)
     values = values.relu() if one_sided else values
-    widest, zero_point = observe("minmax", [values]).grid()
+    widest, zero_point = grid_of(observe("minmax", [values]))
     errors = [
         rounding_error(values, share * widest, zero_point) for share in np.arange(1, 0, -0.05)
     ]
-    found = rounding_error(values, *observe("mse", values.chunk(8)).grid())
+    found = rounding_error(values, *grid_of(observe("mse", values.chunk(8))))
     assert found < errors[0]
     assert found < 1.05 * min(errors)
 
@@ -67,7 +72,7 @@ def test_mse_is_as_good_as_a_search_on_the_values_and_beats_minmax(one_sided):
 @pytest.mark.parametrize("level", [0, 2.5, -2.5])
 def test_a_constant_tensor_gets_a_grid_that_holds_it(method, level):
     values = torch.full((100,), float(level))
-    scale, zero_point = observe(method, [values]).grid()
+    scale, zero_point = grid_of(observe(method, [values]))
     assert scale > 0
     assert rounding_error(values, scale, zero_point) < 1e-4
 

@@ -40,8 +40,8 @@ def photos(tmp_path_factory):
 
 
 def with_distillation(patch):
-    patch.setattr("vitedge.recipe_search.strategies.distillation.LEAST_IMAGES", 40)
-    patch.setattr("vitedge.recipe_search.strategies.distillation.MOST_EPOCHS", 1)
+    patch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
+    patch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
     # The barest subnets fail their check once rounded, and the winner is then not a distilled one.
     patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[MULTIPLIERS < 0.03][::5])
 
@@ -152,8 +152,8 @@ def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path
 def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
     search, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.LEAST_IMAGES", 40)
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MOST_EPOCHS", 1)
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
     of_bundle, refused = TeacherEstimator.of_bundle, []
 
     def strict(self, model, artifact):

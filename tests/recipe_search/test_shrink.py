@@ -25,7 +25,6 @@ from vitedge.support.constraints import Constraints
 from vitedge.support.defaults import TARGET
 from vitedge.targets import find_target
 from vitedge.targets.harness import cpu_harness
-from vitedge.training.heads import give_new_head
 from vitedge.training.linear_probe import fit_head
 from vitedge.training.task import Task
 
@@ -101,7 +100,7 @@ def test_a_task_of_fine_detail_keeps_its_resolution(tmp_path):
     model.card.preprocessing = (
         Framing(resize="squash").applied_to(model.card.preprocessing).at_size(32, 32)
     )
-    give_new_head(model, ["across", "down"])
+    model.reset_head(["across", "down"])
     fit_head(model, images, "none")
     model = compressed(model, images, {"shrink": {}}, task=Task(images))
     assert min(model.network.image_size) >= 24

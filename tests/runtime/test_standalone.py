@@ -70,6 +70,17 @@ def test_the_engine_is_built_once_and_serves_a_camera_thread(settings, jetson, c
     assert loop.stdout == "red\n" and (built["network"], built["flags"]) == (2, [])
 
 
+@pytest.mark.parametrize("name", ["model.plan", "engine.json"])
+def test_a_damaged_engine_in_the_cache_is_built_again(name, jetson, copied):
+    bundle = copied("jetson-orin-nano", "fp16")
+    assert jetson.python(bundle / "predict.py", "--self-test").returncode == 0
+    shutil.rmtree(bundle / "engine")
+    [cached] = jetson.cache.rglob(name)
+    cached.write_bytes(cached.read_bytes()[:40])
+    again = jetson.python(bundle / "predict.py", "--self-test")
+    assert "passed with tensorrt" in again.stdout and len(jetson.events("built")) == 2
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

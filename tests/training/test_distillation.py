@@ -16,7 +16,6 @@ from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.errors import InputError
 from vitedge.targets import find_target
-from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.distillation import Distillation, DistillConfig
 from vitedge.training.loop import train
 from vitedge.training.task import Task
@@ -55,7 +54,7 @@ def test_labels_can_overrule_the_teacher(vit_folder, images, colours):
     }
     model = compressed(model, [], step, task=Task(images))
     said = model.network(pixels_of(model, colours / "train")).argmax(1)
-    assert (said == labels_as_indices(images, model.card)).float().mean() > 0.9
+    assert (said == torch.tensor(model.card.truth(images))).float().mean() > 0.9
     assert 50 < len(model.card.trained_on) < len(model.card.fitted_on) == 72
 
 
@@ -69,7 +68,7 @@ def test_the_teacher_answers_each_view_once_and_the_cache_changes_nothing(
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
     cached = compressed(fresh(), images, *CUTS, step).network.state_dict()
     assert sum(asked) == 20 and not any((tmp_path / "teacher").iterdir())
-    monkeypatch.setattr("vitedge.training.teacher.MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr("vitedge.training.teacher.MAX_CACHED_BYTES", 0)
     plain = compressed(fresh(), images, *CUTS, step).network.state_dict()
     assert sum(asked) > 80
     torch.testing.assert_close(cached, plain, rtol=0, atol=2e-3)

@@ -11,7 +11,6 @@ from vitedge.support.errors import InputError
 from vitedge.training import ridge
 from vitedge.training.class_weights import weight_by_class
 from vitedge.training.features import head_inputs
-from vitedge.training.heads import give_new_head
 
 
 @given(
@@ -28,7 +27,7 @@ def test_held_out_answers_are_those_of_refitting_without_each_set(seed, columns,
     examples = ridge.Examples(torch.tensor(truth), torch.tensor(weights), sets)
     found = ridge.solve(torch.tensor(features), examples, penalty)
 
-    spread = features.std(0) + ridge.LEAST_SPREAD * features.std(0).mean()
+    spread = features.std(0) + ridge.MIN_SPREAD * features.std(0).mean()
     rows = np.c_[(features - features.mean(0)) / spread / columns**0.5, [ridge.BIAS_FEATURE] * 24]
 
     def refitted(without):
@@ -83,7 +82,7 @@ def test_balancing_finds_a_rare_class():
 def test_features_are_cached_across_heads_but_not_across_bodies(vit, images):
     first, runs = head_inputs(vit, images), []
     vit.network.register_forward_hook(lambda *_: runs.append(1))
-    give_new_head(vit, ["a", "b"])
+    vit.reset_head(["a", "b"])
     assert torch.equal(head_inputs(vit, images[::-1]), first.flip(0)) and not runs
     vit.network.norm.bias += 1
     torch.testing.assert_close(head_inputs(vit, images), first + 1)

@@ -19,7 +19,6 @@ import vitedge
 from vitedge.models.loading import load_model
 from vitedge.support.errors import VitedgeError
 from vitedge.training.augmentation import View
-from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.loop import train
 from vitedge.training.optimiser import ORDINARY_WEIGHT, parameter_groups, schedule_factor
 from vitedge.training.settings import Finetuning
@@ -67,7 +66,7 @@ def test_it_takes_the_steps_of_a_plain_pytorch_loop(model, images, colours, opti
     settings |= {"layer_decay": 1, "class_weights": {"red": 4}, "label_smoothing": 0.3}
     found = trained(model, images, **settings)
 
-    network, truth = model.network.requires_grad_(), labels_as_indices(images, model.card)
+    network, truth = model.network.requires_grad_(), torch.tensor(model.card.truth(images))
     pixels, named = pixels_of(model, colours / "train"), dict(network.named_parameters())
     decayed = [name for name in named if name.endswith("weight") and "norm" not in name]
     groups = [
@@ -189,13 +188,17 @@ def job(blind_folder, colours, tmp_path_factory):
     return blind_folder, colours, folder / "training.yaml", folder / "alone"
 
 
-def test_a_killed_and_resumed_run_matches_an_unbroken_one(job, tmp_path, caplog):
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_a_killed_and_resumed_run_matches_an_unbroken_one(upgraded, job, tmp_path, caplog):
     model, data, training, alone = job
     killed = subprocess.run([sys.executable, "-c", KILLED, model, data, tmp_path, training])
     assert killed.returncode == -signal.SIGKILL and not (tmp_path / "bundle").exists()
+    if upgraded:  # the first release recorded only the inputs
+        (tmp_path / ".vitedge/source").unlink()
     with caplog.at_level("INFO", "vitedge"):
         resumed = vitedge.finetune(model, data, tmp_path, training=training)
     assert "Resuming after step 6" in caplog.text
+    assert (tmp_path / "previous").exists() == upgraded
     assert resumed.variants[0].sha256 == vitedge.load_results(alone).variants[0].sha256
     assert curves(tmp_path / "curves/finetune.csv") == curves(alone / "curves/finetune.csv")
     assert not list(tmp_path.rglob("*.pt"))

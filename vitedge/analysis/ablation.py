@@ -10,10 +10,10 @@ import numpy as np
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.measure.analysis_schema import Step
-from vitedge.measure.paired_drop import paired_drop
 from vitedge.measure.scoring import answers_of
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, load_checkpoint
 from vitedge.models.model import Model
+from vitedge.outputs.class_metrics import paired_drop
 from vitedge.passes import PASSES, Pass
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, from_record
@@ -21,7 +21,7 @@ from vitedge.targets.harness import Harness, cpu_harness
 
 # The work that scoring all of a recipe's steps may take.
 STEP_GMACS = 4000
-LEAST_IMAGES = 100
+MIN_IMAGES = 100
 TIMED_RUNS = 24
 
 
@@ -53,7 +53,7 @@ class PassAblation:
             made = [([], self.reference.artifact), *self._made(final)]
             between = [artifact for _, artifact in made[1:-1]]
             gmacs = sum(artifact.manifest.gmacs_exported for artifact in between)
-            count = min(max(int(STEP_GMACS / (gmacs or 1e-9)), LEAST_IMAGES), len(self.images))
+            count = min(max(int(STEP_GMACS / (gmacs or 1e-9)), MIN_IMAGES), len(self.images))
             steps = [_unmeasured(*each) for each in made]
             for index, (step, (_, artifact)) in enumerate(zip(steps, made, strict=True)):
                 if artifact in (self.reference.artifact, final.artifact):
@@ -112,8 +112,7 @@ class PassAblation:
 
     def _add_speed(self, steps: list[Step], artifacts: list[Artifact]) -> None:
         models = [self.harness.place("a step", artifact) for artifact in artifacts]
-        rounds = list(self.harness.time_in_turns(models, 1, TIMED_RUNS))
-        medians = np.median(np.concatenate(rounds, axis=1), axis=1).tolist()
+        medians = self.harness.median_ms(models, TIMED_RUNS)
         for step, median in zip(steps, medians, strict=True):
             step.latency_ms, step.speedup = median, medians[0] / median
 

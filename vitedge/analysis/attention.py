@@ -1,13 +1,13 @@
 """Where a ViT's attention goes: how far each head looks, and which patches reach the answer."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from vitedge.calibrate.hooks import forward_hooks
 from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import ViT
 
@@ -26,16 +26,13 @@ class BlockAttention:
 
 @torch.no_grad()
 def block_attentions(network: ViT, pixels: Tensor) -> Iterator[BlockAttention]:
-    made: dict[nn.Module, Tensor] = {}
+    made: dict[str, Tensor] = {}
     count = network.structure.token_counts()[0]
     members, sizes = torch.eye(count).expand(len(pixels), -1, -1), None
-    with ExitStack() as hooks:
-        for layer in (each for block in network.blocks for each in (block.query, block.key)):
-            hooks.enter_context(
-                layer.register_forward_hook(lambda at, _, out: made.update({at: out}))
-            )
+    layers = {name: layer for name, layer in network.linears() if name.endswith(("query", "key"))}
+    with forward_hooks(layers, lambda name, _, out: made.update({name.rpartition(".")[2]: out})):
         for block, stage in zip(network.blocks, network.block_outputs(pixels), strict=True):
-            query, key = (block.by_head(made.pop(layer)) for layer in (block.query, block.key))
+            query, key = block.by_head(made["query"]), block.by_head(made["key"])
             scores = query @ key.mT * block.head_width**-0.5
             scores += 0 if sizes is None else sizes.log()[:, None, None]
             leaving = members if stage.members is None else stage.members

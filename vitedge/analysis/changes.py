@@ -13,7 +13,7 @@ from vitedge.models.model import Model
 from vitedge.outputs.figures import Answers
 from vitedge.support.errors import printable
 
-MOST_LOST, MOST_GAINED = 12, 6
+MAX_LOST, MAX_GAINED = 12, 6
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
 
 
@@ -27,7 +27,7 @@ def flips(
 ) -> list[Flip]:
     """The losses and then the gains, each from the surest right answer down."""
     found: list[Flip] = []
-    for right, wrong, most in ((before, after, MOST_LOST), (after, before, MOST_GAINED)):
+    for right, wrong, most in ((before, after, MAX_LOST), (after, before, MAX_GAINED)):
         places = np.flatnonzero((right.predicted == truth) & (wrong.predicted != truth))
         for at in places[np.argsort(-right.scores[places], kind="stable")][:most]:
             flip = Flip(

@@ -15,10 +15,8 @@ def position_similarity(network: ViT) -> list[PositionSimilarity]:
     """For patches that are spread evenly over the grid, row by row."""
     grid = network.structure.grid
     directions = functional.normalize(network.positions, dim=1).reshape(*grid, -1)
-    rows, columns = (
-        torch.linspace(0, side - 1, min(side, ANCHORS_A_SIDE)).round().int().tolist()
-        for side in grid
-    )
+    spaced = (torch.linspace(0, side - 1, min(side, ANCHORS_A_SIDE)) for side in grid)
+    rows, columns = (places.round().int().tolist() for places in spaced)
     return [
         PositionSimilarity(
             row=row,

@@ -12,7 +12,6 @@ from vitedge.analysis.blocks import block_summaries
 from vitedge.analysis.sensitivity import layer_sensitivities
 from vitedge.calibrate.images import Calibration, CalibrationImages
 from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_indices
 from vitedge.measure.analysis_schema import Analysis
 from vitedge.measure.comparison import Comparison, Entry
 from vitedge.measure.results import Variant
@@ -24,7 +23,7 @@ from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
 LAYER_GMACS = 200
-LEAST_LAYER_IMAGES, MOST_LAYER_IMAGES = 8, 32
+MIN_LAYER_IMAGES, MAX_LAYER_IMAGES = 8, 32
 # Making, exporting and timing the steps, and weighing the layers, in passes of the original.
 FIXED_COST = 450
 
@@ -58,7 +57,7 @@ class RunAnalyser:
     @cached_property
     def _truth(self) -> np.ndarray:
         card = self.entries[0].artifact.manifest
-        return np.array(class_indices(self.score, card.labels, card.synsets))
+        return np.array(card.truth(self.score))
 
     def _scored(self, entry: Entry) -> ScoredModel:
         return ScoredModel(entry.artifact, self.comparison.answers[entry.name].predicted)
@@ -81,21 +80,20 @@ class RunAnalyser:
             where = model.card.labels, self.run.path
             analysis.flips = changes.flips(self.score, self._truth, before, after, *where)
             analysis.token_maps = changes.token_maps(model, self.score, self.run.path)
-        self._weigh_layers(analysis, model)
+        self._add_sensitivities(analysis, model)
         del model
         pipeline, scratch = self.pipeline.with_workspace(None), self.run.scratch(".steps")
         ablation = PassAblation(reference, self.score, self._truth, pipeline, self.harness, scratch)
         analysis.steps, analysis.step_images = ablation.steps(scored)
 
-    def _weigh_layers(self, analysis: Analysis, model: Model) -> None:
+    def _add_sensitivities(self, analysis: Analysis, model: Model) -> None:
         """On images that do not score, as a reader will choose settings by this."""
         if not (model.network.has_tokens and self.pipeline.images):
             return
-        affordable = max(int(LAYER_GMACS / model.gmacs()), LEAST_LAYER_IMAGES)
-        count = min(affordable, MOST_LAYER_IMAGES, len(self.pipeline.images))
+        affordable = max(int(LAYER_GMACS / model.gmacs()), MIN_LAYER_IMAGES)
+        count = min(affordable, MAX_LAYER_IMAGES, len(self.pipeline.images))
         images = CalibrationImages(self.pipeline.images, Calibration())
         # From the end, as the images that set a layer's ranges would flatter it.
-        batches = images.batches(
-            count, model.card.preprocessing, "Weighing layers", size=2, start=len(images) - count
-        )
+        start, preprocessing = len(images) - count, model.card.preprocessing
+        batches = images.batches(count, preprocessing, "Weighing layers", size=2, start=start)
         analysis.layers, analysis.layer_images = layer_sensitivities(model, batches), count

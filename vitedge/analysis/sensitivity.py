@@ -20,10 +20,8 @@ def layer_sensitivities(model: Model, batches: Iterable[Tensor]) -> list[LayerSe
     """A float layer is rounded to plain dynamic INT8. `model` is left in float."""
     network = model.vit
     quantized = network.structure.quantized
-    rounded = {
-        name: layer if name in quantized else _in_plain_int8(layer)
-        for name, layer in network.linears()
-    }
+    rounded = dict(network.linears())
+    rounded |= {name: _in_plain_int8(rounded[name]) for name in rounded if name not in quantized}
     model.dequantize()
     exact = dict(network.linears())
 

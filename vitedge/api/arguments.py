@@ -10,11 +10,8 @@ from vitedge.api.options import ModelOptions, PathLike
 from vitedge.models.framing import Framing
 from vitedge.models.spec import ModelSpec
 from vitedge.support.constraints import Constraints
-from vitedge.support.errors import InputError
 from vitedge.targets import Target
 from vitedge.targets.harness import Harness, open_harness
-
-MAX_COUNTS = {"limit": None, "threads": 1024, "batch_size": 1024, "runs": 1_000_000}
 
 
 @overload
@@ -23,14 +20,6 @@ def as_path(given: PathLike) -> Path: ...
 def as_path(given: None) -> None: ...
 def as_path(given: PathLike | None) -> Path | None:
     return None if given is None else Path(given).expanduser()
-
-
-def check_counts(options: Mapping[str, Any]) -> None:
-    for name, most in MAX_COUNTS.items():
-        count = options.get(name)
-        if count is not None and not 1 <= count <= (most or count):
-            wanted = f"1 to {most:,}" if most else "1 or more"
-            raise InputError(f"--{name.replace('_', '-')} is {count}. Give {wanted}.")
 
 
 def model_spec(model: PathLike, options: ModelOptions) -> ModelSpec:

@@ -5,13 +5,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from vitedge.api.arguments import as_path, check_counts, harness_for
+from vitedge.api.arguments import as_path, harness_for
 from vitedge.api.flags import takes_options
 from vitedge.api.options import BenchmarkOptions, PathLike
 from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
 from vitedge.measure.latency import sustain, time_models
 from vitedge.measure.results import Timing
-from vitedge.runtime.device.sustained import MOST_FRAMES, Load
+from vitedge.runtime.device.sustained import MAX_FRAMES, Load
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
@@ -28,7 +28,6 @@ def benchmark(
     With `duration` seconds, each then runs a camera loop: `rate` frames a second of `frame_size`
     (width, height), each to be decided within `deadline` milliseconds.
     """
-    check_counts(options)
     load, batch_size, weights = _sustained_load(options), options["batch_size"], options["weights"]
     names = [str(models)] if isinstance(models, PathLike) else [str(model) for model in models]
     if not names or (weights and len(names) > 1):
@@ -67,8 +66,8 @@ def _sustained_load(options: BenchmarkOptions) -> Load | None:
         return None
     if options["batch_size"] != 1:
         raise InputError("A sustained load takes one frame at a time. Drop --batch-size.")
-    if duration * (rate or 0) > MOST_FRAMES:
-        raise InputError(f"That is over {MOST_FRAMES:,} frames. Lower --duration or --rate.")
+    if duration * (rate or 0) > MAX_FRAMES:
+        raise InputError(f"That is over {MAX_FRAMES:,} frames. Lower --duration or --rate.")
     if not all(1 <= side <= MAX_FRAME_SIDE for side in options["frame_size"]):
         raise InputError(f"--frame-size is out of range. Give sides of 1 to {MAX_FRAME_SIDE}.")
     return Load(duration, rate, deadline or (rate and 1000 / rate))

@@ -12,7 +12,7 @@ from vitedge.export.artifact import open_artifact
 from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.pipeline.run_folder import RunFolder, free_name, open_run
+from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, free_name, open_run
 from vitedge.pipeline.shared_passes import SharedPasses
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.hashing import content_key
@@ -21,7 +21,7 @@ from vitedge.targets import Target
 from vitedge.training.distributed import on_rank_zero
 from vitedge.training.task import Workspace
 
-MOST_RECIPES = 16
+MAX_RECIPES = 16
 
 
 @on_rank_zero
@@ -44,7 +44,7 @@ def compress(
         job = Job.load(request, harness, reads_labels)
         job.check([*map(variant_name, recipes), *folder_names(recipes)], reads_labels, recipes)
         keys = [_build_key(job, recipe) for recipe in recipes]
-        with open_run(request.out, keys, job.inputs()) as run:
+        with open_run(request.out, job.key(content_key(keys))) as run:
             if results := run.finished():
                 return results
             original = job.begin(run, max(recipe.judging_images for recipe in recipes))
@@ -55,8 +55,8 @@ def compress(
 
 
 def _load_recipes(names: Sequence[PathLike], target: Target) -> list[Recipe]:
-    if not 1 <= len(names) <= MOST_RECIPES:
-        raise InputError(f"That is {len(names)} recipes. Give --recipe 1 to {MOST_RECIPES} times.")
+    if not 1 <= len(names) <= MAX_RECIPES:
+        raise InputError(f"That is {len(names)} recipes. Give --recipe 1 to {MAX_RECIPES} times.")
     recipes: dict[str, Recipe] = {}
     for recipe in map(load_recipe, names):
         recipe.check_target(target)
@@ -73,7 +73,7 @@ def _build_all(job: Job, recipes: list[Recipe], keys: list[str], run: RunFolder)
         if len(recipes) > 1:
             own = Workspace(run.workspace.curves / name, run.workspace.scratch / f"recipe-{name}")
             pipeline, folder = pipeline.with_workspace(own), run.variant(name)
-        run.reuse_bundle(key, folder)
+        run.reuse_bundle(folder, key, recipe.judging_images and job.harness.conditions.key())
         model = job.source if recipe is recipes[-1] else copy.deepcopy(job.source)
         bundle = pipeline.build(model, recipe, folder, shared)
         entries.append(Entry(variant_name(recipe), "compressed", bundle, run.relative(folder)))
@@ -81,11 +81,11 @@ def _build_all(job: Job, recipes: list[Recipe], keys: list[str], run: RunFolder)
 
 
 def _build_key(job: Job, recipe: Recipe) -> str:
-    """What decides the bundle. A search also depends on the budgets, and on the machine."""
-    wanted, harness = job.constraints, job.harness
-    searched = (wanted, harness.conditions.key()) if recipe.judging_images else None
-    inputs = job.source.identity(), recipe.record(), job.split.key(), harness.target.key()
-    return content_key(inputs, wanted.ok_class, wanted.max_escape, searched)
+    """What decides the bundle, but for the machine that a search times."""
+    wanted = job.constraints
+    limits = wanted.key() if recipe.judging_images else (wanted.ok_class, wanted.max_escape)
+    inputs = job.source.identity(), recipe.record(), job.split.key(), limits
+    return content_key(KEY_VERSION, inputs, job.harness.target.key())
 
 
 def variant_name(recipe: Recipe) -> str:

@@ -21,9 +21,8 @@ def demo(out: PathLike = defaults.DEMO_FOLDER, *, model: PathLike = MODEL) -> Re
     log.info("Step 1 of 3: drawing synthetic shapes in %s.", images)
     if not images.exists():
         write_shapes(images)
-    log.info(
-        "Step 2 of 3: vitedge finetune %s --mode probe --data %s --out %s", model, images, probe
-    )
+    command = f"vitedge finetune {model} --mode probe --data {images} --out {probe}"
+    log.info("Step 2 of 3: %s", command)
     finetune(model, images, probe, mode="probe")
     log.info("Step 3 of 3: vitedge compress %s --data %s --out %s", probe / "bundle", images, out)
     return compress(probe / "bundle", images, out)

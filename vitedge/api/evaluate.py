@@ -4,12 +4,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from vitedge.api.arguments import as_path, check_counts, harness_for, model_spec
+from vitedge.api.arguments import as_path, harness_for, model_spec
 from vitedge.api.flags import takes_options
 from vitedge.api.options import EvaluateOptions, PathLike
 from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
 from vitedge.data.folders import check_readable
-from vitedge.data.labels import class_indices
 from vitedge.data.roles import draw, overlap_warning, scoring_images
 from vitedge.measure.results import Evaluation
 from vitedge.measure.scoring import answers_of, score_clips
@@ -26,22 +25,19 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
     A clip is one answer, from every `stride`-th frame.
     """
     check_sampling(options["stride"])
-    check_counts(options)
     name, spec = str(model), model_spec(model, options)
     [artifact] = [None] if spec.is_changed else open_bundles([model])
     target = choose_target(options, [artifact])
     images = draw(scoring_images(as_path(data)), options["limit"])
-    with (
-        harness_for(target, options, allow_accuracy_only=True) as harness,
-        TemporaryDirectory() as scratch,
-    ):
+    opening = harness_for(target, options, allow_accuracy_only=True)
+    with opening as harness, TemporaryDirectory() as scratch:
         if not artifact:
             loaded = spec.load()
-            class_indices(images, loaded.card.labels, loaded.card.synsets)
+            loaded.card.truth(images)
             artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
             del loaded
         card = artifact.manifest
-        truth = class_indices(images, card.labels, card.synsets)
+        truth = card.truth(images)
         check_readable(images, card.preprocessing)
         notice = " ".join(harness.warnings) or cpu_notice(name, artifact, harness.engine)
         known = [overlap_warning(images, card.fitted_on), notice]
@@ -54,6 +50,5 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
             answers, video = answers_of(name, artifact, images, harness), None
     measured = card.output.metrics(answers, truth, card.labels, card.gate)
     warnings = list(filter(None, [*known, chance_warning(name, measured, len(card.labels))]))
-    return Evaluation(
-        **dict(measured), conditions=harness.conditions, warnings=warnings, video=video
-    )
+    where = harness.conditions
+    return Evaluation(**dict(measured), conditions=where, warnings=warnings, video=video)

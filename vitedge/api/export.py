@@ -15,6 +15,7 @@ from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import check_out, open_run
 from vitedge.report.run_files import finish_run
+from vitedge.runtime.hashing import content_key
 from vitedge.support.errors import InputError
 from vitedge.targets import Target, find_target
 from vitedge.targets.harness import cpu_harness
@@ -48,22 +49,19 @@ def export_model(model: PathLike, out: PathLike, **options: Unpack[ExportOptions
     check_model_and_recipe(source, recipe, where)
     check_readable(images, source.card.preprocessing)
 
-    digests = sorted(image.digest for image in images)
-    with open_run(out, "export", source.identity(), recipe.record(), digests, where.key()) as run:
+    inputs = source.identity(), recipe.record(), sorted(image.digest for image in images)
+    with open_run(out, content_key("export", inputs, where.key())) as run:
         if results := run.finished():
             return results
         artifact = Pipeline(images, where).build(source, recipe, run.bundle)
         variant = Entry(recipe.name, "reference", artifact, run.relative(run.bundle)).unmeasured()
-        results = Results(
+        results = Results.of_one(
+            variant,
             model=str(model),
             target=where.name,
             verdict=f"The {variant.precision.upper()} file is {variant.size_mb:.1f} MB; its "
             "accuracy and speed were not measured, which `vitedge evaluate` and "
             "`vitedge benchmark` do.",
-            reference=recipe.name,
-            chosen=recipe.name,
-            recommended=recipe.name,
-            variants=[variant],
             conditions=cpu_harness().conditions,
         )
         return finish_run(run, results, artifact.manifest.recipe, command)

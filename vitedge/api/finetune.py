@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from vitedge.api.arguments import as_path, check_counts, constraints_of, model_spec
+from vitedge.api.arguments import as_path, constraints_of, model_spec
 from vitedge.api.flags import command_line, takes_options
 from vitedge.api.options import FinetuneOptions, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import check_readable
-from vitedge.data.roles import Split, draw, hold_out_to_select, scoring_digest, split_images
+from vitedge.data.roles import Split, draw, hold_out_to_select, split_images
 from vitedge.export.onnx_file import check_exportable
-from vitedge.measure.comparison import Comparison, Entry, compare
-from vitedge.measure.results import DataUsed, Results
+from vitedge.measure.comparison import Entry, compare, data_used
+from vitedge.measure.results import Results
 from vitedge.measure.verdict import check_budget, lone_verdict
 from vitedge.models.framing import MAX_SIDE, Framing
 from vitedge.models.labels import read_labels
@@ -21,8 +21,9 @@ from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
-from vitedge.pipeline.run_folder import check_out, open_run
+from vitedge.pipeline.run_folder import KEY_VERSION, check_out, open_run
 from vitedge.report.run_files import finish_run
+from vitedge.runtime.hashing import content_key
 from vitedge.support import defaults
 from vitedge.support.allocator import keep_freed_memory
 from vitedge.support.constraints import Constraints
@@ -32,8 +33,7 @@ from vitedge.support.settings import parse, read_yaml
 from vitedge.targets.harness import cpu_harness
 from vitedge.training.class_weights import check_class_weights
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.heads import give_new_head
-from vitedge.training.linear_probe import thin_class_warning
+from vitedge.training.linear_probe import small_class_warning
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import default_mode, probe, train_fully
 from vitedge.training.task import Task
@@ -54,7 +54,6 @@ def finetune(
     """
     command = command_line("finetune", finetune, model, {"data": data, "out": out, **options})
     data, out, spec = as_path(data), as_path(out), model_spec(model, options)
-    check_counts({"threads": options["threads"]})
     settings = _settings(options)
     mode = _mode(options["mode"], settings)
     # Nothing is cropped: what tells the user's classes apart may sit at an edge.
@@ -71,8 +70,8 @@ def finetune(
     warnings = _check_images(source, split, mode, constraints)
 
     scored = sorted((image.digest, image.class_name) for image in split.score)
-    inputs = source.identity(), split.key(), scored, settings, constraints
-    with open_run(out, mode, inputs, harness.conditions.key()) as run:
+    inputs = source.identity(), split.key(), scored, settings, constraints.key()
+    with open_run(out, content_key(mode, KEY_VERSION, inputs, harness.conditions.key())) as run:
         if results := run.finished():
             return results
         task = Task(split.labelled, constraints, run.workspace)
@@ -85,7 +84,18 @@ def finetune(
         entry = Entry(mode, "reference", artifact, run.relative(run.bundle))
         # In the order of `compress`, which then finds these answers cached.
         comparison = compare([entry], draw(split.score, None), harness)
-        results = _results(str(model), comparison, split, constraints, warnings)
+        [variant] = comparison.variants
+        budget = check_budget(variant, constraints)
+        results = Results.of_one(
+            variant,
+            model=str(model),
+            verdict=lone_verdict(variant, len(split.score), budget),
+            budget=budget,
+            conditions=comparison.conditions,
+            timed_runs=defaults.TIMED_RUNS,
+            data=data_used(split, split.score, len(split.fit)),
+            warnings=warnings + comparison.warnings,
+        )
         return finish_run(run, results, artifact.manifest.recipe, command)
 
 
@@ -124,7 +134,7 @@ def _prepare(
     model: Model, names: list[str], framing: Framing, size: int | tuple[int, int] | None
 ) -> None:
     check_exportable(model)
-    give_new_head(model, names)
+    model.reset_head(names)
     model.card.preprocessing = framing.applied_to(model.card.preprocessing)
     if size is not None:
         height, width = (size, size) if isinstance(size, int) else size
@@ -141,32 +151,7 @@ def _check_images(model: Model, split: Split, mode: str, constraints: Constraint
         card = card.model_copy(update={"trained_on": [image.digest for image in fit]})
     check_gate(card, split.labelled, constraints)
     log.info(split.description)
-    warnings = [*split.warnings, *class_warnings(split), *thin_class_warning(split.labelled, card)]
+    warnings = [*split.warnings, *class_warnings(split), *small_class_warning(split.labelled, card)]
     for warning in warnings:
         log.warning(warning)
     return warnings
-
-
-def _results(
-    model: str, comparison: Comparison, split: Split, constraints: Constraints, warnings: list[str]
-) -> Results:
-    [variant] = comparison.variants
-    budget = check_budget(variant, constraints)
-    return Results(
-        model=model,
-        verdict=lone_verdict(variant, len(split.score), budget),
-        reference=variant.name,
-        chosen=variant.name,
-        recommended=variant.name,
-        budget=budget,
-        variants=[variant],
-        conditions=comparison.conditions,
-        timed_runs=defaults.TIMED_RUNS,
-        data=DataUsed(
-            description=split.description,
-            scoring_images=len(split.score),
-            fitting_images=len(split.fit),
-            digest=scoring_digest(split.score),
-        ),
-        warnings=warnings + comparison.warnings,
-    )

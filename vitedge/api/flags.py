@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import wraps
 from inspect import Parameter, Signature
 from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
-from vitedge.support.errors import printable
+from vitedge.support.errors import InputError, printable
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ class Flag:
     """A default of True gives a `--no-` flag. One that is repeated for a list has its `each`.
 
     `typed` is what the command line reads, where that is not the argument's own type, and `parse`
-    makes the argument of that.
+    makes the argument of that. A count runs from 1 to its `most`.
     """
 
     metavar: str
@@ -29,9 +30,15 @@ class Flag:
     typed: Any = None
     parse: Callable[[str, str], object] | None = None
     each: str | None = None
+    most: float | None = None
 
     def spelled(self, name: str) -> str:
         return f"--{'no-' if self.default is True else ''}{self.each or name}".replace("_", "-")
+
+    def check(self, name: str, count: Any) -> None:
+        if self.most and count is not None and not 1 <= count <= self.most:
+            wanted = "1 or more" if self.most == math.inf else f"1 to {self.most:,}"
+            raise InputError(f"{self.spelled(name)} is {count}. Give {wanted}.")
 
     def words(self, name: str, value: Any) -> list[str]:
         if value is None or isinstance(value, bool):
@@ -46,9 +53,8 @@ class Flag:
 def flags_of(function: Callable[..., object]) -> dict[str, tuple[Any, Flag]]:
     """The type and flag of each option in a function's `**options: Unpack[...]`."""
     [group] = get_args(function.__annotations__["options"])
-    return {
-        name: get_args(hint) for name, hint in get_type_hints(group, include_extras=True).items()
-    }
+    hints = get_type_hints(group, include_extras=True)
+    return {name: get_args(hint) for name, hint in hints.items()}
 
 
 def with_parameters(function: Callable[..., object], parameters: Sequence[Parameter]) -> Signature:
@@ -61,18 +67,18 @@ def with_parameters(function: Callable[..., object], parameters: Sequence[Parame
 def takes_options(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make each option an ordinary keyword argument. The function is then given all of them."""
     flags = flags_of(function)
-    signature = with_parameters(
-        function,
-        [
-            Parameter(name, Parameter.KEYWORD_ONLY, default=flag.default, annotation=kind)
-            for name, (kind, flag) in flags.items()
-        ],
-    )
+    parameters = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=flag.default, annotation=kind)
+        for name, (kind, flag) in flags.items()
+    ]
+    signature = with_parameters(function, parameters)
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         bound = signature.bind(*arguments, **options)
         bound.apply_defaults()
+        for name, (_, flag) in flags.items():
+            flag.check(name, bound.arguments[name])
         return function(*bound.args, **bound.kwargs)
 
     vars(call)["__signature__"] = signature

@@ -7,27 +7,19 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from vitedge.analysis.attention import (
-    attention_distance,
-    block_attentions,
-    extend_rollout,
-    patch_shares,
-)
+from vitedge.analysis import attention
 from vitedge.analysis.blocks import block_summaries
 from vitedge.analysis.changes import short_name
 from vitedge.analysis.embeddings import filter_components, position_similarity
 from vitedge.analysis.outliers import find_outliers
 from vitedge.analysis.pictures import as_seen
 from vitedge.analysis.sensitivity import head_importances
-from vitedge.api.arguments import as_path, check_counts
+from vitedge.api.arguments import as_path
 from vitedge.api.flags import takes_options
 from vitedge.api.options import InspectOptions, PathLike
 from vitedge.data.batches import batches
 from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import (
-    ImageFile,
-    check_readable,
-)
+from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.layouts import unscored_side
 from vitedge.data.roles import draw
 from vitedge.measure.inspection_schema import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
@@ -49,7 +41,6 @@ def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspect
     Without `images`, neither shows or names any of them.
     """
     data, out = as_path(options["data"]), as_path(options["out"])
-    check_counts(options)
     if out:
         check_out(out)
     drawn = _drawn(data, options["limit"]) if data else []
@@ -114,10 +105,10 @@ def _add_activations(model: Model, images: Sequence[ImageFile], found: Inspectio
     totals, shares = [torch.zeros(block.heads) for block in structure.blocks], list[Tensor]()
     for batch in pixels("Following attention"):
         flow = None
-        for total, attention in zip(totals, block_attentions(network, batch), strict=True):
-            total += attention_distance(attention, structure).sum(0)
-            flow = extend_rollout(flow, attention) if len(shares) < ROLLOUTS else None
-        shares += [] if flow is None else list(patch_shares(flow, structure))
+        for total, block in zip(totals, attention.block_attentions(network, batch), strict=True):
+            total += attention.attention_distance(block, structure).sum(0)
+            flow = attention.extend_rollout(flow, block) if len(shares) < ROLLOUTS else None
+        shares += [] if flow is None else list(attention.patch_shares(flow, structure))
     found.attention_distance_px = [(total / len(images)).tolist() for total in totals]
     found.rollouts = [
         Rollout(file=short_name(image), shares=grid.double().round(decimals=6).tolist())

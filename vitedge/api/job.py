@@ -8,30 +8,24 @@ from pathlib import Path
 from typing import Self
 
 from vitedge.analysis.run import RunAnalyser
-from vitedge.api.arguments import as_path, check_counts, constraints_of, model_spec
+from vitedge.api.arguments import as_path, constraints_of, model_spec
 from vitedge.api.options import JobOptions, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import ImageFile, check_readable
-from vitedge.data.labels import class_indices
-from vitedge.data.roles import Split, draw, overlap_warning, scoring_digest, split_images
-from vitedge.measure.comparison import Entry, compare
-from vitedge.measure.results import DataUsed, Results
+from vitedge.data.roles import Split, draw, overlap_warning, split_images
+from vitedge.measure.comparison import Entry, compare, data_used
+from vitedge.measure.results import Results
 from vitedge.measure.verdict import check_budget, choose, recommend, verdict
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec
-from vitedge.pipeline.baselines import (
-    Baseline,
-    BaselineTraining,
-    baseline_training,
-    build_baseline,
-    load_baselines,
-)
+from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baseline, load_baselines
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_out
 from vitedge.recipe_search.accuracy.labels import criterion_for
 from vitedge.recipe_search.strategies.shrink import shrink
 from vitedge.recipe_search.strategies.sweep import smallest_size
+from vitedge.runtime.hashing import content_key
 from vitedge.support import defaults
 from vitedge.support.allocator import keep_freed_memory
 from vitedge.support.constraints import Constraints
@@ -57,7 +51,6 @@ class Request:
 
     @classmethod
     def checked(cls, model: PathLike, data: PathLike, out: PathLike, options: JobOptions) -> Self:
-        check_counts(options)
         constraints, spec = constraints_of(options), model_spec(model, options)
         target = find_target(options["target"], options["precision"])
         check_out(as_path(out), as_path(data), as_path(options["calibration"]))
@@ -108,7 +101,7 @@ class Job:
         source, split, target = self.source, self.split, self.harness.target
         for recipe in recipes:
             check_model_and_recipe(source, recipe, target)
-        class_indices(split.score, source.card.labels, source.card.synsets)
+        source.card.truth(split.score)
         specs = self.request.options["baselines"]
         self.baselines = load_baselines(specs, source, split, [REFERENCE, *names], target)
         images = dict.fromkeys([*self.score, *split.fit])
@@ -124,15 +117,13 @@ class Job:
         for warning in filter(None, [*self.warnings, overlap]):
             log.warning(warning)
 
-    def inputs(self) -> list[object]:
-        """What decides the run, apart from what decides its bundle."""
-        return [
-            [(image.digest, image.class_name) for image in self.score],
-            [(baseline.name, baseline.model.identity()) for baseline in self.baselines],
-            self.harness.conditions.key(),
-            self.constraints,
-            (self.request.options["analysis"], self.request.options["images"]),
-        ]
+    def key(self, build_key: str) -> str:
+        """What decides the whole run, given what decides its bundle."""
+        scored = [(image.digest, image.class_name) for image in self.score]
+        baselines = [(baseline.name, baseline.model.identity()) for baseline in self.baselines]
+        where, options = self.harness.conditions.key(), self.request.options
+        shown = options["analysis"], options["images"]
+        return content_key(build_key, scored, baselines, where, self.constraints.key(), shown)
 
     def begin(self, run: RunFolder, judging_images: int) -> Entry:
         """Export the original, and note how baselines learn. Both need the model as it was given.
@@ -143,7 +134,7 @@ class Job:
         if any(baseline.learns for baseline in self.baselines):
             criterion = criterion_for(self.source, task, judging_images) if judging_images else None
             sweep = partial(smallest_size, criterion=criterion) if criterion else None
-            self.baseline_training = replace(baseline_training(self.source), smallest_size=sweep)
+            self.baseline_training = BaselineTraining.like(self.source, sweep)
         original = self.pipeline.build(self.source, Recipe(REFERENCE), run.variant(REFERENCE))
         return Entry(REFERENCE, "reference", original, run.relative(original.folder))
 
@@ -164,14 +155,14 @@ class Job:
         reference, chosen = variants[0], choose(variants[1 : len(own)], constraints)
         if self.request.options["analysis"]:
             pictured = chosen if self.request.options["images"] else None
-            RunAnalyser(own, comparison, self.score, self.pipeline, self.harness, run).analyse(
-                pictured
-            )
+            analyser = RunAnalyser(own, comparison, self.score, self.pipeline, self.harness, run)
+            analyser.analyse(pictured)
         [artifact] = (entry.artifact for entry in own if entry.name == chosen.name)
         run.promote(artifact.folder)
         chosen.bundle = run.relative(run.bundle)
         budget = check_budget(chosen, constraints)
         best = recommend(variants, chosen, constraints)
+        fitted = set(artifact.manifest.fitted_on) - {image.clip for image in self.split.fit}
         return Results(
             model=self.request.spec.name,
             target=self.harness.target.name,
@@ -183,17 +174,6 @@ class Job:
             variants=variants,
             conditions=comparison.conditions,
             timed_runs=None if self.harness.accuracy_only else defaults.TIMED_RUNS,
-            data=self._data_used(artifact.manifest.fitted_on),
+            data=data_used(self.split, self.score, len(fitted)),
             warnings=self.warnings + comparison.warnings,
-        )
-
-    def _data_used(self, fitted_on: Sequence[str]) -> DataUsed:
-        scored, split = len(self.score), self.split
-        limited = f" {scored} of the {len(split.score)} were drawn for scoring."
-        description = split.description + (limited if scored < len(split.score) else "")
-        return DataUsed(
-            description=description,
-            scoring_images=scored,
-            fitting_images=len(set(fitted_on).difference(image.clip for image in split.fit)),
-            digest=scoring_digest(self.score),
         )

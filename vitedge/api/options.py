@@ -7,6 +7,7 @@ here. `--help` reads it, so it imports no numeric library.
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
@@ -35,18 +36,16 @@ _list = partial(Flag, typed=str | None, parse=_numbers)
 OptionalPath = PathLike | None
 Numbers = Sequence[float] | None
 _TARGETS = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
+_MODES = "Fit only a new head (probe), or every weight (full). `auto` is full on a GPU."
+_OWN_PRECISION = "[default: a quantized model's own, or the target's float]"
 
 
 class WeightsOptions(TypedDict, total=False):
-    weights: Annotated[
-        OptionalPath, _path("FILE", "A checkpoint for MODEL. FILE#KEY picks a copy.")
-    ]
+    weights: Annotated[OptionalPath, _path("FILE", "MODEL's checkpoint. FILE#KEY picks a copy.")]
 
 
 class ModelOptions(WeightsOptions, total=False):
-    labels: Annotated[
-        OptionalPath, _path("FILE", "Class names, one a line, in the outputs' order.")
-    ]
+    labels: Annotated[OptionalPath, _path("FILE", "Class names, one a line, in output order.")]
     roi: Annotated[Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "The region, in pixels or shares.")]
     resize: Annotated[str | None, Flag("squash|crop|pad", "How an image is fitted to the input.")]
     mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
@@ -59,7 +58,7 @@ class DeviceOptions(TypedDict, total=False):
 
 
 class ThreadOptions(TypedDict, total=False):
-    threads: Annotated[int | None, Flag("N", "CPU threads to score and time with. [default: all]")]
+    threads: Annotated[int | None, Flag("N", "CPU threads to run on. [default: all]", most=1024)]
 
 
 class PrecisionOptions(TypedDict, total=False):
@@ -69,9 +68,7 @@ class PrecisionOptions(TypedDict, total=False):
 
 
 class BuildOptions(TypedDict, total=False):
-    calibration: Annotated[
-        OptionalPath, _path("DIR", "Images or clips to calibrate on, with no labels.")
-    ]
+    calibration: Annotated[OptionalPath, _path("DIR", "Images or clips to calibrate on.")]
     target: Annotated[str, Flag("NAME", _TARGETS, defaults.TARGET)]
 
 
@@ -90,7 +87,7 @@ class TaskOptions(TypedDict, total=False):
 
 
 class LimitOptions(TypedDict, total=False):
-    limit: Annotated[int | None, Flag("N", "Score only N images, drawn at random.")]
+    limit: Annotated[int | None, Flag("N", "Score only N images, drawn at random.", most=inf)]
 
 
 class PrivacyOptions(TypedDict, total=False):
@@ -123,9 +120,7 @@ class JobOptions(
     ]
     max_drop: Annotated[float | None, Flag("POINTS", "The top-1 that may be lost; exit 3 past it.")]
     max_class_drop: Annotated[float | None, Flag("POINTS", "The same for any class's recall.")]
-    analysis: Annotated[
-        bool, Flag("", "Only measure, and leave the steps out of the report.", True)
-    ]
+    analysis: Annotated[bool, Flag("", "Only measure, with no analysis of each pass.", True)]
 
 
 class CompressOptions(JobOptions, total=False):
@@ -142,16 +137,11 @@ class CompressOptions(JobOptions, total=False):
 
 class SearchOptions(JobOptions, total=False):
     max_latency: Annotated[float | None, Flag("MS", "Find the most accurate that is no slower.")]
-    time_budget: Annotated[
-        float, Flag("MINUTES", "For the whole command.", defaults.SEARCH_MINUTES)
-    ]
+    time_budget: Annotated[float, Flag("MINUTES", "For the whole run.", defaults.SEARCH_MINUTES)]
 
 
 class FinetuneOptions(TaskOptions, ThreadOptions, ModelOptions, total=False):
-    mode: Annotated[
-        str,
-        Flag("auto|probe|full", "Fit only a new head, or all. `auto` is full on a GPU.", "auto"),
-    ]
+    mode: Annotated[str, Flag("auto|probe|full", _MODES, "auto")]
     size: Annotated[
         int | tuple[int, int] | None,
         Flag("PX|HxW", "Another input size. [default: the model's]", typed=str | None, parse=_size),
@@ -160,18 +150,11 @@ class FinetuneOptions(TaskOptions, ThreadOptions, ModelOptions, total=False):
     batch_size: Annotated[int | None, Flag("N", "Images in each update. [default: 32]")]
     learning_rate: Annotated[float | None, Flag("RATE", "The peak rate.")]
     seed: Annotated[int | None, Flag("N", "For the order and augmentation.")]
-    training: Annotated[
-        OptionalPath | Mapping[str, Any], _path("FILE", "Further settings, in YAML.")
-    ]
+    training: Annotated[OptionalPath | Mapping[str, Any], _path("FILE", "More settings, in YAML.")]
 
 
 class ExportOptions(BuildOptions, ModelOptions, total=False):
-    precision: Annotated[
-        str | None,
-        Flag(
-            "fp32|fp16|bf16|int8|fp8", "[default: a quantized model's own, or the target's float]"
-        ),
-    ]
+    precision: Annotated[str | None, Flag("fp32|fp16|bf16|int8|fp8", _OWN_PRECISION)]
 
 
 class EvaluateOptions(RunOptions, PrecisionOptions, LimitOptions, ModelOptions, ClipOptions):
@@ -183,8 +166,8 @@ class PredictOptions(RunOptions, ClipOptions, total=False):
 
 
 class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False):
-    batch_size: Annotated[int, Flag("N", "Images in each run.", 1)]
-    runs: Annotated[int, Flag("N", "Timed runs of each.", defaults.TIMED_RUNS)]
+    batch_size: Annotated[int, Flag("N", "Images in each run.", 1, most=1024)]
+    runs: Annotated[int, Flag("N", "Timed runs of each.", defaults.TIMED_RUNS, most=1_000_000)]
     duration: Annotated[float | None, Flag("SECONDS", "Then run a camera loop for this long.")]
     rate: Annotated[float | None, Flag("FPS", "Its frames a second. [default: flat out]")]
     deadline: Annotated[float | None, Flag("MS", "The time allowed a frame. [default: one period]")]
@@ -194,4 +177,4 @@ class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False
 class InspectOptions(WeightsOptions, PrivacyOptions, total=False):
     data: Annotated[OptionalPath, _path("DIR", "Images to run it on. They need no labels.")]
     out: Annotated[OptionalPath, _path("DIR", "Where to write a page, and its figures as JSON.")]
-    limit: Annotated[int, Flag("N", "How many images to draw.", 48)]
+    limit: Annotated[int, Flag("N", "How many images to draw.", 48, most=inf)]

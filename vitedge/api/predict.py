@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Unpack
 
-from vitedge.api.arguments import as_path, check_counts, harness_for
+from vitedge.api.arguments import as_path, harness_for
 from vitedge.api.flags import takes_options
 from vitedge.api.options import PathLike, PredictOptions
 from vitedge.api.running import choose_target, cpu_notice
@@ -32,7 +32,6 @@ def predict(
     """
     stride, smooth = options["stride"], options["smooth"]
     check_sampling(stride, smooth)
-    check_counts(options)
     folder = find_bundle(bundle)
     if not folder:
         raise InputError(

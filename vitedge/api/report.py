@@ -14,7 +14,7 @@ from vitedge.runtime.manifest import MANIFEST_FILE
 from vitedge.support.errors import InputError, first_line
 from vitedge.support.files import staged
 
-MOST_RUNS = 50
+MAX_RUNS = 50
 
 
 @takes_options
@@ -29,13 +29,12 @@ def write_report(
     paths = [as_path(run) for run in ([runs] if isinstance(runs, PathLike) else runs)]
     if out.suffix.lower() not in FORMATS:
         raise InputError(f"--out {out} says no format. End it in {', '.join(FORMATS)}.")
-    if not 1 <= len(paths) <= MOST_RUNS:
-        raise InputError(f"That is {len(paths)} runs. Give 1 to {MOST_RUNS}.")
+    if not 1 <= len(paths) <= MAX_RUNS:
+        raise InputError(f"That is {len(paths)} runs. Give 1 to {MAX_RUNS}.")
     files = {_results_file(path).resolve(): path for path in paths}
     _check_out(out, list(files))
-    loaded = [
-        Run(str(path), _results_file(path).parent, load_results(path)) for path in files.values()
-    ]
+    paths = list(files.values())
+    loaded = [Run(str(each), _results_file(each).parent, load_results(each)) for each in paths]
     content = FORMATS[out.suffix.lower()](loaded, options["images"])
     try:
         with staged(out) as staging:

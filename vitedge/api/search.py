@@ -13,10 +13,9 @@ from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
 from vitedge.measure.scoring import answers_of
 from vitedge.passes.shrink import JUDGING_IMAGES
-from vitedge.pipeline.run_folder import open_run
-from vitedge.recipe_search.context import NAME
+from vitedge.pipeline.run_folder import KEY_VERSION, open_run
+from vitedge.recipe_search.context import NAME, can_refit
 from vitedge.recipe_search.driver import check_searchable, find_winner, too_few_to_score
-from vitedge.recipe_search.start import can_refit
 from vitedge.recipe_search.time_budget import TimeBudget
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.hashing import content_key
@@ -46,8 +45,8 @@ def search(
         job.warnings += too_few_to_score(len(job.score), request.constraints)
         job.check([NAME], by_labels)
         key = content_key(job.source.identity(), job.split.key())
-        inputs = NAME, key, harness.target.key(), time_budget.seconds
-        with open_run(request.out, inputs, job.inputs()) as run:
+        inputs = key, harness.target.key(), float(options["time_budget"])
+        with open_run(request.out, job.key(content_key(NAME, KEY_VERSION, *inputs))) as run:
             if results := run.finished():
                 return results
             # What takes a fixed time is done first, so that the search knows what is left.

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from vitedge.models.model import Model
 from vitedge.outputs.kind import TEMPERATURE
 
+# Given a layer's name, input and output. What it returns takes the output's place.
+OnOutput = Callable[[str, Tensor, Tensor], Tensor | None]
+
 
 def observe_inputs(
     network: nn.Module,
@@ -23,7 +26,7 @@ def observe_inputs(
         values = given.movedim(1, -1) if isinstance(layers[name], nn.Conv2d) else given
         see(name, values.flatten(0, -2))
 
-    with torch.no_grad(), _hooked(layers, on_output):
+    with torch.no_grad(), forward_hooks(layers, on_output):
         for pixels in batches:
             network(pixels)
 
@@ -50,16 +53,14 @@ def observe_gradients(
         output.requires_grad_().register_hook(on_gradient)
         return output.clone()  # the next layer may work in place
 
-    with torch.enable_grad(), _hooked(layers, on_output):
+    with torch.enable_grad(), forward_hooks(layers, on_output):
         for pixels in batches:
             logits = model.network(pixels) / TEMPERATURE
             logits.backward(model.card.output.fisher_direction(logits.detach(), generator))
 
 
 @contextmanager
-def _hooked(
-    layers: Mapping[str, nn.Module], see: Callable[[str, Tensor, Tensor], Tensor | None]
-) -> Iterator[None]:
+def forward_hooks(layers: Mapping[str, nn.Module], see: OnOutput) -> Iterator[None]:
     def hook(name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
         return see(name, inputs[0], output)
 

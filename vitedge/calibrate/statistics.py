@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 COVARIANCE_BANDS = 6
-LEAST_RIDGE = 0.01
+MIN_RIDGE = 0.01
 
 
 class ChannelStatistics:
@@ -66,7 +66,7 @@ class Covariance:
         """
         matrix = self.matrix().double()
         variances = matrix.diagonal()
-        ridge = LEAST_RIDGE + len(matrix) / self.rows / 2
+        ridge = MIN_RIDGE + len(matrix) / self.rows / 2
         floor = 1e-4 + min(1.0, unseen * len(matrix) / self.rows)
         variances += ridge * variances + floor * variances.mean() + 1e-12
         return matrix

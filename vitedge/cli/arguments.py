@@ -11,10 +11,8 @@ from vitedge.api.flags import Flag, flags_of, with_parameters
 
 MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-Data = Annotated[
-    Path,
-    Option(metavar="DIR", help="Class folders, train/ and val/, or images with a CSV of labels."),
-]
+DATA_HELP = "Class folders, train/ and val/, or images with a CSV of labels."
+Data = Annotated[Path, Option(metavar="DIR", help=DATA_HELP)]
 Out = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -46,6 +44,5 @@ def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:
         kind, default, text = list[str] | None, None, f"{text} [default: {listed}]"
     option = Option(flag.spelled(name), metavar=flag.metavar or None, help=text)
     default = False if default is True else default
-    return Parameter(
-        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
-    )
+    annotation = Annotated[kind, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

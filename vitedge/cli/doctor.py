@@ -33,6 +33,5 @@ def _print_diagnosis(found: "vitedge.Diagnosis") -> None:
     for target in found.targets:
         alike.setdefault((target.works, target.detail), []).append(target.name)
     for (works, detail), names in alike.items():
-        print_text(
-            "", f"{'Works' if works else 'Does not work'}: {', '.join(names)}", f"  {detail}"
-        )
+        heading = "Works" if works else "Does not work"
+        print_text("", f"{heading}: {', '.join(names)}", f"  {detail}")

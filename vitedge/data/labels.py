@@ -33,12 +33,12 @@ def class_indices(
     return [min(matches[image.class_name]) for image in images]
 
 
-def class_index(name: str, labels: Sequence[str], synsets: Sequence[str] | None, flag: str) -> int:
-    """The output that an option names, spelled in any way that a folder may be."""
+def ok_index(name: str, labels: Sequence[str], synsets: Sequence[str] | None) -> int:
+    """The output that --ok-class names, spelled in any way that a folder may be."""
     found = _candidates(name, _lookups(labels, synsets))
     if len(found) != 1:
         raise InputError(
-            f"{flag} '{name}' is not one of the model's {len(labels)} classes."
+            f"--ok-class '{name}' is not one of the model's {len(labels)} classes."
             f"{suggestion(name, labels)} Name one, such as '{labels[0]}'."
         )
     return min(found)

@@ -5,14 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from vitedge.data.folders import (
-    ImageFile,
-    indexed,
-    labelled_images,
-    require_folder,
-    subfolders,
-    unlabelled_images,
-)
+from vitedge.data import folders
+from vitedge.data.folders import ImageFile, subfolders
 from vitedge.data.tables import TABLE_SUFFIXES, Row, read_table
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_hidden
 from vitedge.support.errors import InputError
@@ -38,7 +32,7 @@ def parts_of(data: Path) -> tuple[Part | None, Part]:
     """The training part, if it is set apart, and the part that scores or is yet to be split."""
     if data.is_file() and data.suffix.lower() in TABLE_SUFFIXES:
         return _of_table(data, data.parent)
-    require_folder(data, "--data")
+    folders.require_folder(data, "--data")
     data = _unwrapped(data)
     train, val = train_and_val(data)
     if scoring := val or train:
@@ -56,10 +50,10 @@ def parts_of(data: Path) -> tuple[Part | None, Part]:
 def unscored_side(data: Path) -> list[ImageFile]:
     """The training part if there is one, and else all. They need no labels."""
     if data.is_dir() and not any(train_and_val(_unwrapped(data))) and not _tables_in(data):
-        return unlabelled_images(data)
+        return folders.unlabelled_images(data)
     train, rest = parts_of(data)
     part = train or rest
-    return unlabelled_images(part.folder) if part.has_class_folders else part.read()
+    return folders.unlabelled_images(part.folder) if part.has_class_folders else part.read()
 
 
 def train_and_val(data: Path) -> tuple[Path | None, Path | None]:
@@ -116,7 +110,8 @@ def _only(tables: list[Path]) -> Path | None:
 
 
 def _of_class_folders(folder: Path) -> Part:
-    return Part(str(folder), folder, partial(labelled_images, folder), has_class_folders=True)
+    read = partial(folders.labelled_images, folder)
+    return Part(str(folder), folder, read, has_class_folders=True)
 
 
 def _of_side(side: Path) -> Part:
@@ -169,11 +164,10 @@ def _of_table(table: Path, folder: Path) -> tuple[Part | None, Part]:
 
 
 def _images_of(rows: list[Row]) -> list[ImageFile]:
-    return indexed({row.path: row.label for row in rows})
+    return folders.indexed({row.path: row.label for row in rows})
 
 
 def _warn_of_unlisted(table: Path, files: list[Path], rows: list[Row]) -> None:
     if unlisted := sorted(set(files).difference(row.path for row in rows)):
-        log.warning(
-            "%s has no row in %s, and is left out (%d such).", unlisted[0], table, len(unlisted)
-        )
+        first, count = unlisted[0], len(unlisted)
+        log.warning("%s has no row in %s, and is left out (%d such).", first, table, count)

@@ -56,11 +56,8 @@ def split_images(
     if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
         return split
     frames = " Frames stand for clips, and only the middle one of a clip scores."
-    fit, labelled, score = (
-        clips_as_frames(split.fit),
-        clips_as_frames(split.labelled),
-        clips_as_frames(split.score, 1),
-    )
+    fit, labelled = clips_as_frames(split.fit), clips_as_frames(split.labelled)
+    score = clips_as_frames(split.score, 1)
     description = split.description + frames
     return replace(split, fit=fit, labelled=labelled, score=score, description=description)
 
@@ -86,8 +83,8 @@ def _split(data: Path, calibration: Path | None, group_by: str | None, needs_lab
     if fitting and not fit:
         raise InputError(
             f"Every image in {fitting} is also scored, in {scoring}"
-            f"{', or shows a part that is' * bool(group_by)}. Give different images, or a single "
-            "--data folder, which vitedge then splits."
+            f"{', or shows a part that is' if group_by else ''}. Give different images, or a "
+            "single --data folder, which vitedge then splits."
         )
     if fitting:
         description = f"Images in {fitting} fit the model; those in {scoring} score it."
@@ -127,10 +124,8 @@ def hold_out(
             key = content_key(role, min(map(_least_digest, groups)), "round")
             count = _held_count(len(groups), share, key)
             held.update(image.digest for group in groups[:count] for image in group)
-    return (
-        [image for image in images if image.digest not in held],
-        [image for image in images if image.digest in held],
-    )
+    rest = [image for image in images if image.digest not in held]
+    return rest, [image for image in images if image.digest in held]
 
 
 def hold_out_to_select(

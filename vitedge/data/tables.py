@@ -104,9 +104,8 @@ class _Columns:
         rest = sorted(filled - {file_column, self.role})
         # One with no heading holds pandas' row numbers, or notes.
         rest = [at for at in rest if _cell(headings, at)] or rest
-        self._labels = [named[name] for name in LABEL_HEADINGS if named.get(name) in rest][
-            :1
-        ] or rest
+        headed = [named[name] for name in LABEL_HEADINGS if named.get(name) in rest]
+        self._labels = headed[:1] or rest
         ticks = {_cell(cells, at) for _, cells in lines for at in self._labels}
         if len(self._labels) != 1 and not (headings and self._labels and ticks <= {"0", "1"}):
             raise InputError(

@@ -8,7 +8,7 @@ from vitedge.models.vit import Block
 
 
 @dataclass(frozen=True)
-class Attended:
+class Attention:
     """If the block reduces tokens: the class token's attention by head, and the keys summed."""
 
     mixed: str
@@ -18,37 +18,35 @@ class Attended:
 
 def attend_tokens_first(
     graph: Graph, block: Block, normed: str, sizes: str | None, wanted: int | None
-) -> Attended:
+) -> Attention:
     # With tokens ahead of the batch, ONNX Runtime fuses the transposes below into the two products.
     query, key, value = _project(graph, block, graph.transpose(normed, 1, 0, 2), 0, wanted)
-    logits = graph.op(
-        "MatMul", graph.transpose(query, 1, 2, 0, 3), graph.transpose(key, 1, 2, 3, 0)
-    )
+    queries = graph.transpose(query, 1, 2, 0, 3)
+    logits = graph.op("MatMul", queries, graph.transpose(key, 1, 2, 3, 0))
     attention = _softmax(graph, graph.op("Mul", logits, float(block.head_width**-0.5)), sizes)
     mixed = _mix(graph, attention, graph.transpose(value, 1, 2, 0, 3))
     if wanted or not block.reduction:
-        return Attended(mixed)
+        return Attention(mixed)
     keys = graph.transpose(graph.op("ReduceSum", key, [2], keepdims=0), 1, 0, 2)
     if block.has_class_token:
-        return Attended(mixed, graph.slice(attention, 2, 0, 1), keys)
-    return Attended(mixed, _of_class_query(graph, block, query, key, sizes, axis=0), keys)
+        return Attention(mixed, graph.slice(attention, 2, 0, 1), keys)
+    return Attention(mixed, _of_class_query(graph, block, query, key, sizes, axis=0), keys)
 
 
 def attend_plainly(
     graph: Graph, block: Block, normed: str, sizes: str | None, wanted: int | None
-) -> Attended:
+) -> Attention:
     query, key, value = _project(graph, block, normed, 1, wanted)
     # Scaled first, so that the product stays within half precision.
     queries = graph.op("Mul", graph.transpose(query, 0, 2, 1, 3), float(block.head_width**-0.5))
-    attention = _softmax(
-        graph, graph.op("MatMul", queries, graph.transpose(key, 0, 2, 3, 1)), sizes
-    )
+    logits = graph.op("MatMul", queries, graph.transpose(key, 0, 2, 3, 1))
+    attention = _softmax(graph, logits, sizes)
     mixed = _mix(graph, attention, graph.transpose(value, 0, 2, 1, 3))
     if wanted or not block.reduction:
-        return Attended(mixed)
+        return Attention(mixed)
     # A fused kernel never writes its attention out, so the class token's row is computed again.
     of_class = _of_class_query(graph, block, query, key, sizes, axis=1)
-    return Attended(mixed, of_class, graph.op("ReduceSum", key, [2], keepdims=0))
+    return Attention(mixed, of_class, graph.op("ReduceSum", key, [2], keepdims=0))
 
 
 def _of_class_query(

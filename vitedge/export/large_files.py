@@ -17,11 +17,8 @@ def save_graph(model: onnx.ModelProto, path: Path) -> None:
 
     That is named by its hash, so the graph's own hash still stands for all of the model.
     """
-    matrices = [
-        tensor
-        for tensor in model.graph.initializer
-        if tensor.HasField("raw_data") and sum(side > 1 for side in tensor.dims) > 1
-    ]
+    stored = (tensor for tensor in model.graph.initializer if tensor.HasField("raw_data"))
+    matrices = [tensor for tensor in stored if sum(side > 1 for side in tensor.dims) > 1]
     if sum(map(_bytes_of, model.graph.initializer)) > MAX_FILE_BYTES:
         digest = hashlib.sha256()
         for tensor in matrices:

@@ -80,11 +80,9 @@ def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, z
     weight_scale = layer.weight_scale[0] if precision == "fp8" else layer.weight_scale
     weight_zero = _codes(0 * weight_scale, precision)
     if layer.quantization.mode == "static":
-        product = graph.op(
-            "MatMul",
-            graph.op("DequantizeLinear", codes, scale, zero),
-            graph.op("DequantizeLinear", weight, weight_scale, weight_zero, axis=1),
-        )
+        values = graph.op("DequantizeLinear", codes, scale, zero)
+        weight = graph.op("DequantizeLinear", weight, weight_scale, weight_zero, axis=1)
+        product = graph.op("MatMul", values, weight)
     else:
         sums = graph.op("MatMulInteger", codes, weight, zero, weight_zero)
         scales = graph.op("Mul", scale, weight_scale)

@@ -25,7 +25,7 @@ FLOAT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class Written:
+class VerifiedFile:
     """`distance` is that of the file's logits from PyTorch's, where they can be compared."""
 
     engine: CpuSession
@@ -43,13 +43,13 @@ def check_exportable(model: Model) -> None:
 
 def write_onnx(
     model: Model, path: Path, sample: np.ndarray | None = None, rules: GraphRules = CPU_RULES
-) -> Written:
+) -> VerifiedFile:
     """Write and verify the file, on a `sample` of a few real images if there are any."""
     pinned = write_graph(model, path, rules)
     engine, preprocessing = CpuSession(path, for_gpu=rules.for_gpu), model.card.preprocessing
     if rules.half and not model.card.source.pretrained:
         # Such a model is only timed, and its values may fade or grow past half precision's range.
-        return Written(engine, None, pinned)
+        return VerifiedFile(engine, None, pinned)
     if sample is None:
         sample = np.stack([preprocessing.apply(picture) for picture in pictures(preprocessing)])
     tolerance = TOLERANCES["fp16"] if rules.half else FLOAT_TOLERANCE
@@ -58,9 +58,9 @@ def write_onnx(
     alone = np.concatenate([engine(image[None]) for image in sample])
     _require_close(model, engine(sample), alone, tolerance, "in a batch than one at a time")
     if model.scheme and model.network.is_traced:
-        return Written(engine, None, pinned)  # the graph is the only quantized form of this model
+        return VerifiedFile(engine, None, pinned)  # PyTorch has no quantized form to compare
     distance = _require_close(model, alone, expected, tolerance, "in ONNX Runtime than in PyTorch")
-    return Written(engine, distance, pinned)
+    return VerifiedFile(engine, distance, pinned)
 
 
 def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
@@ -83,10 +83,8 @@ def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> np.nd
     names = {layer: name for name, layer in model.network.named_modules()}
 
     def check(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
-        reach = max(
-            (float(each.abs().max()) for each in (*inputs, output) if isinstance(each, Tensor)),
-            default=0,
-        )
+        tensors = (each for each in (*inputs, output) if isinstance(each, Tensor))
+        reach = max((float(each.abs().max()) for each in tensors), default=0)
         if reach > HALF_LIMIT:
             raise VitedgeError(
                 f"{model.card.source.name} cannot run in FP16: at {names[layer] or 'its output'} "

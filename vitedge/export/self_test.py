@@ -25,9 +25,8 @@ def pictures(preprocessing: Preprocessing) -> list[Image.Image]:
         picture = blotches.resize(size, Image.Resampling.BICUBIC)
         for x, y, radius in random.random((DISCS, 3)) * (*size, min(size) / 5):
             colour = tuple(random.integers(256, size=3).tolist())
-            ImageDraw.Draw(picture).ellipse(
-                (x - radius, y - radius, x + radius, y + radius), colour
-            )
+            box = x - radius, y - radius, x + radius, y + radius
+            ImageDraw.Draw(picture).ellipse(box, colour)
         drawn.append(picture)
     return drawn
 

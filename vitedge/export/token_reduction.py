@@ -1,28 +1,30 @@
 """Token reduction as plain ONNX operators with static shapes: no scatter, no loop.
 
-It mirrors `models/tokens.py`, arranged to pass over the wide tensors as few times as possible.
+It mirrors `models/token_reduction.py`, arranged for the fewest passes over the wide tensors.
 """
 
 import numpy as np
 from onnx import TensorProto
 
+from vitedge.export.attention import Attention
 from vitedge.export.graph import Graph
-from vitedge.models.structure import TokenReduction
-from vitedge.models.token_reduction import LEAST_NOVELTY, TINY, prefix_scores
+from vitedge.models.token_reduction import MIN_NOVELTY, TINY, prefix_scores
+from vitedge.models.vit import Block
 
 
 def write_reduction(
     graph: Graph,
+    block: Block,
     tokens: str,
     sizes: str | None,
-    attention: str,
-    keys: str,
-    reduction: TokenReduction,
+    attended: Attention,
     count: int,
-    prefix_tokens: int,
 ) -> tuple[str, str | None]:
-    """`count` tokens come in. `sizes` and `attention` are (batch, tokens, 1)."""
-    scores = _scores(graph, attention, keys, sizes, count, prefix_tokens)
+    """`count` tokens come in. `sizes` is (batch, tokens, 1)."""
+    reduction, prefix_tokens = block.reduction, block.prefix_tokens
+    assert reduction
+    attention = graph.op("Reshape", graph.op("ReduceMean", attended.of_class, axes=[1]), [0, -1, 1])
+    scores = _scores(graph, attention, attended.keys, sizes, count, prefix_tokens)
     keep = prefix_tokens + reduction.keep
     _, order = graph.op_with_outputs(2, "TopK", scores, [count], axis=1)
     kept = graph.slice(order, 1, 0, keep)
@@ -42,26 +44,19 @@ def _scores(
     cosines = graph.op("MatMul", directions, _transposed(graph, directions))
     is_stronger = graph.op("Greater", _transposed(graph, strength), strength)
     masked = graph.op("Mul", cosines, graph.op("Cast", is_stronger, to=TensorProto.FLOAT))
-    novelty = graph.op("Sub", 1 + LEAST_NOVELTY, graph.op("ReduceMax", masked, axes=[2]))
+    novelty = graph.op("Sub", 1 + MIN_NOVELTY, graph.op("ReduceMax", masked, axes=[2]))
     return graph.op("Add", graph.op("Mul", strength, novelty), first)
 
 
 def _merge(
-    graph: Graph,
-    tokens: str,
-    sizes: str | None,
-    kept: str,
-    dropped: str,
-    keep: int,
-    prefix_tokens: int,
+    graph: Graph, tokens: str, sizes: str | None, kept: str, dropped: str, keep: int, prefix: int
 ) -> tuple[str, str]:
     targets, sources = _rows(graph, tokens, kept), _rows(graph, tokens, dropped)
     target_norms = _norms(graph, targets)
-    likeness = graph.op(
-        "Div", graph.op("MatMul", targets, _transposed(graph, sources)), target_norms
-    )
-    chosen = graph.op("ArgMax", graph.slice(likeness, 1, prefix_tokens, keep), axis=1)
-    is_target = graph.op("Equal", chosen, np.arange(keep, dtype=np.int64)[:, None] - prefix_tokens)
+    products = graph.op("MatMul", targets, _transposed(graph, sources))
+    similarity = graph.op("Div", products, target_norms)
+    chosen = graph.op("ArgMax", graph.slice(similarity, 1, prefix, keep), axis=1)
+    is_target = graph.op("Equal", chosen, np.arange(keep, dtype=np.int64)[:, None] - prefix)
     # Shares are relative to the target's own size, which spares a pass over the targets.
     shares = graph.op("Cast", is_target, to=TensorProto.FLOAT)
     target_sizes = sizes and _rows(graph, sizes, kept)

@@ -5,25 +5,22 @@ import math
 import onnx
 from torch import nn
 
-from vitedge.export.attention import Attended, attend_plainly, attend_tokens_first
+from vitedge.export.attention import attend_plainly, attend_tokens_first
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.export.token_reduction import write_reduction
 from vitedge.models.structure import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
-from vitedge.models.vit import SPREAD_EPS, Block, ViT
+from vitedge.models.vit import SPREAD_EPS, ViT
 from vitedge.runtime.manifest import INPUT_NAME
 
 
 def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
-    structure, attend = (
-        network.structure,
-        attend_plainly if plain_attention else attend_tokens_first,
-    )
-    graph = Graph()
+    attend = attend_plainly if plain_attention else attend_tokens_first
+    structure, graph = network.structure, Graph()
     tokens, sizes = _embed(graph, network), None
     counts = structure.token_counts()
     for index, block in enumerate(network.blocks):
-        name = f"layers.{index}"
+        name, count = f"layers.{index}", counts[index]
         wanted = structure.last_tokens if block is network.blocks[-1] else None
         graph.scope = f"{name}.attention"
         attended = attend(graph, block, _normalise(graph, block.norm1, tokens), sizes, wanted)
@@ -31,7 +28,8 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
         tokens = graph.op("Add", tokens, write_linear(graph, block.proj, attended.mixed))
         if attended.of_class:
             graph.scope = f"{name}.tokens"
-            tokens, sizes = _reduce(graph, block, tokens, sizes, attended, counts[index])
+            with graph.in_float32():
+                tokens, sizes = write_reduction(graph, block, tokens, sizes, attended, count)
         graph.scope = f"{name}.mlp"
         hidden = write_linear(graph, block.fc1, _normalise(graph, block.norm2, tokens))
         hidden = _gelu(graph, hidden, structure.activation)
@@ -58,33 +56,13 @@ def _embed(graph: Graph, network: ViT) -> str:
         pixels = graph.op("Slice", pixels, [0, 0], [rows * patch, columns * patch], [2, 3])
     tiles = graph.op("Reshape", pixels, [0, 3, rows, patch, columns, patch])
     tiles = graph.transpose(tiles, 0, 2, 4, 1, 3, 5)
-    patches = write_linear(
-        graph, network.embed, graph.op("Reshape", tiles, [0, rows * columns, -1])
-    )
+    tiles = graph.op("Reshape", tiles, [0, rows * columns, -1])
+    patches = write_linear(graph, network.embed, tiles)
     if structure.prefix_tokens:
         # Zeros make room for them, and they then arrive with the positions.
         patches = graph.op("Pad", patches, [0, structure.prefix_tokens, 0, 0, 0, 0])
     tokens = graph.op("Add", patches, network.starting_tokens())
     return _normalise(graph, network.embed_norm, tokens) if network.embed_norm else tokens
-
-
-def _reduce(
-    graph: Graph, block: Block, tokens: str, sizes: str | None, attended: Attended, count: int
-) -> tuple[str, str | None]:
-    assert block.reduction
-    with graph.in_float32():
-        of_class = graph.op("ReduceMean", attended.of_class, axes=[1])
-        of_class = graph.op("Reshape", of_class, [0, -1, 1])
-        return write_reduction(
-            graph,
-            tokens,
-            sizes,
-            of_class,
-            attended.keys,
-            block.reduction,
-            count,
-            block.prefix_tokens,
-        )
 
 
 def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None) -> str:

@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_indices
-from vitedge.data.roles import overlap_warning
+from vitedge.data.roles import Split, overlap_warning, scoring_digest
 from vitedge.export.artifact import Artifact
 from vitedge.measure.latency import time_models
-from vitedge.measure.paired_drop import paired_drop
-from vitedge.measure.results import Role, Variant
+from vitedge.measure.results import DataUsed, Role, Variant
 from vitedge.measure.scoring import answers_of
-from vitedge.outputs.class_metrics import chance_warning
+from vitedge.outputs.class_metrics import chance_warning, paired_drop
 from vitedge.outputs.figures import Answers, Metrics
 from vitedge.runtime.errors import BuildError
 from vitedge.support.defaults import TIMED_RUNS
@@ -81,6 +79,16 @@ def compare(entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harn
     return comparison
 
 
+def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> DataUsed:
+    drawn = f" {len(score)} of the {len(split.score)} were drawn for scoring."
+    return DataUsed(
+        description=split.description + (drawn if len(score) < len(split.score) else ""),
+        scoring_images=len(score),
+        fitting_images=fitting_images,
+        digest=scoring_digest(score),
+    )
+
+
 def _prepare(comparison: Comparison, entry: Entry, harness: Harness) -> bool:
     """Build its engine and add its variant. An INT8 baseline that fails to build is skipped."""
     variant = entry.unmeasured()
@@ -107,7 +115,7 @@ def _add_accuracy(
         if not entry.scored:
             continue
         card = entry.artifact.manifest
-        truth = class_indices(images, card.labels, card.synsets)
+        truth = card.truth(images)
         answers = answers_of(entry.name, entry.artifact, images, harness)
         comparison.answers[entry.name] = answers
         right = answers.predicted == truth

@@ -21,7 +21,7 @@ def time_models(
     assert not harness.accuracy_only
     log.info("Timing %s.", ", ".join(name for name, _ in named))
     models = [harness.place(name, artifact) for name, artifact in named]
-    rounds = list(harness.time_in_turns(models, batch_size, runs))
+    samples = harness.time_in_turns(models, batch_size, runs)
     footprints = [
         footprint
         for model in track(models, "Reading memory and power")
@@ -30,7 +30,7 @@ def time_models(
         )
     ]
     conditions = harness.conditions_now()
-    latencies = map(summarise, np.concatenate(rounds, axis=1).tolist())
+    latencies = map(summarise, samples.tolist())
     return [
         Timing(
             name=name,

@@ -1,7 +1,7 @@
 """The schema of `results.json`. What was not measured is null."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
@@ -152,9 +152,9 @@ class DataUsed(BaseModel):
 
 
 class Candidate(BaseModel):
-    """Estimates, from the latency table and from images that do not score.
+    """Estimates, from the latency model and from images that do not score.
 
-    `drop_bound` is `drop` with the margin; both are null unless the plan was judged. `divergence`
+    `drop_bound` is `drop` with the margin; both are null unless the subnet was judged. `divergence`
     is the KL divergence expected before any distillation. `recipe` is a file in the run folder.
     """
 
@@ -212,6 +212,12 @@ class Results(BaseModel):
             if all(variant.name != name for variant in self.variants):
                 raise ValueError(f"`variants` lacks '{name}'")
         return self
+
+    @classmethod
+    def of_one(cls, variant: Variant, **fields: Any) -> Self:
+        """For a run with one model, and so nothing to choose."""
+        name = variant.name
+        return cls(reference=name, chosen=name, recommended=name, variants=[variant], **fields)
 
     def variant(self, name: str) -> Variant:
         return {variant.name: variant for variant in self.variants}[name]

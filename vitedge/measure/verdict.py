@@ -40,9 +40,7 @@ def recommend(variants: Sequence[Variant], chosen: Variant, constraints: Constra
         return chosen if meets(chosen, constraints) else variants[0]
     if constraints.max_latency is not None:
         within = [variant for variant in comparable(variants) if meets(variant, constraints)]
-        return min(
-            within, key=lambda each: (round(each.drop or 0, 6), _p50(each)), default=chosen
-        )
+        return min(within, key=lambda each: (round(each.drop or 0, 6), _p50(each)), default=chosen)
     # Any model can meet an escape rate by rejecting everything, so false rejects are limited too.
     max_drop, max_rejects = constraints.max_drop, 0.0
     if max_drop is None:
@@ -141,11 +139,8 @@ def _describe_drop(variant: Variant) -> str:
 
 def comparable(variants: Sequence[Variant]) -> list[Variant]:
     """Those whose accuracy was measured here, and did not collapse under INT8."""
-    return [
-        variant
-        for variant in variants
-        if variant.accuracy_source == "measured" and not variant.collapsed
-    ]
+    measured = (variant for variant in variants if variant.accuracy_source == "measured")
+    return [variant for variant in measured if not variant.collapsed]
 
 
 def meets(variant: Variant, constraints: Constraints | Budget) -> bool:

@@ -1,9 +1,12 @@
 """What must travel with a network's weights."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
+from vitedge.data.folders import ImageFile
+from vitedge.data.labels import class_indices
 from vitedge.outputs.kind import OutputKind
 from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.runtime.gate import Gate
@@ -47,3 +50,7 @@ class Card(BaseModel):
     @property
     def output(self) -> OutputKind:
         return SINGLE_LABEL
+
+    def truth(self, images: Sequence[ImageFile]) -> list[int]:
+        """The index of each image's class among the outputs."""
+        return class_indices(images, self.labels, self.synsets)

@@ -29,10 +29,8 @@ class _Description(Record):
 
 def save_checkpoint(model: Model, folder: Path) -> None:
     folder.mkdir()
-    network = model.network
-    description = _Description(
-        format_version=FORMAT_VERSION, network=network.structure, card=model.card
-    )
+    network, structure = model.network, model.network.structure
+    description = _Description(format_version=FORMAT_VERSION, network=structure, card=model.card)
     (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
     tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
     try:

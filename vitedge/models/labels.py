@@ -33,9 +33,8 @@ def name_classes(count: int, names: list[str] | None) -> tuple[list[str], list[s
     if names is None or names == synsets:
         return imagenet, synsets
     # Libraries spell a few of the names differently.
-    alike = sum(
-        _lemma(ours) == _lemma(theirs) for ours, theirs in zip(imagenet, names, strict=True)
-    )
+    pairs = zip(imagenet, names, strict=True)
+    alike = sum(_lemma(ours) == _lemma(theirs) for ours, theirs in pairs)
     return names, synsets if alike > 0.95 * count else None
 
 

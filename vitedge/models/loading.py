@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
-from vitedge.models.importers.common import WeightsUnavailableError
+from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
 from vitedge.support.errors import InputError, first_line, suggestion
@@ -108,10 +108,9 @@ def _download_config(name: str) -> Path:
 def _licence(name: str) -> str | None:
     from huggingface_hub import hf_hub_download, metadata_load
 
+    is_local = Path(name).is_dir()
     try:
-        card = (
-            Path(name, "README.md") if Path(name).is_dir() else hf_hub_download(name, "README.md")
-        )
+        card = Path(name, "README.md") if is_local else hf_hub_download(name, "README.md")
         licence = (metadata_load(card) or {}).get("license")
     except (OSError, ValueError):
         return None

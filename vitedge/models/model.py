@@ -4,10 +4,11 @@ import hashlib
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vitedge.models.card import Card
-from vitedge.models.vit import ViT
+from vitedge.models.network import NoLinearHeadError
+from vitedge.models.vit import ViT, linear_from
 from vitedge.models.wrapped import Wrapped
 from vitedge.quant.scheme import Scheme
 from vitedge.runtime.hashing import content_key
@@ -55,6 +56,28 @@ class Model:
         """Changes whenever the model's answers could."""
         structure = self.network.structure.model_dump()
         return content_key(structure, self.card.model_dump(), weights_sha256(self.network))
+
+    @property
+    def head(self) -> tuple[str, nn.Linear]:
+        """The linear classifier, and its name."""
+        if not (head := self.network.classifier()):
+            raise NoLinearHeadError(self.card.source.name)
+        return head
+
+    def set_head(self, weight: Tensor, bias: Tensor) -> None:
+        """The new head is in float, even where the old one was quantized."""
+        self.network.set_submodule(self.head[0], linear_from(weight, bias))
+
+    def reset_head(self, labels: list[str]) -> None:
+        """Give it other classes, and a head for them that is yet to be fitted."""
+        card = self.card
+        if self.scheme:
+            raise InputError(
+                f"This bundle of {card.source.name} is already quantized. Fine-tune the original "
+                "and then compress it, or start from `vitedge export BUNDLE --precision fp32`."
+            )
+        self.network.reset_classifier(len(labels))
+        card.labels, card.synsets, card.gate, card.probed_on = labels, None, None, []
 
     def require_classifier(self) -> None:
         if not self.card.labels:

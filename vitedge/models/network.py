@@ -65,6 +65,9 @@ class Network(nn.Module, ABC):
                 return name, layer
         return None
 
+    def features(self, pixels: Tensor) -> Tensor:
+        return self.features_and_logits(pixels)[0]
+
     def features_and_logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The features are what the classifier reads or, if it has none, the logits again."""
         if not (head := self.classifier()):

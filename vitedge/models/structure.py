@@ -92,7 +92,7 @@ class ViTStructure(Record):
     @property
     def features(self) -> int:
         reads_leading, moments = READOUT_PARTS[self.readout]
-        return (reads_leading * self.readout_tokens + moments) * self.width
+        return ((self.readout_tokens if reads_leading else 0) + moments) * self.width
 
     @property
     def last_tokens(self) -> int | None:
@@ -118,9 +118,8 @@ class ViTStructure(Record):
         """The tokens that enter each block, and then those that leave the last."""
         counts = [self.prefix_tokens + self.patches]
         for block in self.blocks:
-            counts.append(
-                self.prefix_tokens + block.reduction.keep if block.reduction else counts[-1]
-            )
+            cut = block.reduction
+            counts.append(self.prefix_tokens + cut.keep if cut else counts[-1])
         return counts
 
     def macs(self, trimmed: bool) -> int:
@@ -162,7 +161,7 @@ class WrappedStructure(Record):
     arguments: dict[str, Any] = Field(default_factory=dict)
     scheme: Scheme | None = None
     blocks: tuple[BlockStructure, ...] = ()
-    layer_names: list[str] = Field([], exclude=True)
+    layer_names: list[str] = Field([], exclude=True, repr=False)
 
 
 Structure = ViTStructure | WrappedStructure

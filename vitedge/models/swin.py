@@ -84,7 +84,7 @@ def swin_blocks(module: nn.Module) -> list[SwinBlock]:
     return [SwinBlock(part) for part in module.modules() if _kind(part) in NAMES]
 
 
-def adopt(module: nn.Module) -> None:
+def make_prunable(module: nn.Module) -> None:
     """Let any library's Swin be pruned and resized."""
     for part in list(module.modules()):
         if _kind(part) == TORCHVISION_BLOCK and not isinstance(part.attn, WindowAttention):
@@ -100,7 +100,7 @@ def _restore(window: Any, shift: Any, block: Any, _: object) -> None:
 
 def cut_to(module: nn.Module, shapes: Sequence[BlockStructure]) -> None:
     """Give a fresh Swin the shapes of a pruned one, whose weights it can then load."""
-    adopt(module)
+    make_prunable(module)
     for block, shape in zip(swin_blocks(module), shapes, strict=True):
         inner = shape.heads * shape.head_width
         block.keep_head_channels(torch.arange(inner))

@@ -13,7 +13,7 @@ from torch.nn import functional
 from vitedge.models.structure import TokenReduction
 
 # Keeps exact copies ranked by their attention, where they would otherwise all score zero.
-LEAST_NOVELTY = 1e-3
+MIN_NOVELTY = 1e-3
 TINY = 1e-12
 # Far above any patch's score, and still exact in half precision.
 PREFIX_SCORE = 1024.0
@@ -34,15 +34,14 @@ def reduce_tokens(
     gains a matrix (batch, tokens after, tokens before) that is 1 where a token went.
     """
     if tokens.dtype in (torch.float16, torch.bfloat16):
-        # Norms and likenesses square the tokens, which overflows in half precision.
+        # Norms and similarities square the tokens, which overflows in half precision.
         wide = tokens.float(), sizes, attention.float(), keys.float()
         reduced, sizes = reduce_tokens(*wide, reduction, prefix_tokens, moves)
         return reduced.to(tokens.dtype), sizes
     weights = torch.ones_like(attention) if sizes is None else sizes
     with torch.no_grad():
-        order = _scores(attention, keys, weights, prefix_tokens).argsort(
-            dim=1, descending=True, stable=True
-        )
+        scores = _scores(attention, keys, weights, prefix_tokens)
+        order = scores.argsort(dim=1, descending=True, stable=True)
     count = prefix_tokens + reduction.keep
     kept, dropped = order[:, :count], order[:, count:]
     if moves is not None:
@@ -78,8 +77,8 @@ def merge_tokens(
 @torch.no_grad()
 def _joins(targets: Tensor, sources: Tensor, prefix_tokens: int) -> Tensor:
     """(batch, targets, sources): true for the patch token that each source is most like."""
-    likeness = targets @ sources.mT / (targets.norm(dim=2, keepdim=True) + TINY)
-    chosen: Tensor = likeness[:, prefix_tokens:].argmax(1) + prefix_tokens
+    similarity = targets @ sources.mT / (targets.norm(dim=2, keepdim=True) + TINY)
+    chosen: Tensor = similarity[:, prefix_tokens:].argmax(1) + prefix_tokens
     return chosen[:, None] == torch.arange(targets.shape[1], device=targets.device)[:, None]
 
 
@@ -90,7 +89,7 @@ def _scores(attention: Tensor, keys: Tensor, sizes: Tensor, prefix_tokens: int) 
     directions = functional.normalize(keys, dim=2, eps=TINY)
     is_stronger = strength[:, None, :] > strength[:, :, None]
     resemblance = (directions @ directions.mT * is_stronger).amax(2)
-    return strength * (1 + LEAST_NOVELTY - resemblance) + first
+    return strength * (1 + MIN_NOVELTY - resemblance) + first
 
 
 def _rows(tokens: Tensor, indices: Tensor) -> Tensor:

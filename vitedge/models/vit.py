@@ -122,18 +122,15 @@ class ViT(Network):
         super().__init__()
         self._built_as = structure
         self.image_size, self.readout = structure.image_size, structure.readout
-        width = structure.width
+        width, eps = structure.width, structure.norm_eps
         self.embed = nn.Linear(3 * structure.patch_size**2, width)
         self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
         self.prefix_positions = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
         self.positions = nn.Parameter(torch.zeros(structure.patches, width))
-        self.embed_norm = (
-            nn.LayerNorm(width, structure.norm_eps) if structure.has_embed_norm else None
-        )
-        self.layers = nn.ModuleList(
-            Block(shape, structure, index) for index, shape in enumerate(structure.blocks)
-        )
-        self.norm = nn.LayerNorm(width, structure.norm_eps)
+        self.embed_norm = nn.LayerNorm(width, eps) if structure.has_embed_norm else None
+        blocks = (Block(shape, structure, index) for index, shape in enumerate(structure.blocks))
+        self.layers = nn.ModuleList(blocks)
+        self.norm = nn.LayerNorm(width, eps)
         self.head = nn.Linear(structure.features, structure.classes) if structure.classes else None
         for name, quantization in structure.quantized.items():
             kind = GroupedLinear if quantization.scheme.group else QuantLinear
@@ -232,7 +229,7 @@ class ViT(Network):
     def read_out(self, tokens: Tensor, sizes: Tensor | None, readout: Readout) -> Tensor:
         """What a classifier would read, if the model ended with these tokens."""
         (reads_leading, moments), prefix = READOUT_PARTS[readout], len(self.prefix)
-        wanted = reads_leading * self._built_as.readout_tokens
+        wanted = self._built_as.readout_tokens if reads_leading else 0
         parts: list[Tensor] = [self.norm(tokens[:, :wanted])] if wanted else []
         if moments:
             patches = tokens[:, prefix:]
@@ -269,9 +266,8 @@ def assemble(structure: ViTStructure, tensors: dict[str, Tensor]) -> ViT:
 
 def with_rows(layer: nn.Linear, kept: Tensor) -> nn.Linear:
     """A layer that gives only those outputs."""
-    return linear_from(
-        layer.weight.data[kept], None if layer.bias is None else layer.bias.data[kept]
-    )
+    bias = None if layer.bias is None else layer.bias.data[kept]
+    return linear_from(layer.weight.data[kept], bias)
 
 
 def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:

@@ -28,7 +28,7 @@ class WindowAttention(nn.Module):
         height, width, channels = map(int, maps.shape[1:])
         rows, columns = self.window
         tall, wide = height + -height % rows, width + -width % columns
-        down, across = self.shift[0] * (tall > rows), self.shift[1] * (wide > columns)
+        down, across = self.shift[0] if tall > rows else 0, self.shift[1] if wide > columns else 0
         if (tall, wide) != (height, width):
             maps = functional.pad(maps, (0, 0, 0, wide - width, 0, tall - height))
         area, count = rows * columns, tall // rows * (wide // columns)

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from itertools import chain
 from typing import Any, ClassVar, Literal
 
 import onnx
@@ -12,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from vitedge.models.network import Network, NoLinearHeadError
 from vitedge.models.onnx_cleanup import fold_padding
 from vitedge.models.structure import WrappedStructure
-from vitedge.models.swin import SwinBlock, adopt, cut_to, swin_blocks
+from vitedge.models.swin import SwinBlock, cut_to, make_prunable, swin_blocks
 from vitedge.quant.rules import OPSET
 from vitedge.quant.scheme import Scheme
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
@@ -33,7 +34,7 @@ class Wrapped(Network):
 
     def __init__(self, structure: WrappedStructure, module: nn.Module) -> None:
         super().__init__()
-        adopt(module)
+        make_prunable(module)
         self._built_as, self.module = structure, module
         self.quantized_graph: bytes | None = None
         self.eval().requires_grad_(False)
@@ -45,9 +46,8 @@ class Wrapped(Network):
     @property
     def structure(self) -> WrappedStructure:
         blocks = tuple(block.structure for block in self.blocks)
-        return self._built_as.model_copy(
-            update={"blocks": blocks, "layer_names": [*self.weight_layers()]}
-        )
+        names = list(self.weight_layers())
+        return self._built_as.model_copy(update={"blocks": blocks, "layer_names": names})
 
     def weight_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
         """By their names in the source library."""
@@ -135,9 +135,10 @@ def build_module(structure: WrappedStructure) -> nn.Module:
     import timm
     import torchvision
 
-    name, classes = structure.architecture, structure.classes
+    name, classes, arguments = structure.architecture, structure.classes, structure.arguments
+    library = structure.library
     module: nn.Module
-    if structure.library == "timm" and name in timm.list_models():
+    if library == "timm" and name in timm.list_models():
         # Spelling out the loading options keeps stored arguments from supplying them.
         module = timm.create_model(
             name,
@@ -145,18 +146,14 @@ def build_module(structure: WrappedStructure) -> nn.Module:
             checkpoint_path=None,
             num_classes=classes,
             exportable=True,
-            **structure.arguments,
+            **arguments,
         )
-    elif structure.library == "torchvision" and name in torchvision.models.list_models():
-        module = torchvision.models.get_model(
-            name, weights=None, num_classes=classes, **structure.arguments
-        )
-    elif structure.library == "transformers" and any(
-        name in names for names in transformers_classifiers().values()
-    ):
-        module = _from_transformers(name, classes, structure.arguments)
+    elif library == "torchvision" and name in torchvision.models.list_models():
+        module = torchvision.models.get_model(name, weights=None, num_classes=classes, **arguments)
+    elif library == "transformers" and name in chain(*transformers_classifiers().values()):
+        module = _from_transformers(name, classes, arguments)
     else:
-        raise InputError(f"The installed {structure.library} has no '{name}'. Upgrade it.")
+        raise InputError(f"The installed {library} has no '{name}'. Upgrade it.")
     if structure.blocks:
         cut_to(module, structure.blocks)
     return module

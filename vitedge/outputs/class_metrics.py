@@ -1,13 +1,22 @@
-"""The metrics of a single label: top-1, each class, score calibration, and pass or reject."""
+"""The metrics of a single label: top-1 and its drop, each class, scores, and pass or reject."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import betaincinv
-from scipy.stats import binomtest
+from scipy.stats import binomtest, norm
 
-from vitedge.outputs.figures import CONFIDENCE, Accuracy, Answers, ClassFigures, GateFigures, Rate
+from vitedge.outputs.figures import (
+    CONFIDENCE,
+    Accuracy,
+    Answers,
+    ClassFigures,
+    GateFigures,
+    Interval,
+    Rate,
+)
 from vitedge.runtime.gate import Gate
 
 SCORE_BINS = 15
@@ -91,3 +100,19 @@ def _exact_interval(count: int, total: int) -> tuple[float, float]:
     low = betaincinv(count, total - count + 1, tail) if count else 0
     high = betaincinv(count + 1, total - count, 1 - tail) if count < total else 1
     return 100 * float(low), 100 * float(high)
+
+
+def paired_drop(reference_right: np.ndarray, right: np.ndarray) -> tuple[float, Interval]:
+    """Points lost on the same images, with Bonett and Price's interval for paired proportions.
+
+    Only images that one model gets right and the other wrong count. One of each is added, so that
+    two models that happen to agree on a small set do not look certainly equal.
+    """
+    count = len(right)
+    lost, gained = int((reference_right & ~right).sum()), int((~reference_right & right).sum())
+    p_lost, p_gained = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
+    centre = p_lost - p_gained
+    standard_error = math.sqrt((p_lost + p_gained - centre**2) / (count + 2))
+    margin = float(norm.ppf((1 + CONFIDENCE) / 2)) * standard_error
+    interval = 100 * max(centre - margin, -1), 100 * min(centre + margin, 1)
+    return 100 * (lost - gained) / count, interval

@@ -49,10 +49,10 @@ class SingleLabel(OutputKind):
 
     def fisher_direction(self, logits: Tensor, generator: Generator) -> Tensor:
         """Its covariance is diag(p) - p p^T."""
-        chances = logits.softmax(1)
+        probs = logits.softmax(1)
         signs = logits.new_empty(logits.shape).random_(2, generator=generator) * 2 - 1
-        signed = chances.sqrt() * signs
-        return signed - chances * signed.sum(1, keepdim=True)
+        signed = probs.sqrt() * signs
+        return signed - probs * signed.sum(1, keepdim=True)
 
     def expected_losses(self, teacher: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Giving a class of probability 0.3 in place of one of 0.4 loses 0.1."""
@@ -61,8 +61,8 @@ class SingleLabel(OutputKind):
         classes = np.argsort(-ranks, axis=1)[:, :PLAUSIBLE_CLASSES]
         before, after = (np.take_along_axis(side, classes, 1) for side in (teacher, logits))
         noise = LOGIT_NOISE * np.random.default_rng(0).standard_normal((NOISE_DRAWS, *before.shape))
-        chances, given = softmax(before + noise, axis=2), (after + noise).argmax(2, keepdims=True)
-        return np.asarray((chances.max(2) - np.take_along_axis(chances, given, 2)[..., 0]).mean(0))
+        probs, given = softmax(before + noise, axis=2), (after + noise).argmax(2, keepdims=True)
+        return np.asarray((probs.max(2) - np.take_along_axis(probs, given, 2)[..., 0]).mean(0))
 
     def metrics(
         self,

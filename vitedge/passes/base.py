@@ -96,9 +96,8 @@ class Pass(Settings):
     def without(self, key: str, instead: object, reason: str) -> Self:
         """Report a setting that this model cannot take, and give the settings that are used."""
         level = logging.WARNING if key in self.model_fields_set else logging.INFO
-        log.log(
-            level, "`%s` runs with `%s: %s`, as %s.", self.name, key, str(instead).lower(), reason
-        )
+        setting = f"{key}: {str(instead).lower()}"
+        log.log(level, "`%s` runs with `%s`, as %s.", self.name, setting, reason)
         return self.model_copy(update={key: instead})
 
 

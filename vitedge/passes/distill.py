@@ -7,13 +7,12 @@ from vitedge.models.model import Model
 from vitedge.models.structure import Structure
 from vitedge.passes.base import Context, Pass
 from vitedge.support.errors import InputError
-from vitedge.training.class_weights import labels_as_indices
 from vitedge.training.distillation import Distillation, DistillConfig
 from vitedge.training.loop import train
 from vitedge.training.task import Task
 
 # The teacher's answers are a steady measure, so few images need to be held out.
-MOST_HELD_OUT = 96
+MAX_HELD_OUT = 96
 
 
 class Distill(Pass, DistillConfig):
@@ -34,7 +33,7 @@ class Distill(Pass, DistillConfig):
                 "--data a train/ folder, or set `labels: 0`."
             )
         if self.labels:
-            labels_as_indices(task.labelled, model.card)
+            model.card.truth(task.labelled)
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         teacher, task, card = context.teacher, context.task, model.card
@@ -45,7 +44,7 @@ class Distill(Pass, DistillConfig):
         pool = draw(task.labelled, None, self.seed) if self.labels else context.images.order
         pool = pool[: self.images]
         # A pass/reject threshold will need all the images that can be spared.
-        most = len(pool) if task.constraints.ok_class else MOST_HELD_OUT
+        most = len(pool) if task.constraints.ok_class else MAX_HELD_OUT
         fit, held = hold_out_to_select(pool, min(SELECTING_SHARE, most / max(len(pool), 1)))
         objective = Distillation(model, teacher, self, pool)
         earlier = sum(self.name in step for step in card.steps)

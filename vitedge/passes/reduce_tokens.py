@@ -34,11 +34,8 @@ class ReduceTokens(Pass):
         values = keep if isinstance(keep, list) else [keep]
         kinds = set(map(type, values))
         are_counts = isinstance(keep, list) and kinds == {int}
-        if (
-            not values
-            or not kinds <= {int, float}
-            or not (min(values) > 0 and (are_counts or max(values) <= 1))
-        ):
+        are_numbers = values and kinds <= {int, float}
+        if not (are_numbers and min(values) > 0 and (are_counts or max(values) <= 1)):
             raise ValueError(
                 "give a share above 0 and up to 1, a list of shares, or a list of token counts"
             )

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_indices
 from vitedge.data.roles import Split
 from vitedge.measure.comparison import Entry
 from vitedge.models.loading import load_model, load_model_or_architecture
@@ -20,11 +20,12 @@ from vitedge.support.errors import InputError, VitedgeError
 from vitedge.support.progress import log
 from vitedge.support.settings import read_yaml
 from vitedge.targets import Target
-from vitedge.training.heads import give_new_head
 from vitedge.training.linear_probe import last_class_weights
 from vitedge.training.settings import ClassWeights, Finetuning
 from vitedge.training.supervised import default_mode, probe, settings_used, train_fully
 from vitedge.training.task import Task
+
+SizeSweep = Callable[[Model], tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,15 @@ class BaselineTraining:
 
     finetuning: Finetuning | None
     class_weights: ClassWeights
-    smallest_size: Callable[[Model], tuple[int, int]] | None = None
+    smallest_size: SizeSweep | None
 
-
-def baseline_training(source: Model) -> BaselineTraining:
-    """Of a checkpoint's training nothing is known, so its baselines get the hardware's default."""
-    card, settings = source.card, settings_used(source.card)
-    if not (settings or card.probed_on) and default_mode() == "full":
-        settings = Finetuning()
-    return BaselineTraining(settings, last_class_weights(card))
+    @classmethod
+    def like(cls, source: Model, smallest_size: SizeSweep | None) -> Self:
+        """How a checkpoint was trained is unknown, so its baselines get the hardware's default."""
+        card, settings = source.card, settings_used(source.card)
+        if not (settings or card.probed_on) and default_mode() == "full":
+            settings = Finetuning()
+        return cls(settings, last_class_weights(card), smallest_size)
 
 
 def load_baselines(
@@ -60,12 +61,10 @@ def load_baselines(
 ) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
     specs = [specs] if isinstance(specs, str) else specs
-    if "none" in specs:
-        if set(specs) != {"none"}:
-            raise InputError(
-                "--baseline none cannot go with other baselines. Give one or the other."
-            )
+    if set(specs) == {"none"}:
         return []
+    if "none" in specs:
+        raise InputError("--baseline none cannot go with other baselines. Give one or the other.")
     baselines: list[Baseline] = []
     for spec in dict.fromkeys(specs):
         given, _, weights = spec.partition("=")
@@ -82,9 +81,7 @@ def load_baselines(
             roi = source.card.preprocessing.roi
             model.card.preprocessing = replace(model.card.preprocessing, roi=roi)
         is_published = source.card.synsets and not model.card.source.pretrained
-        name = free_name(
-            given.removeprefix("timm/"), [*taken, *(baseline.name for baseline in baselines)]
-        )
+        name = free_name(given.removeprefix("timm/"), [*taken, *(each.name for each in baselines)])
         published = _published(given) if is_published else None
         baselines.append(Baseline(name, model, why, published, learns))
     return baselines
@@ -99,8 +96,17 @@ def build_baseline(
         assert training
         forms = _trained(baseline, run, pipeline.task, training)
     pipeline = replace(pipeline, task=Task()) if baseline.why_unscored else pipeline
-    built = [_in_float_and_int8(form, pipeline, run) for form in forms]
-    return [each for some, _ in built for each in some], [t for _, some in built for t in some]
+    entries, warnings = [], []
+    for form in forms:
+        entries.append(_entry(form, Recipe(form.name), pipeline, run))
+        if form.model.scheme or "int8" not in pipeline.target.precisions:
+            continue
+        try:
+            entries.append(_entry(form, _int8_recipe(form), pipeline, run))
+        except VitedgeError as error:
+            log.warning("%s has no INT8 row.", form.name)
+            warnings.append(f"{form.name} has no INT8 row. {error}")
+    return entries, warnings
 
 
 def _trained(
@@ -126,41 +132,32 @@ def _trained(
     return forms
 
 
-def _in_float_and_int8(
-    baseline: Baseline, pipeline: Pipeline, run: RunFolder
-) -> tuple[list[Entry], list[str]]:
-    def entry(recipe: Recipe, float_twin: str | None) -> Entry:
-        is_trained = baseline.model.card.source.pretrained
-        folder = run.variant(recipe.name) if is_trained else run.scratch(recipe.name)
-        return Entry(
-            name=recipe.name,
-            role="baseline",
-            artifact=pipeline.build(baseline.model, recipe, folder),
-            bundle=run.relative(folder) if is_trained else None,
-            scored=baseline.why_unscored is None,
-            published_top1=None if float_twin else baseline.published_top1,
-            float_twin=float_twin,
-            note=baseline.why_unscored,
-        )
+def _entry(baseline: Baseline, recipe: Recipe, pipeline: Pipeline, run: RunFolder) -> Entry:
+    is_trained = baseline.model.card.source.pretrained
+    folder = run.variant(recipe.name) if is_trained else run.scratch(recipe.name)
+    return Entry(
+        name=recipe.name,
+        role="baseline",
+        artifact=pipeline.build(baseline.model, recipe, folder),
+        bundle=run.relative(folder) if is_trained else None,
+        scored=baseline.why_unscored is None,
+        published_top1=None if recipe.passes else baseline.published_top1,
+        float_twin=baseline.name if recipe.passes else None,
+        note=baseline.why_unscored,
+    )
 
-    entries = [entry(Recipe(baseline.name), None)]
-    if baseline.model.scheme or "int8" not in pipeline.target.precisions:
-        return entries, []
+
+def _int8_recipe(baseline: Baseline) -> Recipe:
     calibration, step = load_calibration("cnn"), Quantize()
     if baseline.why_unscored:
         # It is only timed: its ranges do not matter, and its sensitivities would mean nothing.
         calibration, step = calibration.model_copy(update={"images": 4}), Quantize(float_layers=[])
-    try:
-        int8 = Recipe(f"{baseline.name}-int8", (step,), calibration)
-        return [*entries, entry(int8, baseline.name)], []
-    except VitedgeError as error:
-        log.warning("%s has no INT8 row.", baseline.name)
-        return entries, [f"{baseline.name} has no INT8 row. {error}"]
+    return Recipe(f"{baseline.name}-int8", (step,), calibration)
 
 
 def _knows(model: Model, images: Sequence[ImageFile]) -> bool:
     try:
-        class_indices(images, model.card.labels, model.card.synsets)
+        model.card.truth(images)
     except InputError:
         return False
     return True
@@ -170,10 +167,10 @@ def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
     """Give it the source's classes and framing, if there are images to teach it with."""
     labels, synsets = source.card.labels, source.card.synsets
     try:
-        taught = sorted(set(class_indices(split.labelled, labels, synsets)))
-        if len(taught) < 2 or not set(class_indices(split.score, labels, synsets)) <= set(taught):
+        taught = sorted(set(source.card.truth(split.labelled)))
+        if len(taught) < 2 or not set(source.card.truth(split.score)) <= set(taught):
             return False
-        give_new_head(model, [labels[index] for index in taught])
+        model.reset_head([labels[index] for index in taught])
     except InputError:
         return False
     model.card.synsets = synsets and [synsets[index] for index in taught]

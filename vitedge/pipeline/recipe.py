@@ -96,9 +96,8 @@ def load_recipe(name: str | Path) -> Recipe:
             "Upgrade vitedge."
         )
     file = parse(_RecipeFile, values, str(path))
-    passes = tuple(
-        _parse_pass(entry, f"{path}, pass {number}") for number, entry in enumerate(file.passes, 1)
-    )
+    numbered = enumerate(file.passes, start=1)
+    passes = tuple(_parse_pass(entry, f"{path}, pass {number}") for number, entry in numbered)
     calibration = load_calibration(file.calibration, path)
     return Recipe(file.name or path.stem, _in_working_order(passes, path), calibration)
 

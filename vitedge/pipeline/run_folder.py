@@ -1,5 +1,6 @@
 """The folder that a run writes. The same inputs resume it; other inputs first move it aside."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -27,19 +28,13 @@ FRONT_FOLDER = "front"
 PREVIOUS_FOLDER = "previous"
 STATE_FOLDER = ".vitedge"
 LOCK_FILE = ".vitedge.lock"
+RUN_FILES = RESULTS_FILE, REPORT_FILE, RECIPE_FILE
+RUN_FOLDERS = BUNDLE_FOLDER, VARIANTS_FOLDER, CURVES_FOLDER, FRONT_FOLDER, PICTURES_FOLDER
 # The state goes first: a move that is cut short then leaves nothing that could be resumed.
-RUN_ENTRIES = (
-    STATE_FOLDER,
-    RESULTS_FILE,
-    REPORT_FILE,
-    RECIPE_FILE,
-    BUNDLE_FOLDER,
-    VARIANTS_FOLDER,
-    CURVES_FOLDER,
-    FRONT_FOLDER,
-    PICTURES_FOLDER,
-)
+RUN_ENTRIES = STATE_FOLDER, *RUN_FILES, *RUN_FOLDERS
 BUILDS = ".builds"
+# Part of the stored form of a run's key. It does not follow the release.
+KEY_VERSION = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -66,9 +61,7 @@ class RunFolder:
 
     def finished(self) -> Results | None:
         """The results, if this very run has already ended and is still whole."""
-        if not all(
-            (self.path / name).is_file() for name in (RESULTS_FILE, RECIPE_FILE, REPORT_FILE)
-        ):
+        if not all((self.path / name).is_file() for name in RUN_FILES):
             return None
         results = load_results(self.path / RESULTS_FILE)
         bundles = [self.path / variant.bundle for variant in results.variants if variant.bundle]
@@ -77,9 +70,9 @@ class RunFolder:
         log.info("%s already holds this run.", self.path)
         return results
 
-    def reuse_bundle(self, build_key: str, destination: Path) -> None:
+    def reuse_bundle(self, destination: Path, *inputs: object) -> None:
         """Take the bundle of an earlier run that differed only in what it measured."""
-        stamp = self.scratch(BUILDS) / content_key(source_digest(), build_key)
+        stamp = self.scratch(BUILDS) / content_key(source_digest(), inputs)
         write_text(stamp, self.relative(destination))
         for found in (self.path / PREVIOUS_FOLDER).glob(f"*/{self.relative(stamp)}"):
             earlier = found.parents[2] / found.read_text(encoding="utf-8")
@@ -104,9 +97,7 @@ def free_name(wanted: str, taken: Sequence[str]) -> str:
     stem = re.sub(r"[^\w.-]+", "-", wanted).strip(".-")[-80:] or "model"
     used = {each.casefold() for name in taken for each in (name, f"{name}-int8")}
     names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, 2 * len(used) + 2))
-    return next(
-        name for name in names if used.isdisjoint({name.casefold(), f"{name.casefold()}-int8"})
-    )
+    return next(each for each in names if not used & {each.casefold(), f"{each}-int8".casefold()})
 
 
 def check_out(out: Path, *inputs: Path | None) -> None:
@@ -120,9 +111,11 @@ def check_out(out: Path, *inputs: Path | None) -> None:
 
 
 @contextmanager
-def open_run(out: Path, *inputs: object) -> Iterator[RunFolder]:
-    """`inputs` are all that decides the run, apart from vitedge itself."""
-    key = content_key(source_digest(), inputs)
+def open_run(out: Path, key: str) -> Iterator[RunFolder]:
+    """`key` stands for the run's inputs. Another vitedge redoes the run, but resumes its training.
+
+    So the key of a run that can train must keep its form from release to release.
+    """
     lock = FileLock(out / LOCK_FILE, blocking=False)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -135,10 +128,14 @@ def open_run(out: Path, *inputs: object) -> Iterator[RunFolder]:
         ) from error
     try:
         run = RunFolder(out)
-        stamp = run.scratch("inputs")
-        if not (stamp.is_file() and stamp.read_text() == key):
-            _move_aside(out)
-            write_text(stamp, key)
+        inputs, source = run.scratch("inputs"), run.scratch("source")
+        has_same_inputs = inputs.is_file() and inputs.read_text() == key
+        if not (has_same_inputs and source.is_file() and source.read_text() == source_digest()):
+            earlier = _move_aside(out)
+            if has_same_inputs and earlier.workspace.scratch.exists():
+                os.renames(earlier.workspace.scratch, run.workspace.scratch)
+            write_text(inputs, key)
+            write_text(source, source_digest())
         # The lock is what makes this safe, so folders that are not the run's own are left alone.
         for folder in (out, *(out / name for name in RUN_ENTRIES), *run.variant("").glob("*")):
             clear_unfinished(folder)
@@ -147,13 +144,14 @@ def open_run(out: Path, *inputs: object) -> Iterator[RunFolder]:
         lock.release()
 
 
-def _move_aside(out: Path) -> None:
+def _move_aside(out: Path) -> RunFolder:
+    """Give the folder that then holds the earlier run, if there was one."""
     found = [name for name in RUN_ENTRIES if (out / name).exists() or (out / name).is_symlink()]
-    if not found:
-        return
     taken = [int(path.name) for path in (out / PREVIOUS_FOLDER).glob("*") if path.name.isdecimal()]
     destination = out / PREVIOUS_FOLDER / str(max(taken, default=0) + 1)
-    destination.mkdir(parents=True)
-    for name in found:
-        (out / name).rename(destination / name)
-    log.info("The earlier run is now in %s.", destination)
+    if found:
+        destination.mkdir(parents=True)
+        for name in found:
+            (out / name).rename(destination / name)
+        log.info("The earlier run is now in %s.", destination)
+    return RunFolder(destination)

@@ -51,10 +51,6 @@ class RangeObserver:
         for part in values.flatten()[::stride].split(VALUES_AT_ONCE):
             self._counts += stride * torch.histc(part, BINS, -self._reach, self._reach)
 
-    def grid(self) -> tuple[Tensor, Tensor]:
-        """The scale and zero point for the chosen range."""
-        return self._scheme.activation_grid(*torch.tensor(self.range()))
-
     def range(self) -> tuple[float, float]:
         if not self._reach:
             return self._low, self._high

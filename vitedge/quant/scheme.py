@@ -63,9 +63,7 @@ class Scheme:
         """With few levels it pays to clip. `importance` is each input's variance."""
         widest = self.weight_scale(weight)
         choices = torch.stack([self.usable(widest * share) for share in CLIPPING_SHARES])
-        errors = [
-            (weight - self.round_weight(weight, each)).square() @ importance for each in choices
-        ]
+        errors = [(weight - self.round_weight(weight, s)).square() @ importance for s in choices]
         return choices.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
     def weight_codes(self, weight: Tensor, scale: Tensor) -> Tensor:

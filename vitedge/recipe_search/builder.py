@@ -12,16 +12,16 @@ from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.context import SearchContext
-from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.pareto import ParetoPoint, ParetoSolver
 from vitedge.recipe_search.space import Subnet
 from vitedge.recipe_search.strategies.bisection import SHARE_FOR_TRIALS, nearest_divergence
+from vitedge.support.defaults import TIMED_RUNS
 from vitedge.support.progress import log
 
 # Below this divergence, a layer's own figure is too uncertain to keep it in float for.
 NEGLIGIBLE = 1e-3
 SHARE_OF_LATENCY = 0.98
-MOST_BUILDS = 4
+MAX_BUILDS = 4
 
 
 @dataclass(frozen=True)
@@ -62,20 +62,16 @@ class CandidateBuilder:
     ) -> BuiltCandidate:
         """Each miss takes a step towards the budget's safe side, while there is time."""
         time_budget, constraints = self._search.time_budget, self._search.constraints
-        for attempt in range(MOST_BUILDS):
+        for attempt in range(MAX_BUILDS):
             started, built = time_budget.spent, self._build(base, front[place])
             if constraints.max_drop is None:
                 safer = min(place + 2 ** (attempt + 1), len(front) - 1)
             else:
                 share = SHARE_FOR_TRIALS * constraints.max_drop / max(built.estimate.bound, 1e-9)
-                safer = place and nearest_divergence(
-                    front, share * front[place].divergence, range(place)
-                )
-            if (
-                built.meets_budget
-                or safer == place
-                or time_budget.left < time_budget.spent - started
-            ):
+                aim = share * front[place].divergence
+                safer = place and nearest_divergence(front, aim, range(place))
+            is_out_of_time = time_budget.left < time_budget.spent - started
+            if built.meets_budget or safer == place or is_out_of_time:
                 break
             place = safer
         return built
@@ -86,7 +82,7 @@ class CandidateBuilder:
 
     def _rounding(self, point: ParetoPoint) -> Quantize:
         """A layer stays in float if rounding it loses more than the time saved is worth."""
-        shape = self._solver.sensitivity.space.structure(point.subnet)
+        shape = self._solver.table.space.structure(point.subnet)
         limits = {
             name: max(point.multiplier * saved, NEGLIGIBLE) if saved > 0 else 0.0
             for name, saved in self._solver.latency.saved_by_int8(shape).items()
@@ -118,5 +114,6 @@ class CandidateBuilder:
         if constraints.max_drop is not None:
             return estimate.bound <= constraints.max_drop
         assert constraints.max_latency is not None
-        measured = LatencySampler(artifact.manifest, self._search.harness).time_bundle(artifact)
+        harness = self._search.harness
+        [measured] = harness.median_ms([harness.place("the candidate", artifact)], TIMED_RUNS)
         return measured <= SHARE_OF_LATENCY * constraints.max_latency

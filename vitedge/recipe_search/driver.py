@@ -1,29 +1,24 @@
 """A search from end to end: planning its time, running it, and recording what it found."""
 
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 from vitedge.data.folders import ImageFile
-from vitedge.measure.results import Candidate, SearchRecord
+from vitedge.measure.results import SearchRecord
 from vitedge.models.model import Model
 from vitedge.pipeline.build import Pipeline
-from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE, RunFolder
-from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.accuracy.trials import seconds_per_image
-from vitedge.recipe_search.context import SearchContext
-from vitedge.recipe_search.pareto import ParetoPoint
+from vitedge.pipeline.run_folder import RECIPE_FILE, RunFolder
+from vitedge.recipe_search.accuracy.trials import trial_logits
+from vitedge.recipe_search.context import SearchContext, can_refit, with_labels, without_labels
 from vitedge.recipe_search.space import search_space
-from vitedge.recipe_search.start import can_refit, with_labels, without_labels
-from vitedge.recipe_search.strategies.front import SearchResult, run_search
+from vitedge.recipe_search.strategies.front import as_candidate, run_search
 from vitedge.recipe_search.time_budget import ImageCounts, SecondsPerImage, TimeBudget, image_counts
 from vitedge.support.cache import cached
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.files import write_text
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 from vitedge.training.features import images_at_once, logits_of
@@ -92,42 +87,38 @@ def find_winner(
         start = without_labels(model, pool, counts_at(speed), harness)
     counts = counts_at(speed)
     count = len(start.estimator.images)
-    log.info(
-        "Searching, with %d images to judge by and %.1f minutes.",
-        count,
-        max(time_budget.left, 0) / 60,
-    )
+    minutes = max(time_budget.left, 0) / 60
+    log.info("Searching, with %d images to judge by and %.1f minutes.", count, minutes)
     remedy = "Give more that do not score, and the --time-budget to use them"
     warnings = _too_few(count, TO_JUDGE, task.constraints, "judge candidates", remedy)
-    scratch = run.workspace.scratch / "candidates"
-    found = run_search(
-        SearchContext(start, pipeline, harness, counts, speed, time_budget, scratch, (key, count))
-    )
-    if not found.winner.meets_budget and task.constraints.max_drop is not None:
+    scratch, images = run.workspace.scratch / "candidates", (key, count)
+    search = SearchContext(start, pipeline, harness, counts, speed, time_budget, scratch, images)
+    winner, front, samples = run_search(search, run.path)
+    if not winner.meets_budget and task.constraints.max_drop is not None:
         warnings.append(
             "No candidate was shown to be safely within the budget. The closest may lose up to "
-            f"{found.winner.estimate.bound:.2f} points on new images."
+            f"{winner.estimate.bound:.2f} points on new images."
         )
     record = SearchRecord(
-        winner=_candidate(RECIPE_FILE, found.winner.point, found.winner.estimate),
-        front=_write_front(found, run),
+        winner=as_candidate(RECIPE_FILE, winner.point, winner.estimate),
+        front=front,
         judged_by="labels" if by_labels else "answers",
         judging_images=count,
-        probes=found.samples,
+        probes=samples,
         time_budget_s=time_budget.seconds,
         seconds=time_budget.spent,
     )
-    return found.winner.artifact.folder, record, warnings
+    return winner.artifact.folder, record, warnings
 
 
 def _measure_speed(model: Model, pool: Sequence[ImageFile]) -> SecondsPerImage:
-    some = pool[: images_at_once(model.card.preprocessing)]
-    logits_of(model, some[:1])
-    started = time.perf_counter()
-    logits_of(model, some)
-    return SecondsPerImage(
-        (time.perf_counter() - started) / len(some), seconds_per_image(model, pool)
-    )
+    def per_image(run: Callable[[Sequence[ImageFile]], object], batches: int) -> float:
+        run(pool[:1])
+        some = pool[: batches * images_at_once(model.card.preprocessing)]
+        return timeit(partial(run, some), number=1) / len(some)
+
+    in_float = per_image(partial(logits_of, model), 1)
+    return SecondsPerImage(in_float, per_image(lambda some: trial_logits([model], some, ""), 2))
 
 
 def _too_few(
@@ -142,20 +133,3 @@ def _too_few(
         f"{images} images {role}, and it takes about {needed} to resolve a budget of "
         f"{constraints.max_drop:g} points. {remedy}."
     ]
-
-
-def _write_front(found: SearchResult, run: RunFolder) -> list[Candidate]:
-    front = []
-    for number, (point, estimate, recipe) in enumerate(found.front, start=1):
-        name = f"{FRONT_FOLDER}/{number}.yaml"
-        write_text(run.path / name, as_yaml(recipe.record() | {"name": f"front-{number}"}))
-        front.append(_candidate(name, point, estimate))
-    return front
-
-
-def _candidate(recipe: str, point: ParetoPoint, estimate: Estimate | None) -> Candidate:
-    found = Candidate(recipe=recipe, latency_ms=point.milliseconds, divergence=point.divergence)
-    if estimate:
-        found.drop, found.drop_bound = estimate.drop, estimate.bound
-        found.agreement = estimate.agreement
-    return found

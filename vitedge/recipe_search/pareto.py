@@ -10,13 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vitedge.recipe_search.accuracy.sensitivity import SensitivityTable
-from vitedge.recipe_search.latency.model import (
-    LatencyModel,
-    attention_work,
-    cut_work,
-    ends_work,
-    mlp_work,
-)
+from vitedge.recipe_search.latency import model as work
+from vitedge.recipe_search.latency.model import LatencyModel
 from vitedge.recipe_search.space import BlockConfig, Subnet
 
 # The divergence that is worth the whole model's time runs between these.
@@ -39,30 +34,24 @@ class ParetoPoint:
 
 
 class ParetoSolver:
-    def __init__(self, sensitivity: SensitivityTable, latency: LatencyModel, in_int8: bool) -> None:
-        self.sensitivity, self.latency, self.in_int8 = sensitivity, latency, in_int8
-        self._space = space = sensitivity.space
-        original, parts, coefficients = (
-            space.original,
-            PARTS if in_int8 else (),
-            latency.coefficients,
-        )
+    def __init__(self, table: SensitivityTable, latency: LatencyModel, in_int8: bool) -> None:
+        self.table, self.latency, self.in_int8 = table, latency, in_int8
+        self._space = space = table.space
+        original, width, coefficients = space.original, space.original.width, latency.coefficients
+        parts = PARTS if in_int8 else ()
         counts = [original.prefix_tokens + count for count in space.tokens]
         ends = (original.model_copy(update={"image_size": size}) for size in space.sizes)
-        self._ends = np.array([ends_work(shape, parts) for shape in ends]) @ coefficients
-        self._cuts = np.array([cut_work(count) for count in counts]) @ coefficients
+        self._ends = np.array([work.ends_work(shape, parts) for shape in ends]) @ coefficients
+        self._cuts = np.array([work.cut_work(count) for count in counts]) @ coefficients
         self._attention, self._mlp = [], []
         for at, block in enumerate(original.blocks):
             wanted = None if space.can_cut(at) else original.last_tokens
             inner = [heads * block.head_width for heads in space.heads[at]]
-            attention = [
-                [attention_work(original.width, each, n, wanted or n, parts) for each in inner]
-                for n in counts
-            ]
-            mlp = [
-                [mlp_work(original.width, each, wanted or n, parts) for each in space.mlps[at]]
-                for n in counts
-            ]
+            attention, mlp = [], []
+            for n in counts:
+                rows = wanted or n
+                attention.append([work.attention_work(width, k, n, rows, parts) for k in inner])
+                mlp.append([work.mlp_work(width, k, rows, parts) for k in space.mlps[at]])
             self._attention.append(np.array(attention) @ coefficients)
             self._mlp.append(np.array(mlp) @ coefficients)
 
@@ -71,9 +60,7 @@ class ParetoSolver:
         return self.latency.of(shape, shape.layer_names if self.in_int8 else ())
 
     def point(self, subnet: Subnet, multiplier: float = 0) -> ParetoPoint:
-        return ParetoPoint(
-            subnet, self.milliseconds(subnet), self.sensitivity.of(subnet), multiplier
-        )
+        return ParetoPoint(subnet, self.milliseconds(subnet), self.table.of(subnet), multiplier)
 
     def front(self, spacing: float, like: Subnet | None = None) -> list[ParetoPoint]:
         """Slowest first, each faster by at least `spacing`. Only tokens differ from `like`."""
@@ -90,17 +77,14 @@ class ParetoSolver:
 
     def best(self, multiplier: float, like: Subnet | None = None) -> Subnet:
         """The subnet with the least divergence + `multiplier` x milliseconds."""
-        space, sensitivity = self._space, self.sensitivity
+        space, table = self._space, self.table
         starts = [space.tokens.index(space.patches(size)) for size in space.sizes]
         totals = np.full(len(space.tokens), np.inf)
-        totals[starts] = (
-            sensitivity.sizes + multiplier * self._ends + _barred(space.sizes, like and like.size)
-        )
+        totals[starts] = table.sizes + multiplier * self._ends
+        totals[starts] += _barred(space.sizes, like and like.size)
         ways = []
         for at in range(len(space.original.blocks)):
-            totals, way = self._through_block(
-                at, totals, multiplier, like.blocks[at] if like else None
-            )
+            totals, way = self._through_block(at, totals, multiplier, like)
             ways.append(way)
         state, blocks = int(totals.argmin()), []
         for way in reversed(ways):
@@ -110,30 +94,23 @@ class ParetoSolver:
         return Subnet(space.sizes[starts.index(state)], tuple(reversed(blocks)))
 
     def _through_block(
-        self, at: int, totals: np.ndarray, multiplier: float, like: BlockConfig | None
+        self, at: int, totals: np.ndarray, multiplier: float, subnet: Subnet | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The least total for each count that leaves, and its (state before, heads, MLP width)."""
-        space, sensitivity, states = self._space, self.sensitivity, np.arange(len(totals))
-        attention = sensitivity.heads[at] + multiplier * self._attention[at]
+        space, table, states = self._space, self.table, np.arange(len(totals))
+        like = subnet.blocks[at] if subnet else None
+        attention = table.heads[at] + multiplier * self._attention[at]
         attention += _barred(space.heads[at], like and like.heads)
-        mlp = (
-            sensitivity.mlps[at]
-            + multiplier * self._mlp[at]
-            + _barred(space.mlps[at], like and like.mlp)
-        )
-        cuts = (
-            sensitivity.tokens[at]
-            - sensitivity.tokens[at][:, None]
-            + multiplier * self._cuts[:, None]
-            + TIE
-        )
+        mlp = table.mlps[at] + multiplier * self._mlp[at]
+        mlp += _barred(space.mlps[at], like and like.mlp)
+        cuts = table.tokens[at] - table.tokens[at][:, None] + multiplier * self._cuts[:, None] + TIE
         cuts[(states[:, None] > states) | (not space.can_cut(at))] = np.inf
         cuts[states, states] = 0
         routes = (totals + attention.min(1))[:, None] + cuts + mlp.min(1)
         origins, kept = routes.argmin(0), routes.min(0)
         heads = np.array(space.heads[at])[attention.argmin(1)[origins]]
         way = np.stack([origins, heads, np.array(space.mlps[at])[mlp.argmin(1)]], axis=1)
-        dropped = totals + (np.inf if like and like.heads else sensitivity.drops[at])
+        dropped = totals + (np.inf if like and like.heads else table.drops[at])
         way[dropped < kept] = np.outer(states, [1, 0, 0])[dropped < kept]
         return np.minimum(kept, dropped), way
 

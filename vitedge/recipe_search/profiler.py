@@ -39,20 +39,15 @@ class Profiler:
         self.supernet = Supernet(start.model, space, context, self.key)
         # From the end, as the images that fitted a repair would flatter it.
         self._images = context.images.order[: start.fitting][::-1][: 2 * search.counts.sensitivity]
-        first = sensitivity.measure_table(
-            space, self.supernet.rankings, partial(self._added, self._images[::2])
-        )
+        measure = partial(self._added, self._images[::2])
+        first = sensitivity.measure_table(space, self.supernet.rankings, measure)
         self.solver = ParetoSolver(first, latency, gains and "int8" in target.precisions)
 
     def refine(self, subnet: Subnet, with_trials: bool) -> None:
         """Refine the sensitivities and the latency model around a subnet that is about right."""
         known = self.solver
         measure = partial(self._added, self._images[1::2] or self._images)
-        closer = (
-            sensitivity.refine(known.sensitivity, subnet, measure)
-            if with_trials
-            else known.sensitivity
-        )
+        closer = sensitivity.refine(known.table, subnet, measure) if with_trials else known.table
         shape = self.supernet.space.structure(subnet)
         shape = self._sampler.in_int8(shape) if known.in_int8 else shape
         samples = self._sampler.time([shape], NEAR_SAMPLE_WEIGHT)
@@ -63,13 +58,11 @@ class Profiler:
     ) -> BudgetBisection:
         """`trial` makes a subnet's model in some other way, which `stage` names."""
         start, constraints = self._search.start, self._search.constraints
-
-        def judge(subnet: Subnet) -> Estimate:
-            return start.estimator.of_trial(trial(subnet) if trial else self.supernet.model(subnet))
+        make, judge = trial or self.supernet.model, start.estimator.of_trial
 
         def estimate(subnet: Subnet) -> Estimate:
             inputs = self.key, stage, subnet, constraints if start.steps else None
-            return cached("estimate", inputs, Estimate, partial(judge, subnet))
+            return cached("estimate", inputs, Estimate, lambda: judge(make(subnet)))
 
         return BudgetBisection(constraints, estimate, self._search.has_time)
 
@@ -80,9 +73,7 @@ class Profiler:
             models = self.supernet.models([self.supernet.space.full_subnet, centre, *subnets])
             [original] = trial_logits(models[:1], images, "Reading the original")
             logits = trial_logits(models[1:], images, f"Trying {len(subnets)} changes")
-            first, *rest = steady_divergences(
-                self._search.start.model.card.output, original, logits
-            )
+            first, *rest = steady_divergences(models[0].card.output, original, logits)
             return [(each - first).tolist() for each in rest]
 
         inputs = self.key, [image.digest for image in images], centre, subnets

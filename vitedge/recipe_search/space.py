@@ -12,7 +12,7 @@ from vitedge.passes.resize import Resize
 SCALES = 1, 13 / 14, 12 / 14, 10 / 14
 # Matrix kernels take this many rows at a time, so a count between two multiples saves little.
 CPU_TOKEN_TILE, GPU_TOKEN_TILE = 6, 16
-MOST_TOKEN_COUNTS = 50
+MAX_TOKEN_COUNTS = 50
 MLP_STEPS = 24
 
 
@@ -49,9 +49,8 @@ class SearchSpace:
 
     @property
     def full_subnet(self) -> Subnet:
-        blocks = (
-            BlockConfig(self.original.patches, b.heads, b.mlp_width) for b in self.original.blocks
-        )
+        patches = self.original.patches
+        blocks = (BlockConfig(patches, each.heads, each.mlp_width) for each in self.original.blocks)
         return Subnet(self.original.image_size, tuple(blocks))
 
     def patches(self, size: tuple[int, int]) -> int:
@@ -70,9 +69,8 @@ class SearchSpace:
 
     def flows(self, subnet: Subnet) -> list[tuple[int, int]]:
         """The patch tokens that enter and leave each block."""
-        return list(
-            pairwise([self.patches(subnet.size), *(config.tokens for config in subnet.blocks)])
-        )
+        leaving = (config.tokens for config in subnet.blocks)
+        return list(pairwise([self.patches(subnet.size), *leaving]))
 
     def can_cut(self, index: int) -> bool:
         """A last block that computes only the class token would save nothing."""
@@ -83,9 +81,8 @@ class SearchSpace:
 
     def structure(self, subnet: Subnet) -> ViTStructure:
         blocks = []
-        for block, config, (before, after) in zip(
-            self.original.blocks, subnet.blocks, self.flows(subnet), strict=True
-        ):
+        by_block = zip(self.original.blocks, subnet.blocks, self.flows(subnet), strict=True)
+        for block, config, (before, after) in by_block:
             cut = TokenReduction(method="merge", keep=after) if after < before else None
             shape = {"heads": config.heads, "mlp_width": config.mlp, "reduction": cut}
             if config.heads:
@@ -99,10 +96,8 @@ def search_space(
     smaller = [resized(original, scale) for scale in scales if scale < 1]
     shapes = {shape.patches: shape for shape in [*smaller, original]}
     tile = GPU_TOKEN_TILE if on_gpu else CPU_TOKEN_TILE
-    tile *= -(-original.patches // (tile * MOST_TOKEN_COUNTS))
-    counts = {
-        count for count in range(-original.prefix_tokens, original.patches, tile) if count > 0
-    }
+    tile *= -(-original.patches // (tile * MAX_TOKEN_COUNTS))
+    counts = {n for n in range(-original.prefix_tokens, original.patches, tile) if n > 0}
     return SearchSpace(
         original,
         [shapes[patches].image_size for patches in sorted(shapes, reverse=True)],

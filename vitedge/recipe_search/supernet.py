@@ -122,7 +122,7 @@ def token_schedule(subnet: Subnet) -> ReduceTokens:
 
 
 def with_blocks(model: Model, blocks: Sequence[Block]) -> Model:
-    """A model whose parts may be swapped, but not changed, without divergence to `model`."""
+    """A model whose parts may be swapped, but not changed, without affecting `model`."""
     network = _shallow(model.vit)
     network.layers = nn.ModuleList(blocks)
     return Model(network, model.card.model_copy(update={"steps": list(model.card.steps)}))

@@ -19,8 +19,8 @@ REMEDIES = {
     "quantize_weights": "Give it more bits, or smaller groups",
 }
 # Below these, a figure may be noise, or is not worth a reader's time.
-LEAST_GAIN, LEAST_CHANGED, LEAST_ANSWERS = 1.03, 1.0, 3
-LAYER_SHARE, LEAST_DIVERGENCE, TOKEN_SHARE = 0.25, 1e-3, 0.12
+MIN_GAIN, MIN_CHANGED, MIN_ANSWERS = 1.03, 1.0, 3
+LAYER_SHARE, MIN_DIVERGENCE, TOKEN_SHARE = 0.25, 1e-3, 0.12
 
 
 def advice(results: Results) -> list[str]:
@@ -51,10 +51,8 @@ def _on_budget(results: Results, chosen: Variant) -> Iterator[str]:
         reach = (chosen.drop_ci[1] - chosen.drop_ci[0]) / 2
         needed = math.ceil(results.data.scoring_images * (2 * reach / most) ** 2 / 100) * 100
         more = f" About {needed:,} would tell the drop to within {most / 2:g}."
-        yield (
-            "The interval reaches both sides of the budget, so these images cannot settle it."
-            + more * (needed > results.data.scoring_images)
-        )
+        problem = "The interval reaches both sides of the budget, so these images cannot settle it."
+        yield problem + (more if needed > results.data.scoring_images else "")
 
 
 def _on_steps(analysis: Analysis, has_lost: bool) -> Iterator[str]:
@@ -64,13 +62,13 @@ def _on_steps(analysis: Analysis, has_lost: bool) -> Iterator[str]:
         if before.agreement is not None and step.agreement is not None and name in REMEDIES:
             changed[name] = before.agreement - step.agreement
         is_timed = step.speedup and before.speedup and name in REMEDIES
-        if is_timed and (gain := (step.speedup or 0) / (before.speedup or 1)) < LEAST_GAIN:
+        if is_timed and (gain := (step.speedup or 0) / (before.speedup or 1)) < MIN_GAIN:
             yield (
                 f"`{name}` gave {gain:.2f}x the speed here, at "
                 f"{step.size_mb / before.size_mb:.0%} of the size. Try without it."
             )
     worst = max(changed, key=changed.__getitem__, default="")
-    if has_lost and worst and changed[worst] >= LEAST_CHANGED:
+    if has_lost and worst and changed[worst] >= MIN_CHANGED:
         yield f"`{worst}` changed most answers, {changed[worst]:.1f} in 100. {REMEDIES[worst]}."
         trained = {"distill", "qat", "fit_head"}
         if all(trained.isdisjoint(step.passes) for step in analysis.steps) and "quant" not in worst:
@@ -84,14 +82,14 @@ def _on_steps(analysis: Analysis, has_lost: bool) -> Iterator[str]:
 def _on_layers(analysis: Analysis) -> Iterator[str]:
     rounded = {layer.name: layer.rounding for layer in analysis.layers if layer.quantized}
     worst = max(rounded, key=rounded.__getitem__, default="")
-    if worst and rounded[worst] > max(LAYER_SHARE * sum(rounded.values()), LEAST_DIVERGENCE):
+    if worst and rounded[worst] > max(LAYER_SHARE * sum(rounded.values()), MIN_DIVERGENCE):
         part = rounded[worst] / sum(rounded.values())
         yield f"`{worst}` is {part:.0%} of what rounding costs. Add it to `float_layers`."
 
 
 def _on_classes(results: Results, chosen: Variant) -> Iterator[str]:
     worst = max(chosen.classes, key=answers_lost, default=None)
-    if worst and answers_lost(worst) >= LEAST_ANSWERS and results.budget.max_class_drop is None:
+    if worst and answers_lost(worst) >= MIN_ANSWERS and results.budget.max_class_drop is None:
         yield (
             f"The class that lost most lost {answers_lost(worst)} answers of its {worst.images}. "
             "`--max-class-drop` bounds that."

@@ -1,13 +1,11 @@
 """Where a model's speed came from and its accuracy went: by step, operator, layer and block."""
 
-from collections.abc import Callable
-
-from vitedge.measure.analysis_schema import Analysis, BlockSummary, LayerSensitivity, Step
+from vitedge.measure.analysis_schema import Analysis, BlockSummary, Step
 from vitedge.measure.results import Results, Variant
 from vitedge.report.cells import ABSENT, figure, milliseconds
 from vitedge.report.tables import Cell, Table, share
 
-MOST_OPERATORS = 8
+MAX_OPERATORS = 8
 PARTS = "query", "key", "value", "proj", "fc1", "fc2"
 
 
@@ -68,20 +66,14 @@ def _operators(own: Analysis, whole: Analysis, name: str) -> Table:
     def weight(operator: str) -> float:
         return max(share(side.get(operator), sum(side.values())) for side in sides)
 
-    shown = sorted(sides[0] | sides[1], key=weight, reverse=True)[:MOST_OPERATORS]
+    shown = sorted(sides[0] | sides[1], key=weight, reverse=True)[:MAX_OPERATORS]
     shown.sort(key=lambda operator: -sides[0].get(operator, 0))
     times = {operator: [side.get(operator) for side in sides] for operator in shown}
     times["the rest"] = [sum(side[each] for each in side if each not in shown) for side in sides]
-    rows: list[list[str | Cell]] = [
-        [
-            operator,
-            *(
-                Cell(milliseconds(time), bar=share(time, total))
-                for time, total in zip(pair, totals, strict=True)
-            ),
-        ]
-        for operator, pair in times.items()
-    ]
+    rows: list[list[str | Cell]] = []
+    for operator, pair in times.items():
+        shares = zip(pair, map(share, pair, totals), strict=True)
+        rows.append([operator, *(Cell(milliseconds(time), bar=part) for time, part in shares)])
     caption = "Bars are shares of each model's time. The profiler adds a little to every node."
     return Table(["operator", f"{name}, ms", "original, ms"], rows, caption)
 
@@ -90,9 +82,7 @@ def _slowest_layers(variant: Variant) -> Table | None:
     if not (layers := variant.built_engine and variant.built_engine.slowest_layers_ms):
         return None
     most = max(time for _, time in layers)
-    rows: list[list[str | Cell]] = [
-        [name, Cell(f"{time:.3f}", bar=share(time, most))] for name, time in layers
-    ]
+    rows = [(name, Cell(f"{time:.3f}", bar=share(time, most))) for name, time in layers]
     return Table(["layer", "ms"], rows, "As TensorRT fused and timed them.")
 
 
@@ -104,13 +94,10 @@ def _blocks(own: list[BlockSummary], whole: list[BlockSummary]) -> Table:
             rows.append([f"{origin}, dropped", *[Cell(ABSENT, bar=0)] * 3])
             continue
         index, after = kept[origin]
-        pairs = (
-            (after.heads, before.heads),
-            (after.mlp_width, before.mlp_width),
-            (after.tokens_out, before.tokens_out),
-        )
+        kinds = "heads", "mlp_width", "tokens_out"
+        pairs = ((getattr(after, kind), getattr(before, kind)) for kind in kinds)
         cells = (Cell(str(left), bar=share(left, full)) for left, full in pairs)
-        rows.append([f"{origin}" + f", now {index}" * (index != origin), *cells])
+        rows.append([str(origin) if index == origin else f"{origin}, now {index}", *cells])
     caption = "Bars are shares of the original's. Tokens are those that leave, the class token too."
     return Table(["block", "heads", "MLP width", "tokens"], rows, caption)
 
@@ -121,31 +108,22 @@ def _to_rounding(analysis: Analysis) -> Table:
         f"{analysis.layer_images} images that do not score. A layer in brackets is in float, and "
         "its figure is for plain INT8."
     )
-
-    def text(layer: LayerSensitivity, said: str) -> str:
-        return said if layer.quantized else f"({said})"
-
-    return _layer_grid(analysis, "rounding", text, caption)
+    return _layer_grid(analysis, "rounding", caption)
 
 
 def _to_noise(analysis: Analysis) -> Table:
     caption = "The same, for noise of a tenth of a layer's output. Low figures best bear pruning."
-    return _layer_grid(analysis, "noise", lambda _, said: said, caption)
+    return _layer_grid(analysis, "noise", caption)
 
 
-def _layer_grid(
-    analysis: Analysis, kind: str, text: Callable[[LayerSensitivity, str], str], caption: str
-) -> Table:
+def _layer_grid(analysis: Analysis, kind: str, caption: str) -> Table:
     values = {layer.name: getattr(layer, kind) for layer in analysis.layers}
     most = max(value for name, value in values.items() if name.startswith("layers."))
-    total = sum(values.values())
-    cells = {
-        layer.name: Cell(
-            text(layer, f"{100 * share(values[layer.name], total):.1f}"),
-            shade=share(values[layer.name], most) ** 0.5,
-        )
-        for layer in analysis.layers
-    }
+    total, cells = sum(values.values()), {}
+    for layer in analysis.layers:
+        form = "({:.1f})" if kind == "rounding" and not layer.quantized else "{:.1f}"
+        text = form.format(100 * share(values[layer.name], total))
+        cells[layer.name] = Cell(text, shade=share(values[layer.name], most) ** 0.5)
     rows: list[list[str | Cell]] = [
         [str(index), *(cells.get(f"layers.{index}.{part}", ABSENT) for part in PARTS)]
         for index in range(len(analysis.blocks))

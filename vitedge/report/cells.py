@@ -1,6 +1,7 @@
 """How each figure of a variant is written, the same in every view."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from vitedge.measure.results import Power, Variant
 from vitedge.outputs.figures import Rate
@@ -19,13 +20,6 @@ def figure(value: float | None, form: str) -> str:
 
 def milliseconds(value: float | None) -> str:
     return figure(value, "{:.2f}" if value and value < 10 else "{:.1f}")
-
-
-def power_cells(power: Power | None) -> tuple[str, str]:
-    """Watts, and millijoules an image."""
-    return (
-        (f"{power.watts:.1f}", f"{power.millijoules_per_image:.1f}") if power else (ABSENT, ABSENT)
-    )
 
 
 def _top1(variant: Variant) -> str:
@@ -48,27 +42,29 @@ def _latency(percentile: str) -> Callable[[Variant], str]:
     return lambda variant: milliseconds(getattr(variant.latency_ms, percentile, None))
 
 
-COLUMNS: dict[str, Callable[[Variant], str]] = {
+# Each takes a `Variant`. Those in `TIMING_COLUMNS` also take a `Timing`.
+COLUMNS: dict[str, Callable[[Any], str]] = {
     "top-1": _top1,
-    "top-5": lambda variant: figure(variant.top5, "{:.2f}"),
-    "drop": lambda variant: figure(variant.drop, "{:.2f}"),
+    "top-5": lambda row: figure(row.top5, "{:.2f}"),
+    "drop": lambda row: figure(row.drop, "{:.2f}"),
     "95% interval": _drop_interval,
-    "agrees %": lambda variant: figure(variant.agreement, "{:.1f}"),
-    "missed": lambda variant: _count(variant.gate.escapes if variant.gate else None),
-    "rejected": lambda variant: _count(variant.gate.false_rejects if variant.gate else None),
-    "score error": lambda variant: figure(variant.calibration_error, "{:.1f}"),
+    "agrees %": lambda row: figure(row.agreement, "{:.1f}"),
+    "missed": lambda row: _count(row.gate.escapes if row.gate else None),
+    "rejected": lambda row: _count(row.gate.false_rejects if row.gate else None),
+    "score error": lambda row: figure(row.calibration_error, "{:.1f}"),
     "p50 ms": _latency("p50"),
     "p90 ms": _latency("p90"),
     "p99 ms": _latency("p99"),
-    "speed": lambda variant: figure(variant.speedup, "{:.2f}x"),
-    "images/s": lambda variant: figure(variant.throughput, "{:.1f}"),
-    "file MB": lambda variant: figure(variant.size_mb, "{:.1f}"),
-    "RAM MB": lambda variant: figure(variant.peak_memory_mb, "{:.0f}"),
-    "GPU MB": lambda variant: figure(variant.gpu_memory_mb, "{:.0f}"),
-    "watts": lambda variant: power_cells(variant.power)[0],
-    "mJ/image": lambda variant: power_cells(variant.power)[1],
-    "GMACs": lambda variant: figure(variant.gmacs_exported, "{:.2f}"),
+    "speed": lambda row: figure(row.speedup, "{:.2f}x"),
+    "images/s": lambda row: figure(row.throughput, "{:.1f}"),
+    "file MB": lambda row: figure(row.size_mb, "{:.1f}"),
+    "RAM MB": lambda row: figure(row.peak_memory_mb, "{:.0f}"),
+    "GPU MB": lambda row: figure(row.gpu_memory_mb, "{:.0f}"),
+    "watts": lambda row: figure(row.power and row.power.watts, "{:.1f}"),
+    "mJ/image": lambda row: figure(row.power and row.power.millijoules_per_image, "{:.1f}"),
+    "GMACs": lambda row: figure(row.gmacs_exported, "{:.2f}"),
 }
+TIMING_COLUMNS = "p50 ms", "p90 ms", "p99 ms", "images/s", "file MB", "RAM MB", "watts", "mJ/image"
 
 
 def filled_columns(variants: list[Variant], among: Iterable[str] = COLUMNS) -> list[str]:
@@ -94,9 +90,8 @@ def describe_rails(readings: Iterable[Power | None]) -> list[str]:
 
 def describe_engine(name: str, engine: BuiltEngine) -> str:
     layers = ", ".join(f"{count} {precision}" for precision, count in engine.layers.items())
-    found = (
-        f", with {layers} layers and {engine.fused_attention} fused attentions" if layers else ""
-    )
+    counts = f", with {layers} layers and {engine.fused_attention} fused attentions"
+    found = counts if layers else ""
     return f"The engine of {name} is {engine.size_mb:.1f} MB{found}: {engine.path}"
 
 
@@ -117,10 +112,12 @@ def _clock(name: str, low: float, high: float) -> str:
     return f"{name.upper()} {span} {high:.0f} MHz"
 
 
-def describe_conditions(conditions: Conditions, batch_size: int) -> str:
-    features = f" ({', '.join(conditions.features)})" if conditions.features else ""
-    threads = f"{conditions.threads} thread{'s' * (conditions.threads > 1)}"
-    host = f" at {conditions.host}" if conditions.host else ""
-    settings = f"batch {batch_size}" if conditions.capability else f"{threads}, batch {batch_size}"
-    board = conditions.board and f" {describe_board(conditions.board, conditions.temperature_c)}"
-    return f"{conditions.engine} on {conditions.device}{features}{host}, {settings}.{board or ''}"
+def describe_threads(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
+def describe_conditions(where: Conditions, batch_size: int) -> str:
+    host = f" at {where.host}" if where.host else ""
+    threads = "" if where.capability else f"{describe_threads(where.threads)}, "
+    board = f" {describe_board(where.board, where.temperature_c)}" if where.board else ""
+    return f"{where.engine} on {where.processor}{host}, {threads}batch {batch_size}.{board}"

@@ -6,7 +6,7 @@ from vitedge.outputs.figures import ClassFigures, GateFigures, Rate
 from vitedge.report.cells import figure
 from vitedge.report.tables import Cell, Table, share
 
-MOST_LISTED = 12
+MAX_LISTED = 12
 
 
 def class_table(classes: list[ClassFigures], most: int) -> Table:
@@ -19,21 +19,16 @@ def class_table(classes: list[ClassFigures], most: int) -> Table:
         classes, answers = sorted(classes, key=lambda c: (-(c.drop or 0), c.recall))[:most], []
     others = [each.images - sum(each.confusion.get(to, 0) for to in answers) for each in classes]
     has_others = bool(answers) and any(others)
-    headings = ["class", "recall", "precision", *["drop"] * has_drops]
-    headings += [str(number) for number in range(1, len(answers) + 1)] or ["images"]
+    kinds = ["recall", "precision", "drop"] if has_drops else ["recall", "precision"]
+    counted = [str(number) for number in range(1, len(answers) + 1)] or ["images"]
     rows: list[list[str | Cell]] = []
     for number, (each, other) in enumerate(zip(classes, others, strict=True), start=1):
-        shares = [each.recall, each.precision, *[each.drop] * has_drops]
-        counts = [each.confusion.get(to, 0) for to in answers] + [other] * has_others
+        counts = [each.confusion.get(to, 0) for to in answers] + ([other] if has_others else [])
         shaded = [Cell(str(count), shade=share(count, each.images) ** 0.4) for count in counts]
-        rows.append(
-            [
-                f"{number} {each.label}" if answers else each.label,
-                *(figure(value, "{:.1f}") for value in shares),
-                *(shaded or [Cell(str(each.images))]),
-            ]
-        )
-    return Table(headings + ["other"] * has_others, rows, caption)
+        name = f"{number} {each.label}" if answers else each.label
+        figures = (figure(getattr(each, kind), "{:.1f}") for kind in kinds)
+        rows.append([name, *figures, *(shaded or [Cell(str(each.images))])])
+    return Table(["class", *kinds, *counted, *(["other"] if has_others else [])], rows, caption)
 
 
 def answers_lost(figures: ClassFigures) -> int:
@@ -54,7 +49,7 @@ def losers_table(classes: list[ClassFigures]) -> Table | None:
             f"{each.recall + (each.drop or 0):.1f}",
             f"{each.recall:.1f}",
         ]
-        for each in losers[:MOST_LISTED]
+        for each in losers[:MAX_LISTED]
     ]
     caption = f"Of {len(classes)} classes, {len(losers)} lost more right answers than they gained."
     return Table(["class", "answers lost", "images", "recall before", "after"], rows, caption)
@@ -63,7 +58,7 @@ def losers_table(classes: list[ClassFigures]) -> Table | None:
 def confusions_table(classes: list[ClassFigures], before: list[ClassFigures]) -> Table | None:
     """The largest cells off the diagonal, for a matrix that is too large to show."""
     now, earlier = _mistakes(classes), _mistakes(before)
-    ranked = sorted(now, key=lambda pair: (-now[pair], earlier[pair]))[:MOST_LISTED]
+    ranked = sorted(now, key=lambda pair: (-now[pair], earlier[pair]))[:MAX_LISTED]
     if not ranked:
         return None
     rows: list[list[str | Cell]] = [

@@ -39,7 +39,7 @@ def figure_file(groups: Sequence[Group], kind: str) -> bytes:
     for group, chart in plotted:
         points = [replace(point, label=legible(point.label)) for point in chart.points]
         key = [f"{number} {point.label}" for number, point in enumerate(points, start=1)]
-        below = _wrapped(";  ".join(key)) * WIDE.numbers(chart) + [KEY]
+        below = [*_wrapped(";  ".join(key)), KEY] if WIDE.numbers(chart) else [KEY]
         panels.append((_wrapped(legible(group.label)), replace(chart, points=points), below))
     top = sum(WIDE.height + LINE * (len(above) + len(below) + 2) for above, _, below in panels)
     with drawing({"font.family": [*fonts, "sans-serif"]}):

@@ -87,7 +87,7 @@ def _inert(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = printable(value)
-    return "'" * text.lstrip().startswith(FORMULA_STARTS) + text
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
 
 
 def _json(runs: Sequence[Run], images: bool) -> bytes:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vitedge.measure.results import Results
-from vitedge.report.cells import COLUMNS, describe_board, filled_columns, notes
+from vitedge.report.cells import COLUMNS, describe_board, describe_threads, filled_columns, notes
 from vitedge.report.points import Chart, charts
 from vitedge.report.tables import Table
 from vitedge.runtime.hashing import content_key
@@ -37,21 +37,15 @@ class Group:
     def label(self) -> str:
         results = self.runs[0].results
         where, data = results.conditions, results.data
-        facts = [where.device + f" ({', '.join(where.features)})" * bool(where.features)]
-        facts += [f"at {where.host}"] * bool(where.host)
+        facts = [where.processor, f"at {where.host}"] if where.host else [where.processor]
         facts += [describe_board(where.board, None).rstrip(".")] if where.board else []
-        facts += [
-            f"{where.threads} thread{'s' * (where.threads > 1)}",
-            f"batch {results.batch_size}",
-        ]
-        scored = (
-            f"{data.scoring_images:,} images, digest {data.digest or 'unknown'}" if data else ""
-        )
+        facts += [describe_threads(where.threads), f"batch {results.batch_size}"]
+        scored = data and f"{data.scoring_images:,} images, digest {data.digest or 'unknown'}"
         return f"{', '.join(facts)}; {scored or 'no images'}"
 
     @cached_property
     def charts(self) -> list[Chart]:
-        prefixes = [f"{name}: " * (len(self.runs) > 1) for name in self.names]
+        prefixes = [f"{name}: " if len(self.runs) > 1 else "" for name in self.names]
         return charts(list(zip(prefixes, (run.results for run in self.runs), strict=True)))
 
     @property
@@ -62,14 +56,13 @@ class Group:
             for name, run in zip(self.names, self.runs, strict=True)
             for variant in run.results.variants
         ]
-        caption = ACROSS_RUNS * (len(self.runs) > 1)
+        caption = ACROSS_RUNS if len(self.runs) > 1 else ""
         return Table(["run", "model", *shown], rows, caption, text_columns=2)
 
     @property
     def notes(self) -> list[str]:
-        return list(
-            dict.fromkeys(note for run in self.runs for note in notes(run.results.variants))
-        )
+        lines = (note for run in self.runs for note in notes(run.results.variants))
+        return list(dict.fromkeys(lines))
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
@@ -87,6 +80,5 @@ def _key(run: Run) -> str:
     results = run.results
     where = results.conditions.model_dump(exclude={"target", "engine", "tensorrt", "temperature_c"})
     # Without a digest, nothing shows that its images are those of another run.
-    return content_key(
-        where, results.batch_size, results.data and (results.data.digest or run.name)
-    )
+    images = results.data and (results.data.digest or run.name)
+    return content_key(where, results.batch_size, images)

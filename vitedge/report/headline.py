@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from vitedge.measure.results import Results, Variant
-from vitedge.measure.verdict import comparable, meets
+from vitedge.measure.verdict import comparable, describe_interval, meets
 from vitedge.report.cells import milliseconds
 
 
@@ -17,7 +17,7 @@ class Answer:
 
 def answers(results: Results) -> list[Answer]:
     best = results.variant(results.recommended)
-    found = [Answer("Ship", best.name, _pace(best, results)), _cost(best, results)]
+    found = [Answer("Ship", best.name, _speed_and_size(best, results)), _cost(best, results)]
     if len(results.variants) > 1:
         found.append(Answer("Would a CNN have done?", *_cnn(best, results)))
     return found
@@ -29,7 +29,7 @@ def run_command(results: Results) -> str | None:
     return bundle and f"python {shlex.quote(f'{bundle}/predict.py')} IMAGE"
 
 
-def _pace(best: Variant, results: Results) -> str:
+def _speed_and_size(best: Variant, results: Results) -> str:
     facts = [f"{milliseconds(best.latency_ms.p50)} ms" if best.latency_ms else "Not timed"]
     if best.speedup and best.name != results.reference:
         facts.append(f"{best.speedup:.2f}x the original's speed")
@@ -41,13 +41,12 @@ def _cost(best: Variant, results: Results) -> Answer:
         return Answer("Accuracy", "Not measured", "Run vitedge evaluate on the bundle.")
     images = f" on {results.data.scoring_images:,} images" if results.data else ""
     if best.name == results.reference or best.drop is None or best.drop_ci is None:
-        interval = "95% interval {:.2f} to {:.2f}".format(*best.top1_ci)
+        interval = describe_interval(best.top1_ci)
         return Answer("Accuracy", f"{best.top1:.2f}% top-1", f"{interval}{images}.")
     (low, high), before = best.drop_ci, best.top1 + best.drop
     short = f"{abs(best.drop):.2f} points {'lost' if best.drop >= 0 else 'gained'}"
     low, high = (low, high) if best.drop >= 0 else (-high, -low)
-    detail = f"95% interval {low:.2f} to {high:.2f}. "
-    detail += f"{best.top1:.2f}% against {before:.2f}%{images}."
+    detail = f"{describe_interval((low, high))}. {best.top1:.2f}% against {before:.2f}%{images}."
     return Answer("Cost in accuracy", short, detail)
 
 
@@ -72,7 +71,6 @@ def _beside(baseline: Variant, other: Variant) -> str:
     said = f"{baseline.name} scores {baseline.top1:.2f}%"
     if baseline.latency_ms and other.latency_ms:
         said += f" in {milliseconds(baseline.latency_ms.p50)} ms"
-        return (
-            f"{said}; {other.name}, {other.top1:.2f}% in {milliseconds(other.latency_ms.p50)} ms."
-        )
+        theirs = milliseconds(other.latency_ms.p50)
+        return f"{said}; {other.name}, {other.top1:.2f}% in {theirs} ms."
     return f"{said}, and was not timed."

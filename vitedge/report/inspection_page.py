@@ -12,7 +12,7 @@ from vitedge.report.html import data_address, render
 from vitedge.report.summary import block_table, describe_model
 from vitedge.report.tables import Cell, Table, shaded_grid, share
 
-MOST_OUTLIERS = 12
+MAX_OUTLIERS = 12
 FILTERS_A_ROW = 7
 # It rises evenly in lightness, so it reads in grey and without colour vision.
 COLOURS = "cividis"
@@ -35,7 +35,7 @@ def render_inspection(
         positions=found.position_similarity and _positions(found),
         filters=filters is not None and _filters(filters),
         rollouts=[
-            (rollout.file, data_address(image), data_address(_lit(image, rollout)))
+            (rollout.file, data_address(image), data_address(_highlighted(image, rollout)))
             for rollout, image in zip(found.rollouts, seen, strict=True)
         ],
     )
@@ -64,7 +64,7 @@ def _importance(found: Inspection) -> Table:
 def _outliers(found: Inspection) -> Table:
     # A block's key and value read what its query reads.
     distinct = {(each.peak, each.ratio): each for each in reversed(found.outliers)}
-    worst = sorted(distinct.values(), key=lambda each: -each.ratio)[:MOST_OUTLIERS]
+    worst = sorted(distinct.values(), key=lambda each: -each.ratio)[:MAX_OUTLIERS]
     rows: list[list[str | Cell]] = [
         [
             each.layer,
@@ -78,9 +78,8 @@ def _outliers(found: Inspection) -> Table:
         "value is left one or two of INT8's steps. A channel is outlying at six times the median "
         "channel's peak."
     )
-    return Table(
-        ["input of", "peak / RMS", "peak", "its channel", "outlying channels"], rows, caption
-    )
+    headings = "input of", "peak / RMS", "peak", "its channel", "outlying channels"
+    return Table(headings, rows, caption)
 
 
 def _positions(found: Inspection) -> str:
@@ -105,7 +104,7 @@ def _mosaic(tiles: np.ndarray, across: int) -> str:
     return data_address(sheet, "png")
 
 
-def _lit(image: Image.Image, rollout: Rollout) -> Image.Image:
+def _highlighted(image: Image.Image, rollout: Rollout) -> Image.Image:
     """A few patches draw far more than the rest, so the scale ends just below them."""
     shares = np.array(rollout.shares, np.float32)
     light = (shares / max(float(np.percentile(shares, 97)), 1e-12)).clip(DARKEST, 1)

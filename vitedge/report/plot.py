@@ -24,7 +24,7 @@ INK, FAINT, GRID, PAPER = "#1a1a1a", "#6b6b6b", "#e4e4e4", "#ffffff"
 STYLES = {"reference": (FAINT, "s"), "compressed": ("#0072b2", "o"), "baseline": ("#d55e00", "^")}
 KEY = "■ original   ● compressed   ▲ CNN   hollow: published   ringed: recommended"
 FONT_SIZE = 12
-MOST_NAMED = 12
+MAX_NAMED = 12
 # Points further below the best than this sit on the axis, so that the rest can be told apart.
 DEEPEST = 15
 LEFT, BOTTOM, EDGE = 46, 40, 10
@@ -40,7 +40,7 @@ class Canvas:
     has_room_for_names: bool
 
     def numbers(self, chart: Chart) -> bool:
-        return not self.has_room_for_names or len(chart.points) > MOST_NAMED
+        return not self.has_room_for_names or len(chart.points) > MAX_NAMED
 
 
 WIDE, NARROW = Canvas("wide", 680, 380, True), Canvas("narrow", 360, 270, False)

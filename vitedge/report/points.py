@@ -96,7 +96,7 @@ def _point(prefix: str, variant: Variant, cost: float, results: Results, is_pair
             before = top1 + (variant.drop or 0)
             interval = max(before - variant.drop_ci[1], 0), min(before - variant.drop_ci[0], 100)
     is_measured = top1 is not None
-    remark = " (collapsed)" * variant.collapsed
+    remark = " (collapsed)" if variant.collapsed else ""
     if not is_measured:
         top1 = variant.published_top1
         remark = " (not scored)" if top1 is None else " (published)"

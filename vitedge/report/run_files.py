@@ -1,18 +1,26 @@
 """Ending a run: its model cards, its recipe, its report and, last of all, its results."""
 
+import json
 import platform
+import re
 import shutil
 from datetime import UTC, datetime
 from typing import Any
 
-from vitedge.export.artifact import open_artifact
-from vitedge.measure.results import RESULTS_FILE, Results
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vitedge.export.artifact import Manifest, open_artifact
+from vitedge.measure.results import RESULTS_FILE, Results, Variant
 from vitedge.pipeline.recipe import as_yaml
 from vitedge.pipeline.run_folder import RECIPE_FILE, REPORT_FILE, RunFolder
-from vitedge.report.model_card import MODEL_CARD_FILE, render_model_card
+from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
 from vitedge.report.run_page import render_page
+from vitedge.support.errors import printable
 from vitedge.support.files import write_text
 from vitedge.support.sources import package_versions
+
+MODEL_CARD_FILE = "MODEL_CARD.md"
+LABELS_SHOWN = 20
 
 
 def finish_run(run: RunFolder, results: Results, recipe: dict[str, Any], command: str) -> Results:
@@ -28,3 +36,30 @@ def finish_run(run: RunFolder, results: Results, recipe: dict[str, Any], command
     write_text(run.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
     shutil.rmtree(run.workspace.scratch, ignore_errors=True)
     return results
+
+
+def render_model_card(manifest: Manifest, variant: Variant, results: Results) -> str:
+    cards = Environment(
+        loader=PackageLoader("vitedge.report"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    cards.filters["code"] = _code
+    return cards.get_template("model_card.md").render(
+        manifest=manifest,
+        variant=variant,
+        results=results,
+        labels=manifest.labels[:LABELS_SHOWN],
+        steps=[(name, json.dumps(step[name])) for step in manifest.steps for name in step],
+        figures={heading: COLUMNS[heading](variant) for heading in filled_columns([variant])},
+        notes=notes([variant]),
+        conditions=describe_conditions(results.conditions, results.batch_size),
+    )
+
+
+def _code(text: object) -> str:
+    """Users' text as a code span, in which Markdown and HTML mean nothing."""
+    plain = printable(str(text))
+    fence = "`" * (max(map(len, re.findall("`+", plain)), default=0) + 1)
+    return f"{fence} {plain} {fence}" if "`" in plain else f"`{plain}`"

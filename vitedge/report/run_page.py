@@ -19,13 +19,12 @@ from vitedge.report.groups import Group
 from vitedge.report.html import data_address, render
 from vitedge.report.plot import KEY, NARROW, WIDE, inline_svg
 from vitedge.report.points import Chart, charts
-from vitedge.report.search import describe_search, front_table
-from vitedge.report.summary import condition_rows, variant_table
+from vitedge.report.summary import condition_rows, describe_search, front_table, variant_table
 from vitedge.support.errors import InputError, first_line
 
-MOST_CLASSES = 30
+MAX_CLASSES = 30
 # Past this many groups, each gets only its first plot, so that the page stays small.
-MOST_WITH_ALL_PLOTS = 8
+MAX_WITH_ALL_PLOTS = 8
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class View:
 def render_page(results: Results, folder: Path | None = None) -> str:
     """The pictures are in `folder`. Without it, no image is shown or named."""
     chosen, reference = results.variant(results.chosen), results.variant(results.reference)
-    analysis, is_large = chosen.analysis or Analysis(), len(chosen.classes) > MOST_CLASSES
+    analysis, is_large = chosen.analysis or Analysis(), len(chosen.classes) > MAX_CLASSES
     compressed = [each for each in results.variants if each.role == "compressed"]
     compressed.sort(key=lambda each: each is not chosen)
     return render(
@@ -64,7 +63,7 @@ def render_page(results: Results, folder: Path | None = None) -> str:
         losers=classes.losers_table(chosen.classes),
         matrix=classes.confusions_table(chosen.classes, reference.classes)
         if is_large
-        else chosen.classes and classes.class_table(chosen.classes, MOST_CLASSES),
+        else chosen.classes and classes.class_table(chosen.classes, MAX_CLASSES),
         flips=analysis.flips if folder else [],
         token_maps=analysis.token_maps if folder else [],
         picture=partial(_picture, folder or Path()),
@@ -73,7 +72,7 @@ def render_page(results: Results, folder: Path | None = None) -> str:
 
 
 def render_comparison(groups: Sequence[Group]) -> str:
-    most = None if len(groups) <= MOST_WITH_ALL_PLOTS else 1
+    most = None if len(groups) <= MAX_WITH_ALL_PLOTS else 1
     views = [_views(group.charts[:most], f"group-{at}") for at, group in enumerate(groups)]
     return render("comparison.html", groups=list(zip(groups, views, strict=True)), key=KEY)
 

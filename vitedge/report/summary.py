@@ -1,9 +1,22 @@
-"""The plain facts of a run or a model, as rows that any view can show."""
+"""The plain facts of a run, a search or a model, as rows that any view can show."""
 
 from vitedge.measure.inspection_schema import Inspection
 from vitedge.measure.results import Results
-from vitedge.report.cells import COLUMNS, describe_board, describe_engine, filled_columns
+from vitedge.report.cells import (
+    COLUMNS,
+    describe_board,
+    describe_engine,
+    figure,
+    filled_columns,
+    milliseconds,
+)
 from vitedge.report.tables import Cell, Table, share
+
+FRONT_HEADINGS = "recipe", "ms", "divergence", "drop", "at most", "agrees %"
+FRONT_CAPTION = (
+    "The front, before any distillation. These are estimates: latency from timed samples, and "
+    "loss from images that do not score. Give one to compress as --recipe to measure it."
+)
 
 
 def variant_table(results: Results) -> Table:
@@ -16,12 +29,11 @@ def variant_table(results: Results) -> Table:
 
 def condition_rows(results: Results) -> dict[str, str]:
     where, data, board = results.conditions, results.data, results.conditions.board
-    features = f" ({', '.join(where.features)})" * bool(where.features)
+    host = f", at {where.host}" if where.host else ""
     packages = {"vitedge": results.vitedge_version} | results.packages
     rows = {
         "Target": results.target,
-        "Hardware": f"{where.device}{features}, {where.system}"
-        + f", at {where.host}" * bool(where.host),
+        "Hardware": f"{where.processor}, {where.system}{host}",
         "Engine": where.engine,
         "Threads": f"{where.threads}, at batch {results.batch_size}",
         "Power mode": describe_board(board, where.temperature_c) if board else "None reported.",
@@ -69,3 +81,29 @@ def block_table(found: Inspection) -> Table:
     ]
     headings = "block", "heads", "MLP width", "tokens in", "tokens out", "parameters", "GMACs"
     return Table(headings, rows, "A last block computes only the tokens that the classifier reads.")
+
+
+def front_table(results: Results) -> Table | None:
+    rows = [
+        [
+            each.recipe,
+            milliseconds(each.latency_ms),
+            f"{each.divergence:.4f}",
+            figure(each.drop, "{:.2f}"),
+            figure(each.drop_bound, "{:.2f}"),
+            figure(each.agreement, "{:.1f}"),
+        ]
+        for each in (results.search.front if results.search else [])
+    ]
+    return Table(FRONT_HEADINGS, rows, FRONT_CAPTION) if rows else None
+
+
+def describe_search(results: Results) -> list[str]:
+    if not (search := results.search):
+        return []
+    winner = search.winner
+    return [
+        f"The search took {search.seconds / 60:.1f} minutes. It expected "
+        f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} images that do "
+        f"not score, a loss of {winner.drop:.2f} points (at most {winner.drop_bound:.2f})."
+    ]

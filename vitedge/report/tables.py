@@ -25,9 +25,7 @@ class Table:
 
     @property
     def cells(self) -> list[list[Cell]]:
-        return [
-            [Cell(each) if isinstance(each, str) else each for each in row] for row in self.rows
-        ]
+        return [[Cell(x) if isinstance(x, str) else x for x in row] for row in self.rows]
 
     @property
     def texts(self) -> list[list[str]]:

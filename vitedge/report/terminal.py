@@ -12,29 +12,19 @@ from rich.text import Text
 
 from vitedge.measure.inspection_schema import INSPECTION_PAGE, Inspection
 from vitedge.measure.results import Evaluation, Results, Sustained, Timing
+from vitedge.measure.verdict import describe_interval
 from vitedge.outputs.figures import ClassFigures
-from vitedge.report.cells import (
-    ABSENT,
-    COLUMNS,
-    describe_conditions,
-    describe_engine,
-    describe_rails,
-    figure,
-    filled_columns,
-    milliseconds,
-    notes,
-    power_cells,
-)
+from vitedge.report import cells
+from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
 from vitedge.report.classes import class_table, describe_gate
-from vitedge.report.search import describe_search
-from vitedge.report.summary import block_table, describe_model
+from vitedge.report.summary import block_table, describe_model, describe_search
 from vitedge.support.errors import printable
 
 SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
 GATED = ("top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
 UNTIMED = ("top-1", "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
 # More columns of the confusion matrix would not fit a line.
-MOST_CLASSES = 10
+MAX_CLASSES = 10
 WIDEST = 80
 
 
@@ -74,19 +64,17 @@ def print_wrapped(*paragraphs: str) -> None:
 
 def print_results(results: Results, out: Path) -> None:
     variants, chosen = results.variants, results.variant(results.chosen)
-    if len(chosen.classes) <= MOST_CLASSES or results.budget.max_class_drop is not None:
+    if len(chosen.classes) <= MAX_CLASSES or results.budget.max_class_drop is not None:
         _print_classes(chosen.classes)
     timed = GATED if chosen.gate else SHOWN
-    shown = filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
-    print_table(
-        ("model", *shown),
-        ([variant.name, *(COLUMNS[name](variant) for name in shown)] for variant in variants),
-    )
-    print_wrapped("", *notes(variants))
+    shown = cells.filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
+    rows = ([variant.name, *(COLUMNS[name](variant) for name in shown)] for variant in variants)
+    print_table(("model", *shown), rows)
+    print_wrapped("", *cells.notes(variants))
     if chosen.gate:
         print_wrapped(f"{chosen.name}: {describe_gate(chosen.gate)}")
     if results.data:
-        where = describe_conditions(results.conditions, results.batch_size)
+        where = cells.describe_conditions(results.conditions, results.batch_size)
         print_wrapped(f"{results.data.scoring_images} images scored. {where}")
     print_wrapped(*describe_search(results))
     print_text(f"Bundle: {out / 'bundle'}")
@@ -114,13 +102,12 @@ def print_inspection(found: Inspection, out: Path | None) -> None:
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    low, high = evaluation.top1_ci
-    if len(evaluation.classes) <= MOST_CLASSES:
+    if len(evaluation.classes) <= MAX_CLASSES:
         _print_classes(evaluation.classes)
     if evaluation.gate:
         print_text(describe_gate(evaluation.gate))
     print_text(
-        f"top-1 {evaluation.top1:.2f}% (95% interval {low:.2f} to {high:.2f}), "
+        f"top-1 {evaluation.top1:.2f}% ({describe_interval(evaluation.top1_ci)}), "
         f"top-5 {evaluation.top5:.2f}%, on {evaluation.images} "
         f"{'clips' if evaluation.video else 'images'}."
     )
@@ -134,9 +121,9 @@ def print_timings(timings: Sequence[Timing]) -> None:
     first = timings[0]
     print_text(
         "",
-        describe_conditions(first.conditions, first.batch_size),
+        cells.describe_conditions(first.conditions, first.batch_size),
         f"{first.runs} runs each, in turns, without preprocessing.",
-        *describe_rails(timing.power for timing in timings),
+        *cells.describe_rails(timing.power for timing in timings),
         *(describe_engine(each.name, each.built_engine) for each in timings if each.built_engine),
     )
     if loop := first.sustained:
@@ -148,9 +135,8 @@ def print_timings(timings: Sequence[Timing]) -> None:
             f"{loop.frame_size[0]} x {loop.frame_size[1]}, {rate}{deadline}.",
             "",
         )
-        _print_records(
-            [_loop_cells(each.name, each.sustained) for each in timings if each.sustained]
-        )
+        loops = [_loop_cells(each.name, each.sustained) for each in timings if each.sustained]
+        _print_records(loops)
 
 
 def _console() -> Console:
@@ -160,7 +146,7 @@ def _console() -> Console:
 
 def _print_classes(classes: list[ClassFigures]) -> None:
     if classes:
-        table = class_table(classes, MOST_CLASSES)
+        table = class_table(classes, MAX_CLASSES)
         print_table(table.headings, table.texts)
         print_wrapped(table.caption, "")
 
@@ -171,16 +157,7 @@ def _print_records(records: list[dict[str, str]]) -> None:
 
 
 def _timing_cells(timing: Timing) -> dict[str, str]:
-    latency, (watts, energy) = timing.latency_ms, power_cells(timing.power)
-    return {
-        "model": timing.name,
-        **{f"{name} ms": milliseconds(getattr(latency, name)) for name in ("p50", "p90", "p99")},
-        "images/s": f"{timing.throughput:.1f}",
-        "file MB": f"{timing.size_mb:.1f}",
-        "RAM MB": figure(timing.peak_memory_mb, "{:.0f}"),
-        "watts": watts,
-        "mJ/image": energy,
-    }
+    return {"model": timing.name} | {name: COLUMNS[name](timing) for name in cells.TIMING_COLUMNS}
 
 
 def _loop_cells(name: str, loop: Sustained) -> dict[str, str]:

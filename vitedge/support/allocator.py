@@ -6,7 +6,7 @@ import platform
 # glibc's numbers for the two options.
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
 LARGEST_REUSED_BYTES = 2**25
-MOST_IDLE_BYTES = 2**29
+MAX_IDLE_BYTES = 2**29
 
 
 def keep_freed_memory() -> None:
@@ -16,4 +16,4 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, LARGEST_REUSED_BYTES)
-        ctypes.CDLL(None).mallopt(TRIM_THRESHOLD, MOST_IDLE_BYTES)
+        ctypes.CDLL(None).mallopt(TRIM_THRESHOLD, MAX_IDLE_BYTES)

@@ -40,3 +40,7 @@ class Constraints:
                 "--ok-class and --max-escape go together: the class of good parts, and the share "
                 "of defects that may pass, such as 0.01."
             )
+
+    def key(self) -> str:
+        """As run folders have stored it since the first release."""
+        return repr(self).replace("Constraints", "Demands", 1)

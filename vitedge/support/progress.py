@@ -37,13 +37,8 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
 
 
 def _with_bar(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
-    )
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left")
     # Drawn between items only: a drawing thread would disturb what is being timed.
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
     with bar:

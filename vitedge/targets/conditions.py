@@ -30,6 +30,10 @@ class Conditions(BaseModel):
     board: Board | None = None
     temperature_c: float | None = None
 
+    @property
+    def processor(self) -> str:
+        return self.device + (f" ({', '.join(self.features)})" if self.features else "")
+
     def key(self) -> dict[str, Any]:
         """What must be the same for two figures to count as one."""
         return self.model_dump(exclude={"temperature_c"})

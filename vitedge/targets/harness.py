@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact
 from vitedge.runtime.deployable import CPU_ENGINE, Deployable
@@ -74,15 +76,14 @@ class Harness:
         there = self.host.place({model.sha256: model.file} | beside)
         return asdict(model) | {"file": there[model.sha256]}
 
-    def time_in_turns(
-        self, models: list[dict[str, Any]], batch_size: int, runs: int
-    ) -> Iterator[list[list[float]]]:
-        """Each round's milliseconds, a list for each model."""
+    def time_in_turns(self, models: list[dict[str, Any]], batch_size: int, runs: int) -> np.ndarray:
+        """Milliseconds, as (models, runs)."""
         per_turn = GPU_RUNS_PER_TURN if self.target.on_gpu else RUNS_PER_TURN
-        turns = self.call(
-            "time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn
-        )
-        return track(turns, "Timing", round_count(runs, per_turn))
+        job = self.call("time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn)
+        return np.concatenate(list(track(job, "Timing", round_count(runs, per_turn))), axis=1)
+
+    def median_ms(self, models: list[dict[str, Any]], runs: int) -> list[float]:
+        return [float(np.median(times)) for times in self.time_in_turns(models, 1, runs)]
 
     def classify(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]

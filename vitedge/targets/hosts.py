@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from vitedge.runtime.backends.base import Backend
 from vitedge.runtime.backends.registry import find_backend
@@ -14,20 +14,9 @@ from vitedge.targets.ssh import SshHost
 from vitedge.targets.target import TORCH_ENGINES
 
 
-class Host(Protocol):
-    """`name` is None for this machine."""
-
-    name: str | None
-
-    def call(
-        self, job: str, engine: str = "", threads: int | None = None, **arguments: Any
-    ) -> Iterator[Any]: ...
-
-    def place(self, files: Mapping[str, Path]) -> dict[str, str]:
-        """Make files readable there. They are named by their hashes; give their paths."""
-
-
 class LocalHost:
+    """It has the methods of `SshHost`, and no name."""
+
     name: str | None = None
 
     def call(
@@ -40,6 +29,9 @@ class LocalHost:
 
     def place(self, files: Mapping[str, Path]) -> dict[str, str]:
         return {name: str(path) for name, path in files.items()}
+
+
+Host = LocalHost | SshHost
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import first_line
 from vitedge.targets.presets import parser_of
 
-MOST_TOP_K = 3840
+MAX_TOP_K = 3840
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 CODE_TYPES = {TensorProto.INT8: "int8", TensorProto.FLOAT8E4M3FN: "fp8"}
 
@@ -53,12 +53,10 @@ class _Linter:
         self._is_old = parse_version(version) < (10,)
         nodes = model.graph.node
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._constants |= {
-            node.output[0]: node.attribute[0].t for node in nodes if node.op_type == "Constant"
-        }
-        self._weight_of = {
-            node.input[1]: node for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")
-        }
+        literals = (node for node in nodes if node.op_type == "Constant")
+        self._constants |= {node.output[0]: node.attribute[0].t for node in literals}
+        layers = (node for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul"))
+        self._weight_of = {node.input[1]: node for node in layers}
 
     def faults(self, node: onnx.NodeProto) -> Iterator[str]:
         if node.domain not in ("", "ai.onnx"):
@@ -69,8 +67,8 @@ class _Linter:
             yield "has a reduction, which TensorRT ignores or needs a plugin for"
         elif node.op_type == "TopK":
             count = self._value(node.input[1])
-            if count is None or count.item() > MOST_TOP_K:
-                yield f"needs a constant K of at most {MOST_TOP_K}"
+            if count is None or count.item() > MAX_TOP_K:
+                yield f"needs a constant K of at most {MAX_TOP_K}"
         elif node.op_type in QUANTIZERS:
             yield from self._code_faults(node)
             yield from self._scale_faults(node)

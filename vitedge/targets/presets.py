@@ -38,10 +38,7 @@ _VERSIONS = _read("tensorrt.yaml")
 
 
 def parser_of(version: str) -> Parser:
-    reached = [
-        entry
-        for first, entry in _VERSIONS.items()
-        if parse_version(first) <= parse_version(version)
-    ]
+    wanted = parse_version(version)
+    reached = [entry for first, entry in _VERSIONS.items() if parse_version(first) <= wanted]
     operators = frozenset(name for entry in reached for name in entry["operators"].split())
     return Parser(reached[-1]["opset"], operators)

@@ -173,9 +173,6 @@ def _first_program() -> bytes:
     sources = runtime_sources()
     bootstrap = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
     folder = f"cache_root() / 'runtimes' / {content_key(sources)[:16]!a}"
-    parts = (
-        bootstrap,
-        inspect.getsource(cache_root),
-        f"start({REPLY_PREFIX!a}, {folder}, {sources!a})",
-    )
+    start = f"start({REPLY_PREFIX!a}, {folder}, {sources!a})"
+    parts = bootstrap, inspect.getsource(cache_root), start
     return "\n".join(parts).encode()

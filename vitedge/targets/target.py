@@ -92,9 +92,9 @@ class Target:
         return OPENVINO_SCHEME if self.engine == OPENVINO else CPU_SCHEME
 
     def takes(self, scheme: "Scheme") -> bool:
-        return (
-            self.engine == CPU_ENGINE if scheme.group else scheme == self.scheme_for(scheme.weights)
-        )
+        if scheme.group:
+            return self.engine == CPU_ENGINE
+        return scheme == self.scheme_for(scheme.weights)
 
     def in_float(self, precision: str | None) -> Self:
         if precision is None:

@@ -22,7 +22,7 @@ TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # FlashAttention takes neither float32 nor the bias that merged tokens need; the next one does.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 RUNS_BEFORE_CAPTURE = 3
-MOST_MODELS = 256
+MAX_MODELS = 256
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -72,7 +72,7 @@ class TorchGpu:
                 compiled = self._compiler.compile(network, "dynamo", inputs=[pixels], **settings)
             else:
                 # Every model is the same code to the compiler, which gives up after a few.
-                torch._dynamo.config.recompile_limit = MOST_MODELS
+                torch._dynamo.config.recompile_limit = MAX_MODELS
                 compiled = torch.compile(network, dynamic=False)
             compiled(pixels)
         except Exception as error:  # their errors share no base class

@@ -15,9 +15,9 @@ from vitedge.runtime.inputs.images import decode
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.training.settings import Augmentation, Training
 
-LEAST_AREA = 0.35
-MOST_STRETCH = 4 / 3
-MOST_LIGHT_CHANGE = 0.2
+MIN_AREA = 0.35
+MAX_STRETCH = 4 / 3
+MAX_LIGHT_CHANGE = 0.2
 TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
 
 
@@ -44,7 +44,7 @@ def _augmented(
     picture: Image.Image, kinds: Collection[Augmentation], draw: random.Random
 ) -> Image.Image:
     if "crop" in kinds:
-        area, stretch = draw.uniform(LEAST_AREA, 1), MOST_STRETCH ** draw.uniform(-1, 1)
+        area, stretch = draw.uniform(MIN_AREA, 1), MAX_STRETCH ** draw.uniform(-1, 1)
         width = math.ceil(picture.width * min(1, math.sqrt(area * stretch)))
         height = math.ceil(picture.height * min(1, math.sqrt(area / stretch)))
         left, top = draw.randint(0, picture.width - width), draw.randint(0, picture.height - height)
@@ -56,5 +56,5 @@ def _augmented(
     if "turn" in kinds and draw.random() < 0.75:
         picture = picture.transpose(draw.choice(TURNS))
     for change in (ImageEnhance.Brightness, ImageEnhance.Contrast) if "light" in kinds else ():
-        picture = change(picture).enhance(1 + draw.uniform(-1, 1) * MOST_LIGHT_CHANGE)
+        picture = change(picture).enhance(1 + draw.uniform(-1, 1) * MAX_LIGHT_CHANGE)
     return picture

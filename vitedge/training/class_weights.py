@@ -1,19 +1,12 @@
-"""Labels as tensors, and how much each class counts."""
+"""How much each class counts in a loss."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_indices
-from vitedge.models.card import Card
 from vitedge.support.errors import InputError, suggestion
 from vitedge.training.settings import ClassWeights
-
-
-def labels_as_indices(images: Sequence[ImageFile], card: Card) -> Tensor:
-    return torch.tensor(class_indices(images, card.labels, card.synsets))
 
 
 def weight_by_class(wanted: ClassWeights, truth: Tensor, labels: Sequence[str]) -> Tensor:

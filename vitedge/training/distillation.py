@@ -20,8 +20,6 @@ from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import BlockOutput, ViT
 from vitedge.support.errors import InputError
 from vitedge.training.augmentation import View
-from vitedge.training.class_weights import labels_as_indices
-from vitedge.training.heads import head_of
 from vitedge.training.lsq import StepSizes
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import parameter_groups
@@ -70,14 +68,14 @@ class Distillation(Objective):
         by_blocks = settings.by == "blocks" and teacher.shares_blocks_with(model)
         self.blocks = _matching_blocks(model.vit) if by_blocks else []
         self._has_same_features = _same_head(model.network, teacher.model.network)
-        truth = labels_as_indices(images, ours).tolist() if settings.labels else []
+        truth = ours.truth(images) if settings.labels else []
         self._indices = dict(zip((image.class_name for image in images), truth, strict=False))
 
     def groups(self) -> list[dict[str, Any]]:
         network = self.network.requires_grad_()
         # While the features are to match, the head that reads them is right as it is.
         if self._has_same_features and not self._config.labels:
-            head_of(self.model)[1].requires_grad_(False)
+            self.model.head[1].requires_grad_(False)
         groups = parameter_groups(network, self.settings, RATE)
         if scales := list(self.step_sizes.parameters()):
             groups.append({"params": scales, "weight_decay": 0, "lr": STEP_SIZE_RATE})

@@ -13,16 +13,15 @@ from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.cache import Cache
 from vitedge.support.errors import VitedgeError
 from vitedge.training.distributed import best_device
-from vitedge.training.heads import head_of
 
 # Small images go in larger batches, as each batch has to load all of the weights.
 PIXELS_AT_ONCE = 6 * 224**2
-MOST_AT_ONCE = 64
+MAX_AT_ONCE = 64
 
 
 def images_at_once(preprocessing: Preprocessing) -> int:
     height, width = preprocessing.size
-    return min(max(PIXELS_AT_ONCE // height // width, 1), MOST_AT_ONCE)
+    return min(max(PIXELS_AT_ONCE // height // width, 1), MAX_AT_ONCE)
 
 
 @torch.no_grad()
@@ -51,16 +50,14 @@ def logits_of(model: Model, images: Sequence[ImageFile]) -> Tensor:
 
 def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
     """What the classifier reads. It is cached for each image, whatever the classifier is."""
-    network, (name, _) = model.network, head_of(model)
+    network, (name, _) = model.network, model.head
     shape = network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
     body = weights_sha256(network, without=f"{name}.")
     cache = Cache("features", shape, model.card.preprocessing, body)
     found = {image.digest: cache.get(image.digest) for image in images}
     rows = {digest: load(entry)["features"] for digest, entry in found.items() if entry}
     missing = [image for image in images if image.digest not in rows]
-    computed = outputs(
-        model, missing, lambda x: network.features_and_logits(x)[0], "Reading features"
-    )
+    computed = outputs(model, missing, network.features, "Reading features")
     for row, image in zip(computed, missing, strict=True):
         rows[image.digest] = row
         cache.put(image.digest, save({"features": row.contiguous()}))

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+import torch
+
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import inseparable
 from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.support.errors import InputError
-from vitedge.training.class_weights import labels_as_indices, weight_by_class
+from vitedge.training.class_weights import weight_by_class
 from vitedge.training.features import head_inputs
-from vitedge.training.heads import set_head
 from vitedge.training.ridge import Examples, Solution, solve
 from vitedge.training.settings import ClassWeights
 
@@ -21,28 +22,17 @@ def fit_head(
     class_weights: ClassWeights,
     penalty: float | None = None,
 ) -> Solution:
-    solution = solve_head(model, images, class_weights, penalty)
-    set_head(model, solution.weight, solution.bias)
+    examples = examples_of(images, model.card, class_weights)
+    solution = solve(head_inputs(model, images), examples, penalty)
+    model.set_head(solution.weight, solution.bias)
     card = model.card
     card.probed_on = sorted({image.digest for image in images})
     card.fitted_on = sorted({*card.fitted_on, *card.probed_on})
     return solution
 
 
-def solve_head(
-    model: Model,
-    images: Sequence[ImageFile],
-    class_weights: ClassWeights,
-    penalty: float | None = None,
-) -> Solution:
-    """The model is left as it is."""
-    return solve(
-        head_inputs(model, images), examples_of(images, model.card, class_weights), penalty
-    )
-
-
 def examples_of(images: Sequence[ImageFile], card: Card, class_weights: ClassWeights) -> Examples:
-    truth = labels_as_indices(images, card)
+    truth = torch.tensor(card.truth(images))
     weights = weight_by_class(class_weights, truth, card.labels)
     return Examples(truth, weights, _sets(tuple(images)), card.output)
 
@@ -62,7 +52,7 @@ def require_labels(images: Sequence[ImageFile], card: Card, what: str) -> None:
             f"{what} needs labelled images that do not score. Give --data a train/ folder, or "
             "drop --calibration, so that --data is split."
         )
-    if few := _thin_classes(images, card):
+    if few := _small_classes(images, card):
         raise InputError(
             f"{what} needs two different training images or parts of each of the model's classes, "
             f"and '{few[0]}' has too few ({len(few)} such classes). Add images, or give the model "
@@ -70,15 +60,15 @@ def require_labels(images: Sequence[ImageFile], card: Card, what: str) -> None:
         )
 
 
-def thin_class_warning(images: Sequence[ImageFile], card: Card) -> list[str]:
+def small_class_warning(images: Sequence[ImageFile], card: Card) -> list[str]:
     return [
         f"The class '{label}' has too few different training images or parts to hold any out, so "
         "nothing checked how well it is learned. Add more."
-        for label in _thin_classes(images, card)[:1]
+        for label in _small_classes(images, card)[:1]
     ]
 
 
-def _thin_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
+def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
     examples = examples_of(images, card, "none")
     can_hold_out = set(examples.truth[examples.can_hold_out].tolist())
     return [label for index, label in enumerate(card.labels) if index not in can_hold_out]

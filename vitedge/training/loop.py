@@ -35,6 +35,7 @@ SECONDS_BETWEEN_CHECKPOINTS = 120
 AT_ONCE = {"cpu": 8, "cuda": 64}
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Item = TypeVar("Item")
+_FitAndHeld = tuple[list[ImageFile], list[ImageFile]]
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def train(
     log.info("Training on %d images; %d others tell when to stop.", len(fit), len(held))
     if state.step:
         log.info("Resuming after step %d.", state.step)
-    run_on_workers(partial(_run, objective, fit, held, state, None))
-    if not _run(objective, fit, held, state, files):
+    run_on_workers(partial(_run, objective, (fit, held), state, None))
+    if not _run(objective, (fit, held), state, files):
         raise _diverged(objective, state, name, files)
     model.card.fitted_on = sorted({*model.card.fitted_on, *(each.digest for each in fit + held)})
     if not state.best_epoch:
@@ -70,17 +71,11 @@ def train(
     return state.best_epoch
 
 
-def _run(
-    objective: Objective,
-    fit: list[ImageFile],
-    held: list[ImageFile],
-    state: State,
-    files: _Files | None,
-) -> bool:
+def _run(objective: Objective, images: _FitAndHeld, state: State, files: _Files | None) -> bool:
     """False if the loss stopped being finite."""
     with ThreadPoolExecutor(min(available_cores(), 8)) as decoders, torch.enable_grad():
         loop = _Loop(objective, state, decoders, files)
-        stayed_finite = loop.run(fit, held)
+        stayed_finite = loop.run(*images)
         loop.finish()
     return stayed_finite
 
@@ -159,9 +154,8 @@ class _Loop:
 
     def _own_share(self, batch: list[View]) -> list[View]:
         """A process that is left none still has to take part; `_update` then ignores its view."""
-        return (
-            batch[self._accelerator.process_index :: self._accelerator.num_processes] or batch[:1]
-        )
+        rank, count = self._accelerator.process_index, self._accelerator.num_processes
+        return batch[rank::count] or batch[:1]
 
     def _decoded(self, batches: list[list[View]]) -> Iterator[list[Tensor]]:
         """The next batch decodes while the caller works on this one."""
@@ -174,7 +168,7 @@ class _Loop:
         """One step on a batch of `count` views, of which `views` fall to this process."""
         accelerator, settings = self._accelerator, self._settings
         # The processes' gradients are averaged, where they should be summed.
-        factor = accelerator.num_processes * (accelerator.process_index < count) / count
+        factor = accelerator.num_processes / count if accelerator.process_index < count else 0.0
         parts = settings.accumulation or math.ceil(len(views) / AT_ONCE[self._device.type])
         spans = _in_parts(list(range(len(views))), math.ceil(len(views) / parts))
         total = torch.zeros((), device=self._device)
@@ -212,9 +206,8 @@ class _Loop:
         if loss < state.best_loss:
             state.best = [weight.detach().to("cpu", copy=True) for weight in self._weights]
             state.best_epoch, state.best_loss = epoch, loss
-        state.stopped = (
-            epoch == settings.epochs or 0 < settings.patience <= epoch - state.best_epoch
-        )
+        is_out_of_patience = 0 < settings.patience <= epoch - state.best_epoch
+        state.stopped = epoch == settings.epochs or is_out_of_patience
         if state.stopped and epoch < settings.epochs:
             log.info("Stopping early, as epoch %d is still the best.", state.best_epoch)
         self._save()

@@ -25,18 +25,18 @@ def parameter_groups(
     network: Network, settings: Training, adamw_rate: float
 ) -> list[dict[str, Any]]:
     """Those that need gradients. `adamw_rate` serves where the settings name no rate."""
-    rate = settings.learning_rate or adamw_rate * (
-        SGD_RATE_FACTOR if settings.optimizer == "sgd" else 1
-    )
+    by_default = adamw_rate * (SGD_RATE_FACTOR if settings.optimizer == "sgd" else 1)
+    rate = settings.learning_rate or by_default
     decay = settings.weight_decay
     decay = WEIGHT_DECAYS[settings.optimizer] if decay is None else decay
     depths, groups = network.parameter_depths(), defaultdict(list)
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            groups[depths[name], parameter.ndim > 1 and name not in POSITIONS].append(parameter)
+            decays = parameter.ndim > 1 and name not in POSITIONS
+            groups[depths[name], decays, decay if decays else 0.0].append(parameter)
     return [
-        {"params": some, "lr": rate * settings.layer_decay**depth, "weight_decay": decay * decays}
-        for (depth, decays), some in sorted(groups.items(), key=lambda item: item[0])
+        {"params": some, "lr": rate * settings.layer_decay**depth, "weight_decay": own}
+        for (depth, _, own), some in sorted(groups.items(), key=lambda item: item[0])
     ]
 
 

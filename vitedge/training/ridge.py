@@ -18,7 +18,7 @@ PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 # For images that cannot be held out, as each class is one part or picture.
 PLAIN_PENALTY, PLAIN_TEMPERATURE = 0.3, 0.15
 # Quiet features are stretched only so far, as that also amplifies the noise that INT8 adds.
-LEAST_SPREAD = 0.2
+MIN_SPREAD = 0.2
 # So large beside the features that the bias goes all but unpenalised.
 BIAS_FEATURE = 3.0
 
@@ -53,23 +53,18 @@ class Examples:
 def solve(features: Tensor, examples: Examples, penalty: float | None = None) -> Solution:
     """Without a `penalty`, the one whose held-out answers are best."""
     centre, spread = features.double().mean(0), features.double().std(0, correction=0)
-    scale = (spread + LEAST_SPREAD * spread.mean() + 1e-12) * features.shape[1] ** 0.5
-    ridge = _Ridge(
-        functional.pad((features - centre) / scale, (0, 1), value=BIAS_FEATURE), examples
-    )
-    can_hold_out, fit_temperature = examples.can_hold_out, examples.output.fit_temperature
-    truth = examples.truth[can_hold_out]
+    scale = (spread + MIN_SPREAD * spread.mean() + 1e-12) * features.shape[1] ** 0.5
+    rows = functional.pad((features - centre) / scale, (0, 1), value=BIAS_FEATURE)
+    ridge = _Ridge(rows, examples)
+    usable, fit_temperature = examples.can_hold_out, examples.output.fit_temperature
+    truth = examples.truth[usable]
 
     def loss(candidate: float) -> float:
-        return fit_temperature(
-            ridge.held_out(candidate)[can_hold_out], truth, examples.weights[truth]
-        )[1]
+        return fit_temperature(ridge.held_out(candidate)[usable], truth, examples.weights[truth])[1]
 
     penalty = penalty or (min(PENALTIES, key=loss) if len(truth) else PLAIN_PENALTY)
     held_out = ridge.held_out(penalty)
-    temperature = (
-        fit_temperature(held_out[can_hold_out], truth)[0] if len(truth) else PLAIN_TEMPERATURE
-    )
+    temperature = fit_temperature(held_out[usable], truth)[0] if len(truth) else PLAIN_TEMPERATURE
     solved = ridge.weights(penalty).T / temperature
     weight = solved[:, :-1] / scale
     bias = solved[:, -1] * BIAS_FEATURE - weight @ centre

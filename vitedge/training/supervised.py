@@ -12,10 +12,9 @@ from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.support.progress import log
 from vitedge.training.augmentation import View
-from vitedge.training.class_weights import labels_as_indices, weight_by_class
+from vitedge.training.class_weights import weight_by_class
 from vitedge.training.distributed import best_device
 from vitedge.training.features import logits_of
-from vitedge.training.heads import divide_logits
 from vitedge.training.linear_probe import fit_head
 from vitedge.training.loop import train
 from vitedge.training.objective import Objective
@@ -41,37 +40,37 @@ def train_fully(model: Model, task: Task, settings: Finetuning, name: str) -> No
     """LP-FT (Kumar et al., 2022): a probe first, as an unfitted head would spoil the features."""
     card, (fit, held) = model.card, hold_out_to_select(task.labelled)
     start = fit_head(model, fit, settings.class_weights)
-    smoothing = settings.label_smoothing or None
-    divide_logits(
-        model,
-        card.output.fit_temperature(start.held_out, labels_as_indices(fit, card), None, smoothing)[
-            0
-        ],
-    )
+    _scale_temperature(model, start.held_out, fit, settings.label_smoothing or None)
     card.trained_on, card.probed_on = sorted({*card.trained_on, *card.probed_on}), []
     best_epoch = train(Supervised(model, settings, fit), fit, held, name, task.workspace)
-    temperature, _ = card.output.fit_temperature(
-        logits_of(model, held), labels_as_indices(held, card)
-    )
-    divide_logits(model, temperature)
+    temperature = _scale_temperature(model, logits_of(model, held), held)
     found = {"images": len(fit), "best_epoch": best_epoch, "temperature": temperature}
     card.steps.append({"finetune": found | settings.model_dump(mode="json", exclude_none=True)})
+
+
+def _scale_temperature(
+    model: Model, logits: Tensor, images: Sequence[ImageFile], smoothing: float | None = None
+) -> float:
+    """The head takes the temperature in, so that the exported logits need no further step."""
+    truth, (_, head) = torch.tensor(model.card.truth(images)), model.head
+    temperature, _ = model.card.output.fit_temperature(logits, truth, None, smoothing)
+    model.set_head(head.weight / temperature, head.bias / temperature)
+    return temperature
 
 
 def settings_used(card: Card) -> Finetuning | None:
     """Those of the model's last full fine-tuning, if it had one."""
     for step in reversed(card.steps):
         if record := step.get("finetune"):
-            return Finetuning(
-                **{key: record[key] for key in record.keys() & Finetuning.model_fields}
-            )
+            keys = record.keys() & Finetuning.model_fields
+            return Finetuning(**{key: record[key] for key in keys})
     return None
 
 
 class Supervised(Objective):
     def __init__(self, model: Model, settings: Finetuning, fit: Sequence[ImageFile]) -> None:
         super().__init__(model, settings)
-        truth = labels_as_indices(fit, model.card)
+        truth = torch.tensor(model.card.truth(fit))
         self._indices = dict(zip((image.class_name for image in fit), truth.tolist(), strict=True))
         self._weights = weight_by_class(settings.class_weights, truth, model.card.labels)
         self._smoothing = settings.label_smoothing
@@ -92,6 +91,6 @@ class Supervised(Objective):
 
     def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """At the best temperature, which the shipped model will have."""
-        truth = labels_as_indices(images, self.model.card)
+        truth = torch.tensor(self.model.card.truth(images))
         _, loss = self.output.fit_temperature(rows, truth, self._weights[truth])
         return loss, self.output.percent_right(rows, truth)

@@ -16,7 +16,7 @@ from vitedge.runtime.cache import cache_folder
 from vitedge.support.cache import Cache
 from vitedge.training.augmentation import View
 
-MOST_CACHED_BYTES = 16e9
+MAX_CACHED_BYTES = 16e9
 
 
 class Teacher:
@@ -39,7 +39,7 @@ class Teacher:
         """`inputs` decide what it is shown and asked. A training that is cut short keeps them."""
         self._cache = cache = Cache("teacher", self.model.identity(), inputs)
         with suppress(OSError):
-            self._room = min(MOST_CACHED_BYTES, shutil.disk_usage(cache_folder()).free / 2)
+            self._room = min(MAX_CACHED_BYTES, shutil.disk_usage(cache_folder()).free / 2)
         yield
         self._cache = None
         shutil.rmtree(cache.folder, ignore_errors=True)

@@ -8,16 +8,16 @@ from scipy.stats import binom
 from torch import Tensor
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_index
+from vitedge.data.labels import ok_index
 from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.runtime.gate import Gate, log_odds
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
-from vitedge.training.class_weights import labels_as_indices
-from vitedge.training.features import logits_of
-from vitedge.training.linear_probe import last_class_weights, solve_head
+from vitedge.training.features import head_inputs, logits_of
+from vitedge.training.linear_probe import examples_of, last_class_weights
+from vitedge.training.ridge import solve
 
 CONFIDENCE = 0.95
 
@@ -25,7 +25,7 @@ CONFIDENCE = 0.95
 def set_gate(model: Model, labelled: Sequence[ImageFile], constraints: Constraints) -> None:
     assert constraints.ok_class is not None and constraints.max_escape is not None
     card = model.card
-    index = class_index(constraints.ok_class, card.labels, card.synsets, "--ok-class")
+    index = ok_index(constraints.ok_class, card.labels, card.synsets)
     images, logits = _unbiased_logits(model, labelled)
     is_good = _good_parts(images, card, index)
     odds = log_odds(logits.numpy(), index)
@@ -42,7 +42,7 @@ def set_gate(model: Model, labelled: Sequence[ImageFile], constraints: Constrain
 
 def check_gate(card: Card, labelled: Sequence[ImageFile], constraints: Constraints) -> None:
     if constraints.ok_class is not None:
-        index = class_index(constraints.ok_class, card.labels, card.synsets, "--ok-class")
+        index = ok_index(constraints.ok_class, card.labels, card.synsets)
         _good_parts(_unlearned(labelled, card.trained_on), card, index)
 
 
@@ -52,8 +52,8 @@ def pick_threshold(odds: np.ndarray, is_good: np.ndarray, max_escape: float) -> 
     It is then raised for as long as that rejects no more of the good parts.
     """
     defects = np.sort(odds[~is_good])[::-1]
-    chances = binom.cdf(np.arange(len(defects)), len(defects), max_escape)
-    escapes = max(int((chances <= 1 - CONFIDENCE).sum()) - 1, 0)
+    probabilities = binom.cdf(np.arange(len(defects)), len(defects), max_escape)
+    escapes = max(int((probabilities <= 1 - CONFIDENCE).sum()) - 1, 0)
     passing = odds[is_good & (odds > defects[escapes])]
     if not len(passing):
         return float(defects[0]) + 1
@@ -76,7 +76,8 @@ def _unbiased_logits(model: Model, labelled: Sequence[ImageFile]) -> tuple[list[
         images = _unlearned(images, card.probed_on)
         return images, logits_of(model, images)
     rows = {image: row for row, image in enumerate(labelled)}
-    held_out = solve_head(model, labelled, last_class_weights(card)).held_out
+    examples = examples_of(labelled, card, last_class_weights(card))
+    held_out = solve(head_inputs(model, labelled), examples).held_out
     return images, held_out[[rows[image] for image in images]]
 
 
@@ -86,7 +87,7 @@ def _unlearned(images: Sequence[ImageFile], learned: list[str]) -> list[ImageFil
 
 
 def _good_parts(images: Sequence[ImageFile], card: Card, index: int) -> np.ndarray:
-    is_good: np.ndarray = (labels_as_indices(images, card) == index).numpy()
+    is_good: np.ndarray = np.equal(card.truth(images), index)
     if is_good.all() or not is_good.any():
         raise InputError(
             f"--ok-class needs labelled images of '{card.labels[index]}' and of defects, which "

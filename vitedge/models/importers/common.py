@@ -13,13 +13,9 @@ from vitedge.models.structure import BlockStructure, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.errors import VitedgeError
 
 LOGIT_TOLERANCE = 1e-3
-
-
-class WeightsUnavailableError(InputError):
-    """The architecture is known, but its pretrained weights cannot be had."""
 
 
 class ViTTensors:
@@ -39,21 +35,24 @@ class ViTTensors:
     def layer(self, name: str, source: Any, gain: Any = None) -> None:
         self.put(name, source.weight, source.bias, gain)
 
-    def packed_attention(self, block: str, weight: Tensor, bias: Tensor | None) -> None:
+    def block(self, index: int, gains: tuple[Any, Any] = (None, None), **layers: Any) -> None:
+        """`gains` are the layer scales after the attention and the MLP."""
+        by_layer = dict(zip(("proj", "fc2"), gains, strict=True))
+        for name, source in layers.items():
+            self.layer(f"layers.{index}.{name}", source, by_layer.get(name))
+
+    def packed_attention(self, index: int, weight: Tensor, bias: Tensor | None) -> None:
         for part, name in enumerate(("query", "key", "value")):
             part_bias = None if bias is None else bias.chunk(3)[part].clone()
-            self.put(f"{block}.{name}", weight.chunk(3)[part].clone(), part_bias)
+            self.put(f"layers.{index}.{name}", weight.chunk(3)[part].clone(), part_bias)
 
     def tokens(self, prefix: list[Tensor], positions: Tensor, patches: int) -> None:
         """`positions` ends with the patches'. Prefix tokens that have none get zeros."""
         tokens = torch.cat([positions[None, :0], *prefix], dim=1)[0]
         prefix_positions = torch.zeros_like(tokens)
         prefix_positions[: len(positions) - patches] = positions[:-patches]
-        self._tensors |= {
-            "prefix": tokens,
-            "prefix_positions": prefix_positions,
-            "positions": positions[-patches:].clone(),
-        }
+        self._tensors |= {"prefix": tokens, "prefix_positions": prefix_positions}
+        self._tensors["positions"] = positions[-patches:].clone()
 
     def heads(self, heads: list[Any]) -> None:
         """A distilled model averages two classifiers; that is one over both tokens."""
@@ -109,8 +108,7 @@ def with_card(
     pretrained: bool = True,
 ) -> Model:
     names, synsets = name_classes(network.structure.classes, labels)
-    source = Source(
-        name=name, sha256=weights_sha256(network), licence=licence, pretrained=pretrained
-    )
+    sha256 = weights_sha256(network)
+    source = Source(name=name, sha256=sha256, licence=licence, pretrained=pretrained)
     card = Card(labels=names, synsets=synsets, preprocessing=preprocessing, source=source)
     return Model(network, card)

@@ -15,14 +15,9 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
-from vitedge.models.importers.common import (
-    ViTTensors,
-    WeightsUnavailableError,
-    check_logits,
-    with_card,
-)
+from vitedge.models.importers.common import ViTTensors, check_logits, with_card
 from vitedge.models.importers.state_files import read_weights
-from vitedge.models.importers.weights import class_count, fill
+from vitedge.models.importers.weights import WeightsUnavailableError, class_count, fill
 from vitedge.models.model import Model
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
@@ -135,11 +130,9 @@ def _preprocessing(config: dict[str, Any], size: tuple[int, int]) -> Preprocessi
 def _is_plain_vit(module: Any) -> bool:
     if type(module) not in (VisionTransformer, VisionTransformerDistilled):
         return False
-    if not all(
-        type(block) is Block and type(block.attn) is Attention and type(block.mlp) is Mlp
-        for block in module.blocks
-    ):
-        return False
+    for block in module.blocks:
+        if not (type(block) is Block and type(block.attn) is Attention and type(block.mlp) is Mlp):
+            return False
     block = module.blocks[0]
     absent = [getattr(module.patch_embed, "norm", None), block.attn.q_norm, block.attn.norm]
     return (
@@ -167,13 +160,10 @@ def _copy_vit(module: Any) -> ViT:
     if not isinstance(module.norm_pre, nn.Identity):
         tensors.layer("embed_norm", module.norm_pre)
     for index, block in enumerate(module.blocks):
-        ours = f"layers.{index}"
-        tensors.layer(f"{ours}.norm1", block.norm1)
-        tensors.packed_attention(ours, block.attn.qkv.weight, block.attn.qkv.bias)
-        tensors.layer(f"{ours}.proj", block.attn.proj, getattr(block.ls1, "gamma", None))
-        tensors.layer(f"{ours}.norm2", block.norm2)
-        tensors.layer(f"{ours}.fc1", block.mlp.fc1)
-        tensors.layer(f"{ours}.fc2", block.mlp.fc2, getattr(block.ls2, "gamma", None))
+        gains = getattr(block.ls1, "gamma", None), getattr(block.ls2, "gamma", None)
+        tensors.packed_attention(index, block.attn.qkv.weight, block.attn.qkv.bias)
+        tensors.block(index, gains, proj=block.attn.proj, fc1=block.mlp.fc1, fc2=block.mlp.fc2)
+        tensors.block(index, norm1=block.norm1, norm2=block.norm2)
     tensors.layer("norm", norm := _last_norm(module))
     if module.num_classes:
         distilled = isinstance(module, VisionTransformerDistilled)

@@ -6,14 +6,9 @@ from typing import Any
 import torchvision
 from torchvision.models.vision_transformer import VisionTransformer
 
-from vitedge.models.importers.common import (
-    ViTTensors,
-    WeightsUnavailableError,
-    check_logits,
-    with_card,
-)
+from vitedge.models.importers.common import ViTTensors, check_logits, with_card
 from vitedge.models.importers.state_files import read_weights
-from vitedge.models.importers.weights import class_count, fill
+from vitedge.models.importers.weights import WeightsUnavailableError, class_count, fill
 from vitedge.models.model import Model
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
@@ -102,13 +97,10 @@ def _copy_vit(module: Any) -> ViT:
     tensors.layer("embed", module.conv_proj)
     tensors.tokens([module.class_token], module.encoder.pos_embedding[0], module.seq_length - 1)
     for index, block in enumerate(module.encoder.layers):
-        ours, attention = f"layers.{index}", block.self_attention
-        tensors.layer(f"{ours}.norm1", block.ln_1)
-        tensors.packed_attention(ours, attention.in_proj_weight, attention.in_proj_bias)
-        tensors.layer(f"{ours}.proj", attention.out_proj)
-        tensors.layer(f"{ours}.norm2", block.ln_2)
-        tensors.layer(f"{ours}.fc1", block.mlp[0])
-        tensors.layer(f"{ours}.fc2", block.mlp[3])
+        attention = block.self_attention
+        tensors.packed_attention(index, attention.in_proj_weight, attention.in_proj_bias)
+        tensors.block(index, proj=attention.out_proj, fc1=block.mlp[0], fc2=block.mlp[3])
+        tensors.block(index, norm1=block.ln_1, norm2=block.ln_2)
     tensors.layer("norm", module.encoder.ln)
     tensors.heads([module.heads.head])
     return tensors.build(

@@ -12,7 +12,7 @@ from vitedge.support.errors import InputError, first_line
 # From this side up, a processor with a `crop_pct` squashes the image and crops nothing.
 UNCROPPED_FROM = 384
 # Of 255, on average. Its backends differ from each other by less.
-MOST_LEVELS_APART = 2
+MAX_LEVELS_APART = 2
 
 
 def preprocessing_of(name: str) -> Preprocessing:
@@ -74,5 +74,5 @@ def _check(ours: Preprocessing, processor: Any) -> None:
     picture = Image.fromarray(blotches).resize((2 * side, side), Image.Resampling.BICUBIC)
     found, expected = ours.apply(picture), np.asarray(processor(picture)["pixel_values"][0])
     levels = 255 * np.array(ours.std)[:, None, None]
-    if found.shape != expected.shape or abs((found - expected) * levels).mean() > MOST_LEVELS_APART:
+    if found.shape != expected.shape or abs((found - expected) * levels).mean() > MAX_LEVELS_APART:
         raise ValueError("it gives other pixels than its settings say")

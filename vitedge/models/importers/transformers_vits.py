@@ -102,16 +102,15 @@ def _copy_embeddings(
 
 def _copy_vit_blocks(body: Any, tensors: ViTTensors) -> None:
     for index, block in enumerate(body.layers):
-        norms = block.layernorm_before, block.layernorm_after
-        _copy_block(tensors, index, norms, block.attention, block.attention.o_proj, block.mlp)
+        tensors.block(index, norm1=block.layernorm_before, norm2=block.layernorm_after)
+        tensors.block(index, proj=block.attention.o_proj, **_linears(block.attention, block.mlp))
 
 
 def _copy_dino_blocks(body: Any, tensors: ViTTensors) -> None:
     for index, block in enumerate(body.encoder.layer):
-        parts = (block.norm1, block.norm2), block.attention, block.attention.o_proj, block.mlp
-        _copy_block(
-            tensors, index, *parts, (block.layer_scale1.lambda1, block.layer_scale2.lambda1)
-        )
+        attention, gains = block.attention, (block.layer_scale1.lambda1, block.layer_scale2.lambda1)
+        tensors.block(index, norm1=block.norm1, norm2=block.norm2)
+        tensors.block(index, gains, proj=attention.o_proj, **_linears(attention, block.mlp))
 
 
 def _copy_clip(body: Any, tensors: ViTTensors) -> None:
@@ -121,26 +120,12 @@ def _copy_clip(body: Any, tensors: ViTTensors) -> None:
     tensors.tokens([embeddings.class_embedding[None, None]], positions, len(positions) - 1)
     tensors.layer("embed_norm", body.pre_layrnorm)
     for index, block in enumerate(body.encoder.layers):
-        norms = block.layer_norm1, block.layer_norm2
-        _copy_block(tensors, index, norms, block.self_attn, block.self_attn.out_proj, block.mlp)
+        tensors.block(index, norm1=block.layer_norm1, norm2=block.layer_norm2)
+        tensors.block(index, proj=block.self_attn.out_proj, **_linears(block.self_attn, block.mlp))
     tensors.layer("norm", body.post_layernorm)
 
 
-def _copy_block(
-    tensors: ViTTensors,
-    index: int,
-    norms: tuple[Any, Any],
-    attention: Any,
-    proj: Any,
-    mlp: Any,
-    gains: tuple[Any, Any] = (None, None),
-) -> None:
-    ours = f"layers.{index}"
-    tensors.layer(f"{ours}.norm1", norms[0])
-    tensors.layer(f"{ours}.query", attention.q_proj)
-    tensors.layer(f"{ours}.key", attention.k_proj)
-    tensors.layer(f"{ours}.value", attention.v_proj)
-    tensors.layer(f"{ours}.proj", proj, gains[0])
-    tensors.layer(f"{ours}.norm2", norms[1])
-    tensors.layer(f"{ours}.fc1", mlp.fc1)
-    tensors.layer(f"{ours}.fc2", mlp.fc2, gains[1])
+def _linears(attention: Any, mlp: Any) -> dict[str, Any]:
+    """Those that have the same names in every architecture."""
+    projections = {"query": attention.q_proj, "key": attention.k_proj, "value": attention.v_proj}
+    return projections | {"fc1": mlp.fc1, "fc2": mlp.fc2}

@@ -9,6 +9,10 @@ from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
 
+class WeightsUnavailableError(InputError):
+    """The architecture is known, but its pretrained weights cannot be had."""
+
+
 def class_count(tensors: dict[str, Tensor], head: str) -> int | None:
     weight = tensors.get(f"{head}.weight")
     return None if weight is None else len(weight)

@@ -98,9 +98,8 @@ class Pruning(Pass):
         for index, size in enumerate(track(self._sizes(structure), f"Removing {self.what}")):
             group = consumers[index].in_features // size
             channels = obs.channels_of(sorted(set(remove[index])), group)
-            self.cut(
-                network.blocks[index], channels, covariances.get(index) if self.repair else None
-            )
+            covariance = covariances.get(index) if self.repair else None
+            self.cut(network.blocks[index], channels, covariance)
         return [self.model_copy(update={"remove": remove})]
 
     def _choose(

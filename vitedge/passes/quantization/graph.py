@@ -170,12 +170,8 @@ class GraphQuantizer(Quantizer):
 
     def _round(self, name: str) -> str:
         scale, zero_point = self._grids[name]
-        grid = [
-            self._constant(f"{name}.scale", scale),
-            self._constant(
-                f"{name}.zero_point", zero_point.to(getattr(torch, self._scheme.activations))
-            ),
-        ]
+        zero = zero_point.to(getattr(torch, self._scheme.activations))
+        grid = [self._constant(f"{name}.scale", scale), self._constant(f"{name}.zero_point", zero)]
         codes = self._add_node("QuantizeLinear", [name, *grid], f"{name}.codes")
         return self._add_node("DequantizeLinear", [codes, *grid], f"{name}.rounded")
 

@@ -59,9 +59,8 @@ class Quantizer(ABC):
     def round_weights(self) -> None: ...
 
     def set_ranges(self) -> None:
-        observers = {
-            name: self._context.calibration.observer(self._scheme) for name in self.tensors
-        }
+        calibration = self._context.calibration
+        observers = {name: calibration.observer(self._scheme) for name in self.tensors}
 
         def see(name: str, values: Tensor) -> None:
             stride = 11 if values.numel() > self.sampled_above else 1

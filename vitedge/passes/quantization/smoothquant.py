@@ -27,7 +27,7 @@ HIDDEN_HEADROOM = 1.3
 class QuantizationPoint:
     """A tensor that is rounded: the layers that read it, and the one that can rescale it.
 
-    After the last attention there is only a row or two for each image. Such a `sparse` site shows
+    After the last attention there is only a row or two for each image. Such a `sparse` one shows
     too little of each channel to trust. `headroom` widens a static range once it is smoothed.
     """
 
@@ -58,7 +58,7 @@ def quantization_points(network: ViT) -> list[QuantizationPoint]:
 def smooth(
     network: ViT, point: QuantizationPoint, statistics: ChannelStatistics, scheme: Scheme
 ) -> Tensor | None:
-    """Smooth a site as strongly as gives least error. Give the gain if it cannot be folded."""
+    """Smooth it as strongly as gives least error. Give the gain if it cannot be folded."""
     consumers = [network.linear(name) for name in point.consumers]
     weight = torch.cat([consumer.weight for consumer in consumers])
     shift = statistics.mean if point.producer else torch.zeros(weight.shape[1])

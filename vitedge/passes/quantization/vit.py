@@ -94,11 +94,8 @@ class ViTQuantizer(Quantizer):
             counts[name] += len(rows)
 
         self._observe("Correcting biases", self._statistics_images, see)
-        return {
-            consumer: list(sums[name] / counts[name])
-            for name, point in self.tensors.items()
-            for consumer in point.consumers
-        }
+        means = {name: list(sums[name] / counts[name]) for name in sums}
+        return {each: means[name] for name in means for each in self.tensors[name].consumers}
 
     def _consumers(self, name: str) -> list[QuantLinear]:
         return [self.layers[consumer] for consumer in self.tensors[name].consumers]

@@ -39,7 +39,7 @@ class AccuracyEstimator(Protocol):
     @property
     def images(self) -> Sequence[ImageFile]: ...
     @property
-    def last_steps(self) -> list[Pass]: ...
+    def last_steps(self) -> Sequence[Pass]: ...
     def of_trial(self, model: Model) -> Estimate: ...
     def of_bundle(self, model: Model, artifact: Artifact) -> Estimate: ...
 
@@ -51,10 +51,7 @@ class TeacherEstimator:
     original: Model
     images: Sequence[ImageFile]
     harness: Harness
-
-    @property
-    def last_steps(self) -> list[Pass]:
-        return []
+    last_steps: Sequence[Pass] = ()
 
     def of_trial(self, model: Model) -> Estimate:
         [logits] = trial_logits([model], self.images, "Judging a candidate")
@@ -73,7 +70,11 @@ class TeacherEstimator:
 
 def estimate_by_teacher(output: OutputKind, teacher: Tensor, logits: Tensor) -> Estimate:
     lost = output.expected_losses(teacher.numpy(), logits.numpy())
-    padded = np.append(lost, UNSEEN_LOSS)
-    bound = padded.mean() + MARGIN * padded.std() / len(padded) ** 0.5
+    bound = upper_bound(np.append(lost, UNSEEN_LOSS))
     agreement = output.percent_right(logits, output.decode(teacher))
-    return Estimate(100 * float(lost.mean()), 100 * float(bound), agreement)
+    return Estimate(100 * float(lost.mean()), 100 * bound, agreement)
+
+
+def upper_bound(losses: np.ndarray, margin: float = MARGIN) -> float:
+    """Their mean, plus `margin` standard errors."""
+    return float(losses.mean() + margin * losses.std() / len(losses) ** 0.5)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from vitedge.calibrate.images import balanced_draw
 from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_index
+from vitedge.data.labels import ok_index
 from vitedge.export.artifact import Artifact
 from vitedge.models.model import Model
 from vitedge.passes.base import Pass
 from vitedge.passes.fit_head import FitHead
-from vitedge.recipe_search.accuracy.estimator import MARGIN, Estimate
+from vitedge.recipe_search.accuracy.estimator import MARGIN, Estimate, upper_bound
 from vitedge.runtime.gate import log_odds
 from vitedge.support.constraints import Constraints
 from vitedge.training.features import head_inputs
@@ -23,7 +23,7 @@ from vitedge.training.task import Task
 from vitedge.training.threshold import pick_threshold
 
 # With no budget, the errors may about double, within these points.
-LEAST_DROP, MOST_DROP = 0.5, 1.0
+MIN_DROP, MAX_DROP = 0.5, 1.0
 
 
 class AccuracyCriterion:
@@ -36,10 +36,10 @@ class AccuracyCriterion:
         self._constraints, self._output, self._truth = constraints, card.output, self.examples.truth
         self._ok = None
         if constraints.ok_class is not None:
-            self._ok = class_index(constraints.ok_class, card.labels, card.synsets, "--ok-class")
+            self._ok = ok_index(constraints.ok_class, card.labels, card.synsets)
         self._reference = self.held_out(head_inputs(model, images))
         self.reference_top1 = self.top1(self._reference)
-        by_default = min(max(100 - self.reference_top1, LEAST_DROP), MOST_DROP)
+        by_default = min(max(100 - self.reference_top1, MIN_DROP), MAX_DROP)
         self.allowed = by_default if constraints.max_drop is None else constraints.max_drop
 
     def of_trial(self, model: Model) -> Estimate:
@@ -66,10 +66,7 @@ class AccuracyCriterion:
             limits += [(lost[self._truth == index], most) for index in self._truth.unique()]
         if self._ok is not None:
             limits.append((self._rejects(logits) - self._rejects(self._reference), self.allowed))
-        return max(
-            100 * float(each.mean() + margin * each.std(correction=0) / len(each) ** 0.5) - limit
-            for each, limit in limits
-        )
+        return max(100 * upper_bound(each.numpy(), margin) - limit for each, limit in limits)
 
     def _rejects(self, logits: Tensor) -> Tensor:
         """Which good parts are rejected, at the threshold that these answers would be given."""

@@ -17,7 +17,7 @@ Measure = Callable[[Subnet, Sequence[Subnet]], np.ndarray]
 TRIED_TOKEN_SHARES = 0.7, 0.4, 0.15
 TRIED_WIDTH_SHARE = 0.75
 NEAR_SHARE = 0.78
-LEAST_DIVERGENCE = 1e-6
+MIN_DIVERGENCE = 1e-6
 # How far a first figure, and a second one, may be off, as shares of themselves.
 FIRST_ERROR, SECOND_ERROR = 0.4, 0.15
 
@@ -48,49 +48,44 @@ class SensitivityTable:
             if config.heads:
                 before, after = (self.tokens[at][space.tokens.index(count)] for count in flow)
                 heads = self.heads[at][space.heads[at].index(config.heads)]
-                found[:, at] = (
-                    after - before,
-                    heads,
-                    self.mlps[at][space.mlps[at].index(config.mlp)],
-                )
+                mlp = self.mlps[at][space.mlps[at].index(config.mlp)]
+                found[:, at] = after - before, heads, mlp
         return found
 
 
 def single_changes(space: SearchSpace) -> list[Subnet]:
-    original, subnets = space.full_subnet, [space.at_size(size) for size in space.sizes[1:]]
-    for at in range(len(original.blocks)):
-        subnets += [original.changed(at, tokens=count) for count in _tried_tokens(space, at)]
-        subnets += [original.changed(at, heads=_tried(space.heads[at]))]
-        subnets += [original.changed(at, mlp=_tried(space.mlps[at]))]
+    full, subnets = space.full_subnet, [space.at_size(size) for size in space.sizes[1:]]
+    for at in range(len(full.blocks)):
+        subnets += [full.changed(at, tokens=count) for count in _tried_tokens(space, at)]
+        subnets += [full.changed(at, heads=_tried(space.heads[at]))]
+        subnets += [full.changed(at, mlp=_tried(space.mlps[at]))]
         if space.can_drop(at):
-            subnets.append(original.changed(at, heads=0, mlp=0))
-    return [subnet for subnet in dict.fromkeys(subnets) if subnet != original]
+            subnets.append(full.changed(at, heads=0, mlp=0))
+    return [subnet for subnet in dict.fromkeys(subnets) if subnet != full]
 
 
 def measure_table(space: SearchSpace, rankings: Rankings, measure: Measure) -> SensitivityTable:
-    original, subnets = space.full_subnet, single_changes(space)
-    found = dict(
-        zip(subnets, measure(original, subnets).mean(1).clip(min=LEAST_DIVERGENCE), strict=True)
-    )
-    found[original] = 0
+    full, subnets = space.full_subnet, single_changes(space)
+    divergences = measure(full, subnets).mean(1).clip(min=MIN_DIVERGENCE)
+    found = dict(zip(subnets, divergences, strict=True))
+    found[full] = 0
 
     def scaled(costs: list[float], choices: list[int], subnet: Subnet) -> np.ndarray:
         """The ranking gives the curve's shape, and the trial its height."""
         curve = np.array(costs) + 1e-30 * np.arange(len(costs))
-        return np.asarray(
-            curve * (found[subnet] and found[subnet] / curve[choices.index(_tried(choices))])
-        )
+        height = found[subnet] and found[subnet] / curve[choices.index(_tried(choices))]
+        return np.asarray(curve * height)
 
     tokens, heads, mlps = [], [], []
-    for at in range(len(original.blocks)):
-        tried = {n: found[original.changed(at, tokens=n)] for n in _tried_tokens(space, at)}
+    for at in range(len(full.blocks)):
+        tried = {n: found[full.changed(at, tokens=n)] for n in _tried_tokens(space, at)}
         tokens.append(_token_curve(space, tried))
-        subnet = original.changed(at, heads=_tried(space.heads[at]))
+        subnet = full.changed(at, heads=_tried(space.heads[at]))
         heads.append(scaled(rankings.heads[at].costs, space.heads[at], subnet))
-        subnet = original.changed(at, mlp=_tried(space.mlps[at]))
+        subnet = full.changed(at, mlp=_tried(space.mlps[at]))
         mlps.append(scaled(rankings.mlps[at].costs, space.mlps[at], subnet))
     sizes = [found[space.at_size(size)] for size in space.sizes]
-    drops = [found.get(original.changed(at, heads=0, mlp=0), np.inf) for at in range(len(tokens))]
+    drops = [found.get(full.changed(at, heads=0, mlp=0), np.inf) for at in range(len(tokens))]
     return SensitivityTable(space, np.array(sizes), np.array(drops), tokens, heads, mlps)
 
 
@@ -101,9 +96,8 @@ def neighbours(space: SearchSpace, centre: Subnet) -> list[Subnet]:
         if config.heads:
             tokens = nearest(space.tokens, NEAR_SHARE * config.tokens)
             subnets += [centre.changed(at, tokens=tokens)] if space.can_cut(at) else []
-            subnets += [
-                centre.changed(at, heads=nearest(space.heads[at], NEAR_SHARE * config.heads))
-            ]
+            heads = nearest(space.heads[at], NEAR_SHARE * config.heads)
+            subnets += [centre.changed(at, heads=heads)]
             subnets += [centre.changed(at, mlp=nearest(space.mlps[at], NEAR_SHARE * config.mlp))]
     return [subnet for subnet in dict.fromkeys(subnets) if subnet != centre]
 
@@ -115,9 +109,9 @@ def refine(table: SensitivityTable, centre: Subnet, measure: Measure) -> Sensiti
     added = measure(centre, subnets)
     expected = np.stack([(table.parts(subnet) - table.parts(centre)).ravel() for subnet in subnets])
     noise = added.std(1) / added.shape[1] ** 0.5
-    noise = np.hypot(noise, SECOND_ERROR * abs(expected).sum(1)) + LEAST_DIVERGENCE
+    noise = np.hypot(noise, SECOND_ERROR * abs(expected).sum(1)) + MIN_DIVERGENCE
     # What all share says nothing of which to prefer, and must not count against the first figures.
-    common = max(float(np.median(added.mean(1) / (abs(expected.sum(1)) + LEAST_DIVERGENCE))), 1)
+    common = max(float(np.median(added.mean(1) / (abs(expected.sum(1)) + MIN_DIVERGENCE))), 1)
     count = expected.shape[1]
     rows = np.concatenate([expected / noise[:, None], np.eye(count) / FIRST_ERROR])
     wanted = np.concatenate([added.mean(1) / common / noise, np.ones(count) / FIRST_ERROR])
@@ -144,9 +138,7 @@ def _token_curve(space: SearchSpace, tried: dict[int, float]) -> np.ndarray:
     """A power law between the trials, in log(whole / count), and its square beyond them."""
     if not tried:
         return np.zeros(len(space.tokens))
-    depths, known = (
-        np.log(np.log(space.tokens[0] / np.array(counts)))
-        for counts in (space.tokens[1:], [*tried])
-    )
+    all_and_tried = np.array(space.tokens[1:]), np.array([*tried])
+    depths, known = (np.log(np.log(space.tokens[0] / counts)) for counts in all_and_tried)
     inside = np.interp(depths, known, np.log(np.maximum.accumulate([*tried.values()])))
     return np.concatenate([[0], np.exp(inside + 2 * (depths - depths.clip(known[0], known[-1])))])

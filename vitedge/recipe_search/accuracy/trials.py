@@ -1,6 +1,5 @@
 """Running many subnets over the same images, as cheaply as can be."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,15 +21,11 @@ def trial_logits(models: Sequence[Model], images: Sequence[ImageFile], descripti
     """(models, images, classes). Each model starts where it parts from the first of its size."""
     found: dict[int, Tensor] = {}
     for preprocessing in dict.fromkeys(model.card.preprocessing for model in models):
-        places = [
-            at for at, model in enumerate(models) if model.card.preprocessing == preprocessing
-        ]
+        places = [at for at, each in enumerate(models) if each.card.preprocessing == preprocessing]
         with _running([models[at] for at in places]) as networks:
             size = 2 * images_at_once(preprocessing)
-            parts = [
-                _logits(networks, torch.from_numpy(pixels).to(best_device()))
-                for pixels in batches(images, preprocessing, size, description)
-            ]
+            loaded = map(torch.from_numpy, batches(images, preprocessing, size, description))
+            parts = [_logits(networks, pixels.to(best_device())) for pixels in loaded]
         found |= zip(places, torch.cat(parts, dim=1), strict=True)
     return torch.stack([found[at] for at in range(len(models))])
 
@@ -45,14 +40,6 @@ def steady_divergences(output: OutputKind, original: Tensor, logits: Tensor) -> 
     blended = (exact * (logits - original).var(2, correction=0)).sqrt()
     ratios = exact.sum(1) / blended.sum(1)
     return blended * ratios.nanmedian().nan_to_num(1, 1)
-
-
-def seconds_per_image(model: Model, images: Sequence[ImageFile]) -> float:
-    """Of a trial, decoding included."""
-    trial_logits([model], images[:1], "")
-    some, started = images[: 2 * images_at_once(model.card.preprocessing)], time.perf_counter()
-    trial_logits([model], some, "")
-    return (time.perf_counter() - started) / len(some)
 
 
 @contextmanager

@@ -70,9 +70,8 @@ class LatencyModel:
 def count_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray:
     counts, total = structure.token_counts(), ends_work(structure, quantized)
     for index, block in enumerate(structure.blocks):
-        parts = {
-            name.rpartition(".")[2] for name in quantized if name.startswith(f"layers.{index}.")
-        }
+        prefix = f"layers.{index}."
+        parts = {name.removeprefix(prefix) for name in quantized if name.startswith(prefix)}
         before, after = counts[index : index + 2]
         wanted = structure.last_tokens if index == len(structure.blocks) - 1 else None
         inner = block.heads * block.head_width
@@ -95,14 +94,9 @@ def ends_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray
 def attention_work(
     width: int, inner: int, keys: int, queries: int, quantized: Collection[str]
 ) -> np.ndarray:
-    total = _work(
-        {
-            Work.BLOCKS: 1,
-            Work.ATTENTION_PRODUCTS: keys * queries * inner,
-            Work.TOKEN_VALUES: keys * width,
-            Work.HIDDEN_VALUES: 2 * (keys + queries) * inner,
-        }
-    )
+    total = _work({Work.BLOCKS: 1, Work.ATTENTION_PRODUCTS: keys * queries * inner})
+    total += _work({Work.TOKEN_VALUES: keys * width})
+    total += _work({Work.HIDDEN_VALUES: 2 * (keys + queries) * inner})
     for part, rows in (("query", queries), ("key", keys), ("value", keys), ("proj", queries)):
         total += _linear(rows, width * inner, part in quantized)
     return total

@@ -1,16 +1,13 @@
 """Timing shapes on the target. Their weights are random, as no graph's work depends on them."""
 
 import random
-import statistics
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from vitedge.export.artifact import Artifact
 from vitedge.export.onnx_file import write_graph
 from vitedge.models.card import Card
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
@@ -24,7 +21,6 @@ from vitedge.runtime.deployable import Deployable
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
 from vitedge.support.cache import cached
-from vitedge.support.defaults import TIMED_RUNS
 from vitedge.support.progress import track
 from vitedge.targets.harness import Harness
 from vitedge.targets.target import TORCH_ENGINES
@@ -82,9 +78,8 @@ class LatencySampler:
             shapes.append(self.in_int8(shape) if in_int8 else shape)
         self._reference = shapes.pop(2 * len(ANCHORS))
         groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
-        self._groups = [
-            _Group(each, self._in_turns(each)) for each in track(groups, "Sampling latencies")
-        ]
+        tracked = track(groups, "Sampling latencies")
+        self._groups = [_Group(each, self._in_turns(each)) for each in tracked]
         for group in self._groups:
             self._repeat_if_disturbed(group)
         return self._samples()
@@ -99,9 +94,6 @@ class LatencySampler:
         self._groups.append(_Group(shapes, self._in_turns(shapes), weight))
         self._repeat_if_disturbed(self._groups[-1])
         return self._samples()
-
-    def time_bundle(self, artifact: Artifact) -> float:
-        return self.timed([self.harness.place("the candidate", artifact)], TIMED_RUNS)[0]
 
     def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
         assert self._reference
@@ -135,29 +127,20 @@ class LatencySampler:
                 self.harness.placed(self.written(shape, Path(scratch, str(number))))
                 for number, shape in enumerate(shapes)
             ]
-            return self.timed(models, RUNS)
-
-    def timed(self, models: list[dict[str, Any]], runs: int) -> list[float]:
-        rounds = list(self.harness.time_in_turns(models, 1, runs))
-        return [
-            statistics.median(sample for turns in rounds for sample in turns[index])
-            for index in range(len(models))
-        ]
+            return self.harness.median_ms(models, RUNS)
 
     def written(self, shape: ViTStructure, folder: Path) -> Deployable:
         folder.mkdir()
         target, file = self.harness.target, folder / MODEL_FILE
         preprocessing = self.card.preprocessing.at_size(*shape.image_size)
-        model = Model(
-            _random_network(shape), self.card.model_copy(update={"preprocessing": preprocessing})
-        )
+        card = self.card.model_copy(update={"preprocessing": preprocessing})
+        model = Model(_random_network(shape), card)
         deployment = target.deployment(write_graph(model, file, target.rules))
         if target.engine in TORCH_ENGINES:
             save_checkpoint(model, folder / CHECKPOINT_FOLDER)
         precision = model.precision if model.scheme else target.float_precision
-        return Deployable(
-            "a latency sample", file, file_sha256(file), precision, preprocessing, deployment, {}
-        )
+        name, sha256 = "a latency sample", file_sha256(file)
+        return Deployable(name, file, sha256, precision, preprocessing, deployment, {})
 
 
 def _random_network(shape: ViTStructure) -> ViT:
@@ -179,15 +162,11 @@ def _random_network(shape: ViTStructure) -> ViT:
 
 def _anchor(space: SearchSpace, depth: int, tokens: int) -> Subnet:
     """The first blocks and the last at their full widths, with `tokens` left after the first."""
-    original, last = space.full_subnet, len(space.original.blocks) - 1
+    full, last = space.full_subnet, len(space.original.blocks) - 1
     kept = tokens if depth > 1 else space.tokens[0]
-    blocks = (
-        BlockConfig(kept, 0, 0)
-        if depth - 1 <= index < last
-        else BlockConfig(kept, config.heads, config.mlp)
-        for index, config in enumerate(original.blocks)
-    )
-    return Subnet(original.size, tuple(blocks))
+    blocks = [BlockConfig(kept, config.heads, config.mlp) for config in full.blocks]
+    blocks[depth - 1 : last] = [BlockConfig(kept, 0, 0)] * (last - depth + 1)
+    return Subnet(full.size, tuple(blocks))
 
 
 def _random_subnet(space: SearchSpace, depth: int, draws: random.Random) -> Subnet:

@@ -18,7 +18,7 @@ SHARE_OF_LATENCY = 0.95
 # Only a first guess, which the judged subnets then correct.
 DIVERGENCE_PER_POINT = 0.012
 LONGEST_JUMP = 4
-MOST_TRIES = 8
+MAX_TRIES = 8
 
 
 @dataclass
@@ -31,7 +31,7 @@ class BudgetBisection:
     judged: dict[Subnet, Estimate] = field(default_factory=dict)
 
     def along(
-        self, front: Sequence[ParetoPoint], divergence: float = 0, tries: int = MOST_TRIES
+        self, front: Sequence[ParetoPoint], divergence: float = 0, tries: int = MAX_TRIES
     ) -> int:
         """The place of the best point for the budget, or else of the closest.
 

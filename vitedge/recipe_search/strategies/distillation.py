@@ -1,7 +1,7 @@
 """Spending the time that is left on distillation, so that a faster subnet meets the budget."""
 
 from vitedge.models.model import Model
-from vitedge.passes.distill import MOST_HELD_OUT, Distill
+from vitedge.passes.distill import MAX_HELD_OUT, Distill
 from vitedge.recipe_search.builder import BaseCandidate, BuiltCandidate, CandidateBuilder
 from vitedge.recipe_search.context import SearchContext
 from vitedge.recipe_search.pareto import FINE, ParetoPoint
@@ -13,8 +13,8 @@ from vitedge.support.cache import cached
 from vitedge.support.progress import log
 
 # With fewer, it wins back less than the time would in judging.
-LEAST_IMAGES, LEAST_STEPS = 200, 600
-MOST_EPOCHS = 4
+MIN_IMAGES, MIN_STEPS = 200, 600
+MAX_EPOCHS = 4
 # A step on one image, in trials of the original: the teacher's answer, and the student both ways.
 STEP_COST = 3.6
 # What is left of a subnet's divergence after it, as a first guess. The tokens are tuned afterwards.
@@ -26,12 +26,12 @@ def affordable_distillation(search: SearchContext, key: object) -> Distill | Non
 
     def choose() -> Distill | None:
         spare = search.time_budget.left - 2 * (search.seconds_to_build + search.seconds_to_judge)
-        steps = int(spare / (STEP_COST * search.speed.in_trial)) - MOST_HELD_OUT // 2
+        steps = int(spare / (STEP_COST * search.speed.in_trial)) - MAX_HELD_OUT // 2
         # More images teach more than more epochs do.
         count = min(search.start.fitting, steps)
-        if count < LEAST_IMAGES or steps < LEAST_STEPS or search.start.estimator.last_steps:
+        if count < MIN_IMAGES or steps < MIN_STEPS or search.start.estimator.last_steps:
             return None
-        return Distill(images=count, epochs=min(steps // count, MOST_EPOCHS))
+        return Distill(images=count, epochs=min(steps // count, MAX_EPOCHS))
 
     inputs = key, search.constraints, search.time_budget.seconds
     return cached("distillation", inputs, Distill | None, choose)

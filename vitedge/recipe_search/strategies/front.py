@@ -4,9 +4,12 @@ It profiles, finds a subnet near the budget, profiles again around that, distils
 and builds and checks the winner.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple
+from pathlib import Path
 
-from vitedge.pipeline.recipe import Recipe
+from vitedge.measure.results import Candidate
+from vitedge.pipeline.recipe import as_yaml
+from vitedge.pipeline.run_folder import FRONT_FOLDER
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.builder import BaseCandidate, BuiltCandidate, CandidateBuilder
 from vitedge.recipe_search.context import SearchContext
@@ -14,6 +17,7 @@ from vitedge.recipe_search.pareto import COARSE, FINE, ParetoPoint
 from vitedge.recipe_search.profiler import Profiler
 from vitedge.recipe_search.strategies.bisection import BudgetBisection, nearest_divergence
 from vitedge.recipe_search.strategies.distillation import affordable_distillation, build_distilled
+from vitedge.support.files import write_text
 
 # The front is written up to this many times the winner's speed.
 FRONT_REACH = 2.5
@@ -22,24 +26,16 @@ ALSO_JUDGED = 3, 1 / 3, 9
 DECODING_MS = 5
 
 
-@dataclass(frozen=True)
-class SearchResult:
-    """Not every subnet on the `front` has been judged."""
-
-    winner: BuiltCandidate
-    front: list[tuple[ParetoPoint, Estimate | None, Recipe]]
-    samples: int
-
-
-def run_search(search: SearchContext) -> SearchResult:
+def run_search(search: SearchContext, run: Path) -> tuple[BuiltCandidate, list[Candidate], int]:
+    """The winner, the front, whose recipes are written in `run`, and the latency samples taken."""
     profiler, start = Profiler(search), search.start
     bisection, front = profiler.bisection(), profiler.solver.front(FINE)
     # The sweep's token schedule is within the budget, which makes it a good first guess.
-    known = profiler.solver.sensitivity.of(profiler.supernet.space.with_tokens(start.tokens))
+    known = profiler.solver.table.of(profiler.supernet.space.with_tokens(start.tokens))
     rough = front[bisection.along(front, known, tries=2)]
     search.time_budget.each = (rough.milliseconds + DECODING_MS) / 1000
     profiler.refine(rough.subnet, with_trials=search.has_time())
-    front, divergence = profiler.solver.front(FINE), profiler.solver.sensitivity.of(rough.subnet)
+    front, divergence = profiler.solver.front(FINE), profiler.solver.table.of(rough.subnet)
     plain = BaseCandidate(start.model, start.steps, profiler.supernet.passes)
     builder, winner = CandidateBuilder(search, profiler.solver), None
     if distill := affordable_distillation(search, profiler.key):
@@ -50,11 +46,19 @@ def run_search(search: SearchContext) -> SearchResult:
             front = front[: max(nearest_divergence(front, winner.point.divergence), 1)]
     if not winner or (not winner.meets_budget and search.has_time()):
         winner = builder.build(plain, front, bisection.along(front, divergence))
-    rows = [
-        (each, bisection.judged.get(each.subnet), builder.recipe(plain, each))
-        for each in _reported_front(search, profiler, bisection, winner.point)
-    ]
-    return SearchResult(winner, rows, len(profiler.solver.latency.samples))
+    rows = []
+    for number, point in enumerate(_reported_front(search, profiler, bisection, winner.point), 1):
+        file, recipe = f"{FRONT_FOLDER}/{number}.yaml", builder.recipe(plain, point)
+        write_text(run / file, as_yaml(recipe.record() | {"name": f"front-{number}"}))
+        rows.append(as_candidate(file, point, bisection.judged.get(point.subnet)))
+    return winner, rows, len(profiler.solver.latency.samples)
+
+
+def as_candidate(recipe: str, point: ParetoPoint, estimate: Estimate | None) -> Candidate:
+    found = Candidate(recipe=recipe, latency_ms=point.milliseconds, divergence=point.divergence)
+    if estimate:
+        found.drop, found.drop_bound, found.agreement = astuple(estimate)
+    return found
 
 
 def _reported_front(

@@ -19,7 +19,7 @@ from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
 PRUNING_RATIOS = 0.5, 0.25
-MOST_PRUNING_TRIALS = 8
+MAX_PRUNING_TRIALS = 8
 # A trial on a model that kept more of its MACs takes minutes, and such a task has little to spare.
 PRUNE_BELOW = 0.25
 
@@ -59,11 +59,9 @@ class _Greedy:
 
     def prune(self) -> None:
         """MLPs and heads in turn, in smaller steps once a larger one has failed."""
-        waiting: list[tuple[Callable[..., Pruning], tuple[float, ...]]] = [
-            (PruneMlp, PRUNING_RATIOS),
-            (PruneHeads, PRUNING_RATIOS),
-        ]
-        for _ in range(MOST_PRUNING_TRIALS):
+        kinds: list[Callable[..., Pruning]] = [PruneMlp, PruneHeads]
+        waiting = [(kind, list(PRUNING_RATIOS)) for kind in kinds]
+        for _ in range(MAX_PRUNING_TRIALS):
             if not waiting:
                 return
             kind, ratios = waiting.pop(0)

@@ -39,7 +39,7 @@ RESOLUTIONS: list[tuple[float, str | None]] = [
 ]
 SWEPT_SCALES = sorted({scale for scale, _ in RESOLUTIONS})
 # With fewer, choosing tokens takes longer than it saves.
-LEAST_PATCHES_TO_MERGE = 64
+MIN_PATCHES_TO_MERGE = 64
 # If a resolution misses by this many points, the next is skipped, as it would fail too.
 SKIP_AFTER_MISS = 5.0
 # The predicted latency, and then the multiply-accumulates to settle a tie.
@@ -121,7 +121,7 @@ def _sizes_and_tokens(original: ViTStructure) -> list[tuple[tuple[int, int], tup
     found = []
     for scale, recipe in RESOLUTIONS:
         shape, tokens = resized(original, scale), list[int]()
-        if recipe and shape.patches >= LEAST_PATCHES_TO_MERGE and len(shape.blocks) > 1:
+        if recipe and shape.patches >= MIN_PATCHES_TO_MERGE and len(shape.blocks) > 1:
             [schedule] = (s for s in load_recipe(recipe).passes if isinstance(s, ReduceTokens))
             tokens = schedule.counts(shape)
         found.append((shape.image_size, tuple(tokens)))

@@ -50,7 +50,5 @@ def _require_match(folder: Path, built: dict[str, Any], here: dict[str, Any]) ->
 
 
 def _machine(record: dict[str, Any]) -> str:
-    return (
-        f"TensorRT {record.get('tensorrt')} on {record.get('device')} "
-        f"(SM {record.get('capability')})"
-    )
+    version, device, capability = map(record.get, ("tensorrt", "device", "capability"))
+    return f"TensorRT {version} on {device} (SM {capability})"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from onnxruntime import InferenceSession, SessionOptions
 
 from ..cache import cache_folder
 from ..deployable import CPU_ENGINE, Deployable
@@ -22,8 +23,8 @@ CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "T
 PROVIDERS = {CPU_ENGINE: CPU, "onnxruntime-cuda": CUDA, "onnxruntime-tensorrt": TENSORRT}
 
 
-def session_options(threads: int | None, for_gpu: bool = False) -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
+def session_options(threads: int | None, for_gpu: bool = False) -> SessionOptions:
+    options = SessionOptions()
     options.intra_op_num_threads = threads or available_cores()
     options.log_severity_level = 3
     # Workers that spin on after a run would steal cores from decoding and from the next model.
@@ -34,15 +35,13 @@ def session_options(threads: int | None, for_gpu: bool = False) -> onnxruntime.S
     return options
 
 
-def open_session(
-    model: Path | bytes, options: onnxruntime.SessionOptions
-) -> onnxruntime.InferenceSession:
+def open_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
     source = model if isinstance(model, bytes) else str(model)
-    return onnxruntime.InferenceSession(source, options, providers=[CPU])
+    return InferenceSession(source, options, providers=[CPU])
 
 
 class _Session(Runner):
-    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+    def __init__(self, session: InferenceSession) -> None:
         self._session = session
         self.image_size = tuple(session.get_inputs()[0].shape[2:])
         self.on_gpu = session.get_providers()[0] != CPU
@@ -106,9 +105,7 @@ class OnnxRuntime:
             )
         return _Session(session)
 
-    def _partly_on_gpu(
-        self, model: Deployable, threads: int | None
-    ) -> onnxruntime.InferenceSession:
+    def _partly_on_gpu(self, model: Deployable, threads: int | None) -> InferenceSession:
         try:
             session = self._on_gpu(model, threads, wholly=False)
         except Exception as error:
@@ -120,9 +117,7 @@ class OnnxRuntime:
             log.warning("%s leaves some nodes of %s on the CPU.", self._provider, model.name)
         return session
 
-    def _on_gpu(
-        self, model: Deployable, threads: int | None, wholly: bool
-    ) -> onnxruntime.InferenceSession:
+    def _on_gpu(self, model: Deployable, threads: int | None, wholly: bool) -> InferenceSession:
         options = session_options(threads)
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(wholly)))
         providers: list[tuple[str, dict[str, Any]]] = [(CUDA, {"use_tf32": 0})]
@@ -130,9 +125,7 @@ class OnnxRuntime:
             # TensorRT must meet the Q/DQ pairs as they were written.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             providers.insert(0, (TENSORRT, self._tensorrt_options(model)))
-        return onnxruntime.InferenceSession(
-            str(model.file), options, providers=providers, enable_fallback=0
-        )
+        return InferenceSession(str(model.file), options, providers=providers, enable_fallback=0)
 
     def _tensorrt_options(self, model: Deployable) -> dict[str, Any]:
         # The provider's own cache cannot tell two models of one shape apart.

@@ -28,7 +28,7 @@ from .trtexec import Trtexec, TrtexecRunner
 OLDEST = (8, 5)
 RECORD_FILE = "engine.json"
 RECORD_VERSION = 1
-MOST_WORKSPACE_MIB = 4096
+MAX_WORKSPACE_MIB = 4096
 LAYERS_PROFILED = 10
 KEY_LENGTH = 24
 KILLED = -9
@@ -89,7 +89,7 @@ class TensorRT:
         return self.load(Path(self.build(model, batch_size)["path"]), model, batch_size)
 
     def load(self, plan: Path, model: Deployable, batch_size: int) -> Runner:
-        shape = _shape(model, batch_size)
+        shape = model.input_shape(batch_size)
         if self._trtexec:
             return TrtexecRunner(self._trtexec, plan, shape)
         return TensorRTRunner(self._module, self._cuda, plan, shape)
@@ -122,9 +122,9 @@ class TensorRT:
             onnx=str(model.file.resolve()),
             folder=str(folder),
             timing_cache=str(timings),
-            shape=list(_shape(model, batch_size)),
+            shape=list(model.input_shape(batch_size)),
             # A Jetson's GPU shares its memory with everything else.
-            workspace_mib=min((self._cuda.total_memory() >> 20) // 4, MOST_WORKSPACE_MIB),
+            workspace_mib=min((self._cuda.total_memory() >> 20) // 4, MAX_WORKSPACE_MIB),
             weakly_typed=made.weakly_typed,
             allow=narrow if made.weakly_typed else [],
             float32_layers=made.float32_layers,
@@ -139,7 +139,7 @@ class TensorRT:
             timings.replace(shared)
         layers = folder / LAYERS_FILE
         if self._trtexec:
-            runner = TrtexecRunner(self._trtexec, folder / PLAN_FILE, _shape(model, batch_size))
+            runner = TrtexecRunner(self._trtexec, folder / PLAN_FILE, model.input_shape(batch_size))
             layers.write_text(runner.layer_info(), encoding="utf-8")
         record = {
             "format_version": RECORD_VERSION,
@@ -156,7 +156,7 @@ class TensorRT:
         trtexec = self._trtexec or Trtexec.find()
         if not trtexec or trtexec.version != self._version:
             return []
-        runner = TrtexecRunner(trtexec, plan, _shape(model, batch_size))
+        runner = TrtexecRunner(trtexec, plan, model.input_shape(batch_size))
         try:
             return runner.profile()[:LAYERS_PROFILED]
         except VitedgeError:
@@ -179,17 +179,11 @@ class TensorRT:
         )
 
 
-def _shape(model: Deployable, batch_size: int) -> tuple[int, int, int, int]:
-    return (batch_size, 3, *model.preprocessing.size)
-
-
 def _is_whole(folder: Path) -> bool:
     """An engine that was recorded without its hash is taken on trust."""
     try:
-        record, found = (
-            json.loads((folder / RECORD_FILE).read_bytes()),
-            file_sha256(folder / PLAN_FILE),
-        )
+        record = json.loads((folder / RECORD_FILE).read_bytes())
+        found = file_sha256(folder / PLAN_FILE)
     except (OSError, ValueError):
         return False
     return bool(record.get("plan_sha256", found) == found)

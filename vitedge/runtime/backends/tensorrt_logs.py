@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-MOST_LINES = 8
+MAX_LINES = 8
 LONGEST_LINE = 300
 _TAGGED = re.compile(r"(?:\[[\d/:-]+\] )?(?:\[TRT\] )?\[([EFWIV])\] ?(?:\[TRT\] )?(.*)")
 # Said after every failure, whatever its cause.
@@ -48,7 +48,7 @@ def useful_lines(log: str) -> list[str]:
         text = tagged.group(2) if tagged else line
         if (in_error or "No importer registered" in text) and not _AFTERMATH.search(text):
             found.append(text)
-    chosen = list(dict.fromkeys(found))[:MOST_LINES] or lines[-MOST_LINES:]
+    chosen = list(dict.fromkeys(found))[:MAX_LINES] or lines[-MAX_LINES:]
     return [line[:LONGEST_LINE] for line in chosen]
 
 
@@ -82,10 +82,8 @@ def summarise_layers(layer_info: str) -> dict[str, Any]:
     layers = json.loads(layer_info, strict=False)["Layers"]
     described = [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
     names = [f"{layer.get('Name')} {layer.get('TacticName')}".lower() for layer in described]
-    return {
-        "layers": dict(Counter(map(_precision_of, described))),
-        "fused_attention": sum("mha" in name for name in names),
-    }
+    precisions = dict(Counter(map(_precision_of, described)))
+    return {"layers": precisions, "fused_attention": sum("mha" in name for name in names)}
 
 
 def _precision_of(layer: dict[str, Any]) -> str:

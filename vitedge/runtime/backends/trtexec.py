@@ -75,11 +75,8 @@ class TrtexecRunner(Runner):
 
     def __init__(self, trtexec: Trtexec, plan: Path, shape: tuple[int, int, int, int]) -> None:
         self.image_size, self._shape = shape[2:], shape
-        self._command = [
-            trtexec.program,
-            f"--loadEngine={plan.resolve()}",
-            *trtexec.running_flags(),
-        ]
+        self._command = [trtexec.program, f"--loadEngine={plan.resolve()}"]
+        self._command += trtexec.running_flags()
         self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:

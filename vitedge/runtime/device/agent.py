@@ -87,11 +87,8 @@ def _handle(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
 def _missing_files(sizes: dict[str, int]) -> dict[str, Any]:
     """Files are named by their hash, so each is copied once."""
     folder = cache_folder("files")
-    names = [
-        name
-        for name, size in sizes.items()
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size
-    ]
+    stored = {name: (folder / name).stat().st_size for name in sizes if (folder / name).is_file()}
+    names = [name for name in sizes if stored.get(name) != sizes[name]]
     if names:
         require_space(sum(sizes[name] for name in names))
     return {"folder": str(folder.resolve()), "names": names}

@@ -13,7 +13,7 @@ from .memory import resident_bytes
 from .system_info import hottest_celsius
 from .timing import MAX_SENSOR_READINGS, BusyPeriod, Clock
 
-MOST_FRAMES = 5_000_000
+MAX_FRAMES = 5_000_000
 # The slowdown compares this fraction at the end of the run with the same at its start.
 END_FRACTION = 0.1
 
@@ -41,9 +41,8 @@ class CameraLoop:
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self._predict, self._load, self._clock, self._sleep = predict, load, clock, sleep
-        self._max_frames = (
-            math.ceil(round(load.seconds * load.rate, 6)) if load.rate else MOST_FRAMES
-        )
+        frames = load.seconds * load.rate if load.rate else MAX_FRAMES
+        self._max_frames = math.ceil(round(frames, 6))
         # Filled now, so that recording samples does not look like the model's memory growing.
         self._samples = np.full((2, self._max_frames), np.nan, np.float32)
         self._processed = 0

@@ -15,11 +15,11 @@ from ..inputs.prefetch import prefetch
 from ..inputs.video import Frame, frames
 from .predictions import ANSWERS_KEPT, rank
 
-MOST_STRIDE, MOST_SMOOTHED = 1_000_000, 10_000
+MAX_STRIDE, MAX_SMOOTHED = 1_000_000, 10_000
 
 
 def check_sampling(stride: int, smooth: int = 1) -> None:
-    for flag, count, most in (("stride", stride, MOST_STRIDE), ("smooth", smooth, MOST_SMOOTHED)):
+    for flag, count, most in (("stride", stride, MAX_STRIDE), ("smooth", smooth, MAX_SMOOTHED)):
         if not 1 <= count <= most:
             raise InputError(f"--{flag} is {count}. Give 1 to {most:,} frames.")
 

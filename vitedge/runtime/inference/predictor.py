@@ -96,8 +96,7 @@ class Predictor:
 
     def _run(self, pixels: np.ndarray) -> np.ndarray:
         with self._lock:
-            logits: np.ndarray = self._runner(pixels[None])[0]
-        return logits
+            return self._runner.run_one(pixels)
 
     def _decide(self, path: str, logits: np.ndarray) -> Prediction:
         [index], score = rank(logits, self._model.name)

@@ -32,7 +32,7 @@ def find_inputs(folder: Path) -> list[Path]:
     files = sorted(_files_below(folder))
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     found = images or [path for path in files if is_clip(path)]
-    skipped = UNREAD_SUFFIXES + CLIP_SUFFIXES * bool(images)
+    skipped = UNREAD_SUFFIXES + CLIP_SUFFIXES if images else UNREAD_SUFFIXES
     left = [path for path in files if path.suffix.lower() in skipped]
     if left:
         why = "clips count only where there is no image" if is_clip(left[0]) else "convert it"

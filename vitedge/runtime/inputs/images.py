@@ -25,13 +25,7 @@ TURNS_TO_UPRIGHT = {
     8: "ROTATE_90",
 }
 ROWS_AT_ONCE = 64
-DECODING_ERRORS = (
-    OSError,
-    ValueError,
-    TypeError,
-    SyntaxError,
-    struct.error,
-)
+DECODING_ERRORS = OSError, ValueError, TypeError, SyntaxError, struct.error
 
 
 def decode(path: Path, at_least: int | None = None) -> Image.Image:

@@ -11,7 +11,7 @@ from ..machine import available_cores
 Item = TypeVar("Item")
 Made = TypeVar("Made")
 # Each holds a whole decoded photo.
-MOST_WORKERS = 8
+MAX_WORKERS = 8
 
 
 def prefetch(make: Callable[[Item], Made], items: Iterable[Item], spare: int = 0) -> Iterator[Made]:
@@ -19,7 +19,7 @@ def prefetch(make: Callable[[Item], Made], items: Iterable[Item], spare: int = 0
 
     Pillow, PyAV and hashlib all let other threads run while they work.
     """
-    workers = min(available_cores(), MOST_WORKERS)
+    workers = min(available_cores(), MAX_WORKERS)
     waiting: deque[Future[Made]] = deque()
     with ThreadPoolExecutor(workers) as threads:
         try:

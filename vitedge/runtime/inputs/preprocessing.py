@@ -41,10 +41,7 @@ class Preprocessing:
 
     def at_size(self, height: int, width: int) -> Preprocessing:
         """The same framing at another resolution."""
-        resize = (
-            self.resize[0] * height // self.size[0],
-            self.resize[1] * width // self.size[1],
-        )
+        resize = self.resize[0] * height // self.size[0], self.resize[1] * width // self.size[1]
         return replace(self, size=(height, width), resize=resize)
 
     @property
