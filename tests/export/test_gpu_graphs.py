@@ -20,10 +20,9 @@ from tiny import compressed, error, pixels_of, scrambled, timm_vit
 import vitedge
 from vitedge.export.artifact import open_artifact
 from vitedge.export.graph import Graph
-from vitedge.export.half import to_half
+from vitedge.export.half import element_types, to_half
 from vitedge.export.lowering import lower
 from vitedge.export.onnx_file import write_onnx
-from vitedge.export.shapes import element_types
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.onnx_cleanup import attributes

@@ -19,7 +19,7 @@ from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.recipe_search.accuracy.labels import AccuracyCriterion
 from vitedge.recipe_search.latency.model import Work, count_work
 from vitedge.recipe_search.latency.sampling import LatencySampler
-from vitedge.recipe_search.strategies.sweep import _sizes_and_tokens, sweep_resolution_and_depth
+from vitedge.recipe_search.strategies import shrink, sweep
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.constraints import Constraints
 from vitedge.support.defaults import TARGET
@@ -50,6 +50,7 @@ def test_an_easy_task_loses_most_of_the_model_and_none_of_its_accuracy(inspected
     original, shrunk = inspected[1].variants[:2]
     assert shrunk.gmacs < 0.1 * original.gmacs and shrunk.top1 >= 95
     assert shrunk.precision == "int8" and inspected[1].budget.met
+    assert vitedge.load_results(inspected[0] / "out").variants[1].analysis == shrunk.analysis
 
 
 def test_its_recipe_is_plain_passes_that_replay(inspected, colours, tmp_path):
@@ -190,15 +191,33 @@ def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
     monkeypatch.setattr(LatencySampler, "_medians", medians)
     monkeypatch.setattr("vitedge.recipe_search.strategies.sweep._features_by_depth", features)
     criterion = SimpleNamespace(images=images, held_out=float, excess=lambda worth: 4 - worth)
-    context = Pipeline(images, TARGET).context(model, Recipe("test"))
-    for step in sweep_resolution_and_depth(model, criterion, context, cpu_harness(1))[:-1]:
+    context = Pipeline(images, find_target(TARGET)).context(model, Recipe("test"))
+    latency = sweep.fit_latency_model(model, cpu_harness(1))
+    for step in sweep.sweep_resolution_and_depth(model, criterion, context, latency)[0][:-1]:
         step.apply(model, context)
     found = model.vit.structure
     assert (len(found.blocks), found.patches) == (depth, 16 if depth == 1 else 1)
 
 
+def test_a_runner_up_wins_if_it_is_the_faster_once_pruned(vit_folder, images, monkeypatch):
+    """Only the second start has accuracy to spare for pruning."""
+    prune, starts = shrink._Greedy.prune, []
+
+    def prune_the_second(greedy):
+        starts.append(greedy.model.vit.structure)
+        if len(starts) == 2:
+            prune(greedy)
+
+    monkeypatch.setattr(shrink._Greedy, "prune", prune_the_second)
+    task = Task(images, Constraints(max_drop=20))
+    found = compressed(load_model(vit_folder), images, {"shrink": {}}, task=task).vit.structure
+    assert len(starts) == 3 and starts[0].macs(True) < starts[1].macs(True)
+    assert (found.image_size, found.readout) == (starts[1].image_size, starts[1].readout)
+    assert found.macs(True) < starts[0].macs(True)
+
+
 def test_the_sweep_takes_its_token_schedules_from_the_shipped_recipes(vit):
     structure = vit.vit.structure.model_copy(update={"image_size": (112, 112)})
-    swept = {tokens for size, tokens in _sizes_and_tokens(structure) if size == (112, 112)}
+    swept = {tokens for size, tokens in sweep._sizes_and_tokens(structure) if size == (112, 112)}
     shipped = (load_recipe(name).passes[0].counts(structure) for name in ("balanced", "fast"))
     assert swept == {(), *map(tuple, shipped)}

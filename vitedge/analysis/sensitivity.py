@@ -28,7 +28,8 @@ def layer_sensitivities(model: Model, batches: Iterable[Tensor]) -> list[LayerSe
     def divergences(name: str, values: Tensor, gradient: Tensor, images: int) -> Tensor:
         output = functional.linear(values, exact[name].weight, exact[name].bias)
         rounding = divergence_from(rounded[name](values) - output, gradient, images)
-        noise = gradient.flatten(1).square().sum(1) * NOISE**2 * output.flatten(1).var(1)
+        variance = output.flatten(1).var(1, correction=0)  # a pruned layer may have one output
+        noise = gradient.flatten(1).square().sum(1) * NOISE**2 * variance
         return torch.stack([rounding, noise / 2], dim=1)
 
     return [

@@ -49,6 +49,7 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
         else:
             answers, video = answers_of(name, artifact, images, harness), None
     measured = card.output.metrics(answers, truth, card.labels, card.gate)
-    warnings = list(filter(None, [*known, chance_warning(name, measured, len(card.labels))]))
-    where = harness.conditions
+    if near_chance := chance_warning(name, measured, len(card.labels)):
+        log.warning(near_chance)
+    where, warnings = harness.conditions, list(filter(None, [*known, near_chance]))
     return Evaluation(**dict(measured), conditions=where, warnings=warnings, video=video)

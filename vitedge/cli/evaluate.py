@@ -5,7 +5,7 @@ from typing import Unpack
 import vitedge
 from vitedge.api.options import EvaluateOptions
 from vitedge.cli.arguments import Data, Json, ModelName, with_flags
-from vitedge.cli.output import print_json, warn
+from vitedge.cli.output import print_json
 
 
 @with_flags
@@ -15,6 +15,4 @@ def evaluate(
     """Measure a model's accuracy, on images or clips."""
     from vitedge.report.terminal import print_evaluation
 
-    evaluation = vitedge.evaluate(model, data, **options)
-    warn(evaluation.warnings)
-    (print_json if as_json else print_evaluation)(evaluation)
+    (print_json if as_json else print_evaluation)(vitedge.evaluate(model, data, **options))

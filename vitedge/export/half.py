@@ -1,5 +1,6 @@
 """Half precision, with float32 kept wherever half would overflow."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,7 +9,6 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from vitedge.export.graph import FLOAT32_MARK
-from vitedge.export.shapes import element_types
 from vitedge.models.onnx_cleanup import replace_nodes
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 
@@ -19,6 +19,8 @@ SUMS_OF_SQUARES = ("ReduceL2", "ReduceSumSquare")
 # What a norm passes through before it divides something, and is small again.
 WITHIN_NORM = (*SUMS, "Add", "Sqrt", "Clip", "Max", "Expand")
 ARITHMETIC = (*SUMS, *SUMS_OF_SQUARES, "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "MatMul")
+# Shapes, axes and the like are smaller than this, and inference needs their values.
+LARGEST_KEPT = 64
 
 
 def sums_of_squares(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -88,3 +90,18 @@ def to_half(model: onnx.ModelProto) -> None:
         nodes.append(node)
     nodes.append(helper.make_node("Cast", [last], [OUTPUT_NAME], OUTPUT_NAME, to=FLOAT))
     replace_nodes(graph, nodes)
+
+
+def element_types(model: onnx.ModelProto) -> dict[str, int]:
+    """It raises `InferenceError`, naming the node, where types or shapes do not fit together."""
+    graph = model.graph
+    weights = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > LARGEST_KEPT]
+    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= LARGEST_KEPT]
+    # As inputs, the weights are not copied.
+    given = [helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights]
+    outline = helper.make_graph(graph.node, graph.name, [*graph.input, *given], graph.output, small)
+    small_model = helper.make_model(outline, opset_imports=model.opset_import)
+    found = onnx.shape_inference.infer_shapes(small_model, check_type=True, strict_mode=True).graph
+    values = [*found.input, *found.value_info, *found.output]
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return types | {tensor.name: tensor.data_type for tensor in small}

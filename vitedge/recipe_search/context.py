@@ -17,7 +17,7 @@ from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, from_record
 from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator, TeacherEstimator
 from vitedge.recipe_search.accuracy.labels import criterion_for
-from vitedge.recipe_search.strategies.sweep import sweep_resolution_and_depth
+from vitedge.recipe_search.strategies.sweep import fit_latency_model, sweep_resolution_and_depth
 from vitedge.recipe_search.time_budget import BUILD_COST, ImageCounts, SecondsPerImage, TimeBudget
 from vitedge.support.cache import cached
 from vitedge.support.constraints import Constraints
@@ -85,7 +85,8 @@ def with_labels(
 
     def sweep() -> dict[str, Any]:
         context = pipeline.context(model, Recipe("start"))
-        steps = sweep_resolution_and_depth(model, criterion, context, harness)
+        latency = fit_latency_model(model, harness)
+        steps, *_ = sweep_resolution_and_depth(model, criterion, context, latency)
         return Recipe("start", tuple(steps)).record()
 
     inputs = key, count, pipeline.task.constraints, harness.conditions.key(), harness.target.key()

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vitedge.export.half import sums_of_squares
-from vitedge.export.shapes import element_types
+from vitedge.export.half import element_types, sums_of_squares
 from vitedge.models.onnx_cleanup import attributes
 from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import first_line

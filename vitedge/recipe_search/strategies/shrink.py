@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from vitedge.models.model import Model
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.fit_head import FitHead
@@ -14,14 +16,12 @@ from vitedge.passes.quantize import Quantize
 from vitedge.passes.resize import Resize
 from vitedge.recipe_search.accuracy.estimator import MARGIN
 from vitedge.recipe_search.accuracy.labels import AccuracyCriterion, criterion_for
-from vitedge.recipe_search.strategies.sweep import smallest_size, sweep_resolution_and_depth
+from vitedge.recipe_search.strategies import sweep
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
 PRUNING_RATIOS = 0.5, 0.25
-MAX_PRUNING_TRIALS = 8
-# A trial on a model that kept more of its MACs takes minutes, and such a task has little to spare.
-PRUNE_BELOW = 0.25
+MAX_PRUNING_TRIALS = 12
 
 
 def shrink(harness: Harness, model: Model, context: Context, judging_images: int) -> list[Pass]:
@@ -32,19 +32,25 @@ def shrink(harness: Harness, model: Model, context: Context, judging_images: int
         *(criterion.reference_top1, criterion.allowed),
     )
     if not model.network.has_tokens:
-        steps = [Resize(size=smallest_size(model, criterion)), FitHead()]
+        steps = [Resize(size=sweep.smallest_size(model, criterion)), FitHead()]
         return [done for step in steps for done in step.apply(model, context)]
     on_sample = replace(context, task=replace(context.task, labelled=criterion.images))
-    greedy, gmacs = _Greedy(model, criterion, on_sample, []), model.gmacs(trimmed=True)
-    for step in sweep_resolution_and_depth(model, criterion, on_sample, harness):
-        greedy.steps += step.apply(model, on_sample)
-    if model.gmacs(trimmed=True) <= PRUNE_BELOW * gmacs:
-        greedy.prune()
-    if "int8" in harness.target.precisions:
-        # Rounding is one try and not a search, so it needs no margin against a lucky draw.
-        greedy.attempt(Quantize(mode="auto"), "INT8", margin=0)
+    latency, trials = sweep.fit_latency_model(model, harness), []
+    for start in sweep.sweep_resolution_and_depth(model, criterion, on_sample, latency):
+        trials.append(greedy := _Greedy(copy.deepcopy(model), criterion, on_sample, []))
+        greedy.steps += [done for step in start for done in step.apply(greedy.model, on_sample)]
+        shape = greedy.model.vit.structure
+        log.info("Starting from %dx%d px and %d blocks.", *shape.image_size, len(shape.blocks))
+        if sweep.is_prunable(model.vit.structure, start):
+            greedy.prune()
+        if "int8" in harness.target.precisions:
+            # Rounding is one try and not a search, so it needs no margin against a lucky draw.
+            greedy.attempt(Quantize(mode="auto"), "INT8", margin=0)
+    shapes = [each.model.vit.structure for each in trials]
+    best = trials[np.argmin([latency.of(shape, shape.quantized) for shape in shapes])]
+    model.network, model.card = best.model.network, best.model.card
     # What was judged on a sample is fitted on all of the images.
-    *body, head = greedy.steps
+    *body, head = best.steps
     return [*body, *head.model_copy(update={"penalty": None}).apply(model, context)]
 
 

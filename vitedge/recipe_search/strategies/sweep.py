@@ -6,6 +6,7 @@ costs only a linear fit.
 
 import copy
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -42,49 +43,61 @@ SWEPT_SCALES = sorted({scale for scale, _ in RESOLUTIONS})
 MIN_PATCHES_TO_MERGE = 64
 # If a resolution misses by this many points, the next is skipped, as it would fail too.
 SKIP_AFTER_MISS = 5.0
+# A trial on a model that kept more of its MACs takes minutes, and such a task has little to spare.
+PRUNE_BELOW = 0.25
+RUNNERS_UP = 2
 # The predicted latency, and then the multiply-accumulates to settle a tie.
 Cost = tuple[float, int]
 
 
 def sweep_resolution_and_depth(
-    model: Model, criterion: AccuracyCriterion, context: Context, harness: Harness
-) -> list[Pass]:
-    """The passes that make the fastest model that `criterion` accepts. `model` is not changed."""
-    original, latency = model.vit.structure, _latency_model(model, harness)
+    model: Model, criterion: AccuracyCriterion, context: Context, latency: LatencyModel
+) -> list[list[Pass]]:
+    """The passes for the fastest model that `criterion` accepts, and then for any runners-up.
+
+    Those are worth pruning too, as one with more accuracy to spare may then end up the fastest.
+    """
+    original, has_int8 = model.vit.structure, "int8" in context.target.precisions
 
     def cost(steps: Sequence[Pass]) -> Cost:
-        shape = original
-        for step in steps:
-            shape = require_vit(step.check(shape))
-        in_int8 = shape.layer_names if "int8" in harness.target.precisions else ()
-        return latency.of(shape, in_int8), shape.macs(trimmed=True)
+        shape = _shape_after(original, steps)
+        return latency.of(shape, shape.layer_names if has_int8 else ()), shape.macs(trimmed=True)
 
-    best: list[Pass] = [FitHead()]
+    def is_wanted(steps: Sequence[Pass]) -> bool:
+        return cost(steps) < cost(best[-1] if is_prunable(original, steps) else best[0])
+
+    best: list[list[Pass]] = [[FitHead()]] * (1 + RUNNERS_UP)
     missed_by: dict[int, float] = {}
     for size, tokens in _sizes_and_tokens(original):
         candidates = _candidates(original, size, tokens)
-        faster = [each for each in candidates if cost(candidates[each]) < cost(best)]
-        if not faster:
+        if not (wanted := [each for each in candidates if is_wanted(candidates[each])]):
             continue
-        deepest = max(depth for depth, _ in faster)
+        deepest = max(depth for depth, _ in wanted)
         if min((missed_by[at] for at in missed_by if at <= deepest), default=0) > SKIP_AFTER_MISS:
-            missed_by = {} if best == [FitHead()] else missed_by
+            missed_by = {} if best[0] == [FitHead()] else missed_by
             continue
         trial = copy.deepcopy(model)
         for step in candidates[deepest, "pooled"][:-1]:
             step.apply(trial, context)
         features, missed_by = _features_by_depth(trial, criterion.images), {}
-        for depth, readout in sorted(faster, key=lambda each: cost(candidates[each])):
-            columns = original.model_copy(update={"readout": readout}).features
-            excess = criterion.excess(criterion.held_out(features[:, depth - 1, :columns]))
-            missed_by[depth] = min(excess, missed_by.get(depth, excess))
-            if excess <= 0:
-                best = candidates[depth, readout]
-                break
-        outcome = f"{min(missed_by.values()):.1f} points short"
-        outcome = f"a depth of {depth} is enough" if excess <= 0 else outcome
+        for depth, readout in sorted(wanted, key=lambda each: cost(candidates[each])):
+            if is_wanted(steps := candidates[depth, readout]):
+                columns = _shape_after(original, steps).features
+                excess = criterion.excess(criterion.held_out(features[:, depth - 1, :columns]))
+                missed_by[depth] = min(excess, missed_by.get(depth, excess))
+                best = sorted([*best, steps], key=cost)[:-1] if excess <= 0 else best
+        enough = [f"a depth of {at} is enough" for at in sorted(missed_by) if missed_by[at] <= 0]
+        outcome = enough[0] if enough else f"{min(missed_by.values()):.1f} points short"
         log.info("At %dx%d px%s: %s.", *size, " with merged tokens" if tokens else "", outcome)
-    return best
+    return [best[0], *(steps for steps in best[1:] if is_prunable(original, steps))]
+
+
+def is_prunable(original: ViTStructure, steps: Sequence[Pass]) -> bool:
+    return _shape_after(original, steps).macs(True) <= PRUNE_BELOW * original.macs(True)
+
+
+def _shape_after(shape: ViTStructure, steps: Sequence[Pass]) -> ViTStructure:
+    return reduce(lambda before, step: require_vit(step.check(before)), steps, shape)
 
 
 def smallest_size(model: Model, criterion: AccuracyCriterion) -> tuple[int, int]:
@@ -108,7 +121,7 @@ def smallest_size(model: Model, criterion: AccuracyCriterion) -> tuple[int, int]
     return min(missed_by, key=missed_by.__getitem__)
 
 
-def _latency_model(model: Model, harness: Harness) -> LatencyModel:
+def fit_latency_model(model: Model, harness: Harness) -> LatencyModel:
     if harness.accuracy_only:
         log.info("With no %s to time, candidates are ranked by their work.", harness.target.name)
         return LatencyModel.unmeasured()
