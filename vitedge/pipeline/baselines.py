@@ -148,10 +148,12 @@ def _entry(baseline: Baseline, recipe: Recipe, pipeline: Pipeline, run: RunFolde
 
 
 def _int8_recipe(baseline: Baseline) -> Recipe:
-    calibration, step = load_calibration("cnn"), Quantize()
+    is_vit = baseline.model.network.has_tokens
+    calibration, step = load_calibration("cnn"), Quantize(smoothing=is_vit)
     if baseline.why_unscored:
         # It is only timed: its ranges do not matter, and its sensitivities would mean nothing.
-        calibration, step = calibration.model_copy(update={"images": 4}), Quantize(float_layers=[])
+        calibration = calibration.model_copy(update={"images": 4})
+        step = step.model_copy(update={"float_layers": []})
     return Recipe(f"{baseline.name}-int8", (step,), calibration)
 
 

@@ -40,7 +40,8 @@ def shrink(harness: Harness, model: Model, context: Context, judging_images: int
         trials.append(greedy := _Greedy(copy.deepcopy(model), criterion, on_sample, []))
         greedy.steps += [done for step in start for done in step.apply(greedy.model, on_sample)]
         shape = greedy.model.vit.structure
-        log.info("Starting from %dx%d px and %d blocks.", *shape.image_size, len(shape.blocks))
+        facts = *shape.image_size, len(shape.blocks), shape.readout
+        log.info("Starting from %dx%d px and %d blocks, with the readout `%s`.", *facts)
         if sweep.is_prunable(model.vit.structure, start):
             greedy.prune()
         if "int8" in harness.target.precisions:
