@@ -1,4 +1,4 @@
-description: The same token cuts, left in FP16. For any GPU target.
+description: The token cuts of `jetson`, left in FP16. For any GPU target.
 calibration: default
 passes:
   - reduce_tokens:

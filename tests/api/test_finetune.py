@@ -226,6 +226,8 @@ def test_the_tutorials_commands_work(run, vit_folder, colours, tmp_path, monkeyp
                 colours / f"train/{colour}/{number}.png",
                 f"photos/{name}/lot{number // 2}_{number}.png",
             )
+    for colour, name in {"green": "good", "red": "scratch"}.items():
+        shutil.copytree(colours / "val" / colour, f"newer-photos/{name}")
     Image.open(colours / "val/red/0.png").save("new.jpg")
     assert len(commands) >= 4
     for program, *words in commands:

@@ -16,7 +16,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.recipe_search.accuracy.labels import AccuracyCriterion
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
 from vitedge.recipe_search.latency.model import Work, count_work
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.strategies import shrink, sweep

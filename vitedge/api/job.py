@@ -22,7 +22,7 @@ from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baselin
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_out
-from vitedge.recipe_search.accuracy.labels import criterion_for
+from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.strategies.shrink import shrink
 from vitedge.recipe_search.strategies.sweep import smallest_size
 from vitedge.runtime.hashing import content_key

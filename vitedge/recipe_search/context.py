@@ -15,8 +15,8 @@ from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, from_record
+from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator, TeacherEstimator
-from vitedge.recipe_search.accuracy.labels import criterion_for
 from vitedge.recipe_search.strategies.sweep import fit_latency_model, sweep_resolution_and_depth
 from vitedge.recipe_search.time_budget import BUILD_COST, ImageCounts, SecondsPerImage, TimeBudget
 from vitedge.support.cache import cached

@@ -14,8 +14,8 @@ from vitedge.passes.prune_mlp import PruneMlp
 from vitedge.passes.pruning.base import Pruning
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.resize import Resize
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, criterion_for
 from vitedge.recipe_search.accuracy.estimator import MARGIN
-from vitedge.recipe_search.accuracy.labels import AccuracyCriterion, criterion_for
 from vitedge.recipe_search.strategies import sweep
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness

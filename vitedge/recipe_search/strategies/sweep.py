@@ -20,7 +20,7 @@ from vitedge.passes.fit_head import FitHead, NewReadout
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.pipeline.recipe import load_recipe
-from vitedge.recipe_search.accuracy.labels import AccuracyCriterion
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
 from vitedge.recipe_search.latency.model import LatencyModel
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.space import resized, search_space
