@@ -33,7 +33,7 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
     with opening as harness, TemporaryDirectory() as scratch:
         if not artifact:
             loaded = spec.load()
-            loaded.card.truth(images)
+            loaded.card.truth(images)  # refuses unknown classes
             artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
             del loaded
         card = artifact.manifest

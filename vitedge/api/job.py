@@ -101,7 +101,7 @@ class Job:
         source, split, target = self.source, self.split, self.harness.target
         for recipe in recipes:
             check_model_and_recipe(source, recipe, target)
-        source.card.truth(split.score)
+        source.card.truth(split.score)  # refuses unknown classes
         specs = self.request.options["baselines"]
         self.baselines = load_baselines(specs, source, split, [REFERENCE, *names], target)
         images = dict.fromkeys([*self.score, *split.fit])

@@ -33,7 +33,7 @@ class Distill(Pass, DistillConfig):
                 "--data a train/ folder, or set `labels: 0`."
             )
         if self.labels:
-            model.card.truth(task.labelled)
+            model.card.truth(task.labelled)  # refuses unknown classes
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         teacher, task, card = context.teacher, context.task, model.card
