@@ -7,7 +7,7 @@ import pytest
 import timm
 import torchvision
 import transformers
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -92,10 +92,9 @@ def test_torchvision_models_get_torchvisions_tensors():
         assert_same(model.card.preprocessing.apply(image), published.transforms()(image))
 
 
+@pytest.mark.pretrained
 def test_googles_vit_gets_its_processors_tensors():
-    file = try_to_load_from_cache("google/vit-base-patch16-224", "preprocessor_config.json")
-    if not isinstance(file, str):
-        pytest.skip("google/vit-base-patch16-224 is not in the Hugging Face cache")
+    file = hf_hub_download("google/vit-base-patch16-224", "preprocessor_config.json")
     ours = assert_matches_processor(Path(file).parent)
     assert (ours.mean, ours.std, ours.mode) == ((0.5,) * 3, (0.5,) * 3, "squash")
 
