@@ -33,10 +33,10 @@ def parameter_groups(
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
             decays = parameter.ndim > 1 and name not in POSITIONS
-            groups[depths[name], decays, decay if decays else 0.0].append(parameter)
+            groups[depths[name], decays].append(parameter)
     return [
-        {"params": some, "lr": rate * settings.layer_decay**depth, "weight_decay": own}
-        for (depth, _, own), some in sorted(groups.items(), key=lambda item: item[0])
+        {"params": some, "lr": rate * settings.layer_decay**depth, "weight_decay": decay * decays}
+        for (depth, decays), some in sorted(groups.items(), key=lambda item: item[0])
     ]
 
 

@@ -4,7 +4,6 @@ It profiles, finds a subnet near the budget, profiles again around that, distils
 and builds and checks the winner.
 """
 
-from dataclasses import astuple
 from pathlib import Path
 
 from vitedge.measure.results import Candidate
@@ -57,7 +56,8 @@ def run_search(search: SearchContext, run: Path) -> tuple[BuiltCandidate, list[C
 def as_candidate(recipe: str, point: ParetoPoint, estimate: Estimate | None) -> Candidate:
     found = Candidate(recipe=recipe, latency_ms=point.milliseconds, divergence=point.divergence)
     if estimate:
-        found.drop, found.drop_bound, found.agreement = astuple(estimate)
+        found.drop, found.drop_bound = estimate.drop, estimate.bound
+        found.agreement = estimate.agreement
     return found
 
 
