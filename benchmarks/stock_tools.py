@@ -61,6 +61,26 @@ def write_dynamic(float_file: Path, file: Path) -> None:
 def write_static(
     float_file: Path, file: Path, images: Sequence[ImageFile], preprocessing: Preprocessing
 ) -> None:
+    options = MATRIX_PRODUCTS | {"extra_options": {"MatMulConstBOnly": True}}
+    _quantize_static(float_file, file, images, preprocessing, options)
+
+
+def write_static_cnn(
+    float_file: Path, file: Path, images: Sequence[ImageFile], preprocessing: Preprocessing
+) -> None:
+    prepared = float_file.with_name("prepared.onnx")
+    quantization.quant_pre_process(float_file, prepared, skip_symbolic_shape=True)
+    options = MATRIX_PRODUCTS | {"op_types_to_quantize": None}
+    _quantize_static(prepared, file, images, preprocessing, options)
+
+
+def _quantize_static(
+    float_file: Path,
+    file: Path,
+    images: Sequence[ImageFile],
+    preprocessing: Preprocessing,
+    options: dict,
+) -> None:
     batches = _pixels(images[:STATIC_IMAGES], preprocessing)
 
     class Reader(quantization.CalibrationDataReader):
@@ -68,27 +88,40 @@ def write_static(
             return next(({"pixels": pixels} for pixels in batches), None)
 
     logging.getLogger().setLevel(logging.ERROR)
-    quantization.quantize_static(
-        float_file,
-        file,
-        Reader(),
-        activation_type=quantization.QuantType.QUInt8,
-        extra_options={"MatMulConstBOnly": True},
-        **MATRIX_PRODUCTS,
-    )
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(float_file, file, Reader(), activation_type=unsigned, **options)
 
 
 def write_nncf(
     float_file: Path, file: Path, images: Sequence[ImageFile], preprocessing: Preprocessing
 ) -> None:
+    nncf, openvino, pixels = _nncf_with(images, preprocessing)
+    model = openvino.Core().read_model(float_file)
+    quantized = nncf.quantize(model, pixels, model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantized, file, compress_to_fp16=False)
+
+
+def write_nncf_cnn(
+    float_file: Path,
+    file: Path,
+    images: Sequence[ImageFile],
+    preprocessing: Preprocessing,
+    preset: str,
+) -> None:
+    """`convert_model` fuses swish first. Without that, NNCF is slower and far less accurate."""
+    nncf, openvino, pixels = _nncf_with(images, preprocessing)
+    model = openvino.convert_model(float_file)
+    quantized = nncf.quantize(model, pixels, preset=nncf.QuantizationPreset(preset))
+    openvino.save_model(quantized, file, compress_to_fp16=False)
+
+
+def _nncf_with(images: Sequence[ImageFile], preprocessing: Preprocessing) -> tuple:
     os.environ["NNCF_CI"] = "1"  # its switch for telemetry
     import nncf
     import openvino
 
     pixels = nncf.Dataset(images[:NNCF_IMAGES], lambda image: preprocessing.load(image.path)[None])
-    model = openvino.Core().read_model(float_file)
-    quantized = nncf.quantize(model, pixels, model_type=nncf.ModelType.TRANSFORMER)
-    openvino.save_model(quantized, file, compress_to_fp16=False)
+    return nncf, openvino, pixels
 
 
 def neural_compressor(name: str) -> torch.nn.Module:

@@ -13,8 +13,8 @@ from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.efficientnet import MBConvConfig
 from torchvision.models.resnet import BasicBlock
 
-FOR_ANY = {"fit_head", "distill", "quantize", "shrink"}
-FOR_VITS = {"drop_blocks", "reduce_tokens", "qat", "quantize_weights"}
+FOR_ANY = {"fit_head", "distill", "quantize", "qat", "shrink"}
+FOR_VITS = {"drop_blocks", "reduce_tokens", "quantize_weights"}
 PRUNING = {"prune_heads", "prune_mlp"}
 TAKES = {
     "vit": FOR_ANY | FOR_VITS | PRUNING | {"resize"},
@@ -59,13 +59,13 @@ class HuggingFace(Family):
         module = _settled(kind(kind.config_class(num_labels=CLASSES, **options)))
         module.save_pretrained(folder)
         sizes = {"size": {"height": SIDE, "width": SIDE}}
-        if processor in ("Bit", "CLIP", "ConvNext", "MobileNetV2"):
+        if processor in ("Bit", "CLIP", "ConvNext", "Levit", "MobileNetV2", "MobileViT"):
             sizes = {"size": {"shortest_edge": SIDE}, "crop_size": sizes["size"]}
         getattr(transformers, f"{processor}ImageProcessor")(**sizes).save_pretrained(folder)
         tower = module.vision_model if self.name == "CLIPModel" else module
 
         def output(pixels):
-            found = tower(pixels)
+            found = tower(pixels.flip(1) if processor == "MobileViT" else pixels)
             return found.logits if "logits" in found else found.pooler_output.flatten(1)
 
         return [folder], output
@@ -109,7 +109,7 @@ def _settled(module):
     """A deep CNN with random weights is chaotic, unless its units mostly stay on."""
     scrambled(module, spread=0.1)
     for layer in module.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
+        if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
             layer.weight.uniform_(0.4, 0.6)
             layer.bias += 1
             layer.momentum = 1.0
@@ -128,14 +128,29 @@ CLIP = {"vision_config": SHAPE, "text_config": TEXT, "processor": "CLIP"}
 SWIN = {"embed_dim": 8, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1], "processor": "ConvNext"}
 EFFICIENT = {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320}
+MOBILE_VIT = {"hidden_sizes": [16] * 3, "neck_hidden_sizes": [8, 8, 8, 16, 16, 16, 32]}
+MOBILE_VIT |= {"expand_ratio": 2.0, "output_stride": 16, "processor": "MobileViT"}
+LINEAR_ATTENTION = {"widths": [8, 8, 16, 16, 32], "depths": [1] * 5, "head_dim": 8}
+LINEAR_ATTENTION |= {"head_widths": [32, 32]}
+CASCADED = {"embed_dim": [16, 32, 32], "depth": [1] * 3, "num_heads": [2] * 3, "img_size": SIDE}
+FAST_VIT = {"layers": [1] * 4, "embed_dims": [16, 16, 32, 32]}
+TINY_VIT = {"embed_dims": [16, 16, 32, 32], "depths": [1] * 4, "num_heads": [2] * 4}
+TINY_VIT |= {"window_sizes": [2] * 4}
+LEVIT = {"embed_dim": [64, 64, 64], "key_dim": 8, "num_heads": [2] * 3, "depth": [1] * 3}
+HF_LEVIT = {"hidden_sizes": [64, 64, 64], "key_dim": [8] * 3, "num_attention_heads": [2] * 3}
+HF_LEVIT |= {"depths": [1] * 3, "image_size": SIDE, "processor": "Levit"}
 
 # These cannot be made shallow, and fifty untrained layers amplify any rounding without bound.
 # Their INT8 is therefore checked layer by layer, and on real weights in `reference_figures.yaml`.
 FULL_DEPTH = {
     *("mobilenetv2_035", "mobilenetv3_small_050", "mobilenetv4_conv_small_035"),
-    *("mobilenet_v3_small", "MobileNetV2ForImageClassification"),
-    "EfficientNetForImageClassification",
+    *("mobilenet_v3_small", "mobilevit_xxs", "MobileNetV2ForImageClassification"),
+    *("EfficientNetForImageClassification", "MobileViTForImageClassification"),
+    "efficientvit_m0",
 }
+# Untrained, these pool nearly the same features from every image, so their heads amplify noise.
+FAINT_SIGNAL = {"efficientvit_b0", "fastvit_sa12", "tiny_vit_5m_224", "levit_128s"}
+FAINT_SIGNAL |= {"LevitForImageClassificationWithTeacher"}
 FAMILIES = [
     Timm("ViT", "vit", "vit_tiny_patch16_224", {"img_size": [32, 48], "patch_size": 16}),
     HuggingFace("ViT", "vit", "ViTForImageClassification", SHAPE),
@@ -182,6 +197,14 @@ FAMILIES = [
         EFFICIENT | {"processor": "EfficientNet"},
     ),
     Torchvision("EfficientNet", "cnn", "efficientnet_b0"),
+    Timm("MobileViT", "cnn", "mobilevit_xxs"),
+    HuggingFace("MobileViT", "cnn", "MobileViTForImageClassification", MOBILE_VIT),
+    Timm("EfficientViT (MIT)", "cnn", "efficientvit_b0", LINEAR_ATTENTION),
+    Timm("EfficientViT (Microsoft)", "cnn", "efficientvit_m0", CASCADED),
+    Timm("FastViT", "cnn", "fastvit_sa12", FAST_VIT),
+    Timm("TinyViT", "cnn", "tiny_vit_5m_224", TINY_VIT),
+    Timm("LeViT", "fixed", "levit_128s", LEVIT | {"img_size": SIDE}),
+    HuggingFace("LeViT", "fixed", "LevitForImageClassificationWithTeacher", HF_LEVIT),
     Timm("ViT with other parts", "fixed", "vit_tiny_patch16_224", {"qk_norm": True}),
     HuggingFace(
         "ViT with other parts", "fixed", "ViTForImageClassification", SHAPE | {"hidden_act": "relu"}

@@ -9,14 +9,19 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch import nn
 
 from vitedge.data.folders import labelled_images
 from vitedge.export.onnx_file import write_onnx
+from vitedge.models.importers.common import with_card
+from vitedge.models.structure import WrappedStructure
+from vitedge.models.wrapped import Wrapped
 from vitedge.passes import PASSES
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, load_calibration
 from vitedge.recipe_search.strategies.shrink import shrink
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.targets import find_target
 from vitedge.targets.harness import cpu_harness
 from vitedge.training.task import Task
@@ -40,6 +45,32 @@ def scrambled(module, seed=0, spread=0.2):
 def timm_vit(name="vit_tiny_patch16_224", **options):
     torch.manual_seed(0)
     return scrambled(timm.create_model(name, **VIT | {"num_classes": 10} | options), spread=0.1)
+
+
+def separable(activation, channels=16):
+    """A stem, a depthwise and a pointwise convolution, and a head."""
+    torch.manual_seed(0)
+    return nn.Sequential(
+        *(nn.Conv2d(3, channels, 3, 2, 1), activation()),
+        *(nn.Conv2d(channels, channels, 3, 1, 1, groups=channels), activation()),
+        *(nn.Conv2d(channels, 16, 1), activation()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3)),
+    ).requires_grad_(False)
+
+
+def with_spread_logits(module, pixels):
+    """As a trained model's are, so that an error shows in the divergence."""
+    logits, head = module(pixels), module[-1]
+    head.weight *= 3 / logits.std(0)[:, None]
+    head.bias.copy_((head.bias - logits.mean(0)) * 3 / logits.std(0))
+    return module
+
+
+def wrapped(module):
+    """Any module with three outputs, for what needs no checkpoint."""
+    shape = WrappedStructure(library="timm", architecture="own", classes=3, image_size=(SIDE, SIDE))
+    preprocessing = Preprocessing((SIDE,) * 2, (SIDE,) * 2, "squash", "bicubic", *[(0.5,) * 3] * 2)
+    return with_card(Wrapped(shape, module), "own", list(COLOURS), preprocessing, None)
 
 
 def save_timm(folder, module, labels, arguments, side=SIDE):

@@ -9,7 +9,7 @@ from tiny import write_colours
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-# Held activations would be 4 MB an image, and held pixels 0.6 MB.
+# Held activations would be 1 to 4 MB an image, and the ViT's held pixels 0.6 MB.
 PROGRAM = """
 import sys
 from pathlib import Path
@@ -18,9 +18,10 @@ from tiny import compressed, labelled_images, timm_vit
 from vitedge.models.importers import from_timm
 from vitedge.runtime.device.memory import peak_memory_bytes
 
+SMALL = {"input_size": (3, 96, 96)}
 images = labelled_images(Path(sys.argv[1]))
 vit = lambda: timm_vit(img_size=224, patch_size=16, depth=2)
-cnn = lambda: timm.create_model("test_efficientnet")
+cnn = lambda: timm.create_model("test_efficientnet", pretrained_cfg_overlay=SMALL)
 quantize = {"quantize": {}}
 work = [(vit, quantize, method) for method in ("minmax", "percentile", "mse")]
 work += [(cnn, quantize, "mse")]

@@ -23,9 +23,9 @@ from vitedge.export.graph import Graph
 from vitedge.export.half import element_types, to_half
 from vitedge.export.lowering import lower
 from vitedge.export.onnx_file import write_onnx
+from vitedge.models.graphs.cleanup import attributes
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.models.onnx_cleanup import attributes
 from vitedge.quant.rules import GraphRules
 from vitedge.quant.scheme import GPU_SCHEMES
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession

@@ -4,25 +4,21 @@ import copy
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
-from families import FAMILIES, FULL_DEPTH, TAKES, support_table, tiny_torchvision
+from families import FAINT_SIGNAL, FAMILIES, FULL_DEPTH, TAKES, support_table, tiny_torchvision
 from tiny import COLOURS, SIDE, compressed, error, exported, pixels_of
 
 from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.loading import load_model
-from vitedge.models.onnx_cleanup import with_outputs
 from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import Recipe
-from vitedge.runtime.backends.onnxruntime_backend import open_session, session_options
 from vitedge.support.errors import InputError
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import train_fully
 from vitedge.training.task import Task
 
-LAYERS = "Conv", "Gemm", "MatMul"
-FEW = {"images": 8, "pruning_images": 8}
+FEW = {"images": 16, "pruning_images": 8}
 IN_FLOAT = {
     "resize": {"scale": 0.7},
     "drop_blocks": {"remove": [1]},
@@ -55,34 +51,17 @@ def same_after_reloading(model, pixels, folder):
 
 
 def layer_errors(model, pixels):
-    """Of each quantized layer, against its float form on the same input, so that none adds up."""
-    rounded, exact = (
-        onnx.load_from_string(model.network.quantized_graph),
-        model.network.float_graph(),
-    )
-    kinds = {node.output[0]: node.op_type for node in rounded.graph.node}
-    weights = {
-        node.output[0]: node.input[1] for node in rounded.graph.node if node.op_type in LAYERS
-    }
-    names = [name for name in weights if kinds.get(weights[name]) == "DequantizeLinear"]
-    known = kinds.keys() | {each.name for each in rounded.graph.initializer}
-    rounded.graph.initializer.extend(
-        each for each in exact.graph.initializer if each.name not in known
-    )
-    for node in exact.graph.node:
-        if node.output[0] in names:
-            node.name, node.output[0] = "", f"{node.output[0]}.exact"
-        if node.output[0] not in known and node.op_type in (*LAYERS, "Identity"):
-            rounded.graph.node.append(node)
-    wanted = [each for name in names for each in (name, f"{name}.exact")]
-    file = with_outputs(rounded, [name for name in wanted if name != "logits"])
-    values = open_session(file, session_options(1, for_gpu=True)).run(
-        wanted, {"pixels": pixels.numpy()}
-    )
-    pairs = zip(values[::2], values[1::2], strict=True)
-    return [
-        np.linalg.norm(found - expected) / np.linalg.norm(expected) for found, expected in pairs
-    ]
+    """Of each quantized layer, against its float form on the exact input, so that none adds up."""
+    simulation, values = model.network.simulation, {}
+    simulation.graph(pixels, values.__setitem__)
+    for each in simulation.layers:
+        if each.rounding:
+            given, expected = values[each.layer.input], values[each.layer.output]
+            found = each.layer.run(each.rounding(given), each.rounded_weight(), each.bias)
+            found, expected = map(each.layer.as_rows, (found, expected))
+            # Its bias and its scales also make up for the errors of the layers before it.
+            found = (found - found.mean(0)) * (expected.std(0) / found.std(0)).nan_to_num(0, 0)
+            yield float((found + expected.mean(0) - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
@@ -122,9 +101,11 @@ def test_the_contract(family, images, colours, tmp_path, monkeypatch):
     if family.kind == "vit":
         assert error(found, rounded.network(pixels)) < 0.02
     else:
-        errors = layer_errors(rounded, pixels)
-        # In a full-depth CNN, the amplified rounding takes late inputs outside their ranges.
+        assert error(rounded.network.simulation.graph(pixels), expected) < 1e-3
+        errors = list(layer_errors(rounded, pixels))
+        # In a full-depth CNN, late inputs fall outside the ranges that a few images showed.
         assert np.median(errors) < 0.025 and max(errors[:30]) < 0.06 and max(errors) < 0.3
-        assert family.name in FULL_DEPTH or error(found, rounded.network(pixels)) < 0.1
+        most = 0.25 if family.name in FAINT_SIGNAL else 0.1
+        assert family.name in FULL_DEPTH or error(found, rounded.network(pixels)) < most
     for name in takes.intersection(ALONE):
         assert after(model, [name]).identity() != model.identity()

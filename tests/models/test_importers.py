@@ -296,6 +296,8 @@ def test_a_hugging_face_config_that_does_not_fit_is_refused(tmp_path, changes, m
         ("EfficientNet", {"size": {"height": 32, "width": 32}}),
         ("EfficientNet", {"size": {"height": 32, "width": 32}, "rescale_offset": True}),
         ("MobileNetV2", {}),
+        ("Levit", {}),
+        ("MobileViT", {"size": {"shortest_edge": 288}}),
     ],
 )
 def test_each_familys_processor_is_followed(tmp_path, kind, settings):
@@ -303,13 +305,15 @@ def test_each_familys_processor_is_followed(tmp_path, kind, settings):
     theirs.save_pretrained(tmp_path)
     noise = np.random.default_rng(0).integers(256, size=(61, 90, 3), dtype=np.uint8)
     expected = theirs(Image.fromarray(noise))["pixel_values"][0]
-    found = preprocessing_of(str(tmp_path)).apply(Image.fromarray(noise))
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    ours, is_bgr = preprocessing_of(str(tmp_path))
+    found = ours.apply(Image.fromarray(noise))
+    assert is_bgr == (kind == "MobileViT")
+    np.testing.assert_allclose(found[::-1] if is_bgr else found, expected, atol=1e-5)
 
 
 def test_a_processor_that_does_more_is_refused(tmp_path):
-    transformers.MobileViTImageProcessor(do_flip_channel_order=True).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="cannot follow the MobileViT"):
+    transformers.DPTImageProcessor(keep_aspect_ratio=True).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="cannot follow the DPT"):
         preprocessing_of(str(tmp_path))
 
 

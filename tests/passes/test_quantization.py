@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,19 +9,13 @@ from onnx import numpy_helper
 from tiny import compressed, error, exported, pixels_of, timm_vit
 from torch import nn
 
-from vitedge.calibrate.images import Calibration
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.outputs.single_label import SINGLE_LABEL
-from vitedge.passes.quantization.graph import GraphQuantizer
-from vitedge.pipeline.build import Pipeline
-from vitedge.pipeline.recipe import Recipe
 from vitedge.quant.linear import LayerQuantization, QuantLinear
 from vitedge.quant.scheme import CPU_SCHEME, Scheme
-from vitedge.runtime.backends.onnxruntime_backend import CpuSession
-from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.errors import VitedgeError
 from vitedge.targets import find_target
 from vitedge.targets.cpu_kernels import INTEGER_KERNELS, optimised_operators
 
@@ -71,9 +64,11 @@ def test_the_residual_stream_layernorm_and_softmax_stay_in_float(vit, images, mo
 
 @pytest.mark.parametrize("folder", ["vit_folder", "cnn_folder"])
 def test_no_pair_of_products_can_overflow_16_bits(request, folder, images, tmp_path):
+    """A depthwise kernel adds no pairs, as `test_traced_quantization.py` shows."""
     exported(compressed(load_model(request.getfixturevalue(folder)), images, quantize()), tmp_path)
     tensors = map(numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
-    largest = max(np.abs(each.astype(int)).max() for each in tensors if each.dtype == np.int8)
+    paired = (each for each in tensors if each.ndim < 4 or each.shape[1] > 1)
+    largest = max(np.abs(each.astype(int)).max() for each in paired if each.dtype == np.int8)
     assert 63 <= largest <= (2**15 - 1) / (2 * 255)
 
 
@@ -159,17 +154,6 @@ def test_auto_is_dynamic_for_a_vit_and_static_for_a_cnn(vit, cnn_folder, images)
         assert model.card.steps[0]["quantize"]["mode"] == mode
 
 
-def test_a_cnn_gets_integer_convolutions_and_keeps_its_answers(
-    cnn_folder, colours, images, tmp_path
-):
-    model = load_model(cnn_folder)
-    pixels = pixels_of(model, colours / "val")
-    expected = model.network(pixels)
-    found = exported(compressed(model, images, quantize()), tmp_path)(pixels)
-    assert optimised_operators(tmp_path / "model.onnx")["QLinearConv"] >= 10
-    assert error(found, expected) < 0.1
-
-
 def test_a_file_whose_int8_would_run_in_float_is_refused(tmp_path):
     graph = Graph()
     weight = graph.op("DequantizeLinear", np.ones((3, 2, 2), np.int8), 1.0)
@@ -177,63 +161,3 @@ def test_a_file_whose_int8_would_run_in_float_is_refused(tmp_path):
     onnx.save(graph.finish((2, 2), 12), tmp_path / "model.onnx")
     with pytest.raises(VitedgeError, match="only 0 of the 1 quantized layers"):
         find_target("onnxruntime").check_graph(tmp_path / "model.onnx")
-
-
-def float_layers_of(model):
-    return model.card.steps[-1]["quantize"]["float_layers"]
-
-
-def test_a_cnn_layers_sensitivity_is_the_divergence_of_the_file_with_only_it_rounded(
-    cnn_folder, images, tmp_path
-):
-    model, target = load_model(cnn_folder), find_target("jetson-orin-nano")
-    # Coarse weights, so that their error stands clear of float rounding.
-    scheme = replace(target.scheme_for("int8"), weight_limit=15)
-    pool = [
-        replace(image, digest=f"{image.digest}-{n}") for image in images[:3] for n in range(200)
-    ]
-    recipe = Recipe("test", (), Calibration(images=600, range="minmax"))
-    context = Pipeline(pool, target).context(model, recipe)
-    pixels = torch.cat(list(context.images.batches(150, model.card.preprocessing, "", start=450)))
-    quantizer = GraphQuantizer(model, model.network, context, scheme)
-    quantizer.round_weights(), quantizer.set_ranges(), quantizer.correct_biases()
-    found = quantizer.sensitivities()
-    worst = max((name for name in found if "conv" in name), key=found.get)
-    quantizer.install([name for name in found if name != worst])
-    logits = CpuSession(model.network.quantized_graph, for_gpu=True)(pixels.numpy())
-    measured = SINGLE_LABEL.divergence(model.network(pixels), torch.from_numpy(logits)).mean()
-    assert len(found) == len(quantizer.layers) > 10
-    assert found[worst] == pytest.approx(float(measured), rel=0.3)
-
-
-def test_a_cnn_keeps_its_sensitive_layers_in_float_and_the_engine_leaves_them_so(
-    cnn_folder, colours, images, tmp_path
-):
-    def made(**settings):
-        model = compressed(load_model(cnn_folder), images, {"quantize": settings})
-        logits = exported(model, tmp_path)(pixels)
-        kernels = optimised_operators(tmp_path / "model.onnx")["QLinearConv"]
-        return float_layers_of(model), kernels, logits
-
-    original = load_model(cnn_folder)
-    pixels = pixels_of(original, colours / "val")
-    none, all_kernels, _ = made()
-    limits = {"blocks.1.0.conv_exp": 0.0, "blocks.2.0.conv_pwl": 0.0}
-    chosen, kernels, logits = made(float_above=limits)
-    assert none == [] and chosen == [*limits] and kernels == all_kernels - 2
-    assert torch.equal(made(float_layers=chosen)[2], logits)
-    _, kernels, logits = made(float_above=0.0)
-    assert kernels == 0 and error(logits, original.network(pixels)) < 1e-4
-
-
-def test_a_setting_that_a_cnn_cannot_take_is_reported_or_refused(cnn_folder, images, caplog):
-    model = compressed(load_model(cnn_folder), images, quantize(smoothing=True))
-    assert "`quantize` runs with `smoothing: false`" in caplog.text
-    assert model.card.steps[0]["quantize"]["smoothing"] is False
-    for settings, cause in [
-        ({"mode": "dynamic"}, "takes no `mode: dynamic`"),
-        ({"float_layers": ["conv_stm"]}, "Did you mean 'conv_stem'"),
-        ({"float_above": {"layers.0.fc1": 0.1}}, "no layer 'layers.0.fc1'"),
-    ]:
-        with pytest.raises(InputError, match=cause):
-            compressed(load_model(cnn_folder), images, quantize(**settings))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,11 +12,14 @@ from tiny import VIT, compressed, error, pixels_of, save_timm, timm_vit
 
 import vitedge
 from vitedge.data.folders import labelled_images
+from vitedge.data.roles import split_images
 from vitedge.models.framing import Framing
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
+from vitedge.pipeline.baselines import BaselineTraining, build_baseline, load_baselines
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.pipeline.run_folder import open_run
 from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
 from vitedge.recipe_search.latency.model import Work, count_work
 from vitedge.recipe_search.latency.sampling import LatencySampler
@@ -73,6 +77,21 @@ def test_a_baseline_learns_the_same_images_and_framing_and_is_searched(inspected
         assert (card.preprocessing.roi, card.preprocessing.mode) == ((0.1, 0, 0.9, 1), "squash")
     weightless = results.variant("test_resnet")
     assert weightless.top1 is None and weightless.bundle is None and weightless.latency_ms
+
+
+def test_every_size_that_a_baseline_was_tried_at_is_built_though_it_missed(
+    inspected, colours, tmp_path
+):
+    source, split = load_model(inspected[0] / "probe"), split_images(colours, None, None, True)
+    target = replace(find_target(TARGET), precisions=("fp32",))
+    [cnn] = load_baselines([str(inspected[0] / "cnn")], source, split, [], target)
+    missed_by = {(32, 32): 9, (64, 64): 5, (96, 96): 1}
+    training = BaselineTraining.like(source, lambda _: missed_by)
+    with open_run(tmp_path / "out", "key") as run:
+        pipeline = Pipeline(split.fit, target, Task(split.labelled))
+        entries, _ = build_baseline(cnn, pipeline, run, training)
+    assert [each.artifact.manifest.preprocessing.size[0] for each in entries] == [96, 64, 32]
+    assert [each.name.removeprefix(cnn.name) for each in entries] == ["", "@64", "@32"]
 
 
 def test_a_baseline_is_trained_in_full_if_the_model_was(vit_folder, colours, tmp_path):

@@ -37,7 +37,7 @@ def from_timm_config(config):
 
 
 def assert_matches_processor(folder):
-    ours = processors.preprocessing_of(str(folder))
+    ours, _ = processors.preprocessing_of(str(folder))
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     for size in PHOTO_SIZES:
         assert_same(ours.apply(noise(*size)), processor(noise(*size))["pixel_values"][0])

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -5,8 +7,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
-from tiny import compressed, error, exported, pixels_of, timm_vit
+from tiny import (
+    compressed,
+    error,
+    exported,
+    pixels_of,
+    separable,
+    timm_vit,
+    with_spread_logits,
+    wrapped,
+)
 
+from vitedge.export.onnx_file import write_onnx
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import Pipeline
@@ -137,6 +149,38 @@ def test_qat_gains_survive_export_and_reload(images, unseen, tmp_path, target, w
     found = torch.cat([torch.from_numpy(engine(image[None])) for image in unseen.numpy()])
     assert error(found, wanted) < 0.9 * error(rounded.network(unseen), wanted)
     assert error(found, wanted) == pytest.approx(error(trained, wanted), rel=0.1)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "jetson-xavier-nx"])
+def test_qat_of_a_cnn_wins_back_what_4_bits_cost_in_the_exported_file(
+    images, unseen, tmp_path, target
+):
+    where, module = find_target(target), with_spread_logits(separable(torch.nn.SiLU), unseen)
+    step = {"quantize": {"weights": "int4", "float_layers": [], "bias_correction": False}}
+
+    def distance(*steps):
+        model = compressed(wrapped(copy.deepcopy(module)), images, step, *steps, target=where)
+        write_onnx(model, tmp_path / "model.onnx", rules=where.rules)
+        assert torch.equal(model.network(unseen), expected)
+        found = CpuSession(tmp_path / "model.onnx", for_gpu=True)(unseen.numpy())
+        return error(torch.from_numpy(found), expected)
+
+    expected = module(unseen)
+    assert distance({"qat": QUICKLY}) < 0.8 * distance()
+
+
+def test_a_cnns_4_bit_weights_lie_two_to_a_byte_and_run_on_integer_kernels(
+    cnn_folder, images, tmp_path
+):
+    def weight_bytes_and_kernels(weights):
+        step = {"quantize": {"weights": weights, "float_layers": [], "prefer": "size"}}
+        exported(compressed(load_model(cnn_folder), images[:4], step), tmp_path)
+        tensors = onnx.load(tmp_path / "model.onnx").graph.initializer
+        size = sum(len(each.raw_data) for each in tensors if len(each.dims) == 4)
+        return size, find_target("onnxruntime").check_graph(tmp_path / "model.onnx")
+
+    four, eight = map(weight_bytes_and_kernels, ("int4", "int8"))
+    assert four[0] < 0.55 * eight[0] and four[1] == eight[1]
 
 
 @pytest.mark.parametrize("mode", ["static", "dynamic"])

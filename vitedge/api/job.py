@@ -24,7 +24,7 @@ from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_out
 from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.strategies.shrink import shrink
-from vitedge.recipe_search.strategies.sweep import smallest_size
+from vitedge.recipe_search.strategies.sweep import sweep_sizes
 from vitedge.runtime.hashing import content_key
 from vitedge.support import defaults
 from vitedge.support.allocator import keep_freed_memory
@@ -128,12 +128,12 @@ class Job:
     def begin(self, run: RunFolder, judging_images: int) -> Entry:
         """Export the original, and note how baselines learn. Both need the model as it was given.
 
-        If a search has `judging_images`, they also choose a size for each baseline.
+        If a search has `judging_images`, they also choose the sizes that each baseline is tried at.
         """
         self.pipeline, task = self.pipeline.with_workspace(run.workspace), self.pipeline.task
         if any(baseline.learns for baseline in self.baselines):
             criterion = criterion_for(self.source, task, judging_images) if judging_images else None
-            sweep = partial(smallest_size, criterion=criterion) if criterion else None
+            sweep = partial(sweep_sizes, criterion=criterion) if criterion else None
             self.baseline_training = BaselineTraining.like(self.source, sweep)
         original = self.pipeline.build(self.source, Recipe(REFERENCE), run.variant(REFERENCE))
         return Entry(REFERENCE, "reference", original, run.relative(original.folder))

@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from vitedge.export.graph import FLOAT32_MARK
-from vitedge.models.onnx_cleanup import replace_nodes
+from vitedge.models.graphs.cleanup import replace_nodes
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vitedge.export.graph import ORT_DOMAIN, Graph
+from vitedge.export.int4 import write_packed
 from vitedge.quant.grouped import GroupedLinear
 from vitedge.quant.linear import QuantLinear
 
@@ -62,16 +63,10 @@ def _codes(values: Tensor, kind: str) -> np.ndarray:
 
 
 def _stored(graph: Graph, layer: QuantLinear) -> str:
-    """A CPU's 4-bit codes lie two to a byte, and are spread to INT8 once, as the file loads."""
     scheme, codes = layer.quantization.scheme, layer.weight_codes().T.contiguous()
     if scheme.weights != "int4" or scheme.symmetric:
         return graph.value(_codes(codes, scheme.precision))
-    rows = len(codes)
-    low, high = functional.pad(codes + 8, (0, 0, 0, rows % 2)).chunk(2)
-    pairs, sixteen = graph.value(_codes(low + 16 * high, "uint8")), np.array(16, np.uint8)
-    halves = graph.op("Mod", pairs, sixteen), graph.op("Div", pairs, sixteen)
-    spread = graph.slice(graph.op("Concat", *halves, axis=0), 0, 0, rows)
-    return graph.op("Sub", graph.op("Cast", spread, to=TensorProto.INT8), np.array(8, np.int8))
+    return write_packed(graph, _codes(codes, "int8"))
 
 
 def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, zero: str) -> str:

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from vitedge.export.graph import Graph
 from vitedge.export.half import mark_norms, to_half
-from vitedge.models.onnx_cleanup import attributes, replace_nodes
+from vitedge.models.graphs.cleanup import attributes, replace_nodes
 from vitedge.quant.rules import GraphRules
 
 Constants = dict[str, TensorProto]
@@ -26,7 +26,7 @@ def lower(model: onnx.ModelProto, rules: GraphRules) -> None:
         (rules.opset >= 18, _to_opset_18),
     ):
         if applies:
-            _rewrite(graph, rewrite)
+            rewrite_nodes(graph, rewrite)
     model.opset_import[0].version = rules.opset
     model.ir_version = helper.find_min_ir_version_for(model.opset_import)
     mark_norms(graph)
@@ -34,7 +34,7 @@ def lower(model: onnx.ModelProto, rules: GraphRules) -> None:
         to_half(model)
 
 
-def _rewrite(graph: onnx.GraphProto, rewrite: Rewrite) -> None:
+def rewrite_nodes(graph: onnx.GraphProto, rewrite: Rewrite) -> None:
     constants = {tensor.name: tensor for tensor in graph.initializer}
     written = Graph()
     for node in graph.node:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from vitedge.export.half import HALF_LIMIT, float32_layers
+from vitedge.export.int4 import pack_weights
 from vitedge.export.large_files import MAX_FILE_BYTES, save_graph
-from vitedge.export.lowering import lower
+from vitedge.export.lowering import lower, rewrite_nodes
 from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
 from vitedge.models.model import Model
@@ -70,6 +71,8 @@ def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
         graph = vit_graph(network, rules.plain_attention)
     elif network.quantized_graph:
         graph = onnx.load_from_string(network.quantized_graph)
+        if model.scheme and model.scheme.weights == "int4" and not rules.for_gpu:
+            rewrite_nodes(graph.graph, pack_weights)
     else:
         graph = network.float_graph()
     if rules.for_gpu:

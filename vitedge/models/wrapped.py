@@ -1,7 +1,9 @@
 """Architectures that keep their own modules: CNNs, and transformers that our ViT cannot hold."""
 
+import copy
 import io
 import warnings
+from functools import cached_property
 from itertools import chain
 from typing import Any, ClassVar, Literal
 
@@ -10,12 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from vitedge.models.graphs.cleanup import fold_padding, name_global_pools
+from vitedge.models.graphs.qdq import write_qdq
+from vitedge.models.graphs.quantized import QuantizedGraph
 from vitedge.models.network import Network, NoLinearHeadError
-from vitedge.models.onnx_cleanup import fold_padding
+from vitedge.models.reparameterisation import fused
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.swin import SwinBlock, cut_to, make_prunable, swin_blocks
 from vitedge.quant.rules import OPSET
-from vitedge.quant.scheme import Scheme
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 from vitedge.support.errors import InputError, VitedgeError, first_line
 
@@ -23,10 +27,14 @@ from vitedge.support.errors import InputError, VitedgeError, first_line
 ATTENTION = "eager"
 # For layer-wise rate decay, parameters are cut in order into as many levels as a ViT-B has.
 LEVELS = 13
+SECOND_HEADS = ("head_dist", "classifier_distill")
 
 
 class Wrapped(Network):
-    """Such a model is quantized as a graph, which `quantized_graph` then holds."""
+    """Such a model is quantized as a graph, whose file `quantized_graph` then holds.
+
+    The module stays in float. `simulation` is the quantized form in PyTorch, until it is saved.
+    """
 
     has_tokens: ClassVar[Literal[False]] = False
     is_traced: ClassVar[Literal[True]] = True
@@ -35,8 +43,11 @@ class Wrapped(Network):
     def __init__(self, structure: WrappedStructure, module: nn.Module) -> None:
         super().__init__()
         make_prunable(module)
+        _forget_attention_biases(module)
         self._built_as, self.module = structure, module
         self.quantized_graph: bytes | None = None
+        # In a list, which keeps it out of the module's own weights.
+        self._simulations: list[QuantizedGraph] = []
         self.eval().requires_grad_(False)
 
     @property
@@ -46,20 +57,29 @@ class Wrapped(Network):
     @property
     def structure(self) -> WrappedStructure:
         blocks = tuple(block.structure for block in self.blocks)
-        names = list(self.weight_layers())
-        return self._built_as.model_copy(update={"blocks": blocks, "layer_names": names})
+        return self._built_as.model_copy(update={"blocks": blocks, "layer_names": self._names})
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.weight_layers())
 
     def weight_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
-        """By their names in the source library."""
-        layers = self.module.named_modules()
+        """Those of the exported graph, by their names in the source library."""
+        layers = fused(self.module).named_modules()
         return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)}
 
-    def set_quantized(self, graph: bytes | None, scheme: Scheme | None) -> None:
-        self.quantized_graph = graph
-        self._built_as = self._built_as.model_copy(update={"scheme": scheme})
+    @property
+    def simulation(self) -> QuantizedGraph:
+        return self._simulations[0]
+
+    def set_quantized(self, simulation: QuantizedGraph) -> None:
+        self._simulations = [simulation]
+        self.quantized_graph = write_qdq(simulation).SerializeToString()
+        self._built_as = self._built_as.model_copy(update={"scheme": simulation.scheme})
 
     def dequantize(self) -> None:
-        self.set_quantized(None, None)
+        self._simulations, self.quantized_graph = [], None
+        self._built_as = self._built_as.model_copy(update={"scheme": None})
 
     def check_size(self, size: tuple[int, int]) -> None:
         try:
@@ -86,7 +106,12 @@ class Wrapped(Network):
         rebuilt.load_state_dict(body, strict=False)
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)
-        self._built_as, self.module = structure, rebuilt.module
+        self._built_as, self.module, self._names = structure, rebuilt.module, rebuilt._names
+
+    def classifier(self) -> tuple[str, nn.Linear] | None:
+        """A head for distillation gives only half of each logit."""
+        head = super().classifier()
+        return None if head and any(name in head[0] for name in SECOND_HEADS) else head
 
     def parameter_depths(self) -> dict[str, int]:
         names = [name for name, _ in self.named_parameters()]
@@ -94,23 +119,24 @@ class Wrapped(Network):
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self.module(pixels)
+        _forget_attention_biases(self.module)
         logits: Tensor = output.logits if self._built_as.library == "transformers" else output
         return logits
 
     def macs(self, trimmed: bool) -> int:
         with FlopCounterMode(display=False) as counter:
-            self(self._blank_images(1))
+            (self._as_exported() if trimmed else self)(self._blank_images(1))
         return int(counter.get_total_flops()) // 2
 
     def float_graph(self) -> onnx.ModelProto:
-        """The module as ONNX, with batch normalisation folded and the batch size left free."""
+        """The module as ONNX, fused, with batch normalisation folded and the batch size free."""
         file: Any = io.BytesIO()
         try:
             with warnings.catch_warnings():
                 # The tracer only guesses at faults; the export is verified by running it.
                 warnings.simplefilter("ignore")
                 torch.onnx.export(
-                    self,
+                    self._as_exported(),
                     (self._blank_images(2),),
                     file,
                     input_names=[INPUT_NAME],
@@ -124,10 +150,22 @@ class Wrapped(Network):
                 f"{self.structure.architecture} cannot be written as ONNX ({first_line(error)}). "
                 "Choose another architecture."
             ) from error
-        return fold_padding(onnx.load_from_string(file.getvalue()), self._blank_images(1).numpy())
+        graph = name_global_pools(onnx.load_from_string(file.getvalue()))
+        return fold_padding(graph, self._blank_images(1).numpy())
+
+    def _as_exported(self) -> "Wrapped":
+        twin = copy.copy(self)
+        twin._modules = {"module": fused(self.module)}
+        return twin
 
     def _blank_images(self, count: int) -> Tensor:
         return torch.zeros(count, 3, *self.structure.image_size)
+
+
+def _forget_attention_biases(module: nn.Module) -> None:
+    """LeViT and its kin cache them in evaluation mode, which is the mode that we also train in."""
+    for part in module.modules():
+        vars(part).get("attention_bias_cache", {}).clear()
 
 
 def build_module(structure: WrappedStructure) -> nn.Module:
@@ -174,7 +212,7 @@ def _from_transformers(name: str, classes: int, arguments: dict[str, Any]) -> nn
     import transformers
 
     kind = getattr(transformers, name)
-    config = kind.config_class.from_dict(dict(arguments))
+    config = kind.config_class.from_dict(copy.deepcopy(arguments))  # LeViT changes its lists
     config.id2label = {index: str(index) for index in range(classes)}
     config._attn_implementation = ATTENTION
     module: nn.Module = kind(config)

@@ -8,6 +8,7 @@ from vitedge.models.structure import Structure
 from vitedge.passes.base import Context, Pass
 from vitedge.support.errors import InputError
 from vitedge.training.distillation import Distillation, DistillConfig
+from vitedge.training.graph_qat import GraphQat
 from vitedge.training.loop import train
 from vitedge.training.task import Task
 
@@ -46,7 +47,8 @@ class Distill(Pass, DistillConfig):
         # A pass/reject threshold will need all the images that can be spared.
         most = len(pool) if task.constraints.ok_class else MAX_HELD_OUT
         fit, held = hold_out_to_select(pool, min(SELECTING_SHARE, most / max(len(pool), 1)))
-        objective = Distillation(model, teacher, self, pool)
+        is_graph = model.network.is_traced and model.scheme
+        objective = (GraphQat if is_graph else Distillation)(model, teacher, self, pool)
         earlier = sum(self.name in step for step in card.steps)
         name = f"{self.name}-{earlier + 1}" if earlier else self.name
         with teacher.caching(objective.blocks, self.augment, self.seed, card.preprocessing.roi):

@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from vitedge.models.structure import Structure
-from vitedge.passes.base import Pass, require_vit
+from vitedge.passes.base import Pass
 from vitedge.passes.distill import Distill
 from vitedge.passes.quantize import Quantize
 
@@ -13,6 +12,3 @@ class Qat(Distill):
 
     def prerequisite(self) -> Pass:
         return Quantize(mode="auto")
-
-    def check(self, structure: Structure) -> Structure:
-        return require_vit(structure)

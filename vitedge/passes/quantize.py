@@ -7,8 +7,8 @@ from pydantic import model_validator
 from vitedge.models.model import Model
 from vitedge.models.structure import Structure
 from vitedge.passes.base import Context, Pass, PassTarget
-from vitedge.passes.quantization.graph import GraphQuantizer
 from vitedge.passes.quantization.quantizer import Quantizer
+from vitedge.passes.quantization.traced.quantizer import GraphQuantizer
 from vitedge.passes.quantization.vit import ViTQuantizer
 from vitedge.quant.linear import ActivationMode
 from vitedge.quant.scheme import CPU_SCHEME
@@ -25,6 +25,7 @@ class Quantize(Pass):
 
     `float_layers` stay in float. Without that list, a layer stays if quantizing it alone would
     move the answers by a KL divergence above `float_above`: one figure, or one for each layer.
+    Layers that integers would not speed up stay in float too, unless it is to `prefer` size.
     """
 
     name: ClassVar[str] = "quantize"
@@ -38,6 +39,7 @@ class Quantize(Pass):
     bias_correction: bool = True
     float_above: NonNegative | dict[str, NonNegative] = FLOAT_ABOVE
     float_layers: list[str] | None = None
+    prefer: Literal["speed", "size"] | None = None
 
     @model_validator(mode="after")
     def _one_precision(self) -> Self:
@@ -57,10 +59,10 @@ class Quantize(Pass):
                 )
         if not structure.is_traced:
             return structure
-        if self.mode == "dynamic" or self.weights != "int8":
+        if self.mode == "dynamic" or self.weights == "fp8":
             raise InputError(
                 f"{structure.architecture} is not a plain Vision Transformer, so it takes "
-                "no `mode: dynamic`, INT4 or FP8. Use the recipe `int8`."
+                "neither `mode: dynamic` nor FP8. Use the recipe `int8`."
             )
         # The target has yet to choose the scheme; later passes need only know of one.
         return structure.model_copy(update={"scheme": CPU_SCHEME})
@@ -76,32 +78,30 @@ class Quantize(Pass):
         network, scheme = model.network, context.target.scheme_for(self.weights)
         quantizer: Quantizer
         if network.is_traced:
-            quantizer = GraphQuantizer(model, network, context, scheme)
+            quantizer = GraphQuantizer(model, network, context, scheme, self.prefer == "size")
         else:
             mode = context.target.best_mode if self.mode == "auto" else self.mode
             quantizer = ViTQuantizer(model, context, scheme, mode)
         used = self
         if self.smoothing and not quantizer.smooth():
-            used = self.without("smoothing", False, "it applies only to a plain ViT's integers")
-        quantizer.round_weights()
+            used = self.without("smoothing", False, "it applies only to integers")
         if quantizer.mode == "static":
             quantizer.set_ranges()
+        quantizer.round_weights()
         if self.bias_correction:
             quantizer.correct_biases()
         float_layers = self.float_layers
         if float_layers is None:
-            found = quantizer.sensitivities()
-            float_layers = [name for name in found if found[name] > self._limit(name)]
+            float_layers = quantizer.too_sensitive(self._limit(), self._own_limits)
             if float_layers:
                 log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
         quantizer.install(float_layers)
         chosen = {"mode": quantizer.mode, "float_layers": float_layers}
-        return [used.model_copy(update=chosen | {"float_above": self._limit("")})]
+        return [used.model_copy(update=chosen | {"float_above": self._limit()})]
 
     @property
     def _own_limits(self) -> dict[str, float]:
         return self.float_above if isinstance(self.float_above, dict) else {}
 
-    def _limit(self, name: str) -> float:
-        usual = FLOAT_ABOVE if isinstance(self.float_above, dict) else self.float_above
-        return self._own_limits.get(name, usual)
+    def _limit(self) -> float:
+        return FLOAT_ABOVE if isinstance(self.float_above, dict) else self.float_above

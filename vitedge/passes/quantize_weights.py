@@ -11,7 +11,7 @@ from vitedge.models.structure import Structure, ViTStructure
 from vitedge.passes.base import Context, Pass, PassTarget, require_vit
 from vitedge.passes.pruning.obs import input_covariances
 from vitedge.passes.quantization import gptq
-from vitedge.passes.quantization.quantizer import bias_shift
+from vitedge.passes.quantization.bias_correction import bias_shift
 from vitedge.passes.quantization.smoothquant import quantization_points
 from vitedge.quant.grouped import GroupedLinear
 from vitedge.quant.linear import LayerQuantization

@@ -1,7 +1,7 @@
 """The CNNs that a compressed ViT is set beside, each in float and in INT8."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -25,7 +25,7 @@ from vitedge.training.settings import ClassWeights, Finetuning
 from vitedge.training.supervised import default_mode, probe, settings_used, train_fully
 from vitedge.training.task import Task
 
-SizeSweep = Callable[[Model], tuple[int, int]]
+SizeSweep = Callable[[Model], Iterable[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ class Baseline:
 
 @dataclass(frozen=True)
 class BaselineTraining:
-    """What the ViT was given, and a baseline gets too: full training, and a search for a size."""
+    """What the ViT was given, and a baseline gets too: full training, and a sweep of sizes."""
 
     finetuning: Finetuning | None
     class_weights: ClassWeights
-    smallest_size: SizeSweep | None
+    sweep_sizes: SizeSweep | None
 
     @classmethod
-    def like(cls, source: Model, smallest_size: SizeSweep | None) -> Self:
+    def like(cls, source: Model, sweep_sizes: SizeSweep | None) -> Self:
         """How a checkpoint was trained is unknown, so its baselines get the hardware's default."""
         card, settings = source.card, settings_used(source.card)
         if not (settings or card.probed_on) and default_mode() == "full":
             settings = Finetuning()
-        return cls(settings, last_class_weights(card), smallest_size)
+        return cls(settings, last_class_weights(card), sweep_sizes)
 
 
 def load_baselines(
@@ -90,8 +90,8 @@ def load_baselines(
 def build_baseline(
     baseline: Baseline, pipeline: Pipeline, run: RunFolder, training: BaselineTraining | None
 ) -> tuple[list[Entry], list[str]]:
-    """Its entries at its own size and at the one that a search finds, and any warnings."""
-    forms = [baseline]
+    """Its entries at its own size and at each that a sweep tries, and any warnings."""
+    forms: Iterable[Baseline] = [baseline]
     if baseline.learns:
         assert training
         forms = _trained(baseline, run, pipeline.task, training)
@@ -111,7 +111,7 @@ def build_baseline(
 
 def _trained(
     baseline: Baseline, run: RunFolder, task: Task, training: BaselineTraining
-) -> list[Baseline]:
+) -> Iterator[Baseline]:
     name, model = baseline.name, baseline.model
     log.info("Teaching %s these classes.", name)
     if run.variant(name).exists():
@@ -120,16 +120,16 @@ def _trained(
         train_fully(model, task, training.finetuning, name)
     else:
         probe(model, task, Finetuning(class_weights=training.class_weights))
-    forms = [replace(baseline, model=model)]
-    if training.smallest_size and not model.network.has_tokens:
-        size = training.smallest_size(model)
-        if size != model.card.preprocessing.size:
-            smaller = copy.deepcopy(model)
-            smaller.resize(size)
-            smaller.card.steps.append(Resize(size=size).record())
-            probe(smaller, task, Finetuning(class_weights=training.class_weights))
-            forms.append(replace(baseline, name=f"{name}@{max(size)}", model=smaller))
-    return forms
+    sweep = None if model.network.has_tokens else training.sweep_sizes
+    # One that missed on the training images is shown too, as the sweep judges with a margin.
+    sizes = set(sweep(model) if sweep else ()) - {model.card.preprocessing.size}
+    yield replace(baseline, model=copy.deepcopy(model))
+    for size in sorted(sizes, reverse=True):
+        smaller = copy.deepcopy(model)
+        smaller.resize(size)
+        smaller.card.steps.append(Resize(size=size).record())
+        probe(smaller, task, Finetuning(class_weights=training.class_weights))
+        yield replace(baseline, name=f"{name}@{max(size)}", model=smaller)
 
 
 def _entry(baseline: Baseline, recipe: Recipe, pipeline: Pipeline, run: RunFolder) -> Entry:
@@ -148,8 +148,7 @@ def _entry(baseline: Baseline, recipe: Recipe, pipeline: Pipeline, run: RunFolde
 
 
 def _int8_recipe(baseline: Baseline) -> Recipe:
-    is_vit = baseline.model.network.has_tokens
-    calibration, step = load_calibration("cnn"), Quantize(smoothing=is_vit)
+    calibration, step = load_calibration("cnn"), Quantize()
     if baseline.why_unscored:
         # It is only timed: its ranges do not matter, and its sensitivities would mean nothing.
         calibration = calibration.model_copy(update={"images": 4})

@@ -49,6 +49,10 @@ class Scheme:
     def with_4_bit_weights(self) -> "Scheme":
         return replace(self, name=f"{self.name}-w4", weight_limit=INT4_LIMIT)
 
+    def with_full_range(self) -> "Scheme":
+        """For a depthwise convolution, whose kernels widen each product before they add."""
+        return replace(self, weight_limit=127)
+
     @property
     def symmetric(self) -> bool:
         return self.activations != "uint8"
@@ -61,6 +65,7 @@ class Scheme:
 
     def clipped_weight_scale(self, weight: Tensor, importance: Tensor) -> Tensor:
         """With few levels it pays to clip. `importance` is each input's variance."""
+        weight = weight.flatten(1)
         widest = self.weight_scale(weight)
         choices = torch.stack([self.usable(widest * share) for share in CLIPPING_SHARES])
         errors = [(weight - self.round_weight(weight, s)).square() @ importance for s in choices]

@@ -21,15 +21,20 @@ INTEGER_KERNELS = (
 )
 
 
-def count_integer_kernels(model_file: Path) -> int:
-    """Every layer with integer weights must run on one, once optimised."""
+def count_integer_kernels(model_file: Path, convolutions: bool = True) -> int:
+    """Every layer with integer weights must run on one, once optimised.
+
+    Another engine's `convolutions` are rounded in other places, so this one says nothing of them.
+    """
     graph = onnx.load(model_file, load_external_data=False).graph
     zero_points = {node.input[3] for node in graph.node if node.op_type == "MatMulNBits"}
     constants = [tensor for tensor in graph.initializer if tensor.name not in zero_points]
     codes = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
-    layers = sum(tensor.data_type in codes and len(tensor.dims) > 1 for tensor in constants)
+    ranks = (2, 3, 4) if convolutions else (2, 3)
+    layers = sum(tensor.data_type in codes and len(tensor.dims) in ranks for tensor in constants)
     operators = optimised_operators(model_file) if layers else Counter()
     kernels = sum(operators[name] for name in INTEGER_KERNELS)
+    kernels -= 0 if convolutions else operators["QLinearConv"]
     if kernels < layers:
         raise VitedgeError(
             f"{ENGINE_NAME} runs only {kernels} of the {layers} quantized layers on "

@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from vitedge.export.half import element_types, sums_of_squares
-from vitedge.models.onnx_cleanup import attributes
+from vitedge.models.graphs.cleanup import attributes
 from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import first_line
 from vitedge.targets.presets import parser_of

@@ -129,7 +129,7 @@ class Target:
             return {}
         from vitedge.targets.cpu_kernels import count_integer_kernels
 
-        return {"integer_kernels": count_integer_kernels(model_file)}
+        return {"integer_kernels": count_integer_kernels(model_file, self.engine == CPU_ENGINE)}
 
     def _lint(self, model_file: Path, version: str) -> int:
         import onnx

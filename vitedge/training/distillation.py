@@ -20,7 +20,7 @@ from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import BlockOutput, ViT
 from vitedge.support.errors import InputError
 from vitedge.training.augmentation import View
-from vitedge.training.lsq import StepSizes
+from vitedge.training.lsq import StepSizes, linear_scales
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import parameter_groups
 from vitedge.training.settings import Augmentation, BatchSize, Epochs, NonNegative, Share, Training
@@ -64,7 +64,7 @@ class Distillation(Objective):
                 "teach it. Fine-tune both on the same classes."
             )
         self._teacher, self._config = teacher, settings
-        self.step_sizes = StepSizes(model.network)
+        self.step_sizes = StepSizes(linear_scales(model.network))
         by_blocks = settings.by == "blocks" and teacher.shares_blocks_with(model)
         self.blocks = _matching_blocks(model.vit) if by_blocks else []
         self._has_same_features = _same_head(model.network, teacher.model.network)
@@ -72,11 +72,7 @@ class Distillation(Objective):
         self._indices = dict(zip((image.class_name for image in images), truth, strict=False))
 
     def groups(self) -> list[dict[str, Any]]:
-        network = self.network.requires_grad_()
-        # While the features are to match, the head that reads them is right as it is.
-        if self._has_same_features and not self._config.labels:
-            self.model.head[1].requires_grad_(False)
-        groups = parameter_groups(network, self.settings, RATE)
+        groups = self._weight_groups()
         if scales := list(self.step_sizes.parameters()):
             groups.append({"params": scales, "weight_decay": 0, "lr": STEP_SIZE_RATE})
         return groups
@@ -93,7 +89,7 @@ class Distillation(Objective):
         config = self._config
         is_met_again = views[0].number + config.views < config.epochs
         wanted = self._teacher.outputs(views, inputs[1], self.blocks, is_met_again)
-        self.step_sizes.install()
+        self._install()
         features, logits, losses = self._run_student(inputs[0], wanted)
         logits = logits.float()
         losses = losses + self.output.divergence(wanted["logits"], logits, config.temperature)
@@ -104,8 +100,8 @@ class Distillation(Objective):
 
     def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
         wanted = self._teacher.outputs(views, inputs[1], self.blocks, True)["logits"]
-        self.step_sizes.install()
-        logits = self.network(inputs[0])
+        self._install()
+        logits = self._logits(inputs[0])
         losses = self.output.divergence(wanted, logits, self._config.temperature)
         agrees = self.output.decode(logits) == self.output.decode(wanted)
         return torch.stack([self._with_labels(losses, logits, views), 100.0 * agrees], dim=1)
@@ -117,8 +113,23 @@ class Distillation(Objective):
 
     def finish(self) -> None:
         super().finish()
-        self.step_sizes.install()
+        self._install()
         self._teacher.model.network.cpu()
+
+    def _weight_groups(self) -> list[dict[str, Any]]:
+        network = self.network.requires_grad_()
+        # While the features are to match, the head that reads them is right as it is.
+        if self._has_same_features and not self._config.labels:
+            self.model.head[1].requires_grad_(False)
+        return parameter_groups(network, self.settings, RATE)
+
+    def _install(self) -> None:
+        """Write what has been learned into the student's layers."""
+        self.step_sizes.install()
+
+    def _logits(self, pixels: Tensor) -> Tensor:
+        logits: Tensor = self.network(pixels)
+        return logits
 
     def _run_student(self, pixels: Tensor, wanted: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Its features, its logits, and the losses of its blocks."""

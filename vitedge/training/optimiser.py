@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,16 +24,29 @@ POSITIONS = ("prefix", "prefix_positions", "positions")
 def parameter_groups(
     network: Network, settings: Training, adamw_rate: float
 ) -> list[dict[str, Any]]:
-    """Those that need gradients. `adamw_rate` serves where the settings name no rate."""
+    depths = network.parameter_depths()
+    found = [
+        (parameter, depths[name], parameter.ndim > 1 and name not in POSITIONS)
+        for name, parameter in network.named_parameters()
+    ]
+    return groups_by_depth(found, settings, adamw_rate)
+
+
+def groups_by_depth(
+    parameters: Iterable[tuple[Tensor, int, bool]], settings: Training, adamw_rate: float
+) -> list[dict[str, Any]]:
+    """Of those that need gradients. Each comes with its depth, and with whether it decays.
+
+    `adamw_rate` serves where the settings name no rate.
+    """
     by_default = adamw_rate * (SGD_RATE_FACTOR if settings.optimizer == "sgd" else 1)
     rate = settings.learning_rate or by_default
     decay = settings.weight_decay
     decay = WEIGHT_DECAYS[settings.optimizer] if decay is None else decay
-    depths, groups = network.parameter_depths(), defaultdict(list)
-    for name, parameter in network.named_parameters():
+    groups = defaultdict(list)
+    for parameter, depth, decays in parameters:
         if parameter.requires_grad:
-            decays = parameter.ndim > 1 and name not in POSITIONS
-            groups[depths[name], decays].append(parameter)
+            groups[depth, decays].append(parameter)
     return [
         {"params": some, "lr": rate * settings.layer_decay**depth, "weight_decay": decay * decays}
         for (depth, decays), some in sorted(groups.items(), key=lambda item: item[0])

@@ -12,10 +12,12 @@ from timm.layers.attention import Attention
 from timm.layers.mlp import Mlp
 from timm.layers.patch_embed import PatchEmbed
 from timm.models.deit import VisionTransformerDistilled
+from timm.models.levit import LevitDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
 from vitedge.models.importers.common import ViTTensors, check_logits, with_card
+from vitedge.models.importers.levit import merge_timm_heads
 from vitedge.models.importers.state_files import read_weights
 from vitedge.models.importers.weights import WeightsUnavailableError, class_count, fill
 from vitedge.models.model import Model
@@ -61,7 +63,7 @@ def untrained(name: str) -> Model:
         module = _create(name).train()
         # With their initial statistics, activations dwindle to denormals, which time differently.
         for layer in module.modules():
-            if isinstance(layer, nn.BatchNorm2d):
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 layer.momentum = 1.0
         module(torch.randn(4, *module.pretrained_cfg["input_size"]))
     return convert(module, name, pretrained=False)
@@ -81,6 +83,9 @@ def convert(
         source = (lambda x: module.forward_features(x)[:, 0]) if is_bare else module
         check_logits(network, source, name)
     else:
+        if isinstance(module, LevitDistilled) and module.num_classes:
+            arguments = (arguments or {}) | {"distilled": False}
+            module = merge_timm_heads(module, arguments)
         structure = WrappedStructure(
             library="timm",
             architecture=config["architecture"],

@@ -11,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from vitedge.models.importers.common import with_card
+from vitedge.models.importers.levit import merge_transformers_heads
 from vitedge.models.importers.processors import preprocessing_of
 from vitedge.models.importers.state_files import read_weights
 from vitedge.models.importers.transformers_vits import HEADS, copy_vit, is_plain
@@ -39,8 +40,12 @@ def load(name: str, config: dict[str, Any], licence: str | None, weights: Path |
         architecture = _classifier_for(name, named, str(config.get("model_type")), is_backbone)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    preprocessing = preprocessing_of(name)
+    preprocessing, is_bgr = preprocessing_of(name)
     source = _load_source(name, getattr(transformers, architecture), weights, is_backbone).eval()
+    if is_bgr:
+        _take_rgb(source, name)
+    if architecture == "LevitForImageClassificationWithTeacher":
+        source = merge_transformers_heads(source)
     network: ViT | Wrapped = (copy_vit if as_ours else _wrap)(source, preprocessing.size, name)
     labels = [str(source.config.id2label[index]) for index in range(network.structure.classes)]
     return with_card(network, name, labels, preprocessing, licence)
@@ -55,6 +60,17 @@ def _classifier_for(name: str, architecture: str, model_type: str, is_backbone: 
             "its backbone, or a CLIP model."
         )
     return classifiers[0] if is_backbone else architecture
+
+
+def _take_rgb(source: Any, name: str) -> None:
+    """MobileViT was trained on BGR. With its first weights reversed, it takes what others do."""
+    first = next((each for each in source.modules() if isinstance(each, torch.nn.Conv2d)), None)
+    if not first or first.weight.shape[1] != 3:
+        raise InputError(
+            f"The image processor of {name} flips the colour channels, and the model does not "
+            "start with a convolution of all three. Save the processor that it was trained with."
+        )
+    first.weight.data = first.weight.data.flip(1)
 
 
 def _wrap(source: Any, image_size: tuple[int, int], name: str) -> Wrapped:

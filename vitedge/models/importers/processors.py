@@ -11,11 +11,14 @@ from vitedge.support.errors import InputError, first_line
 
 # From this side up, a processor with a `crop_pct` squashes the image and crops nothing.
 UNCROPPED_FROM = 384
+# LeViT's processor enlarges its `shortest_edge` by this, and no setting says so.
+LEVIT_MARGIN = 256 / 224
 # Of 255, on average. Its backends differ from each other by less.
 MAX_LEVELS_APART = 2
 
 
-def preprocessing_of(name: str) -> Preprocessing:
+def preprocessing_of(name: str) -> tuple[Preprocessing, bool]:
+    """Ours always gives RGB. The flag says that the processor gives the same pixels as BGR."""
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -24,14 +27,15 @@ def preprocessing_of(name: str) -> Preprocessing:
             "silence. Save its image processor beside it with `processor.save_pretrained`."
         ) from error
     try:
-        ours = _from_settings(processor.to_dict())
-        _check(ours, processor)
+        settings = processor.to_dict()
+        ours, is_bgr = _from_settings(settings), bool(settings.get("do_flip_channel_order"))
+        _check(ours, processor, is_bgr)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"vitedge cannot follow the {type(processor).__name__} of {name} "
             f"({first_line(error)}). Save one that only resizes, crops and normalises."
         ) from error
-    return ours
+    return ours, is_bgr
 
 
 def _from_settings(settings: dict[str, Any]) -> Preprocessing:
@@ -41,10 +45,12 @@ def _from_settings(settings: dict[str, Any]) -> Preprocessing:
     if side and (share := settings.get("crop_pct")):
         mode = "cover" if side < UNCROPPED_FROM else "squash"
         resize = (int(side / share),) * 2 if mode == "cover" else size
+    if side and settings.get("image_processor_type", "").startswith("Levit"):
+        resize = (int(LEVIT_MARGIN * side),) * 2
     if settings.get("do_center_crop"):
         size = _sides(settings["crop_size"])
     mean, std = np.zeros(3), np.ones(3)
-    if settings.get("do_normalize", True):
+    if settings.get("do_normalize"):
         mean, std = mean + settings["image_mean"], std * settings["image_std"]
     if settings.get("include_top"):
         std = std * settings["image_std"]
@@ -68,11 +74,12 @@ def _sides(size: dict[str, int]) -> tuple[int, int]:
     return size["height"], size["width"]
 
 
-def _check(ours: Preprocessing, processor: Any) -> None:
+def _check(ours: Preprocessing, processor: Any, is_bgr: bool) -> None:
     blotches = np.random.default_rng(0).integers(256, size=(3, 3, 3), dtype=np.uint8)
     side = max(ours.resize)
     picture = Image.fromarray(blotches).resize((2 * side, side), Image.Resampling.BICUBIC)
     found, expected = ours.apply(picture), np.asarray(processor(picture)["pixel_values"][0])
+    expected = expected[::-1] if is_bgr else expected
     levels = 255 * np.array(ours.std)[:, None, None]
     if found.shape != expected.shape or abs((found - expected) * levels).mean() > MAX_LEVELS_APART:
         raise ValueError("it gives other pixels than its settings say")

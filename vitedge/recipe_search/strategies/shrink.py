@@ -32,7 +32,8 @@ def shrink(harness: Harness, model: Model, context: Context, judging_images: int
         *(criterion.reference_top1, criterion.allowed),
     )
     if not model.network.has_tokens:
-        steps = [Resize(size=sweep.smallest_size(model, criterion)), FitHead()]
+        missed_by = sweep.sweep_sizes(model, criterion)
+        steps = [Resize(size=min(missed_by, key=missed_by.__getitem__)), FitHead()]
         return [done for step in steps for done in step.apply(model, context)]
     on_sample = replace(context, task=replace(context.task, labelled=criterion.images))
     latency, trials = sweep.fit_latency_model(model, harness), []

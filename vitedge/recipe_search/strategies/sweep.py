@@ -100,8 +100,8 @@ def _shape_after(shape: ViTStructure, steps: Sequence[Pass]) -> ViTStructure:
     return reduce(lambda before, step: require_vit(step.check(before)), steps, shape)
 
 
-def smallest_size(model: Model, criterion: AccuracyCriterion) -> tuple[int, int]:
-    """For a CNN: the smallest that `criterion` accepts, or else the one that comes nearest."""
+def sweep_sizes(model: Model, criterion: AccuracyCriterion) -> dict[tuple[int, int], float]:
+    """For a CNN: the points by which each size misses, up to the first that `criterion` accepts."""
     trial, own = copy.deepcopy(model), model.card.preprocessing
     missed_by: dict[tuple[int, int], float] = {}
     for scale in SWEPT_SCALES:
@@ -118,7 +118,7 @@ def smallest_size(model: Model, criterion: AccuracyCriterion) -> tuple[int, int]
         log.info("At %dx%d px: top-1 %.1f%% on held-out images.", *size, criterion.top1(held_out))
         if missed_by[size] <= 0:
             break
-    return min(missed_by, key=missed_by.__getitem__)
+    return missed_by
 
 
 def fit_latency_model(model: Model, harness: Harness) -> LatencyModel:

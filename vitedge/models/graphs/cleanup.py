@@ -45,6 +45,15 @@ def fold_padding(model: onnx.ModelProto, pixels: np.ndarray) -> onnx.ModelProto:
     return with_needed_nodes(model, nodes)
 
 
+def name_global_pools(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A mean over a feature map's positions has faster kernels as a GlobalAveragePool."""
+    for node in model.graph.node:
+        if node.op_type == "ReduceMean" and attributes(node) == {"axes": [2, 3], "keepdims": 1}:
+            node.op_type = "GlobalAveragePool"
+            node.ClearField("attribute")
+    return model
+
+
 def with_needed_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
     """`model` with `nodes` in place of its own, less all that the outputs do not depend on."""
     graph = model.graph
