@@ -35,10 +35,9 @@ def main() -> int:
             )
             before, after = results.variants
             drop = "{:.2f} ({:.2f} to {:.2f})".format(after.drop, *after.drop_ci)
-            speed = f"{after.speedup:.2f}x" if after.speedup else ""
-            rows.append([task, f"`{model}`", f"{before.top1:.2f}", drop, speed])
+            rows.append([task, f"`{model}`", f"{before.top1:.2f}", drop, f"{after.agreement:.1f}"])
             goals[f"{model} on {task}"] = round(after.drop, 6) <= MAX_DROP
-    print_markdown(["Task", "Model", "Top-1", "Drop (95% interval)", "Speed"], rows)
+    print_markdown(["Task", "Model", "Top-1", "Drop (95% interval)", "Agrees %"], rows)
     return report_goals(goals)
 
 

@@ -10,9 +10,9 @@ vit_tiny_patch16_224:
   small for onnxruntime: {agreement: 86, kl: 0.1074}
   jetson for jetson-orin-nano: {agreement: 88, kl: 0.0558}
 mobilenetv2_100:
-  int8 for onnxruntime: {agreement: 95, kl: 0.0148}
-  int8 for jetson-orin-nano: {agreement: 95, kl: 0.0058}
+  int8 for onnxruntime: {agreement: 98, kl: 0.0048}
+  int8 for jetson-orin-nano: {agreement: 97, kl: 0.0044}
 mobilenetv3_large_100:
-  int8 for onnxruntime: {agreement: 82, kl: 0.1632}
+  int8 for onnxruntime: {agreement: 95, kl: 0.0267}
 efficientnet_b0:
-  int8 for onnxruntime: {agreement: 76, kl: 0.487}
+  int8 for onnxruntime: {agreement: 97, kl: 0.0229}
