@@ -23,6 +23,7 @@ FUNCTIONS = [
     lambda x: functional.pad(x, (1, 2, 3, 0), "reflect") + functional.pad(x, (3, 0, 1, 2), value=1),
     lambda x: functional.interpolate(x, (40, 24), mode="bilinear"),
     lambda x: functional.interpolate(x, scale_factor=2),
+    lambda x: functional.pixel_shuffle(functional.pixel_unshuffle(x, 4), 2),
     lambda x: functional.layer_norm(x, [32]) + functional.instance_norm(x),
     lambda x: functional.batch_norm(x, ROWS[0, :3], ROWS[-1, :3], ROWS[1, :3], ROWS[2, :3]),
     lambda x: functional.normalize(x, dim=1) + x.norm(dim=(2, 3), keepdim=True),

@@ -136,6 +136,11 @@ def _resize(values: Tensor, _: Any, scales: Any, sizes: Tensor | None = None, **
     return functional.interpolate(values, size, factor, mode, aligned or None)
 
 
+def _depth_to_space(values: Tensor, blocksize: int, **_: Any) -> Tensor:
+    """The tracer writes it only for a pixel shuffle."""
+    return functional.pixel_shuffle(values, blocksize)
+
+
 def _cast(values: Tensor, to: int, **_: Any) -> Tensor:
     return values.to(getattr(torch, helper.tensor_dtype_to_np_dtype(to).name))
 
@@ -149,6 +154,7 @@ OPERATORS: dict[str, Operator] = {
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Conv": _conv,
+    "DepthToSpace": _depth_to_space,
     "Div": torch.div,
     "Einsum": lambda *parts, equation: torch.einsum(equation.decode(), *parts),
     "Erf": torch.erf,

@@ -125,6 +125,10 @@ class GraphQuantizer(Quantizer):
             costs = {each: lost[each] + price * (each.gain is not None) for each in roundings}
             self._roundings[name] = candidates[name].covering(min(roundings, key=costs.__getitem__))
         self._placement = self._place()
+        # A MaxPool runs on integers only if it passes its input's codes on as they are.
+        for name, node in self._placement.integer_nodes.items():
+            if node.op_type == "MaxPool" and flat_below(self._graph, name) is None:
+                self._roundings[name] = self._roundings[node.input[0]]
 
     def round_weights(self) -> None:
         covariances: dict[LayerWeights, Covariance] = {}
@@ -195,9 +199,6 @@ class GraphQuantizer(Quantizer):
 
     def install(self, float_layers: list[str]) -> None:
         graph, scheme, placement = self._graph, self._scheme, self._place(float_layers)
-        for node in placement.integer_nodes.values():
-            if node.op_type == "MaxPool" and flat_below(graph, node.output[0]) is None:
-                self._roundings[node.output[0]] = self._roundings[node.input[0]]
         rounded = {name: each for name, each in self._weights.items() if name not in float_layers}
         layers = [
             rounded.get(name) or LayerWeights(x, scheme, None) for name, x in self._layers.items()
