@@ -11,7 +11,7 @@ import openvino
 import pytest
 import timm
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
 from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
@@ -43,7 +43,7 @@ from vitedge.pipeline.recipe import Recipe
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.errors import InputError
 from vitedge.targets import find_target
-from vitedge.targets.cpu_kernels import optimised_operators
+from vitedge.targets.cpu_kernels import count_integer_kernels, optimised_operators
 
 TARGETS = ["onnxruntime", "openvino", "jetson-orin-nano"]
 
@@ -116,6 +116,63 @@ def test_a_clamp_is_folded_into_the_integer_convolution(images, tmp_path, activa
     exported(compressed(wrapped(module), images, every_layer(), step), tmp_path)
     operators = optimised_operators(tmp_path / "model.onnx")
     assert operators["QLinearConv"] == 3 and not operators["Clip"] + operators["Relu"]
+
+
+def test_a_layer_after_a_max_pool_is_rounded_for_the_grid_that_the_pool_passes_on(images, tmp_path):
+    module = separable(nn.ReLU)
+    module[3] = nn.MaxPool2d(2)  # with no ReLU before it, so its range is narrower
+    exported(compressed(wrapped(module), images, every_layer(smoothing=False)), tmp_path)
+    operators = optimised_operators(tmp_path / "model.onnx")
+    assert (operators["QLinearConv"], operators["DequantizeLinear"]) == (3, 0)
+
+
+class Joined(nn.Module):
+    """A branch, put together with its own input again."""
+
+    def __init__(self, join, *branch):
+        super().__init__()
+        self.join, self.branch = join, nn.Sequential(*branch)
+
+    def forward(self, maps):
+        return self.join(maps, self.branch(maps))
+
+
+def conv(inputs=8, kernel=1, groups=1):
+    return nn.Conv2d(inputs, 8, kernel, padding=kernel // 2, groups=groups)
+
+
+def side_by_side(*maps):
+    return torch.cat(maps, 1)
+
+
+PARTS = {
+    **{each.__name__: each for each in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.GELU)},
+    "pointwise": conv,
+    "depthwise": lambda: conv(kernel=3, groups=8),
+    "max pool": lambda: nn.MaxPool2d(3, 1, 1),
+    "average pool": lambda: nn.AvgPool2d(3, 1, 1),
+    "residual": lambda: Joined(torch.add, conv(kernel=3)),
+    "excitation": lambda: SqueezeExcite(8),
+    "concatenation": lambda: nn.Sequential(Joined(side_by_side, conv()), conv(16)),
+}
+
+
+@settings(max_examples=10)
+@example(parts=["ReLU", "Hardswish"])
+@given(parts=st.lists(st.sampled_from([*PARTS]), min_size=1, max_size=6))
+def test_any_stack_of_common_parts_runs_on_integer_kernels_as_simulated(
+    images, colours, tmp_path_factory, parts
+):
+    torch.manual_seed(0)
+    ending = conv(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)
+    module = nn.Sequential(conv(3), *(PARTS[name]() for name in parts), *ending)
+    unseen = pixels_of(model := wrapped(module), colours / "val")
+    with_spread_logits(module, unseen)
+    compressed(model, images[::3], every_layer())
+    found = exported(model, folder := tmp_path_factory.mktemp("stack"))(unseen)
+    layers = sum(isinstance(each, nn.Conv2d | nn.Linear) for each in module.modules())
+    assert count_integer_kernels(folder / "model.onnx") == layers
+    assert found.dist(model.network.simulation(unseen)) < found.dist(module(unseen))
 
 
 class Saturated(nn.Module):

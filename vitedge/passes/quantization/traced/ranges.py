@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vitedge.calibrate.images import Calibration
 from vitedge.models.graphs.quantized import Rounding
-from vitedge.models.graphs.traced import TracedGraph
+from vitedge.models.graphs.traced import CLAMPS, TracedGraph
 from vitedge.quant.ranges import RangeObserver
 from vitedge.quant.scheme import ACTIVATION_LEVELS, Scheme
 
@@ -22,7 +22,9 @@ SAMPLED_ABOVE, STRIDE = 50_000, 11
 
 def flat_below(graph: TracedGraph, name: str) -> float | None:
     """The value under which all that reads the tensor gives zero, so no range need go lower."""
-    readers = graph.readers[name]
+    readers, producer = graph.readers[name], graph.producers.get(name)
+    if producer and producer.op_type in CLAMPS:  # an engine folds it only into a range of its own
+        return None
     if all(node.op_type == "HardSwish" for node in readers):
         return HARD_SWISH_FLOOR
     gates = {node.output[0] for node in readers if node.op_type == "Sigmoid"}
