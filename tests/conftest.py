@@ -22,6 +22,9 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.latency.model import count_work
+from vitedge.recipe_search.latency.sampling import LatencySampler
+from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.runtime.backends.cuda import Cuda
 from vitedge.support.errors import VitedgeError
 from vitedge.targets import find_target
@@ -68,6 +71,28 @@ def colours(tmp_path_factory):
 @pytest.fixture(scope="session")
 def images(colours):
     return labelled_images(colours / "train")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """For --calibration, which reads no labels."""
+    folder = tmp_path_factory.mktemp("photos")
+    write_colours(folder, 40, seed=2)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def steady_search():
+    """A tiny model's real times are mostly noise, and would give each run another plan."""
+    milliseconds = [0.01, 1e-6, 0.005, 1e-7, 1e-7, 3e-7, 4e-7, 3e-7, 1e-6, 1e-6, 0.004, 1e-6]
+
+    def steady_times(_, shapes):
+        return [float(count_work(shape, shape.quantized) @ milliseconds) for shape in shapes]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LatencySampler, "_medians", steady_times)
+        patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[::5])
+        yield
 
 
 @pytest.fixture

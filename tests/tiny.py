@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import timm
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -97,6 +98,10 @@ def write_colours(folder, count, seed):
             blotches = (tint + random.normal(0, 40, (8, 8, 3))).clip(0, 255).astype(np.uint8)
             picture = Image.fromarray(blotches).resize((40, 40), Image.Resampling.BICUBIC)
             picture.save(folder / name / f"{number}.png")
+
+
+def pass_names(recipe):
+    return [next(iter(step)) for step in yaml.safe_load(recipe.read_text())["passes"]]
 
 
 def compressed(model, images, *steps, calibration="default", target=TARGET, task=None):

@@ -1,42 +1,20 @@
 import json
+import shutil
 
 import pytest
-import yaml
-from tiny import write_colours
+from tiny import VIT, pass_names, save_timm, timm_vit, write_colours
 
 import vitedge
 from vitedge.data.folders import labelled_images
 from vitedge.export.artifact import open_artifact
 from vitedge.models.loading import load_model
 from vitedge.recipe_search.accuracy.estimator import Estimate, TeacherEstimator
-from vitedge.recipe_search.latency.model import count_work
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.pareto import MULTIPLIERS
 
 ALONE = {"baselines": ["none"], "threads": 1}
-MILLISECONDS = [0.01, 1e-6, 0.005, 1e-7, 1e-7, 3e-7, 4e-7, 3e-7, 1e-6, 1e-6, 0.004, 1e-6]
 REAL_TIMES = LatencySampler._medians
-
-
-def steady_times(_, shapes):
-    """A tiny model's real times are mostly noise, and would give each run another plan."""
-    return [float(count_work(shape, shape.quantized) @ MILLISECONDS) for shape in shapes]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LatencySampler, "_medians", steady_times)
-        patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[::5])
-        yield
-
-
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    """For --calibration, which reads no labels."""
-    folder = tmp_path_factory.mktemp("photos")
-    write_colours(folder, 40, seed=2)
-    return folder
+pytestmark = pytest.mark.usefixtures("steady_search")
 
 
 def with_distillation(patch):
@@ -61,10 +39,6 @@ def search(run, vit_folder, colours, photos, tmp_path):
         return run("search", model, *images, "--baseline", "none", "--out", tmp_path / "out", *more)
 
     return command
-
-
-def pass_names(recipe):
-    return [next(iter(step)) for step in yaml.safe_load(recipe.read_text())["passes"]]
 
 
 def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
@@ -122,7 +96,7 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
     # These are first judged after the build.
     monkeypatch.setattr("vitedge.recipe_search.strategies.front.ALSO_JUDGED", ())
     with monkeypatch.context() as patch:
-        patch.setattr("vitedge.recipe_search.builder.open_artifact", stop)
+        patch.setattr("vitedge.recipe_search.candidate_files.open_artifact", stop)
         assert search("--max-drop", 9, "--time-budget", 20).code == 1
     for repeated in (
         "profiler.trial_logits",
@@ -230,6 +204,39 @@ def test_bad_budgets_exit_2_before_the_model_is_looked_for(search, tmp_path, opt
     assert done.code == 2 and cause in done.err and not (tmp_path / "out").exists()
 
 
-def test_models_that_cannot_be_searched_are_refused_by_name(search, cnn_folder, made_for):
-    assert "plain Vision Transformer" in search("--max-drop", 1, model=cnn_folder).err
+def test_a_cnn_is_searched_by_its_size_and_precision(search, cnn_folder, tmp_path):
+    assert search("--max-drop", 8, "--no-analysis", model=cnn_folder).code == 0
+    results = vitedge.load_results(tmp_path / "out")
+    assert results.search.judged_by == "answers" and results.search.winner.drop_bound <= 8
+    assert set(pass_names(tmp_path / "out/recipe.yaml")) <= {"resize", "quantize"}
+    assert results.search.front and results.search.winner.divergence is None
+
+
+def test_a_model_that_lacks_the_classes_is_first_given_a_head(run, colours, tmp_path):
+    backbone = save_timm(tmp_path / "backbone", timm_vit(num_classes=0), [], VIT)
+    given = "--data", colours, "--baseline", "none", "--no-analysis", "--out", tmp_path / "out"
+    done = run("search", backbone, "--max-drop", 5, *given)
+    assert done.code == 0 and "did not know these classes, so it was given a head" in done.said
+    results, tuned = vitedge.load_results(tmp_path / "out"), tmp_path / "tuned"
+    [probe] = vitedge.finetune(backbone, colours, tuned, mode="probe").variants
+    assert results.search.fitted_head and results.variant("original").sha256 == probe.sha256
+    recipe, original = tmp_path / "out/recipe.yaml", tmp_path / "out/variants/original"
+    again = vitedge.compress(original, colours, tmp_path / "again", recipe=recipe, **ALONE)
+    assert again.variant("search").sha256 == results.variant("search").sha256
+
+
+def test_one_stray_class_among_known_ones_is_an_error(run, vit_folder, colours, tmp_path):
+    data = shutil.copytree(colours / "train", tmp_path / "data")
+    (data / "green").rename(data / "geren")
+    done = run("search", vit_folder, "--data", data, "--max-drop", 1, "--out", tmp_path / "out")
+    assert done.code == 2 and "'geren' is not one of the model's 3 classes" in done.err
+
+
+def test_new_classes_with_no_labels_to_learn_from_are_refused(search, blind_folder, tmp_path):
+    done = search("--max-drop", 1, model=blind_folder)
+    assert done.code == 2 and "no labelled images to teach it with" in done.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_quantized_model_is_refused_by_name(search, made_for):
     assert "already quantized" in search("--max-drop", 1, model=made_for("onnxruntime", "int8")).err

@@ -138,8 +138,9 @@ def test_a_task_of_fine_detail_keeps_its_resolution(tmp_path):
 )
 def test_each_constraint_bounds_the_shrinking(vit_folder, images, constraints, is_accepted):
     """Of 72 images, one blue is taken for red, more surely than any red one is."""
-    criterion = AccuracyCriterion(load_model(vit_folder), images, Constraints(**constraints))
-    logits = 8 * torch.eye(3)[criterion.examples.truth]
+    model = load_model(vit_folder)
+    criterion = AccuracyCriterion(model, images, Constraints(**constraints), cpu_harness(1))
+    logits = 8 * torch.eye(3)[model.card.truth(images)]
     logits[0] = torch.tensor([12, 0, 0])
     assert (criterion.excess(logits) <= 0) == is_accepted
 

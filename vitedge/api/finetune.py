@@ -1,7 +1,6 @@
 """`finetune`: a model for the user's own classes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -56,8 +55,6 @@ def finetune(
     data, out, spec = as_path(data), as_path(out), model_spec(model, options)
     settings = _settings(options)
     mode = _mode(options["mode"], settings)
-    # Nothing is cropped: what tells the user's classes apart may sit at an edge.
-    framing = replace(spec.framing, resize=spec.framing.resize or "squash")
     constraints, harness = constraints_of(options), cpu_harness(options["threads"])
     check_out(out, data)
     keep_freed_memory()
@@ -65,7 +62,7 @@ def finetune(
     names = _in_order(class_names(split), spec.labels)
     check_class_weights(settings.class_weights, names)
     source = load_model(model, spec.weights)
-    _prepare(source, names, framing, options["size"])
+    _prepare(source, names, spec.framing.for_new_classes(), options["size"])
     check_readable([*split.score, *split.fit], source.card.preprocessing)
     warnings = _check_images(source, split, mode, constraints)
 

@@ -12,10 +12,12 @@ from vitedge.api.arguments import as_path, constraints_of, model_spec
 from vitedge.api.options import JobOptions, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import ImageFile, check_readable
+from vitedge.data.labels import knows_most
 from vitedge.data.roles import Split, draw, overlap_warning, split_images
 from vitedge.measure.comparison import Entry, compare, data_used
 from vitedge.measure.results import Results
 from vitedge.measure.verdict import check_budget, choose, recommend, verdict
+from vitedge.models.framing import Framing
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec
 from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baseline, load_baselines
@@ -33,6 +35,8 @@ from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets import Target, find_target
 from vitedge.targets.harness import Harness
+from vitedge.training.settings import Finetuning
+from vitedge.training.supervised import probe
 from vitedge.training.task import Task
 
 REFERENCE = "original"
@@ -70,16 +74,24 @@ class Job:
     pipeline: Pipeline
     harness: Harness
     warnings: list[str]
+    lacked_classes: bool = False
     baselines: list[Baseline] = field(default_factory=list)
     baseline_training: BaselineTraining | None = None
 
     @classmethod
-    def load(cls, request: Request, harness: Harness, needs_labels: bool) -> Self:
+    def load(
+        cls, request: Request, harness: Harness, needs_labels: bool, may_teach: bool = False
+    ) -> Self:
+        """If it `may_teach`, a model that lacks most of the classes gets a head for them."""
         keep_freed_memory()
         constraints, options = request.constraints, request.options
         split = request.split(needs_labels or bool(constraints.ok_class))
-        source = request.spec.load()
-        if options["calibration"] and not (split.labelled or source.card.synsets):
+        source = request.spec.load(needs_classifier=not may_teach)
+        names = {image.class_name for image in split.score}
+        if lacks := may_teach and not knows_most(names, source.card.labels, source.card.synsets):
+            split = split if split.labelled else request.split(needs_labels=True)
+            _give_classes(source, split, request.spec.framing)
+        elif options["calibration"] and not (split.labelled or source.card.synsets):
             # Baselines have yet to learn these classes. Without usable labels they are only timed.
             with suppress(InputError):
                 split = request.split(needs_labels=True)
@@ -88,7 +100,7 @@ class Job:
         task, warnings = Task(split.labelled, constraints), [*harness.warnings, *split.warnings]
         pipeline = Pipeline(split.fit, harness.target, task, partial(shrink, harness))
         score = draw(split.score, options["limit"])
-        return cls(request, source, split, score, pipeline, harness, warnings)
+        return cls(request, source, split, score, pipeline, harness, warnings, lacks)
 
     @property
     def constraints(self) -> Constraints:
@@ -105,7 +117,8 @@ class Job:
         specs = self.request.options["baselines"]
         self.baselines = load_baselines(specs, source, split, [REFERENCE, *names], target)
         images = dict.fromkeys([*self.score, *split.fit])
-        if split.labelled and (reads_labels or self.constraints.ok_class is not None):
+        reads_labels = reads_labels or self.lacked_classes or self.constraints.ok_class is not None
+        if split.labelled and reads_labels:
             class_names(split)
             self.warnings += class_warnings(split)
             images |= dict.fromkeys(split.labelled)
@@ -131,9 +144,13 @@ class Job:
         If a search has `judging_images`, they also choose the sizes that each baseline is tried at.
         """
         self.pipeline, task = self.pipeline.with_workspace(run.workspace), self.pipeline.task
+        if self.lacked_classes:
+            probe(self.source, task, Finetuning())
         if any(baseline.learns for baseline in self.baselines):
-            criterion = criterion_for(self.source, task, judging_images) if judging_images else None
-            sweep = partial(sweep_sizes, criterion=criterion) if criterion else None
+            sweep = None
+            if judging_images:
+                criterion = criterion_for(self.source, task, judging_images, self.harness)
+                sweep = partial(sweep_sizes, estimator=criterion, allowed=criterion.allowed)
             self.baseline_training = BaselineTraining.like(self.source, sweep)
         original = self.pipeline.build(self.source, Recipe(REFERENCE), run.variant(REFERENCE))
         return Entry(REFERENCE, "reference", original, run.relative(original.folder))
@@ -177,3 +194,17 @@ class Job:
             data=data_used(self.split, self.score, len(fitted)),
             warnings=self.warnings + comparison.warnings,
         )
+
+
+def _give_classes(model: Model, split: Split, framing: Framing) -> None:
+    """As `finetune` would. The head is fitted once all has been checked."""
+    name = model.card.source.name
+    if not split.labelled:
+        raise InputError(
+            f"{name} does not know the classes in --data, such as '{split.score[0].class_name}', "
+            "and there are no labelled images to teach it with. Give --data a train/ folder, or "
+            "drop --calibration, so that --data is split."
+        )
+    model.reset_head(class_names(split))
+    model.card.preprocessing = framing.for_new_classes().applied_to(model.card.preprocessing)
+    log.info("%s does not know these classes, so it first gets a head for them.", name)

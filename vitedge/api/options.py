@@ -138,6 +138,15 @@ class CompressOptions(JobOptions, total=False):
 class SearchOptions(JobOptions, total=False):
     max_latency: Annotated[float | None, Flag("MS", "Find the most accurate that is no slower.")]
     time_budget: Annotated[float, Flag("MINUTES", "For the whole run.", defaults.SEARCH_MINUTES)]
+    students: Annotated[
+        Sequence[str],
+        Flag(
+            "auto|none|NAME",
+            "Smaller pretrained models to try too. NAME adds one, and `none` drops the usual list.",
+            ("auto",),
+            each="student",
+        ),
+    ]
 
 
 class FinetuneOptions(TaskOptions, ThreadOptions, ModelOptions, total=False):

@@ -14,8 +14,9 @@ from vitedge.measure.results import Results
 from vitedge.measure.scoring import answers_of
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.run_folder import KEY_VERSION, open_run
-from vitedge.recipe_search.context import NAME, can_refit
+from vitedge.recipe_search.context import MIN_IMAGES_PER_CLASS, NAME, SearchSetup, can_refit
 from vitedge.recipe_search.driver import check_searchable, find_winner, too_few_to_score
+from vitedge.recipe_search.students import Backbone, check_students, load_students, named_students
 from vitedge.recipe_search.time_budget import TimeBudget
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.hashing import content_key
@@ -32,20 +33,32 @@ def search(
 ) -> Results:
     """Find the fastest model within `max_drop` points, or the best within `max_latency` ms.
 
+    A model that lacks the classes in `data` is first given a head for them. `students` are other,
+    smaller models that may win in its place: "auto", "none", or names to add.
     `time_budget` is in minutes, for the whole call. A missed budget is no error: see `budget.met`.
     """
     command = command_line("search", search, model, {"data": data, "out": out, **options})
     request = Request.checked(model, data, out, options)
     _check_budgets(request.constraints, options["time_budget"])
+    given = (
+        [options["students"]] if isinstance(options["students"], PathLike) else options["students"]
+    )
+    check_students(wanted := list(map(str, given)))
     time_budget = TimeBudget(60.0 * options["time_budget"])
     with harness_for(request.target, options) as harness:
-        job = Job.load(request, harness, needs_labels=False)
+        job = Job.load(request, harness, needs_labels=False, may_teach=True)
         check_searchable(job.source)
         by_labels = can_refit(job.source, job.pipeline.task)
         job.warnings += too_few_to_score(len(job.score), request.constraints)
+        students = _students(job, wanted, by_labels)
         job.check([NAME], by_labels)
         key = content_key(job.source.identity(), job.split.key())
-        inputs = key, harness.target.key(), float(options["time_budget"])
+        inputs = (
+            key,
+            harness.target.key(),
+            float(options["time_budget"]),
+            [each.step.sha256 for each in students],
+        )
         with open_run(request.out, job.key(content_key(NAME, KEY_VERSION, *inputs))) as run:
             if results := run.finished():
                 return results
@@ -58,18 +71,31 @@ def search(
                     answers_of(entry.name, entry.artifact, job.score, harness)
             time_budget.scoring = len(job.score)
             after = analysis_cost(job.source, len(job.score)) if options["analysis"] else 0
-            winner, record, warnings = find_winner(
-                job.source, job.pipeline, harness, run, time_budget, after, key
-            )
+            scratch = run.workspace.scratch / "candidates"
+            setup = SearchSetup(job.source, job.pipeline, harness, time_budget, scratch, key)
+            winner, record, warnings = find_winner(setup, students, after, run.path)
             job.source.network.to("meta")  # frees the weights before measuring
             run.promote(winner)
             job.warnings += warnings
             found = Entry(NAME, "compressed", open_artifact(run.bundle), BUNDLE_FOLDER)
             results = job.measure([original, found, *baselines], run)
-            results.search = record.model_copy(update={"seconds": time_budget.spent})
+            record.seconds, record.fitted_head = time_budget.spent, job.lacked_classes
+            results.search = record
             if time_budget.spent > time_budget.seconds:
                 results.warnings.append(_overran(time_budget))
             return finish_run(run, results, found.artifact.manifest.recipe, command)
+
+
+def _students(job: Job, wanted: list[str], by_labels: bool) -> list[Backbone]:
+    if not by_labels and (named := named_students(wanted)):
+        raise InputError(
+            f"--student {named[0]} can only be judged by labels, which takes about "
+            f"{MIN_IMAGES_PER_CLASS} training images of each of the model's classes. Give --data "
+            "a train/ folder with those, or put `student` in a recipe for `vitedge compress`."
+        )
+    students, skipped = load_students(wanted if by_labels else [], job.source, job.harness.target)
+    job.warnings += skipped
+    return students
 
 
 def _check_budgets(constraints: Constraints, minutes: float) -> None:

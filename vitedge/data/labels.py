@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vitedge.data.folders import ImageFile
 from vitedge.support.errors import InputError, suggestion
@@ -31,6 +31,14 @@ def class_indices(
                 f"'{name}' could be class {choices}. Rename that folder or label to its number."
             )
     return [min(matches[image.class_name]) for image in images]
+
+
+def knows_most(
+    names: Collection[str], labels: Sequence[str], synsets: Sequence[str] | None
+) -> bool:
+    """Whether over half of these class names are among a model's."""
+    lookups = _lookups(labels, synsets)
+    return 2 * sum(bool(_candidates(name, lookups)) for name in names) > len(names)
 
 
 def ok_index(name: str, labels: Sequence[str], synsets: Sequence[str] | None) -> int:

@@ -47,6 +47,8 @@ class Entry:
             gmacs_exported=manifest.gmacs_exported,
             size_mb=self.artifact.size_mb,
             sha256=self.artifact.sha256,
+            source=manifest.source.name,
+            licence=manifest.source.licence,
             accuracy_source=None if self.published_top1 is None else "published",
             published_top1=self.published_top1,
             note=self.note,
@@ -64,6 +66,7 @@ class Comparison:
 def compare(entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness) -> Comparison:
     comparison = Comparison(harness.conditions)
     entries = [entry for entry in entries if _prepare(comparison, entry, harness)]
+    _note_students(comparison, entries)
     _add_accuracy(comparison, entries, images, harness)
     _flag_collapses(comparison, entries)
     if harness.accuracy_only:
@@ -106,6 +109,18 @@ def _prepare(comparison: Comparison, entry: Entry, harness: Harness) -> bool:
         )
     comparison.variants.append(variant)
     return True
+
+
+def _note_students(comparison: Comparison, entries: Sequence[Entry]) -> None:
+    own = entries[0].artifact.manifest.source
+    for entry, variant in zip(entries, comparison.variants, strict=True):
+        source = entry.artifact.manifest.source
+        if entry.role == "compressed" and source.sha256 != own.sha256:
+            variant.is_student = True
+            variant.note = (
+                f"This is a student. Its weights are those of {source.name} (licence: "
+                f"{source.licence or 'unknown'}), and not those of {own.name}, which taught it."
+            )
 
 
 def _add_accuracy(

@@ -97,7 +97,8 @@ class Variant(BaseModel):
     """One exported model. `bundle` is relative to the run folder.
 
     `top1` and the figures after it are always measured; a figure from elsewhere is only ever in
-    `published_top1`. `drop` is in points against the reference.
+    `published_top1`. `drop` is in points against the reference. `source` names the pretrained
+    weights that it was made from, which for a student are not the reference's.
     """
 
     name: str
@@ -109,6 +110,9 @@ class Variant(BaseModel):
     gmacs_exported: float
     size_mb: float
     sha256: str
+    source: str | None = None
+    licence: str | None = None
+    is_student: bool = False
     accuracy_source: Literal["measured", "published"] | None = None
     published_top1: float | None = None
     top1: float | None = None
@@ -155,19 +159,23 @@ class Candidate(BaseModel):
     """Estimates, from the latency model and from images that do not score.
 
     `drop_bound` is `drop` with the margin; both are null unless the subnet was judged. `divergence`
-    is the KL divergence expected before any distillation. `recipe` is a file in the run folder.
+    is the KL divergence expected of a plain ViT before any distillation, and null for other
+    families, whose `latency_ms` is timed. `recipe` is a file in the run folder.
     """
 
     recipe: str
     latency_ms: float
-    divergence: float
+    divergence: float | None = None
     drop: float | None = None
     drop_bound: float | None = None
     agreement: float | None = None
 
 
 class SearchRecord(BaseModel):
-    """`front` is the Pareto front before distillation, slowest first. `winner` is the bundle."""
+    """`front` is the Pareto front before distillation, slowest first. `winner` is the bundle.
+
+    With `fitted_head`, the model lacked the classes, and the original is the model with a new head.
+    """
 
     winner: Candidate
     front: list[Candidate]
@@ -176,6 +184,7 @@ class SearchRecord(BaseModel):
     probes: int
     time_budget_s: float
     seconds: float
+    fitted_head: bool = False
 
 
 class Results(BaseModel):

@@ -1,9 +1,10 @@
 """What must travel with a network's weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import class_indices
@@ -27,7 +28,8 @@ class Card(BaseModel):
 
     `steps` is all that was done to the source's weights, in order, each with its settings.
     Of the images, `trained_on` are those whose labels shaped more than the head, and `probed_on`
-    those that a linear head was solved for.
+    those that a linear head was solved for. A student's heads are also solved for its
+    `pseudo_labels`, which are its teacher's answers, and are not stored.
     """
 
     labels: list[str]
@@ -39,6 +41,7 @@ class Card(BaseModel):
     trained_on: list[str] = []
     probed_on: list[str] = []
     gate: Gate | None = None
+    pseudo_labels: dict[ImageFile, int] = Field({}, exclude=True, repr=False)
 
     @model_validator(mode="after")
     def _from_format_2(self) -> Self:
@@ -50,6 +53,18 @@ class Card(BaseModel):
     @property
     def output(self) -> OutputKind:
         return SINGLE_LABEL
+
+    def has_classes_of(self, other: "Card") -> bool:
+        """In the same order. Libraries spell some of ImageNet's names differently."""
+        return (self.synsets or self.labels) == (other.synsets or other.labels)
+
+    def frame_like(self, other: "Card") -> None:
+        """See the same part of each image, at this model's own size and with its own levels."""
+        own = self.preprocessing
+        framed = other.preprocessing.at_size(*own.size)
+        self.preprocessing = replace(
+            framed, mean=own.mean, std=own.std, interpolation=own.interpolation
+        )
 
     def truth(self, images: Sequence[ImageFile]) -> list[int]:
         """The index of each image's class among the outputs."""

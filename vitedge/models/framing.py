@@ -43,6 +43,10 @@ class Framing:
     def __bool__(self) -> bool:
         return any(part is not None for part in (self.roi, self.resize, self.mean, self.std))
 
+    def for_new_classes(self) -> "Framing":
+        """By default nothing is cropped, as what tells the classes apart may sit at an edge."""
+        return replace(self, resize=self.resize or "squash")
+
     def applied_to(self, own: Preprocessing) -> Preprocessing:
         if self.resize:
             own = replace(own, mode=RESIZE_MODES[self.resize], resize=own.size)

@@ -78,6 +78,7 @@ class Model:
             )
         self.network.reset_classifier(len(labels))
         card.labels, card.synsets, card.gate, card.probed_on = labels, None, None, []
+        card.pseudo_labels = {}
 
     def require_classifier(self) -> None:
         if not self.card.labels:

@@ -22,12 +22,13 @@ class ModelSpec:
     def is_changed(self) -> bool:
         return bool(self.weights or self.labels or self.framing)
 
-    def load(self) -> "Model":
+    def load(self, needs_classifier: bool = True) -> "Model":
         # Imported late, so that a bundle is measured without torch.
         from vitedge.models.loading import load_model
 
         model = load_model(self.name, self.weights)
-        model.require_classifier()
+        if needs_classifier or self.labels:
+            model.require_classifier()
         if self.labels:
             name_outputs(model.card, self.labels)
         model.card.preprocessing = self.framing.applied_to(model.card.preprocessing)

@@ -12,12 +12,14 @@ from vitedge.passes.quantize_weights import QuantizeWeights
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.passes.shrink import Shrink
+from vitedge.passes.student import Student
 
 __all__ = ["PASSES", "Context", "Pass"]
 
 PASSES: dict[str, type[Pass]] = {
     kind.name: kind
     for kind in (
+        Student,
         Resize,
         DropBlocks,
         ReduceTokens,

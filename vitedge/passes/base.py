@@ -62,6 +62,7 @@ class Pass(Settings):
     needs_teacher: ClassVar[bool] = False
     fits_head: ClassVar[bool] = False
     only_rounds: ClassVar[bool] = False
+    comes_first: ClassVar[bool] = False
     followed_by: ClassVar[tuple[str, ...] | None] = None
     spoil: ClassVar[str]
 
@@ -76,6 +77,10 @@ class Pass(Settings):
 
     def prerequisite(self) -> "Pass | None":
         """What is put before it, in a recipe with no earlier pass of that name."""
+        return None
+
+    def replacement(self, model: Model) -> Model | None:
+        """The model that it puts in the place of this one, if it does. Later passes act on that."""
         return None
 
     def record(self) -> dict[str, Any]:

@@ -175,10 +175,7 @@ def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
     except InputError:
         return False
     model.card.synsets = synsets and [synsets[index] for index in taught]
-    own, theirs = model.card.preprocessing, source.card.preprocessing
-    model.card.preprocessing = replace(
-        theirs.at_size(*own.size), mean=own.mean, std=own.std, interpolation=own.interpolation
-    )
+    model.card.frame_like(source.card)
     return True
 
 

@@ -105,4 +105,5 @@ class Pipeline:
             return passes
         is_probed = head_has_learned(model.card, self.task.labelled)
         is_probed = is_probed or any(step.fits_head for step in passes)
-        return (*passes, FitHead()) if is_probed and not model.network.is_traced else passes
+        is_traced = (passes[0].replacement(model) or model).network.is_traced
+        return (*passes, FitHead()) if is_probed and not is_traced else passes

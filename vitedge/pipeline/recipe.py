@@ -8,6 +8,7 @@ import yaml
 from pydantic import Field
 
 from vitedge.calibrate.images import Calibration
+from vitedge.export.onnx_file import check_exportable
 from vitedge.models.model import Model
 from vitedge.models.structure import Structure
 from vitedge.passes import PASSES, Pass
@@ -53,6 +54,13 @@ class Recipe:
         structure: Structure = model.network.structure
         for step in self.passes:
             try:
+                if other := step.replacement(model):
+                    model, structure, source = (
+                        other,
+                        other.network.structure,
+                        other.card.source.name,
+                    )
+                    check_exportable(model)
                 size, structure = structure.image_size, step.check(structure)
                 if structure.image_size != size:
                     model.network.check_size(structure.image_size)
@@ -106,6 +114,11 @@ def _in_working_order(passes: tuple[Pass, ...], path: Path) -> tuple[Pass, ...]:
     """With their prerequisites put in. An order that a pass does not allow is refused."""
     ordered: list[Pass] = []
     for step in passes:
+        if step.comes_first and ordered:
+            raise InputError(
+                f"{path}: `{step.name}` would undo `{ordered[0].name}`. Give it once, as the first "
+                "pass."
+            )
         for earlier in ordered:
             if earlier.followed_by is None or step.name in earlier.followed_by:
                 continue

@@ -1,26 +1,22 @@
 """Building chosen subnets for real, until an exported file holds to the budget."""
 
-import copy
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.models.model import Model
 from vitedge.passes import Pass
+from vitedge.passes.base import require_vit
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.candidate_files import BuiltFile, CandidateFiles
 from vitedge.recipe_search.context import SearchContext
 from vitedge.recipe_search.pareto import ParetoPoint, ParetoSolver
 from vitedge.recipe_search.space import Subnet
 from vitedge.recipe_search.strategies.bisection import SHARE_FOR_TRIALS, nearest_divergence
-from vitedge.support.defaults import TIMED_RUNS
 from vitedge.support.progress import log
 
 # Below this divergence, a layer's own figure is too uncertain to keep it in float for.
 NEGLIGIBLE = 1e-3
-SHARE_OF_LATENCY = 0.98
 MAX_BUILDS = 4
 
 
@@ -28,10 +24,8 @@ MAX_BUILDS = 4
 class BuiltCandidate:
     """`point` has the latency model's latency for the file, from before the file was timed."""
 
-    artifact: Artifact
+    file: BuiltFile
     point: ParetoPoint
-    estimate: Estimate
-    meets_budget: bool
 
 
 @dataclass(frozen=True)
@@ -45,17 +39,10 @@ class BaseCandidate:
 
 class CandidateBuilder:
     def __init__(self, search: SearchContext, solver: ParetoSolver) -> None:
-        self._search, self._solver, self._builds = search, solver, 0
-        self._recipe = search.recipe(pruning_images=2 * search.counts.calibration)
-        shutil.rmtree(search.scratch, ignore_errors=True)
-
-    def applied(self, model: Model, steps: Sequence[Pass]) -> tuple[Model, list[Pass]]:
-        """On a copy."""
-        model, recipe = copy.deepcopy(model), replace(self._recipe, passes=tuple(steps))
-        return model, list(self._search.pipeline.apply(model, recipe).passes)
+        self._search, self._solver, self.files = search, solver, CandidateFiles(search)
 
     def recipe(self, base: BaseCandidate, point: ParetoPoint) -> Recipe:
-        return replace(self._recipe, passes=(*base.steps, *self._passes(base, point)))
+        return replace(self.files.empty_recipe, passes=(*base.steps, *self._passes(base, point)))
 
     def build(
         self, base: BaseCandidate, front: Sequence[ParetoPoint], place: int
@@ -67,11 +54,12 @@ class CandidateBuilder:
             if constraints.max_drop is None:
                 safer = min(place + 2 ** (attempt + 1), len(front) - 1)
             else:
-                share = SHARE_FOR_TRIALS * constraints.max_drop / max(built.estimate.bound, 1e-9)
+                bound = max(built.file.estimate.bound, 1e-9)
+                share = SHARE_FOR_TRIALS * constraints.max_drop / bound
                 aim = share * front[place].divergence
                 safer = place and nearest_divergence(front, aim, range(place))
             is_out_of_time = time_budget.left < time_budget.spent - started
-            if built.meets_budget or safer == place or is_out_of_time:
+            if built.file.meets_budget or safer == place or is_out_of_time:
                 break
             place = safer
         return built
@@ -91,29 +79,7 @@ class CandidateBuilder:
 
     def _build(self, base: BaseCandidate, point: ParetoPoint) -> BuiltCandidate:
         log.info("Building the candidate for %.3g ms.", point.milliseconds)
-        search, estimator = self._search, self._search.start.estimator
-        model, done = self.applied(base.model, self._passes(base, point))
-        judging = (image.digest for image in estimator.images)
-        model.card.fitted_on = sorted({*model.card.fitted_on, *judging})
-        self._builds += 1
-        folder = search.scratch / str(self._builds)
-        resolved = replace(self._recipe, passes=(*base.steps, *done))
-        search.pipeline.export(model, resolved, folder)
-        artifact, shape = open_artifact(folder), model.vit.structure
-        estimate = estimator.of_bundle(model, artifact)
-        meets_budget = self._meets_budget(estimate, artifact)
-        log.info(
-            "As built, it loses about %.2f points (at most %.2f), and is %s the budget.",
-            *(estimate.drop, estimate.bound, "within" if meets_budget else "not safely within"),
-        )
+        built = self.files.build(base.model, base.steps, self._passes(base, point))
+        shape = require_vit(built.structure)
         point = replace(point, milliseconds=self._solver.latency.of(shape, shape.quantized))
-        return BuiltCandidate(artifact, point, estimate, meets_budget)
-
-    def _meets_budget(self, estimate: Estimate, artifact: Artifact) -> bool:
-        constraints = self._search.constraints
-        if constraints.max_drop is not None:
-            return estimate.bound <= constraints.max_drop
-        assert constraints.max_latency is not None
-        harness = self._search.harness
-        [measured] = harness.median_ms([harness.place("the candidate", artifact)], TIMED_RUNS)
-        return measured <= SHARE_OF_LATENCY * constraints.max_latency
+        return BuiltCandidate(built, point)

@@ -1,28 +1,36 @@
 """What a search starts from: the model to vary, the images that fit and judge it, and its time."""
 
-import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from timeit import timeit
 
 from vitedge.calibrate.images import Calibration, CalibrationImages, balanced_draw
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import inseparable
 from vitedge.models.model import Model
 from vitedge.passes import Pass
-from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.build import Pipeline
-from vitedge.pipeline.recipe import Recipe, from_record
-from vitedge.recipe_search.accuracy.criterion import criterion_for
+from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator, TeacherEstimator
-from vitedge.recipe_search.strategies.sweep import fit_latency_model, sweep_resolution_and_depth
-from vitedge.recipe_search.time_budget import BUILD_COST, ImageCounts, SecondsPerImage, TimeBudget
+from vitedge.recipe_search.accuracy.sensitivity import single_changes
+from vitedge.recipe_search.accuracy.trials import trial_logits
+from vitedge.recipe_search.space import search_space
+from vitedge.recipe_search.time_budget import (
+    BUILD_COST,
+    ImageCounts,
+    SecondsPerImage,
+    TimeBudget,
+    image_counts,
+)
 from vitedge.support.cache import cached
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
+from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
+from vitedge.training.features import images_at_once, logits_of
 from vitedge.training.linear_probe import require_labels
 from vitedge.training.task import Task
 
@@ -51,6 +59,8 @@ def can_refit(model: Model, task: Task) -> bool:
     """Whether the labelled images are enough to give each candidate a head of its own."""
     if min(len(task.labelled), JUDGING_IMAGES) < MIN_IMAGES_PER_CLASS * len(model.card.labels):
         return False
+    if not model.network.classifier():
+        return False
     try:
         require_labels(balanced_draw(task.labelled, JUDGING_IMAGES), model.card, "A search")
     except InputError:
@@ -74,29 +84,6 @@ def without_labels(
             "not score leave none. Give more different images with --calibration."
         )
     return StartingPoint(model, [], TeacherEstimator(model, judging, harness), fitting)
-
-
-def with_labels(
-    model: Model, pipeline: Pipeline, counts: ImageCounts, harness: Harness, key: object
-) -> StartingPoint:
-    """A new head lets far more go, so the least resolution and depth are found first."""
-    count = max(2 * counts.judging, MIN_IMAGES_PER_CLASS * len(model.card.labels))
-    criterion = criterion_for(model, pipeline.task, min(count, JUDGING_IMAGES))
-
-    def sweep() -> dict[str, Any]:
-        context = pipeline.context(model, Recipe("start"))
-        latency = fit_latency_model(model, harness)
-        steps, *_ = sweep_resolution_and_depth(model, criterion, context, latency)
-        return Recipe("start", tuple(steps)).record()
-
-    inputs = key, count, pipeline.task.constraints, harness.conditions.key(), harness.target.key()
-    swept = from_record(cached("start", inputs, dict[str, Any], sweep))
-    # The search chooses the tokens again, together with the heads and units.
-    schedules = [step for step in swept.passes if isinstance(step, ReduceTokens)]
-    recipe = replace(swept, passes=tuple(step for step in swept.passes if step not in schedules))
-    resolved = pipeline.apply(start := copy.deepcopy(model), recipe)
-    tokens = schedules[0].counts(start.vit.structure) if schedules else []
-    return StartingPoint(start, list(resolved.passes), criterion, len(pipeline.images), tokens)
 
 
 @dataclass(frozen=True)
@@ -133,3 +120,56 @@ class SearchContext:
     def has_time(self) -> bool:
         """To judge one more subnet, and still build one."""
         return self.time_budget.left > self.seconds_to_judge + self.seconds_to_build
+
+
+@dataclass(frozen=True)
+class SearchSetup:
+    """What all of a search's starting points share. `model` is the original.
+
+    Speeds and counts are cached, so that a stopped search goes on with the same numbers of images.
+    """
+
+    model: Model
+    pipeline: Pipeline
+    harness: Harness
+    time_budget: TimeBudget
+    scratch: Path
+    key: str
+
+    @property
+    def constraints(self) -> Constraints:
+        return self.pipeline.task.constraints
+
+    def speed(self, model: Model) -> SecondsPerImage:
+        measure = partial(_measure_speed, model, self.pipeline.images)
+        return cached("speed", self._inputs(model), SecondsPerImage, measure)
+
+    def counts(self, model: Model) -> ImageCounts:
+        changes, speed = 0, self.speed(model)
+        if model.network.has_tokens:
+            space = search_space(model.vit.structure, self.harness.target.on_gpu)
+            changes = len(single_changes(space))
+        count = partial(image_counts, self.time_budget.left, speed, changes)
+        return cached("counts", self._inputs(model), ImageCounts, count)
+
+    def context(self, start: StartingPoint) -> SearchContext:
+        counts, speed = self.counts(start.model), self.speed(start.model)
+        name, count = start.model.card.source.name, len(start.estimator.images)
+        minutes = max(self.time_budget.left, 0) / 60
+        log.info("Searching %s, with %d images to judge by and %.1f minutes.", name, count, minutes)
+        scratch = self.scratch / start.model.card.source.sha256
+        shared = self.pipeline, self.harness, counts, speed, self.time_budget
+        return SearchContext(start, *shared, scratch, (self.key, count))
+
+    def _inputs(self, model: Model) -> object:
+        return self.key, self.harness.conditions.key(), model.card.steps, self.time_budget.seconds
+
+
+def _measure_speed(model: Model, pool: Sequence[ImageFile]) -> SecondsPerImage:
+    def per_image(run: Callable[[Sequence[ImageFile]], object], batches: int) -> float:
+        run(pool[:1])
+        some = pool[: batches * images_at_once(model.card.preprocessing)]
+        return timeit(partial(run, some), number=1) / len(some)
+
+    in_float = per_image(partial(logits_of, model), 1)
+    return SecondsPerImage(in_float, per_image(lambda some: trial_logits([model], some, ""), 2))

@@ -1,27 +1,22 @@
 """A search from end to end: planning its time, running it, and recording what it found."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from timeit import timeit
 
-from vitedge.data.folders import ImageFile
-from vitedge.measure.results import SearchRecord
+from vitedge.measure.results import Candidate, SearchRecord
 from vitedge.models.model import Model
-from vitedge.pipeline.build import Pipeline
-from vitedge.pipeline.run_folder import RECIPE_FILE, RunFolder
-from vitedge.recipe_search.accuracy.trials import trial_logits
-from vitedge.recipe_search.context import SearchContext, can_refit, with_labels, without_labels
-from vitedge.recipe_search.space import search_space
-from vitedge.recipe_search.strategies.front import as_candidate, run_search
-from vitedge.recipe_search.time_budget import ImageCounts, SecondsPerImage, TimeBudget, image_counts
-from vitedge.support.cache import cached
+from vitedge.pipeline.recipe import as_yaml
+from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
+from vitedge.recipe_search.backbones import search_with_labels
+from vitedge.recipe_search.context import SearchSetup, can_refit, without_labels
+from vitedge.recipe_search.outcome import Forecast
+from vitedge.recipe_search.strategies.front import run_search
+from vitedge.recipe_search.strategies.sizes import search_sizes
+from vitedge.recipe_search.students import Backbone
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log
-from vitedge.targets.harness import Harness
-from vitedge.training.features import images_at_once, logits_of
+from vitedge.support.files import write_text
 
 # Images times points. A loss of 1 point changes about 3 answers in 100, so that it takes this many
 # images for the 95% interval to be no wider than the loss.
@@ -36,11 +31,6 @@ ONE_AT_A_TIME = 1.3
 
 def check_searchable(model: Model) -> None:
     structure, name = model.network.structure, model.card.source.name
-    if not structure.has_tokens:
-        raise InputError(
-            f"A search needs a plain Vision Transformer, and {name} is not one. Use `vitedge "
-            "compress` with the recipe `int8` or `inspection`."
-        )
     if model.scheme or any(block.reduction for block in structure.blocks):
         raise InputError(
             f"This bundle of {name} is already quantized, or has its tokens reduced. Search from "
@@ -53,72 +43,47 @@ def too_few_to_score(images: int, constraints: Constraints) -> list[str]:
 
 
 def find_winner(
-    model: Model,
-    pipeline: Pipeline,
-    harness: Harness,
-    run: RunFolder,
-    time_budget: TimeBudget,
-    passes_after: float,
-    key: str,
+    setup: SearchSetup, students: Sequence[Backbone], passes_after: float, run: Path
 ) -> tuple[Path, SearchRecord, list[str]]:
-    """The winner's bundle, which is among the run's scratch files; the record; and warnings.
+    """The winner's bundle, which is among the scratch files; the record; and warnings.
 
     Time is kept back to measure it, and for `passes_after` passes of the original over an image.
+    The recipes of the front are written in `run`.
     """
-    pool, task, inputs = pipeline.images, pipeline.task, (key, harness.conditions.key())
-    space = search_space(model.vit.structure, harness.target.on_gpu)
-
-    # Both are cached, so that a stopped search goes on with the same numbers of images.
-    def speed_of(model: Model) -> SecondsPerImage:
-        shape = inputs, model.card.steps, time_budget.seconds
-        return cached("speed", shape, SecondsPerImage, lambda: _measure_speed(model, pool))
-
-    def counts_at(speed: SecondsPerImage) -> ImageCounts:
-        count = partial(image_counts, time_budget.left, speed, space)
-        return cached("counts", (inputs, speed, time_budget.seconds), ImageCounts, count)
-
-    speed = speed_of(model)
+    model, time_budget, constraints = setup.model, setup.time_budget, setup.constraints
+    speed = setup.speed(model)
     time_budget.kept = ONE_AT_A_TIME * (TIMING_COST + passes_after) * speed.in_float
     time_budget.each = SCORING_COST * speed.in_float
-    if by_labels := can_refit(model, task):
-        start = with_labels(model, pipeline, counts_at(speed), harness, key)
-        speed = speed_of(start.model)
+    if by_labels := can_refit(model, setup.pipeline.task):
+        outcome, count = search_with_labels(setup, students)
     else:
-        start = without_labels(model, pool, counts_at(speed), harness)
-    counts = counts_at(speed)
-    count = len(start.estimator.images)
-    minutes = max(time_budget.left, 0) / 60
-    log.info("Searching, with %d images to judge by and %.1f minutes.", count, minutes)
+        start = without_labels(model, setup.pipeline.images, setup.counts(model), setup.harness)
+        strategy = run_search if model.network.has_tokens else search_sizes
+        outcome, count = strategy(setup.context(start)), len(start.estimator.images)
     remedy = "Give more that do not score, and the --time-budget to use them"
-    warnings = _too_few(count, TO_JUDGE, task.constraints, "judge candidates", remedy)
-    scratch, images = run.workspace.scratch / "candidates", (key, count)
-    search = SearchContext(start, pipeline, harness, counts, speed, time_budget, scratch, images)
-    winner, front, samples = run_search(search, run.path)
-    if not winner.meets_budget and task.constraints.max_drop is not None:
+    warnings = _too_few(count, TO_JUDGE, constraints, "judge candidates", remedy)
+    if not outcome.file.meets_budget and constraints.max_drop is not None:
         warnings.append(
             "No candidate was shown to be safely within the budget. The closest may lose up to "
-            f"{winner.estimate.bound:.2f} points on new images."
+            f"{outcome.file.estimate.bound:.2f} points on new images."
         )
     record = SearchRecord(
-        winner=as_candidate(RECIPE_FILE, winner.point, winner.estimate),
-        front=front,
+        winner=outcome.forecast.as_candidate(RECIPE_FILE),
+        front=list(_written(outcome.front, run)),
         judged_by="labels" if by_labels else "answers",
         judging_images=count,
-        probes=samples,
+        probes=outcome.latency_samples,
         time_budget_s=time_budget.seconds,
         seconds=time_budget.spent,
     )
-    return winner.artifact.folder, record, warnings
+    return outcome.file.artifact.folder, record, warnings
 
 
-def _measure_speed(model: Model, pool: Sequence[ImageFile]) -> SecondsPerImage:
-    def per_image(run: Callable[[Sequence[ImageFile]], object], batches: int) -> float:
-        run(pool[:1])
-        some = pool[: batches * images_at_once(model.card.preprocessing)]
-        return timeit(partial(run, some), number=1) / len(some)
-
-    in_float = per_image(partial(logits_of, model), 1)
-    return SecondsPerImage(in_float, per_image(lambda some: trial_logits([model], some, ""), 2))
+def _written(front: Sequence[Forecast], run: Path) -> Iterator[Candidate]:
+    for number, forecast in enumerate(front, start=1):
+        file = f"{FRONT_FOLDER}/{number}.yaml"
+        write_text(run / file, as_yaml(forecast.recipe.record() | {"name": f"front-{number}"}))
+        yield forecast.as_candidate(file)
 
 
 def _too_few(

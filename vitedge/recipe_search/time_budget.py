@@ -3,8 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from vitedge.recipe_search.accuracy.sensitivity import single_changes
-from vitedge.recipe_search.space import SearchSpace
+from vitedge.passes.student import MAX_UNLABELLED
 
 # Costs are in passes of the whole model over one image, in float32 or as a trial runs it.
 RANKING_COST = 3.2
@@ -12,7 +11,7 @@ TRIAL_COST = 0.45
 JUDGING_COST = 3.5
 BUILD_COST = 5.0
 # The shares of the time.
-RANKING, SENSITIVITY, JUDGING, BUILD = 0.06, 0.10, 0.40, 0.10
+RANKING, SENSITIVITY, JUDGING, BUILD, PSEUDO_LABELS = 0.06, 0.10, 0.40, 0.10, 0.15
 
 
 @dataclass
@@ -52,13 +51,16 @@ class ImageCounts:
     sensitivity: int
     judging: int
     calibration: int
+    unlabelled: int
 
 
-def image_counts(seconds: float, speed: SecondsPerImage, space: SearchSpace) -> ImageCounts:
-    trials = max(len(single_changes(space)), 1) * TRIAL_COST * speed.in_trial
+def image_counts(seconds: float, speed: SecondsPerImage, changes: int) -> ImageCounts:
+    """Each of so many `changes` to the model is tried alone."""
+    trials = max(changes, 1) * TRIAL_COST * speed.in_trial
     return ImageCounts(
         ranking=affordable(RANKING * seconds, RANKING_COST * speed.in_float, 16, 192),
         sensitivity=affordable(SENSITIVITY * seconds, trials, 4, 96),
         judging=affordable(JUDGING * seconds, JUDGING_COST * speed.in_trial, 48, 3000),
         calibration=affordable(BUILD * seconds, BUILD_COST * speed.in_float, 32, 96),
+        unlabelled=affordable(PSEUDO_LABELS * seconds, speed.in_float, 0, MAX_UNLABELLED),
     )

@@ -13,11 +13,12 @@ def breakdown(results: Results, variant: Variant) -> dict[str, Table]:
     """By title, for what there is."""
     own, whole = variant.analysis or Analysis(), results.variant(results.reference).analysis
     whole = whole or Analysis()
+    has_same_blocks = own.blocks and whole.blocks and not variant.is_student
     tables = {
         "One step for each pass": own.steps[1:] and _steps(own, results),
         "Time by operator": own.operators_ms and _operators(own, whole, variant.name),
         "The slowest layers": _slowest_layers(variant),
-        "What each block keeps": own.blocks and whole.blocks and _blocks(own.blocks, whole.blocks),
+        "What each block keeps": has_same_blocks and _blocks(own.blocks, whole.blocks),
         "Sensitivity to rounding": own.layers and _to_rounding(own),
         "Sensitivity to noise": own.layers and _to_noise(own),
     }

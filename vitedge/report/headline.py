@@ -19,7 +19,9 @@ def answers(results: Results) -> list[Answer]:
     best = results.variant(results.recommended)
     found = [Answer("Ship", best.name, _speed_and_size(best, results)), _cost(best, results)]
     if len(results.variants) > 1:
-        found.append(Answer("Would a CNN have done?", *_cnn(best, results)))
+        # A student may itself be a CNN.
+        rival = "baseline" if results.variant(results.chosen).is_student else "CNN"
+        found.append(Answer(f"Would a {rival} have done?", *_cnn(best, results)))
     return found
 
 
@@ -33,7 +35,11 @@ def _speed_and_size(best: Variant, results: Results) -> str:
     facts = [f"{milliseconds(best.latency_ms.p50)} ms" if best.latency_ms else "Not timed"]
     if best.speedup and best.name != results.reference:
         facts.append(f"{best.speedup:.2f}x the original's speed")
-    return ", ".join([*facts, f"{best.size_mb:.1f} MB", best.precision.upper()]) + "."
+    said = ", ".join([*facts, f"{best.size_mb:.1f} MB", best.precision.upper()]) + "."
+    weights = (
+        f" A student, with the weights of {best.source} (licence: {best.licence or 'unknown'})."
+    )
+    return said + weights * best.is_student
 
 
 def _cost(best: Variant, results: Results) -> Answer:

@@ -88,7 +88,7 @@ def front_table(results: Results) -> Table | None:
         [
             each.recipe,
             milliseconds(each.latency_ms),
-            f"{each.divergence:.4f}",
+            figure(each.divergence, "{:.4f}"),
             figure(each.drop, "{:.2f}"),
             figure(each.drop_bound, "{:.2f}"),
             figure(each.agreement, "{:.1f}"),
@@ -102,7 +102,11 @@ def describe_search(results: Results) -> list[str]:
     if not (search := results.search):
         return []
     winner = search.winner
-    return [
+    fitted = (
+        f"{results.model} did not know these classes, so it was given a head for them. That model "
+        "is the original."
+    )
+    return [fitted] * search.fitted_head + [
         f"The search took {search.seconds / 60:.1f} minutes. It expected "
         f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} images that do "
         f"not score, a loss of {winner.drop:.2f} points (at most {winner.drop_bound:.2f})."

@@ -58,7 +58,7 @@ class Distillation(Objective):
     ) -> None:
         super().__init__(model, settings)
         ours, theirs = model.card, teacher.model.card
-        if (ours.synsets or ours.labels) != (theirs.synsets or theirs.labels):
+        if not ours.has_classes_of(theirs):
             raise InputError(
                 f"{theirs.source.name} has other classes than {ours.source.name}, so it cannot "
                 "teach it. Fine-tune both on the same classes."

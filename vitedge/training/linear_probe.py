@@ -1,9 +1,11 @@
 """A linear probe: a head solved for a frozen model's features."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import inseparable
@@ -22,19 +24,29 @@ def fit_head(
     class_weights: ClassWeights,
     penalty: float | None = None,
 ) -> Solution:
-    examples = examples_of(images, model.card, class_weights)
-    solution = solve(head_inputs(model, images), examples, penalty)
+    card, fitting = model.card, with_pseudo_labelled(images, model.card)
+    solution = solve_head(head_inputs(model, fitting), images, card, class_weights, penalty)
     model.set_head(solution.weight, solution.bias)
-    card = model.card
     card.probed_on = sorted({image.digest for image in images})
-    card.fitted_on = sorted({*card.fitted_on, *card.probed_on})
+    card.fitted_on = sorted({*card.fitted_on, *(image.digest for image in fitting)})
     return solution
 
 
-def examples_of(images: Sequence[ImageFile], card: Card, class_weights: ClassWeights) -> Examples:
-    truth = torch.tensor(card.truth(images))
-    weights = weight_by_class(class_weights, truth, card.labels)
-    return Examples(truth, weights, _sets(tuple(images)), card.output)
+def with_pseudo_labelled(images: Sequence[ImageFile], card: Card) -> list[ImageFile]:
+    """All that a head is solved for, given the labelled `images`."""
+    return [*images, *card.pseudo_labels]
+
+
+def solve_head(
+    features: Tensor,
+    images: Sequence[ImageFile],
+    card: Card,
+    class_weights: ClassWeights,
+    penalty: float | None = None,
+) -> Solution:
+    """`features` are those of `with_pseudo_labelled`. Only `images` get held-out answers."""
+    solution = solve(features, _examples(images, card, class_weights), penalty)
+    return replace(solution, held_out=solution.held_out[: len(images)])
 
 
 def last_class_weights(card: Card) -> ClassWeights:
@@ -69,12 +81,19 @@ def small_class_warning(images: Sequence[ImageFile], card: Card) -> list[str]:
 
 
 def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
-    examples = examples_of(images, card, "none")
+    examples = _examples(images, card, "none")
     can_hold_out = set(examples.truth[examples.can_hold_out].tolist())
     return [label for index, label in enumerate(card.labels) if index not in can_hold_out]
 
 
-@lru_cache(maxsize=2)  # a search fits many heads on the same images
+def _examples(images: Sequence[ImageFile], card: Card, class_weights: ClassWeights) -> Examples:
+    truth = torch.tensor([*card.truth(images), *card.pseudo_labels.values()])
+    weights = weight_by_class(class_weights, truth, card.labels)
+    sets = _sets(tuple(with_pseudo_labelled(images, card)))
+    return Examples(truth, weights, sets, card.output, len(images))
+
+
+@lru_cache(maxsize=4)  # a search fits many heads on the same images
 def _sets(images: tuple[ImageFile, ...]) -> list[list[int]]:
     rows = {image: row for row, image in enumerate(images)}
     return [[rows[image] for image in some] for some in inseparable(images)]

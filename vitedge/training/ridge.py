@@ -36,18 +36,24 @@ class Solution:
 
 @dataclass(frozen=True)
 class Examples:
-    """`sets` are the rows that are left out together. `weights` has one for each class."""
+    """`sets` are the rows that are left out together. `weights` has one for each class.
+
+    If `labelled` is given, only so many rows at the start have true labels to validate by.
+    """
 
     truth: Tensor
     weights: Tensor
     sets: Sequence[Sequence[int]]
     output: OutputKind = SINGLE_LABEL
+    labelled: int | None = None
 
     @property
     def can_hold_out(self) -> Tensor:
         """The rows whose class can be learned without them."""
         present = torch.cat([self.truth[list(rows)].unique() for rows in self.sets])
-        return present.bincount(minlength=len(self.weights))[self.truth] > 1
+        usable = present.bincount(minlength=len(self.weights))[self.truth] > 1
+        usable[self.labelled or len(usable) :] = False
+        return usable
 
 
 def solve(features: Tensor, examples: Examples, penalty: float | None = None) -> Solution:

@@ -16,8 +16,7 @@ from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.training.features import head_inputs, logits_of
-from vitedge.training.linear_probe import examples_of, last_class_weights
-from vitedge.training.ridge import solve
+from vitedge.training.linear_probe import last_class_weights, solve_head, with_pseudo_labelled
 
 CONFIDENCE = 0.95
 
@@ -76,8 +75,8 @@ def _unbiased_logits(model: Model, labelled: Sequence[ImageFile]) -> tuple[list[
         images = _unlearned(images, card.probed_on)
         return images, logits_of(model, images)
     rows = {image: row for row, image in enumerate(labelled)}
-    examples = examples_of(labelled, card, last_class_weights(card))
-    held_out = solve(head_inputs(model, labelled), examples).held_out
+    features = head_inputs(model, with_pseudo_labelled(labelled, card))
+    held_out = solve_head(features, labelled, card, last_class_weights(card)).held_out
     return images, held_out[[rows[image] for image in images]]
 
 

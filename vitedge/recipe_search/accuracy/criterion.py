@@ -10,15 +10,16 @@ from vitedge.calibrate.images import balanced_draw
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import ok_index
 from vitedge.export.artifact import Artifact
+from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.passes.base import Pass
 from vitedge.passes.fit_head import FitHead
-from vitedge.recipe_search.accuracy.estimator import MARGIN, Estimate, upper_bound
+from vitedge.recipe_search.accuracy.estimator import MARGIN, Estimate, file_logits, upper_bound
 from vitedge.runtime.gate import log_odds
 from vitedge.support.constraints import Constraints
+from vitedge.targets.harness import Harness
 from vitedge.training.features import head_inputs
-from vitedge.training.linear_probe import examples_of, last_class_weights
-from vitedge.training.ridge import solve
+from vitedge.training.linear_probe import last_class_weights, solve_head, with_pseudo_labelled
 from vitedge.training.task import Task
 from vitedge.training.threshold import pick_threshold
 
@@ -29,30 +30,42 @@ MIN_DROP, MAX_DROP = 0.5, 1.0
 class AccuracyCriterion:
     """The `AccuracyEstimator` for labelled images. It compares with `model`, on the same images."""
 
-    def __init__(self, model: Model, images: Sequence[ImageFile], constraints: Constraints) -> None:
+    def __init__(
+        self, model: Model, images: Sequence[ImageFile], constraints: Constraints, harness: Harness
+    ) -> None:
         card = model.card
         self.images, self.last_steps = images, list[Pass]([FitHead()])
-        self.examples = examples_of(images, card, last_class_weights(card))
-        self._constraints, self._output, self._truth = constraints, card.output, self.examples.truth
+        self._truth, self._class_weights = (
+            torch.tensor(card.truth(images)),
+            last_class_weights(card),
+        )
+        self._constraints, self._output, self._harness = constraints, card.output, harness
         self._ok = None
         if constraints.ok_class is not None:
             self._ok = ok_index(constraints.ok_class, card.labels, card.synsets)
-        self._reference = self.held_out(head_inputs(model, images))
+        self._reference = self.answers(model)
         self.reference_top1 = self.top1(self._reference)
         by_default = min(max(100 - self.reference_top1, MIN_DROP), MAX_DROP)
         self.allowed = by_default if constraints.max_drop is None else constraints.max_drop
 
     def of_trial(self, model: Model) -> Estimate:
-        logits = self.held_out(head_inputs(model, self.images))
-        agreement = self._output.percent_right(logits, self._output.decode(self._reference))
-        drop = self.reference_top1 - self.top1(logits)
-        return Estimate(drop, self.allowed + self.excess(logits), agreement)
+        return self._estimate(self.answers(model))
 
     def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
-        return self.of_trial(model)
+        """A graph is rounded only in its file, so what that changes is added to the answers."""
+        logits = self.answers(model)
+        if model.network.is_traced and model.scheme:
+            in_float = model.head[1](head_inputs(model, self.images))
+            logits = logits + file_logits(artifact, self.images, self._harness) - in_float
+        return self._estimate(logits)
 
-    def held_out(self, features: Tensor) -> Tensor:
-        return solve(features, self.examples).held_out
+    def answers(self, model: Model) -> Tensor:
+        """The held-out logits of a new head."""
+        fitting = with_pseudo_labelled(self.images, model.card)
+        return self.held_out(head_inputs(model, fitting), model.card)
+
+    def held_out(self, features: Tensor, card: Card) -> Tensor:
+        return solve_head(features, self.images, card, self._class_weights).held_out
 
     def top1(self, logits: Tensor) -> float:
         return self._output.percent_right(logits, self._truth)
@@ -68,6 +81,11 @@ class AccuracyCriterion:
             limits.append((self._rejects(logits) - self._rejects(self._reference), self.allowed))
         return max(100 * upper_bound(each.numpy(), margin) - limit for each, limit in limits)
 
+    def _estimate(self, logits: Tensor) -> Estimate:
+        agreement = self._output.percent_right(logits, self._output.decode(self._reference))
+        drop = self.reference_top1 - self.top1(logits)
+        return Estimate(drop, self.allowed + self.excess(logits), agreement)
+
     def _rejects(self, logits: Tensor) -> Tensor:
         """Which good parts are rejected, at the threshold that these answers would be given."""
         assert self._ok is not None and self._constraints.max_escape is not None
@@ -76,6 +94,6 @@ class AccuracyCriterion:
         return torch.from_numpy((odds[is_good] <= threshold).astype(np.float32))
 
 
-def criterion_for(model: Model, task: Task, images: int) -> AccuracyCriterion:
+def criterion_for(model: Model, task: Task, images: int, harness: Harness) -> AccuracyCriterion:
     """On at most so many of the labelled `images`."""
-    return AccuracyCriterion(model, balanced_draw(task.labelled, images), task.constraints)
+    return AccuracyCriterion(model, balanced_draw(task.labelled, images), task.constraints, harness)

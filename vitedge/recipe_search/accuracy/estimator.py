@@ -58,14 +58,18 @@ class TeacherEstimator:
         return estimate_by_teacher(self.original.card.output, self._logits, logits)
 
     def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
-        self.harness.prepare("the candidate", artifact)
-        rows = self.harness.logits("the candidate", artifact, self.images)
-        logits = torch.tensor(list(track(rows, "Judging the file", len(self.images))))
+        logits = file_logits(artifact, self.images, self.harness)
         return estimate_by_teacher(self.original.card.output, self._logits, logits)
 
     @cached_property
     def _logits(self) -> Tensor:
         return trial_logits([self.original], self.images, "Reading the original's answers")[0]
+
+
+def file_logits(artifact: Artifact, images: Sequence[ImageFile], harness: Harness) -> Tensor:
+    harness.prepare("the candidate", artifact)
+    rows = harness.logits("the candidate", artifact, images)
+    return torch.tensor(list(track(rows, "Judging the file", len(images))))
 
 
 def estimate_by_teacher(output: OutputKind, teacher: Tensor, logits: Tensor) -> Estimate:

@@ -12,13 +12,15 @@ from vitedge.models.model import Model
 from vitedge.models.vit import Block, ViT
 from vitedge.outputs.kind import OutputKind
 from vitedge.training.distributed import best_device, has_fast_bf16
-from vitedge.training.features import images_at_once
+from vitedge.training.features import images_at_once, logits_of
 
 _Flow = tuple[Tensor, Tensor | None]
 
 
 def trial_logits(models: Sequence[Model], images: Sequence[ImageFile], description: str) -> Tensor:
     """(models, images, classes). Each model starts where it parts from the first of its size."""
+    if not models[0].network.has_tokens:
+        return torch.stack([logits_of(model, images) for model in models])
     found: dict[int, Tensor] = {}
     for preprocessing in dict.fromkeys(model.card.preprocessing for model in models):
         places = [at for at, each in enumerate(models) if each.card.preprocessing == preprocessing]

@@ -50,7 +50,7 @@ def build_distilled(
         front = profiler.solver.front(FINE)
         point = front[nearest_divergence(front, undistilled.divergence / DIVERGENCE_LEFT)]
     log.info("Distilling the candidate for %.3g ms.", point.milliseconds)
-    model, steps = builder.applied(plain.model, [*plain.passes(point.subnet), distill])
+    model, steps = builder.files.applied(plain.model, [*plain.passes(point.subnet), distill])
 
     def with_tokens(subnet: Subnet) -> Model:
         trial = shallow_copy(model)

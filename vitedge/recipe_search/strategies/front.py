@@ -1,22 +1,16 @@
-"""The strategy of `vitedge search`: find where the budget falls on the Pareto front.
+"""The strategy for a plain ViT: find where the budget falls on the Pareto front.
 
 It profiles, finds a subnet near the budget, profiles again around that, distils if there is time,
 and builds and checks the winner.
 """
 
-from pathlib import Path
-
-from vitedge.measure.results import Candidate
-from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_folder import FRONT_FOLDER
-from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.builder import BaseCandidate, BuiltCandidate, CandidateBuilder
+from vitedge.recipe_search.builder import BaseCandidate, CandidateBuilder
 from vitedge.recipe_search.context import SearchContext
+from vitedge.recipe_search.outcome import Forecast, Outcome
 from vitedge.recipe_search.pareto import COARSE, FINE, ParetoPoint
 from vitedge.recipe_search.profiler import Profiler
 from vitedge.recipe_search.strategies.bisection import BudgetBisection, nearest_divergence
 from vitedge.recipe_search.strategies.distillation import affordable_distillation, build_distilled
-from vitedge.support.files import write_text
 
 # The front is written up to this many times the winner's speed.
 FRONT_REACH = 2.5
@@ -25,8 +19,7 @@ ALSO_JUDGED = 3, 1 / 3, 9
 DECODING_MS = 5
 
 
-def run_search(search: SearchContext, run: Path) -> tuple[BuiltCandidate, list[Candidate], int]:
-    """The winner, the front, whose recipes are written in `run`, and the latency samples taken."""
+def run_search(search: SearchContext) -> Outcome:
     profiler, start = Profiler(search), search.start
     bisection, front = profiler.bisection(), profiler.solver.front(FINE)
     # The sweep's token schedule is within the budget, which makes it a good first guess.
@@ -43,22 +36,15 @@ def run_search(search: SearchContext, run: Path) -> tuple[BuiltCandidate, list[C
         winner = build_distilled(distill, undistilled, plain, profiler, builder)
         if search.constraints.max_drop is not None:
             front = front[: max(nearest_divergence(front, winner.point.divergence), 1)]
-    if not winner or (not winner.meets_budget and search.has_time()):
+    if not winner or (not winner.file.meets_budget and search.has_time()):
         winner = builder.build(plain, front, bisection.along(front, divergence))
-    rows = []
-    for number, point in enumerate(_reported_front(search, profiler, bisection, winner.point), 1):
-        file, recipe = f"{FRONT_FOLDER}/{number}.yaml", builder.recipe(plain, point)
-        write_text(run / file, as_yaml(recipe.record() | {"name": f"front-{number}"}))
-        rows.append(as_candidate(file, point, bisection.judged.get(point.subnet)))
-    return winner, rows, len(profiler.solver.latency.samples)
-
-
-def as_candidate(recipe: str, point: ParetoPoint, estimate: Estimate | None) -> Candidate:
-    found = Candidate(recipe=recipe, latency_ms=point.milliseconds, divergence=point.divergence)
-    if estimate:
-        found.drop, found.drop_bound = estimate.drop, estimate.bound
-        found.agreement = estimate.agreement
-    return found
+    point, judged = winner.point, bisection.judged
+    reported = [
+        Forecast(builder.recipe(plain, at), at.milliseconds, at.divergence, judged.get(at.subnet))
+        for at in _reported_front(search, profiler, bisection, point)
+    ]
+    samples = len(profiler.solver.latency.samples)
+    return Outcome(winner.file, point.milliseconds, point.divergence, reported, samples)
 
 
 def _reported_front(

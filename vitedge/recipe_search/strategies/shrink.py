@@ -26,14 +26,14 @@ MAX_PRUNING_TRIALS = 12
 
 def shrink(harness: Harness, model: Model, context: Context, judging_images: int) -> list[Pass]:
     """Change the model in place, and give the passes that repeat that."""
-    criterion = criterion_for(model, context.task, judging_images)
+    criterion = criterion_for(model, context.task, judging_images, harness)
     log.info(
         "On held-out training images the model scores %.1f%%, and may lose %.2g points.",
         *(criterion.reference_top1, criterion.allowed),
     )
     if not model.network.has_tokens:
-        missed_by = sweep.sweep_sizes(model, criterion)
-        steps = [Resize(size=min(missed_by, key=missed_by.__getitem__)), FitHead()]
+        tried = sweep.sweep_sizes(model, criterion, criterion.allowed)
+        steps = [Resize(size=min(tried, key=lambda size: tried[size].bound)), FitHead()]
         return [done for step in steps for done in step.apply(model, context)]
     on_sample = replace(context, task=replace(context.task, labelled=criterion.images))
     latency, trials = sweep.fit_latency_model(model, harness), []

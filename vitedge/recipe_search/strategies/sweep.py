@@ -5,7 +5,9 @@ costs only a linear fit.
 """
 
 import copy
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 
 import torch
@@ -14,20 +16,22 @@ from torch import Tensor
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
 from vitedge.models.structure import ViTStructure
-from vitedge.passes.base import Context, Pass, require_vit
+from vitedge.passes.base import Context, Pass, PassTarget, require_vit
 from vitedge.passes.drop_blocks import DropBlocks
 from vitedge.passes.fit_head import FitHead, NewReadout
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.pipeline.recipe import load_recipe
 from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
+from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator, Estimate
 from vitedge.recipe_search.latency.model import LatencyModel
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.space import resized, search_space
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
-from vitedge.training.features import head_inputs, outputs
+from vitedge.training.features import outputs
+from vitedge.training.linear_probe import with_pseudo_labelled
 
 # Each is a share of the model's side, and the recipe whose token schedule it takes. Costs rise.
 RESOLUTIONS: list[tuple[float, str | None]] = [
@@ -46,27 +50,34 @@ SKIP_AFTER_MISS = 5.0
 # A trial on a model that kept more of its MACs takes minutes, and such a task has little to spare.
 PRUNE_BELOW = 0.25
 RUNNERS_UP = 2
+UNCUT: list[Pass] = [FitHead()]
 # The predicted latency, and then the multiply-accumulates to settle a tie.
 Cost = tuple[float, int]
 
 
 def sweep_resolution_and_depth(
-    model: Model, criterion: AccuracyCriterion, context: Context, latency: LatencyModel
+    model: Model,
+    criterion: AccuracyCriterion,
+    context: Context,
+    latency: LatencyModel,
+    max_ms: float = math.inf,
 ) -> list[list[Pass]]:
     """The passes for the fastest model that `criterion` accepts, and then for any runners-up.
 
     Those are worth pruning too, as one with more accuracy to spare may then end up the fastest.
+    None that takes over `max_ms` is tried. If none is accepted, the model only gets a new head.
     """
-    original, has_int8 = model.vit.structure, "int8" in context.target.precisions
+    original = model.vit.structure
 
     def cost(steps: Sequence[Pass]) -> Cost:
-        shape = _shape_after(original, steps)
-        return latency.of(shape, shape.layer_names if has_int8 else ()), shape.macs(trimmed=True)
+        shape = shape_after(original, steps)
+        return predicted_ms(shape, latency, context.target), shape.macs(trimmed=True)
 
     def is_wanted(steps: Sequence[Pass]) -> bool:
-        return cost(steps) < cost(best[-1] if is_prunable(original, steps) else best[0])
+        to_beat = best[-1] if is_prunable(original, steps) else best[0]
+        return cost(steps) < min(cost(to_beat), (max_ms, 0))
 
-    best: list[list[Pass]] = [[FitHead()]] * (1 + RUNNERS_UP)
+    best: list[list[Pass]] = [UNCUT] * (1 + RUNNERS_UP)
     missed_by: dict[int, float] = {}
     for size, tokens in _sizes_and_tokens(original):
         candidates = _candidates(original, size, tokens)
@@ -74,16 +85,18 @@ def sweep_resolution_and_depth(
             continue
         deepest = max(depth for depth, _ in wanted)
         if min((missed_by[at] for at in missed_by if at <= deepest), default=0) > SKIP_AFTER_MISS:
-            missed_by = {} if best[0] == [FitHead()] else missed_by
+            missed_by = {} if best[0] == UNCUT else missed_by
             continue
         trial = copy.deepcopy(model)
         for step in candidates[deepest, "pooled"][:-1]:
             step.apply(trial, context)
-        features, missed_by = _features_by_depth(trial, criterion.images), {}
+        fitting = with_pseudo_labelled(criterion.images, model.card)
+        features, missed_by = _features_by_depth(trial, fitting), {}
         for depth, readout in sorted(wanted, key=lambda each: cost(candidates[each])):
             if is_wanted(steps := candidates[depth, readout]):
-                columns = _shape_after(original, steps).features
-                excess = criterion.excess(criterion.held_out(features[:, depth - 1, :columns]))
+                columns = shape_after(original, steps).features
+                held_out = criterion.held_out(features[:, depth - 1, :columns], model.card)
+                excess = criterion.excess(held_out)
                 missed_by[depth] = min(excess, missed_by.get(depth, excess))
                 best = sorted([*best, steps], key=cost)[:-1] if excess <= 0 else best
         enough = [f"a depth of {at} is enough" for at in sorted(missed_by) if missed_by[at] <= 0]
@@ -92,33 +105,47 @@ def sweep_resolution_and_depth(
     return [best[0], *(steps for steps in best[1:] if is_prunable(original, steps))]
 
 
+def predicted_ms(shape: ViTStructure, latency: LatencyModel, target: PassTarget) -> float:
+    """In INT8, if the target has that."""
+    return latency.of(shape, shape.layer_names if "int8" in target.precisions else ())
+
+
 def is_prunable(original: ViTStructure, steps: Sequence[Pass]) -> bool:
-    return _shape_after(original, steps).macs(True) <= PRUNE_BELOW * original.macs(True)
+    return shape_after(original, steps).macs(True) <= PRUNE_BELOW * original.macs(True)
 
 
-def _shape_after(shape: ViTStructure, steps: Sequence[Pass]) -> ViTStructure:
+def shape_after(shape: ViTStructure, steps: Sequence[Pass]) -> ViTStructure:
     return reduce(lambda before, step: require_vit(step.check(before)), steps, shape)
 
 
-def sweep_sizes(model: Model, criterion: AccuracyCriterion) -> dict[tuple[int, int], float]:
-    """For a CNN: the points by which each size misses, up to the first that `criterion` accepts."""
-    trial, own = copy.deepcopy(model), model.card.preprocessing
-    missed_by: dict[tuple[int, int], float] = {}
-    for scale in SWEPT_SCALES:
-        size = own.size if scale == 1 else Resize(scale=scale).image_size(model.network.structure)
-        if size in missed_by or size > own.size:
-            continue
-        trial.card.preprocessing = own
-        try:
-            trial.resize(size)
-        except InputError:
-            continue
-        held_out = criterion.held_out(head_inputs(trial, criterion.images))
-        missed_by[size] = criterion.excess(held_out)
-        log.info("At %dx%d px: top-1 %.1f%% on held-out images.", *size, criterion.top1(held_out))
-        if missed_by[size] <= 0:
+def sweep_sizes(
+    model: Model, estimator: AccuracyEstimator, allowed: float
+) -> dict[tuple[int, int], Estimate]:
+    """For a CNN: what each size loses, up to the first that is safely within `allowed` points."""
+    trial, tried = copy.deepcopy(model), {}
+    for size in input_sizes(model):
+        trial.card.preprocessing = model.card.preprocessing
+        trial.resize(size)
+        found = tried[size] = estimator.of_trial(trial)
+        log.info(
+            "At %dx%d px it loses about %.2f points (at most %.2f).", *size, found.drop, found.bound
+        )
+        if found.bound <= allowed:
             break
-    return missed_by
+    return tried
+
+
+def input_sizes(model: Model) -> list[tuple[int, int]]:
+    """The swept sizes that it can run at, rising to its own."""
+    own, sizes = model.card.preprocessing.size, []
+    smaller = (
+        Resize(scale=scale).image_size(model.network.structure) for scale in SWEPT_SCALES[:-1]
+    )
+    for size in dict.fromkeys(smaller):
+        with suppress(InputError):
+            model.network.check_size(size)
+            sizes += [size] if size < own else []
+    return [*sizes, own]
 
 
 def fit_latency_model(model: Model, harness: Harness) -> LatencyModel:

@@ -1,0 +1,114 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import TARGET, VIT, compressed, pixels_of, save_timm, timm_vit
+
+from vitedge.data.folders import labelled_images, unlabelled_images
+from vitedge.models.loading import load_model
+from vitedge.passes.student import Student
+from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.runtime.gate import Gate
+from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
+from vitedge.training.linear_probe import fit_head
+from vitedge.training.task import Task
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    arguments = VIT | {"embed_dim": 16, "depth": 2}
+    module = timm_vit(num_classes=0, **arguments)
+    return str(save_timm(tmp_path_factory.mktemp("student"), module, [], arguments))
+
+
+@pytest.fixture
+def teacher(vit_folder):
+    return load_model(vit_folder)
+
+
+def top1(model, colours):
+    truth = torch.tensor(model.card.truth(labelled_images(colours / "val")))
+    return model.card.output.percent_right(model.network(pixels_of(model, colours / "val")), truth)
+
+
+def test_it_learns_from_the_teacher_with_no_labels_at_all(teacher, backbone, photos, colours):
+    labels, pool = teacher.card.labels, unlabelled_images(photos)
+    student = compressed(teacher, pool, {"student": {"model": backbone, "unlabelled": 90}})
+    assert student.vit.structure.width == 16 and student.card.source.name == backbone
+    assert student.card.labels == labels and top1(student, colours) > 90
+    assert len(student.card.fitted_on) == 90 and not student.card.probed_on
+    assert "pseudo_labels" not in student.card.model_dump()
+
+
+def test_pseudo_labels_that_are_right_count_as_labels_do(teacher, backbone, photos, images):
+    """The photos lie in class folders, and the teacher gets every one of them right."""
+    by_hand = Student(model=backbone).replacement(teacher)
+    fit_head(by_hand, [*images, *labelled_images(photos)], "balanced", penalty=0.1)
+    steps = {"student": {"model": backbone}}, {"fit_head": {"penalty": 0.1}}
+    student = compressed(teacher, unlabelled_images(photos), *steps, task=Task(images))
+    # The temperatures differ, as only true labels set one.
+    ours, theirs = (model.head[1].weight.flatten() for model in (student, by_hand))
+    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.99999
+    assert len(student.card.probed_on) == len(images)
+
+
+def test_a_copy_of_a_labelled_image_is_not_labelled_again(teacher, backbone, images):
+    pool = [replace(image, class_name="") for image in images]
+    student = compressed(teacher, pool, {"student": {"model": backbone}}, task=Task(images))
+    assert not student.card.pseudo_labels
+
+
+def test_one_that_knows_the_classes_keeps_its_head(teacher, cnn_folder, images):
+    teacher.card.preprocessing = replace(teacher.card.preprocessing, roi=(0.0, 0.0, 0.5, 1.0))
+    student, own = (
+        compressed(teacher, images, {"student": {"model": str(cnn_folder)}}),
+        load_model(cnn_folder),
+    )
+    assert torch.equal(student.head[1].weight, own.head[1].weight)
+    assert student.card.preprocessing.roi == (0, 0, 0.5, 1)
+    assert student.card.preprocessing.mean == own.card.preprocessing.mean
+
+
+def test_distillation_after_it_learns_from_the_original(teacher, backbone, photos, colours):
+    steps = {"student": {"model": backbone}}, {"distill": {"epochs": 1, "images": 40}}
+    student = compressed(teacher, unlabelled_images(photos), *steps)
+    assert student.card.steps[-1]["distill"]["by"] == "logits" and top1(student, colours) > 90
+
+
+def test_a_cnn_student_in_int8_gets_a_threshold(teacher, cnn_folder, images):
+    task = Task(images, Constraints(ok_class="red", max_escape=0.1))
+    steps = {"student": {"model": str(cnn_folder)}}, {"quantize": {}}
+    student = compressed(teacher, images, *steps, task=task)
+    assert student.card.gate.ok_class == "red" and student.precision == "int8"
+
+
+def test_the_teacher_s_threshold_is_not_lost_in_silence(teacher, backbone, images):
+    teacher.card.gate = Gate("red", 0, 0.01, 1.0)
+    with pytest.raises(InputError, match="threshold of its own"):
+        Pipeline(images, TARGET).check_task(teacher, Recipe("test", (Student(model=backbone),)))
+
+
+def test_later_passes_are_checked_against_the_student(teacher, cnn_folder, images):
+    steps = {"student": {"model": str(cnn_folder)}}, {"reduce_tokens": {"keep": 0.5}}
+    with pytest.raises(InputError, match=f"`reduce_tokens` on {cnn_folder}: it needs a plain"):
+        compressed(teacher, images, *steps)
+
+
+def test_other_weights_under_the_same_name_are_refused(teacher, backbone, images):
+    with pytest.raises(InputError, match="no longer has the weights"):
+        compressed(teacher, images, {"student": {"model": backbone, "sha256": "0" * 64}})
+
+
+def test_a_model_is_not_its_own_student(teacher, vit_folder, images, tmp_path):
+    twin = shutil.copytree(vit_folder, tmp_path / "twin")
+    with pytest.raises(InputError, match="has the model's own weights"):
+        compressed(teacher, images, {"student": {"model": str(twin)}})
+
+
+def test_it_comes_first(tmp_path):
+    (path := tmp_path / "late.yaml").write_text("passes: [resize: {size: 16}, student: {model: a}]")
+    with pytest.raises(InputError, match="`student` would undo `resize`"):
+        load_recipe(path)

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import pytest
+import timm
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import TARGET, VIT, pass_names, save_timm, timm_vit
+
+import vitedge
+from vitedge.data.folders import ImageFile
+from vitedge.models.importers import from_timm
+from vitedge.models.loading import load_model
+from vitedge.models.model import Model
+from vitedge.passes.student import Student
+from vitedge.recipe_search import students
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
+from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.support.constraints import Constraints
+from vitedge.support.settings import read_yaml
+from vitedge.targets.harness import cpu_harness
+
+ALONE = {"baselines": ["none"], "threads": 1}
+QUICK = {"max_drop": 5, "analysis": False, **ALONE}
+pytestmark = pytest.mark.usefixtures("steady_search")
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory, colours):
+    """Knows the colours, and is slower than `vit_folder` however it is cut."""
+    arguments, folder = VIT | {"embed_dim": 128, "depth": 2}, tmp_path_factory.mktemp("wide")
+    backbone = save_timm(folder / "backbone", timm_vit(num_classes=0, **arguments), [], arguments)
+    vitedge.finetune(backbone, colours, folder / "tuned", mode="probe")
+    return folder / "tuned"
+
+
+@pytest.fixture(scope="module")
+def taught(wide, vit_folder, colours, photos, tmp_path_factory):
+    out, given = tmp_path_factory.mktemp("taught"), {"calibration": photos, **ALONE}
+    return out, vitedge.search(wide, colours, out, max_drop=5, students=[vit_folder], **given)
+
+
+def test_a_faster_student_wins_and_is_said_to_be_one(taught, vit_folder):
+    out, results = taught
+    original, winner = results.variants
+    assert results.budget.met and winner.is_student and not original.is_student
+    assert (winner.source, winner.licence) == (str(vit_folder), "mit")
+    assert load_model(out).vit.structure.width == VIT["embed_dim"]
+    for file in ("report.html", "bundle/MODEL_CARD.md"):
+        assert f"those of {vit_folder} (licence: mit)" in (out / file).read_text()
+    assert "What each block keeps" not in (out / "report.html").read_text()
+    assert winner.analysis.steps[1].passes == ["student"]
+    assert all(pass_names(out / each.recipe)[0] == "student" for each in results.search.front)
+
+
+def test_its_recipe_replays_to_the_same_file(taught, wide, colours, photos, tmp_path):
+    out, results = taught
+    given = {"calibration": photos, "recipe": out / "recipe.yaml", "analysis": False, **ALONE}
+    again = vitedge.compress(wide, colours, tmp_path, **given)
+    assert again.variant("search").sha256 == results.variant("search").sha256
+    assert load_model(out).card.steps[0]["student"]["unlabelled"] == 120
+
+
+def test_if_no_student_holds_the_budget_the_own_weights_win(wide, blind_folder, colours, tmp_path):
+    results = vitedge.search(wide, colours, tmp_path, students=[blind_folder], **QUICK)
+    original, winner = results.variants
+    assert results.budget.met and winner.source == original.source and not winner.is_student
+    assert winner.gmacs_exported < original.gmacs_exported
+
+
+def test_so_they_do_if_a_student_fails_only_once_it_is_built(
+    wide, vit_folder, colours, tmp_path, monkeypatch
+):
+    of_bundle, refused = AccuracyCriterion.of_bundle, []
+
+    def strict(self, model, artifact):
+        if model.card.source.name != str(vit_folder):
+            return of_bundle(self, model, artifact)
+        refused.append(artifact)
+        return Estimate(50, 50, 0)
+
+    monkeypatch.setattr(AccuracyCriterion, "of_bundle", strict)
+    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
+    assert refused and results.budget.met and not results.variant("search").is_student
+
+
+def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitedge.recipe_search.strategies.sweep.predicted_ms", lambda *_: 1e6)
+    results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
+    assert results.budget.met and results.variant("search").source == str(cnn_folder)
+    assert "Would a baseline have done?" in (tmp_path / "report.html").read_text()
+
+
+def test_a_hopeless_student_is_dropped_on_a_part_of_the_images(
+    wide, vit_folder, blind_folder, images, monkeypatch
+):
+    monkeypatch.setattr(students, "SCREENING_IMAGES", 30)
+    teacher, harness = load_model(wide), cpu_harness(1)
+    criterion = AccuracyCriterion(teacher, images, Constraints(max_drop=1), harness)
+    steps = (Student(model=str(folder)) for folder in (blind_folder, vit_folder))
+    assert [students.is_hopeless(each, teacher, criterion, harness) for each in steps] == [
+        True,
+        False,
+    ]
+
+
+@given(st.integers(2, 120), st.integers(10, 40))
+def test_screening_keeps_enough_images_of_each_class_that_it_takes(classes, each):
+    blank = ImageFile(None, "")
+    pool = [
+        replace(blank, digest=str(n), class_name=str(n % classes)) for n in range(classes * each)
+    ]
+    names = [image.class_name for image in students.screening_images(pool)]
+    assert len(names) == min(400, len(pool)) and min(map(names.count, set(names))) >= 10
+
+
+def test_listed_students_are_tried_only_if_they_are_smaller(vit_folder, monkeypatch):
+    """Nothing can be downloaded here, so each that is tried is skipped by name."""
+    teacher = load_model(vit_folder)
+    assert students.load_students(["auto"], teacher, TARGET) == ([], [])
+    monkeypatch.setattr(Model, "gmacs", lambda *_: 0.4)
+    skipped = (
+        "The student mobilenetv3_large_100.ra_in1k was skipped, as it could not be downloaded."
+    )
+    assert students.load_students(["auto"], teacher, TARGET) == ([], [skipped])
+    assert students.load_students(["none"], teacher, TARGET) == ([], [])
+
+
+@pytest.mark.parametrize("entry", read_yaml(students.LIST_FILE), ids=lambda entry: entry["model"])
+def test_the_list_agrees_with_timm(entry):
+    assert timm.get_pretrained_cfg(entry["model"]).license == entry["licence"]
+    assert from_timm.untrained(entry["model"]).gmacs() == pytest.approx(entry["gmacs"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--student", "mobilenetv3_larg_100"], "--student mobilenetv3_larg_100 cannot be used"),
+        (["--student", "auto", "--student", "none"], "Give one or the other"),
+        (["--student", ""], "--student is empty"),
+    ],
+)
+def test_a_bad_student_exits_2_before_any_work(run, vit_folder, colours, tmp_path, options, cause):
+    given = "--data", colours, "--max-drop", 1, "--out", tmp_path / "out"
+    done = run("search", vit_folder, *given, *options)
+    assert done.code == 2 and cause in done.err and not (tmp_path / "out").exists()

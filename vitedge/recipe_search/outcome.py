@@ -1,0 +1,56 @@
+"""What a strategy gives back, and which of several outcomes wins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vitedge.measure.results import Candidate
+from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.candidate_files import BuiltFile, median_ms
+from vitedge.support.constraints import Constraints
+from vitedge.targets.harness import Harness
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What is expected of a recipe."""
+
+    recipe: Recipe
+    milliseconds: float
+    divergence: float | None
+    estimate: Estimate | None
+
+    def as_candidate(self, file: str) -> Candidate:
+        found = Candidate(recipe=file, latency_ms=self.milliseconds, divergence=self.divergence)
+        if estimate := self.estimate:
+            found.drop, found.drop_bound = estimate.drop, estimate.bound
+            found.agreement = estimate.agreement
+        return found
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The best bundle from one backbone. Its `front` runs from the slowest to the fastest."""
+
+    file: BuiltFile
+    milliseconds: float
+    divergence: float | None = None
+    front: Sequence[Forecast] = ()
+    latency_samples: int = 0
+
+    @property
+    def forecast(self) -> Forecast:
+        return Forecast(self.file.recipe, self.milliseconds, self.divergence, self.file.estimate)
+
+
+def best_outcome(
+    outcomes: Sequence[Outcome], constraints: Constraints, harness: Harness
+) -> Outcome:
+    """Of those within the budget, the best at what it leaves free. With none, the closest."""
+    within = [each for each in outcomes if each.file.meets_budget]
+    among = within or outcomes
+    by_speed = constraints.max_drop is not None if within else constraints.max_latency is not None
+    if len(among) == 1 or not by_speed:
+        return min(among, key=lambda each: each.file.estimate.bound)
+    times = median_ms([each.file.artifact for each in among], harness)
+    return among[times.index(min(times))]
