@@ -40,7 +40,7 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
             right, truth, (truth + random.integers(1, len(labels), images)) % len(labels)
         )
         measured, (drop, interval) = accuracy(said[:, None], truth), paired_drop(was_right, right)
-        answers = Answers(said[:, None], np.ones(images), np.zeros(images, bool))
+        answers = Answers(said[:, None], np.ones(images), *np.zeros((2, images), bool))
         variant = Variant(
             name=name,
             role=role,

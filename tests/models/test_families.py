@@ -33,7 +33,7 @@ ALONE = {"quantize_weights": {"method": "rtn"}, "shrink": {"images": 18}}
 
 
 def test_every_pass_is_in_the_contract():
-    assert {*IN_FLOAT, *ROUNDING, *ALONE} == set(PASSES)
+    assert {*IN_FLOAT, *ROUNDING, *ALONE, "student"} == set(PASSES)
 
 
 def test_the_docs_have_the_table_of_these_families():
@@ -65,7 +65,7 @@ def layer_errors(model, pixels):
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_the_contract(family, images, colours, tmp_path, monkeypatch):
+def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("torchvision.models.get_model", tiny_torchvision)
     torch.manual_seed(0)
     given, source = family.save(tmp_path)
@@ -81,7 +81,7 @@ def test_the_contract(family, images, colours, tmp_path, monkeypatch):
     settings = IN_FLOAT | ROUNDING | ALONE
     if family.kind != "vit":
         settings["resize"] = {"size": 2 * SIDE}
-    for name in sorted(set(PASSES) - takes):
+    for name in sorted(set(settings) - takes):
         with pytest.raises(InputError, match=f"cannot run `{name}`"):
             Recipe("any", (PASSES[name](**settings[name]),)).check(model)
 
@@ -94,6 +94,13 @@ def test_the_contract(family, images, colours, tmp_path, monkeypatch):
     pixels = pixels_of(small, colours / "val")
     expected = small.network(pixels)
     assert error(same_after_reloading(small, pixels, tmp_path / "float"), expected) < 1e-3
+    vit.reset_head(list(COLOURS)[::-1])
+    student = {"student": {"model": str(tmp_path / "float/checkpoint")}}
+    taught = compressed(vit, task.labelled, student, task=task)
+    assert (taught.parameters, taught.card.labels[0]) == (small.parameters, "blue")
+    assert taught.head[1].weight.any() and not torch.equal(
+        taught.head[1].weight, small.head[1].weight
+    )
     rounded = after(small, ROUNDING)
     assert rounded.precision == "int8"
     found = same_after_reloading(rounded, pixels, tmp_path / "int8")

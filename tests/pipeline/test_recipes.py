@@ -86,7 +86,7 @@ def test_a_calibration_file_is_found_beside_its_recipe(tmp_path):
         ("passes: []\npasses: []", "'passes' is repeated"),
         ("passes:\n\t- quantize", "line 2"),
         ("passes: []\ncalibration: defualt", "Did you mean 'default'"),
-        ("format_version: 2\nsteps: []", "Upgrade vitedge"),
+        ("format_version: 3\nsteps: []", "Upgrade vitedge"),
         ("passes: !!python/object/apply:print []", "not valid YAML"),
         ("passes: []\ndescription: 2026-13-45", "not valid YAML"),
         ("passes: []\n# caf\xe9".encode("cp1252"), "Save it as UTF-8"),

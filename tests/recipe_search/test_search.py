@@ -115,9 +115,9 @@ def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path
 
     def strict(self, model, artifact):
         checked.append(artifact.manifest.gmacs_exported)
-        return Estimate(0, 50 if len(checked) == 1 else 0, 100)
+        return -self.reference if len(checked) == 1 else self.reference
 
-    monkeypatch.setattr(TeacherEstimator, "of_bundle", strict)
+    monkeypatch.setattr(TeacherEstimator, "file_answers", strict)
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
     assert "not safely within the budget" in search("--max-drop", 8).err
     assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == checked[1] > checked[0]
@@ -128,15 +128,15 @@ def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
 ):
     monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
     monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
-    of_bundle, refused = TeacherEstimator.of_bundle, []
+    file_answers, refused = TeacherEstimator.file_answers, []
 
     def strict(self, model, artifact):
         if not any("distill" in step for step in model.card.steps):
-            return of_bundle(self, model, artifact)
+            return file_answers(self, model, artifact)
         refused.append(artifact.manifest.gmacs_exported)
-        return Estimate(50, 50, 0)
+        return -self.reference
 
-    monkeypatch.setattr(TeacherEstimator, "of_bundle", strict)
+    monkeypatch.setattr(TeacherEstimator, "file_answers", strict)
     assert search("--max-drop", 8, "--no-analysis").code == 0
     results = vitedge.load_results(tmp_path / "out")
     assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")

@@ -210,7 +210,9 @@ def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
     monkeypatch.setattr(LatencySampler, "_medians", medians)
     monkeypatch.setattr("vitedge.recipe_search.strategies.sweep._features_by_depth", features)
-    criterion = SimpleNamespace(images=images, held_out=float, excess=lambda worth: 4 - worth)
+    criterion = SimpleNamespace(
+        images=images, held_out=lambda rows, _: float(rows), excess=lambda worth: 4 - worth
+    )
     context = Pipeline(images, find_target(TARGET)).context(model, Recipe("test"))
     latency = sweep.fit_latency_model(model, cpu_harness(1))
     for step in sweep.sweep_resolution_and_depth(model, criterion, context, latency)[0][:-1]:
@@ -238,6 +240,6 @@ def test_a_runner_up_wins_if_it_is_the_faster_once_pruned(vit_folder, images, mo
 
 def test_the_sweep_takes_its_token_schedules_from_the_shipped_recipes(vit):
     structure = vit.vit.structure.model_copy(update={"image_size": (112, 112)})
-    swept = {tokens for size, tokens in sweep._sizes_and_tokens(structure) if size == (112, 112)}
+    swept = {tokens for size, tokens in sweep.sizes_and_tokens(structure) if size == (112, 112)}
     shipped = (load_recipe(name).passes[0].counts(structure) for name in ("balanced", "fast"))
     assert swept == {(), *map(tuple, shipped)}

@@ -14,7 +14,6 @@ from vitedge.models.model import Model
 from vitedge.passes.student import Student
 from vitedge.recipe_search import students
 from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
-from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
 from vitedge.targets.harness import cpu_harness
@@ -70,15 +69,15 @@ def test_if_no_student_holds_the_budget_the_own_weights_win(wide, blind_folder, 
 def test_so_they_do_if_a_student_fails_only_once_it_is_built(
     wide, vit_folder, colours, tmp_path, monkeypatch
 ):
-    of_bundle, refused = AccuracyCriterion.of_bundle, []
+    file_answers, refused = AccuracyCriterion.file_answers, []
 
     def strict(self, model, artifact):
         if model.card.source.name != str(vit_folder):
-            return of_bundle(self, model, artifact)
+            return file_answers(self, model, artifact)
         refused.append(artifact)
-        return Estimate(50, 50, 0)
+        return -self.answers(model)
 
-    monkeypatch.setattr(AccuracyCriterion, "of_bundle", strict)
+    monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
     results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
     assert refused and results.budget.met and not results.variant("search").is_student
 

@@ -1,4 +1,5 @@
 import json
+import mmap
 
 import pytest
 from hypothesis import given
@@ -50,8 +51,9 @@ def test_frames_are_dropped_as_work_outruns_the_rate(work, rate):
 
 
 def test_a_leak_reads_as_growth():
-    kept = []
-    found = simulate(lambda _: kept.append(b"x" * 1_000_000) or 30, seconds=5)
+    """It takes fresh pages, as the heap may hand out memory that earlier tests left resident."""
+    with mmap.mmap(-1, 101_000_000) as pages:
+        found = simulate(lambda _: pages.write(b"x" * 1_000_000) and 30, seconds=5)
     assert found["memory_growth_mb"] == pytest.approx(80, abs=10)
 
 

@@ -64,11 +64,14 @@ class RunAnalyser:
 
     def _fill(self, analysis: Analysis, entry: Entry, with_pictures: bool) -> None:
         reference, scored = self._scored(self.entries[0]), self._scored(entry)
-        if not self.harness.accuracy_only:
+        # Of a cascade, only the answers describe the whole.
+        is_single = not entry.artifact.quick
+        if is_single and not self.harness.accuracy_only:
             placed = self.harness.place(entry.name, entry.artifact)
             [analysis.operators_ms] = self.harness.call("operators", model=placed)
         model = scored.load()
-        analysis.blocks = block_summaries(model, entry.artifact.manifest.recipe["passes"])
+        if is_single:
+            analysis.blocks = block_summaries(model, entry.artifact.manifest.recipe["passes"])
         if entry.role == "reference":
             return
         was_right, is_right = reference.predicted == self._truth, scored.predicted == self._truth
@@ -79,6 +82,9 @@ class RunAnalyser:
             before, after = answers
             where = model.card.labels, self.run.path
             analysis.flips = changes.flips(self.score, self._truth, before, after, *where)
+        if not is_single:
+            return
+        if with_pictures:
             analysis.token_maps = changes.token_maps(model, self.score, self.run.path)
         self._add_sensitivities(analysis, model)
         del model

@@ -19,7 +19,6 @@ from vitedge.runtime.hashing import content_key
 from vitedge.support.errors import InputError
 from vitedge.targets import Target
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.task import Workspace
 
 MAX_RECIPES = 16
 
@@ -71,8 +70,10 @@ def _build_all(job: Job, recipes: list[Recipe], keys: list[str], run: RunFolder)
     for recipe, key, name in zip(recipes, keys, folder_names(recipes), strict=True):
         pipeline, folder = job.pipeline, run.bundle
         if len(recipes) > 1:
-            own = Workspace(run.workspace.curves / name, run.workspace.scratch / f"recipe-{name}")
-            pipeline, folder = pipeline.with_workspace(own), run.variant(name)
+            pipeline, folder = (
+                pipeline.with_workspace(run.workspace.within(name)),
+                run.variant(name),
+            )
         run.reuse_bundle(folder, key, recipe.judging_images and job.harness.conditions.key())
         model = job.source if recipe is recipes[-1] else copy.deepcopy(job.source)
         bundle = pipeline.build(model, recipe, folder, shared)

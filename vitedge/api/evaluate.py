@@ -48,8 +48,11 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
             answers, video = score_clips(name, artifact, images, truth, harness, options["stride"])
         else:
             answers, video = answers_of(name, artifact, images, harness), None
-    measured = card.output.metrics(answers, truth, card.labels, card.gate)
+    measured = card.output.metrics(answers, truth, card.labels, card.deployed_gate)
     if near_chance := chance_warning(name, measured, len(card.labels)):
         log.warning(near_chance)
     where, warnings = harness.conditions, list(filter(None, [*known, near_chance]))
-    return Evaluation(**dict(measured), conditions=where, warnings=warnings, video=video)
+    passed_on = float(answers.passed_on.mean()) if artifact.quick and not video else None
+    return Evaluation(
+        **dict(measured), conditions=where, warnings=warnings, video=video, passed_on=passed_on
+    )

@@ -42,7 +42,7 @@ class Flag:
 
     def words(self, name: str, value: Any) -> list[str]:
         if value is None or isinstance(value, bool):
-            return [self.spelled(name)] if value is False else []
+            return [self.spelled(name)] if value is not None and value != self.default else []
         is_list = hasattr(value, "__len__") and not isinstance(value, str)
         texts = [str(each) for each in (value if is_list else [value])]
         if self.each:

@@ -164,12 +164,16 @@ class Job:
             self.warnings += trouble
         return entries
 
-    def measure(self, entries: Sequence[Entry], run: RunFolder) -> Results:
-        """The original comes first, and then the compressed. One of those ends in `bundle/`."""
+    def measure(self, entries: Sequence[Entry], run: RunFolder, is_chosen: bool = False) -> Results:
+        """The original comes first, and then the compressed. One of those ends in `bundle/`.
+
+        That is the first if it `is_chosen` already, by images that do not score.
+        """
         comparison, constraints = compare(entries, self.score, self.harness), self.constraints
         variants = comparison.variants
         own = [entry for entry in entries if entry.role != "baseline"]
-        reference, chosen = variants[0], choose(variants[1 : len(own)], constraints)
+        reference, *compressed = variants[: len(own)]
+        chosen = compressed[0] if is_chosen else choose(compressed, constraints)
         if self.request.options["analysis"]:
             pictured = chosen if self.request.options["images"] else None
             analyser = RunAnalyser(own, comparison, self.score, self.pipeline, self.harness, run)

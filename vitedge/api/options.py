@@ -147,6 +147,9 @@ class SearchOptions(JobOptions, total=False):
             each="student",
         ),
     ]
+    cascade: Annotated[
+        bool, Flag("", "Also try a quick model that passes its unsure images on.", False)
+    ]
 
 
 class FinetuneOptions(TaskOptions, ThreadOptions, ModelOptions, total=False):
@@ -177,6 +180,7 @@ class PredictOptions(RunOptions, ClipOptions, total=False):
 class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False):
     batch_size: Annotated[int, Flag("N", "Images in each run.", 1, most=1024)]
     runs: Annotated[int, Flag("N", "Timed runs of each.", defaults.TIMED_RUNS, most=1_000_000)]
+    data: Annotated[OptionalPath, _path("DIR", "Images to time a cascade on. They need no labels.")]
     duration: Annotated[float | None, Flag("SECONDS", "Then run a camera loop for this long.")]
     rate: Annotated[float | None, Flag("FPS", "Its frames a second. [default: flat out]")]
     deadline: Annotated[float | None, Flag("MS", "The time allowed a frame. [default: one period]")]

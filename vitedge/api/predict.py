@@ -70,5 +70,5 @@ def _predictions(
                     done += "frames" in record
             else:
                 answers = harness.classify(name, artifact, some)
-                for image, (best, score, passed) in zip(some, answers, strict=True):
+                for image, (best, score, passed, _) in zip(some, answers, strict=True):
                     yield Prediction(str(image.path), best[0], labels[best[0]], score, passed)

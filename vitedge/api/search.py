@@ -13,9 +13,9 @@ from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
 from vitedge.measure.scoring import answers_of
 from vitedge.passes.shrink import JUDGING_IMAGES
-from vitedge.pipeline.run_folder import KEY_VERSION, open_run
+from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, open_run
 from vitedge.recipe_search.context import MIN_IMAGES_PER_CLASS, NAME, SearchSetup, can_refit
-from vitedge.recipe_search.driver import check_searchable, find_winner, too_few_to_score
+from vitedge.recipe_search.driver import Found, check_searchable, find_winner, too_few_to_score
 from vitedge.recipe_search.students import Backbone, check_students, load_students, named_students
 from vitedge.recipe_search.time_budget import TimeBudget
 from vitedge.report.run_files import finish_run
@@ -23,7 +23,12 @@ from vitedge.runtime.hashing import content_key
 from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
+from vitedge.support.files import discard
 from vitedge.training.distributed import on_rank_zero
+from vitedge.training.threshold import check_new_gate
+
+# The row of the best single model, where a cascade wins.
+SINGLE = f"{NAME}-single"
 
 
 @on_rank_zero
@@ -34,12 +39,14 @@ def search(
     """Find the fastest model within `max_drop` points, or the best within `max_latency` ms.
 
     A model that lacks the classes in `data` is first given a head for them. `students` are other,
-    smaller models that may win in its place: "auto", "none", or names to add.
+    smaller models that may win in its place: "auto", "none", or names to add. With `cascade`, a
+    quick model that passes its unsure images on may win, and `max_latency` bounds its worst case.
     `time_budget` is in minutes, for the whole call. A missed budget is no error: see `budget.met`.
     """
     command = command_line("search", search, model, {"data": data, "out": out, **options})
     request = Request.checked(model, data, out, options)
-    _check_budgets(request.constraints, options["time_budget"])
+    cascade = options["cascade"]
+    _check_budgets(request.constraints, options["time_budget"], cascade)
     given = (
         [options["students"]] if isinstance(options["students"], PathLike) else options["students"]
     )
@@ -51,7 +58,9 @@ def search(
         by_labels = can_refit(job.source, job.pipeline.task)
         job.warnings += too_few_to_score(len(job.score), request.constraints)
         students = _students(job, wanted, by_labels)
-        job.check([NAME], by_labels)
+        if cascade:
+            check_new_gate(job.source.card, job.constraints, "A cascade")
+        job.check([NAME, SINGLE], by_labels)
         key = content_key(job.source.identity(), job.split.key())
         inputs = (
             key,
@@ -59,7 +68,9 @@ def search(
             float(options["time_budget"]),
             [each.step.sha256 for each in students],
         )
-        with open_run(request.out, job.key(content_key(NAME, KEY_VERSION, *inputs))) as run:
+        with open_run(
+            request.out, job.key(content_key(NAME, KEY_VERSION, cascade, *inputs))
+        ) as run:
             if results := run.finished():
                 return results
             # What takes a fixed time is done first, so that the search knows what is left.
@@ -73,17 +84,27 @@ def search(
             after = analysis_cost(job.source, len(job.score)) if options["analysis"] else 0
             scratch = run.workspace.scratch / "candidates"
             setup = SearchSetup(job.source, job.pipeline, harness, time_budget, scratch, key)
-            winner, record, warnings = find_winner(setup, students, after, run.path)
+            found = find_winner(setup, students, cascade, after, run.path)
             job.source.network.to("meta")  # frees the weights before measuring
-            run.promote(winner)
-            job.warnings += warnings
-            found = Entry(NAME, "compressed", open_artifact(run.bundle), BUNDLE_FOLDER)
-            results = job.measure([original, found, *baselines], run)
-            record.seconds, record.fitted_head = time_budget.spent, job.lacked_classes
-            results.search = record
+            job.warnings += found.warnings
+            made = _entries(found, run)
+            results = job.measure([original, *made, *baselines], run, is_chosen=True)
+            found.record.seconds, found.record.fitted_head = time_budget.spent, job.lacked_classes
+            results.search = found.record
             if time_budget.spent > time_budget.seconds:
                 results.warnings.append(_overran(time_budget))
-            return finish_run(run, results, found.artifact.manifest.recipe, command)
+            return finish_run(run, results, made[0].artifact.manifest.recipe, command)
+
+
+def _entries(found: Found, run: RunFolder) -> list[Entry]:
+    """The winner first."""
+    run.promote(found.winner)
+    entries = [Entry(NAME, "compressed", open_artifact(run.bundle), BUNDLE_FOLDER)]
+    if found.single:
+        discard(folder := run.variant(SINGLE))
+        found.single.rename(folder)
+        entries.append(Entry(SINGLE, "compressed", open_artifact(folder), run.relative(folder)))
+    return entries
 
 
 def _students(job: Job, wanted: list[str], by_labels: bool) -> list[Backbone]:
@@ -98,10 +119,10 @@ def _students(job: Job, wanted: list[str], by_labels: bool) -> list[Backbone]:
     return students
 
 
-def _check_budgets(constraints: Constraints, minutes: float) -> None:
+def _check_budgets(constraints: Constraints, minutes: float, cascade: bool) -> None:
     if constraints.max_drop is None and constraints.max_latency is None:
         raise InputError("A search needs a budget. Give --max-drop POINTS or --max-latency MS.")
-    if constraints.max_drop is not None and constraints.max_latency is not None:
+    if constraints.max_drop is not None and constraints.max_latency is not None and not cascade:
         raise InputError(
             "--max-drop asks for the fastest model, and --max-latency for the most accurate. "
             "Give one; the results show both figures."

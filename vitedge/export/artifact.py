@@ -4,18 +4,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from vitedge.models.card import Card
 from vitedge.runtime.deployable import Deployable, Deployment, self_test_files
+from vitedge.runtime.gate import Gate
 from vitedge.runtime.manifest import (
     MANIFEST_FILE,
     MODEL_FILE,
     model_bytes,
+    quick_bundle,
     read_manifest,
     verified_model,
 )
 from vitedge.support.errors import InputError
+
+
+class CascadeRecord(BaseModel):
+    """`gate` is for the answers of both stages. The manifest's own is for the last one alone."""
+
+    threshold: float
+    gate: Gate | None = None
 
 
 class Manifest(Card):
@@ -28,13 +37,21 @@ class Manifest(Card):
     hashes: dict[str, str]
     recipe: dict[str, Any]
     deployment: Deployment = Deployment()
+    cascade: CascadeRecord | None = None
+
+    @property
+    def deployed_gate(self) -> Gate | None:
+        return self.cascade.gate if self.cascade else self.gate
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """With a `quick` stage it is a cascade, and the rest describes its last stage."""
+
     folder: Path
     model_file: Path
     manifest: Manifest
+    quick: "Artifact | None" = None
 
     @property
     def sha256(self) -> str:
@@ -42,16 +59,17 @@ class Artifact:
 
     @property
     def size_mb(self) -> float:
-        return model_bytes(self.model_file) / 1e6
+        return model_bytes(self.model_file) / 1e6 + (self.quick.size_mb if self.quick else 0)
 
     def hash_of(self, file: Path) -> str:
         return self.manifest.hashes[file.relative_to(self.folder).as_posix()]
 
     def deployable(self, name: str, with_self_test: bool) -> Deployable:
+        """Without any quick stage, which is a model of its own."""
         made = self.manifest
         tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
         settings = made.precision, made.preprocessing, made.deployment
-        return Deployable(name, self.model_file, self.sha256, *settings, tests, made.gate)
+        return Deployable(name, self.model_file, self.sha256, *settings, tests, made.deployed_gate)
 
 
 def open_artifact(bundle: Path) -> Artifact:
@@ -63,4 +81,5 @@ def open_artifact(bundle: Path) -> Artifact:
             f"{bundle / MANIFEST_FILE} has no usable `{error.errors()[0]['loc'][0]}`. "
             "Copy or make the bundle again."
         ) from error
-    return Artifact(bundle, verified_model(bundle, record), manifest)
+    quick = open_artifact(quick_bundle(bundle, record)) if manifest.cascade else None
+    return Artifact(bundle, verified_model(bundle, record), manifest, quick)

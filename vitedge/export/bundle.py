@@ -1,12 +1,14 @@
 """The folder that goes to the device: the ONNX file, what it needs to run, and its checkpoint."""
 
 import json
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from vitedge.export.artifact import CascadeRecord
 from vitedge.export.onnx_file import write_onnx
 from vitedge.export.self_test import write_self_test
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
@@ -14,7 +16,13 @@ from vitedge.models.model import Model
 from vitedge.quant.rules import GraphRules
 from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER
+from vitedge.runtime.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    QUICK_FOLDER,
+    SELF_TEST_FOLDER,
+)
 from vitedge.support.files import staged, write_text
 from vitedge.support.sources import runtime_sources
 from vitedge.version import __version__
@@ -62,7 +70,9 @@ def write_bundle(
     target: BundleTarget,
     recipe: dict[str, Any],
     sample: np.ndarray | None = None,
+    cascade: tuple[Path, CascadeRecord] | None = None,
 ) -> None:
+    """A `cascade` begins with the finished bundle of its quick stage, which is moved in."""
     with staged(destination) as folder:
         folder.mkdir()
         written = write_onnx(model, folder / MODEL_FILE, sample, target.rules)
@@ -75,6 +85,8 @@ def write_bundle(
         for name, source in runtime_sources().items():
             if not name.startswith("device/"):
                 write_text(folder / RUNTIME_PACKAGE / name, source)
+        if cascade:
+            shutil.move(cascade[0], folder / QUICK_FOLDER)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -90,5 +102,6 @@ def write_bundle(
             "hashes": {path.relative_to(folder).as_posix(): file_sha256(path) for path in files},
             **model.card.model_dump(mode="json"),
             "recipe": recipe,
+            **({"cascade": cascade[1].model_dump(mode="json")} if cascade else {}),
         }
         (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1), encoding="utf-8")

@@ -8,6 +8,7 @@ import numpy as np
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split, overlap_warning, scoring_digest
 from vitedge.export.artifact import Artifact
+from vitedge.measure.cascades import Traffic, cascade_figures
 from vitedge.measure.latency import time_models
 from vitedge.measure.results import DataUsed, Role, Variant
 from vitedge.measure.scoring import answers_of
@@ -51,6 +52,7 @@ class Entry:
             licence=manifest.source.licence,
             accuracy_source=None if self.published_top1 is None else "published",
             published_top1=self.published_top1,
+            cascade=cascade_figures(self.artifact),
             note=self.note,
         )
 
@@ -72,13 +74,15 @@ def compare(entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harn
     if harness.accuracy_only:
         return comparison
     named = [(entry.name, entry.artifact) for entry in entries]
-    timings = time_models(named, harness, batch_size=1, runs=TIMED_RUNS)
+    cascades = (entry.name for entry in entries if entry.artifact.quick)
+    traffic = {name: Traffic.of(images, comparison.answers[name]) for name in cascades}
+    timings = time_models(named, harness, 1, TIMED_RUNS, traffic)
     comparison.conditions = timings[0].conditions
     for variant, timing in zip(comparison.variants, timings, strict=True):
         variant.latency_ms, variant.throughput = timing.latency_ms, timing.throughput
         variant.peak_memory_mb, variant.gpu_memory_mb = timing.peak_memory_mb, timing.gpu_memory_mb
-        variant.power = timing.power
-        variant.speedup = timings[0].latency_ms.p50 / timing.latency_ms.p50
+        variant.power, variant.cascade = timing.power, timing.cascade
+        variant.speedup = timing.throughput / timings[0].throughput
     return comparison
 
 
@@ -142,7 +146,10 @@ def _add_accuracy(
         else:
             variant.drop, variant.drop_ci = paired_drop(reference_right, right)
             lost = reference_right.astype(int) - right
-        measured = card.output.metrics(answers, truth, card.labels, card.gate, lost)
+        measured = card.output.metrics(answers, truth, card.labels, card.deployed_gate, lost)
+        if variant.cascade and (quick := entry.artifact.quick):
+            variant.cascade.passed_on = share = float(answers.passed_on.mean())
+            variant.gmacs_exported = quick.manifest.gmacs_exported + share * card.gmacs_exported
         variant.accuracy_source = "measured"
         for name in Metrics.model_fields.keys() & Variant.model_fields:
             setattr(variant, name, getattr(measured, name))

@@ -27,6 +27,23 @@ class Latency(BaseModel):
     mean: float
 
 
+class CascadeFigures(BaseModel):
+    """`passed_on` is a share of 1. `worst_ms` is the median time of both stages together."""
+
+    quick_source: str
+    quick_licence: str | None
+    threshold: float
+    passed_on: float | None = None
+    worst_ms: float | None = None
+
+
+def typical_ms(row: "Variant | Timing") -> float | None:
+    """What it is judged by. A cascade's median is just its quick stage, so that has its mean."""
+    if not row.latency_ms:
+        return None
+    return row.latency_ms.mean if row.cascade else row.latency_ms.p50
+
+
 class Power(BaseModel):
     """The mean of `samples` readings of the sum of `rails`. Idle power is part of it."""
 
@@ -60,7 +77,7 @@ class Sustained(BaseModel):
 
 
 class Timing(BaseModel):
-    """`throughput` is images a second at the median. A megabyte is a million bytes."""
+    """`throughput` is images a second at `typical_ms`. A megabyte is a million bytes."""
 
     name: str
     latency_ms: Latency
@@ -74,6 +91,7 @@ class Timing(BaseModel):
     power: Power | None = None
     built_engine: BuiltEngine | None = None
     sustained: Sustained | None = None
+    cascade: CascadeFigures | None = None
 
 
 class VideoFigures(BaseModel):
@@ -86,11 +104,12 @@ class VideoFigures(BaseModel):
 
 
 class Evaluation(Metrics):
-    """With `video`, the other figures count whole clips."""
+    """With `video`, the other figures count whole clips. `passed_on` is a cascade's share."""
 
     conditions: Conditions
     warnings: list[str]
     video: VideoFigures | None = None
+    passed_on: float | None = None
 
 
 class Variant(BaseModel):
@@ -128,6 +147,7 @@ class Variant(BaseModel):
     gpu_memory_mb: float | None = None
     power: Power | None = None
     built_engine: BuiltEngine | None = None
+    cascade: CascadeFigures | None = None
     collapsed: bool = False
     note: str | None = None
     calibration_error: float | None = None

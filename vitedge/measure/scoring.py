@@ -21,6 +21,7 @@ def answers_of(
 ) -> Answers:
     """The model's predictions. Progress is cached, so an interrupted scoring resumes."""
     model = asdict(harness.as_run(name, artifact)) | {"name": None, "file": None}
+    model["cascade"] = artifact.quick and (artifact.quick.sha256, artifact.manifest.cascade)
     cache = Cache("scores", model, [image.digest for image in images], harness.conditions.key())
     rows = json.loads(cache.get("answers") or "[]")
     if not (remaining := images[len(rows) :]):
@@ -58,7 +59,7 @@ def score_clips(
     next(records, None)  # reads to the end, so that a remote job can finish
     frames = sum(clip["frames"] for clip in per_clip)
     seconds = sum(clip["frames"] / clip["fps"] for clip in per_clip)
-    rows = [(clip["best"], clip["score"], clip["passed"]) for clip in per_clip]
+    rows = [(clip["best"], clip["score"], clip["passed"], False) for clip in per_clip]
     fps = None if harness.accuracy_only else frames / seconds
     video = VideoFigures(stride=stride, frames=frames, frame_top1=100 * right / frames, fps=fps)
     return Answers.from_rows(rows), video

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vitedge.measure.results import Budget, Variant
+from vitedge.measure.results import Budget, Variant, typical_ms
 from vitedge.outputs.figures import ClassFigures, Interval
 from vitedge.support.constraints import Constraints
 
@@ -26,21 +26,25 @@ def choose(compressed: Sequence[Variant], constraints: Constraints) -> Variant:
     if constraints == Constraints():
         return compressed[0]
     if within := [variant for variant in compressed if meets(variant, constraints)]:
-        return min(within, key=lambda each: _p50(each) if each.latency_ms else each.gmacs_exported)
+        return min(
+            within, key=lambda each: _typical_ms(each) if each.latency_ms else each.gmacs_exported
+        )
     return min(compressed, key=lambda each: each.drop or 0)
 
 
 def recommend(variants: Sequence[Variant], chosen: Variant, constraints: Constraints) -> Variant:
     """The fastest within the budget or, with no `max_drop`, of those as accurate as `chosen`.
 
-    Under `max_latency` it is the most accurate. Where nothing was timed, no baseline can be called
-    better.
+    Under `max_latency` alone it is the most accurate. Where nothing was timed, no baseline can be
+    called better.
     """
     if not chosen.latency_ms:
         return chosen if meets(chosen, constraints) else variants[0]
-    if constraints.max_latency is not None:
+    if constraints.max_latency is not None and constraints.max_drop is None:
         within = [variant for variant in comparable(variants) if meets(variant, constraints)]
-        return min(within, key=lambda each: (round(each.drop or 0, 6), _p50(each)), default=chosen)
+        return min(
+            within, key=lambda each: (round(each.drop or 0, 6), _typical_ms(each)), default=chosen
+        )
     # Any model can meet an escape rate by rejecting everything, so false rejects are limited too.
     max_drop, max_rejects = constraints.max_drop, 0.0
     if max_drop is None:
@@ -52,7 +56,7 @@ def recommend(variants: Sequence[Variant], chosen: Variant, constraints: Constra
         if meets(variant, replace(constraints, max_drop=max_drop))
         and (variant is chosen or _is_within(_false_reject_percent(variant), max_rejects))
     ]
-    return min(within, key=_p50, default=variants[0])
+    return min(within, key=_typical_ms, default=variants[0])
 
 
 def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: Variant) -> str:
@@ -79,7 +83,7 @@ def lone_verdict(variant: Variant, images: int, budget: Budget) -> str:
     assert variant.top1_ci is not None
     return (
         f"{variant.name} scores {variant.top1:.2f}% top-1 ({describe_interval(variant.top1_ci)}) "
-        f"on {images} images that it was not trained on, in {_p50(variant):.1f} ms"
+        f"on {images} images that it was not trained on, in {_typical_ms(variant):.1f} ms"
         f"{_describe_budget(variant, budget)}."
     )
 
@@ -94,7 +98,7 @@ def _describe_budget(variant: Variant, budget: Budget) -> str:
     if (limit := budget.max_drop) is not None:
         text += f", {_within_or_over(variant.drop, limit)} the {limit:g}-point budget"
     if (limit := budget.max_latency) is not None:
-        text += f", {_within_or_over(_p50(variant), limit)} the {limit:g} ms allowed"
+        text += f", {_within_or_over(_worst_ms(variant), limit)} the {limit:g} ms allowed"
     if (limit := budget.max_class_drop) is not None and (worst := _worst_class(variant)):
         drop = worst.drop or 0
         loss = f"'{worst.label}' loses most, {drop:.1f} points" if drop > 0 else "no class loses"
@@ -114,7 +118,10 @@ def _within_or_over(value: float | None, limit: float) -> str:
 
 
 def _describe_baseline(baseline: Variant, chosen: Variant) -> str:
-    ratio, gap = _p50(chosen) / _p50(baseline), (baseline.drop or 0) - (chosen.drop or 0)
+    ratio, gap = (
+        _typical_ms(chosen) / _typical_ms(baseline),
+        (baseline.drop or 0) - (chosen.drop or 0),
+    )
     speed = f"{ratio:.1f}x faster" if ratio >= 1 else f"{1 / ratio:.1f}x slower"
     conjunction = "but" if (ratio >= 1) == (gap > 0) else "and"
     quality = f"{abs(gap):.2f} points {'less' if gap > 0 else 'more'} accurate"
@@ -126,7 +133,8 @@ def _describe_baseline(baseline: Variant, chosen: Variant) -> str:
 def _describe_speed(variant: Variant) -> str:
     speedup = variant.speedup or 0
     slower = ", which is slower" if round(speedup, 2) < 1 else ""
-    return f"{speedup:.2f}x the original's speed ({_p50(variant):.1f} ms{slower})"
+    mean = f" on the mean, {_worst_ms(variant):.1f} at worst" if variant.cascade else ""
+    return f"{speedup:.2f}x the original's speed ({_typical_ms(variant):.1f} ms{mean}{slower})"
 
 
 def _describe_drop(variant: Variant) -> str:
@@ -144,12 +152,12 @@ def comparable(variants: Sequence[Variant]) -> list[Variant]:
 
 
 def meets(variant: Variant, constraints: Constraints | Budget) -> bool:
-    worst, latency = _worst_class(variant), variant.latency_ms
+    worst = _worst_class(variant)
     return (
         _is_within(variant.drop, constraints.max_drop)
         and _is_within(worst.drop if worst else 0, constraints.max_class_drop)
         and _is_within(_escape_rate(variant), constraints.max_escape)
-        and _is_within(latency.p50 if latency else None, constraints.max_latency)
+        and _is_within(_worst_ms(variant), constraints.max_latency)
     )
 
 
@@ -170,6 +178,12 @@ def _false_reject_percent(variant: Variant) -> float:
     return 100 * (variant.gate.false_rejects.rate or 0) if variant.gate else 0
 
 
-def _p50(variant: Variant) -> float:
-    assert variant.latency_ms is not None
-    return variant.latency_ms.p50
+def _typical_ms(variant: Variant) -> float:
+    milliseconds = typical_ms(variant)
+    assert milliseconds is not None
+    return milliseconds
+
+
+def _worst_ms(variant: Variant) -> float | None:
+    """What `max_latency` bounds."""
+    return variant.cascade.worst_ms if variant.cascade else typical_ms(variant)

@@ -67,6 +67,8 @@ def _from_bundle(bundle: Path, weights: Path | None) -> Model:
             "Use the whole bundle, as vitedge wrote it."
         )
     manifest = read_manifest(bundle)
+    if manifest.get("cascade"):
+        log.warning("%s is a cascade, and only its last stage is used here.", bundle)
     for name in manifest["hashes"]:
         if name.startswith(f"{CHECKPOINT_FOLDER}/"):
             verified_file(bundle, manifest, name)

@@ -15,17 +15,19 @@ Interval = tuple[float, float]
 class Answers:
     """For each image: its five likeliest classes, best first, and the first one's probability.
 
-    `passed` is all false if the model has no pass/reject threshold.
+    `passed` is all false if the model has no pass/reject threshold. `passed_on` marks the images
+    that a cascade's last stage answered.
     """
 
     best: np.ndarray
     scores: np.ndarray
     passed: np.ndarray
+    passed_on: np.ndarray
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[Any]]) -> Self:
-        best, scores, passed = zip(*rows, strict=True)
-        return cls(np.array(best), np.array(scores), np.array(passed, bool))
+        best, scores, passed, passed_on = zip(*rows, strict=True)
+        return cls(np.array(best), np.array(scores), np.array(passed, bool), np.array(passed_on))
 
     @property
     def predicted(self) -> np.ndarray:

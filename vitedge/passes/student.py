@@ -20,6 +20,7 @@ from vitedge.training.features import logits_of
 from vitedge.training.linear_probe import fit_head, last_class_weights
 from vitedge.training.settings import ClassWeights
 from vitedge.training.task import Task
+from vitedge.training.threshold import check_new_gate
 
 MAX_UNLABELLED = 2000
 
@@ -49,11 +50,7 @@ class Student(Pass):
     def check_task(self, model: Model, task: Task) -> None:
         model.card.truth(task.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
-        if model.card.gate and task.constraints.ok_class is None:
-            raise InputError(
-                "A student needs a pass/reject threshold of its own, and so labelled images that "
-                "do not score. Give --data a train/ folder."
-            )
+        check_new_gate(model.card, task.constraints, "A student")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         student, knows_classes = self._load(model.card)

@@ -1,15 +1,17 @@
 """Running a recipe on a model, and writing the result as a bundle."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 import numpy as np
 
 from vitedge.calibrate.images import CalibrationImages
 from vitedge.data.folders import ImageFile
-from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.export.artifact import Artifact, CascadeRecord, open_artifact
 from vitedge.export.bundle import write_bundle
 from vitedge.export.onnx_file import CHECK_IMAGES, check_exportable
 from vitedge.models.model import Model
@@ -18,12 +20,19 @@ from vitedge.passes.base import Search
 from vitedge.passes.fit_head import FitHead
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.shared_passes import SharedPasses
+from vitedge.runtime.manifest import QUICK_FOLDER
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets import Target
 from vitedge.training.task import Task, Workspace
 from vitedge.training.teacher import Teacher
-from vitedge.training.threshold import check_gate, head_has_learned, set_gate
+from vitedge.training.threshold import (
+    cascade_gate,
+    check_gate,
+    check_new_gate,
+    head_has_learned,
+    set_gate,
+)
 
 
 def check_model_and_recipe(model: Model, recipe: Recipe, target: Target) -> None:
@@ -52,13 +61,22 @@ class Pipeline:
         check_gate(model.card, self.task.labelled, self.task.constraints)
         for step in self._with_refit(model, recipe):
             step.check_task(model, self.task)
+        if recipe.cascade:
+            check_new_gate(model.card, self.task.constraints, "A cascade")
+            self.check_task(model, recipe.cascade.recipe)
 
     def build(
         self, model: Model, recipe: Recipe, destination: Path, shared: SharedPasses | None = None
     ) -> Artifact:
         """The bundle at `destination`, made now unless an interrupted run already finished it."""
         if not destination.exists():
-            self.export(model, self.apply(model, recipe, shared), destination)
+            quick = copy.deepcopy(model) if recipe.cascade else None
+            resolved = self.apply(model, recipe, shared)
+            if quick and recipe.cascade:
+                workspace = self.task.workspace and self.task.workspace.within(QUICK_FOLDER)
+                own = self.with_workspace(workspace).apply(quick, recipe.cascade.recipe)
+                resolved = replace(resolved, cascade=replace(recipe.cascade, recipe=own))
+            self.export(model, resolved, destination, quick)
         return open_artifact(destination)
 
     def apply(self, model: Model, recipe: Recipe, shared: SharedPasses | None = None) -> Recipe:
@@ -80,7 +98,28 @@ class Pipeline:
             )
         return replace(recipe, passes=tuple(resolved))
 
-    def export(self, model: Model, resolved: Recipe, destination: Path) -> None:
+    def export(
+        self, model: Model, resolved: Recipe, destination: Path, quick: Model | None = None
+    ) -> None:
+        """`quick` is the model that a cascade in the recipe made."""
+        if not (quick and resolved.cascade):
+            return self._write(model, resolved, destination)
+        threshold, gate = resolved.cascade.threshold, None
+        if self.task.constraints.ok_class is not None:
+            gate = cascade_gate(quick, model, threshold, self.task.labelled)
+        with TemporaryDirectory() as scratch:
+            self._write(quick, resolved.cascade.recipe, folder := Path(scratch, QUICK_FOLDER))
+            model.card.fitted_on = sorted({*model.card.fitted_on, *quick.card.fitted_on})
+            record = CascadeRecord(threshold=threshold, gate=gate)
+            return self._write(model, resolved, destination, (folder, record))
+
+    def _write(
+        self,
+        model: Model,
+        resolved: Recipe,
+        destination: Path,
+        cascade: tuple[Path, CascadeRecord] | None = None,
+    ) -> None:
         log.info("Exporting %s.", resolved.name)
         fitted = set(model.card.fitted_on)
         clips = {image.clip for image in self.images if image.clip and image.digest in fitted}
@@ -88,7 +127,7 @@ class Pipeline:
         some = CalibrationImages(self.images, resolved.calibration).order[:CHECK_IMAGES]
         pixels = [model.card.preprocessing.load(image.path) for image in some]
         sample = np.stack(pixels) if len(pixels) > 1 else None
-        write_bundle(model, destination, self.target, resolved.record(), sample)
+        write_bundle(model, destination, self.target, resolved.record(), sample, cascade)
 
     def context(self, model: Model, recipe: Recipe) -> Context:
         drawn = CalibrationImages(self.images, recipe.calibration)

@@ -16,8 +16,16 @@ from vitedge.support.errors import InputError, suggestion
 from vitedge.support.settings import Settings, find_file, parse, read_yaml
 from vitedge.targets import Target
 
-FORMAT_VERSION = 1
+# Only a recipe with a cascade is written as version 2, so older releases still read the rest.
+FORMAT_VERSION = 2
 MAX_PASSES = 100
+
+
+class _CascadeFile(Settings):
+    threshold: float = Field(ge=0, le=1, strict=True)
+    passed_on: float | None = Field(None, ge=0, le=1, strict=True)
+    calibration: Any = None
+    passes: list[Any] = Field(min_length=1, max_length=MAX_PASSES)
 
 
 class _RecipeFile(Settings):
@@ -26,6 +34,21 @@ class _RecipeFile(Settings):
     description: str | None = None
     calibration: Any = "default"
     passes: list[Any] = Field(max_length=MAX_PASSES)
+    cascade: _CascadeFile | None = None
+
+
+@dataclass(frozen=True)
+class QuickStage:
+    """Its `recipe` starts from the original too. `passed_on` is the share that a search saw."""
+
+    recipe: "Recipe"
+    threshold: float
+    passed_on: float | None = None
+
+    def record(self) -> dict[str, Any]:
+        own = self.recipe.record()
+        found = {"threshold": self.threshold, "passed_on": self.passed_on}
+        return found | {key: own[key] for key in ("calibration", "passes")}
 
 
 @dataclass(frozen=True)
@@ -33,19 +56,27 @@ class Recipe:
     name: str
     passes: tuple[Pass, ...] = ()
     calibration: Calibration = field(default_factory=Calibration)
+    cascade: QuickStage | None = None
+
+    @property
+    def all_passes(self) -> tuple[Pass, ...]:
+        """Those of a quick stage too."""
+        return (*self.passes, *(self.cascade.recipe.passes if self.cascade else ()))
 
     @property
     def reads_labels(self) -> bool:
-        return any(step.reads_labels for step in self.passes)
+        return any(step.reads_labels for step in self.all_passes)
 
     @property
     def judging_images(self) -> int:
         """0 unless one of its passes searches."""
-        return max((step.judging_images for step in self.passes), default=0)
+        return max((step.judging_images for step in self.all_passes), default=0)
 
     def check(self, model: Model) -> None:
         """Refuse, before any work, a pass that this model cannot take."""
         source = model.card.source.name
+        if self.cascade:
+            self.cascade.recipe.check(model)
         if model.scheme and self.passes:
             raise InputError(
                 f"This bundle of {source} is already quantized, so it takes no more passes. Start "
@@ -70,21 +101,22 @@ class Recipe:
                 ) from error
 
     def check_target(self, target: Target) -> None:
-        for step in self.passes:
+        for step in self.all_passes:
             step.check_target(target)
 
     def record(self) -> dict[str, Any]:
         """Everything spelled out, so that it means the same when presets or defaults change."""
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.cascade else 1,
             "name": self.name,
             "calibration": self.calibration.model_dump(mode="json"),
             "passes": [step.record() for step in self.passes],
+            **({"cascade": self.cascade.record()} if self.cascade else {}),
         }
 
 
 def from_record(record: dict[str, Any]) -> Recipe:
-    """The inverse of `Recipe.record`."""
+    """The inverse of `Recipe.record`, for a recipe with no cascade."""
     name = record["name"]
     passes = tuple(_parse_pass(entry, name) for entry in record["passes"])
     return Recipe(name, passes, load_calibration(record["calibration"]))
@@ -104,27 +136,38 @@ def load_recipe(name: str | Path) -> Recipe:
             "Upgrade vitedge."
         )
     file = parse(_RecipeFile, values, str(path))
-    numbered = enumerate(file.passes, start=1)
-    passes = tuple(_parse_pass(entry, f"{path}, pass {number}") for number, entry in numbered)
-    calibration = load_calibration(file.calibration, path)
-    return Recipe(file.name or path.stem, _in_working_order(passes, path), calibration)
+    name, calibration = file.name or path.stem, load_calibration(file.calibration, path)
+    cascade = None
+    if given := file.cascade:
+        own = (
+            calibration if given.calibration is None else load_calibration(given.calibration, path)
+        )
+        quick = Recipe(name, _parse_passes(given.passes, f"{path}, cascade"), own)
+        cascade = QuickStage(quick, given.threshold, given.passed_on)
+    return Recipe(name, _parse_passes(file.passes, str(path)), calibration, cascade)
 
 
-def _in_working_order(passes: tuple[Pass, ...], path: Path) -> tuple[Pass, ...]:
+def _parse_passes(entries: list[Any], where: str) -> tuple[Pass, ...]:
+    numbered = enumerate(entries, start=1)
+    passes = tuple(_parse_pass(entry, f"{where}, pass {number}") for number, entry in numbered)
+    return _in_working_order(passes, where)
+
+
+def _in_working_order(passes: tuple[Pass, ...], where: str) -> tuple[Pass, ...]:
     """With their prerequisites put in. An order that a pass does not allow is refused."""
     ordered: list[Pass] = []
     for step in passes:
         if step.comes_first and ordered:
             raise InputError(
-                f"{path}: `{step.name}` would undo `{ordered[0].name}`. Give it once, as the first "
-                "pass."
+                f"{where}: `{step.name}` would undo `{ordered[0].name}`. Give it once, as the "
+                "first pass."
             )
         for earlier in ordered:
             if earlier.followed_by is None or step.name in earlier.followed_by:
                 continue
             allowed = " and ".join(f"`{name}`" for name in earlier.followed_by)
             raise InputError(
-                f"{path}: `{step.name}` follows `{earlier.name}`, and would {earlier.spoil}. Put "
+                f"{where}: `{step.name}` follows `{earlier.name}`, and would {earlier.spoil}. Put "
                 f"`{earlier.name}` last{allowed and f', or follow it only with {allowed}'}."
             )
         if (needed := step.prerequisite()) and all(each.name != needed.name for each in ordered):

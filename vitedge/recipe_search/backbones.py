@@ -6,7 +6,7 @@ Small networks go first, as what they reach spares the large ones most of their 
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitedge.models.model import Model
@@ -38,16 +38,28 @@ class _Swept:
     milliseconds: float
 
 
-def search_with_labels(setup: SearchSetup, students: Sequence[Backbone]) -> tuple[Outcome, int]:
-    """The outcome, and how many images judged it."""
-    model, counts = setup.model, setup.counts(setup.model)
-    count = max(2 * counts.judging, MIN_IMAGES_PER_CLASS * len(model.card.labels))
-    count = min(count, JUDGING_IMAGES)
-    criterion = criterion_for(model, setup.pipeline.task, count, setup.harness)
-    search = _BackboneSearch(setup, criterion, counts.unlabelled)
+def labelled_criterion(setup: SearchSetup) -> AccuracyCriterion:
+    model = setup.model
+    count = max(2 * setup.counts(model).judging, MIN_IMAGES_PER_CLASS * len(model.card.labels))
+    return criterion_for(model, setup.pipeline.task, min(count, JUDGING_IMAGES), setup.harness)
+
+
+def search_with_labels(
+    setup: SearchSetup, criterion: AccuracyCriterion, students: Sequence[Backbone]
+) -> Outcome:
+    search = _BackboneSearch(setup, criterion)
     for student in sorted(students, key=lambda each: each.has_tokens):
         search.try_student(student)
-    return search.finish(), len(criterion.images)
+    return search.finish()
+
+
+def taught(student: Backbone, setup: SearchSetup, own: StartingPoint) -> StartingPoint:
+    """The student in the place of the original. Teaching it again is quick, as that is cached."""
+    step = student.step.model_copy(update={"unlabelled": setup.counts(setup.model).unlabelled})
+    # The pass swaps the network, and leaves the teacher's as it is.
+    model = copy.copy(setup.model)
+    steps = list(setup.pipeline.apply(model, Recipe("student", (step,))).passes)
+    return replace(own, model=model, steps=steps)
 
 
 @dataclass
@@ -56,7 +68,6 @@ class _BackboneSearch:
 
     setup: SearchSetup
     criterion: AccuracyCriterion
-    unlabelled: int
     built: list[Outcome] = field(default_factory=list)
     fastest_vit: _Swept | None = None
 
@@ -68,12 +79,8 @@ class _BackboneSearch:
         if must_hold and is_hopeless(student.step, setup.model, self.criterion, setup.harness):
             log.info("%s is too far from the budget.", name)
             return
-        # The pass swaps the network, and leaves the teacher's as it is.
-        model, step = (
-            copy.copy(setup.model),
-            student.step.model_copy(update={"unlabelled": self.unlabelled}),
-        )
-        steps = list(setup.pipeline.apply(model, Recipe("student", (step,))).passes)
+        start = taught(student, setup, self._start(setup.model, []))
+        model, steps = start.model, start.steps
         found = self.criterion.of_trial(model)
         log.info("%s loses about %.2f points (at most %.2f).", name, found.drop, found.bound)
         if must_hold and found.bound > self.criterion.allowed + POSSIBLE_GAIN:
@@ -98,7 +105,7 @@ class _BackboneSearch:
         is_student = best.file.artifact.manifest.source != own.card.source
         if is_student and not best.file.meets_budget and setup.constraints.max_drop is not None:
             log.info("No student holds the budget, so the model's own weights are searched.")
-            return _BackboneSearch(setup, self.criterion, 0).finish()
+            return _BackboneSearch(setup, self.criterion).finish()
         return best
 
     @property
@@ -120,9 +127,12 @@ class _BackboneSearch:
         vit = self.fastest_vit
         return [step.record() for step in (*vit.steps, *vit.cuts)] if vit else []
 
+    def _start(self, model: Model, steps: list[Pass]) -> StartingPoint:
+        return StartingPoint(model, steps, self.criterion, len(self.setup.pipeline.images))
+
     def _build(self, model: Model, steps: list[Pass]) -> None:
-        start = StartingPoint(model, steps, self.criterion, len(self.setup.pipeline.images))
-        self.built.append(search_sizes(self.setup.context(start), self._built_ms))
+        search = self.setup.context(self._start(model, steps))
+        self.built.append(search_sizes(search, self._built_ms))
 
     def _sweep(
         self, model: Model, steps: list[Pass], max_ms: float, uncut_bound: float = -math.inf
@@ -154,5 +164,4 @@ class _BackboneSearch:
         recipe = Recipe("start", tuple(step for step in swept.cuts if step not in schedules))
         steps = [*swept.steps, *pipeline.apply(model, recipe).passes]
         tokens = schedules[0].counts(model.vit.structure) if schedules else []
-        start = StartingPoint(model, steps, self.criterion, len(pipeline.images), tokens)
-        return run_search(self.setup.context(start))
+        return run_search(self.setup.context(replace(self._start(model, steps), tokens=tokens)))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from vitedge.models.model import Model
 from vitedge.passes import Pass
-from vitedge.passes.base import require_vit
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.candidate_files import BuiltFile, CandidateFiles
@@ -80,6 +79,6 @@ class CandidateBuilder:
     def _build(self, base: BaseCandidate, point: ParetoPoint) -> BuiltCandidate:
         log.info("Building the candidate for %.3g ms.", point.milliseconds)
         built = self.files.build(base.model, base.steps, self._passes(base, point))
-        shape = require_vit(built.structure)
+        shape = built.model.vit.structure
         point = replace(point, milliseconds=self._solver.latency.of(shape, shape.quantized))
         return BuiltCandidate(built, point)

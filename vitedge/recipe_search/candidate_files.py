@@ -5,9 +5,10 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.models.model import Model
-from vitedge.models.structure import Structure
 from vitedge.passes import Pass
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import Estimate
@@ -23,7 +24,8 @@ SHARE_OF_LATENCY = 0.98
 class BuiltFile:
     artifact: Artifact
     recipe: Recipe
-    structure: Structure
+    model: Model
+    answers: Tensor
     estimate: Estimate
     meets_budget: bool
 
@@ -52,13 +54,14 @@ class CandidateFiles:
         recipe = replace(self.empty_recipe, passes=(*earlier, *done))
         search.pipeline.export(model, recipe, folder)
         artifact = open_artifact(folder)
-        estimate = estimator.of_bundle(model, artifact)
+        answers = estimator.file_answers(model, artifact)
+        estimate = estimator.estimate(answers)
         meets_budget = self._meets_budget(estimate, artifact)
         log.info(
             "As built, it loses about %.2f points (at most %.2f), and is %s the budget.",
             *(estimate.drop, estimate.bound, "within" if meets_budget else "not safely within"),
         )
-        return BuiltFile(artifact, recipe, model.network.structure, estimate, meets_budget)
+        return BuiltFile(artifact, recipe, model, answers, estimate, meets_budget)
 
     def _meets_budget(self, estimate: Estimate, artifact: Artifact) -> bool:
         constraints = self._search.constraints

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vitedge.measure.results import Candidate, SearchRecord
 from vitedge.models.model import Model
 from vitedge.pipeline.recipe import as_yaml
 from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
-from vitedge.recipe_search.backbones import search_with_labels
-from vitedge.recipe_search.context import SearchSetup, can_refit, without_labels
+from vitedge.recipe_search.backbones import labelled_criterion, search_with_labels, taught
+from vitedge.recipe_search.context import SearchSetup, StartingPoint, can_refit, without_labels
 from vitedge.recipe_search.outcome import Forecast
+from vitedge.recipe_search.strategies.cascade import search_cascade
 from vitedge.recipe_search.strategies.front import run_search
 from vitedge.recipe_search.strategies.sizes import search_sizes
 from vitedge.recipe_search.students import Backbone
@@ -27,6 +29,8 @@ TO_JUDGE = 300
 SCORING_COST, TIMING_COST = 0.4, 260
 # What follows the search runs one image at a time, which is slower than the speed of a batch.
 ONE_AT_A_TIME = 1.3
+# Of the time to search in.
+CASCADE_SHARE = 0.25
 
 
 def check_searchable(model: Model) -> None:
@@ -42,24 +46,44 @@ def too_few_to_score(images: int, constraints: Constraints) -> list[str]:
     return _too_few(images, TO_SCORE, constraints, "score", "Add images to --data")
 
 
-def find_winner(
-    setup: SearchSetup, students: Sequence[Backbone], passes_after: float, run: Path
-) -> tuple[Path, SearchRecord, list[str]]:
-    """The winner's bundle, which is among the scratch files; the record; and warnings.
+@dataclass(frozen=True)
+class Found:
+    """The bundles are among the scratch files. `single` is the model that a cascade beat."""
 
-    Time is kept back to measure it, and for `passes_after` passes of the original over an image.
+    winner: Path
+    single: Path | None
+    record: SearchRecord
+    warnings: list[str]
+
+
+def find_winner(
+    setup: SearchSetup, students: Sequence[Backbone], cascade: bool, passes_after: float, run: Path
+) -> Found:
+    """Time is kept back to measure it, and for `passes_after` passes of the original over an image.
+
     The recipes of the front are written in `run`.
     """
     model, time_budget, constraints = setup.model, setup.time_budget, setup.constraints
     speed = setup.speed(model)
     time_budget.kept = ONE_AT_A_TIME * (TIMING_COST + passes_after) * speed.in_float
     time_budget.each = SCORING_COST * speed.in_float
+    for_cascade = CASCADE_SHARE * max(time_budget.left, 0) if cascade else 0
+    time_budget.kept += for_cascade
+    if constraints.max_drop is not None:  # a latency beside it bounds only a cascade's worst case
+        task = replace(setup.pipeline.task, constraints=replace(constraints, max_latency=None))
+        setup = replace(setup, pipeline=replace(setup.pipeline, task=task))
     if by_labels := can_refit(model, setup.pipeline.task):
-        outcome, count = search_with_labels(setup, students)
+        criterion = labelled_criterion(setup)
+        own = StartingPoint(model, [], criterion, len(setup.pipeline.images))
+        single = search_with_labels(setup, criterion, students)
     else:
-        start = without_labels(model, setup.pipeline.images, setup.counts(model), setup.harness)
-        strategy = run_search if model.network.has_tokens else search_sizes
-        outcome, count = strategy(setup.context(start)), len(start.estimator.images)
+        own = without_labels(model, setup.pipeline.images, setup.counts(model), setup.harness)
+        single = (run_search if model.network.has_tokens else search_sizes)(setup.context(own))
+    outcome, count = single, len(own.estimator.images)
+    if cascade:
+        time_budget.kept -= for_cascade
+        starts = [*(taught(student, setup, own) for student in students), own]
+        outcome = search_cascade(setup, starts, single, constraints.max_latency) or single
     remedy = "Give more that do not score, and the --time-budget to use them"
     warnings = _too_few(count, TO_JUDGE, constraints, "judge candidates", remedy)
     if not outcome.file.meets_budget and constraints.max_drop is not None:
@@ -67,6 +91,8 @@ def find_winner(
             "No candidate was shown to be safely within the budget. The closest may lose up to "
             f"{outcome.file.estimate.bound:.2f} points on new images."
         )
+    if cascade and outcome is single:
+        warnings.append("No cascade beat the best single model, so the bundle holds that.")
     record = SearchRecord(
         winner=outcome.forecast.as_candidate(RECIPE_FILE),
         front=list(_written(outcome.front, run)),
@@ -76,7 +102,8 @@ def find_winner(
         time_budget_s=time_budget.seconds,
         seconds=time_budget.spent,
     )
-    return outcome.file.artifact.folder, record, warnings
+    beaten = None if outcome is single else single.file.artifact.folder
+    return Found(outcome.file.artifact.folder, beaten, record, warnings)
 
 
 def _written(front: Sequence[Forecast], run: Path) -> Iterator[Candidate]:

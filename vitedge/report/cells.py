@@ -1,13 +1,13 @@
 """How each figure of a variant is written, the same in every view."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from vitedge.measure.results import Power, Variant
+from vitedge.measure.results import Power, Timing, Variant, typical_ms
 from vitedge.outputs.figures import Rate
 from vitedge.targets.conditions import Board, BuiltEngine, Conditions
 
-ABSENT = "-"
+ABSENT, MEAN_MARK = "-", "^"
 PUBLISHED_NOTE = (
     "* Published for all 50,000 ImageNet validation images; not measured here, and never used in "
     "the verdict."
@@ -42,6 +42,10 @@ def _latency(percentile: str) -> Callable[[Variant], str]:
     return lambda variant: milliseconds(getattr(variant.latency_ms, percentile, None))
 
 
+def _typical_latency(row: Variant | Timing) -> str:
+    return milliseconds(typical_ms(row)) + (MEAN_MARK if row.cascade and row.latency_ms else "")
+
+
 # Each takes a `Variant`. Those in `TIMING_COLUMNS` also take a `Timing`.
 COLUMNS: dict[str, Callable[[Any], str]] = {
     "top-1": _top1,
@@ -52,7 +56,7 @@ COLUMNS: dict[str, Callable[[Any], str]] = {
     "missed": lambda row: _count(row.gate.escapes if row.gate else None),
     "rejected": lambda row: _count(row.gate.false_rejects if row.gate else None),
     "score error": lambda row: figure(row.calibration_error, "{:.1f}"),
-    "p50 ms": _latency("p50"),
+    "p50 ms": _typical_latency,
     "p90 ms": _latency("p90"),
     "p99 ms": _latency("p99"),
     "speed": lambda row: figure(row.speedup, "{:.2f}x"),
@@ -80,7 +84,24 @@ def notes(variants: list[Variant]) -> list[str]:
     lines = [f"{', '.join(some)}: {note}" for note, some in names.items()]
     if any(variant.accuracy_source == "published" for variant in variants):
         lines.append(PUBLISHED_NOTE)
-    return lines + describe_rails(variant.power for variant in variants)
+    return lines + describe_cascades(variants) + describe_rails(each.power for each in variants)
+
+
+def describe_cascades(rows: Sequence[Variant | Timing]) -> list[str]:
+    lines = []
+    for row in rows:
+        if not (cascade := row.cascade):
+            continue
+        line = (
+            f"{row.name} is a cascade. Its quick stage, made from {cascade.quick_source} (licence: "
+            f"{cascade.quick_licence or 'unknown'}), passes on {cascade.passed_on:.0%} of the "
+            "images."
+        )
+        if cascade.worst_ms:
+            worst = milliseconds(cascade.worst_ms)
+            line = f"{MEAN_MARK} The mean, as {line} Each of those takes {worst} ms."
+        lines.append(line)
+    return lines
 
 
 def describe_rails(readings: Iterable[Power | None]) -> list[str]:

@@ -79,7 +79,9 @@ def _row(number: int, group: Group, run: Run, variant: Variant) -> dict[str, Any
     row |= {"target": results.target, "engine": where.engine, "device": where.device}
     row |= {"power_mode": where.board and where.board.power_mode, "threads": where.threads}
     row |= {"images": results.data and results.data.scoring_images}
-    return row | {"conditions": group.label, "note": variant.note}
+    row |= {"conditions": group.label, "note": variant.note, "source": variant.source}
+    row["mean_ms"] = variant.latency_ms and variant.latency_ms.mean
+    return row | {key: getattr(variant.cascade, key, None) for key in ("passed_on", "worst_ms")}
 
 
 def _inert(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
-from vitedge.measure.results import Results, Variant
+from vitedge.measure.results import Results, Variant, typical_ms
 from vitedge.measure.verdict import comparable, describe_interval, meets
 from vitedge.report.cells import milliseconds
 
@@ -32,7 +32,9 @@ def run_command(results: Results) -> str | None:
 
 
 def _speed_and_size(best: Variant, results: Results) -> str:
-    facts = [f"{milliseconds(best.latency_ms.p50)} ms" if best.latency_ms else "Not timed"]
+    facts = [f"{milliseconds(typical_ms(best))} ms" if best.latency_ms else "Not timed"]
+    if best.cascade and best.cascade.worst_ms:
+        facts[0] += f" on the mean and {milliseconds(best.cascade.worst_ms)} at worst"
     if best.speedup and best.name != results.reference:
         facts.append(f"{best.speedup:.2f}x the original's speed")
     said = ", ".join([*facts, f"{best.size_mb:.1f} MB", best.precision.upper()]) + "."
@@ -66,7 +68,7 @@ def _cnn(best: Variant, results: Results) -> tuple[str, str]:
     if budget.max_drop is None:
         budget = budget.model_copy(update={"max_drop": max(chosen.drop or 0, 0)})
     if fit := [each for each in scored if meets(each, budget)]:
-        cnn = min(fit, key=lambda each: each.latency_ms.p50 if each.latency_ms else 0)
+        cnn = min(fit, key=lambda each: typical_ms(each) or 0)
         return "As accurate, but not better" if cnn.latency_ms else "Perhaps", _beside(cnn, best)
     cnn = min(scored, key=lambda each: each.drop or 0)
     is_unproven = cnn.drop_ci and cnn.drop_ci[0] <= (budget.max_drop or 0) < (cnn.drop or 0)
@@ -76,7 +78,7 @@ def _cnn(best: Variant, results: Results) -> tuple[str, str]:
 def _beside(baseline: Variant, other: Variant) -> str:
     said = f"{baseline.name} scores {baseline.top1:.2f}%"
     if baseline.latency_ms and other.latency_ms:
-        said += f" in {milliseconds(baseline.latency_ms.p50)} ms"
-        theirs = milliseconds(other.latency_ms.p50)
+        said += f" in {milliseconds(typical_ms(baseline))} ms"
+        theirs = milliseconds(typical_ms(other))
         return f"{said}; {other.name}, {other.top1:.2f}% in {theirs} ms."
     return f"{said}, and was not timed."

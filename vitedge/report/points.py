@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vitedge.measure.results import Results, Role, Variant
+from vitedge.measure.results import Results, Role, Variant, typical_ms
 from vitedge.outputs.figures import Interval
 
 
@@ -15,7 +15,7 @@ class Cost:
     of: Callable[[Variant], float | None]
 
 
-LATENCY = Cost("Latency", "Median latency in ms", lambda v: getattr(v.latency_ms, "p50", None))
+LATENCY = Cost("Latency", "Median latency in ms", typical_ms)
 COSTS = (
     LATENCY,
     Cost("Size", "File size in MB", lambda v: v.size_mb),

@@ -111,6 +111,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
         f"top-5 {evaluation.top5:.2f}%, on {evaluation.images} "
         f"{'clips' if evaluation.video else 'images'}."
     )
+    if evaluation.passed_on is not None:
+        print_text(f"The cascade passed {evaluation.passed_on:.1%} of them on to its last stage.")
     if video := evaluation.video:
         speed = f", at {video.fps:.1f} frames a second with decoding" if video.fps else ""
         print_text(f"By frame, top-1 {video.frame_top1:.2f}% on {video.frames} frames{speed}.")
@@ -123,6 +125,7 @@ def print_timings(timings: Sequence[Timing]) -> None:
         "",
         cells.describe_conditions(first.conditions, first.batch_size),
         f"{first.runs} runs each, in turns, without preprocessing.",
+        *cells.describe_cascades(timings),
         *cells.describe_rails(timing.power for timing in timings),
         *(describe_engine(each.name, each.built_engine) for each in timings if each.built_engine),
     )

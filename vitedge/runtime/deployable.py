@@ -9,7 +9,15 @@ from typing import Any
 from .errors import InputError, first_line
 from .gate import Gate
 from .inputs.preprocessing import Preprocessing
-from .manifest import MANIFEST_FILE, MODEL_FILE, SELF_TEST_FOLDER, verified_file, verified_model
+from .manifest import (
+    MANIFEST_FILE,
+    MODEL_FILE,
+    SELF_TEST_FOLDER,
+    quick_bundle,
+    read_manifest,
+    verified_file,
+    verified_model,
+)
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
 CPU_ENGINES = CPU_ENGINE, OPENVINO
@@ -36,8 +44,19 @@ class Deployment:
 
 
 @dataclass(frozen=True)
+class Cascade:
+    """`quick` runs first. Its answer stands if its confidence is at least `threshold`."""
+
+    quick: Deployable
+    threshold: float
+
+
+@dataclass(frozen=True)
 class Deployable:
-    """`self_test` maps the names of the stored inputs and outputs to their files."""
+    """`self_test` maps the names of the stored inputs and outputs to their files.
+
+    With a `cascade` it is the last stage, and `gate` is for the answers of both.
+    """
 
     name: str
     file: Path
@@ -47,12 +66,19 @@ class Deployable:
     deployment: Deployment
     self_test: dict[str, Path]
     gate: Gate | None = None
+    cascade: Cascade | None = None
+
+    @property
+    def stages(self) -> list[Deployable]:
+        """In the order in which they run."""
+        return [self.cascade.quick, self] if self.cascade else [self]
 
     def input_shape(self, batch_size: int) -> tuple[int, int, int, int]:
         return (batch_size, 3, *self.preprocessing.size)
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Deployable:
+        cascade = record["cascade"]
         return cls(
             record["name"],
             Path(record["file"]),
@@ -62,6 +88,7 @@ class Deployable:
             Deployment(**record["deployment"]),
             {name: Path(path) for name, path in record["self_test"].items()},
             record["gate"] and Gate(**record["gate"]),
+            cascade and Cascade(cls.from_dict(cascade["quick"]), cascade["threshold"]),
         )
 
 
@@ -73,6 +100,11 @@ def self_test_files(bundle: Path, hashes: dict[str, str]) -> dict[str, Path]:
 def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
     """The self-test's files are left out, as a device need not keep them."""
     try:
+        record, cascade = manifest.get("cascade"), None
+        if record:
+            quick = quick_bundle(bundle, manifest)
+            cascade = Cascade(from_bundle(quick, read_manifest(quick)), float(record["threshold"]))
+        gate = (record or manifest).get("gate")
         return Deployable(
             str(bundle),
             verified_model(bundle, manifest),
@@ -81,9 +113,10 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
             Preprocessing.from_dict(manifest["preprocessing"]),
             Deployment(**manifest.get("deployment", {})),
             {},
-            Gate(**manifest["gate"]) if manifest.get("gate") else None,
+            Gate(**gate) if gate else None,
+            cascade,
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{bundle / MANIFEST_FILE} is damaged ({first_line(error)}). "
             "Copy or make the bundle again."

@@ -15,6 +15,7 @@ BUNDLE_FOLDER = "bundle"
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_SUFFIX = ".weights"
+QUICK_FOLDER = "quick"
 SELF_TEST_FOLDER = "self_test"
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
@@ -60,6 +61,11 @@ def verified_model(bundle: Path, manifest: dict[str, Any]) -> Path:
         if name.endswith(WEIGHTS_SUFFIX):
             verified_file(bundle, manifest, name)
     return verified_file(bundle, manifest, MODEL_FILE)
+
+
+def quick_bundle(bundle: Path, manifest: dict[str, Any]) -> Path:
+    """The bundle of a cascade's quick stage, once it is known to be the one that belongs here."""
+    return verified_file(bundle, manifest, f"{QUICK_FOLDER}/{MANIFEST_FILE}").parent
 
 
 def external_weights(model_file: Path) -> list[Path]:

@@ -48,8 +48,8 @@ class Harness:
 
     def prepare(self, name: str, artifact: Artifact, batch_size: int = 1) -> BuiltEngine | None:
         """Lint, copy and build a model, and hold the result to the bundle's stored outputs."""
-        if self.target.tensorrt:
-            self.target.check_graph(artifact.model_file)
+        for stage in filter(None, [artifact.quick, artifact] if self.target.tensorrt else []):
+            self.target.check_graph(stage.model_file)
         if self.engine == CPU_ENGINE and not self.host.name:
             return None
         # Random weights give logits that mean nothing.
@@ -64,12 +64,17 @@ class Harness:
         return model
 
     def place(self, name: str, artifact: Artifact, with_self_test: bool = False) -> dict[str, Any]:
-        """The model as the host's jobs take it."""
+        """The model as the host's jobs take it. A cascade is set to be timed at its worst case."""
         model = self.as_run(name, artifact, with_self_test)
         hashes = {name: artifact.hash_of(path) for name, path in model.self_test.items()}
         files = {hashes[name]: path for name, path in model.self_test.items()}
         there = self.host.place(files) if files else {}
-        return self.placed(model) | {"self_test": {name: there[hashes[name]] for name in hashes}}
+        placed = self.placed(model) | {"self_test": {name: there[hashes[name]] for name in hashes}}
+        if artifact.quick and artifact.manifest.cascade:
+            quick = self.place(f"the quick stage of {name}", artifact.quick, with_self_test)
+            placed["cascade"] = {"quick": quick, "threshold": artifact.manifest.cascade.threshold}
+            placed["timed_on"] = [(None, True)]
+        return placed
 
     def placed(self, model: Deployable) -> dict[str, Any]:
         beside = {path.name: path for path in external_weights(model.file)}
@@ -87,23 +92,27 @@ class Harness:
 
     def classify(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
-    ) -> Iterator[tuple[list[int], float, bool | None]]:
-        """Each image's five likeliest classes, the first one's probability, and if it passes."""
-        return self.call("classify", files=self._there(images), model=self.place(name, artifact))
+    ) -> Iterator[tuple[list[int], float, bool | None, bool]]:
+        """For each image, a row of `Answers`."""
+        return self.call(
+            "classify", files=self.place_images(images), model=self.place(name, artifact)
+        )
 
     def logits(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
     ) -> Iterator[list[float]]:
-        return self.call("logits", files=self._there(images), model=self.place(name, artifact))
+        return self.call(
+            "logits", files=self.place_images(images), model=self.place(name, artifact)
+        )
 
     def classify_clips(
         self, name: str, artifact: Artifact, clips: Sequence[ImageFile], stride: int, smooth: int
     ) -> Iterator[dict[str, Any]]:
         """For each clip, a record for each frame and then one for the whole."""
-        files, model = self._there(clips), self.place(name, artifact)
+        files, model = self.place_images(clips), self.place(name, artifact)
         return self.call("classify_clips", files=files, model=model, stride=stride, smooth=smooth)
 
-    def _there(self, images: Sequence[ImageFile]) -> list[str]:
+    def place_images(self, images: Sequence[ImageFile]) -> list[str]:
         there = self.host.place({image.digest: image.path for image in images})
         return [there[image.digest] for image in images]
 

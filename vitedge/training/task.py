@@ -15,6 +15,10 @@ class Workspace:
     curves: Path
     scratch: Path
 
+    def within(self, name: str) -> "Workspace":
+        """For one of several models that are trained in a run."""
+        return Workspace(self.curves / name, self.scratch / f"recipe-{name}")
+
 
 @dataclass(frozen=True)
 class Task:

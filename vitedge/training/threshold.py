@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.stats import binom
@@ -12,6 +13,7 @@ from vitedge.data.labels import ok_index
 from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.runtime.gate import Gate, log_odds
+from vitedge.runtime.inference.stages import confidence
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
@@ -36,6 +38,33 @@ def set_gate(model: Model, labelled: Sequence[ImageFile], constraints: Constrain
             "The threshold rests on %d defects, and it takes %d to promise an escape rate of %g. "
             "It rejects every one of them, but more may pass on the line.",
             *(defects, needed, constraints.max_escape),
+        )
+
+
+def cascade_gate(
+    quick: Model, last: Model, threshold: float, labelled: Sequence[ImageFile]
+) -> Gate:
+    """One threshold for the log-odds of whichever stage answers. Both have a gate of their own."""
+    assert last.card.gate
+    gate = last.card.gate
+    first, second = (
+        dict(zip(*_unbiased_logits(each, labelled), strict=True)) for each in (quick, last)
+    )
+    images = [image for image in first if image in second]
+    is_good = _good_parts(images, last.card, gate.index)
+    early, late = (np.stack([side[image].numpy() for image in images]) for side in (first, second))
+    logits = np.where((confidence(early) >= threshold)[:, None], early, late)
+    return replace(
+        gate, threshold=pick_threshold(log_odds(logits, gate.index), is_good, gate.max_escape)
+    )
+
+
+def check_new_gate(card: Card, constraints: Constraints, what: str) -> None:
+    """`what` cannot keep the model's threshold, so refuse it if no new one can be set."""
+    if card.gate and constraints.ok_class is None:
+        raise InputError(
+            f"{what} needs a pass/reject threshold of its own, and so labelled images that do not "
+            "score. Give --data a train/ folder."
         )
 
 

@@ -14,7 +14,13 @@ from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.passes.base import Pass
 from vitedge.passes.fit_head import FitHead
-from vitedge.recipe_search.accuracy.estimator import MARGIN, Estimate, file_logits, upper_bound
+from vitedge.recipe_search.accuracy.estimator import (
+    MARGIN,
+    AccuracyEstimator,
+    Estimate,
+    file_logits,
+    upper_bound,
+)
 from vitedge.runtime.gate import log_odds
 from vitedge.support.constraints import Constraints
 from vitedge.targets.harness import Harness
@@ -27,8 +33,8 @@ from vitedge.training.threshold import pick_threshold
 MIN_DROP, MAX_DROP = 0.5, 1.0
 
 
-class AccuracyCriterion:
-    """The `AccuracyEstimator` for labelled images. It compares with `model`, on the same images."""
+class AccuracyCriterion(AccuracyEstimator):
+    """For labelled images. It compares with `model`, on the same images."""
 
     def __init__(
         self, model: Model, images: Sequence[ImageFile], constraints: Constraints, harness: Harness
@@ -48,16 +54,13 @@ class AccuracyCriterion:
         by_default = min(max(100 - self.reference_top1, MIN_DROP), MAX_DROP)
         self.allowed = by_default if constraints.max_drop is None else constraints.max_drop
 
-    def of_trial(self, model: Model) -> Estimate:
-        return self._estimate(self.answers(model))
-
-    def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
+    def file_answers(self, model: Model, artifact: Artifact) -> Tensor:
         """A graph is rounded only in its file, so what that changes is added to the answers."""
         logits = self.answers(model)
         if model.network.is_traced and model.scheme:
             in_float = model.head[1](head_inputs(model, self.images))
             logits = logits + file_logits(artifact, self.images, self._harness) - in_float
-        return self._estimate(logits)
+        return logits
 
     def answers(self, model: Model) -> Tensor:
         """The held-out logits of a new head."""
@@ -81,10 +84,10 @@ class AccuracyCriterion:
             limits.append((self._rejects(logits) - self._rejects(self._reference), self.allowed))
         return max(100 * upper_bound(each.numpy(), margin) - limit for each, limit in limits)
 
-    def _estimate(self, logits: Tensor) -> Estimate:
-        agreement = self._output.percent_right(logits, self._output.decode(self._reference))
-        drop = self.reference_top1 - self.top1(logits)
-        return Estimate(drop, self.allowed + self.excess(logits), agreement)
+    def estimate(self, answers: Tensor) -> Estimate:
+        agreement = self._output.percent_right(answers, self._output.decode(self._reference))
+        drop = self.reference_top1 - self.top1(answers)
+        return Estimate(drop, self.allowed + self.excess(answers), agreement)
 
     def _rejects(self, logits: Tensor) -> Tensor:
         """Which good parts are rejected, at the threshold that these answers would be given."""

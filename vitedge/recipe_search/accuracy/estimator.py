@@ -1,9 +1,9 @@
 """How much accuracy a candidate will lose on new images, told from images that never score."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -33,37 +33,44 @@ class Estimate:
     agreement: float
 
 
-class AccuracyEstimator(Protocol):
-    """`last_steps` end the recipe of any candidate."""
+class AccuracyEstimator(ABC):
+    """Answers are logits for its `images`. `last_steps` end the recipe of any candidate."""
 
-    @property
-    def images(self) -> Sequence[ImageFile]: ...
-    @property
-    def last_steps(self) -> Sequence[Pass]: ...
-    def of_trial(self, model: Model) -> Estimate: ...
-    def of_bundle(self, model: Model, artifact: Artifact) -> Estimate: ...
-
-
-@dataclass(frozen=True)
-class TeacherEstimator:
-    """With no labels: the original's own probabilities say what each changed answer costs."""
-
-    original: Model
     images: Sequence[ImageFile]
-    harness: Harness
     last_steps: Sequence[Pass] = ()
 
-    def of_trial(self, model: Model) -> Estimate:
-        [logits] = trial_logits([model], self.images, "Judging a candidate")
-        return estimate_by_teacher(self.original.card.output, self._logits, logits)
+    @abstractmethod
+    def answers(self, model: Model) -> Tensor: ...
 
-    def of_bundle(self, model: Model, artifact: Artifact) -> Estimate:
-        logits = file_logits(artifact, self.images, self.harness)
-        return estimate_by_teacher(self.original.card.output, self._logits, logits)
+    @abstractmethod
+    def file_answers(self, model: Model, artifact: Artifact) -> Tensor:
+        """Those of the model as it was exported."""
+
+    @abstractmethod
+    def estimate(self, answers: Tensor) -> Estimate: ...
+
+    def of_trial(self, model: Model) -> Estimate:
+        return self.estimate(self.answers(model))
+
+
+class TeacherEstimator(AccuracyEstimator):
+    """With no labels: the original's own probabilities say what each changed answer costs."""
+
+    def __init__(self, original: Model, images: Sequence[ImageFile], harness: Harness) -> None:
+        self.images, self._original, self._harness = images, original, harness
+
+    def answers(self, model: Model) -> Tensor:
+        return trial_logits([model], self.images, "Judging a candidate")[0]
+
+    def file_answers(self, model: Model, artifact: Artifact) -> Tensor:
+        return file_logits(artifact, self.images, self._harness)
+
+    def estimate(self, answers: Tensor) -> Estimate:
+        return estimate_by_teacher(self._original.card.output, self.reference, answers)
 
     @cached_property
-    def _logits(self) -> Tensor:
-        return trial_logits([self.original], self.images, "Reading the original's answers")[0]
+    def reference(self) -> Tensor:
+        return trial_logits([self._original], self.images, "Reading the original's answers")[0]
 
 
 def file_logits(artifact: Artifact, images: Sequence[ImageFile], harness: Harness) -> Tensor:

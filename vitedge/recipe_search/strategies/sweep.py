@@ -79,7 +79,7 @@ def sweep_resolution_and_depth(
 
     best: list[list[Pass]] = [UNCUT] * (1 + RUNNERS_UP)
     missed_by: dict[int, float] = {}
-    for size, tokens in _sizes_and_tokens(original):
+    for size, tokens in sizes_and_tokens(original):
         candidates = _candidates(original, size, tokens)
         if not (wanted := [each for each in candidates if is_wanted(candidates[each])]):
             continue
@@ -156,7 +156,7 @@ def fit_latency_model(model: Model, harness: Harness) -> LatencyModel:
     return LatencyModel.fitted(LatencySampler(model.card, harness).sample(space))
 
 
-def _sizes_and_tokens(original: ViTStructure) -> list[tuple[tuple[int, int], tuple[int, ...]]]:
+def sizes_and_tokens(original: ViTStructure) -> list[tuple[tuple[int, int], tuple[int, ...]]]:
     """With the count of tokens after each block, unless all are kept."""
     found = []
     for scale, recipe in RESOLUTIONS:

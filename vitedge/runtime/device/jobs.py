@@ -6,13 +6,14 @@ Each job takes and yields plain JSON values.
 from __future__ import annotations
 
 import contextlib
+import math
 import platform
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
 
-from ..backends.base import Backend, Runner
+from ..backends.base import Backend
 from ..backends.registry import ENGINES
 from ..deployable import Deployable
 from ..errors import VitedgeError, log
@@ -20,6 +21,7 @@ from ..inference.clips import classify_clip
 from ..inference.predictions import ANSWERS_KEPT, rank
 from ..inference.predictor import SLOW_TRTEXEC
 from ..inference.self_test import run_self_test
+from ..inference.stages import Stages
 from ..inputs.frames import frame_image
 from ..inputs.prefetch import prefetch
 from ..machine import available_cores, describe_cpu
@@ -28,7 +30,14 @@ from .operators import time_by_operator
 from .power import find_power_meter
 from .sustained import CameraLoop, Load
 from .system_info import describe_board, hottest_celsius
-from .timing import WARMUP_RUNS, time_in_turns, workload_of
+from .timing import (
+    WARMUP_RUNS,
+    TrtexecWorkload,
+    Workload,
+    cascade_workload,
+    time_in_turns,
+    workload_of,
+)
 
 
 class Jobs:
@@ -49,39 +58,40 @@ class Jobs:
         }
 
     def prepare(self, model: dict[str, Any], batch_size: int) -> Iterator[dict[str, Any] | None]:
-        """Build the model, and check it against its stored outputs."""
-        deployable = Deployable.from_dict(model)
-        built = self._backend.build(deployable, batch_size)
-        if deployable.self_test:
-            run_self_test(deployable, self._open(model, batch_size), batch_size)
+        """Build each stage, and check it against its stored outputs. Yield the last engine."""
+        for stage in Deployable.from_dict(model).stages:
+            built = self._backend.build(stage, batch_size)
+            if stage.self_test:
+                runner = self._backend.open(stage, self._threads, batch_size)
+                run_self_test(stage, runner, batch_size)
         yield built
 
     def classify(self, model: dict[str, Any], files: list[str]) -> Iterator[list[Any]]:
-        """Each image's likeliest classes, the probability of the first, and whether it passes."""
-        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
-        if not runner.stays_loaded:
+        """For each image, a row of `Answers`."""
+        stages = self._open(model, 1)
+        name, gate = stages.model.name, stages.model.gate
+        if not stages.stays_loaded:
             log.warning(SLOW_TRTEXEC)
-        for pixels in prefetch(deployable.preprocessing.load, map(Path, files)):
-            logits = runner.run_one(pixels)
-            passed = deployable.gate and deployable.gate.passes(logits)
-            yield [*rank(logits, deployable.name, ANSWERS_KEPT), passed]
+        for prepared in prefetch(stages.load, map(Path, files)):
+            logits, passed_on = stages.run(prepared)
+            yield [*rank(logits, name, ANSWERS_KEPT), gate and gate.passes(logits), passed_on]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
-        preprocessing, runner = Deployable.from_dict(model).preprocessing, self._open(model, 1)
-        for pixels in prefetch(preprocessing.load, map(Path, files)):
-            yield runner.run_one(pixels).tolist()
+        stages = self._open(model, 1)
+        for prepared in prefetch(stages.load, map(Path, files)):
+            yield stages.logits(prepared).tolist()
 
     def classify_clips(
         self, model: dict[str, Any], files: list[str], stride: int, smooth: int
     ) -> Iterator[dict[str, Any]]:
-        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
+        stages = self._open(model, 1)
         for file in files:
-            yield from classify_clip(Path(file), deployable, runner.run_one, stride, smooth)
+            yield from classify_clip(Path(file), stages, stages.logits, stride, smooth)
 
     def time(
         self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int
     ) -> Iterator[list[list[float]]]:
-        workloads = [workload_of(self._open(model, batch_size), batch_size) for model in models]
+        workloads = [_workload(self._open(each, batch_size), each, batch_size) for each in models]
         yield from time_in_turns(workloads, runs, per_turn=per_turn)
 
     def operators(self, model: dict[str, Any]) -> Iterator[dict[str, float]]:
@@ -98,11 +108,14 @@ class Jobs:
         on_gpu = "capability" in self._backend.describe()
         meter = find_power_meter(on_gpu, seconds)
         if on_gpu or meter:
-            runner = self._open(model, batch_size)
+            stages = self._open(model, batch_size)
+            workload = _workload(stages, model, batch_size)
             with meter or contextlib.nullcontext():
-                period = workload_of(runner, batch_size).keep_busy(seconds if meter else 0)
+                period = workload.keep_busy(seconds if meter else 0)
             figures["power"] = meter and meter.summarise(period, batch_size)
-            figures["gpu_memory_mb"] = runner.gpu_bytes and runner.gpu_bytes / 1e6
+            figures["gpu_memory_mb"] = (
+                sum(each.gpu_bytes or 0 for each in stages.runners) / 1e6 or None
+            )
             if meter and not figures["power"]:
                 log.warning("Power is absent: the meter here showed this user no known rail.")
         yield figures
@@ -110,9 +123,14 @@ class Jobs:
     def sustain(
         self, model: dict[str, Any], load: dict[str, Any], frame_size: list[int]
     ) -> Iterator[dict[str, Any] | None]:
-        """Run a camera loop. Yield None each second, for progress, and then its figures."""
-        deployable, runner = Deployable.from_dict(model), self._open(model, 1)
-        if not runner.stays_loaded:
+        """Run a camera loop. Yield None each second, for progress, and then its figures.
+
+        A cascade passes every frame on, as a camera loop must keep up with its worst case.
+        """
+        if model["cascade"]:
+            model = {**model, "cascade": {**model["cascade"], "threshold": math.inf}}
+        stages = self._open(model, 1)
+        if not stages.stays_loaded:
             raise VitedgeError(
                 "A camera loop needs TensorRT's Python module, and only trtexec was found. On a "
                 "Jetson, use the system's python3."
@@ -121,16 +139,23 @@ class Jobs:
         frame = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
 
         def predict() -> None:
-            pixels = deployable.preprocessing.apply(frame_image(frame, "bgr", None))
-            rank(runner.run_one(pixels), deployable.name)
+            prepared = stages.prepare(frame_image(frame, "bgr", None))
+            rank(stages.logits(prepared), stages.model.name)
 
         for _ in range(WARMUP_RUNS):
             predict()
         loop = CameraLoop(predict, Load(**load))
-        meter = find_power_meter(runner.on_gpu, load["seconds"])
+        meter = find_power_meter(stages.runners[0].on_gpu, load["seconds"])
         with meter or contextlib.nullcontext():
             yield from (None for _ in loop.run())
         yield {**loop.summarise(), "power": meter and meter.summarise(loop.period, 1)}
 
-    def _open(self, model: dict[str, Any], batch_size: int) -> Runner:
-        return self._backend.open(Deployable.from_dict(model), self._threads, batch_size)
+    def _open(self, model: dict[str, Any], batch_size: int) -> Stages:
+        deployable, backend = Deployable.from_dict(model), self._backend
+        return Stages(deployable, lambda stage: backend.open(stage, self._threads, batch_size))
+
+
+def _workload(stages: Stages, model: dict[str, Any], batch_size: int) -> Workload | TrtexecWorkload:
+    if stages.model.cascade:
+        return cascade_workload(stages, model["timed_on"])
+    return workload_of(stages.runners[0], batch_size)

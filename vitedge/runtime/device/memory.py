@@ -32,9 +32,11 @@ def model_peak_bytes(engine: str, model: Deployable, threads: int, batch_size: i
 
 
 def _run_and_report(engine: str, model: dict[str, Any], threads: int, batch_size: int) -> None:
-    runner = find_backend(engine).open(Deployable.from_dict(model), threads, batch_size)
-    for _ in range(3 if runner.stays_loaded else 1):
-        runner(runner.sample_input(batch_size))
+    backend, stages = find_backend(engine), Deployable.from_dict(model).stages
+    runners = [backend.open(stage, threads, batch_size) for stage in stages]
+    for runner in runners:
+        for _ in range(3 if runner.stays_loaded else 1):
+            runner(runner.sample_input(batch_size))
     print(f"{REPORT_PREFIX}{peak_memory_bytes() if runner.stays_loaded else _peak_of_children()}")
 
 

@@ -6,10 +6,14 @@ import math
 import time
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
+from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
 from ..backends.base import GPU_WARMUP_SECONDS, Runner
 from ..backends.trtexec import TrtexecRunner
+from ..errors import VitedgeError
+from ..inference.stages import Stages, confidence
 
 WARMUP_RUNS = 3
 RUNS_PER_TURN = 4
@@ -31,19 +35,23 @@ class BusyPeriod:
 
 @dataclass(frozen=True)
 class Workload:
-    """`run` does one inference, and returns once the result is ready."""
+    """`run` does one inference, and returns once the result is ready.
+
+    If each `run` takes the next of a list of inputs, `warm_run` is one that uses none of them up.
+    """
 
     run: Callable[[], object]
     warmup_seconds: float = 0
+    warm_run: Callable[[], object] | None = None
 
     def warm_up(self) -> None:
         for _ in range(WARMUP_RUNS):
-            self.run()
+            (self.warm_run or self.run)()
 
     def time_runs(self, count: int, clock: Clock) -> list[float]:
         """The milliseconds of each of `count` runs."""
         # Untimed: it refills the caches that the previous model emptied.
-        self._run_for(self.warmup_seconds, clock)
+        _run_for(self.warm_run or self.run, self.warmup_seconds, clock)
         samples = []
         for _ in range(count):
             started = clock()
@@ -53,16 +61,17 @@ class Workload:
 
     def keep_busy(self, seconds: float) -> BusyPeriod:
         # Power sensors average over time, so the first part would still show what came before.
-        self._run_for(seconds / 4, time.perf_counter)
-        return self._run_for(seconds, time.perf_counter)
+        _run_for(self.run, seconds / 4, time.perf_counter)
+        return _run_for(self.run, seconds, time.perf_counter)
 
-    def _run_for(self, seconds: float, clock: Clock) -> BusyPeriod:
-        """Run repeatedly for `seconds`, and at least once."""
-        start, runs = clock(), 0
-        while not runs or clock() - start < seconds:
-            self.run()
-            runs += 1
-        return BusyPeriod(start, clock(), runs)
+
+def _run_for(run: Callable[[], object], seconds: float, clock: Clock) -> BusyPeriod:
+    """Run repeatedly for `seconds`, and at least once."""
+    start, runs = clock(), 0
+    while not runs or clock() - start < seconds:
+        run()
+        runs += 1
+    return BusyPeriod(start, clock(), runs)
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,31 @@ def workload_of(runner: Runner, batch_size: int) -> Workload | TrtexecWorkload:
         return TrtexecWorkload(runner)
     run = partial(runner, runner.sample_input(batch_size))
     return Workload(run, warmup_seconds=GPU_WARMUP_SECONDS if runner.on_gpu else 0)
+
+
+def cascade_workload(stages: Stages, timed_on: Sequence[tuple[str | None, bool]]) -> Workload:
+    """Each run takes the next image, or noise for None, and passes it on if it is marked so."""
+    if not stages.stays_loaded:
+        raise VitedgeError(
+            "Timing a cascade needs TensorRT's Python module, and only trtexec was found. On a "
+            "Jetson, use the system's python3."
+        )
+    quick, last = stages.runners
+    inputs = {
+        file: [
+            stage.preprocessing.load(Path(file))[None] if file else runner.sample_input(1)
+            for stage, runner in zip(stages.model.stages, stages.runners)
+        ]
+        for file in dict(timed_on)
+    }
+
+    def run(file: str | None, is_passed_on: bool) -> None:
+        confidence(quick(inputs[file][0]))
+        if is_passed_on:
+            last(inputs[file][1])
+
+    turns, warmup = cycle(timed_on), GPU_WARMUP_SECONDS if quick.on_gpu else 0
+    return Workload(lambda: run(*next(turns)), warmup, partial(run, timed_on[0][0], True))
 
 
 def round_count(runs: int, per_turn: int = RUNS_PER_TURN) -> int:

@@ -9,11 +9,11 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from ..deployable import Deployable
 from ..errors import InputError
 from ..inputs.prefetch import prefetch
 from ..inputs.video import Frame, frames
 from .predictions import ANSWERS_KEPT, rank
+from .stages import Prepared, Stages
 
 MAX_STRIDE, MAX_SMOOTHED = 1_000_000, 10_000
 
@@ -25,16 +25,16 @@ def check_sampling(stride: int, smooth: int = 1) -> None:
 
 
 def classify_clip(
-    path: Path, model: Deployable, run: Callable[[np.ndarray], np.ndarray], stride: int, smooth: int
+    path: Path, stages: Stages, run: Callable[[Prepared], np.ndarray], stride: int, smooth: int
 ) -> Iterator[dict[str, Any]]:
     """A record for each frame, from the mean probabilities of the last `smooth`; then the clip's.
 
     `run` gives one image's logits. The clip passes only if all of those frames do.
     """
+    model = stages.model
 
-    def prepare(frame: Frame) -> tuple[int, float | None, np.ndarray]:
-        region = model.preprocessing.region(frame.image(), str(path))
-        return frame.number, frame.seconds, model.preprocessing.normalised(region)
+    def prepare(frame: Frame) -> tuple[int, float | None, Prepared]:
+        return frame.number, frame.seconds, stages.prepare(frame.image(), str(path))
 
     def answer(logits: np.ndarray) -> dict[str, Any]:
         best, score = rank(logits, model.name, ANSWERS_KEPT)
@@ -43,8 +43,8 @@ def classify_clip(
     # Sums of probabilities are kept as logarithms, which then serve as logits.
     recent: deque[np.ndarray] = deque(maxlen=smooth)
     started, total, count, all_passed = time.perf_counter(), np.array(-np.inf), 0, True
-    for number, seconds, pixels in prefetch(prepare, frames(path, stride)):
-        logits = run(pixels).astype(np.float64)
+    for number, seconds, prepared in prefetch(prepare, frames(path, stride)):
+        logits = run(prepared).astype(np.float64)
         recent.append(logits - np.logaddexp.reduce(logits))
         total, count = np.logaddexp(total, recent[-1]), count + 1
         said = answer(np.logaddexp.reduce(np.stack(recent)))

@@ -6,7 +6,7 @@ import os
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..manifest import find_bundle, read_manifest
 from .clips import check_sampling, classify_clip
 from .predictions import Prediction, prediction_from, rank
 from .self_test import Outcome, run_self_test
+from .stages import Prepared, Stages
 
 SLOW_TRTEXEC = (
     "This Python cannot import tensorrt, so trtexec starts for each image, which takes seconds. "
@@ -42,12 +43,14 @@ class Predictor:
         threads: int | None = None,
         rebuild: bool = False,
     ) -> None:
-        self._bundle = find_bundle(bundle) or Path(bundle)
-        self._manifest: dict[str, Any] = read_manifest(self._bundle)
-        self._model = from_bundle(self._bundle, self._manifest)
-        self.labels: list[str] = self._manifest["labels"]
+        folder = find_bundle(bundle) or Path(bundle)
+        manifest = read_manifest(folder)
+        self._model = from_bundle(folder, manifest)
+        self.labels: list[str] = manifest["labels"]
         self.engine = engine or _engine_for(self._model)
-        self._runner = self._open(threads, rebuild)
+        self._stages = Stages(self._model, lambda stage: self._open(stage, threads, rebuild))
+        if not self._stages.stays_loaded:
+            log.warning(SLOW_TRTEXEC)
         self._lock = threading.Lock()
 
     def predict(
@@ -65,38 +68,42 @@ class Predictor:
         self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
     ) -> np.ndarray:
         """One for each of `labels`."""
-        return self._run(self._model.preprocessing.apply(frame_image(frame, order, bits)))
+        return self._run(self._stages.prepare(frame_image(frame, order, bits)))
 
     def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
-        return self._decide(str(path), self._run(self._model.preprocessing.load(Path(path))))
+        return self._decide(str(path), self._run(self._stages.load(Path(path))))
 
     def predict_clip(
         self, path: str | os.PathLike[str], *, stride: int = 1, smooth: int = 1
     ) -> Iterator[Prediction]:
         """One for every `stride`-th frame, averaged over the last `smooth`; then the clip's."""
         check_sampling(stride, smooth)
-        records = classify_clip(Path(path), self._model, self._run, stride, smooth)
+        records = classify_clip(Path(path), self._stages, self._run, stride, smooth)
         return (prediction_from(str(path), record, self.labels) for record in records)
 
     def self_test(self) -> Outcome:
-        """Raise an error unless this device gives the outputs that the bundle stores."""
-        files = self_test_files(self._bundle, self._manifest["hashes"])
-        with self._lock:
-            return run_self_test(replace(self._model, self_test=files), self._runner)
+        """Raise an error unless this device gives the outputs that the bundle stores.
 
-    def _open(self, threads: int | None, rebuild: bool) -> Runner:
+        Both stages of a cascade are tested, and the outcome is that of the one nearer its limit.
+        """
+        outcomes = []
+        for stage, runner in zip(self._model.stages, self._stages.runners):
+            bundle = stage.file.parent
+            files = self_test_files(bundle, read_manifest(bundle)["hashes"])
+            with self._lock:
+                outcomes.append(run_self_test(replace(stage, self_test=files), runner))
+        return max(outcomes, key=lambda each: each.logit_distance / each.tolerance)
+
+    def _open(self, stage: Deployable, threads: int | None, rebuild: bool) -> Runner:
         if self.engine != "tensorrt":
-            return find_backend(self.engine).open(self._model, threads, 1)
+            return find_backend(self.engine).open(stage, threads, 1)
         from ..backends.bundle_engine import open_bundle_engine
 
-        runner = open_bundle_engine(self._bundle, self._model, rebuild)
-        if not runner.stays_loaded:
-            log.warning(SLOW_TRTEXEC)
-        return runner
+        return open_bundle_engine(stage.file.parent, stage, rebuild)
 
-    def _run(self, pixels: np.ndarray) -> np.ndarray:
+    def _run(self, prepared: Prepared) -> np.ndarray:
         with self._lock:
-            return self._runner.run_one(pixels)
+            return self._stages.logits(prepared)
 
     def _decide(self, path: str, logits: np.ndarray) -> Prediction:
         [index], score = rank(logits, self._model.name)

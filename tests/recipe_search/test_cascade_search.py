@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+
+import vitedge
+from vitedge.export.artifact import open_artifact
+from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.pareto import MULTIPLIERS
+from vitedge.recipe_search.strategies import sweep
+from vitedge.recipe_search.strategies.cascade import Limits, Stage, pair
+
+ALONE = {"baselines": ["none"], "threads": 1}
+pytestmark = pytest.mark.usefixtures("steady_search")
+
+
+class Errors:
+    """Class 0 is always right."""
+
+    def estimate(self, answers):
+        drop = 100 * float((answers.argmax(1) != 0).float().mean())
+        return Estimate(drop, drop, 0)
+
+
+def stages(wrong):
+    """The quick one is surer of each image than of the one before, and has these wrong."""
+    logits = torch.stack([torch.linspace(0.01, 3, 100), torch.zeros(100)], dim=1)
+    logits[wrong] *= -1
+    return Stage("quick", logits, 1.0), Stage("last", torch.eye(2)[[0] * 100], 10.0)
+
+
+def test_it_passes_on_just_enough_to_hold_the_budget():
+    found = pair(*stages(list(range(0, 30, 3))), Errors(), Limits(drop=2.5))
+    assert found.passed_on == pytest.approx(0.22) and found.estimate.drop == pytest.approx(2)
+    assert found.mean_ms == pytest.approx(3.2)
+
+
+def test_mistakes_that_it_is_sure_of_rule_a_quick_stage_out():
+    assert not pair(*stages([97, 98, 99]), Errors(), Limits(drop=2.5))
+
+
+def test_the_latency_budget_bounds_both_stages_together():
+    assert pair(*stages([0]), Errors(), Limits(2.5, worst_ms=11))
+    assert not pair(*stages([0]), Errors(), Limits(2.5, worst_ms=10.9))
+
+
+def test_a_share_that_holds_the_budget_by_chance_is_not_taken():
+    """At 10% it is within the budget, until the last stage spoils an answer that was right."""
+    quick, last = stages([*range(10), 40])
+    last.answers[13] = torch.tensor([0.0, 1])
+    assert pair(quick, last, Errors(), Limits(drop=1.5)).passed_on == pytest.approx(0.42)
+
+
+@pytest.fixture
+def by_work(monkeypatch):
+    def milliseconds(artifacts, _):
+        return [1e3 * each.manifest.gmacs_exported for each in artifacts]
+
+    monkeypatch.setattr("vitedge.recipe_search.strategies.cascade.median_ms", milliseconds)
+
+
+def test_a_cut_of_the_same_vit_goes_first(
+    vit_folder, colours, photos, tmp_path, by_work, monkeypatch
+):
+    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
+    # The colours are so easy that any single model would do, unless it is kept nearly whole.
+    monkeypatch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[:1])
+    monkeypatch.setattr(sweep, "predicted_ms", lambda shape, *_: 1e-7 * shape.macs(True))
+    data, out, given = colours / "val", tmp_path / "out", {"calibration": photos, **ALONE}
+    results = vitedge.search(
+        vit_folder, data, out, max_drop=8, max_latency=500, cascade=True, **given
+    )
+    _, both, single = results.variants
+    assert (results.chosen, single.name, single.cascade) == ("search", "search-single", None)
+    assert results.budget.met and results.search.winner.drop_bound <= 8
+    assert both.gmacs_exported < single.gmacs_exported and "--cascade" in results.command
+    again = tmp_path / "again"
+    vitedge.compress(vit_folder, data, again, recipe=out / "recipe.yaml", analysis=False, **given)
+    for stage in ("bundle", "bundle/quick"):
+        assert open_artifact(again / stage).sha256 == open_artifact(out / stage).sha256
+    [timing] = vitedge.benchmark(out, runs=4)
+    seen = open_artifact(out / "bundle").manifest.recipe["cascade"]["passed_on"]
+    assert timing.cascade.passed_on == seen and np.isfinite(timing.latency_ms.mean)
+
+
+def test_where_no_cascade_pays_the_single_model_is_kept(
+    vit_folder, cnn_folder, colours, tmp_path, by_work
+):
+    given = {"students": [cnn_folder], "cascade": True, "analysis": False, **ALONE}
+    results = vitedge.search(vit_folder, colours, tmp_path, max_drop=5, **given)
+    assert [each.cascade for each in results.variants] == [None, None] and results.budget.met
+    assert "No cascade beat the best single model" in " ".join(results.warnings)

@@ -1,0 +1,182 @@
+"""The strategy of `--cascade`: a quick model answers where it is sure, and passes the rest on.
+
+It follows Wang et al. (2022), "Wisdom of Committees". Any pair is judged from the two models' own
+answers, so only the pair with the least mean latency is built.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitedge.export.artifact import open_artifact
+from vitedge.passes import Pass
+from vitedge.passes.quantize import Quantize
+from vitedge.pipeline.recipe import QuickStage
+from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator, Estimate
+from vitedge.recipe_search.candidate_files import (
+    SHARE_OF_LATENCY,
+    BuiltFile,
+    CandidateFiles,
+    median_ms,
+)
+from vitedge.recipe_search.context import SearchSetup, StartingPoint
+from vitedge.recipe_search.outcome import Outcome
+from vitedge.recipe_search.strategies.forms import Form, forms_of
+from vitedge.runtime.inference.stages import confidence
+from vitedge.support.files import discard
+from vitedge.support.progress import log
+
+SHARES_PASSED_ON = np.linspace(0.02, 0.8, 40)
+# So many of the next larger shares must hold the budget too, or one could do so by chance.
+CONFIRMING_SHARES = 3
+# A quick stage is tried only if it takes at most this share of the best mean so far.
+MAX_QUICK_SHARE = 0.7
+# A last stage that is slower than the best single model by more than this cannot pay.
+MAX_LAST_SLOWDOWN = 4
+# Two models are more to ship and to hold in memory, so they must be this much faster than one.
+MIN_GAIN = 1.05
+Model = TypeVar("Model")
+
+
+@dataclass(frozen=True)
+class Stage(Generic[Model]):
+    """`answers` are its logits for the images that judge."""
+
+    model: Model
+    answers: Tensor
+    milliseconds: float
+
+
+@dataclass(frozen=True)
+class Pairing(Generic[Model]):
+    quick: Stage[Model]
+    last: Stage[Model]
+    threshold: float
+    passed_on: float
+    answers: Tensor
+    estimate: Estimate
+
+    @property
+    def mean_ms(self) -> float:
+        return self.quick.milliseconds + self.passed_on * self.last.milliseconds
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`drop` is in points, and `worst_ms` is for both stages together."""
+
+    drop: float
+    worst_ms: float = math.inf
+
+
+def pair(
+    quick: Stage[Model], last: Stage[Model], estimator: AccuracyEstimator, limits: Limits
+) -> Pairing[Model] | None:
+    """With the lowest threshold that is within the limits, if any is."""
+    if quick.milliseconds + last.milliseconds > limits.worst_ms:
+        return None
+    sureness, within = confidence(quick.answers.numpy()), list[Pairing[Model]]()
+    for threshold in np.quantile(sureness, SHARES_PASSED_ON).round(6).tolist():
+        is_unsure = torch.from_numpy(sureness < threshold)
+        answers = last.answers.where(is_unsure[:, None], quick.answers)
+        estimate, share = estimator.estimate(answers), float(is_unsure.float().mean())
+        found = Pairing(quick, last, threshold, share, answers, estimate)
+        within = [*within, found] if estimate.bound <= limits.drop else []
+        if len(within) > CONFIRMING_SHARES:
+            break
+    return within[0] if within else None
+
+
+def search_cascade(
+    setup: SearchSetup, starts: Sequence[StartingPoint], single: Outcome, max_ms: float | None
+) -> Outcome | None:
+    """One that beats `single`, if there is one. `starts` run from the least work to the most."""
+    estimator, max_drop = starts[-1].estimator, setup.constraints.max_drop
+    # With no accuracy budget, it is to be as accurate as the best single model.
+    drop = single.file.estimate.bound if max_drop is None else max_drop
+    limits = Limits(drop, SHARE_OF_LATENCY * (max_ms or math.inf))
+    if not (planned := _plan(setup, starts, single, limits)):
+        log.info("No cascade would be faster than the one model.")
+        return None
+    assert planned.quick.model
+    quicks, form = _built(setup, planned.quick.model, "quick"), planned.last.model
+    files = [*quicks, *(_built(setup, form, "last") if form else []), single.file]
+    times = median_ms([each.artifact for each in files], setup.harness)
+    stages = [Stage(each, each.answers, ms) for each, ms in zip(files, times, strict=True)]
+    pairs = product(stages[: len(quicks)], stages[len(quicks) :])
+    best = _fastest([pair(quick, last, estimator, limits) for quick, last in pairs])
+    if not best or (single.file.meets_budget and MIN_GAIN * best.mean_ms > times[-1]):
+        log.info("As built, the cascade does not beat the one model.")
+        return None
+    return replace(single, file=_assembled(setup, best), milliseconds=best.mean_ms, divergence=None)
+
+
+def _plan(
+    setup: SearchSetup, starts: Sequence[StartingPoint], single: Outcome, limits: Limits
+) -> Pairing[Form | None] | None:
+    """A last stage with no form is the single model."""
+    estimator, single_ms = starts[-1].estimator, single.milliseconds
+    lasts = [Stage[Form | None](None, single.file.answers, single_ms)]
+    lasts += _last_stages(setup, starts, MAX_LAST_SLOWDOWN * single_ms, limits)
+    best: Pairing[Form | None] | None = None
+    to_beat = single_ms / MIN_GAIN if single.file.meets_budget else math.inf
+    for form in (form for start in starts for form in forms_of(start, setup)):
+        if best and setup.time_budget.left < 0:
+            break
+        if form.milliseconds > MAX_QUICK_SHARE * min(to_beat, single_ms):
+            continue
+        quick = Stage[Form | None](form, form.answers(), form.milliseconds)
+        found = _fastest([pair(quick, last, estimator, limits) for last in lasts])
+        if found and found.mean_ms < to_beat:
+            best, to_beat = found, found.mean_ms
+            log.info(
+                "With %s first, %.0f%% are passed on, for a mean of %.3g ms.",
+                *(form.name, 100 * found.passed_on, found.mean_ms),
+            )
+    return best
+
+
+def _last_stages(
+    setup: SearchSetup, starts: Sequence[StartingPoint], max_ms: float, limits: Limits
+) -> Iterator[Stage[Form | None]]:
+    """Whole models, which leave more of the budget to the quick stage than the single one does."""
+    for start in starts:
+        whole = next(forms_of(start, setup))
+        if whole.milliseconds <= max_ms:
+            answers = whole.answers()
+            if start.estimator.estimate(answers).bound <= limits.drop:
+                yield Stage(whole, answers, whole.milliseconds)
+
+
+def _built(setup: SearchSetup, form: Form, role: str) -> list[BuiltFile]:
+    """INT8 does not always pay for a network that is no plain ViT, so that is built both ways."""
+    start, search = form.start, setup.context(form.start)
+    files = CandidateFiles(replace(search, scratch=setup.scratch / role))
+    last_steps = start.estimator.last_steps
+    in_float: list[Pass] = [*form.cuts, *last_steps]
+    recipes = [in_float]
+    if "int8" in setup.harness.target.precisions and start.model.network.has_tokens:
+        recipes = [[*form.cuts, Quantize(mode="auto"), *last_steps]]
+    elif "int8" in setup.harness.target.precisions:
+        recipes.append([*in_float, Quantize()])
+    return [files.build(start.model, start.steps, steps) for steps in recipes]
+
+
+def _assembled(setup: SearchSetup, best: Pairing[BuiltFile]) -> BuiltFile:
+    quick, last, folder = best.quick.model, best.last.model, setup.scratch / "cascade"
+    cascade = QuickStage(quick.recipe, best.threshold, round(best.passed_on, 4))
+    recipe, model = replace(last.recipe, cascade=cascade), copy.deepcopy(last.model)
+    discard(folder)
+    setup.pipeline.export(model, recipe, folder, quick.model)
+    return BuiltFile(open_artifact(folder), recipe, model, best.answers, best.estimate, True)
+
+
+def _fastest(pairings: Sequence[Pairing[Model] | None]) -> Pairing[Model] | None:
+    return min(filter(None, pairings), key=lambda each: each.mean_ms, default=None)

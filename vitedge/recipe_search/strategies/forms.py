@@ -1,0 +1,82 @@
+"""A backbone at each of a few sizes, as the stages that a cascade is chosen from."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vitedge.export.artifact import open_artifact
+from vitedge.models.model import Model
+from vitedge.passes import Pass
+from vitedge.passes.reduce_tokens import ReduceTokens
+from vitedge.passes.resize import Resize
+from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.candidate_files import median_ms
+from vitedge.recipe_search.context import SearchSetup, StartingPoint
+from vitedge.recipe_search.strategies import sweep
+from vitedge.support.files import discard
+
+# Below this share of its own side, a pretrained model is sure of too little.
+MIN_SCALE = 0.35
+
+
+@dataclass(frozen=True)
+class Form:
+    """A ViT's latency is predicted, in INT8. Any other network's is timed, in float."""
+
+    start: StartingPoint
+    cuts: list[Pass]
+    milliseconds: float
+    setup: SearchSetup
+
+    @property
+    def name(self) -> str:
+        height, width = self._size
+        return f"{self.start.model.card.source.name} at {height}x{width} px"
+
+    def answers(self) -> Tensor:
+        return self.start.estimator.answers(_cut(self.start, self.cuts, self.setup))
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        structure = self.start.model.network.structure
+        sizes = (step.image_size(structure) for step in self.cuts if isinstance(step, Resize))
+        return next(sizes, structure.image_size)
+
+
+def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:
+    """From the whole model down."""
+    model, own = start.model, start.model.card.preprocessing.size
+    if model.network.has_tokens:
+        shapes, latency = (
+            sweep.sizes_and_tokens(model.vit.structure),
+            sweep.fit_latency_model(model, setup.harness),
+        )
+    else:
+        shapes = [(size, ()) for size in sweep.input_sizes(model)]
+    for size, tokens in reversed(shapes):
+        if size[0] < MIN_SCALE * own[0]:
+            return
+        cuts: list[Pass] = [Resize(size=size)] if size != own else []
+        cuts += [ReduceTokens(keep=list(tokens))] if tokens else []
+        if model.network.has_tokens:
+            shape = sweep.shape_after(model.vit.structure, cuts)
+            milliseconds = sweep.predicted_ms(shape, latency, setup.harness.target)
+        else:
+            milliseconds = _timed(_cut(start, cuts, setup), setup)
+        yield Form(start, cuts, milliseconds, setup)
+
+
+def _cut(start: StartingPoint, cuts: list[Pass], setup: SearchSetup) -> Model:
+    model = copy.deepcopy(start.model)
+    context = setup.pipeline.context(model, Recipe("form"))
+    for step in cuts:
+        step.apply(model, context)
+    return model
+
+
+def _timed(model: Model, setup: SearchSetup) -> float:
+    discard(folder := setup.scratch / "form")
+    setup.pipeline.export(model, Recipe(model.card.source.name), folder)
+    return median_ms([open_artifact(folder)], setup.harness)[0]
