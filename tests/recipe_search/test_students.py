@@ -82,6 +82,21 @@ def test_so_they_do_if_a_student_fails_only_once_it_is_built(
     assert refused and results.budget.met and not results.variant("search").is_student
 
 
+def test_a_student_that_fails_in_int8_is_kept_in_float(
+    wide, vit_folder, colours, tmp_path, monkeypatch
+):
+    file_answers = AccuracyCriterion.file_answers
+
+    def strict(self, model, artifact):
+        return file_answers(self, model, artifact) * (-1 if model.scheme else 1)
+
+    monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
+    monkeypatch.setattr("vitedge.recipe_search.builder.MAX_BUILDS", 1)
+    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
+    assert results.budget.met and results.search.winner.drop_bound <= 5
+    assert results.variant("search").is_student and results.variant("search").precision == "fp32"
+
+
 def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.strategies.sweep.predicted_ms", lambda *_: 1e6)
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)

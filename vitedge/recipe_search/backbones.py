@@ -15,8 +15,9 @@ from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.recipe import Recipe, from_record
 from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, criterion_for
+from vitedge.recipe_search.candidate_files import CandidateFiles
 from vitedge.recipe_search.context import MIN_IMAGES_PER_CLASS, SearchSetup, StartingPoint
-from vitedge.recipe_search.outcome import Outcome, best_outcome
+from vitedge.recipe_search.outcome import Outcome, best_outcome, timed_outcome
 from vitedge.recipe_search.strategies import sweep
 from vitedge.recipe_search.strategies.front import run_search
 from vitedge.recipe_search.strategies.sizes import search_sizes
@@ -164,4 +165,10 @@ class _BackboneSearch:
         recipe = Recipe("start", tuple(step for step in swept.cuts if step not in schedules))
         steps = [*swept.steps, *pipeline.apply(model, recipe).passes]
         tokens = schedules[0].counts(model.vit.structure) if schedules else []
-        return run_search(self.setup.context(replace(self._start(model, steps), tokens=tokens)))
+        found = run_search(self.setup.context(replace(self._start(model, steps), tokens=tokens)))
+        if found.file.meets_budget or not swept.steps or self.setup.constraints.max_drop is None:
+            return found
+        # Rounding may be what costs too much, and the sweep accepted this form without it.
+        log.info("The student is built again in float, with only the cuts of its sweep.")
+        search = self.setup.context(self._start(swept.model, swept.steps))
+        return replace(timed_outcome(search, CandidateFiles(search), swept.cuts), front=found.front)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vitedge.measure.results import Candidate
+from vitedge.passes import Pass
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.candidate_files import BuiltFile, median_ms
+from vitedge.recipe_search.candidate_files import BuiltFile, CandidateFiles, median_ms
+from vitedge.recipe_search.context import SearchContext
 from vitedge.support.constraints import Constraints
+from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
 
@@ -41,6 +44,14 @@ class Outcome:
     @property
     def forecast(self) -> Forecast:
         return Forecast(self.file.recipe, self.milliseconds, self.divergence, self.file.estimate)
+
+
+def timed_outcome(search: SearchContext, files: CandidateFiles, steps: Sequence[Pass]) -> Outcome:
+    """Of the starting point after just these passes."""
+    built = files.build(search.start.model, search.start.steps, steps)
+    [milliseconds] = median_ms([built.artifact], search.harness)
+    log.info("It takes %.3g ms.", milliseconds)
+    return Outcome(built, milliseconds)
 
 
 def best_outcome(

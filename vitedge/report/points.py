@@ -97,6 +97,7 @@ def _point(prefix: str, variant: Variant, cost: float, results: Results, is_pair
             interval = max(before - variant.drop_ci[1], 0), min(before - variant.drop_ci[0], 100)
     is_measured = top1 is not None
     remark = " (collapsed)" if variant.collapsed else ""
+    remark += " (mean)" if variant.cascade else ""
     if not is_measured:
         top1 = variant.published_top1
         remark = " (not scored)" if top1 is None else " (published)"

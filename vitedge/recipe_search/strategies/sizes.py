@@ -9,11 +9,10 @@ from dataclasses import replace
 from vitedge.passes import Pass
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.resize import Resize
-from vitedge.recipe_search.candidate_files import CandidateFiles, median_ms
+from vitedge.recipe_search.candidate_files import CandidateFiles
 from vitedge.recipe_search.context import SearchContext
-from vitedge.recipe_search.outcome import Forecast, Outcome, best_outcome
+from vitedge.recipe_search.outcome import Forecast, Outcome, best_outcome, timed_outcome
 from vitedge.recipe_search.strategies.sweep import input_sizes, sweep_sizes
-from vitedge.support.progress import log
 
 # Quantizing takes minutes, so it is left out where even this gain would not be enough.
 BEST_INT8_GAIN = 2.5
@@ -29,21 +28,14 @@ def search_sizes(search: SearchContext, to_beat_ms: float = math.inf) -> Outcome
     for size in sizes:
         resize = [Resize(size=size)] if size != start.model.card.preprocessing.size else []
         steps: list[Pass] = [*resize, *start.estimator.last_steps]
-        built.append(in_float := _build(search, files, steps))
+        built.append(in_float := timed_outcome(search, files, steps))
         is_final = in_float.file.meets_budget and constraints.max_latency is not None
         may_pay = in_float.milliseconds < BEST_INT8_GAIN * limit
         if may_pay and not is_final and "int8" in search.harness.target.precisions:
-            built.append(_build(search, files, [*steps, Quantize()]))
+            built.append(timed_outcome(search, files, [*steps, Quantize()]))
         if any(each.file.meets_budget for each in built):
             break
     return replace(best_outcome(built, search.constraints, search.harness), front=_front(built))
-
-
-def _build(search: SearchContext, files: CandidateFiles, steps: list[Pass]) -> Outcome:
-    built = files.build(search.start.model, search.start.steps, steps)
-    [milliseconds] = median_ms([built.artifact], search.harness)
-    log.info("It takes %.3g ms.", milliseconds)
-    return Outcome(built, milliseconds)
 
 
 def _front(built: list[Outcome]) -> list[Forecast]:
