@@ -14,6 +14,9 @@ from vitedge.models.model import Model
 from vitedge.passes.student import Student
 from vitedge.recipe_search import students
 from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
+from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.candidate_files import BuiltFile
+from vitedge.recipe_search.outcome import Outcome, best_outcome
 from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
 from vitedge.targets.harness import cpu_harness
@@ -102,6 +105,24 @@ def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
     assert results.budget.met and results.variant("search").source == str(cnn_folder)
     assert "Would a baseline have done?" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("limits", "times", "meet", "winner"),
+    [
+        ({"max_drop": 1}, [1.0, 2.0], True, 0),
+        ({"max_drop": 1}, [1.0, 1.04], True, 1),
+        ({"max_drop": 1}, [1.0, 2.0], False, 1),
+        ({"max_latency": 5}, [1.0, 2.0], True, 1),
+        ({"max_latency": 0.5}, [1.0, 2.0], False, 0),
+    ],
+)
+def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
+    """The first is the faster, and the second the more accurate."""
+    monkeypatch.setattr("vitedge.recipe_search.outcome.median_ms", lambda *_: times)
+    files = (BuiltFile(None, None, None, None, Estimate(0, bound, 0), meet) for bound in (0.9, 0.1))
+    both = [Outcome(file, 0) for file in files]
+    assert best_outcome(both, Constraints(**limits), None) is both[winner]
 
 
 def test_a_hopeless_student_is_dropped_on_a_part_of_the_images(

@@ -13,6 +13,9 @@ from vitedge.support.constraints import Constraints
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
+# A smaller gain in speed is worth neither a loss of accuracy nor a second model.
+MIN_GAIN = 1.05
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -61,7 +64,7 @@ def best_outcome(
     within = [each for each in outcomes if each.file.meets_budget]
     among = within or outcomes
     by_speed = constraints.max_drop is not None if within else constraints.max_latency is not None
-    if len(among) == 1 or not by_speed:
-        return min(among, key=lambda each: each.file.estimate.bound)
-    times = median_ms([each.file.artifact for each in among], harness)
-    return among[times.index(min(times))]
+    if len(among) > 1 and by_speed:
+        times = median_ms([each.file.artifact for each in among], harness)
+        among = [each for each, ms in zip(among, times, strict=True) if ms <= MIN_GAIN * min(times)]
+    return min(among, key=lambda each: each.file.estimate.bound)

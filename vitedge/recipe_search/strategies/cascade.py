@@ -27,7 +27,7 @@ from vitedge.recipe_search.candidate_files import (
     median_ms,
 )
 from vitedge.recipe_search.context import SearchSetup, StartingPoint
-from vitedge.recipe_search.outcome import Outcome
+from vitedge.recipe_search.outcome import MIN_GAIN, Outcome
 from vitedge.recipe_search.strategies.forms import Form, forms_of
 from vitedge.runtime.inference.stages import confidence
 from vitedge.support.files import discard
@@ -40,8 +40,6 @@ CONFIRMING_SHARES = 3
 MAX_QUICK_SHARE = 0.7
 # A last stage that is slower than the best single model by more than this cannot pay.
 MAX_LAST_SLOWDOWN = 4
-# Two models are more to ship and to hold in memory, so they must be this much faster than one.
-MIN_GAIN = 1.05
 Model = TypeVar("Model")
 
 
