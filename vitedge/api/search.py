@@ -47,10 +47,9 @@ def search(
     request = Request.checked(model, data, out, options)
     cascade = options["cascade"]
     _check_budgets(request.constraints, options["time_budget"], cascade)
-    given = (
-        [options["students"]] if isinstance(options["students"], PathLike) else options["students"]
-    )
-    check_students(wanted := list(map(str, given)))
+    given = options["students"]
+    wanted = list(map(str, [given] if isinstance(given, PathLike) else given))
+    check_students(wanted)
     time_budget = TimeBudget(60.0 * options["time_budget"])
     with harness_for(request.target, options) as harness:
         job = Job.load(request, harness, needs_labels=False, may_teach=True)
@@ -62,15 +61,9 @@ def search(
             check_new_gate(job.source.card, job.constraints, "A cascade")
         job.check([NAME, SINGLE], by_labels)
         key = content_key(job.source.identity(), job.split.key())
-        inputs = (
-            key,
-            harness.target.key(),
-            float(options["time_budget"]),
-            [each.step.sha256 for each in students],
-        )
-        with open_run(
-            request.out, job.key(content_key(NAME, KEY_VERSION, cascade, *inputs))
-        ) as run:
+        tried = cascade, [each.step.sha256 for each in students]
+        inputs = key, harness.target.key(), float(options["time_budget"]), tried
+        with open_run(request.out, job.key(content_key(NAME, KEY_VERSION, *inputs))) as run:
             if results := run.finished():
                 return results
             # What takes a fixed time is done first, so that the search knows what is left.
