@@ -1,5 +1,6 @@
 """Calibration's memory must not grow with the number of images."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,9 +39,11 @@ for count in (32, 512):
 def test_512_images_take_no_more_memory_than_32(tmp_path):
     write_colours(tmp_path, 171, seed=0)
     command = [sys.executable, "-c", PROGRAM, tmp_path]
+    # Else glibc keeps freed tensors in a fragmented heap, which moves the peak by 100 MB or so.
+    env = os.environ | {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
     done = subprocess.run(
-        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
+        command, cwd=Path(__file__).parents[1], env=env, stdout=subprocess.PIPE, check=True
     )
     few, many = map(int, done.stdout.split())
     # Torch itself is most of either figure, so a share of it would let a leak pass.
-    assert many - few < 100e6
+    assert many - few < 50e6
