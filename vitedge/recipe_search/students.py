@@ -40,7 +40,7 @@ class Backbone:
 
 
 def named_students(given: Sequence[str]) -> list[str]:
-    return [name for name in dict.fromkeys(map(str, given)) if name not in (AUTO, NONE)]
+    return [name for name in dict.fromkeys(given) if name not in (AUTO, NONE)]
 
 
 def check_students(given: Sequence[str]) -> None:

@@ -48,8 +48,9 @@ class Harness:
 
     def prepare(self, name: str, artifact: Artifact, batch_size: int = 1) -> BuiltEngine | None:
         """Lint, copy and build a model, and hold the result to the bundle's stored outputs."""
-        for stage in filter(None, [artifact.quick, artifact] if self.target.tensorrt else []):
-            self.target.check_graph(stage.model_file)
+        if self.target.tensorrt:
+            for stage in filter(None, [artifact.quick, artifact]):
+                self.target.check_graph(stage.model_file)
         if self.engine == CPU_ENGINE and not self.host.name:
             return None
         # Random weights give logits that mean nothing.

@@ -4,7 +4,6 @@ It follows Wang et al. (2022), "Wisdom of Committees". Any pair is judged from t
 answers, so only the pair with the least mean latency is built.
 """
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -40,22 +39,22 @@ CONFIRMING_SHARES = 3
 MAX_QUICK_SHARE = 0.7
 # A last stage that is slower than the best single model by more than this cannot pay.
 MAX_LAST_SLOWDOWN = 4
-Model = TypeVar("Model")
+Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True)
-class Stage(Generic[Model]):
+class Stage(Generic[Subject]):
     """`answers` are its logits for the images that judge."""
 
-    model: Model
+    model: Subject
     answers: Tensor
     milliseconds: float
 
 
 @dataclass(frozen=True)
-class Pairing(Generic[Model]):
-    quick: Stage[Model]
-    last: Stage[Model]
+class Pairing(Generic[Subject]):
+    quick: Stage[Subject]
+    last: Stage[Subject]
     threshold: float
     passed_on: float
     answers: Tensor
@@ -75,12 +74,12 @@ class Limits:
 
 
 def pair(
-    quick: Stage[Model], last: Stage[Model], estimator: AccuracyEstimator, limits: Limits
-) -> Pairing[Model] | None:
+    quick: Stage[Subject], last: Stage[Subject], estimator: AccuracyEstimator, limits: Limits
+) -> Pairing[Subject] | None:
     """With the lowest threshold that is within the limits, if any is."""
     if quick.milliseconds + last.milliseconds > limits.worst_ms:
         return None
-    sureness, within = confidence(quick.answers.numpy()), list[Pairing[Model]]()
+    sureness, within = confidence(quick.answers.numpy()), list[Pairing[Subject]]()
     for threshold in np.quantile(sureness, SHARES_PASSED_ON).round(6).tolist():
         is_unsure = torch.from_numpy(sureness < threshold)
         answers = last.answers.where(is_unsure[:, None], quick.answers)
@@ -170,11 +169,11 @@ def _built(setup: SearchSetup, form: Form, role: str) -> list[BuiltFile]:
 def _assembled(setup: SearchSetup, best: Pairing[BuiltFile]) -> BuiltFile:
     quick, last, folder = best.quick.model, best.last.model, setup.scratch / "cascade"
     cascade = QuickStage(quick.recipe, best.threshold, round(best.passed_on, 4))
-    recipe, model = replace(last.recipe, cascade=cascade), copy.deepcopy(last.model)
+    recipe = replace(last.recipe, cascade=cascade)
     discard(folder)
-    setup.pipeline.export(model, recipe, folder, quick.model)
-    return BuiltFile(open_artifact(folder), recipe, model, best.answers, best.estimate, True)
+    setup.pipeline.export(last.model, recipe, folder, quick.model)
+    return BuiltFile(open_artifact(folder), recipe, last.model, best.answers, best.estimate, True)
 
 
-def _fastest(pairings: Sequence[Pairing[Model] | None]) -> Pairing[Model] | None:
+def _fastest(pairings: Sequence[Pairing[Subject] | None]) -> Pairing[Subject] | None:
     return min(filter(None, pairings), key=lambda each: each.mean_ms, default=None)

@@ -26,23 +26,18 @@ class Form:
     """A ViT's latency is predicted, in INT8. Any other network's is timed, in float."""
 
     start: StartingPoint
+    size: tuple[int, int]
     cuts: list[Pass]
     milliseconds: float
     setup: SearchSetup
 
     @property
     def name(self) -> str:
-        height, width = self._size
+        height, width = self.size
         return f"{self.start.model.card.source.name} at {height}x{width} px"
 
     def answers(self) -> Tensor:
         return self.start.estimator.answers(_cut(self.start, self.cuts, self.setup))
-
-    @property
-    def _size(self) -> tuple[int, int]:
-        structure = self.start.model.network.structure
-        sizes = (step.image_size(structure) for step in self.cuts if isinstance(step, Resize))
-        return next(sizes, structure.image_size)
 
 
 def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:
@@ -65,7 +60,7 @@ def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:
             milliseconds = sweep.predicted_ms(shape, latency, setup.harness.target)
         else:
             milliseconds = _timed(_cut(start, cuts, setup), setup)
-        yield Form(start, cuts, milliseconds, setup)
+        yield Form(start, size, cuts, milliseconds, setup)
 
 
 def _cut(start: StartingPoint, cuts: list[Pass], setup: SearchSetup) -> Model:
