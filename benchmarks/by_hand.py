@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
-from vitedge.recipe_search.accuracy.estimator import estimate_by_teacher
+from vitedge.recipe_search.accuracy.by_teacher import estimate_by_teacher
 from vitedge.training.distributed import has_fast_bf16
 from vitedge.training.features import outputs
 

@@ -6,7 +6,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 from vitedge.measure.latency import summarise, throughput
 from vitedge.measure.results import Variant
-from vitedge.measure.verdict import check_budget, recommend, verdict
+from vitedge.measure.verdict import check_budget, images_to_prove, recommend, verdict
 from vitedge.outputs.class_metrics import accuracy, paired_drop
 from vitedge.support.constraints import Constraints
 
@@ -29,6 +29,21 @@ def sentence(*variants, max_drop=None):
     everything, chosen = [ORIGINAL, *variants], variants[0]
     best = recommend(everything, chosen, Constraints(max_drop))
     return verdict(everything, chosen, check_budget(chosen, Constraints(max_drop)), best)
+
+
+@given(st.integers(20, 60), st.integers(0, 8))
+def test_so_many_images_with_the_same_mistakes_would_prove_the_budget(gained, more_lost):
+    def measured(times):
+        counts = np.array([gained + more_lost, gained, 1000 - 2 * gained - more_lost]) * times
+        return paired_drop(*(np.repeat(np.array(r, bool), counts) for r in ([1, 0, 1], [0, 1, 1])))
+
+    drop, interval = measured(1)
+    needed = images_to_prove(variant("a", 1, drop, drop_ci=interval), 1000, max_drop=1)
+    assert measured(-(-needed // 1000))[1][1] <= 1 < measured(max(needed // 1100, 1))[1][1]
+
+
+def test_no_number_of_images_proves_a_budget_that_is_used_up():
+    assert images_to_prove(variant("a", 1, 1.0), 1000, max_drop=1) is None
 
 
 def test_int8_that_takes_12_ms_against_10_is_called_slower():

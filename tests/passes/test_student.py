@@ -5,6 +5,7 @@ import pytest
 import torch
 from tiny import TARGET, VIT, compressed, pixels_of, save_timm, timm_vit
 
+from vitedge.calibrate.images import Calibration, CalibrationImages
 from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.models.loading import load_model
 from vitedge.passes.student import Student
@@ -15,6 +16,7 @@ from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.training.linear_probe import fit_head
 from vitedge.training.task import Task
+from vitedge.training.teacher import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -62,14 +64,64 @@ def test_a_copy_of_a_labelled_image_is_not_labelled_again(teacher, backbone, ima
 
 
 def test_one_that_knows_the_classes_keeps_its_head(teacher, cnn_folder, images):
-    teacher.card.preprocessing = replace(teacher.card.preprocessing, roi=(0.0, 0.0, 0.5, 1.0))
+    framing = {"roi": (0.0, 0.0, 0.5, 1.0), "resize": (48, 48)}
+    teacher.card.preprocessing = replace(teacher.card.preprocessing, **framing)
     student, own = (
         compressed(teacher, images, {"student": {"model": str(cnn_folder)}}),
         load_model(cnn_folder),
     )
     assert torch.equal(student.head[1].weight, own.head[1].weight)
-    assert student.card.preprocessing.roi == (0, 0, 0.5, 1)
-    assert student.card.preprocessing.mean == own.card.preprocessing.mean
+    assert student.card.preprocessing == replace(own.card.preprocessing, roi=(0, 0, 0.5, 1))
+
+
+def test_it_can_be_taught_at_a_smaller_size(teacher, backbone, images, colours):
+    step = {"student": {"model": backbone, "size": 16}}
+    student = compressed(teacher, images, step, task=Task(images))
+    assert student.card.preprocessing.size == (16, 16) and top1(student, colours) > 90
+
+
+def test_images_past_its_count_teach_it_nothing_even_with_labels(teacher, backbone, images):
+    step = {"student": {"model": backbone, "images": 30}}
+    student = compressed(teacher, images, step, task=Task(images))
+    first = CalibrationImages(images, Calibration()).order[:30]
+    assert set(student.card.fitted_on) == {image.digest for image in first}
+
+
+def test_a_class_that_no_image_shows_is_named(teacher, backbone, photos, caplog):
+    pool = [each for each in unlabelled_images(photos) if each.path.parent.name != "blue"]
+    compressed(teacher, pool, {"student": {"model": backbone}})
+    assert "No image shows the student 'blue'" in caplog.text
+
+
+def test_its_own_distillation_reads_no_labelled_image(teacher, backbone, photos, images, colours):
+    """Their held-out answers would then flatter it."""
+    step, before = {"model": backbone, "distill": {"epochs": 1}}, load_model(backbone)
+    pool, shown = [*images, *unlabelled_images(photos)], set()
+    outputs = Teacher.outputs
+
+    def noting(self, views, *others):
+        shown.update(view.image.digest for view in views)
+        return outputs(self, views, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Teacher, "outputs", noting)
+        student = compressed(teacher, pool, {"student": step}, task=Task(images))
+    assert shown == {image.digest for image in unlabelled_images(photos)}
+    assert not torch.equal(student.vit.embed.weight, before.vit.embed.weight)
+    assert top1(student, colours) > 90
+
+
+def test_distilling_it_takes_unlabelled_images(teacher, backbone, images):
+    with pytest.raises(InputError, match="needs unlabelled images"):
+        step = {"student": {"model": backbone, "distill": {}}}
+        compressed(teacher, images, step, task=Task(images))
+
+
+def test_it_can_become_the_teacher_of_its_own_cuts(teacher, backbone, photos):
+    first = {"student": {"model": backbone, "becomes_teacher": True}}
+    later = {"prune_mlp": {"ratio": 0.5}}, {"distill": {"epochs": 1, "images": 40}}
+    student = compressed(teacher, unlabelled_images(photos), first, *later)
+    assert student.card.steps[-1]["distill"]["by"] == "blocks"
 
 
 def test_distillation_after_it_learns_from_the_original(teacher, backbone, photos, colours):

@@ -8,7 +8,8 @@ import vitedge
 from vitedge.data.folders import labelled_images
 from vitedge.export.artifact import open_artifact
 from vitedge.models.loading import load_model
-from vitedge.recipe_search.accuracy.estimator import Estimate, TeacherEstimator
+from vitedge.recipe_search.accuracy.by_teacher import TeacherEstimator
+from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.pareto import MULTIPLIERS
 
@@ -104,7 +105,7 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
         "latency.sampling.LatencySampler._medians",
     ):
         monkeypatch.setattr(f"vitedge.recipe_search.{repeated}", stop)
-    monkeypatch.setattr("vitedge.recipe_search.accuracy.estimator.TeacherEstimator.of_trial", stop)
+    monkeypatch.setattr(TeacherEstimator, "of_trial", stop)
     assert search("--max-drop", 9, "--time-budget", 20).code == 0
 
 

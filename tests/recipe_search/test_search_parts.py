@@ -17,7 +17,7 @@ from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy import sensitivity
-from vitedge.recipe_search.accuracy.estimator import estimate_by_teacher
+from vitedge.recipe_search.accuracy.by_teacher import estimate_by_teacher
 from vitedge.recipe_search.accuracy.trials import trial_logits
 from vitedge.recipe_search.latency.model import LatencyModel, LatencySample, Work, count_work
 from vitedge.recipe_search.latency.sampling import LatencySampler, _random_subnet

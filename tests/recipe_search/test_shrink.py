@@ -213,6 +213,7 @@ def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
     criterion = SimpleNamespace(
         images=images, held_out=lambda rows, _: float(rows), excess=lambda worth: 4 - worth
     )
+    criterion.screening = criterion
     context = Pipeline(images, find_target(TARGET)).context(model, Recipe("test"))
     latency = sweep.fit_latency_model(model, cpu_harness(1))
     for step in sweep.sweep_resolution_and_depth(model, criterion, context, latency)[0][:-1]:

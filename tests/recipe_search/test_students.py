@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -12,8 +13,9 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.passes.student import Student
-from vitedge.recipe_search import students
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
+from vitedge.recipe_search import backbones, students, teaching
+from vitedge.recipe_search.accuracy import judges
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, screening_images
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.candidate_files import BuiltFile
 from vitedge.recipe_search.outcome import Outcome, best_outcome
@@ -33,6 +35,11 @@ def wide(tmp_path_factory, colours):
     backbone = save_timm(folder / "backbone", timm_vit(num_classes=0, **arguments), [], arguments)
     vitedge.finetune(backbone, colours, folder / "tuned", mode="probe")
     return folder / "tuned"
+
+
+@pytest.fixture(scope="module")
+def small_backbone(tmp_path_factory):
+    return save_timm(tmp_path_factory.mktemp("small"), timm_vit(num_classes=0), [], VIT)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +107,71 @@ def test_a_student_that_fails_in_int8_is_kept_in_float(
     assert results.variant("search").is_student and results.variant("search").precision == "fp32"
 
 
+def test_with_no_labels_a_student_learns_from_the_teacher_and_wins(
+    wide, small_backbone, colours, photos, tmp_path
+):
+    data, given = colours / "val", {"calibration": photos, "analysis": False, **ALONE}
+    out = tmp_path / "out"
+    results = vitedge.search(wide, data, out, max_drop=8, students=[small_backbone], **given)
+    winner = results.variant("search")
+    assert results.search.judged_by == "answers" and results.budget.met and winner.is_student
+    again = vitedge.compress(wide, data, tmp_path / "again", recipe=out / "recipe.yaml", **given)
+    assert again.variant("search").sha256 == winner.sha256
+    searched, replayed = (load_model(tmp_path / each).card.fitted_on for each in ("out", "again"))
+    assert len(set(searched) - set(replayed)) == results.search.judging_images
+
+
+def test_no_student_gets_a_head_from_images_that_lack_a_class(
+    wide, small_backbone, colours, photos, tmp_path
+):
+    """Those that judge lack it too, so no estimate would show the loss."""
+    some = shutil.copytree(photos, tmp_path / "some", ignore=shutil.ignore_patterns("blue"))
+    given = {"calibration": some, "students": [small_backbone], **QUICK}
+    results = vitedge.search(wide, colours / "val", tmp_path / "out", **given)
+    assert not results.variant("search").is_student
+
+
+@pytest.mark.parametrize("has_judges", [True, False])
+def test_the_results_say_who_judged_a_student(
+    wide, vit_folder, colours, photos, tmp_path, monkeypatch, has_judges
+):
+    same_order = tmp_path / "student"
+    vitedge.finetune(vit_folder, colours, same_order, mode="probe")
+    monkeypatch.setattr(judges, "load_judges", lambda *_: [load_model(wide)] * has_judges)
+    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
+    given = {"calibration": photos, "students": [same_order], **QUICK}
+    results = vitedge.search(wide, colours / "val", tmp_path / "out", **given)
+    page = (tmp_path / "out/report.html").read_text()
+    assert len(results.search.judges) == has_judges == ("judged the student" in page)
+    assert has_judges != any("nor independent judges" in each for each in results.warnings)
+
+
+def test_labels_too_few_for_refits_still_judge_a_student(
+    wide, small_backbone, colours, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("vitedge.recipe_search.context.MIN_IMAGES_PER_CLASS", 100)
+    caplog.set_level("INFO", "vitedge")
+    results = vitedge.search(wide, colours, tmp_path, students=[small_backbone], **QUICK)
+    assert f"By the labels, {small_backbone} loses" in caplog.text
+    assert "from 36 labels" in caplog.text and results.search.judging_images == 36
+
+
+def test_a_student_that_nearly_holds_is_distilled(
+    wide, small_backbone, colours, photos, tmp_path, monkeypatch
+):
+    tried = backbones._BackboneSearch._try
+    monkeypatch.setattr(
+        backbones._BackboneSearch, "_try", lambda self, s: s.step.trains and tried(self, s)
+    )
+    monkeypatch.setattr(teaching, "MIN_DISTILLING_IMAGES", 40)
+    monkeypatch.setattr(teaching, "MAX_EPOCHS", teaching.MIN_EPOCHS)
+    out, given = tmp_path / "out", {"calibration": photos, "analysis": False, **ALONE}
+    results = vitedge.search(wide, colours, out, max_drop=5, students=[small_backbone], **given)
+    assert results.budget.met and load_model(out).card.steps[0]["student"]["distill"]["epochs"] == 4
+    again = vitedge.compress(wide, colours, tmp_path / "again", recipe=out / "recipe.yaml", **given)
+    assert again.variant("search").sha256 == results.variant("search").sha256
+
+
 def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.strategies.sweep.predicted_ms", lambda *_: 1e6)
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
@@ -128,14 +200,12 @@ def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
 def test_a_hopeless_student_is_dropped_on_a_part_of_the_images(
     wide, vit_folder, blind_folder, images, monkeypatch
 ):
-    monkeypatch.setattr(students, "SCREENING_IMAGES", 30)
+    monkeypatch.setattr("vitedge.recipe_search.accuracy.criterion.SCREENING_IMAGES", 30)
     teacher, harness = load_model(wide), cpu_harness(1)
-    criterion = AccuracyCriterion(teacher, images, Constraints(max_drop=1), harness)
-    steps = (Student(model=str(folder)) for folder in (blind_folder, vit_folder))
-    assert [students.is_hopeless(each, teacher, criterion, harness) for each in steps] == [
-        True,
-        False,
-    ]
+    few = AccuracyCriterion(teacher, images, Constraints(max_drop=1), harness).screening
+    blind, able = (Student(model=str(f)).replacement(teacher) for f in (blind_folder, vit_folder))
+    assert len(few.images) == 30
+    assert few.is_hopeless(few.answers(blind)) and not few.is_hopeless(few.answers(able))
 
 
 @given(st.integers(2, 120), st.integers(10, 40))
@@ -144,7 +214,7 @@ def test_screening_keeps_enough_images_of_each_class_that_it_takes(classes, each
     pool = [
         replace(blank, digest=str(n), class_name=str(n % classes)) for n in range(classes * each)
     ]
-    names = [image.class_name for image in students.screening_images(pool)]
+    names = [image.class_name for image in screening_images(pool)]
     assert len(names) == min(400, len(pool)) and min(map(names.count, set(names))) >= 10
 
 
@@ -162,8 +232,12 @@ def test_listed_students_are_tried_only_if_they_are_smaller(vit_folder, monkeypa
 
 @pytest.mark.parametrize("entry", read_yaml(students.LIST_FILE), ids=lambda entry: entry["model"])
 def test_the_list_agrees_with_timm(entry):
+    # The same weights, under timm's name for them.
+    if entry["model"] == "facebook/dinov2-small":
+        entry = entry | {"model": "vit_small_patch14_dinov2.lvd142m"}
     assert timm.get_pretrained_cfg(entry["model"]).license == entry["licence"]
-    assert from_timm.untrained(entry["model"]).gmacs() == pytest.approx(entry["gmacs"], rel=0.05)
+    (model := from_timm.untrained(entry["model"])).resize((224, 224))
+    assert model.gmacs() == pytest.approx(entry["gmacs"], rel=0.05)
 
 
 @pytest.mark.parametrize(

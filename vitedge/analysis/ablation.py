@@ -91,7 +91,7 @@ class PassAblation:
             if _only_rounds(groups[index + 1 :]):
                 model = final.load()
                 model.dequantize()
-            elif model is None or any(step.needs_teacher for step in group):
+            elif model is None or any(step.trains for step in group):
                 model = None
                 continue
             else:

@@ -14,9 +14,9 @@ from vitedge.measure.results import Results
 from vitedge.measure.scoring import answers_of
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, open_run
-from vitedge.recipe_search.context import MIN_IMAGES_PER_CLASS, NAME, SearchSetup, can_refit
+from vitedge.recipe_search.context import NAME, SearchSetup, can_refit
 from vitedge.recipe_search.driver import Found, check_searchable, find_winner, too_few_to_score
-from vitedge.recipe_search.students import Backbone, check_students, load_students, named_students
+from vitedge.recipe_search.students import check_students, load_students
 from vitedge.recipe_search.time_budget import TimeBudget
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.hashing import content_key
@@ -56,7 +56,8 @@ def search(
         check_searchable(job.source)
         by_labels = can_refit(job.source, job.pipeline.task)
         job.warnings += too_few_to_score(len(job.score), request.constraints)
-        students = _students(job, wanted, by_labels)
+        students, skipped = load_students(wanted, job.source, harness.target)
+        job.warnings += skipped
         if cascade:
             check_new_gate(job.source.card, job.constraints, "A cascade")
         job.check([NAME, SINGLE], by_labels)
@@ -98,18 +99,6 @@ def _entries(found: Found, run: RunFolder) -> list[Entry]:
         found.single.rename(folder)
         entries.append(Entry(SINGLE, "compressed", open_artifact(folder), run.relative(folder)))
     return entries
-
-
-def _students(job: Job, wanted: list[str], by_labels: bool) -> list[Backbone]:
-    if not by_labels and (named := named_students(wanted)):
-        raise InputError(
-            f"--student {named[0]} can only be judged by labels, which takes about "
-            f"{MIN_IMAGES_PER_CLASS} training images of each of the model's classes. Give --data "
-            "a train/ folder with those, or put `student` in a recipe for `vitedge compress`."
-        )
-    students, skipped = load_students(wanted if by_labels else [], job.source, job.harness.target)
-    job.warnings += skipped
-    return students
 
 
 def _check_budgets(constraints: Constraints, minutes: float, cascade: bool) -> None:

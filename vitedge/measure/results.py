@@ -195,6 +195,7 @@ class SearchRecord(BaseModel):
     """`front` is the Pareto front before distillation, slowest first. `winner` is the bundle.
 
     With `fitted_head`, the model lacked the classes, and the original is the model with a new head.
+    `judges` are the models whose answers stood in for labels, to tell what a student loses.
     """
 
     winner: Candidate
@@ -205,6 +206,7 @@ class SearchRecord(BaseModel):
     time_budget_s: float
     seconds: float
     fitted_head: bool = False
+    judges: list[str] = []
 
 
 class Results(BaseModel):

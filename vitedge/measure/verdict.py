@@ -1,5 +1,6 @@
 """Which model to ship, and the sentence that says so. Only measured figures are used."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +17,17 @@ def check_budget(chosen: Variant, constraints: Constraints) -> Budget:
         return Budget()
     limits = {key: getattr(constraints, key) for key in Budget.model_fields if key != "met"}
     return Budget(**limits, met=meets(chosen, constraints))
+
+
+def images_to_prove(variant: Variant, images: int, max_drop: float) -> int | None:
+    """About how many scoring images would bring the whole interval of its drop within the budget.
+
+    It is None if the drop itself is not below that. An interval shrinks as the root of the count.
+    """
+    assert variant.drop is not None and variant.drop_ci is not None
+    if (room := max_drop - variant.drop) <= TOLERANCE:
+        return None
+    return math.ceil(images * ((variant.drop_ci[1] - variant.drop) / room) ** 2)
 
 
 def choose(compressed: Sequence[Variant], constraints: Constraints) -> Variant:

@@ -66,6 +66,11 @@ class Card(BaseModel):
             framed, mean=own.mean, std=own.std, interpolation=own.interpolation
         )
 
+    def take_region(self, other: "Card") -> None:
+        """For a model that keeps its head, and so the framing that it learned the classes with."""
+        if not self.preprocessing.roi:
+            self.preprocessing = replace(self.preprocessing, roi=other.preprocessing.roi)
+
     def truth(self, images: Sequence[ImageFile]) -> list[int]:
         """The index of each image's class among the outputs."""
         return class_indices(images, self.labels, self.synsets)

@@ -53,6 +53,10 @@ class OutputKind(ABC):
         """The share of a right answer that is lost, if the teacher's probabilities are true."""
 
     @abstractmethod
+    def chance_right(self, judge: Tensor, logits: Tensor) -> Tensor:
+        """Of each answer, if the probabilities of the `judge` logits are true."""
+
+    @abstractmethod
     def metrics(
         self,
         answers: Answers,

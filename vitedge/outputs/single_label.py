@@ -64,6 +64,11 @@ class SingleLabel(OutputKind):
         probs, given = softmax(before + noise, axis=2), (after + noise).argmax(2, keepdims=True)
         return np.asarray((probs.max(2) - np.take_along_axis(probs, given, 2)[..., 0]).mean(0))
 
+    def chance_right(self, judge: Tensor, logits: Tensor) -> Tensor:
+        plausible = judge.topk(min(PLAUSIBLE_CLASSES, judge.shape[1]))
+        is_given = plausible.indices == self.decode(logits)[:, None]
+        return (plausible.values.softmax(1) * is_given).sum(1)
+
     def metrics(
         self,
         answers: Answers,

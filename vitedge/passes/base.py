@@ -42,7 +42,7 @@ class PassTarget(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """`teacher` is the model before the first pass. It and `search` are there if a pass asks."""
+    """`teacher` is the original, unless a pass renewed it. It and `search` come if a pass asks."""
 
     target: PassTarget
     calibration: Calibration
@@ -69,6 +69,16 @@ class Pass(Settings):
     @property
     def reads_labels(self) -> bool:
         return self.fits_head
+
+    @property
+    def trains(self) -> bool:
+        """By gradient descent, which takes too long to repeat for an analysis."""
+        return self.needs_teacher
+
+    @property
+    def renews_teacher(self) -> bool:
+        """Whether later passes learn from the model as this one leaves it."""
+        return False
 
     @property
     def judging_images(self) -> int:

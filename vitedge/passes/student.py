@@ -6,12 +6,15 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from vitedge.calibrate.images import CalibrationImages
 from vitedge.data.folders import ImageFile
 from vitedge.models.card import Card
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.models.structure import Structure
 from vitedge.passes.base import Context, Pass
+from vitedge.passes.distill import Distill
+from vitedge.passes.resize import Resize, Side
 from vitedge.support.cache import cached
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
@@ -20,6 +23,7 @@ from vitedge.training.features import logits_of
 from vitedge.training.linear_probe import fit_head, last_class_weights
 from vitedge.training.settings import ClassWeights
 from vitedge.training.task import Task
+from vitedge.training.teacher import Teacher
 from vitedge.training.threshold import check_new_gate
 
 MAX_UNLABELLED = 2000
@@ -29,7 +33,8 @@ class Student(Pass):
     """One that lacks the classes gets a head in closed form, from labels and pseudo-labels.
 
     Those are the teacher's answers on at most `unlabelled` calibration images (Lee, 2013).
-    `sha256` is that of its weights, so that a replay cannot get others under the same name.
+    Only the first `images` of those may teach it, by label or not. `sha256` is that of its
+    weights, so that a replay cannot get others under the same name.
     """
 
     name: ClassVar[str] = "student"
@@ -37,12 +42,24 @@ class Student(Pass):
     comes_first: ClassVar[bool] = True
     model: str = Field(min_length=1)
     sha256: str | None = None
+    size: Side | tuple[Side, Side] | None = None
+    images: int | None = Field(None, ge=0, strict=True)
     unlabelled: int = Field(MAX_UNLABELLED, ge=0, strict=True)
     class_weights: ClassWeights | None = None
+    distill: Distill | None = None
+    becomes_teacher: bool | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.distill is not None
+
+    @property
+    def renews_teacher(self) -> bool:
+        return bool(self.becomes_teacher)
 
     def replacement(self, model: Model) -> Model:
-        """With the classes and the framing of `model`. A new head is yet to be fitted."""
-        return self._load(model.card)[0]
+        """With the classes of `model`, and its region. A new head is yet to be fitted."""
+        return self.load(model.card)[0]
 
     def check(self, structure: Structure) -> Structure:
         return structure
@@ -51,28 +68,51 @@ class Student(Pass):
         model.card.truth(task.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
         check_new_gate(model.card, task.constraints, "A student")
+        if self.distill and self.distill.labels:
+            raise InputError(
+                "The `distill` inside `student` reads no labels. For those, add a `distill` pass."
+            )
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        student, knows_classes = self._load(model.card)
-        card, labelled = student.card, context.task.labelled
+        student, knows_classes = self.load(model.card)
+        card, (labelled, unlabelled) = student.card, self.teaching_images(context)
         card.fitted_on = sorted({*card.fitted_on, *model.card.fitted_on})
         weights = self.class_weights or last_class_weights(model.card)
         if not knows_classes:
-            known = {image.digest for image in labelled}
-            others = [image for image in context.images.order if image.digest not in known]
-            card.pseudo_labels = _pseudo_labels(model, others[: self.unlabelled], labelled)
-            if not (labelled or card.pseudo_labels):
-                raise InputError("A student needs images to learn from. Give --calibration DIR.")
-            log.info(
-                "Teaching %s from %d labels, and from the teacher's answers on %d images.",
-                *(self.model, len(labelled), len(card.pseudo_labels)),
-            )
+            card.pseudo_labels = pseudo_labels(model, unlabelled, labelled)
+            self._announce(card, labelled)
             fit_head(student, labelled, weights)
+        if self.distill:
+            self.distill.apply(student, _distilling(context, model, unlabelled))
+            if labelled and not knows_classes:
+                fit_head(student, labelled, weights)
         model.network, model.card = student.network, card
-        found = {"sha256": card.source.sha256, "unlabelled": len(card.pseudo_labels)}
-        return [self.model_copy(update=found | {"class_weights": weights})]
+        found = {"sha256": card.source.sha256, "class_weights": weights}
+        used = unlabelled if self.distill else card.pseudo_labels
+        return [self.model_copy(update=found | {"unlabelled": len(used)})]
 
-    def _load(self, teacher: Card) -> tuple[Model, bool]:
+    def teaching_images(self, context: Context) -> tuple[list[ImageFile], list[ImageFile]]:
+        """The labelled, and the unlabelled."""
+        order, labelled = context.images.order, context.task.labelled
+        allowed, known = order[: self.images], {image.digest for image in labelled}
+        barred = {image.digest for image in order[len(allowed) :]}
+        unlabelled = [image for image in allowed if image.digest not in known][: self.unlabelled]
+        return [image for image in labelled if image.digest not in barred], unlabelled
+
+    def _announce(self, card: Card, labelled: Sequence[ImageFile]) -> None:
+        if not (labelled or card.pseudo_labels):
+            raise InputError("A student needs images to learn from. Give --calibration DIR.")
+        log.info(
+            "Teaching %s from %d labels, and from the teacher's answers on %d images.",
+            *(self.model, len(labelled), len(card.pseudo_labels)),
+        )
+        if unseen := classes_not_shown(card, labelled):
+            log.warning(
+                "No image shows the student '%s' (%d such classes), so it will never answer that.",
+                *(unseen[0], len(unseen)),
+            )
+
+    def load(self, teacher: Card) -> tuple[Model, bool]:
         """The student, and whether its own head already has the teacher's classes."""
         student = load_model(self.model)
         card = student.card
@@ -88,11 +128,27 @@ class Student(Pass):
         if not (knows_classes := card.has_classes_of(teacher)):
             student.reset_head(teacher.labels)
         card.labels, card.synsets, card.gate = teacher.labels, teacher.synsets, None
-        card.frame_like(teacher)
+        if self.size is not None:
+            student.resize(Resize(size=self.size).image_size(student.network.structure))
+        (card.take_region if knows_classes else card.frame_like)(teacher)
         return student, knows_classes
 
 
-def _pseudo_labels(
+def classes_not_shown(card: Card, labelled: Sequence[ImageFile]) -> list[str]:
+    shown = {*card.truth(labelled), *card.pseudo_labels.values()}
+    return [label for index, label in enumerate(card.labels) if index not in shown]
+
+
+def _distilling(context: Context, teacher: Model, images: Sequence[ImageFile]) -> Context:
+    """Labelled images stay out of it, so that their held-out answers still say what it can do."""
+    if not images:
+        raise InputError("To be distilled, a student needs unlabelled images in --calibration DIR.")
+    workspace = context.task.workspace and context.task.workspace.within(Student.name)
+    drawn, task = CalibrationImages(images, context.calibration), Task(workspace=workspace)
+    return replace(context, images=drawn, task=task, teacher=Teacher(teacher))
+
+
+def pseudo_labels(
     teacher: Model, images: Sequence[ImageFile], labelled: Sequence[ImageFile]
 ) -> dict[ImageFile, int]:
     if not images:

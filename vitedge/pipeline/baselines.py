@@ -77,9 +77,8 @@ def load_baselines(
         elif not _knows(model, split.score):
             learns = _prepare_to_learn(model, source, split)
             why = None if learns else "Only timed, not having been trained on these classes."
-        if model.card.source.pretrained and not model.card.preprocessing.roi:
-            roi = source.card.preprocessing.roi
-            model.card.preprocessing = replace(model.card.preprocessing, roi=roi)
+        if model.card.source.pretrained:
+            model.card.take_region(source.card)
         is_published = source.card.synsets and not model.card.source.pretrained
         name = free_name(given.removeprefix("timm/"), [*taken, *(each.name for each in baselines)])
         published = _published(given) if is_published else None

@@ -88,6 +88,8 @@ class Pipeline:
             done = shared.apply(passes[:number], model, context)
             resolved += done
             model.card.steps += [each.record() for each in done]
+            if step.renews_teacher and context.teacher:
+                context = replace(context, teacher=Teacher(model))
         model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
         if self.task.constraints.ok_class is not None:
             set_gate(model, self.task.labelled, self.task.constraints)

@@ -1,4 +1,4 @@
-"""A search with labels: the students and the user's own weights each get their fastest form.
+"""The students and the user's own weights each get their fastest form, and the best one wins.
 
 Small networks go first, as what they reach spares the large ones most of their trials.
 """
@@ -11,164 +11,241 @@ from typing import Any
 
 from vitedge.models.model import Model
 from vitedge.passes import Pass
+from vitedge.passes.quantize import Quantize
 from vitedge.passes.reduce_tokens import ReduceTokens
-from vitedge.passes.shrink import JUDGING_IMAGES
+from vitedge.passes.resize import Resize
 from vitedge.pipeline.recipe import Recipe, from_record
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, criterion_for
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
+from vitedge.recipe_search.accuracy.estimator import POSSIBLE_GAIN, AccuracyEstimator
 from vitedge.recipe_search.candidate_files import CandidateFiles
-from vitedge.recipe_search.context import MIN_IMAGES_PER_CLASS, SearchSetup, StartingPoint
+from vitedge.recipe_search.context import SearchSetup, StartingPoint
 from vitedge.recipe_search.outcome import Outcome, best_outcome, timed_outcome
 from vitedge.recipe_search.strategies import sweep
+from vitedge.recipe_search.strategies.forms import forms_of
 from vitedge.recipe_search.strategies.front import run_search
 from vitedge.recipe_search.strategies.sizes import search_sizes
-from vitedge.recipe_search.students import POSSIBLE_GAIN, Backbone, is_hopeless
+from vitedge.recipe_search.students import Backbone
+from vitedge.recipe_search.teaching import StudentPool
 from vitedge.support.cache import cached
 from vitedge.support.progress import log
 
 # What pruning may gain on a ViT after its sweep, which no other family has ahead of it.
 PRUNING_GAIN = 1.5
+# Of the budget, what a sweep leaves for rounding.
+ROUNDING_SHARE = 0.2
+# A search of the front takes at least as long as so many builds.
+FRONT_COST = 2
+# The points past the budget that distillation might win back.
+DISTILLING_GAIN = 5.0
+RANKING_SCALE = 8 / 14
 
 
 @dataclass(frozen=True)
 class _Swept:
-    """`steps` made `model` from the original, and `cuts` would bring it to `milliseconds`."""
+    """`cuts` would bring a ViT to `milliseconds`. With no `student`, it is the original."""
 
-    model: Model
-    steps: list[Pass]
+    student: Backbone | None
     cuts: Sequence[Pass]
     milliseconds: float
 
 
-def labelled_criterion(setup: SearchSetup) -> AccuracyCriterion:
-    model = setup.model
-    count = max(2 * setup.counts(model).judging, MIN_IMAGES_PER_CLASS * len(model.card.labels))
-    return criterion_for(model, setup.pipeline.task, min(count, JUDGING_IMAGES), setup.harness)
-
-
-def search_with_labels(
-    setup: SearchSetup, criterion: AccuracyCriterion, students: Sequence[Backbone]
-) -> Outcome:
-    search = _BackboneSearch(setup, criterion)
-    for student in sorted(students, key=lambda each: each.has_tokens):
-        search.try_student(student)
+def search_backbones(pool: StudentPool) -> Outcome:
+    search = _BackboneSearch(pool)
+    search.try_students()
     return search.finish()
-
-
-def taught(student: Backbone, setup: SearchSetup, own: StartingPoint) -> StartingPoint:
-    """The student in the place of the original. Teaching it again is quick, as that is cached."""
-    step = student.step.model_copy(update={"unlabelled": setup.counts(setup.model).unlabelled})
-    # The pass swaps the network, and leaves the teacher's as it is.
-    model = copy.copy(setup.model)
-    steps = list(setup.pipeline.apply(model, Recipe("student", (step,))).passes)
-    return replace(own, model=model, steps=steps)
 
 
 @dataclass
 class _BackboneSearch:
-    """Only the fastest ViT is searched in full. Other families are `built` as they come."""
+    """Only the fastest ViT is searched in full. Other families are `built` as they come.
 
-    setup: SearchSetup
-    criterion: AccuracyCriterion
+    `excess` has each student's points past the budget in its screening.
+    """
+
+    pool: StudentPool
     built: list[Outcome] = field(default_factory=list)
     fastest_vit: _Swept | None = None
+    excess: dict[str, float] = field(default_factory=dict)
 
-    def try_student(self, student: Backbone) -> None:
-        setup, name = self.setup, student.step.model
-        log.info("Trying the student %s.", name)
-        # Under a latency budget, a network that loses much may still be the best that fits.
-        must_hold = setup.constraints.max_drop is not None or student.has_tokens
-        if must_hold and is_hopeless(student.step, setup.model, self.criterion, setup.harness):
-            log.info("%s is too far from the budget.", name)
-            return
-        start = taught(student, setup, self._start(setup.model, []))
-        model, steps = start.model, start.steps
-        found = self.criterion.of_trial(model)
-        log.info("%s loses about %.2f points (at most %.2f).", name, found.drop, found.bound)
-        if must_hold and found.bound > self.criterion.allowed + POSSIBLE_GAIN:
-            return
-        if not model.network.has_tokens:
-            self._build(model, steps)
-        elif swept := self._sweep(model, steps, self._to_beat_ms, found.bound):
-            self.fastest_vit = swept
+    def try_students(self) -> None:
+        hopeful = [each for each in self.pool.students if self._passes_screening(each)]
+        vits = [each for each in hopeful if each.has_tokens]
+        if len(vits) > 1 and self._estimator.last_steps:
+            vits.sort(key=self._excess_when_small)
+        order = [*(each for each in hopeful if not each.has_tokens), *vits]
+        least_work = min([each.gmacs for each in order if self._try(each)], default=math.inf)
+        missed = [each for each in self.pool.students if each.gmacs < least_work]
+        nearest = min(missed, key=lambda each: self.excess[each.step.model], default=None)
+        is_near = nearest and self.excess[nearest.step.model] <= DISTILLING_GAIN
+        if nearest and is_near and (distilled := self.pool.distilled(nearest)):
+            self._try(distilled)
 
     def finish(self) -> Outcome:
         """Try the user's own weights, unless time is up and a student will do."""
-        setup, own = self.setup, self.setup.model
-        if self._to_beat_ms < math.inf and setup.time_budget.left < 0:
-            log.info("There is no time left to try the model's own weights beside the student.")
-        elif own.network.has_tokens:
-            self.fastest_vit = self._sweep(own, [], self._to_beat_ms) or self.fastest_vit
-        else:
-            self._build(own, [])
+        setup, own = self._setup, self.pool.own
         if self.fastest_vit:
-            self.built.append(self._search(self.fastest_vit))
-        best = best_outcome(self.built, setup.constraints, setup.harness)
-        is_student = best.file.artifact.manifest.source != own.card.source
-        if is_student and not best.file.meets_budget and setup.constraints.max_drop is not None:
-            log.info("No student holds the budget, so the model's own weights are searched.")
-            return _BackboneSearch(setup, self.criterion).finish()
-        return best
+            self._build_vit(self.fastest_vit)
+        if self._built_ms < math.inf and setup.time_budget.left < 0:
+            log.info("There is no time left to try the model's own weights beside the student.")
+        elif not own.model.network.has_tokens:
+            self.built.append(search_sizes(setup.context(own), self._built_ms))
+        else:
+            if not any(each.file.meets_budget for each in self.built):
+                self.fastest_vit = None
+            if swept := self._sweep(None):
+                self._build_vit(swept)
+        return best_outcome(self.built, setup.constraints, setup.harness)
+
+    @property
+    def _setup(self) -> SearchSetup:
+        return self.pool.setup
+
+    @property
+    def _estimator(self) -> AccuracyEstimator:
+        return self.pool.own.estimator
 
     @property
     def _built_ms(self) -> float:
         """Under a latency budget it is accuracy that wins, so a fast bundle rules nothing out."""
-        if self.setup.constraints.max_drop is None:
+        if self._setup.constraints.max_drop is None:
             return math.inf
         within = (each.milliseconds for each in self.built if each.file.meets_budget)
         return min(within, default=math.inf)
 
-    @property
-    def _to_beat_ms(self) -> float:
-        """For a ViT after its sweep."""
-        vit = self.fastest_vit
-        return min(PRUNING_GAIN * self._built_ms, vit.milliseconds if vit else math.inf)
+    def _must_hold(self, student: Backbone) -> bool:
+        """Under a latency budget, a network that loses much may still be the best that fits."""
+        return self._setup.constraints.max_drop is not None or student.has_tokens
 
-    @property
-    def _fastest_recipe(self) -> list[dict[str, Any]]:
-        vit = self.fastest_vit
-        return [step.record() for step in (*vit.steps, *vit.cuts)] if vit else []
+    def _passes_screening(self, student: Backbone) -> bool:
+        few, pool = self._estimator.screening, self.pool
+        refits = bool(few.last_steps)
+        model = student.step.replacement(pool.own.model) if refits else pool.taught(student).model
+        answers, name = few.answers(model), student.step.model
+        self.excess[name] = few.excess(answers, 0)
+        is_out = self._must_hold(student) and few.is_hopeless(answers)
+        log.info(
+            "On %d images, the student %s loses about %.1f points%s.",
+            *(len(few.images), name, self.excess[name] + few.allowed),
+            ", which is too far from the budget" * is_out,
+        )
+        return not is_out
 
-    def _start(self, model: Model, steps: list[Pass]) -> StartingPoint:
-        return StartingPoint(model, steps, self.criterion, len(self.setup.pipeline.images))
+    def _excess_when_small(self, student: Backbone) -> float:
+        """The ViT that bears cuts best goes first, and so spares the others most of their sweep."""
+        few, model = self._estimator.screening, student.step.replacement(self.pool.own.model)
+        model.resize(Resize(scale=RANKING_SCALE).image_size(model.network.structure))
+        return few.excess(few.answers(model), 0)
 
-    def _build(self, model: Model, steps: list[Pass]) -> None:
-        search = self.setup.context(self._start(model, steps))
-        self.built.append(search_sizes(search, self._built_ms))
+    def _try(self, student: Backbone) -> bool:
+        """Whether it holds the budget, in a form that may still win."""
+        log.info("Trying the student %s.", student.step.model)
+        if student.has_tokens:
+            swept = self._sweep(student)
+            self.fastest_vit = swept or self.fastest_vit
+            return swept is not None
+        start, estimator = self.pool.taught(student), self._estimator
+        found = estimator.of_trial(start.model)
+        log.info("It loses about %.2f points (at most %.2f).", found.drop, found.bound)
+        if self._must_hold(student) and found.bound > estimator.allowed + POSSIBLE_GAIN:
+            return False
+        self.built.append(search_sizes(self._setup.context(start), self._built_ms))
+        return self.built[-1].file.meets_budget
 
-    def _sweep(
-        self, model: Model, steps: list[Pass], max_ms: float, uncut_bound: float = -math.inf
-    ) -> _Swept | None:
+    def _sweep(self, student: Backbone | None) -> _Swept | None:
+        """A ViT's fastest form that holds the budget, if that beats all others so far."""
+        pool, estimator, vit = self.pool, self._estimator, self.fastest_vit
+        max_ms = min(PRUNING_GAIN * self._built_ms, vit.milliseconds if vit else math.inf)
+        # The original is the last resort, so it need not be accepted.
+        is_needed = student is None and max_ms == math.inf
+        if not isinstance(estimator, AccuracyCriterion):
+            if is_needed:
+                return _Swept(None, [], math.inf)
+            return self._sweep_forms(student, max_ms)
+        model = pool.own.model
+        if student:
+            model = pool.taught(student).model if student.step.trains else pool.untaught(student)
+        cuts, milliseconds = self._sweep_with_refits(model, estimator, max_ms)
+        if milliseconds >= max_ms:
+            return None
+        if student and list(cuts) == sweep.UNCUT and estimator.excess(estimator.answers(model)) > 0:
+            return None
+        return _Swept(student, cuts, milliseconds)
+
+    def _sweep_forms(self, student: Backbone | None, max_ms: float) -> _Swept | None:
+        """With its head kept, sizes and tokens only rank it. The search of its front cuts it."""
+        start, estimator = self.pool.taught(student) if student else self.pool.own, self._estimator
+        found = None
+        for form in (each for each in forms_of(start, self._setup) if each.milliseconds < max_ms):
+            model, few = form.model(), estimator.screening
+            if (
+                few.is_hopeless(few.answers(model))
+                or estimator.excess(estimator.answers(model)) > 0
+            ):
+                break
+            log.info("%s holds the budget, in about %.3g ms.", form.name, form.milliseconds)
+            found = _Swept(student, [], form.milliseconds)
+        return found
+
+    def _sweep_with_refits(
+        self, model: Model, criterion: AccuracyCriterion, max_ms: float
+    ) -> tuple[Sequence[Pass], float]:
         """A new head lets far more go, so the least resolution and depth are found first."""
-        setup, criterion, target = self.setup, self.criterion, self.setup.harness.target
+        setup, target, vit = self._setup, self._setup.harness.target, self.fastest_vit
         latency = sweep.fit_latency_model(model, setup.harness)
+        spare = ROUNDING_SHARE * criterion.allowed * ("int8" in target.precisions)
 
         def run() -> dict[str, Any]:
             context = setup.pipeline.context(model, Recipe("start"))
-            cuts, *_ = sweep.sweep_resolution_and_depth(model, criterion, context, latency, max_ms)
+            limits = latency, max_ms, spare
+            cuts, *_ = sweep.sweep_resolution_and_depth(model, criterion, context, *limits)
             return Recipe("start", tuple(cuts)).record()
 
         # A time differs from run to run, so the rivals that set `max_ms` stand for it.
-        rivals = [each.file.artifact.sha256 for each in self.built], self._fastest_recipe
-        made = [step.record() for step in steps], len(criterion.images), rivals
+        rivals = [each.file.artifact.sha256 for each in self.built]
+        rival = vit and (vit.student and vit.student.step.sha256, [s.record() for s in vit.cuts])
+        made = model.identity(), len(model.card.pseudo_labels), len(criterion.images), rivals, rival
         inputs = setup.key, made, setup.constraints, setup.harness.conditions.key(), target.key()
         cuts = from_record(cached("start", inputs, dict[str, Any], run)).passes
-        shape = sweep.shape_after(model.vit.structure, cuts)
-        milliseconds = sweep.predicted_ms(shape, latency, target)
-        is_accepted = list(cuts) != sweep.UNCUT or uncut_bound <= criterion.allowed
-        is_better = is_accepted and milliseconds < max_ms
-        return _Swept(model, steps, cuts, milliseconds) if is_better else None
+        return cuts, sweep.predicted_ms(
+            sweep.shape_after(model.vit.structure, cuts), latency, target
+        )
 
-    def _search(self, swept: _Swept) -> Outcome:
-        """It chooses the tokens again, together with the heads and units."""
-        pipeline, model = self.setup.pipeline, copy.deepcopy(swept.model)
-        schedules = [step for step in swept.cuts if isinstance(step, ReduceTokens)]
-        recipe = Recipe("start", tuple(step for step in swept.cuts if step not in schedules))
-        steps = [*swept.steps, *pipeline.apply(model, recipe).passes]
-        tokens = schedules[0].counts(model.vit.structure) if schedules else []
-        found = run_search(self.setup.context(replace(self._start(model, steps), tokens=tokens)))
-        if found.file.meets_budget or not swept.steps or self.setup.constraints.max_drop is None:
-            return found
-        # Rounding may be what costs too much, and the sweep accepted this form without it.
-        log.info("The student is built again in float, with only the cuts of its sweep.")
-        search = self.setup.context(self._start(swept.model, swept.steps))
-        return replace(timed_outcome(search, CandidateFiles(search), swept.cuts), front=found.front)
+    def _build_vit(self, swept: _Swept) -> None:
+        """The form that the sweep accepted, and then the best of its front if there is time."""
+        setup, budget = self._setup, self._setup.time_budget
+        start, cuts = self._start(swept)
+        schedules = [step for step in cuts if isinstance(step, ReduceTokens)]
+        is_accepted = bool(cuts) and setup.constraints.max_drop is not None
+        if is_accepted and swept.student:
+            started, found = budget.spent, self._as_swept(start, cuts)
+            self.built.append(found)
+            if found.file.meets_budget and budget.left < FRONT_COST * (budget.spent - started):
+                return
+        # The front has the tokens chosen again, together with the heads and units.
+        if rest := tuple(step for step in cuts if step not in schedules):
+            model = copy.deepcopy(start.model)
+            done = setup.pipeline.apply(model, Recipe("start", rest)).passes
+            tokens = schedules[0].counts(model.vit.structure) if schedules else []
+            start = replace(start, model=model, steps=[*start.steps, *done], tokens=tokens)
+        self.built.append(run_search(setup.context(start)))
+
+    def _start(self, swept: _Swept) -> tuple[StartingPoint, list[Pass]]:
+        """A student is taught at the size that it will have, which takes far less time."""
+        student, cuts = swept.student, list(swept.cuts)
+        if not student:
+            return self.pool.own, cuts
+        if cuts and isinstance(first := cuts[0], Resize) and not student.step.trains:
+            assert isinstance(first.size, tuple)
+            return self.pool.taught(student, first.size), cuts[1:]
+        return self.pool.taught(student), cuts
+
+    def _as_swept(self, start: StartingPoint, cuts: list[Pass]) -> Outcome:
+        """In INT8, or in float if rounding costs too much."""
+        search = self._setup.context(start)
+        files, recipes = CandidateFiles(search), [cuts]
+        if "int8" in search.harness.target.precisions:
+            recipes.insert(0, [*cuts, Quantize(mode="auto"), *start.estimator.last_steps])
+        for steps in recipes:
+            if (found := timed_outcome(search, files, steps)).file.meets_budget:
+                break
+        return replace(found, front=[found.forecast])

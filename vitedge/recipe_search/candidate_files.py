@@ -1,9 +1,10 @@
 """Making a candidate's bundle, and judging the file itself."""
 
 import copy
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
 
 from torch import Tensor
 
@@ -36,7 +37,8 @@ class CandidateFiles:
     def __init__(self, search: SearchContext) -> None:
         self._search, self._builds = search, 0
         self.empty_recipe = search.recipe(pruning_images=2 * search.counts.calibration)
-        shutil.rmtree(search.scratch, ignore_errors=True)
+        search.scratch.mkdir(parents=True, exist_ok=True)
+        self._folder = Path(mkdtemp(dir=search.scratch))
 
     def applied(self, model: Model, steps: Sequence[Pass]) -> tuple[Model, list[Pass]]:
         """On a copy."""
@@ -45,23 +47,29 @@ class CandidateFiles:
 
     def build(self, model: Model, earlier: Sequence[Pass], steps: Sequence[Pass]) -> BuiltFile:
         """`earlier` made `model` from the original."""
+        built = self.build_stage(model, earlier, steps)
+        estimate, meets_budget = built.estimate, self._meets_budget(built.estimate, built.artifact)
+        log.info(
+            "As built, it loses about %.2f points (at most %.2f), and is %s the budget.",
+            *(estimate.drop, estimate.bound, "within" if meets_budget else "not safely within"),
+        )
+        return replace(built, meets_budget=meets_budget)
+
+    def build_stage(
+        self, model: Model, earlier: Sequence[Pass], steps: Sequence[Pass]
+    ) -> BuiltFile:
+        """A part of a cascade, which is not held to the budget by itself."""
         search, estimator = self._search, self._search.start.estimator
         model, done = self.applied(model, steps)
         judging = (image.digest for image in estimator.images)
         model.card.fitted_on = sorted({*model.card.fitted_on, *judging})
         self._builds += 1
-        folder = search.scratch / str(self._builds)
+        folder = self._folder / str(self._builds)
         recipe = replace(self.empty_recipe, passes=(*earlier, *done))
         search.pipeline.export(model, recipe, folder)
         artifact = open_artifact(folder)
         answers = estimator.file_answers(model, artifact)
-        estimate = estimator.estimate(answers)
-        meets_budget = self._meets_budget(estimate, artifact)
-        log.info(
-            "As built, it loses about %.2f points (at most %.2f), and is %s the budget.",
-            *(estimate.drop, estimate.bound, "within" if meets_budget else "not safely within"),
-        )
-        return BuiltFile(artifact, recipe, model, answers, estimate, meets_budget)
+        return BuiltFile(artifact, recipe, model, answers, estimator.estimate(answers), False)
 
     def _meets_budget(self, estimate: Estimate, artifact: Artifact) -> bool:
         constraints = self._search.constraints

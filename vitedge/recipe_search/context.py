@@ -14,7 +14,9 @@ from vitedge.passes import Pass
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator, TeacherEstimator
+from vitedge.recipe_search.accuracy.by_teacher import TeacherEstimator
+from vitedge.recipe_search.accuracy.criterion import MAX_DROP
+from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator
 from vitedge.recipe_search.accuracy.sensitivity import single_changes
 from vitedge.recipe_search.accuracy.trials import trial_logits
 from vitedge.recipe_search.space import search_space
@@ -28,7 +30,6 @@ from vitedge.recipe_search.time_budget import (
 from vitedge.support.cache import cached
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 from vitedge.training.features import images_at_once, logits_of
 from vitedge.training.linear_probe import require_labels
@@ -66,24 +67,6 @@ def can_refit(model: Model, task: Task) -> bool:
     except InputError:
         return False
     return True
-
-
-def without_labels(
-    model: Model, pool: Sequence[ImageFile], counts: ImageCounts, harness: Harness
-) -> StartingPoint:
-    """Those that judge come last in the draw, and none is a near copy of one that may fit."""
-    order = CalibrationImages(pool, Calibration()).order
-    fitting = min(max(len(order) - counts.judging, -(-len(order) // 2)), MAX_FITTING_IMAGES)
-    near = order[: fitting + 2 * counts.judging]
-    fitted = set(near[:fitting])
-    apart = {image for some in inseparable(near) if fitted.isdisjoint(some) for image in some}
-    judging = [image for image in near if image in apart][: counts.judging]
-    if not judging:
-        raise InputError(
-            f"A search needs images that only judge its candidates, and the {len(order)} that do "
-            "not score leave none. Give more different images with --calibration."
-        )
-    return StartingPoint(model, [], TeacherEstimator(model, judging, harness), fitting)
 
 
 @dataclass(frozen=True)
@@ -154,15 +137,35 @@ class SearchSetup:
 
     def context(self, start: StartingPoint) -> SearchContext:
         counts, speed = self.counts(start.model), self.speed(start.model)
-        name, count = start.model.card.source.name, len(start.estimator.images)
-        minutes = max(self.time_budget.left, 0) / 60
-        log.info("Searching %s, with %d images to judge by and %.1f minutes.", name, count, minutes)
-        scratch = self.scratch / start.model.card.source.sha256
         shared = self.pipeline, self.harness, counts, speed, self.time_budget
-        return SearchContext(start, *shared, scratch, (self.key, count))
+        return SearchContext(start, *shared, self.scratch, (self.key, len(start.estimator.images)))
 
     def _inputs(self, model: Model) -> object:
         return self.key, self.harness.conditions.key(), model.card.steps, self.time_budget.seconds
+
+
+def without_refits(setup: SearchSetup, most_fitting: int) -> tuple[TeacherEstimator, int]:
+    """An estimator, and how many images may fit: half, if that is not over `most_fitting`.
+
+    Those that judge come last in the draw, and none is a near copy of one that may fit.
+    """
+    order, counts = (
+        CalibrationImages(setup.pipeline.images, Calibration()).order,
+        setup.counts(setup.model),
+    )
+    least = min(-(-len(order) // 2), most_fitting)
+    fitting = min(max(len(order) - counts.judging, least), MAX_FITTING_IMAGES)
+    near = order[: fitting + 2 * counts.judging]
+    fitted = set(near[:fitting])
+    apart = {image for some in inseparable(near) if fitted.isdisjoint(some) for image in some}
+    judging = [image for image in near if image in apart][: counts.judging]
+    if not judging:
+        raise InputError(
+            f"A search needs images that only judge its candidates, and the {len(order)} that do "
+            "not score leave none. Give more different images with --calibration."
+        )
+    allowed = MAX_DROP if setup.constraints.max_drop is None else setup.constraints.max_drop
+    return TeacherEstimator(setup.model, judging, allowed, setup.harness), fitting
 
 
 def _measure_speed(model: Model, pool: Sequence[ImageFile]) -> SecondsPerImage:

@@ -7,18 +7,28 @@ from pathlib import Path
 
 from vitedge.measure.results import Candidate, SearchRecord
 from vitedge.models.model import Model
+from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.recipe import as_yaml
 from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
-from vitedge.recipe_search.backbones import labelled_criterion, search_with_labels, taught
-from vitedge.recipe_search.context import SearchSetup, StartingPoint, can_refit, without_labels
+from vitedge.recipe_search.accuracy.criterion import criterion_for
+from vitedge.recipe_search.accuracy.estimator import MARGIN
+from vitedge.recipe_search.backbones import search_backbones
+from vitedge.recipe_search.context import (
+    MAX_FITTING_IMAGES,
+    MIN_IMAGES_PER_CLASS,
+    SearchSetup,
+    StartingPoint,
+    can_refit,
+    without_refits,
+)
 from vitedge.recipe_search.outcome import Forecast
 from vitedge.recipe_search.strategies.cascade import search_cascade
-from vitedge.recipe_search.strategies.front import run_search
-from vitedge.recipe_search.strategies.sizes import search_sizes
 from vitedge.recipe_search.students import Backbone
+from vitedge.recipe_search.teaching import StudentPool
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.files import write_text
+from vitedge.support.files import discard, write_text
+from vitedge.support.progress import log
 
 # Images times points. A loss of 1 point changes about 3 answers in 100, so that it takes this many
 # images for the 95% interval to be no wider than the loss.
@@ -31,6 +41,10 @@ SCORING_COST, TIMING_COST = 0.4, 260
 ONE_AT_A_TIME = 1.3
 # Of the time to search in.
 CASCADE_SHARE = 0.25
+FITTING_BESIDE_STUDENTS = 200
+# A candidate with a head of its own changes many answers, so its score is as noisy as its estimate.
+# This covers both, for about as many scoring images as judging ones.
+LABELLED_MARGIN = math.sqrt(2) * MARGIN
 
 
 def check_searchable(model: Model) -> None:
@@ -72,20 +86,16 @@ def find_winner(
     if constraints.max_drop is not None:  # a latency beside it bounds only a cascade's worst case
         task = replace(setup.pipeline.task, constraints=replace(constraints, max_latency=None))
         setup = replace(setup, pipeline=replace(setup.pipeline, task=task))
-    if by_labels := can_refit(model, setup.pipeline.task):
-        criterion = labelled_criterion(setup)
-        own = StartingPoint(model, [], criterion, len(setup.pipeline.images))
-        single = search_with_labels(setup, criterion, students)
-    else:
-        own = without_labels(model, setup.pipeline.images, setup.counts(model), setup.harness)
-        single = (run_search if model.network.has_tokens else search_sizes)(setup.context(own))
-    outcome, count = single, len(own.estimator.images)
+    discard(setup.scratch)
+    by_labels = can_refit(model, setup.pipeline.task)
+    pool = _with_refits(setup, students) if by_labels else _without_refits(setup, students)
+    outcome = single = search_backbones(pool)
     if cascade:
         time_budget.kept -= for_cascade
-        starts = [*(taught(student, setup, own) for student in students), own]
-        outcome = search_cascade(setup, starts, single, constraints.max_latency) or single
+        outcome = search_cascade(pool, single, constraints.max_latency) or single
+    count = len(pool.own.estimator.images)
     remedy = "Give more that do not score, and the --time-budget to use them"
-    warnings = _too_few(count, TO_JUDGE, constraints, "judge candidates", remedy)
+    warnings = pool.warnings + _too_few(count, TO_JUDGE, constraints, "judge candidates", remedy)
     if not outcome.file.meets_budget and constraints.max_drop is not None:
         warnings.append(
             "No candidate was shown to be safely within the budget. The closest may lose up to "
@@ -98,12 +108,41 @@ def find_winner(
         front=list(_written(outcome.front, run)),
         judged_by="labels" if by_labels else "answers",
         judging_images=count,
+        judges=pool.judged_by,
         probes=outcome.latency_samples,
         time_budget_s=time_budget.seconds,
         seconds=time_budget.spent,
     )
     beaten = None if outcome is single else single.file.artifact.folder
     return Found(outcome.file.artifact.folder, beaten, record, warnings)
+
+
+def _with_refits(setup: SearchSetup, students: Sequence[Backbone]) -> StudentPool:
+    """All labelled images judge, where the original's features for them are at hand already."""
+    model, task = setup.model, setup.pipeline.task
+    count = max(2 * setup.counts(model).judging, MIN_IMAGES_PER_CLASS * len(model.card.labels))
+    count = JUDGING_IMAGES if model.card.probed_on else min(count, JUDGING_IMAGES)
+    criterion = criterion_for(model, task, count, setup.harness, LABELLED_MARGIN)
+    own = StartingPoint(model, [], criterion, len(setup.pipeline.images))
+    return _announced(StudentPool(setup, own, list(students)))
+
+
+def _without_refits(setup: SearchSetup, students: Sequence[Backbone]) -> StudentPool:
+    """A student that knows the classes needs few images to fit, and many to be judged."""
+    knows = any(student.knows_classes for student in students)
+    estimator, fitting = without_refits(
+        setup, FITTING_BESIDE_STUDENTS if knows else MAX_FITTING_IMAGES
+    )
+    own = StartingPoint(setup.model, [], estimator, fitting)
+    pool = _announced(StudentPool(setup, own, list(students)))
+    pool.prepare_without_refits(estimator)
+    return pool
+
+
+def _announced(pool: StudentPool) -> StudentPool:
+    count, minutes = len(pool.own.estimator.images), max(pool.setup.time_budget.left, 0) / 60
+    log.info("Searching, with %d images to judge by and %.1f minutes.", count, minutes)
+    return pool
 
 
 def _written(front: Sequence[Forecast], run: Path) -> Iterator[Candidate]:

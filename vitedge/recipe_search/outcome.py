@@ -8,7 +8,7 @@ from vitedge.passes import Pass
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.candidate_files import BuiltFile, CandidateFiles, median_ms
-from vitedge.recipe_search.context import SearchContext
+from vitedge.recipe_search.context import SearchContext, StartingPoint
 from vitedge.support.constraints import Constraints
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
@@ -36,13 +36,14 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The best bundle from one backbone. Its `front` runs from the slowest to the fastest."""
+    """The best bundle from one `start`. Its `front` runs from the slowest to the fastest."""
 
     file: BuiltFile
     milliseconds: float
     divergence: float | None = None
     front: Sequence[Forecast] = ()
     latency_samples: int = 0
+    start: StartingPoint | None = None
 
     @property
     def forecast(self) -> Forecast:
@@ -54,7 +55,7 @@ def timed_outcome(search: SearchContext, files: CandidateFiles, steps: Sequence[
     built = files.build(search.start.model, search.start.steps, steps)
     [milliseconds] = median_ms([built.artifact], search.harness)
     log.info("It takes %.3g ms.", milliseconds)
-    return Outcome(built, milliseconds)
+    return Outcome(built, milliseconds, start=search.start)
 
 
 def best_outcome(

@@ -61,7 +61,8 @@ class Profiler:
         make, judge = trial or self.supernet.model, start.estimator.of_trial
 
         def estimate(subnet: Subnet) -> Estimate:
-            inputs = self.key, stage, subnet, constraints if start.steps else None
+            budget = constraints if start.estimator.last_steps else None
+            inputs = self.key, stage, subnet, budget, start.estimator.key
             return cached("estimate", inputs, Estimate, lambda: judge(make(subnet)))
 
         return BudgetBisection(constraints, estimate, self._search.has_time)

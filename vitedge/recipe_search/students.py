@@ -1,33 +1,23 @@
-"""Which students a search tries, and dropping the hopeless ones on few images."""
+"""Which students a search tries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitedge.calibrate.images import balanced_draw
-from vitedge.data.folders import ImageFile
-from vitedge.data.roles import draw
 from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.passes.student import Student
 from vitedge.pipeline.build import check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
-from vitedge.recipe_search.accuracy.estimator import MARGIN
-from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.support.settings import read_yaml
 from vitedge.targets import Target
-from vitedge.targets.harness import Harness
 
 AUTO, NONE = "auto", "none"
 LIST_FILE = Path(__file__).with_name("students.yaml")
 # A listed student is tried only if it takes at most this share of the model's work.
 MAX_SHARE = 0.6
-SCREENING_IMAGES, SCREENING_IMAGES_PER_CLASS = 400, 10
-# The points that a student may yet gain, from more images or from a size that suits it better.
-POSSIBLE_GAIN = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,10 +26,11 @@ class Backbone:
 
     step: Student
     has_tokens: bool
+    knows_classes: bool
     gmacs: float
 
 
-def named_students(given: Sequence[str]) -> list[str]:
+def _named(given: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys(given) if name not in (AUTO, NONE)]
 
 
@@ -56,10 +47,10 @@ def load_students(
     """From the least work to the most, and a warning for each that cannot be downloaded."""
     most = MAX_SHARE * teacher.gmacs() if given and NONE not in given else 0
     listed = [each["model"] for each in read_yaml(LIST_FILE) if each["gmacs"] <= most]
-    named, found, warnings = named_students(given), dict[str, Backbone](), []
+    named, found, warnings = _named(given), dict[str, Backbone](), []
     for name in dict.fromkeys([*named, *listed]):
         try:
-            student = Student(model=name).replacement(teacher)
+            student, knows_classes = Student(model=name).load(teacher.card)
             check_model_and_recipe(student, Recipe(name), target)
             _check_uncut(student)
         except WeightsUnavailableError:
@@ -71,35 +62,11 @@ def load_students(
         else:
             sha256 = student.card.source.sha256
             step = Student(model=name, sha256=sha256)
-            found.setdefault(sha256, Backbone(step, student.network.has_tokens, student.gmacs()))
+            backbone = Backbone(step, student.network.has_tokens, knows_classes, student.gmacs())
+            found.setdefault(sha256, backbone)
     return sorted(found.values(), key=lambda each: each.gmacs), warnings
 
 
 def _check_uncut(student: Model) -> None:
     if any(block.reduction for block in student.network.structure.blocks):
         raise InputError("Its tokens are already reduced. Name the model before that.")
-
-
-def is_hopeless(
-    student: Student, teacher: Model, criterion: AccuracyCriterion, harness: Harness
-) -> bool:
-    """Whether it surely misses the budget on a part of the task, which is easier than the whole."""
-    images = screening_images(criterion.images)
-    if 2 * len(images) > len(criterion.images):
-        return False
-    part = AccuracyCriterion(teacher, images, Constraints(max_drop=criterion.allowed), harness)
-    answers = part.answers(student.replacement(teacher))
-    log.info(
-        "On %d of the images, %s scores %.1f%% against %.1f%%.",
-        *(len(images), student.model, part.top1(answers), part.reference_top1),
-    )
-    return part.excess(answers, margin=-MARGIN) > POSSIBLE_GAIN
-
-
-def screening_images(labelled: Sequence[ImageFile]) -> list[ImageFile]:
-    """Of many classes only some, as too few images of each would understate a small model."""
-    names = list(dict.fromkeys(image.class_name for image in draw(labelled, None)))
-    kept = set(names[: SCREENING_IMAGES // SCREENING_IMAGES_PER_CLASS])
-    return balanced_draw(
-        [image for image in labelled if image.class_name in kept], SCREENING_IMAGES
-    )

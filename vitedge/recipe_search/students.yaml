@@ -5,3 +5,4 @@
 - {model: efficientnet_b0.ra_in1k, gmacs: 0.39, licence: apache-2.0}
 - {model: vit_tiny_patch16_224.augreg_in21k_ft_in1k, gmacs: 1.25, licence: apache-2.0}
 - {model: vit_small_patch16_224.augreg_in21k_ft_in1k, gmacs: 4.6, licence: apache-2.0}
+- {model: facebook/dinov2-small, gmacs: 6.1, licence: apache-2.0}

@@ -2,6 +2,7 @@
 
 from vitedge.measure.inspection_schema import Inspection
 from vitedge.measure.results import Results
+from vitedge.measure.verdict import images_to_prove
 from vitedge.report.cells import (
     COLUMNS,
     describe_board,
@@ -106,8 +107,26 @@ def describe_search(results: Results) -> list[str]:
         f"{results.model} did not know these classes, so it was given a head for them. That model "
         "is the original."
     )
-    return [fitted] * search.fitted_head + [
+    said = [fitted] * search.fitted_head + [
         f"The search took {search.seconds / 60:.1f} minutes. It expected "
         f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} images that do "
         f"not score, a loss of {winner.drop:.2f} points (at most {winner.drop_bound:.2f})."
+    ]
+    if search.judges and results.variant(results.chosen).is_student:
+        said.append(
+            f"With no labels there, {' and '.join(search.judges)} judged the student. That "
+            "estimate is too low if the student was trained on those images."
+        )
+    return said + _describe_proof(results)
+
+
+def _describe_proof(results: Results) -> list[str]:
+    chosen, limit = results.variant(results.chosen), results.budget.max_drop
+    if limit is None or not results.data or not chosen.drop_ci or chosen.drop_ci[1] <= limit:
+        return []
+    if not (needed := images_to_prove(chosen, results.data.scoring_images, limit)):
+        return []
+    return [
+        "The measured drop is within the budget, but its interval is not. A proof would take "
+        f"about {float(f'{needed:.2g}'):,.0f} scoring images."
     ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from vitedge.calibrate.images import balanced_draw
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import ok_index
+from vitedge.data.roles import draw
 from vitedge.export.artifact import Artifact
 from vitedge.models.card import Card
 from vitedge.models.model import Model
@@ -31,15 +32,24 @@ from vitedge.training.threshold import pick_threshold
 
 # With no budget, the errors may about double, within these points.
 MIN_DROP, MAX_DROP = 0.5, 1.0
+SCREENING_IMAGES, SCREENING_IMAGES_PER_CLASS = 400, 10
 
 
 class AccuracyCriterion(AccuracyEstimator):
-    """For labelled images. It compares with `model`, on the same images."""
+    """For labelled images. It compares with `model`, on the same images.
+
+    `margin` is in standard errors.
+    """
 
     def __init__(
-        self, model: Model, images: Sequence[ImageFile], constraints: Constraints, harness: Harness
+        self,
+        model: Model,
+        images: Sequence[ImageFile],
+        constraints: Constraints,
+        harness: Harness,
+        margin: float = MARGIN,
     ) -> None:
-        card = model.card
+        card, self._margin = model.card, margin
         self.images, self.last_steps = images, list[Pass]([FitHead()])
         self._truth, self._class_weights = (
             torch.tensor(card.truth(images)),
@@ -47,12 +57,22 @@ class AccuracyCriterion(AccuracyEstimator):
         )
         self._constraints, self._output, self._harness = constraints, card.output, harness
         self._ok = None
+        self._screening = self
         if constraints.ok_class is not None:
             self._ok = ok_index(constraints.ok_class, card.labels, card.synsets)
         self._reference = self.answers(model)
         self.reference_top1 = self.top1(self._reference)
         by_default = min(max(100 - self.reference_top1, MIN_DROP), MAX_DROP)
         self.allowed = by_default if constraints.max_drop is None else constraints.max_drop
+        if 2 * len(few := screening_images(images)) <= len(images):
+            self._screening = AccuracyCriterion(
+                model, few, Constraints(max_drop=self.allowed), harness
+            )
+
+    @property
+    def screening(self) -> "AccuracyCriterion":
+        """It has a part of the task, which is easier than the whole. Give it no pseudo-labels."""
+        return self._screening
 
     def file_answers(self, model: Model, artifact: Artifact) -> Tensor:
         """A graph is rounded only in its file, so what that changes is added to the answers."""
@@ -73,8 +93,7 @@ class AccuracyCriterion(AccuracyEstimator):
     def top1(self, logits: Tensor) -> float:
         return self._output.percent_right(logits, self._truth)
 
-    def excess(self, logits: Tensor, margin: float = MARGIN) -> float:
-        """Points past the tightest constraint, with `margin` standard errors added to each loss."""
+    def excess(self, logits: Tensor, margins: float = 1) -> float:
         ours, theirs = (self._output.soft_errors(x, self._truth) for x in (logits, self._reference))
         lost = ours - theirs
         limits = [(lost, self.allowed)]
@@ -82,6 +101,7 @@ class AccuracyCriterion(AccuracyEstimator):
             limits += [(lost[self._truth == index], most) for index in self._truth.unique()]
         if self._ok is not None:
             limits.append((self._rejects(logits) - self._rejects(self._reference), self.allowed))
+        margin = margins * self._margin
         return max(100 * upper_bound(each.numpy(), margin) - limit for each, limit in limits)
 
     def estimate(self, answers: Tensor) -> Estimate:
@@ -97,6 +117,18 @@ class AccuracyCriterion(AccuracyEstimator):
         return torch.from_numpy((odds[is_good] <= threshold).astype(np.float32))
 
 
-def criterion_for(model: Model, task: Task, images: int, harness: Harness) -> AccuracyCriterion:
+def screening_images(labelled: Sequence[ImageFile]) -> list[ImageFile]:
+    """Of many classes only some, as too few images of each would understate a small model."""
+    names = list(dict.fromkeys(image.class_name for image in draw(labelled, None)))
+    kept = set(names[: SCREENING_IMAGES // SCREENING_IMAGES_PER_CLASS])
+    return balanced_draw(
+        [image for image in labelled if image.class_name in kept], SCREENING_IMAGES
+    )
+
+
+def criterion_for(
+    model: Model, task: Task, images: int, harness: Harness, margin: float = MARGIN
+) -> AccuracyCriterion:
     """On at most so many of the labelled `images`."""
-    return AccuracyCriterion(model, balanced_draw(task.labelled, images), task.constraints, harness)
+    drawn = balanced_draw(task.labelled, images)
+    return AccuracyCriterion(model, drawn, task.constraints, harness, margin)

@@ -28,6 +28,7 @@ from vitedge.recipe_search.candidate_files import (
 from vitedge.recipe_search.context import SearchSetup, StartingPoint
 from vitedge.recipe_search.outcome import MIN_GAIN, Outcome
 from vitedge.recipe_search.strategies.forms import Form, forms_of
+from vitedge.recipe_search.teaching import StudentPool
 from vitedge.runtime.inference.stages import confidence
 from vitedge.support.files import discard
 from vitedge.support.progress import log
@@ -39,6 +40,8 @@ CONFIRMING_SHARES = 3
 MAX_QUICK_SHARE = 0.7
 # A last stage that is slower than the best single model by more than this cannot pay.
 MAX_LAST_SLOWDOWN = 4
+# Of the whole time, what is kept to build the stages.
+BUILDING_SHARE = 0.05
 Subject = TypeVar("Subject")
 
 
@@ -91,20 +94,18 @@ def pair(
     return within[0] if within else None
 
 
-def search_cascade(
-    setup: SearchSetup, starts: Sequence[StartingPoint], single: Outcome, max_ms: float | None
-) -> Outcome | None:
-    """One that beats `single`, if there is one. `starts` run from the least work to the most."""
-    estimator, max_drop = starts[-1].estimator, setup.constraints.max_drop
+def search_cascade(pool: StudentPool, single: Outcome, max_ms: float | None) -> Outcome | None:
+    """One that beats `single`, if there is one."""
+    setup, estimator, max_drop = pool.setup, pool.own.estimator, pool.setup.constraints.max_drop
     # With no accuracy budget, it is to be as accurate as the best single model.
     drop = single.file.estimate.bound if max_drop is None else max_drop
     limits = Limits(drop, SHARE_OF_LATENCY * (max_ms or math.inf))
-    if not (planned := _plan(setup, starts, single, limits)):
+    if not (planned := _plan(pool, single, limits)):
         log.info("No cascade would be faster than the one model.")
         return None
     assert planned.quick.model
-    quicks, form = _built(setup, planned.quick.model, "quick"), planned.last.model
-    files = [*quicks, *(_built(setup, form, "last") if form else []), single.file]
+    quicks, form = _built(setup, planned.quick.model), planned.last.model
+    files = [*quicks, *(_built(setup, form) if form else []), single.file]
     times = median_ms([each.artifact for each in files], setup.harness)
     stages = [Stage(each, each.answers, ms) for each, ms in zip(files, times, strict=True)]
     pairs = product(stages[: len(quicks)], stages[len(quicks) :])
@@ -115,47 +116,62 @@ def search_cascade(
     return replace(single, file=_assembled(setup, best), milliseconds=best.mean_ms, divergence=None)
 
 
-def _plan(
-    setup: SearchSetup, starts: Sequence[StartingPoint], single: Outcome, limits: Limits
-) -> Pairing[Form | None] | None:
+def _plan(pool: StudentPool, single: Outcome, limits: Limits) -> Pairing[Form | None] | None:
     """A last stage with no form is the single model."""
-    estimator, single_ms = starts[-1].estimator, single.milliseconds
+    setup, estimator, single_ms = pool.setup, pool.own.estimator, single.milliseconds
     lasts = [Stage[Form | None](None, single.file.answers, single_ms)]
-    lasts += _last_stages(setup, starts, MAX_LAST_SLOWDOWN * single_ms, limits)
+    lasts += _uncut_stage(setup, single, limits)
     best: Pairing[Form | None] | None = None
     to_beat = single_ms / MIN_GAIN if single.file.meets_budget else math.inf
-    for form in (form for start in starts for form in forms_of(start, setup)):
-        if best and setup.time_budget.left < 0:
-            break
-        if form.milliseconds > MAX_QUICK_SHARE * min(to_beat, single_ms):
-            continue
-        quick = Stage[Form | None](form, form.answers(), form.milliseconds)
-        found = _fastest([pair(quick, last, estimator, limits) for last in lasts])
-        if found and found.mean_ms < to_beat:
-            best, to_beat = found, found.mean_ms
+    for start in _quick_backbones(pool, single):
+        before = math.inf
+        for form in forms_of(start, setup):
+            if form.milliseconds > MAX_QUICK_SHARE * min(to_beat, single_ms):
+                continue
+            quick = Stage[Form | None](form, form.answers(), form.milliseconds)
+            found = _fastest([pair(quick, last, estimator, limits) for last in lasts])
+            # Once a smaller form passes on more than it saves, the next ones will too.
+            if not found or found.mean_ms > before:
+                break
+            before = found.mean_ms
             log.info(
                 "With %s first, %.0f%% are passed on, for a mean of %.3g ms.",
                 *(form.name, 100 * found.passed_on, found.mean_ms),
             )
+            if found.mean_ms < to_beat:
+                best, to_beat = found, found.mean_ms
+        if best and setup.time_budget.left < BUILDING_SHARE * setup.time_budget.seconds:
+            break
     return best
 
 
-def _last_stages(
-    setup: SearchSetup, starts: Sequence[StartingPoint], max_ms: float, limits: Limits
-) -> Iterator[Stage[Form | None]]:
-    """Whole models, which leave more of the budget to the quick stage than the single one does."""
-    for start in starts:
-        whole = next(forms_of(start, setup))
-        if whole.milliseconds <= max_ms:
-            answers = whole.answers()
-            if start.estimator.estimate(answers).bound <= limits.drop:
-                yield Stage(whole, answers, whole.milliseconds)
+def _quick_backbones(pool: StudentPool, single: Outcome) -> Iterator[StartingPoint]:
+    """The students that take less work than the single model, and then its own backbone."""
+    assert single.start
+    manifest = single.file.artifact.manifest
+    for student in pool.students:
+        if (
+            student.gmacs < manifest.gmacs_exported
+            and student.step.sha256 != manifest.source.sha256
+        ):
+            yield pool.taught(student)
+    yield single.start
 
 
-def _built(setup: SearchSetup, form: Form, role: str) -> list[BuiltFile]:
+def _uncut_stage(setup: SearchSetup, single: Outcome, limits: Limits) -> list[Stage[Form | None]]:
+    """The single model before its last cuts, which leaves more of the budget to the quick stage."""
+    assert single.start
+    whole = next(forms_of(single.start, setup))
+    if whole.milliseconds > MAX_LAST_SLOWDOWN * single.milliseconds:
+        return []
+    answers = whole.answers()
+    is_within = single.start.estimator.estimate(answers).bound <= limits.drop
+    return [Stage(whole, answers, whole.milliseconds)] if is_within else []
+
+
+def _built(setup: SearchSetup, form: Form) -> list[BuiltFile]:
     """INT8 does not always pay for a network that is no plain ViT, so that is built both ways."""
-    start, search = form.start, setup.context(form.start)
-    files = CandidateFiles(replace(search, scratch=setup.scratch / role))
+    start, files = form.start, CandidateFiles(setup.context(form.start))
     last_steps = start.estimator.last_steps
     in_float: list[Pass] = [*form.cuts, *last_steps]
     recipes = [in_float]
@@ -163,7 +179,7 @@ def _built(setup: SearchSetup, form: Form, role: str) -> list[BuiltFile]:
         recipes = [[*form.cuts, Quantize(mode="auto"), *last_steps]]
     elif "int8" in setup.harness.target.precisions:
         recipes.append([*in_float, Quantize()])
-    return [files.build(start.model, start.steps, steps) for steps in recipes]
+    return [files.build_stage(start.model, start.steps, steps) for steps in recipes]
 
 
 def _assembled(setup: SearchSetup, best: Pairing[BuiltFile]) -> BuiltFile:

@@ -1,4 +1,4 @@
-"""A backbone at each of a few sizes, as the stages that a cascade is chosen from."""
+"""A backbone at each of a few sizes, to rank it by, or as the stages of a cascade."""
 
 import copy
 from collections.abc import Iterator
@@ -36,8 +36,11 @@ class Form:
         height, width = self.size
         return f"{self.start.model.card.source.name} at {height}x{width} px"
 
+    def model(self) -> Model:
+        return _cut(self.start, self.cuts, self.setup)
+
     def answers(self) -> Tensor:
-        return self.start.estimator.answers(_cut(self.start, self.cuts, self.setup))
+        return self.start.estimator.answers(self.model())
 
 
 def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:

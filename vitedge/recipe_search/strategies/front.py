@@ -44,7 +44,7 @@ def run_search(search: SearchContext) -> Outcome:
         for at in _reported_front(search, profiler, bisection, point)
     ]
     samples = len(profiler.solver.latency.samples)
-    return Outcome(winner.file, point.milliseconds, point.divergence, reported, samples)
+    return Outcome(winner.file, point.milliseconds, point.divergence, reported, samples, start)
 
 
 def _reported_front(

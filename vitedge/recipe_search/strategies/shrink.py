@@ -15,7 +15,6 @@ from vitedge.passes.pruning.base import Pruning
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.resize import Resize
 from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, criterion_for
-from vitedge.recipe_search.accuracy.estimator import MARGIN
 from vitedge.recipe_search.strategies import sweep
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
@@ -47,7 +46,7 @@ def shrink(harness: Harness, model: Model, context: Context, judging_images: int
             greedy.prune()
         if "int8" in harness.target.precisions:
             # Rounding is one try and not a search, so it needs no margin against a lucky draw.
-            greedy.attempt(Quantize(mode="auto"), "INT8", margin=0)
+            greedy.attempt(Quantize(mode="auto"), "INT8", margins=0)
     shapes = [each.model.vit.structure for each in trials]
     best = trials[np.argmin([latency.of(shape, shape.quantized) for shape in shapes])]
     model.network, model.card = best.model.network, best.model.card
@@ -80,11 +79,11 @@ class _Greedy:
             if ratios:
                 waiting.append((kind, ratios))
 
-    def attempt(self, step: Pass, what: str, margin: float = MARGIN) -> bool:
+    def attempt(self, step: Pass, what: str, margins: float = 1) -> bool:
         trial = copy.deepcopy(self.model)
         done = step.apply(trial, self.context)
         head, solution = FitHead().fit(trial, self.context)
-        is_accepted = self.criterion.excess(solution.held_out, margin) <= 0
+        is_accepted = self.criterion.excess(solution.held_out, margins) <= 0
         top1 = self.criterion.top1(solution.held_out)
         log.info("With %s: %.1f%%, %s.", what, top1, "kept" if is_accepted else "not kept")
         if is_accepted:

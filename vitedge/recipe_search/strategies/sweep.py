@@ -61,11 +61,13 @@ def sweep_resolution_and_depth(
     context: Context,
     latency: LatencyModel,
     max_ms: float = math.inf,
+    spare: float = 0,
 ) -> list[list[Pass]]:
     """The passes for the fastest model that `criterion` accepts, and then for any runners-up.
 
     Those are worth pruning too, as one with more accuracy to spare may then end up the fastest.
-    None that takes over `max_ms` is tried. If none is accepted, the model only gets a new head.
+    None that takes over `max_ms` is tried, and each must leave `spare` points of the budget. If
+    none is accepted, the model only gets a new head.
     """
     original = model.vit.structure
 
@@ -90,18 +92,21 @@ def sweep_resolution_and_depth(
         trial = copy.deepcopy(model)
         for step in candidates[deepest, "pooled"][:-1]:
             step.apply(trial, context)
-        fitting = with_pseudo_labelled(criterion.images, model.card)
-        features, missed_by = _features_by_depth(trial, fitting), {}
+        columns = {each: shape_after(original, candidates[each]).features for each in wanted}
+        form = "{}x{} px".format(*size) + " with merged tokens" * bool(tokens)
+        if missed_by := _hopeless_by(trial, criterion, columns):
+            log.info("At %s: %.1f points short, on few images.", form, min(missed_by.values()))
+            continue
+        features = _features_by_depth(trial, with_pseudo_labelled(criterion.images, model.card))
         for depth, readout in sorted(wanted, key=lambda each: cost(candidates[each])):
             if is_wanted(steps := candidates[depth, readout]):
-                columns = shape_after(original, steps).features
-                held_out = criterion.held_out(features[:, depth - 1, :columns], model.card)
-                excess = criterion.excess(held_out)
+                read = features[:, depth - 1, : columns[depth, readout]]
+                excess = criterion.excess(criterion.held_out(read, model.card)) + spare
                 missed_by[depth] = min(excess, missed_by.get(depth, excess))
                 best = sorted([*best, steps], key=cost)[:-1] if excess <= 0 else best
         enough = [f"a depth of {at} is enough" for at in sorted(missed_by) if missed_by[at] <= 0]
         outcome = enough[0] if enough else f"{min(missed_by.values()):.1f} points short"
-        log.info("At %dx%d px%s: %s.", *size, " with merged tokens" if tokens else "", outcome)
+        log.info("At %s: %s.", form, outcome)
     return [best[0], *(steps for steps in best[1:] if is_prunable(original, steps))]
 
 
@@ -183,6 +188,22 @@ def _candidates(
         for readout in readouts:
             found[depth, readout] = [*steps, FitHead(readout=readout)]
     return found
+
+
+def _hopeless_by(
+    model: Model, criterion: AccuracyCriterion, columns: dict[tuple[int, NewReadout], int]
+) -> dict[int, float]:
+    """By how much each depth misses on few images, if they show that all of them miss."""
+    if (few := criterion.screening) is criterion:
+        return {}
+    features, missed_by = _features_by_depth(model, few.images), dict[int, float]()
+    card = model.card.model_copy(update={"pseudo_labels": {}})
+    for (depth, _), count in reversed(columns.items()):
+        held_out = few.held_out(features[:, depth - 1, :count], card)
+        if not few.is_hopeless(held_out):
+            return {}
+        missed_by[depth] = min(few.excess(held_out, 0), missed_by.get(depth, math.inf))
+    return missed_by
 
 
 def _features_by_depth(model: Model, images: Sequence[ImageFile]) -> Tensor:

@@ -1,0 +1,90 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vitedge.models.importers.weights import WeightsUnavailableError
+from vitedge.outputs.single_label import SINGLE_LABEL
+from vitedge.recipe_search.accuracy import judges
+from vitedge.recipe_search.accuracy.by_teacher import JudgedStudent, TeacherEstimator
+from vitedge.recipe_search.accuracy.estimator import Estimate
+
+IMAGES, CLASSES = 20_000, 10
+
+
+def world(seed, *noises):
+    """The labels, and for each noise the calibrated logits of a model with mistakes of its own."""
+    generator = torch.Generator().manual_seed(seed)
+    truth = torch.randint(CLASSES, (IMAGES,), generator=generator)
+    signal = torch.eye(CLASSES)[truth]
+    seen = [signal + noise * torch.randn(signal.shape, generator=generator) for noise in noises]
+    return truth, [each / noise**2 for each, noise in zip(seen, noises, strict=True)]
+
+
+def estimator_with(vit, original, *students):
+    found = TeacherEstimator(vit, range(len(original)), 1, None)
+    found.reference = original
+    for student in students:
+        found.add_student(JudgedStudent(*student))
+    return found
+
+
+@given(st.integers(0, 100), st.floats(0.34, 0.37))
+def test_judges_find_about_what_the_labels_do(seed, noise):
+    truth, (original, student, *panel) = world(seed, 0.35, noise, 0.3, 0.3)
+    right = [100 * float((each.argmax(1) == truth).float().mean()) for each in (original, student)]
+    by_labels = judges.loss_by_labels(SINGLE_LABEL, truth, original, student)
+    by_judges = judges.loss_by_judges(SINGLE_LABEL, panel, original, student)
+    assert by_labels.drop == pytest.approx(right[0] - right[1], abs=1e-3)
+    assert by_judges.drop == pytest.approx(by_labels.drop, abs=0.5, rel=0.35)
+    assert by_judges.bound > by_judges.drop
+
+
+def test_an_equal_student_is_refused_by_the_teacher_and_mostly_accepted_once_judged(vit):
+    accepted = 0
+    for seed in range(5):
+        _, (original, student, *panel) = world(seed, 0.35, 0.35, 0.3, 0.3)
+        loss = judges.loss_by_judges(SINGLE_LABEL, panel, original, student)
+        assert estimator_with(vit, original).estimate(student).drop > 10
+        accepted += estimator_with(vit, original, (student, loss)).excess(student) < 0
+    assert accepted >= 4
+
+
+def test_a_student_s_gain_is_not_spent_on_its_cuts(vit):
+    _, (original, student, other) = world(0, 0.35, 0.35, 0.35)
+    cut, alone = student + 0.3 * other, estimator_with(vit, student)
+    gains = estimator_with(vit, original, (student, Estimate(-3, -2, 90))).estimate(cut)
+    loses = estimator_with(vit, original, (student, Estimate(0.2, 0.5, 90))).estimate(cut)
+    assert gains.bound == alone.estimate(cut).bound == pytest.approx(loses.bound - 0.5)
+    assert gains.agreement == SINGLE_LABEL.percent_right(cut, original.argmax(1))
+
+
+def test_a_model_that_memorised_the_images_gets_no_credit_from_another_s_judges(vit):
+    truth, (original, student) = world(0, 0.35, 0.35)
+    estimator = estimator_with(vit, original, (student, Estimate(0, 0.5, 90)))
+    assert estimator.is_hopeless(10 * torch.eye(CLASSES)[truth])
+
+
+@pytest.mark.parametrize(
+    ("original", "student", "missing", "expected"),
+    [
+        ("x", "y", "", "ab"),
+        ("a", "y", "", "bc"),
+        ("x", "b", "a", "cd"),
+        ("a", "b", "c", ""),
+    ],
+)
+def test_no_judge_is_a_party(vit, monkeypatch, original, student, missing, expected):
+    def load(name):
+        if name == missing:
+            raise WeightsUnavailableError(name)
+        model = copy.deepcopy(vit)
+        model.card.source.sha256, model.card.synsets = name, model.card.labels
+        return model
+
+    monkeypatch.setattr(judges, "JUDGES", "abcd")
+    monkeypatch.setattr(judges, "load_model", load)
+    found = judges.load_judges(load(original), load(student))
+    assert "".join(each.card.source.sha256 for each in found) == expected

@@ -1,0 +1,136 @@
+"""A search's students: teaching each one once, and finding out which may be believed."""
+
+import copy
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from vitedge.models.model import Model
+from vitedge.passes.distill import Distill
+from vitedge.passes.student import Student, classes_not_shown, pseudo_labels
+from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.accuracy import judges
+from vitedge.recipe_search.accuracy.by_teacher import JudgedStudent, TeacherEstimator
+from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.context import SearchSetup, StartingPoint
+from vitedge.recipe_search.students import Backbone
+from vitedge.support.cache import cached
+from vitedge.support.progress import log
+
+# Of the time that is left.
+DISTILLING_SHARE = 0.3
+MIN_DISTILLING_IMAGES = 200
+MIN_EPOCHS, MAX_EPOCHS = 4, 30
+# A step on one image, in passes of the student. The teacher answers a view for every other step.
+STEP_COST, EPOCHS_PER_VIEW = 3, 2
+
+
+@dataclass
+class StudentPool:
+    """`own` is the original. `judged_by` gathers the names of any judges that were asked."""
+
+    setup: SearchSetup
+    own: StartingPoint
+    students: list[Backbone]
+    judged_by: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    _taught: dict[str, StartingPoint] = field(default_factory=dict)
+
+    def taught(self, student: Backbone, size: tuple[int, int] | None = None) -> StartingPoint:
+        """In the place of the original."""
+        step = self._step(student).model_copy(update={"size": size})
+        if (key := step.model_dump_json()) not in self._taught:
+            # The pass swaps the network, and leaves the teacher's as it is.
+            model = copy.copy(self.own.model)
+            steps = list(self.setup.pipeline.apply(model, Recipe(step.name, (step,))).passes)
+            self._taught[key] = replace(self.own, model=model, steps=steps)
+        return self._taught[key]
+
+    def untaught(self, student: Backbone) -> Model:
+        """With its pseudo-labels, and so with all that fitting it a head takes."""
+        step, teacher = self._step(student), self.own.model
+        model, context = step.replacement(teacher), self.setup.pipeline.context(teacher, Recipe(""))
+        if not student.knows_classes:
+            labelled, unlabelled = step.teaching_images(context)
+            model.card.pseudo_labels = pseudo_labels(teacher, unlabelled, labelled)
+        return model
+
+    def distilled(self, student: Backbone) -> Backbone | None:
+        """The same with distillation, if there are the images and the time. It joins the pool."""
+        setup, context = self.setup, self.setup.pipeline.context(self.own.model, Recipe(""))
+        count = len(self._step(student).teaching_images(context)[1])
+
+        def choose() -> Distill | None:
+            teacher = setup.speed(self.own.model).in_trial
+            per_image = teacher / EPOCHS_PER_VIEW
+            per_image += STEP_COST * teacher * student.gmacs / self.own.model.gmacs()
+            epochs = int(DISTILLING_SHARE * setup.time_budget.left / (count * per_image))
+            if (epochs := min(epochs, MAX_EPOCHS)) < MIN_EPOCHS:
+                return None
+            return Distill(by="logits", epochs=epochs, views=epochs // EPOCHS_PER_VIEW)
+
+        if count < MIN_DISTILLING_IMAGES:
+            return None
+        inputs = setup.key, student.step.sha256, setup.time_budget.seconds, count
+        if not (distill := cached("distillation", inputs, Distill | None, choose)):
+            return None
+        better = replace(student, step=student.step.model_copy(update={"distill": distill}))
+        self.students[self.students.index(student)] = better
+        return better
+
+    def prepare_without_refits(self, estimator: TeacherEstimator) -> None:
+        """Leave out those that cannot learn every class, and judge those that can be judged."""
+        learners = [each for each in self.students if not each.knows_classes]
+        knowing = [each for each in self.students if each.knows_classes]
+        if learners and (unseen := self._classes_not_shown(learners[0])):
+            log.info("No student gets a new head, as no image that may teach shows '%s'.", unseen)
+            self.students, learners = knowing, []
+        has_labels = set(estimator.images) <= set(self.setup.pipeline.task.labelled)
+        # A small network can beat the original on images that it was trained on, and no judge or
+        # label shows that. So of those that came with the classes, only the largest is judged.
+        for student in [*(learners if has_labels else []), *knowing[-1:]]:
+            self._judge(student, estimator, has_labels)
+
+    def _judge(self, student: Backbone, estimator: TeacherEstimator, has_labels: bool) -> None:
+        model, card, name = self.taught(student).model, self.own.model.card, student.step.model
+        own_training = student.step.replacement(self.own.model).card.fitted_on
+        if not {image.digest for image in estimator.images}.isdisjoint(own_training):
+            return
+        panel = [] if has_labels else judges.load_judges(self.own.model, model)
+        if not (has_labels or panel):
+            self.warnings.append(
+                f"There are neither labels nor independent judges for the student {name}, so "
+                "every answer that it changes counts against it. Give --data a train/ folder."
+            )
+            return
+        answers = estimator.answers(model)
+        self.judged_by = [each.card.source.name for each in panel]
+
+        def loss() -> Estimate:
+            if has_labels:
+                truth = torch.tensor(card.truth(estimator.images))
+                return judges.loss_by_labels(card.output, truth, estimator.reference, answers)
+            verdicts = [estimator.answers(each) for each in panel]
+            return judges.loss_by_judges(card.output, verdicts, estimator.reference, answers)
+
+        inputs = self.setup.key, model.identity(), len(estimator.images), self.judged_by
+        found = cached("judged", inputs, Estimate, loss)
+        by = " and ".join(self.judged_by) or "the labels"
+        log.info("By %s, %s loses %.2f points (at most %.2f).", by, name, found.drop, found.bound)
+        estimator.add_student(JudgedStudent(answers, found))
+
+    def _classes_not_shown(self, student: Backbone) -> str | None:
+        """The first. The teacher is not asked if the images are too few whatever they show."""
+        context = self.setup.pipeline.context(self.own.model, Recipe(""))
+        labelled, unlabelled = self._step(student).teaching_images(context)
+        card = self.own.model.card
+        if len(labelled) + len(unlabelled) >= len(card.labels):
+            card = self.untaught(student).card
+        return next(iter(classes_not_shown(card, labelled)), None)
+
+    def _step(self, student: Backbone) -> Student:
+        settings: dict[str, object] = {"unlabelled": self.setup.counts(self.own.model).unlabelled}
+        if not self.own.estimator.last_steps:
+            # Its cuts are measured from it, so it is also what they should learn from.
+            settings |= {"images": self.own.fitting, "becomes_teacher": True}
+        return student.step.model_copy(update=settings)
