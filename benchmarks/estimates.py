@@ -37,7 +37,7 @@ MODELS = {
     **{name: (name, 224) for name in JUDGES[:JUDGE_COUNT]},
 }
 CASCADES = (JUDGED, 0.2), (JUDGED, 0.4), (JUDGED, 0.6), (ORIGINAL, 0.4)
-DRAWS, IMAGES_PER_DRAW = 50, 800
+DRAWS, IMAGES_PER_DRAW = 50, 1000
 HEADINGS = ["Candidate", "Loss by labels", "By the original alone", "Our estimate", "Our bound"]
 HEADINGS += ["Bound holds", "Bound from training photos"]
 

@@ -4,10 +4,18 @@ import torch
 
 import vitedge
 from vitedge.export.artifact import open_artifact
+from vitedge.passes.fit_head import FitHead
+from vitedge.passes.quantize import Quantize
+from vitedge.passes.reduce_tokens import ReduceTokens
+from vitedge.passes.resize import Resize
+from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.context import StartingPoint
+from vitedge.recipe_search.outcome import Forecast, Outcome
 from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.recipe_search.strategies import sweep
 from vitedge.recipe_search.strategies.cascade import Limits, Stage, pair
+from vitedge.recipe_search.strategies.forms import milder_form
 
 ALONE = {"baselines": ["none"], "threads": 1}
 pytestmark = pytest.mark.usefixtures("steady_search")
@@ -80,6 +88,18 @@ def test_a_cut_of_the_same_vit_goes_first(
     [timing] = vitedge.benchmark(out, runs=4)
     seen = open_artifact(out / "bundle").manifest.recipe["cascade"]["passed_on"]
     assert timing.cascade.passed_on == seen and np.isfinite(timing.latency_ms.mean)
+
+
+def test_a_milder_last_stage_comes_from_the_front_of_the_single_model(vit):
+    def forecast(keep, milliseconds, divergence):
+        passes = Resize(size=24), ReduceTokens(keep=[keep] * 4), Quantize(), FitHead()
+        return Forecast(Recipe("test", passes), milliseconds, divergence, None)
+
+    vit.resize((24, 24))
+    front = [forecast(8, 9.0, 0.01), forecast(6, 7.0, 0.1), forecast(2, 4.0, 0.3)]
+    single = Outcome(None, 4.0, 0.3, front, start=StartingPoint(vit, [Resize(size=24)], None, 0))
+    form = milder_form(single, None)
+    assert (form.cuts, form.milliseconds) == ([ReduceTokens(keep=[6] * 4)], 7.0)
 
 
 def test_where_no_cascade_pays_the_single_model_is_kept(

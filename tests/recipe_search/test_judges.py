@@ -10,6 +10,9 @@ from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.recipe_search.accuracy import judges
 from vitedge.recipe_search.accuracy.by_teacher import JudgedStudent, TeacherEstimator
 from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search.pareto import ParetoPoint
+from vitedge.recipe_search.strategies.bisection import BudgetBisection
+from vitedge.support.constraints import Constraints
 
 IMAGES, CLASSES = 20_000, 10
 
@@ -65,6 +68,19 @@ def test_a_model_that_memorised_the_images_gets_no_credit_from_another_s_judges(
     truth, (original, student) = world(0, 0.35, 0.35)
     estimator = estimator_with(vit, original, (student, Estimate(0, 0.5, 90)))
     assert estimator.is_hopeless(10 * torch.eye(CLASSES)[truth])
+
+
+@given(st.floats(0, 0.8), st.floats(1, 100))
+def test_a_student_s_own_loss_does_not_slow_the_way_to_the_budget(floor, slope):
+    front = [ParetoPoint(at, 1000 - at, at / 500 / slope, 0) for at in range(1000)]
+
+    def estimate(subnet):
+        return Estimate(0, floor + slope * front[subnet].divergence, 0)
+
+    bisection = BudgetBisection(Constraints(max_drop=1), estimate, lambda: True, floor)
+    found = estimate(bisection.along(front, front[150].divergence))
+    assert found.bound <= 1 and len(bisection.judged) <= 3
+    assert found.bound - floor >= (1 - floor) / 2
 
 
 @pytest.mark.parametrize(

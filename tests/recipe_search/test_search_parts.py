@@ -235,6 +235,7 @@ def test_a_machine_that_drifts_between_groups_does_not_bend_the_table(vit, monke
     sampler, whole = LatencySampler(vit.card, cpu_harness(1)), vit.network.structure
     monkeypatch.setattr(LatencySampler, "_medians", drifting)
     surveyed = LatencyModel.fitted(sampler.sample(search_space(whole, on_gpu=False)))
-    assert surveyed.of(whole, ()) == pytest.approx(0.9 * whole.macs(trimmed=True))
+    assert surveyed.of(whole, ()) == pytest.approx(1.1 * whole.macs(trimmed=True))
+    # One quick spell must not make every prediction hopeful.
     closer = LatencyModel.fitted(sampler.time([whole]))
-    assert closer.of(whole, ()) == pytest.approx(0.7 * whole.macs(trimmed=True))
+    assert closer.of(whole, ()) == pytest.approx(whole.macs(trimmed=True))

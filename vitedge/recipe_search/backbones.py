@@ -42,11 +42,15 @@ RANKING_SCALE = 8 / 14
 
 @dataclass(frozen=True)
 class _Swept:
-    """`cuts` would bring a ViT to `milliseconds`. With no `student`, it is the original."""
+    """`cuts` would bring a ViT to `milliseconds`. With no `student`, it is the original.
+
+    `floor` is its bound with no cuts, where that was estimated.
+    """
 
     student: Backbone | None
     cuts: Sequence[Pass]
     milliseconds: float
+    floor: float = 0
 
 
 def search_backbones(pool: StudentPool) -> Outcome:
@@ -174,16 +178,16 @@ class _BackboneSearch:
     def _sweep_forms(self, student: Backbone | None, max_ms: float) -> _Swept | None:
         """With its head kept, sizes and tokens only rank it. The search of its front cuts it."""
         start, estimator = self.pool.taught(student) if student else self.pool.own, self._estimator
-        found = None
+        found, floor = None, 0.0
         for form in (each for each in forms_of(start, self._setup) if each.milliseconds < max_ms):
             model, few = form.model(), estimator.screening
-            if (
-                few.is_hopeless(few.answers(model))
-                or estimator.excess(estimator.answers(model)) > 0
-            ):
+            if few.is_hopeless(few.answers(model)):
                 break
+            if (bound := estimator.of_trial(model).bound) > estimator.allowed:
+                break
+            floor = floor if form.cuts else bound
             log.info("%s holds the budget, in about %.3g ms.", form.name, form.milliseconds)
-            found = _Swept(student, [], form.milliseconds)
+            found = _Swept(student, [], form.milliseconds, floor)
         return found
 
     def _sweep_with_refits(
@@ -227,7 +231,7 @@ class _BackboneSearch:
             done = setup.pipeline.apply(model, Recipe("start", rest)).passes
             tokens = schedules[0].counts(model.vit.structure) if schedules else []
             start = replace(start, model=model, steps=[*start.steps, *done], tokens=tokens)
-        self.built.append(run_search(setup.context(start)))
+        self.built.append(run_search(setup.context(replace(start, floor=swept.floor))))
 
     def _start(self, swept: _Swept) -> tuple[StartingPoint, list[Pass]]:
         """A student is taught at the size that it will have, which takes far less time."""

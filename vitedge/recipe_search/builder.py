@@ -53,8 +53,9 @@ class CandidateBuilder:
             if constraints.max_drop is None:
                 safer = min(place + 2 ** (attempt + 1), len(front) - 1)
             else:
-                bound = max(built.file.estimate.bound, 1e-9)
-                share = SHARE_FOR_TRIALS * constraints.max_drop / bound
+                floor = self._search.start.floor
+                added = max(built.file.estimate.bound - floor, 1e-9)
+                share = (SHARE_FOR_TRIALS * constraints.max_drop - floor) / added
                 aim = share * front[place].divergence
                 safer = place and nearest_divergence(front, aim, range(place))
             is_out_of_time = time_budget.left < time_budget.spent - started

@@ -46,7 +46,8 @@ CANDIDATE_SHARE = 0.6
 class StartingPoint:
     """`steps` made `model` from the original. Passes may read the first `fitting` images drawn.
 
-    `tokens` is a schedule that is known to be within the budget, if any is.
+    `tokens` is a schedule that is known to be within the budget, if any is. `floor` is the bound
+    of the model with no cuts, where that is known not to be near 0.
     """
 
     model: Model
@@ -54,6 +55,7 @@ class StartingPoint:
     estimator: AccuracyEstimator
     fitting: int
     tokens: Sequence[int] = ()
+    floor: float = 0
 
 
 def can_refit(model: Model, task: Task) -> bool:

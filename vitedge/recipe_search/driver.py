@@ -41,7 +41,8 @@ SCORING_COST, TIMING_COST = 0.4, 260
 ONE_AT_A_TIME = 1.3
 # Of the time to search in.
 CASCADE_SHARE = 0.25
-FITTING_BESIDE_STUDENTS = 200
+# As many as pruning reads.
+FITTING_BESIDE_STUDENTS = 192
 # A candidate with a head of its own changes many answers, so its score is as noisy as its estimate.
 # This covers both, for about as many scoring images as judging ones.
 LABELLED_MARGIN = math.sqrt(2) * MARGIN

@@ -65,7 +65,7 @@ class Profiler:
             inputs = self.key, stage, subnet, budget, start.estimator.key
             return cached("estimate", inputs, Estimate, lambda: judge(make(subnet)))
 
-        return BudgetBisection(constraints, estimate, self._search.has_time)
+        return BudgetBisection(constraints, estimate, self._search.has_time, start.floor)
 
     def _added(
         self, images: Sequence[ImageFile], centre: Subnet, subnets: Sequence[Subnet]

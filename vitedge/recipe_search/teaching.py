@@ -1,22 +1,29 @@
 """A search's students: teaching each one once, and finding out which may be believed."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
+from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
+from vitedge.passes.base import Context
 from vitedge.passes.distill import Distill
 from vitedge.passes.student import Student, classes_not_shown, pseudo_labels
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy import judges
 from vitedge.recipe_search.accuracy.by_teacher import JudgedStudent, TeacherEstimator
 from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.context import SearchSetup, StartingPoint
+from vitedge.recipe_search.accuracy.trials import trial_logits
+from vitedge.recipe_search.context import MIN_IMAGES_PER_CLASS, NAME, SearchSetup, StartingPoint
 from vitedge.recipe_search.students import Backbone
 from vitedge.support.cache import cached
 from vitedge.support.progress import log
 
+# The most fitting images that also judge a whole student.
+MAX_SPARE = 200
 # Of the time that is left.
 DISTILLING_SHARE = 0.3
 MIN_DISTILLING_IMAGES = 200
@@ -49,16 +56,16 @@ class StudentPool:
     def untaught(self, student: Backbone) -> Model:
         """With its pseudo-labels, and so with all that fitting it a head takes."""
         step, teacher = self._step(student), self.own.model
-        model, context = step.replacement(teacher), self.setup.pipeline.context(teacher, Recipe(""))
+        model = step.replacement(teacher)
         if not student.knows_classes:
-            labelled, unlabelled = step.teaching_images(context)
+            labelled, unlabelled = step.teaching_images(self._context)
             model.card.pseudo_labels = pseudo_labels(teacher, unlabelled, labelled)
         return model
 
     def distilled(self, student: Backbone) -> Backbone | None:
-        """The same with distillation, if there are the images and the time. It joins the pool."""
-        setup, context = self.setup, self.setup.pipeline.context(self.own.model, Recipe(""))
-        count = len(self._step(student).teaching_images(context)[1])
+        """The same with distillation, if there are the images and the time."""
+        setup = self.setup
+        count = len(self._step(student).teaching_images(self._context)[1])
 
         def choose() -> Distill | None:
             teacher = setup.speed(self.own.model).in_trial
@@ -69,14 +76,15 @@ class StudentPool:
                 return None
             return Distill(by="logits", epochs=epochs, views=epochs // EPOCHS_PER_VIEW)
 
-        if count < MIN_DISTILLING_IMAGES:
+        # With fewer, it forgets more of its classes than it learns.
+        if count < max(
+            MIN_DISTILLING_IMAGES, MIN_IMAGES_PER_CLASS * len(self.own.model.card.labels)
+        ):
             return None
         inputs = setup.key, student.step.sha256, setup.time_budget.seconds, count
         if not (distill := cached("distillation", inputs, Distill | None, choose)):
             return None
-        better = replace(student, step=student.step.model_copy(update={"distill": distill}))
-        self.students[self.students.index(student)] = better
-        return better
+        return replace(student, step=student.step.model_copy(update={"distill": distill}))
 
     def prepare_without_refits(self, estimator: TeacherEstimator) -> None:
         """Leave out those that cannot learn every class, and judge those that can be judged."""
@@ -92,37 +100,45 @@ class StudentPool:
             self._judge(student, estimator, has_labels)
 
     def _judge(self, student: Backbone, estimator: TeacherEstimator, has_labels: bool) -> None:
-        model, card, name = self.taught(student).model, self.own.model.card, student.step.model
-        own_training = student.step.replacement(self.own.model).card.fitted_on
-        if not {image.digest for image in estimator.images}.isdisjoint(own_training):
+        original, model, name = self.own.model, self.taught(student).model, student.step.model
+        # One that came with the classes has learned nothing from these.
+        count = min(self.own.fitting, MAX_SPARE) if student.knows_classes else 0
+        spare = self._context.images.order[:count]
+        images, as_loaded = [*estimator.images, *spare], student.step.replacement(original)
+        if not {image.digest for image in images}.isdisjoint(as_loaded.card.fitted_on):
             return
-        panel = [] if has_labels else judges.load_judges(self.own.model, model)
+        panel = [] if has_labels else judges.load_judges(original, model)
         if not (has_labels or panel):
             self.warnings.append(
                 f"There are neither labels nor independent judges for the student {name}, so "
                 "every answer that it changes counts against it. Give --data a train/ folder."
             )
             return
-        answers = estimator.answers(model)
+        answers, card = estimator.answers(model), original.card
         self.judged_by = [each.card.source.name for each in panel]
 
         def loss() -> Estimate:
+            theirs = _with_spare(original, estimator.reference, spare)
+            ours = _with_spare(model, answers, spare)
             if has_labels:
-                truth = torch.tensor(card.truth(estimator.images))
-                return judges.loss_by_labels(card.output, truth, estimator.reference, answers)
-            verdicts = [estimator.answers(each) for each in panel]
-            return judges.loss_by_judges(card.output, verdicts, estimator.reference, answers)
+                truth = torch.tensor(card.truth(images))
+                return judges.loss_by_labels(card.output, truth, theirs, ours)
+            verdicts = [trial_logits([each], images, "Asking a judge")[0] for each in panel]
+            return judges.loss_by_judges(card.output, verdicts, theirs, ours)
 
-        inputs = self.setup.key, model.identity(), len(estimator.images), self.judged_by
+        inputs = self.setup.key, model.identity(), len(images), self.judged_by
         found = cached("judged", inputs, Estimate, loss)
         by = " and ".join(self.judged_by) or "the labels"
         log.info("By %s, %s loses %.2f points (at most %.2f).", by, name, found.drop, found.bound)
         estimator.add_student(JudgedStudent(answers, found))
 
+    @property
+    def _context(self) -> Context:
+        return self.setup.pipeline.context(self.own.model, Recipe(NAME))
+
     def _classes_not_shown(self, student: Backbone) -> str | None:
         """The first. The teacher is not asked if the images are too few whatever they show."""
-        context = self.setup.pipeline.context(self.own.model, Recipe(""))
-        labelled, unlabelled = self._step(student).teaching_images(context)
+        labelled, unlabelled = self._step(student).teaching_images(self._context)
         card = self.own.model.card
         if len(labelled) + len(unlabelled) >= len(card.labels):
             card = self.untaught(student).card
@@ -134,3 +150,9 @@ class StudentPool:
             # Its cuts are measured from it, so it is also what they should learn from.
             settings |= {"images": self.own.fitting, "becomes_teacher": True}
         return student.step.model_copy(update=settings)
+
+
+def _with_spare(model: Model, answers: Tensor, spare: Sequence[ImageFile]) -> Tensor:
+    if not spare:
+        return answers
+    return torch.cat([answers, trial_logits([model], spare, "Reading more answers")[0]])

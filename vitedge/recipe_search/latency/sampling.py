@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -47,12 +48,15 @@ class _Group:
     medians: list[float]
     weight: float = 1
 
+    def __post_init__(self) -> None:
+        self.first_reference = self.medians[0]  # a repeat is kept only if it is quicker
+
 
 @dataclass
 class LatencySampler:
     """A machine's speed drifts, so one sample is timed again with every group.
 
-    Other work only ever adds time, so all are stated at the best speed that was seen.
+    All are stated at its median speed. The best that was seen may be a third higher, and rare.
     """
 
     card: Card
@@ -113,11 +117,12 @@ class LatencySampler:
     def _samples(self) -> list[LatencySample]:
         assert self._reference
         timed = [(self._reference, 1.0, 1.0)]
+        typical_ms = median(group.first_reference for group in self._groups)
         for group in self._groups:
-            shares = [median / group.medians[0] for median in group.medians[1:]]
+            shares = [each / group.medians[0] for each in group.medians[1:]]
             timed += zip(group.shapes, shares, [group.weight] * len(shares), strict=True)
         return [
-            LatencySample(count_work(shape, shape.quantized), share * self._best_reference, weight)
+            LatencySample(count_work(shape, shape.quantized), share * typical_ms, weight)
             for shape, share, weight in timed
         ]
 

@@ -23,11 +23,12 @@ MAX_TRIES = 8
 
 @dataclass
 class BudgetBisection:
-    """`judged` gathers every subnet that was estimated."""
+    """`floor` is the bound at no divergence. `judged` gathers every subnet that was estimated."""
 
     constraints: Constraints
     estimate: Callable[[Subnet], Estimate]
     has_time: Callable[[], bool]
+    floor: float = 0
     judged: dict[Subnet, Estimate] = field(default_factory=dict)
 
     def along(
@@ -43,16 +44,17 @@ class BudgetBisection:
             fitting = (at for at, point in enumerate(front) if point.milliseconds <= limit)
             return next(fitting, len(front) - 1)
         allowed = SHARE_FOR_TRIALS * self.constraints.max_drop
-        divergence, safe, unsafe = divergence or DIVERGENCE_PER_POINT * allowed, 0, len(front)
+        room, safe, unsafe = max(allowed - self.floor, 0), 0, len(front)
+        divergence = divergence or DIVERGENCE_PER_POINT * room
         for attempt in range(tries):
             if unsafe - safe == 1 or (attempt and not self.has_time()):
                 break
             at = nearest_divergence(front, divergence, range(safe + 1, unsafe))
             bound = self.judge(front[at]).bound
             safe, unsafe = (at, unsafe) if bound <= allowed else (safe, at)
-            if NEAR_ENOUGH * allowed <= bound <= allowed:
+            if self.floor + NEAR_ENOUGH * room <= bound <= allowed:
                 return at
-            jump = allowed / bound if bound > 0 else LONGEST_JUMP
+            jump = room / (bound - self.floor) if bound > self.floor else LONGEST_JUMP
             divergence = front[at].divergence * min(max(jump, 1 / LONGEST_JUMP), LONGEST_JUMP)
         return nearest_divergence(front, divergence, range(safe, unsafe))
 

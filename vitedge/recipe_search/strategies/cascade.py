@@ -27,7 +27,7 @@ from vitedge.recipe_search.candidate_files import (
 )
 from vitedge.recipe_search.context import SearchSetup, StartingPoint
 from vitedge.recipe_search.outcome import MIN_GAIN, Outcome
-from vitedge.recipe_search.strategies.forms import Form, forms_of
+from vitedge.recipe_search.strategies.forms import Form, forms_of, milder_form
 from vitedge.recipe_search.teaching import StudentPool
 from vitedge.runtime.inference.stages import confidence
 from vitedge.support.files import discard
@@ -120,7 +120,7 @@ def _plan(pool: StudentPool, single: Outcome, limits: Limits) -> Pairing[Form | 
     """A last stage with no form is the single model."""
     setup, estimator, single_ms = pool.setup, pool.own.estimator, single.milliseconds
     lasts = [Stage[Form | None](None, single.file.answers, single_ms)]
-    lasts += _uncut_stage(setup, single, limits)
+    lasts += _milder_stage(setup, single, limits)
     best: Pairing[Form | None] | None = None
     to_beat = single_ms / MIN_GAIN if single.file.meets_budget else math.inf
     for start in _quick_backbones(pool, single):
@@ -158,15 +158,14 @@ def _quick_backbones(pool: StudentPool, single: Outcome) -> Iterator[StartingPoi
     yield single.start
 
 
-def _uncut_stage(setup: SearchSetup, single: Outcome, limits: Limits) -> list[Stage[Form | None]]:
-    """The single model before its last cuts, which leaves more of the budget to the quick stage."""
-    assert single.start
-    whole = next(forms_of(single.start, setup))
-    if whole.milliseconds > MAX_LAST_SLOWDOWN * single.milliseconds:
+def _milder_stage(setup: SearchSetup, single: Outcome, limits: Limits) -> list[Stage[Form | None]]:
+    """The single model with fewer cuts, which leaves more of the budget to the quick stage."""
+    form = milder_form(single, setup)
+    if form.milliseconds > MAX_LAST_SLOWDOWN * single.milliseconds:
         return []
-    answers = whole.answers()
-    is_within = single.start.estimator.estimate(answers).bound <= limits.drop
-    return [Stage(whole, answers, whole.milliseconds)] if is_within else []
+    answers = form.answers()
+    is_within = form.start.estimator.estimate(answers).bound <= limits.drop
+    return [Stage(form, answers, form.milliseconds)] if is_within else []
 
 
 def _built(setup: SearchSetup, form: Form) -> list[BuiltFile]:

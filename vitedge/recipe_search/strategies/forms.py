@@ -14,11 +14,13 @@ from vitedge.passes.resize import Resize
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.candidate_files import median_ms
 from vitedge.recipe_search.context import SearchSetup, StartingPoint
+from vitedge.recipe_search.outcome import Outcome
 from vitedge.recipe_search.strategies import sweep
 from vitedge.support.files import discard
 
 # Below this share of its own side, a pretrained model is sure of too little.
 MIN_SCALE = 0.35
+MILDER_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Form:
     @property
     def name(self) -> str:
         height, width = self.size
-        return f"{self.start.model.card.source.name} at {height}x{width} px"
+        merged = " with merged tokens" * any(isinstance(step, ReduceTokens) for step in self.cuts)
+        return f"{self.start.model.card.source.name} at {height}x{width} px{merged}"
 
     def model(self) -> Model:
         return _cut(self.start, self.cuts, self.setup)
@@ -64,6 +67,20 @@ def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:
         else:
             milliseconds = _timed(_cut(start, cuts, setup), setup)
         yield Form(start, size, cuts, milliseconds, setup)
+
+
+def milder_form(outcome: Outcome, setup: SearchSetup) -> Form:
+    """One on its front with a share of its divergence, or else the whole of its starting point."""
+    start = outcome.start
+    assert start
+    if not (outcome.divergence and outcome.front):
+        return next(forms_of(start, setup))
+    wanted = MILDER_SHARE * outcome.divergence
+    near = min(outcome.front, key=lambda each: abs((each.divergence or 0) - wanted))
+    added = near.recipe.passes[len(start.steps) :]
+    cuts = [step for step in added if not (step.only_rounds or step.fits_head)]
+    size = sweep.shape_after(start.model.vit.structure, cuts).image_size
+    return Form(start, size, cuts, near.milliseconds, setup)
 
 
 def _cut(start: StartingPoint, cuts: list[Pass], setup: SearchSetup) -> Model:
