@@ -172,6 +172,16 @@ def test_a_student_that_nearly_holds_is_distilled(
     assert again.variant("search").sha256 == results.variant("search").sha256
 
 
+def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(
+    wide, small_backbone, colours, photos, tmp_path
+):
+    given = {"calibration": photos, "students": [small_backbone], "analysis": False, **ALONE}
+    original, winner = vitedge.search(
+        wide, colours / "val", tmp_path, max_latency=5000, **given
+    ).variants
+    assert not winner.is_student and winner.gmacs_exported == original.gmacs_exported
+
+
 def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.strategies.sweep.predicted_ms", lambda *_: 1e6)
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)

@@ -55,8 +55,15 @@ class _Swept:
 
 def search_backbones(pool: StudentPool) -> Outcome:
     search = _BackboneSearch(pool)
-    search.try_students()
+    if pool.students and not _fits_whole(pool):
+        search.try_students()
     return search.finish()
+
+
+def _fits_whole(pool: StudentPool) -> bool:
+    """Whether the original meets a latency budget with no cuts, and so needs no student."""
+    limit = pool.setup.constraints.max_latency
+    return limit is not None and next(forms_of(pool.own, pool.setup)).milliseconds <= limit
 
 
 @dataclass
@@ -89,12 +96,13 @@ class _BackboneSearch:
         setup, own = self._setup, self.pool.own
         if self.fastest_vit:
             self._build_vit(self.fastest_vit)
-        if self._built_ms < math.inf and setup.time_budget.left < 0:
+        has_answer = any(each.file.meets_budget for each in self.built)
+        if has_answer and setup.time_budget.left < 0:
             log.info("There is no time left to try the model's own weights beside the student.")
         elif not own.model.network.has_tokens:
             self.built.append(search_sizes(setup.context(own), self._built_ms))
         else:
-            if not any(each.file.meets_budget for each in self.built):
+            if self._built_ms == math.inf:  # no student's speed rules them out
                 self.fastest_vit = None
             if swept := self._sweep(None):
                 self._build_vit(swept)
@@ -210,9 +218,8 @@ class _BackboneSearch:
         made = model.identity(), len(model.card.pseudo_labels), len(criterion.images), rivals, rival
         inputs = setup.key, made, setup.constraints, setup.harness.conditions.key(), target.key()
         cuts = from_record(cached("start", inputs, dict[str, Any], run)).passes
-        return cuts, sweep.predicted_ms(
-            sweep.shape_after(model.vit.structure, cuts), latency, target
-        )
+        shape = sweep.shape_after(model.vit.structure, cuts)
+        return cuts, sweep.predicted_ms(shape, latency, target)
 
     def _build_vit(self, swept: _Swept) -> None:
         """The form that the sweep accepted, and then the best of its front if there is time."""
