@@ -240,14 +240,21 @@ def test_listed_students_are_tried_only_if_they_are_smaller(vit_folder, monkeypa
     assert students.load_students(["none"], teacher, TARGET) == ([], [])
 
 
-@pytest.mark.parametrize("entry", read_yaml(students.LIST_FILE), ids=lambda entry: entry["model"])
+LISTED = {entry["model"]: entry for entry in read_yaml(students.LIST_FILE)}
+DINO = LISTED.pop("facebook/dinov2-small")
+
+
+@pytest.mark.parametrize("entry", LISTED.values(), ids=LISTED)
 def test_the_list_agrees_with_timm(entry):
-    # The same weights, under timm's name for them.
-    if entry["model"] == "facebook/dinov2-small":
-        entry = entry | {"model": "vit_small_patch14_dinov2.lvd142m"}
     assert timm.get_pretrained_cfg(entry["model"]).license == entry["licence"]
-    (model := from_timm.untrained(entry["model"])).resize((224, 224))
-    assert model.gmacs() == pytest.approx(entry["gmacs"], rel=0.05)
+    assert from_timm.untrained(entry["model"]).gmacs() == pytest.approx(entry["gmacs"], rel=0.05)
+
+
+def test_dinov2_agrees_with_timm_s_copy_at_the_size_of_its_own_processor():
+    name = "vit_small_patch14_dinov2.lvd142m"
+    assert timm.get_pretrained_cfg(name).license == DINO["licence"]
+    (model := from_timm.untrained(name)).resize((224, 224))
+    assert model.gmacs() == pytest.approx(DINO["gmacs"], rel=0.05)
 
 
 @pytest.mark.parametrize(

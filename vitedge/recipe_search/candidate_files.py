@@ -14,6 +14,7 @@ from vitedge.passes import Pass
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.context import SearchContext
+from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.defaults import TIMED_RUNS
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
@@ -35,10 +36,9 @@ class CandidateFiles:
     """It makes bundles among the scratch files, and holds each to the budget."""
 
     def __init__(self, search: SearchContext) -> None:
-        self._search, self._builds = search, 0
+        self._search = search
         self.empty_recipe = search.recipe(pruning_images=2 * search.counts.calibration)
         search.scratch.mkdir(parents=True, exist_ok=True)
-        self._folder = Path(mkdtemp(dir=search.scratch))
 
     def applied(self, model: Model, steps: Sequence[Pass]) -> tuple[Model, list[Pass]]:
         """On a copy."""
@@ -63,8 +63,7 @@ class CandidateFiles:
         model, done = self.applied(model, steps)
         judging = (image.digest for image in estimator.images)
         model.card.fitted_on = sorted({*model.card.fitted_on, *judging})
-        self._builds += 1
-        folder = self._folder / str(self._builds)
+        folder = Path(mkdtemp(dir=search.scratch), BUNDLE_FOLDER)
         recipe = replace(self.empty_recipe, passes=(*earlier, *done))
         search.pipeline.export(model, recipe, folder)
         artifact = open_artifact(folder)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -132,7 +133,7 @@ class StudentPool:
         log.info("By %s, %s loses %.2f points (at most %.2f).", by, name, found.drop, found.bound)
         estimator.add_student(JudgedStudent(answers, found))
 
-    @property
+    @cached_property
     def _context(self) -> Context:
         return self.setup.pipeline.context(self.own.model, Recipe(NAME))
 

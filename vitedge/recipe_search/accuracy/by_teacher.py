@@ -89,6 +89,13 @@ class TeacherEstimator(AccuracyEstimator):
 
 def estimate_by_teacher(output: OutputKind, teacher: Tensor, logits: Tensor) -> Estimate:
     lost = output.expected_losses(teacher.numpy(), logits.numpy())
+    return estimate_from_losses(output, lost, teacher, logits)
+
+
+def estimate_from_losses(
+    output: OutputKind, lost: np.ndarray, teacher: Tensor, logits: Tensor
+) -> Estimate:
+    """`lost` is the share of a right answer that each image loses."""
     bound = upper_bound(np.append(lost, UNSEEN_LOSS))
     agreement = output.percent_right(logits, output.decode(teacher))
     return Estimate(100 * float(lost.mean()), 100 * bound, agreement)

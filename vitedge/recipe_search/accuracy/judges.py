@@ -14,8 +14,8 @@ from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.outputs.kind import OutputKind
-from vitedge.recipe_search.accuracy.by_teacher import UNSEEN_LOSS
-from vitedge.recipe_search.accuracy.estimator import Estimate, upper_bound
+from vitedge.recipe_search.accuracy.by_teacher import estimate_from_losses
+from vitedge.recipe_search.accuracy.estimator import Estimate
 
 # For ImageNet's classes, in order of preference. The first two are of no listed student's family.
 JUDGES = (
@@ -50,17 +50,11 @@ def loss_by_judges(
         output.chance_right(judge, original) - output.chance_right(judge, student)
         for judge in judges
     ]
-    return _estimate(output, torch.stack(lost).mean(0), original, student)
+    return estimate_from_losses(output, torch.stack(lost).mean(0).numpy(), original, student)
 
 
 def loss_by_labels(
     output: OutputKind, truth: Tensor, original: Tensor, student: Tensor
 ) -> Estimate:
     theirs, ours = ((output.decode(each) == truth).float() for each in (original, student))
-    return _estimate(output, theirs - ours, original, student)
-
-
-def _estimate(output: OutputKind, lost: Tensor, original: Tensor, student: Tensor) -> Estimate:
-    bound = upper_bound(torch.cat([lost, torch.tensor([UNSEEN_LOSS])]).numpy())
-    agreement = output.percent_right(student, output.decode(original))
-    return Estimate(100 * float(lost.mean()), 100 * bound, agreement)
+    return estimate_from_losses(output, (theirs - ours).numpy(), original, student)
