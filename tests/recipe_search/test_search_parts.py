@@ -12,7 +12,7 @@ from tiny import TARGET, compressed, timm_vit
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitedge.models.importers import from_timm
-from vitedge.models.structure import BlockStructure, ViTStructure
+from vitedge.models.structure import FACTORABLE, BlockStructure, ViTStructure
 from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
@@ -64,13 +64,15 @@ def random_table(space, seed):
         [rising(len(space.tokens)) for _ in space.heads],
         [rising(len(each)) for each in space.heads],
         [rising(len(each)) for each in space.mlps],
+        {place: rising(len(each)) / 8 for place, each in space.ranks.items()},
     )
 
 
 def every_subnet(space):
     for size in space.sizes:
+        ranks = [[space.ranks.get((at, name), [0]) for name in FACTORABLE] for at in range(2)]
         choices = [
-            [BlockConfig(*each) for each in itertools.product(space.tokens, heads, mlps)]
+            [BlockConfig(*x) for x in itertools.product(space.tokens, heads, mlps, *ranks[at])]
             + [BlockConfig(tokens, 0, 0) for tokens in space.tokens] * space.can_drop(at)
             for at, (heads, mlps) in enumerate(zip(space.heads, space.mlps, strict=True))
         ]
@@ -86,8 +88,9 @@ def every_subnet(space):
 def test_the_optimiser_finds_what_trying_every_plan_finds(seed, multiplier, pooled):
     readout = "pooled" if pooled else "tokens"
     whole = VIT_B.model_copy(update={"blocks": VIT_B.blocks[:2], "readout": readout})
+    ranks = {(0, "fc1"): [0, 384], (0, "fc2"): [0, 256], (1, "qkv"): [0, 320]}
     space = SearchSpace(
-        whole, [(224, 224), (192, 192)], [196, 144, 47], [[12, 7]] * 2, [[3072, 512]] * 2
+        whole, [(224, 224), (192, 192)], [196, 144, 47], [[12, 7]] * 2, [[3072, 512]] * 2, ranks
     )
     solver = ParetoSolver(random_table(space, seed), LatencyModel((), COEFFICIENTS), in_int8=True)
 
@@ -108,11 +111,11 @@ def test_a_front_trades_harm_for_time_and_can_hold_all_but_the_tokens():
             faster.milliseconds <= 0.95 * slower.milliseconds
             and faster.divergence > slower.divergence
         )
-    like = front[8].subnet
+    like = next(each.subnet for each in front[8:] if any(s.ranks for s in each.subnet.blocks))
     for point in solver.front(0.05, like):
         assert point.subnet.size == like.size
-        assert [(s.heads, s.mlp) for s in point.subnet.blocks] == [
-            (s.heads, s.mlp) for s in like.blocks
+        assert [(s.heads, s.mlp, s.ranks) for s in point.subnet.blocks] == [
+            (s.heads, s.mlp, s.ranks) for s in like.blocks
         ]
 
 
@@ -157,7 +160,9 @@ def test_the_probes_tell_int8_from_float_through_noise(vit, monkeypatch, width, 
     assert gains == pytest.approx([true] * 10, rel=0.15)
 
 
-def test_the_table_counts_the_products_that_pytorch_counts(vit):
+@pytest.mark.parametrize("ranks", [{}, {"qkv": 9, "fc1": 11, "fc2": 20}])
+def test_the_table_counts_the_products_that_pytorch_counts(vit, images, ranks):
+    vit = compressed(vit, images, {"low_rank": {"ranks": [ranks] * 4}})
     with FlopCounterMode(display=False) as counter:
         vit.network(torch.zeros(1, 3, 32, 32))
     counted = counter.get_flop_counts()["Global"]
@@ -178,6 +183,14 @@ def test_a_trial_is_the_model_that_its_recipe_makes(supernet, vit, images, unsee
         < 0.3 * SINGLE_LABEL.divergence(whole, made).mean()
     )
     assert torch.equal(vit.network(unseen), before)
+
+
+def test_a_trial_of_ranks_alone_is_exactly_what_its_recipe_makes(supernet, images, unseen):
+    subnet = supernet.space.full_subnet.changed(0, qkv=10, fc2=15).changed(2, fc1=5)
+    steps = [step.record() for step in supernet.passes(subnet)]
+    built = compressed(from_timm.convert(timm_vit(), "tiny"), images, *steps)
+    assert built.network.structure == supernet.space.structure(subnet)
+    assert torch.equal(supernet.model(subnet).network(unseen), built.network(unseen))
 
 
 def test_sharing_the_early_blocks_changes_no_answer(supernet, images):

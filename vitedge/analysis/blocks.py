@@ -23,6 +23,7 @@ def block_summaries(model: Model, passes: Sequence[dict[str, Any]] = ()) -> list
             origin=origin,
             parameters=sum(parameter.numel() for parameter in block.parameters()),
             gmacs=macs[index] / 1e9,
+            ranks=dict(block.structure.ranks.items()),
         )
         for index, (block, origin) in enumerate(
             zip(blocks, _origins(len(blocks), passes), strict=True)

@@ -23,7 +23,8 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
         name, count = f"layers.{index}", counts[index]
         wanted = structure.last_tokens if block is network.blocks[-1] else None
         graph.scope = f"{name}.attention"
-        attended = attend(graph, block, _normalise(graph, block.norm1, tokens), sizes, wanted)
+        normed = _through(graph, _normalise(graph, block.norm1, tokens), block.qkv_basis)
+        attended = attend(graph, block, normed, sizes, wanted)
         tokens = graph.slice(tokens, 1, 0, wanted) if wanted else tokens
         tokens = graph.op("Add", tokens, write_linear(graph, block.proj, attended.mixed))
         if attended.of_class:
@@ -31,9 +32,10 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
             with graph.in_float32():
                 tokens, sizes = write_reduction(graph, block, tokens, sizes, attended, count)
         graph.scope = f"{name}.mlp"
-        hidden = write_linear(graph, block.fc1, _normalise(graph, block.norm2, tokens))
+        normed = _normalise(graph, block.norm2, tokens)
+        hidden = _through(graph, normed, block.fc1_basis, block.fc1)
         hidden = _gelu(graph, hidden, structure.activation)
-        tokens = graph.op("Add", tokens, write_linear(graph, block.fc2, hidden))
+        tokens = graph.op("Add", tokens, _through(graph, hidden, block.fc2, block.fc2_basis))
     graph.scope = "head"
     if structure.readout not in OF_RAW_TOKENS:
         tokens = _normalise(graph, network.norm, tokens)
@@ -88,6 +90,13 @@ def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None)
         if reads_leading and structure.readout_tokens:
             parts.insert(0, graph.slice(tokens, 1, 0, structure.readout_tokens))
         return graph.op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+
+
+def _through(graph: Graph, values: str, *layers: nn.Module) -> str:
+    """The basis of a layer that is not factored is the identity."""
+    for layer in layers:
+        values = write_linear(graph, layer, values) if isinstance(layer, nn.Linear) else values
+    return values
 
 
 def _normalise(graph: Graph, norm: nn.LayerNorm, tokens: str) -> str:

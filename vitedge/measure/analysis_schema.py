@@ -37,7 +37,8 @@ class LayerSensitivity(BaseModel):
 class BlockSummary(BaseModel):
     """Token counts include the class token and other prefix tokens.
 
-    `origin` is the block's index in the model that the run was given.
+    `origin` is the block's index in the model that the run was given. `ranks` are those of its
+    factored layers.
     """
 
     heads: int
@@ -47,6 +48,7 @@ class BlockSummary(BaseModel):
     origin: int
     parameters: int
     gmacs: float
+    ranks: dict[str, int] = {}
 
 
 class Flip(BaseModel):

@@ -14,7 +14,9 @@ from vitedge.models.wrapped import Wrapped, build_module
 from vitedge.runtime.manifest import read_versioned_json
 from vitedge.support.errors import InputError, first_line
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+# Version 4 only adds ranks, so that earlier releases can read whatever has none.
+VERSION_WITHOUT_RANKS = 3
 CHECKPOINT_FOLDER = "checkpoint"
 STRUCTURE_FILE = "structure.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -30,7 +32,9 @@ class _Description(Record):
 def save_checkpoint(model: Model, folder: Path) -> None:
     folder.mkdir()
     network, structure = model.network, model.network.structure
-    description = _Description(format_version=FORMAT_VERSION, network=structure, card=model.card)
+    has_ranks = any(block.ranks for block in structure.blocks)
+    version = FORMAT_VERSION if has_ranks else VERSION_WITHOUT_RANKS
+    description = _Description(format_version=version, network=structure, card=model.card)
     (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
     tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
     try:

@@ -1,6 +1,7 @@
 """The shape of a network: everything but its numbers."""
 
-from typing import Any, ClassVar, Literal
+import math
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,6 +10,8 @@ from vitedge.quant.scheme import Scheme
 from vitedge.support.errors import InputError
 
 ReductionMethod = Literal["merge", "prune"]
+Factorable = Literal["qkv", "fc1", "fc2"]
+FACTORABLE: tuple[Factorable, ...] = get_args(Factorable)
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 Readout = Literal["tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean"]
 # Whether the classifier reads the leading tokens, and how many moments of the patch tokens.
@@ -39,10 +42,36 @@ class TokenReduction(Record):
 
 
 class BlockStructure(Record):
+    """A layer with one of the `ranks` is factored. Its `basis` maps between that rank and the
+    model's width, and so runs before the query, key and value or `fc1`, but after `fc2`.
+    """
+
     heads: int
     head_width: int
     mlp_width: int
     reduction: TokenReduction | None = None
+    ranks: dict[Factorable, int] = Field(default_factory=dict, exclude_if=lambda ranks: not ranks)
+
+    def linears(self, width: int) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each linear layer, in the order in which they run."""
+        inner = self.heads * self.head_width
+        qkv, fc1, fc2 = (self.ranks.get(name, width) for name in FACTORABLE)
+        sizes = {
+            "qkv_basis": (width, qkv),
+            **dict.fromkeys(("query", "key", "value"), (qkv, inner)),
+            "proj": (inner, width),
+            "fc1_basis": (width, fc1),
+            "fc1": (fc1, self.mlp_width),
+            "fc2": (self.mlp_width, fc2),
+            "fc2_basis": (fc2, width),
+        }
+        absent = {f"{name}_basis" for name in FACTORABLE if name not in self.ranks}
+        return {name: size for name, size in sizes.items() if name not in absent}
+
+    def highest_rank(self, name: Factorable, width: int) -> int:
+        """Above it, two factors have no fewer weights than the one layer."""
+        other = 3 * self.heads * self.head_width if name == "qkv" else self.mlp_width
+        return (width * other - 1) // (width + other)
 
 
 class ViTStructure(Record):
@@ -110,8 +139,8 @@ class ViTStructure(Record):
     @property
     def layer_names(self) -> list[str]:
         """Of the layers that can be quantized."""
-        parts = ("query", "key", "value", "proj", "fc1", "fc2")
-        inner = [f"layers.{index}.{part}" for index in range(len(self.blocks)) for part in parts]
+        blocks = enumerate(self.blocks)
+        inner = [f"layers.{at}.{part}" for at, each in blocks for part in each.linears(self.width)]
         return ["embed", *inner, *(["head"] if self.classes else [])]
 
     def token_counts(self) -> list[int]:
@@ -136,9 +165,11 @@ class ViTStructure(Record):
             keys, queries, kept = counts[index], counts[index], counts[index + 1]
             if trimmed and self.last_tokens and index == len(self.blocks) - 1:
                 queries = kept = self.last_tokens
-            inner = block.heads * block.head_width
-            attention = 2 * (keys + queries) * self.width * inner + 2 * queries * keys * inner
-            totals.append(attention + 2 * kept * self.width * block.mlp_width)
+            rows = dict.fromkeys(("qkv_basis", "key", "value"), keys)
+            rows |= dict.fromkeys(("query", "proj"), queries)
+            sizes = block.linears(self.width).items()
+            in_layers = sum(rows.get(name, kept) * math.prod(size) for name, size in sizes)
+            totals.append(in_layers + 2 * queries * keys * block.heads * block.head_width)
         return totals
 
 

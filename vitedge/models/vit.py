@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from vitedge.models.network import Network
 from vitedge.models.structure import (
+    FACTORABLE,
     OF_RAW_TOKENS,
     QUICK_GELU_SLOPE,
     READOUT_PARTS,
@@ -49,17 +50,24 @@ class Block(nn.Module):
         self.reduction = shape.reduction
         self.origin = origin  # its place in a teacher
         self.prefix_tokens, self.has_class_token = model.prefix_tokens, model.has_class_token
-        inner = shape.heads * shape.head_width
+        sizes = shape.linears(model.width)
+
+        def basis(name: str) -> nn.Module:
+            return nn.Linear(*sizes[name]) if name in sizes else nn.Identity()
+
         self.norm1 = nn.LayerNorm(model.width, model.norm_eps)
-        self.query = nn.Linear(model.width, inner)
-        self.key = nn.Linear(model.width, inner)
-        self.value = nn.Linear(model.width, inner)
-        self.proj = nn.Linear(inner, model.width)
+        self.qkv_basis = basis("qkv_basis")
+        self.query = nn.Linear(*sizes["query"])
+        self.key = nn.Linear(*sizes["key"])
+        self.value = nn.Linear(*sizes["value"])
+        self.proj = nn.Linear(*sizes["proj"])
         self.norm2 = nn.LayerNorm(model.width, model.norm_eps)
-        self.fc1 = nn.Linear(model.width, shape.mlp_width)
+        self.fc1_basis = basis("fc1_basis")
+        self.fc1 = nn.Linear(*sizes["fc1"])
         exact = nn.GELU("tanh" if model.activation == "gelu_tanh" else "none")
         self.activation = QuickGelu() if model.activation == "quick_gelu" else exact
-        self.fc2 = nn.Linear(shape.mlp_width, model.width)
+        self.fc2 = nn.Linear(*sizes["fc2"])
+        self.fc2_basis = basis("fc2_basis")
 
     @property
     def heads(self) -> int:
@@ -67,11 +75,14 @@ class Block(nn.Module):
 
     @property
     def structure(self) -> BlockStructure:
+        ranks = self.key.in_features, self.fc1.in_features, self.fc2.out_features
+        pairs, width = zip(FACTORABLE, ranks, strict=True), self.proj.out_features
         return BlockStructure(
             heads=self.heads,
             head_width=self.head_width,
             mlp_width=self.fc1.out_features,
             reduction=self.reduction,
+            ranks={name: rank for name, rank in pairs if rank < width},
         )
 
     def forward(
@@ -85,7 +96,7 @@ class Block(nn.Module):
 
         With `wanted`, only that many leading tokens are computed.
         """
-        normed = self.norm1(tokens)
+        normed = self.qkv_basis(self.norm1(tokens))
         query = self.by_head(self.query(normed[:, :wanted]))
         key = self.by_head(self.key(normed))
         value = self.by_head(self.value(normed))
@@ -100,7 +111,8 @@ class Block(nn.Module):
             tokens, sizes = reduce_tokens(
                 tokens, sizes, attention, key.sum(1), self.reduction, self.prefix_tokens, moves
             )
-        return tokens + self.fc2(self.activation(self.fc1(self.norm2(tokens)))), sizes
+        hidden = self.activation(self.fc1(self.fc1_basis(self.norm2(tokens))))
+        return tokens + self.fc2_basis(self.fc2(hidden)), sizes
 
     def keep_head_channels(self, kept: Tensor) -> None:
         """In all but `proj`."""

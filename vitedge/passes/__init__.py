@@ -4,6 +4,7 @@ from vitedge.passes.base import Context, Pass
 from vitedge.passes.distill import Distill
 from vitedge.passes.drop_blocks import DropBlocks
 from vitedge.passes.fit_head import FitHead
+from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune_heads import PruneHeads
 from vitedge.passes.prune_mlp import PruneMlp
 from vitedge.passes.qat import Qat
@@ -25,6 +26,7 @@ PASSES: dict[str, type[Pass]] = {
         ReduceTokens,
         PruneHeads,
         PruneMlp,
+        LowRank,
         FitHead,
         Distill,
         Quantize,

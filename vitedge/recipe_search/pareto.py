@@ -5,18 +5,22 @@ states. SPDY (Frantar and Alistarh, 2022) solves for layers' sparsities alike; h
 each block to the next. Sweeping the multiplier gives the front.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from vitedge.models.structure import FACTORABLE, Factorable
 from vitedge.recipe_search.accuracy.sensitivity import SensitivityTable
 from vitedge.recipe_search.latency import model as work
 from vitedge.recipe_search.latency.model import LatencyModel
-from vitedge.recipe_search.space import BlockConfig, Subnet
+from vitedge.recipe_search.space import WHOLE, BlockConfig, Subnet
 
 # The divergence that is worth the whole model's time runs between these.
 MULTIPLIERS = np.geomspace(1e-4, 1e4, 800)
 PARTS = "embed", "head", "query", "key", "value", "proj", "fc1", "fc2"
+BASES = tuple(f"{name}_basis" for name in FACTORABLE)
 # Neighbours on a front differ in latency by at least these shares.
 COARSE, FINE = 0.08, 0.015
 # Of subnets that tie, the one that changes less wins.
@@ -33,27 +37,64 @@ class ParetoPoint:
     multiplier: float
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """One field of a `BlockConfig`, with the divergence and the milliseconds of each value."""
+
+    field: str
+    values: list[int]
+    divergences: np.ndarray
+    milliseconds: np.ndarray
+
+    def costs(self, multiplier: float, like: BlockConfig | None) -> np.ndarray:
+        barred = _barred(self.values, like and getattr(like, self.field))
+        return np.asarray(multiplier * self.milliseconds + (self.divergences + barred))
+
+
+@dataclass(frozen=True)
+class _Half:
+    """A block's attention or its MLP.
+
+    `width` has times by (tokens, value), and each of `ranks` those that it adds, by (tokens, width,
+    value). Once the tokens and the width are given, each rank can be chosen alone.
+    """
+
+    width: _Choice
+    ranks: list[_Choice]
+
+    def best(
+        self, multiplier: float, like: BlockConfig | None
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """For each token count: the least cost, and the value of each field that gives it."""
+        by_rank = [choice.costs(multiplier, like) for choice in self.ranks]
+        costs = self.width.costs(multiplier, like) + sum(each.min(2) for each in by_rank)
+        states, widths = np.arange(len(costs)), costs.argmin(1)
+        fields = {self.width.field: np.array(self.width.values)[widths]}
+        for choice, each in zip(self.ranks, by_rank, strict=True):
+            fields[choice.field] = np.array(choice.values)[each[states, widths].argmin(1)]
+        return costs.min(1), fields
+
+
 class ParetoSolver:
     def __init__(self, table: SensitivityTable, latency: LatencyModel, in_int8: bool) -> None:
         self.table, self.latency, self.in_int8 = table, latency, in_int8
         self._space = space = table.space
         original, width, coefficients = space.original, space.original.width, latency.coefficients
-        parts = PARTS if in_int8 else ()
+        parts = PARTS + BASES if in_int8 else ()
         counts = [original.prefix_tokens + count for count in space.tokens]
         ends = (original.model_copy(update={"image_size": size}) for size in space.sizes)
         self._ends = np.array([work.ends_work(shape, parts) for shape in ends]) @ coefficients
         self._cuts = np.array([work.cut_work(count) for count in counts]) @ coefficients
-        self._attention, self._mlp = [], []
+        self._attention, self._mlp, keys = [], [], np.array(counts)[:, None, None]
         for at, block in enumerate(original.blocks):
-            wanted = None if space.can_cut(at) else original.last_tokens
-            inner = [heads * block.head_width for heads in space.heads[at]]
-            attention, mlp = [], []
-            for n in counts:
-                rows = wanted or n
-                attention.append([work.attention_work(width, k, n, rows, parts) for k in inner])
-                mlp.append([work.mlp_work(width, k, rows, parts) for k in space.mlps[at]])
-            self._attention.append(np.array(attention) @ coefficients)
-            self._mlp.append(np.array(mlp) @ coefficients)
+            rows = keys if space.can_cut(at) else np.full_like(keys, original.last_tokens)
+            inner = block.head_width * np.array(space.heads[at])[:, None]
+            attention = partial(work.attention_work, width, inner, keys, rows, parts)
+            mlp = partial(work.mlp_work, width, np.array(space.mlps[at])[:, None], rows, parts)
+            heads = "heads", space.heads[at], table.heads[at]
+            self._attention.append(self._half(at, heads, ["qkv"], attention))
+            units = "mlp", space.mlps[at], table.mlps[at]
+            self._mlp.append(self._half(at, units, ["fc1", "fc2"], mlp))
 
     def milliseconds(self, subnet: Subnet) -> float:
         shape = self._space.structure(subnet)
@@ -84,35 +125,49 @@ class ParetoSolver:
         totals[starts] += _barred(space.sizes, like and like.size)
         ways = []
         for at in range(len(space.original.blocks)):
-            totals, way = self._through_block(at, totals, multiplier, like)
-            ways.append(way)
+            totals, origins, way = self._through_block(at, totals, multiplier, like)
+            ways.append((origins, way))
         state, blocks = int(totals.argmin()), []
-        for way in reversed(ways):
-            origin, heads, mlp = way[state].tolist()
-            blocks.append(BlockConfig(space.tokens[state], heads, mlp))
-            state = origin
+        for origins, way in reversed(ways):
+            fields = {field: int(values[state]) for field, values in way.items()}
+            blocks.append(BlockConfig(space.tokens[state], **fields))
+            state = int(origins[state])
         return Subnet(space.sizes[starts.index(state)], tuple(reversed(blocks)))
+
+    def _half(
+        self,
+        at: int,
+        width: tuple[str, list[int], np.ndarray],
+        layers: list[Factorable],
+        work_with: Callable[[work.Ranks], np.ndarray],
+    ) -> _Half:
+        given, coefficients = self._space.original.blocks[at].ranks, self.latency.coefficients
+        whole, ranks = work_with(given) @ coefficients, []
+        for name in layers:
+            if values := self._space.ranks.get((at, name)):
+                added = work_with({**given, name: np.array(values)}) @ coefficients - whole
+                added[..., values.index(WHOLE)] = 0
+                ranks.append(_Choice(name, values, self.table.ranks[at, name], added))
+        return _Half(_Choice(*width, whole[..., 0]), ranks)
 
     def _through_block(
         self, at: int, totals: np.ndarray, multiplier: float, subnet: Subnet | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The least total for each count that leaves, and its (state before, heads, MLP width)."""
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """For each count that leaves: the least total, the state before, and the block's fields."""
         space, table, states = self._space, self.table, np.arange(len(totals))
         like = subnet.blocks[at] if subnet else None
-        attention = table.heads[at] + multiplier * self._attention[at]
-        attention += _barred(space.heads[at], like and like.heads)
-        mlp = table.mlps[at] + multiplier * self._mlp[at]
-        mlp += _barred(space.mlps[at], like and like.mlp)
+        attention, attention_fields = self._attention[at].best(multiplier, like)
+        mlp, mlp_fields = self._mlp[at].best(multiplier, like)
         cuts = table.tokens[at] - table.tokens[at][:, None] + multiplier * self._cuts[:, None] + TIE
         cuts[(states[:, None] > states) | (not space.can_cut(at))] = np.inf
         cuts[states, states] = 0
-        routes = (totals + attention.min(1))[:, None] + cuts + mlp.min(1)
+        routes = (totals + attention)[:, None] + cuts + mlp
         origins, kept = routes.argmin(0), routes.min(0)
-        heads = np.array(space.heads[at])[attention.argmin(1)[origins]]
-        way = np.stack([origins, heads, np.array(space.mlps[at])[mlp.argmin(1)]], axis=1)
+        fields = {field: values[origins] for field, values in attention_fields.items()} | mlp_fields
         dropped = totals + (np.inf if like and like.heads else table.drops[at])
-        way[dropped < kept] = np.outer(states, [1, 0, 0])[dropped < kept]
-        return np.minimum(kept, dropped), way
+        stays = kept <= dropped
+        fields = {field: values * stays for field, values in fields.items()}
+        return np.minimum(kept, dropped), np.where(stays, origins, states), fields
 
 
 def _barred(choices: list[int] | list[tuple[int, int]], only: object) -> np.ndarray:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
-from vitedge.models.structure import TokenReduction, ViTStructure
+from vitedge.models.structure import FACTORABLE, Factorable, TokenReduction, ViTStructure
 from vitedge.passes.prune_mlp import PruneMlp
+from vitedge.passes.pruning.factoring import Place, rank_choices
 from vitedge.passes.resize import Resize
 
 SCALES = 1, 13 / 14, 12 / 14, 10 / 14
@@ -14,6 +15,8 @@ SCALES = 1, 13 / 14, 12 / 14, 10 / 14
 CPU_TOKEN_TILE, GPU_TOKEN_TILE = 6, 16
 MAX_TOKEN_COUNTS = 50
 MLP_STEPS = 24
+# In place of a rank, for a layer that is not factored.
+WHOLE = 0
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,13 @@ class BlockConfig:
     tokens: int
     heads: int
     mlp: int
+    qkv: int = WHOLE
+    fc1: int = WHOLE
+    fc2: int = WHOLE
+
+    @property
+    def ranks(self) -> dict[Factorable, int]:
+        return {name: rank for name in FACTORABLE if (rank := getattr(self, name)) != WHOLE}
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class SearchSpace:
     tokens: list[int]
     heads: list[list[int]]
     mlps: list[list[int]]
+    ranks: dict[Place, list[int]]
 
     @property
     def full_subnet(self) -> Subnet:
@@ -86,7 +97,8 @@ class SearchSpace:
             cut = TokenReduction(method="merge", keep=after) if after < before else None
             shape = {"heads": config.heads, "mlp_width": config.mlp, "reduction": cut}
             if config.heads:
-                blocks.append(block.model_copy(update=shape))
+                ranks = block.ranks | config.ranks
+                blocks.append(block.model_copy(update={**shape, "ranks": ranks}))
         return self.original.model_copy(update={"image_size": subnet.size, "blocks": tuple(blocks)})
 
 
@@ -104,6 +116,7 @@ def search_space(
         sorted(counts.union(shapes), reverse=True),
         [list(range(block.heads, 0, -1)) for block in original.blocks],
         [list(range(block.mlp_width, 0, -mlp_step(original))) for block in original.blocks],
+        {place: [WHOLE, *ranks] for place, ranks in rank_choices(original).items()},
     )
 
 

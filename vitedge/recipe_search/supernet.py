@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TypeVar
 
@@ -13,9 +14,10 @@ from vitedge.models.structure import TokenReduction
 from vitedge.models.vit import Block
 from vitedge.passes import Context, Pass
 from vitedge.passes.drop_blocks import DropBlocks
+from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune_heads import PruneHeads
 from vitedge.passes.prune_mlp import PruneMlp
-from vitedge.passes.pruning import obs
+from vitedge.passes.pruning import factoring, obs
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.recipe_search.accuracy.ranking import Rankings, rank
@@ -23,6 +25,8 @@ from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet
 from vitedge.support.cache import cached
 
 HEADS, MLP = PruneHeads(ratio=0.0), PruneMlp(ratio=0.0)
+ATTENTION_LAYERS = "qkv_basis", "query", "key", "value", "proj"
+MLP_LAYERS = "fc1_basis", "fc1", "fc2", "fc2_basis"
 # Pruned layers are kept for this many subnets' worth of blocks.
 SUBNETS_KEPT = 2
 Module = TypeVar("Module", bound=nn.Module)
@@ -35,13 +39,14 @@ class Supernet:
         self._model, self.space, self.key = model, space, key
         self._blocks, self._context = model.vit.blocks, context
         self._consumers = [kind.consumer(block) for kind in (HEADS, MLP) for block in self._blocks]
-        self._pruned = lru_cache(2 * SUBNETS_KEPT * len(self._blocks))(self._prune)
+        self._reduced = lru_cache(2 * SUBNETS_KEPT * len(self._blocks))(self._reduce)
 
     @cached_property
     def rankings(self) -> Rankings:
         def find() -> Rankings:
             weights = obs.output_importances(self._model, self._consumers, self._context, "layers")
-            return rank(self.space, self._consumers, self._covariances, weights)
+            ranks = factoring.rank_divergences(self._model, self._rank_covariances, self._context)
+            return rank(self.space, self._consumers, self._covariances, weights, ranks)
 
         return cached("rankings", self.key, Rankings, find)
 
@@ -59,6 +64,8 @@ class Supernet:
             steps.append(PruneHeads(remove=heads))
         if any(units := [self._units_gone(index, subnet.blocks[index].mlp) for index in kept]):
             steps.append(PruneMlp(remove=units))
+        if any(ranks := [subnet.blocks[index].ranks for index in kept]):
+            steps.append(LowRank(ranks=ranks))
         return steps
 
     def models(self, subnets: Sequence[Subnet]) -> list[Model]:
@@ -82,32 +89,37 @@ class Supernet:
 
     def free_trials(self) -> None:
         """Free the pruned layers of earlier trials."""
-        self._pruned.cache_clear()
+        self._reduced.cache_clear()
 
     @cached_property
     def _covariances(self) -> list[Covariance]:
         return obs.input_covariances(self._model, self._consumers, self._context, "layers")
 
+    @cached_property
+    def _rank_covariances(self) -> dict[factoring.Place, Covariance]:
+        return factoring.covariances(self._model, self.space.ranks, self._context)
+
     def _block(self, index: int, config: BlockConfig, cuts: bool) -> Block:
-        original, block = self._blocks[index], _shallow(self._blocks[index])
+        """Its two halves are made apart, as many trials change only one."""
+        whole, block = self.space.full_subnet.blocks[index], _shallow(self._blocks[index])
         block.reduction = TokenReduction(method="merge", keep=config.tokens) if cuts else None
-        if config.heads < original.heads:
-            thin = self._pruned(index, config.heads, None)
-            block.query, block.key, block.value = thin.query, thin.key, thin.value
-            block.proj = thin.proj
-        if config.mlp < original.fc1.out_features:
-            thin = self._pruned(index, None, config.mlp)
-            block.fc1, block.fc2 = thin.fc1, thin.fc2
+        halves = {
+            ATTENTION_LAYERS: replace(whole, heads=config.heads, qkv=config.qkv),
+            MLP_LAYERS: replace(whole, mlp=config.mlp, fc1=config.fc1, fc2=config.fc2),
+        }
+        for names, half in halves.items():
+            for name in names if half != whole else ():
+                setattr(block, name, getattr(self._reduced(index, half), name))
         return block
 
-    def _prune(self, index: int, heads: int | None, mlp: int | None) -> Block:
+    def _reduce(self, index: int, config: BlockConfig) -> Block:
         block = _shallow(self._blocks[index])
-        if heads:
-            channels = obs.channels_of(self._heads_gone(index, heads), block.head_width)
-            HEADS.cut(block, channels, self._covariances[index])
-        if mlp:
-            channels = obs.channels_of(self._units_gone(index, mlp), 1)
-            MLP.cut(block, channels, self._covariances[len(self._blocks) + index])
+        if gone := self._heads_gone(index, config.heads):
+            HEADS.cut(block, obs.channels_of(gone, block.head_width), self._covariances[index])
+        if gone := self._units_gone(index, config.mlp):
+            MLP.cut(block, obs.channels_of(gone, 1), self._covariances[len(self._blocks) + index])
+        for name, kept in config.ranks.items():
+            factoring.factor(block, name, kept, self._rank_covariances[index, name])
         return block
 
     def _heads_gone(self, index: int, left: int) -> list[int]:

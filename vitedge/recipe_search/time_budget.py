@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from vitedge.passes.student import MAX_UNLABELLED
 
 # Costs are in passes of the whole model over one image, in float32 or as a trial runs it.
-RANKING_COST = 3.2
+RANKING_COST = 4.6
 TRIAL_COST = 0.45
 JUDGING_COST = 3.5
 BUILD_COST = 5.0
 # The shares of the time.
-RANKING, SENSITIVITY, JUDGING, BUILD, PSEUDO_LABELS = 0.06, 0.10, 0.40, 0.10, 0.15
+RANKING, SENSITIVITY, JUDGING, BUILD, PSEUDO_LABELS = 0.08, 0.10, 0.40, 0.10, 0.15
 
 
 @dataclass

@@ -13,6 +13,7 @@ REMEDIES = {
     "reduce_tokens": "Keep more tokens in the early blocks",
     "prune_heads": "Lower its ratio",
     "prune_mlp": "Lower its ratio",
+    "low_rank": "Lower its ratio",
     "drop_blocks": "Drop fewer blocks",
     "resize": "Keep a higher resolution",
     "quantize": "Lower `float_above`, or follow it with `qat`",

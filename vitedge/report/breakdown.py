@@ -2,11 +2,11 @@
 
 from vitedge.measure.analysis_schema import Analysis, BlockSummary, Step
 from vitedge.measure.results import Results, Variant
-from vitedge.report.cells import ABSENT, figure, milliseconds
+from vitedge.report.cells import ABSENT, describe_ranks, figure, milliseconds
 from vitedge.report.tables import Cell, Table, share
 
 MAX_OPERATORS = 8
-PARTS = "query", "key", "value", "proj", "fc1", "fc2"
+PARTS = "qkv_basis", "query", "key", "value", "proj", "fc1_basis", "fc1", "fc2", "fc2_basis"
 
 
 def breakdown(results: Results, variant: Variant) -> dict[str, Table]:
@@ -89,18 +89,20 @@ def _slowest_layers(variant: Variant) -> Table | None:
 
 def _blocks(own: list[BlockSummary], whole: list[BlockSummary]) -> Table:
     kept = {block.origin: (index, block) for index, block in enumerate(own)}
+    has_ranks = any(block.ranks for block in own)
     rows: list[list[str | Cell]] = []
     for origin, before in enumerate(whole):
         if origin not in kept:
-            rows.append([f"{origin}, dropped", *[Cell(ABSENT, bar=0)] * 3])
+            rows.append([f"{origin}, dropped", *[Cell(ABSENT, bar=0)] * 3, *[ABSENT] * has_ranks])
             continue
         index, after = kept[origin]
         kinds = "heads", "mlp_width", "tokens_out"
         pairs = ((getattr(after, kind), getattr(before, kind)) for kind in kinds)
         cells = (Cell(str(left), bar=share(left, full)) for left, full in pairs)
-        rows.append([str(origin) if index == origin else f"{origin}, now {index}", *cells])
+        name = str(origin) if index == origin else f"{origin}, now {index}"
+        rows.append([name, *cells, *[describe_ranks(after)] * has_ranks])
     caption = "Bars are shares of the original's. Tokens are those that leave, the class token too."
-    return Table(["block", "heads", "MLP width", "tokens"], rows, caption)
+    return Table(["block", "heads", "MLP width", "tokens", *["ranks"] * has_ranks], rows, caption)
 
 
 def _to_rounding(analysis: Analysis) -> Table:
@@ -125,10 +127,11 @@ def _layer_grid(analysis: Analysis, kind: str, caption: str) -> Table:
         form = "({:.1f})" if kind == "rounding" and not layer.quantized else "{:.1f}"
         text = form.format(100 * share(values[layer.name], total))
         cells[layer.name] = Cell(text, shade=share(values[layer.name], most) ** 0.5)
+    parts = [part for part in PARTS if any(name.endswith(f".{part}") for name in cells)]
     rows: list[list[str | Cell]] = [
-        [str(index), *(cells.get(f"layers.{index}.{part}", ABSENT) for part in PARTS)]
+        [str(index), *(cells.get(f"layers.{index}.{part}", ABSENT) for part in parts)]
         for index in range(len(analysis.blocks))
     ]
     ends = [f"{name} {cells[name].text}" for name in ("embed", "head") if name in cells]
     caption += f" Outside the blocks: {', '.join(ends)}. In all it is {total:.2g}."
-    return Table(["block", *PARTS], rows, caption)
+    return Table(["block", *parts], rows, caption)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from vitedge.measure.analysis_schema import BlockSummary
 from vitedge.measure.results import Power, Timing, Variant, typical_ms
 from vitedge.outputs.figures import Rate
 from vitedge.targets.conditions import Board, BuiltEngine, Conditions
@@ -20,6 +21,10 @@ def figure(value: float | None, form: str) -> str:
 
 def milliseconds(value: float | None) -> str:
     return figure(value, "{:.2f}" if value and value < 10 else "{:.1f}")
+
+
+def describe_ranks(block: BlockSummary) -> str:
+    return ", ".join(f"{name} {rank}" for name, rank in block.ranks.items()) or ABSENT
 
 
 def _top1(variant: Variant) -> str:

@@ -7,6 +7,7 @@ from vitedge.report.cells import (
     COLUMNS,
     describe_board,
     describe_engine,
+    describe_ranks,
     figure,
     filled_columns,
     milliseconds,
@@ -72,15 +73,18 @@ def describe_model(found: Inspection) -> list[str]:
 def block_table(found: Inspection) -> Table:
     most_parameters = max(block.parameters for block in found.blocks)
     most_work = max(block.gmacs for block in found.blocks)
+    has_ranks = any(block.ranks for block in found.blocks)
     rows: list[list[str | Cell]] = [
         [
             *map(str, (index, block.heads, block.mlp_width, block.tokens_in, block.tokens_out)),
+            *[describe_ranks(block)] * has_ranks,
             Cell(f"{block.parameters:,}", bar=share(block.parameters, most_parameters)),
             Cell(f"{block.gmacs:.3f}", bar=share(block.gmacs, most_work)),
         ]
         for index, block in enumerate(found.blocks)
     ]
-    headings = "block", "heads", "MLP width", "tokens in", "tokens out", "parameters", "GMACs"
+    headings = ["block", "heads", "MLP width", "tokens in", "tokens out", *["ranks"] * has_ranks]
+    headings += ["parameters", "GMACs"]
     return Table(headings, rows, "A last block computes only the tokens that the classifier reads.")
 
 

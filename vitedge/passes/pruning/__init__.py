@@ -1,1 +1,1 @@
-"""The machinery of `prune_heads` and `prune_mlp`."""
+"""The machinery of `prune_heads`, `prune_mlp` and `low_rank`."""

@@ -1,17 +1,18 @@
 """SmoothQuant (Xiao et al., 2023): evening out a layer's input channels, so one range suits all.
 
-Each channel is divided by a factor that the layer's weights take on. Where a LayerNorm or the value
-projection makes the input, that is folded into it. Ours also centres each channel, and chooses the
+Each channel is divided by a factor that the layer's weights take on. Where a LayerNorm or a linear
+layer makes the input, that is folded into it. Ours also centres each channel, and chooses the
 strength for each layer by its predicted error.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import ChannelStatistics
-from vitedge.models.vit import ViT
+from vitedge.models.vit import Block, ViT
 from vitedge.quant.scheme import Scheme
 
 STRENGTHS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
@@ -41,18 +42,29 @@ def quantization_points(network: ViT) -> list[QuantizationPoint]:
     """Only linear layers' inputs. The residual stream, LayerNorm and softmax stay in float."""
     found = [QuantizationPoint(("embed",), headroom=1)]
     for index, block in enumerate(network.blocks):
-        name = f"layers.{index}"
         is_last = block is network.blocks[-1] and network.readout == "tokens"
-        found += [
-            QuantizationPoint((f"{name}.key", f"{name}.value", f"{name}.query"), block.norm1),
-            # Attention rows sum to one, so a shift or factor on the values passes straight through.
-            QuantizationPoint((f"{name}.proj",), block.value, is_last),
-            QuantizationPoint((f"{name}.fc1",), block.norm2, is_last),
-            QuantizationPoint((f"{name}.fc2",), None, is_last, HIDDEN_HEADROOM),
-        ]
+        found += _block_points(block, f"layers.{index}", is_last)
     if network.head:
         found.append(QuantizationPoint(("head",), sparse=True))
     return found
+
+
+def _block_points(block: Block, name: str, is_last: bool) -> Iterator[QuantizationPoint]:
+    before_qkv: nn.LayerNorm | nn.Linear = block.norm1
+    if isinstance(block.qkv_basis, nn.Linear):
+        yield QuantizationPoint((f"{name}.qkv_basis",), block.norm1)
+        before_qkv = block.qkv_basis
+    yield QuantizationPoint((f"{name}.key", f"{name}.value", f"{name}.query"), before_qkv)
+    # Attention rows sum to one, so a shift or factor on the values passes straight through.
+    yield QuantizationPoint((f"{name}.proj",), block.value, is_last)
+    before_fc1: nn.LayerNorm | nn.Linear = block.norm2
+    if isinstance(block.fc1_basis, nn.Linear):
+        yield QuantizationPoint((f"{name}.fc1_basis",), block.norm2, is_last)
+        before_fc1 = block.fc1_basis
+    yield QuantizationPoint((f"{name}.fc1",), before_fc1, is_last)
+    yield QuantizationPoint((f"{name}.fc2",), None, is_last, HIDDEN_HEADROOM)
+    if isinstance(block.fc2_basis, nn.Linear):
+        yield QuantizationPoint((f"{name}.fc2_basis",), block.fc2, is_last)
 
 
 def smooth(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from vitedge.calibrate.statistics import Covariance
+from vitedge.passes.pruning.factoring import Place
 from vitedge.passes.pruning.obs import ObsPruner
 from vitedge.recipe_search.space import SearchSpace, mlp_step
 from vitedge.support.progress import track
@@ -20,8 +21,11 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Rankings:
+    """`ranks` has the divergence of each of the space's ranks."""
+
     heads: list[Ranking]
     mlps: list[Ranking]
+    ranks: list[list[float]]
 
 
 def rank(
@@ -29,6 +33,7 @@ def rank(
     consumers: list[nn.Linear],
     covariances: list[Covariance],
     importances: list[Tensor],
+    by_rank: dict[Place, Tensor],
 ) -> Rankings:
     """`consumers` are each block's projection, and then each block's second MLP layer."""
     found, depth = [], len(space.original.blocks)
@@ -41,4 +46,5 @@ def rank(
             layer.remove(at_most=step)
             costs.append(layer.lost)
         found.append(Ranking(layer.removed, costs))
-    return Rankings(found[:depth], found[depth:])
+    ranks = [[0.0, *by_rank[place][each[1:]].tolist()] for place, each in space.ranks.items()]
+    return Rankings(found[:depth], found[depth:], ranks)

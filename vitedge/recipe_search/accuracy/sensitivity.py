@@ -1,6 +1,7 @@
 """What each choice costs, as KL divergence from the original. A subnet's divergence is their sum.
 
 Each choice is first tried alone. As choices interact, they are tried again around a good subnet.
+Ranks need no trials, as gradients give their divergences.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import nnls
 
+from vitedge.passes.pruning.factoring import Place
 from vitedge.recipe_search.accuracy.ranking import Rankings
 from vitedge.recipe_search.space import SearchSpace, Subnet, nearest
 
@@ -35,10 +37,14 @@ class SensitivityTable:
     tokens: list[np.ndarray]
     heads: list[np.ndarray]
     mlps: list[np.ndarray]
+    ranks: dict[Place, np.ndarray]
 
     def of(self, subnet: Subnet) -> float:
         dropped = [not config.heads for config in subnet.blocks]
         apart = self.sizes[self.space.sizes.index(subnet.size)] + self.drops[dropped].sum()
+        for at, config in enumerate(subnet.blocks):
+            for name, rank in config.ranks.items():
+                apart += self.ranks[at, name][self.space.ranks[at, name].index(rank)]
         return float(apart + self.parts(subnet).sum())
 
     def parts(self, subnet: Subnet) -> np.ndarray:
@@ -86,7 +92,8 @@ def measure_table(space: SearchSpace, rankings: Rankings, measure: Measure) -> S
         mlps.append(scaled(rankings.mlps[at].costs, space.mlps[at], subnet))
     sizes = [found[space.at_size(size)] for size in space.sizes]
     drops = [found.get(full.changed(at, heads=0, mlp=0), np.inf) for at in range(len(tokens))]
-    return SensitivityTable(space, np.array(sizes), np.array(drops), tokens, heads, mlps)
+    ranks = {place: np.array(each) for place, each in zip(space.ranks, rankings.ranks, strict=True)}
+    return SensitivityTable(space, np.array(sizes), np.array(drops), tokens, heads, mlps, ranks)
 
 
 def neighbours(space: SearchSpace, centre: Subnet) -> list[Subnet]:

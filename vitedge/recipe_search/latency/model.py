@@ -1,6 +1,6 @@
 """The latency of any shape, as a linear model over kinds of work, fitted to timed samples."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
@@ -8,8 +8,13 @@ from typing import Self
 import numpy as np
 from scipy.optimize import nnls
 
-from vitedge.models.structure import ViTStructure
+from vitedge.models.structure import Factorable, ViTStructure
 from vitedge.passes.pruning.obs import WEIGHT_LOAD_IN_TOKENS
+
+# Arrays give the work of every combination at once, along a last axis.
+Amount = int | np.ndarray
+Ranks = Mapping[Factorable, Amount]
+LAYERS_IN_BLOCK = 6
 
 
 class Work(IntEnum):
@@ -74,9 +79,9 @@ def count_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarra
         parts = {name.removeprefix(prefix) for name in quantized if name.startswith(prefix)}
         before, after = counts[index : index + 2]
         wanted = structure.last_tokens if index == len(structure.blocks) - 1 else None
-        inner = block.heads * block.head_width
-        total += attention_work(structure.width, inner, before, wanted or before, parts)
-        total += mlp_work(structure.width, block.mlp_width, wanted or after, parts)
+        inner, ranks = block.heads * block.head_width, block.ranks
+        total += attention_work(structure.width, inner, before, wanted or before, parts, ranks)
+        total += mlp_work(structure.width, block.mlp_width, wanted or after, parts, ranks)
         if after < before and not wanted:
             total += cut_work(before)
     return total
@@ -92,20 +97,34 @@ def ends_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray
 
 
 def attention_work(
-    width: int, inner: int, keys: int, queries: int, quantized: Collection[str]
+    width: int,
+    inner: Amount,
+    keys: Amount,
+    queries: Amount,
+    quantized: Collection[str],
+    ranks: Ranks,
 ) -> np.ndarray:
-    total = _work({Work.BLOCKS: 1, Work.ATTENTION_PRODUCTS: keys * queries * inner})
-    total += _work({Work.TOKEN_VALUES: keys * width})
-    total += _work({Work.HIDDEN_VALUES: 2 * (keys + queries) * inner})
-    for part, rows in (("query", queries), ("key", keys), ("value", keys), ("proj", queries)):
-        total += _linear(rows, width * inner, part in quantized)
-    return total
+    total = _work(
+        {
+            Work.BLOCKS: 1,
+            Work.ATTENTION_PRODUCTS: keys * queries * inner,
+            Work.TOKEN_VALUES: keys * width,
+            Work.HIDDEN_VALUES: 2 * (keys + queries) * inner,
+        }
+    )
+    for part, rows in (("query", queries), ("key", keys), ("value", keys)):
+        total = total + _linear(rows, ranks.get("qkv", width) * inner, part in quantized)
+    total = total + _linear(queries, width * inner, "proj" in quantized)
+    return np.asarray(total + _basis("qkv", width, keys, quantized, ranks))
 
 
-def mlp_work(width: int, hidden: int, tokens: int, quantized: Collection[str]) -> np.ndarray:
+def mlp_work(
+    width: int, hidden: Amount, tokens: Amount, quantized: Collection[str], ranks: Ranks
+) -> np.ndarray:
     total = _work({Work.TOKEN_VALUES: tokens * width, Work.HIDDEN_VALUES: 2 * tokens * hidden})
     for part in ("fc1", "fc2"):
-        total += _linear(tokens, width * hidden, part in quantized)
+        total = total + _linear(tokens, ranks.get(part, width) * hidden, part in quantized)
+        total = total + _basis(part, width, tokens, quantized, ranks)
     return total
 
 
@@ -113,13 +132,24 @@ def cut_work(tokens: int) -> np.ndarray:
     return _work({Work.CUTS: 1, Work.CUT_PAIRS: tokens**2})
 
 
-def _linear(rows: int, weights: int, is_int8: bool) -> np.ndarray:
+def _basis(
+    name: Factorable, width: int, rows: Amount, quantized: Collection[str], ranks: Ranks
+) -> np.ndarray:
+    """It is one more layer to call, with one more tensor to write and read."""
+    if name not in ranks:
+        return _work({})
+    extra = _work({Work.BLOCKS: 1 / LAYERS_IN_BLOCK, Work.HIDDEN_VALUES: 2 * rows * ranks[name]})
+    return np.asarray(extra + _linear(rows, width * ranks[name], f"{name}_basis" in quantized))
+
+
+def _linear(rows: Amount, weights: Amount, is_int8: bool) -> np.ndarray:
     if is_int8:
         return _work({Work.INT8_PRODUCTS: rows * weights, Work.INT8_WEIGHTS: weights})
     return _work({Work.FLOAT_PRODUCTS: rows * weights, Work.FLOAT_WEIGHTS: weights})
 
 
-def _work(amounts: dict[Work, int]) -> np.ndarray:
-    total = np.zeros(len(Work))
-    total[list(amounts)] = list(amounts.values())
+def _work(amounts: Mapping[Work, float | np.ndarray]) -> np.ndarray:
+    total = np.zeros((*np.broadcast(0, *amounts.values()).shape, len(Work)))
+    for kind, amount in amounts.items():
+        total[..., kind] = amount
     return total
