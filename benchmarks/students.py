@@ -36,13 +36,17 @@ HEADINGS += ["Drop (95% interval)", "Minutes", "Peak GB"]
 
 @dataclass(frozen=True)
 class Search:
-    """`goals` are speeds against the peer: of one model, and then of a cascade if it has one."""
+    """`goals` are speeds against the peer: of one model, and then of a cascade if it has one.
+
+    It is given a `time_budget` in minutes, and may take `minutes`.
+    """
 
     data: str
     calibration: str
     goals: tuple[float, ...]
     students: str = "auto"
     max_drop: float = 1
+    time_budget: float = 30
     minutes: float = 45
 
 
@@ -50,8 +54,8 @@ IMAGENET = "imagenet-val", "imagenet-calibration"
 SEARCHES = {
     "caltech": Search("caltech", "caltech-unlabelled", (5, 9)),
     "imagenet": Search(*IMAGENET, (3.8, 6.5)),
-    "own-weights": Search(*IMAGENET, (1.7, 2.1), "none"),
-    "own-weights-2": Search(*IMAGENET, (2.0,), "none", max_drop=2, minutes=90),
+    "own-weights": Search(*IMAGENET, (1.7, 2.1), "none", time_budget=45),
+    "own-weights-2": Search(*IMAGENET, (2.0,), "none", max_drop=2, time_budget=45, minutes=90),
 }
 
 
@@ -104,7 +108,7 @@ def _search(name: str, data: Path, out: Path) -> None:
         max_drop=search.max_drop,
         students=[search.students],
         cascade=len(search.goals) > 1,
-        time_budget=search.minutes,
+        time_budget=search.time_budget,
         threads=THREADS,
     )
 
