@@ -136,12 +136,15 @@ def test_the_table_predicts_shapes_that_it_did_not_time():
 
 
 @pytest.mark.parametrize(("width", "depth"), [(192, 12), (384, 12), (768, 12), (1024, 24)])
-def test_the_probes_tell_int8_from_float_through_noise(vit, monkeypatch, width, depth):
+def test_the_probes_tell_what_int8_and_ranks_save_through_noise(vit, monkeypatch, width, depth):
     block = BlockStructure(heads=width // 64, head_width=64, mlp_width=4 * width)
     whole = VIT_B.model_copy(update={"width": width, "blocks": (block,) * depth})
     # As on a CPU without VNNI, where INT8 gains least.
     coefficients = COEFFICIENTS * np.where(np.arange(len(Work)) == Work.INT8_PRODUCTS, 2, 1)
-    noise, gains = np.random.default_rng(0), []
+    noise, gains, by_ranks = np.random.default_rng(0), [], []
+    thin = block.model_copy(update={"ranks": dict.fromkeys(FACTORABLE, width // 4)})
+    shapes = whole, whole.model_copy(update={"blocks": (thin,) * depth})
+    works = np.stack([count_work(shape, shape.layer_names) for shape in shapes])
 
     def noisy(_, shapes):
         return [count_work(s, s.quantized) @ coefficients * noise.normal(1, 0.03) for s in shapes]
@@ -154,10 +157,12 @@ def test_the_probes_tell_int8_from_float_through_noise(vit, monkeypatch, width, 
             LatencySampler(vit.card, cpu_harness(1)).sample(search_space(whole, False))
         )
         gains.append(table.of(whole, ()) / table.of(whole, whole.layer_names))
+        by_ranks.append(np.divide(*works @ table.coefficients))
     true = (
         count_work(whole, ()) @ coefficients / (count_work(whole, whole.layer_names) @ coefficients)
     )
     assert gains == pytest.approx([true] * 10, rel=0.15)
+    assert by_ranks == pytest.approx([np.divide(*works @ coefficients)] * 10, rel=0.15)
 
 
 @pytest.mark.parametrize("ranks", [{}, {"qkv": 9, "fc1": 11, "fc2": 20}])

@@ -27,6 +27,7 @@ from vitedge.targets.harness import Harness
 from vitedge.targets.target import TORCH_ENGINES
 
 RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 16, 8
+FACTORED_RANK_SHARE = 0.25
 # The blocks of the two fixed shapes, and the share of the tokens that each keeps.
 ANCHORS = (2, 1.0), (6, 0.1)
 # TensorRT takes minutes to build a deep model.
@@ -81,6 +82,10 @@ class LatencySampler:
             shape = space.structure(_random_subnet(space, blocks, draws))
             shapes.append(self.in_int8(shape) if in_int8 else shape)
         self._reference = shapes.pop(2 * len(ANCHORS))
+        if space.ranks:
+            # Without ranks, products and the values between layers grow together in every sample.
+            twin = space.structure(_factored_anchor(space, deepest))
+            shapes.insert(0, self.in_int8(twin) if has_int8 else twin)
         groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
         tracked = track(groups, "Sampling latencies")
         self._groups = [_Group(each, self._in_turns(each)) for each in tracked]
@@ -172,6 +177,15 @@ def _anchor(space: SearchSpace, depth: int, tokens: int) -> Subnet:
     blocks = [BlockConfig(kept, config.heads, config.mlp) for config in full.blocks]
     blocks[depth - 1 : last] = [BlockConfig(kept, 0, 0)] * (last - depth + 1)
     return Subnet(full.size, tuple(blocks))
+
+
+def _factored_anchor(space: SearchSpace, deepest: int) -> Subnet:
+    """The first anchor, with every layer at a low rank."""
+    subnet = _anchor(space, min(ANCHORS[0][0], deepest), space.tokens[0])
+    for (at, name), (_, *ranks) in space.ranks.items():
+        rank = nearest(ranks, FACTORED_RANK_SHARE * space.original.width)
+        subnet = subnet.changed(at, **{name: rank})
+    return subnet
 
 
 def _random_subnet(space: SearchSpace, depth: int, draws: random.Random) -> Subnet:

@@ -11,10 +11,14 @@ from vitedge.recipe_search.strategies.bisection import nearest_divergence
 from vitedge.recipe_search.supernet import shallow_copy, token_schedule
 from vitedge.support.cache import cached
 from vitedge.support.progress import log
+from vitedge.training.distillation import RATE
 
 # With fewer, it wins back less than the time would in judging.
 MIN_IMAGES, MIN_STEPS = 200, 600
 MAX_EPOCHS = 4
+# A search's cuts are mild. At the default rate, the optimiser's own noise loses more than training
+# wins back, and the more so in a wider model.
+RATE_TIMES_WIDTH = 5e-6 * 768
 # A step on one image, in trials of the original: the teacher's answer, and the student both ways.
 STEP_COST = 3.6
 # What is left of a subnet's divergence after it, as a first guess. The tokens are tuned afterwards.
@@ -31,7 +35,8 @@ def affordable_distillation(search: SearchContext, key: object) -> Distill | Non
         count = min(search.start.fitting, steps)
         if count < MIN_IMAGES or steps < MIN_STEPS or search.start.estimator.last_steps:
             return None
-        return Distill(images=count, epochs=min(steps // count, MAX_EPOCHS))
+        rate = min(RATE_TIMES_WIDTH / search.start.model.vit.structure.width, RATE)
+        return Distill(images=count, epochs=min(steps // count, MAX_EPOCHS), learning_rate=rate)
 
     inputs = key, search.constraints, search.time_budget.seconds
     return cached("distillation", inputs, Distill | None, choose)

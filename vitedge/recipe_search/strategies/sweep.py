@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -158,7 +159,7 @@ def fit_latency_model(model: Model, harness: Harness) -> LatencyModel:
         log.info("With no %s to time, candidates are ranked by their work.", harness.target.name)
         return LatencyModel.unmeasured()
     space = search_space(model.vit.structure, harness.target.on_gpu, SWEPT_SCALES)
-    return LatencyModel.fitted(LatencySampler(model.card, harness).sample(space))
+    return LatencyModel.fitted(LatencySampler(model.card, harness).sample(replace(space, ranks={})))
 
 
 def sizes_and_tokens(original: ViTStructure) -> list[tuple[tuple[int, int], tuple[int, ...]]]:
