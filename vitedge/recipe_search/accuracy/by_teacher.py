@@ -46,13 +46,17 @@ class TeacherEstimator(AccuracyEstimator):
     ) -> None:
         self.images, self.allowed = images, allowed
         self._original, self._harness, self._students = original, harness, list[JudgedStudent]()
+        self._answered: dict[str, Tensor] = {}
 
     def add_student(self, student: JudgedStudent) -> None:
         self._students.append(student)
         self.key = [each.loss for each in self._students]
 
     def answers(self, model: Model) -> Tensor:
-        return trial_logits([model], self.images, "Judging a candidate")[0]
+        """Each model answers once, though it may be judged, swept and tried in a cascade."""
+        if (key := model.identity()) not in self._answered:
+            self._answered[key] = trial_logits([model], self.images, "Judging a candidate")[0]
+        return self._answered[key]
 
     def file_answers(self, model: Model, artifact: Artifact) -> Tensor:
         return file_logits(artifact, self.images, self._harness)
