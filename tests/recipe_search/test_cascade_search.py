@@ -15,7 +15,7 @@ from vitedge.recipe_search.outcome import Forecast, Outcome
 from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.recipe_search.strategies import sweep
 from vitedge.recipe_search.strategies.cascade import Limits, Stage, pair
-from vitedge.recipe_search.strategies.forms import milder_form
+from vitedge.recipe_search.strategies.forms import front_forms, milder_form
 
 ALONE = {"baselines": ["none"], "threads": 1}
 pytestmark = pytest.mark.usefixtures("steady_search")
@@ -90,7 +90,7 @@ def test_a_cut_of_the_same_vit_goes_first(
     assert timing.cascade.passed_on == seen and np.isfinite(timing.latency_ms.mean)
 
 
-def test_a_milder_last_stage_comes_from_the_front_of_the_single_model(vit):
+def test_both_stages_may_come_from_the_front_of_the_single_model(vit):
     def forecast(keep, milliseconds, divergence):
         passes = Resize(size=24), ReduceTokens(keep=[keep] * 4), Quantize(), FitHead()
         return Forecast(Recipe("test", passes), milliseconds, divergence, None)
@@ -100,6 +100,8 @@ def test_a_milder_last_stage_comes_from_the_front_of_the_single_model(vit):
     single = Outcome(None, 4.0, 0.3, front, start=StartingPoint(vit, [Resize(size=24)], None, 0))
     form = milder_form(single, None)
     assert (form.cuts, form.milliseconds) == ([ReduceTokens(keep=[6] * 4)], 7.0)
+    quick = [(form.cuts[0].keep[0], form.milliseconds) for form in front_forms(single, None)]
+    assert quick == [(8, 9.0), (6, 7.0), (2, 4.0)]
 
 
 def test_where_no_cascade_pays_the_single_model_is_kept(

@@ -124,6 +124,16 @@ def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path
     assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == checked[1] > checked[0]
 
 
+def test_distillation_that_ends_slower_is_dropped(search, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
+    # As if training were expected to do harm, so that a mild candidate is trained.
+    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.DIVERGENCE_LEFT", 1000)
+    done = search("--max-drop", 8, "--no-analysis")
+    assert done.code == 0 and "Distillation won back too little" in done.err
+    assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")
+
+
 def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
     search, tmp_path, monkeypatch
 ):

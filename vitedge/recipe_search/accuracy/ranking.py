@@ -1,4 +1,4 @@
-"""By OBS, the order in which each block's heads and MLP units go, and what each step costs."""
+"""The order in which each block's heads and MLP units go, by OBS, and what they and ranks cost."""
 
 from dataclasses import dataclass
 

@@ -27,6 +27,7 @@ from vitedge.targets.harness import Harness
 from vitedge.targets.target import TORCH_ENGINES
 
 RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 16, 8
+# Of the model's width.
 FACTORED_RANK_SHARE = 0.25
 # The blocks of the two fixed shapes, and the share of the tokens that each keeps.
 ANCHORS = (2, 1.0), (6, 0.1)

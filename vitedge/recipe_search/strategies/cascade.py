@@ -5,7 +5,7 @@ answers, so only the pair with the least mean latency is built.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Generic, TypeVar
@@ -25,9 +25,9 @@ from vitedge.recipe_search.candidate_files import (
     CandidateFiles,
     median_ms,
 )
-from vitedge.recipe_search.context import SearchSetup, StartingPoint
+from vitedge.recipe_search.context import SearchSetup
 from vitedge.recipe_search.outcome import MIN_GAIN, Outcome
-from vitedge.recipe_search.strategies.forms import Form, forms_of, milder_form
+from vitedge.recipe_search.strategies.forms import Form, forms_of, front_forms, milder_form
 from vitedge.recipe_search.teaching import StudentPool
 from vitedge.runtime.inference.stages import confidence
 from vitedge.support.files import discard
@@ -123,9 +123,9 @@ def _plan(pool: StudentPool, single: Outcome, limits: Limits) -> Pairing[Form | 
     lasts += _milder_stage(setup, single, limits)
     best: Pairing[Form | None] | None = None
     to_beat = single_ms / MIN_GAIN if single.file.meets_budget else math.inf
-    for start in _quick_backbones(pool, single):
+    for forms in _quick_forms(pool, single):
         before = math.inf
-        for form in forms_of(start, setup):
+        for form in forms:
             if form.milliseconds > MAX_QUICK_SHARE * min(to_beat, single_ms):
                 continue
             quick = Stage[Form | None](form, form.answers(), form.milliseconds)
@@ -145,8 +145,8 @@ def _plan(pool: StudentPool, single: Outcome, limits: Limits) -> Pairing[Form | 
     return best
 
 
-def _quick_backbones(pool: StudentPool, single: Outcome) -> Iterator[StartingPoint]:
-    """The students that take less work than the single model, and then its own backbone."""
+def _quick_forms(pool: StudentPool, single: Outcome) -> Iterator[Iterable[Form]]:
+    """Each series falls in size: of the students that take less work, then of its own backbone."""
     assert single.start
     manifest = single.file.artifact.manifest
     for student in pool.students:
@@ -154,8 +154,9 @@ def _quick_backbones(pool: StudentPool, single: Outcome) -> Iterator[StartingPoi
             student.gmacs < manifest.gmacs_exported
             and student.step.sha256 != manifest.source.sha256
         ):
-            yield pool.taught(student)
-    yield single.start
+            yield forms_of(pool.taught(student), pool.setup)
+    yield front_forms(single, pool.setup)
+    yield forms_of(single.start, pool.setup)
 
 
 def _milder_stage(setup: SearchSetup, single: Outcome, limits: Limits) -> list[Stage[Form | None]]:

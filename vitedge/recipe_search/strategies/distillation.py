@@ -48,8 +48,8 @@ def build_distilled(
     plain: BaseCandidate,
     profiler: Profiler,
     builder: CandidateBuilder,
-) -> BuiltCandidate:
-    """`undistilled` is the point that would meet the budget without it."""
+) -> BuiltCandidate | None:
+    """None if it proves slower than `undistilled`, the point that meets the budget without."""
     point, bisection = undistilled, profiler.bisection()
     if bisection.constraints.max_drop is not None:
         front = profiler.solver.front(FINE)
@@ -66,4 +66,8 @@ def build_distilled(
     base = BaseCandidate(model, [*plain.steps, *steps], lambda subnet: [token_schedule(subnet)])
     front = profiler.solver.front(FINE, like=point.subnet)
     place = profiler.bisection((point.subnet, distill), with_tokens).along(front, point.divergence)
+    is_slower = front[place].milliseconds > undistilled.milliseconds
+    if bisection.constraints.max_drop is not None and is_slower:
+        log.info("Distillation won back too little, so the candidate is built without it.")
+        return None
     return builder.build(base, front, place)

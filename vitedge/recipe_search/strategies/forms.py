@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from vitedge.calibrate.images import Calibration
 from vitedge.export.artifact import open_artifact
 from vitedge.models.model import Model
 from vitedge.passes import Pass
@@ -14,13 +15,15 @@ from vitedge.passes.resize import Resize
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.candidate_files import median_ms
 from vitedge.recipe_search.context import SearchSetup, StartingPoint
-from vitedge.recipe_search.outcome import Outcome
+from vitedge.recipe_search.outcome import Forecast, Outcome
 from vitedge.recipe_search.strategies import sweep
 from vitedge.support.files import discard
 
 # Below this share of its own side, a pretrained model is sure of too little.
 MIN_SCALE = 0.35
 MILDER_SHARE = 1 / 3
+# A form is only tried, so it reads fewer than a build does.
+PRUNING_IMAGES = 96
 
 
 @dataclass(frozen=True)
@@ -69,23 +72,36 @@ def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:
         yield Form(start, size, cuts, milliseconds, setup)
 
 
+def front_forms(outcome: Outcome, setup: SearchSetup) -> list[Form]:
+    """The candidates on a plain ViT's front, from the slowest down."""
+    front = outcome.front if outcome.divergence else []
+    return [_from_front(each, outcome, setup) for each in front]
+
+
 def milder_form(outcome: Outcome, setup: SearchSetup) -> Form:
     """One on its front with a share of its divergence, or else the whole of its starting point."""
-    start = outcome.start
-    assert start
+    assert outcome.start
     if not (outcome.divergence and outcome.front):
-        return next(forms_of(start, setup))
+        return next(forms_of(outcome.start, setup))
     wanted = MILDER_SHARE * outcome.divergence
     near = min(outcome.front, key=lambda each: abs((each.divergence or 0) - wanted))
-    added = near.recipe.passes[len(start.steps) :]
+    return _from_front(near, outcome, setup)
+
+
+def _from_front(forecast: Forecast, outcome: Outcome, setup: SearchSetup) -> Form:
+    start = outcome.start
+    assert start
+    added = forecast.recipe.passes[len(start.steps) :]
     cuts = [step for step in added if not (step.only_rounds or step.fits_head)]
     size = sweep.shape_after(start.model.vit.structure, cuts).image_size
-    return Form(start, size, cuts, near.milliseconds, setup)
+    return Form(start, size, cuts, forecast.milliseconds, setup)
 
 
 def _cut(start: StartingPoint, cuts: list[Pass], setup: SearchSetup) -> Model:
+    """No cut reads the images that judge."""
     model = copy.deepcopy(start.model)
-    context = setup.pipeline.context(model, Recipe("form"))
+    drawn = Calibration(pruning_images=min(start.fitting, PRUNING_IMAGES))
+    context = setup.pipeline.context(model, Recipe("form", (), drawn))
     for step in cuts:
         step.apply(model, context)
     return model

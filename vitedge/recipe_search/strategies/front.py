@@ -34,7 +34,7 @@ def run_search(search: SearchContext) -> Outcome:
         profiler.supernet.free_trials()
         undistilled = front[bisection.along(front, divergence, tries=0)]
         winner = build_distilled(distill, undistilled, plain, profiler, builder)
-        if search.constraints.max_drop is not None:
+        if winner and search.constraints.max_drop is not None:
             front = front[: max(nearest_divergence(front, winner.point.divergence), 1)]
     if not winner or (not winner.file.meets_budget and search.has_time()):
         winner = builder.build(plain, front, bisection.along(front, divergence))

@@ -159,7 +159,8 @@ def fit_latency_model(model: Model, harness: Harness) -> LatencyModel:
         log.info("With no %s to time, candidates are ranked by their work.", harness.target.name)
         return LatencyModel.unmeasured()
     space = search_space(model.vit.structure, harness.target.on_gpu, SWEPT_SCALES)
-    return LatencyModel.fitted(LatencySampler(model.card, harness).sample(replace(space, ranks={})))
+    unfactored = replace(space, ranks={})  # a sweep lowers no rank
+    return LatencyModel.fitted(LatencySampler(model.card, harness).sample(unfactored))
 
 
 def sizes_and_tokens(original: ViTStructure) -> list[tuple[tuple[int, int], tuple[int, ...]]]:
