@@ -25,7 +25,7 @@ IN_FLOAT = {
     "reduce_tokens": {"keep": 0.5},
     "prune_heads": {"ratio": 0.25},
     "prune_mlp": {"ratio": 0.25},
-    "low_rank": {"ratio": 0.1},
+    "low_rank": {"ratio": 0.05},
     "distill": {"epochs": 1, "images": 8},
     "fit_head": {},
 }
