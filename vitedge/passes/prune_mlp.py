@@ -8,10 +8,7 @@ from vitedge.calibrate.statistics import Covariance
 from vitedge.models.structure import Structure, ViTStructure
 from vitedge.models.vit import with_rows
 from vitedge.passes.pruning.base import AnyBlock, Pruning
-from vitedge.passes.pruning.obs import others, without_inputs
-
-# Matrix kernels work in tiles, so a width between two multiples of this saves nothing.
-TILE = 32
+from vitedge.passes.pruning.obs import TILE, others, without_inputs
 
 
 class PruneMlp(Pruning):

@@ -19,13 +19,12 @@ from vitedge.models.model import Model
 from vitedge.models.structure import FACTORABLE, Factorable, ViTStructure
 from vitedge.models.vit import Block, linear_from
 from vitedge.passes.base import Context
-from vitedge.passes.pruning.obs import GRADIENT_IMAGES
+from vitedge.passes.pruning.obs import GRADIENT_IMAGES, TILE
 from vitedge.support.progress import track
 
 # A block's index, and a layer in it.
 Place = tuple[int, Factorable]
-# Matrix kernels work in tiles, so a rank between two multiples of this saves nothing.
-TILE = 32
+# A narrow model's ranks go in steps of less than a tile, so that its width has this many.
 MIN_STEPS = 6
 
 

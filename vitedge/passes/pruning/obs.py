@@ -22,6 +22,8 @@ GRADIENT_IMAGES = 48
 UNSEEN_VARIANCE = 5
 # Loading a weight takes about as long as using it on this many tokens.
 WEIGHT_LOAD_IN_TOKENS = 16
+# Matrix kernels work in tiles, so a width or a rank between two multiples of this saves nothing.
+TILE = 32
 
 
 def input_covariances(
