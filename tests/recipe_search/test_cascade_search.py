@@ -4,11 +4,13 @@ import torch
 
 import vitedge
 from vitedge.export.artifact import open_artifact
+from vitedge.models.loading import load_model
 from vitedge.passes.fit_head import FitHead
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.reduce_tokens import ReduceTokens
 from vitedge.passes.resize import Resize
 from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.context import StartingPoint
 from vitedge.recipe_search.outcome import Forecast, Outcome
@@ -16,6 +18,7 @@ from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.recipe_search.strategies import sweep
 from vitedge.recipe_search.strategies.cascade import Limits, Stage, pair
 from vitedge.recipe_search.strategies.forms import front_forms, milder_form
+from vitedge.support.constraints import Constraints
 
 ALONE = {"baselines": ["none"], "threads": 1}
 pytestmark = pytest.mark.usefixtures("steady_search")
@@ -27,6 +30,9 @@ class Errors:
     def estimate(self, answers):
         drop = 100 * float((answers.argmax(1) != 0).float().mean())
         return Estimate(drop, drop, 0)
+
+    def spends_gain(self, cascade, last_stage):
+        return False
 
 
 def stages(wrong):
@@ -56,6 +62,24 @@ def test_a_share_that_holds_the_budget_by_chance_is_not_taken():
     quick, last = stages([*range(10), 40])
     last.answers[13] = torch.tensor([0.0, 1])
     assert pair(quick, last, Errors(), Limits(drop=1.5)).passed_on == pytest.approx(0.42)
+
+
+@pytest.mark.parametrize("original_errors", [0, 18])
+def test_what_the_last_stage_gains_is_not_spent_on_the_quick_one(
+    vit_folder, images, monkeypatch, original_errors
+):
+    """Of 72 images, the quick stage has wrong the 18 that it is least sure of. 5 points allow 1."""
+    model = load_model(vit_folder)
+    right = 20 * torch.eye(3)[model.card.truth(images)]
+
+    def with_errors(count):
+        return torch.cat([right[:count].roll(1, 1), right[count:]])
+
+    monkeypatch.setattr(AccuracyCriterion, "answers", lambda *_: with_errors(original_errors))
+    criterion = AccuracyCriterion(model, images, Constraints(max_drop=5), None)
+    quick = with_errors(18) * torch.linspace(0.2, 0.4, 72)[:, None]
+    found = pair(Stage("quick", quick, 1.0), Stage("last", right, 10.0), criterion, Limits(5))
+    assert found.passed_on in (pytest.approx(17 / 72), pytest.approx(18 / 72))
 
 
 @pytest.fixture

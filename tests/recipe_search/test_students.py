@@ -1,4 +1,6 @@
+import math
 import shutil
+from collections import ChainMap
 from dataclasses import replace
 
 import pytest
@@ -12,6 +14,9 @@ from vitedge.data.folders import ImageFile
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
+from vitedge.passes.fit_head import FitHead
+from vitedge.passes.reduce_tokens import ReduceTokens
+from vitedge.passes.resize import Resize
 from vitedge.passes.student import Student
 from vitedge.recipe_search import backbones, students, teaching
 from vitedge.recipe_search.accuracy import judges
@@ -19,6 +24,7 @@ from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, screenin
 from vitedge.recipe_search.accuracy.estimator import Estimate
 from vitedge.recipe_search.candidate_files import BuiltFile
 from vitedge.recipe_search.outcome import Outcome, best_outcome
+from vitedge.recipe_search.strategies import sweep
 from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
 from vitedge.targets.harness import cpu_harness
@@ -105,6 +111,38 @@ def test_a_student_that_fails_in_int8_is_kept_in_float(
     results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
     assert results.budget.met and results.search.winner.drop_bound <= 5
     assert results.variant("search").is_student and results.variant("search").precision == "fp32"
+
+
+@pytest.mark.parametrize(("least", "counts"), [(10, [16, 12, 10, 10]), (16, None)])
+def test_before_that_it_gets_tokens_back_in_int8(
+    wide, vit_folder, colours, tmp_path, monkeypatch, least, counts
+):
+    def swept(self, model, *_):
+        if model.card.source.name != str(vit_folder):
+            return sweep.UNCUT, math.inf
+        return [Resize(size=(32, 32)), ReduceTokens(keep=[16, 8, 4, 4]), FitHead()], 1.0
+
+    def strict(self, model, artifact):
+        cuts = [block.reduction.keep for block in model.vit.blocks if block.reduction]
+        return self._reference * (-1 if min(cuts, default=16) < least else 1)
+
+    monkeypatch.setattr(backbones._BackboneSearch, "_sweep_with_refits", swept)
+    monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
+    monkeypatch.setattr(backbones, "FRONT_COST", math.inf)
+    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
+    steps = ChainMap(*load_model(tmp_path).card.steps)
+    assert results.variant("search").precision == "int8"
+    assert steps.get("reduce_tokens", {}).get("keep") == counts
+
+
+def test_once_time_is_up_no_other_vit_is_swept_beside_one_that_holds(
+    wide, vit_folder, small_backbone, colours, tmp_path, caplog
+):
+    caplog.set_level("INFO", "vitedge")
+    both = [vit_folder, small_backbone]
+    results = vitedge.search(wide, colours, tmp_path, students=both, time_budget=1e-4, **QUICK)
+    assert results.variant("search").is_student and caplog.text.count("Trying the student") == 1
+    assert "no time left to try the student" in caplog.text
 
 
 def test_with_no_labels_a_student_learns_from_the_teacher_and_wins(

@@ -150,6 +150,9 @@ class _BackboneSearch:
 
     def _try(self, student: Backbone) -> bool:
         """Whether it holds the budget, in a form that may still win."""
+        if student.has_tokens and self.fastest_vit and self._setup.time_budget.left < 0:
+            log.info("There is no time left to try the student %s.", student.step.model)
+            return False
         log.info("Trying the student %s.", student.step.model)
         if student.has_tokens:
             swept = self._sweep(student)
@@ -251,12 +254,14 @@ class _BackboneSearch:
         return self.pool.taught(student), cuts
 
     def _as_swept(self, start: StartingPoint, cuts: list[Pass]) -> Outcome:
-        """In INT8, or in float if rounding costs too much."""
+        """In INT8, with more tokens if rounding costs too much, or else in float."""
         search = self._setup.context(start)
-        files, recipes = CandidateFiles(search), [cuts]
+        files, recipes = CandidateFiles(search), []
         if "int8" in search.harness.target.precisions:
-            recipes.insert(0, [*cuts, Quantize(mode="auto"), *start.estimator.last_steps])
-        for steps in recipes:
+            rounding = [Quantize(mode="auto"), *start.estimator.last_steps]
+            forms = [cuts, *sweep.with_more_tokens(start.model.vit.structure, cuts)]
+            recipes = [[*form, *rounding] for form in forms]
+        for steps in [*recipes, cuts]:
             if (found := timed_outcome(search, files, steps)).file.meets_budget:
                 break
         return replace(found, front=[found.forecast])

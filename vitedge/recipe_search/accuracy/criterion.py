@@ -94,8 +94,7 @@ class AccuracyCriterion(AccuracyEstimator):
         return self._output.percent_right(logits, self._truth)
 
     def excess(self, logits: Tensor, margins: float = 1) -> float:
-        ours, theirs = (self._output.soft_errors(x, self._truth) for x in (logits, self._reference))
-        lost = ours - theirs
+        lost = self._lost(logits, self._reference)
         limits = [(lost, self.allowed)]
         if (most := self._constraints.max_class_drop) is not None:
             limits += [(lost[self._truth == index], most) for index in self._truth.unique()]
@@ -108,6 +107,14 @@ class AccuracyCriterion(AccuracyEstimator):
         agreement = self._output.percent_right(answers, self._output.decode(self._reference))
         drop = self.reference_top1 - self.top1(answers)
         return Estimate(drop, self.allowed + self.excess(answers), agreement)
+
+    def spends_gain(self, cascade: Tensor, last_stage: Tensor) -> bool:
+        lost = self._lost(cascade, last_stage)
+        return 100 * upper_bound(lost.numpy(), self._margin) > self.allowed
+
+    def _lost(self, logits: Tensor, reference: Tensor) -> Tensor:
+        ours, theirs = (self._output.soft_errors(x, self._truth) for x in (logits, reference))
+        return ours - theirs
 
     def _rejects(self, logits: Tensor) -> Tensor:
         """Which good parts are rejected, at the threshold that these answers would be given."""

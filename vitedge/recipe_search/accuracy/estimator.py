@@ -63,6 +63,13 @@ class AccuracyEstimator(ABC):
     def of_trial(self, model: Model) -> Estimate:
         return self.estimate(self.answers(model))
 
+    def spends_gain(self, cascade: Tensor, last_stage: Tensor) -> bool:
+        """Whether a cascade is within the budget only as its last stage beats the original.
+
+        That stage was chosen for how well it did on these images, so its gain may not last.
+        """
+        return False
+
     def is_hopeless(self, answers: Tensor) -> bool:
         return self.excess(answers, margins=-1) > POSSIBLE_GAIN
 

@@ -88,7 +88,8 @@ def pair(
         answers = last.answers.where(is_unsure[:, None], quick.answers)
         estimate, share = estimator.estimate(answers), float(is_unsure.float().mean())
         found = Pairing(quick, last, threshold, share, answers, estimate)
-        within = [*within, found] if estimate.bound <= limits.drop else []
+        holds = estimate.bound <= limits.drop and not estimator.spends_gain(answers, last.answers)
+        within = [*within, found] if holds else []
         if len(within) > CONFIRMING_SHARES:
             break
     return within[0] if within else None

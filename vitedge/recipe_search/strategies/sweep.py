@@ -6,7 +6,7 @@ costs only a linear fit.
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -122,6 +122,16 @@ def is_prunable(original: ViTStructure, steps: Sequence[Pass]) -> bool:
 
 def shape_after(shape: ViTStructure, steps: Sequence[Pass]) -> ViTStructure:
     return reduce(lambda before, step: require_vit(step.check(before)), steps, shape)
+
+
+def with_more_tokens(original: ViTStructure, steps: Sequence[Pass]) -> Iterator[list[Pass]]:
+    """If they reduce tokens, the same steps with half as many removed, and then with none."""
+    for at, step in enumerate(steps):
+        if isinstance(step, ReduceTokens):
+            before, after, shape = steps[:at], steps[at + 1 :], shape_after(original, steps[:at])
+            keep = [(count + shape.patches) // 2 for count in step.counts(shape)]
+            yield [*before, step.model_copy(update={"keep": keep}), *after]
+            yield [*before, *after]
 
 
 def sweep_sizes(
