@@ -14,8 +14,8 @@ from stock_tools import Stock, write_dynamic, write_float
 import vitedge
 from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.measure.comparison import Entry, compare
 from vitedge.measure.results import Variant
+from vitedge.measure.variants import Entry, measure_variants
 from vitedge.report.cells import COLUMNS, describe_conditions
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import MODEL_FILE
@@ -56,7 +56,7 @@ def main() -> int:
             *_float_and_peer(given.model, folder),
             *(Entry(name, "compressed", open_artifact(folder / name), None) for name in GOALS),
         ]
-        variants = compare(entries, images, harness).variants
+        variants = measure_variants(entries, images, harness).variants
     original, peer = variants[0], variants[2]
     rows, missed = [], []
     for variant in variants:

@@ -15,9 +15,9 @@ import numpy as np
 from common import report_goals
 
 import vitedge
-from vitedge.measure.analysis_schema import PICTURES_FOLDER
 from vitedge.outputs.class_metrics import class_figures
 from vitedge.outputs.figures import Answers
+from vitedge.runtime.inputs.own_outputs import PICTURES_FOLDER
 
 CLASSES, IMAGES = 1000, 50_000
 MAX_SECONDS, MAX_MB = 10, 5
@@ -31,7 +31,7 @@ def enlarged(run: Path, folder: Path) -> None:
     for variant in results.variants:
         right = was_right ^ (random.random(IMAGES) < 0.05)
         said = np.where(right, truth, random.integers(CLASSES, size=IMAGES))
-        answers = Answers(said[:, None], np.ones(IMAGES), np.zeros(IMAGES, bool))
+        answers = Answers(said[:, None], np.ones(IMAGES), *np.zeros((2, IMAGES), bool))
         variant.classes = class_figures(answers, truth, labels, was_right.astype(int) - right)
     (folder / "results.json").write_text(results.model_dump_json(), encoding="utf-8")
     if (run / PICTURES_FOLDER).is_dir():

@@ -13,7 +13,7 @@ from common import build_alone, options, print_markdown
 import vitedge
 from vitedge.data.roles import draw, split_images
 from vitedge.export.artifact import open_artifact
-from vitedge.measure.comparison import Entry, compare
+from vitedge.measure.variants import Entry, measure_variants
 from vitedge.report.cells import COLUMNS, describe_conditions
 from vitedge.targets.harness import cpu_harness
 
@@ -37,7 +37,7 @@ def main() -> int:
         for name in given.recipes:
             build_alone(given.model, name, given.calibration, Path(scratch, name), given.target)
             entries.append(Entry(name, "compressed", open_artifact(Path(scratch, name)), None))
-        variants = compare(entries, images, harness).variants
+        variants = measure_variants(entries, images, harness).variants
     rows, missed = [], []
     for variant in variants:
         share = variant.gmacs_exported / variants[0].gmacs_exported

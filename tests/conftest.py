@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import platform
 import shutil
@@ -42,6 +43,15 @@ def pytest_collection_modifyitems(items):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VITEDGE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_timing_warnings():
+    """The tests run side by side, so the machine is always busy. One test restores the limits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vitedge.measure.timing_noise.BUSY_SHARE", math.inf)
+        patch.setattr("vitedge.measure.timing_noise.UNSTEADY", math.inf)
         yield
 
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from vitedge.measure.budget import check_budget
+from vitedge.measure.recommendation import recommend
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
-from vitedge.measure.verdict import check_budget, recommend, verdict
+from vitedge.measure.verdict import verdict
 from vitedge.outputs.class_metrics import accuracy, class_figures, paired_drop
 from vitedge.outputs.figures import Answers
 from vitedge.support.constraints import Constraints
@@ -50,7 +52,8 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
             gmacs=median / 10,
             gmacs_exported=median / 10,
             size_mb=1.5 * median,
-            sha256="0",
+            sha256=f"{name} {median}",
+            target="onnxruntime",
             accuracy_source="measured",
             top1=measured.top1,
             top1_ci=measured.top1_ci,

@@ -100,6 +100,14 @@ def write_colours(folder, count, seed):
             picture.save(folder / name / f"{number}.png")
 
 
+def write_greys(folder, *names):
+    """Each is another grey than those already there."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), len([*folder.rglob("*.png")])).save(folder / name)
+    return folder
+
+
 def pass_names(recipe):
     return [next(iter(step)) for step in yaml.safe_load(recipe.read_text())["passes"]]
 

@@ -12,6 +12,7 @@ from vitedge.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from vitedge.api.benchmark import benchmark as benchmark
+    from vitedge.api.compare import compare as compare
     from vitedge.api.compress import compress as compress
     from vitedge.api.demo import demo as demo
     from vitedge.api.doctor import Diagnosis as Diagnosis
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from vitedge.api.recipes import list_recipes as list_recipes
     from vitedge.api.report import write_report as write_report
     from vitedge.api.search import search as search
+    from vitedge.measure.comparison_schema import Comparison as Comparison
     from vitedge.measure.inspection_schema import Inspection as Inspection
     from vitedge.measure.results import Evaluation as Evaluation
     from vitedge.measure.results import Results as Results
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 # Imported on first use: torch alone takes seconds, and `--help` and `predict` never need it.
 _MODULES = {
     "api.benchmark": ["benchmark"],
+    "api.compare": ["compare"],
     "api.compress": ["compress"],
     "api.demo": ["demo"],
     "api.doctor": ["Diagnosis", "doctor"],
@@ -48,6 +51,7 @@ _MODULES = {
     "api.recipes": ["list_recipes"],
     "api.report": ["write_report"],
     "api.search": ["search"],
+    "measure.comparison_schema": ["Comparison"],
     "measure.inspection_schema": ["Inspection"],
     "measure.results": ["Evaluation", "Results", "Timing", "load_results"],
     "runtime.inference.predictions": ["ClipPrediction", "FramePrediction", "Prediction"],

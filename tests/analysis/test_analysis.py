@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import compressed
+from tiny import compressed, pass_names
 
 import vitedge
 from vitedge.analysis.pictures import token_picture
@@ -36,6 +36,12 @@ def compress(vit_folder, colours, tmp_path):
     return call
 
 
+@pytest.fixture(autouse=True)
+def timings_that_agree(monkeypatch):
+    """A tiny model's two timings may not, and the steps then have no speeds."""
+    monkeypatch.setattr("vitedge.analysis.ablation.differ", lambda *_: False)
+
+
 @pytest.fixture
 def ruin(recipe):
     narrow = "calibration: {range: percentile, percentile: 50.01}\n"
@@ -52,6 +58,7 @@ def test_each_step_is_the_model_that_the_shorter_recipe_gives(compress, recipe):
         assert (step.gmacs, step.drop) == (variant.gmacs_exported, variant.drop)
         assert step.size_mb == pytest.approx(variant.size_mb, rel=0.01)
         assert step.speedup == pytest.approx(steps[0].latency_ms / step.latency_ms)
+    assert (steps[-1].speedup, steps[-1].speedup_ci) == (whole.speedup, whole.speedup_ci)
     assert [block.origin for block in whole.analysis.blocks] == [1, 3]
     assert "choosing tokens" in whole.analysis.operators_ms
     assert "choosing tokens" not in original.analysis.operators_ms
@@ -76,7 +83,7 @@ def test_flips_are_the_images_that_predict_answers_otherwise(compress, ruin, col
     vitedge.write_report(out, tmp_path / "private.html", images=False)
     vitedge.write_report(out, tmp_path / "private.json", images=False)
     (out / analysis.flips[0].picture).write_bytes(b"torn")
-    with pytest.raises(vitedge.InputError, match=r"flip-1\.jpg is missing or damaged"):
+    with pytest.raises(vitedge.InputError, match=r"flip-1-1\.jpg is missing or damaged"):
         vitedge.write_report(out, tmp_path / "again.html")
     assert compress(ruin, images=False).variant("ruin").analysis.lost == analysis.lost
     assert not (out / "pictures").exists()
@@ -92,6 +99,15 @@ def test_training_is_not_repeated_and_a_stale_head_is_not_scored(compress, recip
     assert [step.passes for step in taught[2:]] == [["distill", "prune_heads"], ["quantize"]]
     assert [step.drop is None for step in probed] == [False, True, False]
     assert probed[2].passes == ["drop_blocks", "fit_head"] and probed[1].speedup
+
+
+def test_a_pass_that_changes_nothing_is_left_out(compress, recipe, tmp_path):
+    idle = "resize: {size: 32}", "reduce_tokens: {keep: 1.0}", "prune_heads: {ratio: 0.01}"
+    _, padded, plain = compress([recipe("a", *idle, "quantize"), recipe("b", "quantize")]).variants
+    assert [step.passes for step in padded.analysis.steps] == [[], ["quantize"]]
+    assert (
+        pass_names(tmp_path / "out/recipe.yaml") == ["quantize"] and padded.sha256 == plain.sha256
+    )
 
 
 def test_a_failed_analysis_costs_no_result(compress, monkeypatch):

@@ -158,14 +158,12 @@ def test_the_same_inputs_resume_and_others_move_the_run_aside(compress, tmp_path
     out = tmp_path / "out"
     out.mkdir()
     (out / "notes.txt").write_text("mine")
-    (out / "report.html").write_text("also mine")
     assert compress().code == 0
     first = (out / "results.json").read_bytes()
     assert "already holds this run" in compress().err
     assert "The model is the same" in compress("--max-drop", 50).err
     assert (out / "notes.txt").read_text() == "mine"
-    assert (out / "previous" / "1" / "report.html").read_text() == "also mine"
-    assert (out / "previous" / "2" / "results.json").read_bytes() == first
+    assert (out / "previous" / "1" / "results.json").read_bytes() == first
     assert vitedge.load_results(out).budget.met is True
 
 
@@ -174,7 +172,7 @@ def test_an_interrupted_run_keeps_its_bundle_and_resumes(compress, tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("vitedge.api.job.compare", interrupt)
+        patch.setattr("vitedge.api.job.measure_variants", interrupt)
         assert compress().code == 130
     assert not (tmp_path / "out" / "results.json").exists()
     done = compress()

@@ -75,7 +75,7 @@ def leave_one_image_each(data):
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
-        (leave_one_class, "", "only one class, 'blue'"),
+        (leave_one_class, "", "only one class to train on, 'blue'"),
         (lambda data: (data / "train" / "dent").mkdir(), "", "The class 'dent' is empty"),
         (
             lambda data: (data / "val" / "red").rename(data / "val" / "Red "),

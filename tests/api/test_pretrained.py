@@ -28,7 +28,7 @@ IMAGES = 100
 
 @pytest.fixture(autouse=True)
 def brief_timing_and_calibration(monkeypatch):
-    monkeypatch.setattr("vitedge.measure.comparison.TIMED_RUNS", 2)
+    monkeypatch.setattr("vitedge.measure.variants.TIMED_RUNS", 2)
     few = load_calibration({"images": 16})
     monkeypatch.setattr("vitedge.pipeline.baselines.load_calibration", lambda _: few)
 

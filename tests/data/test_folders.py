@@ -2,7 +2,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from tiny import write_greys
 
 from vitedge.data import folders, layouts, synthetic
 from vitedge.data.batches import batches
@@ -10,12 +10,6 @@ from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
 
 UNCHANGED = Preprocessing((4, 4), (4, 4), "squash", "nearest", (0,) * 3, (1 / 255,) * 3)
-
-
-def write_greys(folder, *names):
-    for level, name in enumerate(names):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("L", (4, 4), level).save(folder / name)
 
 
 def test_the_top_folder_names_the_class_and_the_content_the_digest(tmp_path):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from tiny import write_greys
 
 import vitedge
+from vitedge.data.named_files import NamedFiles
 from vitedge.data.roles import scoring_images, split_images
 from vitedge.data.tables import read_table
 from vitedge.support.errors import InputError
@@ -52,11 +53,8 @@ REFUSED = {
 }
 
 
-def write(folder, *names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("L", (4, 4), len([*folder.rglob("*.png")])).save(folder / name)
-    return folder
+def rows_of(table, files):
+    return read_table(table, NamedFiles(table.parent, lambda: files))
 
 
 def labels(images):
@@ -65,14 +63,14 @@ def labels(images):
 
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_a_table_as_people_save_it_gives_the_same_labels(tmp_path, form):
-    (write(tmp_path, *LABELS) / "Labels.CSV").write_bytes(AS_SAVED[form])
+    (write_greys(tmp_path, *LABELS) / "Labels.CSV").write_bytes(AS_SAVED[form])
     assert labels(scoring_images(tmp_path)) == LABELS
     assert labels(scoring_images(tmp_path / "Labels.CSV")) == LABELS
 
 
 @pytest.mark.parametrize("message", REFUSED)
 def test_a_table_that_is_ambiguous_names_the_cause(tmp_path, message):
-    (write(tmp_path, *LABELS) / "labels.csv").write_bytes(REFUSED[message])
+    (write_greys(tmp_path, *LABELS) / "labels.csv").write_bytes(REFUSED[message])
     with pytest.raises(InputError, match=rf"labels\.csv.*{message}"):
         scoring_images(tmp_path)
 
@@ -95,7 +93,7 @@ def test_what_the_csv_module_writes_is_read_back(
     rows = [("image", "label")] * has_headings + list(zip(files, names, strict=True))
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(rows)
     table.write_bytes(text.getvalue().encode(encoding))
-    found = [row.label for row in read_table(table, files)]
+    found = [row.label for row in rows_of(table, files)]
     assert found == [unicodedata.normalize("NFC", name) for name in names]
 
 
@@ -104,7 +102,7 @@ def test_any_bytes_give_rows_or_a_plain_error(tmp_path_factory, content):
     table = tmp_path_factory.getbasetemp() / "any.csv"
     table.write_bytes(content)
     try:
-        assert all(row.label for row in read_table(table, [Path("a.png"), Path("1.png")]))
+        assert all(row.label for row in rows_of(table, [Path("a.png"), Path("1.png")]))
     except InputError as error:
         assert "any.csv" in str(error)
 
@@ -129,7 +127,7 @@ SPLIT = {
 @pytest.mark.parametrize("layout", SPLIT)
 def test_each_split_layout_gives_the_same_roles(tmp_path, layout, caplog):
     files, tables = SPLIT[layout]
-    write(tmp_path, *files)
+    write_greys(tmp_path, *files)
     for name, text in tables.items():
         (tmp_path / name).write_text(text)
     split = split_images(tmp_path)
@@ -141,7 +139,7 @@ def test_each_split_layout_gives_the_same_roles(tmp_path, layout, caplog):
 
 
 def test_linked_classes_count_and_what_is_left_out_is_named(tmp_path, caplog):
-    write(tmp_path, "elsewhere/1.png", "data/b/2.png")
+    write_greys(tmp_path, "elsewhere/1.png", "data/b/2.png")
     (tmp_path / "data/a").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "data/c").symlink_to(tmp_path / "unplugged")
     (tmp_path / "data/b/3.HEIC").touch()
@@ -151,7 +149,7 @@ def test_linked_classes_count_and_what_is_left_out_is_named(tmp_path, caplog):
 
 
 def test_namesakes_unlisted_images_and_rival_tables_are_told_of(tmp_path, caplog):
-    (write(tmp_path, "images/x/1.png", "images/y/1.png") / "a.csv").write_text("y/1.png,cat")
+    (write_greys(tmp_path, "images/x/1.png", "images/y/1.png") / "a.csv").write_text("y/1.png,cat")
     assert [image.path.parent.name for image in scoring_images(tmp_path)] == ["y"]
     assert "x/1.png has no row" in caplog.text
     (tmp_path / "b.csv").write_text("1.png,cat")
@@ -183,5 +181,5 @@ def test_the_whole_job_runs_on_a_table_under_paths_in_any_script(
 @pytest.mark.parametrize("title", ["Line 3\n\n", "Line 3,\nExported in May,\n"])
 def test_title_lines_above_the_headings_are_skipped(tmp_path, title):
     (table := tmp_path / "labels.csv").write_text(f"{title}file,label\na.png,red\nb.png,blue\n")
-    rows = read_table(table, [tmp_path / "a.png", tmp_path / "b.png"])
+    rows = rows_of(table, [tmp_path / "a.png", tmp_path / "b.png"])
     assert [(row.path.name, row.label) for row in rows] == [("a.png", "red"), ("b.png", "blue")]

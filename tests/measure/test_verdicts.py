@@ -4,10 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from statsmodels.stats.proportion import proportion_confint
 
+from vitedge.measure.budget import check_budget
 from vitedge.measure.latency import summarise, throughput
+from vitedge.measure.recommendation import recommend
 from vitedge.measure.results import Variant
-from vitedge.measure.verdict import check_budget, images_to_prove, recommend, verdict
-from vitedge.outputs.class_metrics import accuracy, paired_drop
+from vitedge.measure.verdict import verdict
+from vitedge.outputs.class_metrics import accuracy, class_figures, paired_drop
+from vitedge.outputs.figures import Answers
 from vitedge.support.constraints import Constraints
 
 
@@ -22,7 +25,7 @@ def variant(name, milliseconds, drop, role="compressed", gmacs=1.0, **others):
     )
 
 
-ORIGINAL = variant("original", 10, 0, "reference")
+ORIGINAL = variant("original", 10, 0, "reference", speedup_ci=(1, 1))
 
 
 def sentence(*variants, max_drop=None):
@@ -31,24 +34,67 @@ def sentence(*variants, max_drop=None):
     return verdict(everything, chosen, check_budget(chosen, Constraints(max_drop)), best)
 
 
+def scored(lost, gained, images):
+    counts = [lost, gained, images - lost - gained]
+    was_right, right = (np.repeat(np.array(each, bool), counts) for each in ([1, 0, 1], [0, 1, 1]))
+    answers = Answers((~right).astype(int)[:, None], np.ones(images), *np.zeros((2, images), bool))
+    classes = class_figures(answers, [0] * images, "ab", was_right.astype(int) - right)
+    drop, interval = paired_drop(was_right, right)
+    return variant("a", 1, drop, drop_ci=interval, classes=classes)
+
+
 @given(st.integers(20, 60), st.integers(0, 8))
 def test_so_many_images_with_the_same_mistakes_would_prove_the_budget(gained, more_lost):
-    def measured(times):
-        counts = np.array([gained + more_lost, gained, 1000 - 2 * gained - more_lost]) * times
-        return paired_drop(*(np.repeat(np.array(r, bool), counts) for r in ([1, 0, 1], [0, 1, 1])))
+    def budget(times):
+        measured = scored(times * (gained + more_lost), times * gained, times * 1000)
+        return check_budget(measured, Constraints(1))
 
-    drop, interval = measured(1)
-    needed = images_to_prove(variant("a", 1, drop, drop_ci=interval), 1000, max_drop=1)
-    assert measured(-(-needed // 1000))[1][1] <= 1 < measured(max(needed // 1100, 1))[1][1]
+    needed = budget(1).images_to_prove
+    assert budget(1).met and not budget(max(needed // 1100, 1)).proved
+    assert budget(-(-needed // 1000)).proved
 
 
-def test_no_number_of_images_proves_a_budget_that_is_used_up():
-    assert images_to_prove(variant("a", 1, 1.0), 1000, max_drop=1) is None
+def test_twenty_images_meet_a_budget_and_do_not_prove_it():
+    said = sentence(scored(0, 0, 20), max_drop=1)
+    # With no answer changed, the interval reaches 196 * sqrt(2) / (images + 2) points.
+    assert said.endswith("met but not proved: that would take about 280 scoring images.")
+    assert sentence(scored(0, 0, 280), max_drop=1).endswith("The budget is proved.")
+    assert "no number of images" in sentence(scored(10, 0, 1000), max_drop=1)
+    assert check_budget(scored(20, 0, 1000), Constraints(1)).proved is False
+    assert check_budget(scored(0, 0, 20), Constraints()).proved is None
+
+
+def test_a_time_within_the_noise_of_its_limit_is_not_proved():
+    def budget(high):
+        return check_budget(variant("a", 5, 0, latency_ci=(4, high)), Constraints(max_latency=5.5))
+
+    assert budget(5.4).proved and budget(6).met and not budget(6).proved
 
 
 def test_int8_that_takes_12_ms_against_10_is_called_slower():
     said = sentence(variant("int8", 12, 0.1))
-    assert "0.83x" in said and "slower" in said and said.endswith("keep the original.")
+    assert said.startswith("Keep the original. int8 runs at 0.83x") and "slower" in said
+
+
+def test_a_speedup_within_the_noise_wins_nothing():
+    noisy = variant("int8", 9, 0.1, speedup_ci=(0.9, 1.3))
+    assert sentence(noisy).startswith("Keep the original.") and "the noise" in sentence(noisy)
+    ours = variant("balanced", 5, 0.5, speedup_ci=(1.8, 2.2))
+    for low, best in ((2.1, "balanced"), (2.21, "cnn")):
+        cnn = variant("cnn", 4.5, 0.5, "baseline", speedup_ci=(low, 2.4))
+        assert sentence(ours, cnn, max_drop=1).startswith(f"Ship {best}.")
+
+
+def test_a_model_that_lost_most_of_its_accuracy_is_never_shipped():
+    for max_drop in (None, 1, 100):
+        assert sentence(variant("ruin", 1, 60), max_drop=max_drop).startswith("Keep the original.")
+
+
+def test_nothing_is_shipped_if_all_miss_the_budget():
+    chosen, limits = variant("int8", 5, 0.1), Constraints(max_latency=2)
+    best = recommend([ORIGINAL, chosen], chosen, limits)
+    said = verdict([ORIGINAL, chosen], chosen, check_budget(chosen, limits), best)
+    assert said.startswith("Ship nothing yet. int8 misses the budget.")
 
 
 @given(
@@ -66,19 +112,19 @@ def test_a_slower_variant_that_is_no_more_accurate_is_never_recommended(figures,
 
 def test_a_cnn_that_wins_is_recommended():
     said = sentence(variant("balanced", 5, 0.5), variant("cnn", 1, 0.8, "baseline"), max_drop=1)
-    assert "; use cnn," in said
+    assert said.startswith("Ship cnn. It runs at 10.00x") and "balanced, which is in" in said
 
 
 def test_no_win_is_claimed_over_a_collapsed_baseline():
     collapsed = variant("cnn-int8", 1, 30, "baseline", collapsed=True)
     said = sentence(variant("balanced", 5, 0.5), collapsed, variant("cnn", 2, 4, "baseline"))
-    assert "baseline, cnn, is 2.5x faster but 3.50 points less accurate" in said
+    assert "baseline, cnn, runs at 5.00x with a drop of 4.00 points" in said
 
 
 def test_a_published_figure_never_enters_the_verdict():
     cnn = variant("cnn", 1, None, "baseline", accuracy_source="published", published_top1=99)
     said = sentence(variant("balanced", 5, 0.5), cnn, max_drop=1)
-    assert "cnn" not in said and "no baseline's accuracy could be measured" in said
+    assert "cnn" not in said and "No baseline's accuracy could be measured" in said
 
 
 def test_a_drop_of_exactly_the_budget_meets_it():

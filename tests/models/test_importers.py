@@ -390,7 +390,7 @@ def test_a_torchvision_cnn_takes_a_weights_file_with_its_own_classes(tmp_path, n
         ("torchvision:vit_b16", "Did you mean 'vit_b_16'?"),
         ("torchvision:resnet18.BEST", "IMAGENET1K_V1"),
         ("nobody/nothing", "Unknown model"),
-        ("runs/last/bundle", "no such folder"),
+        ("runs/last/bundle", "no such folder. Give"),
     ],
 )
 def test_an_unknown_name_gives_one_plain_message(name, message):

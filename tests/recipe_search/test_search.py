@@ -50,7 +50,8 @@ def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
     assert winner.drop <= 8 and results.search.winner.drop_bound <= 8
     assert results.search.judged_by == "answers" and "distill" in pass_names(out / "recipe.yaml")
     assert vitedge.load_results(out) == results
-    assert "30 images score, and it takes about 150 to resolve" in " ".join(results.warnings)
+    assert results.budget.proved is False and results.budget.images_to_prove > 30
+    assert f"would take about {results.budget.images_to_prove} scoring images" in results.verdict
 
 
 def test_compress_replays_the_recipe_to_the_same_file(

@@ -87,7 +87,7 @@ def test_every_size_that_a_baseline_was_tried_at_is_built_though_it_missed(
     [cnn] = load_baselines([str(inspected[0] / "cnn")], source, split, [], target)
     missed_by = {(32, 32): 9, (64, 64): 5, (96, 96): 1}
     training = BaselineTraining.like(source, lambda _: missed_by)
-    with open_run(tmp_path / "out", "key") as run:
+    with open_run(tmp_path / "out", "key", "inspect") as run:
         pipeline = Pipeline(split.fit, target, Task(split.labelled))
         entries, _ = build_baseline(cnn, pipeline, run, training)
     assert [each.artifact.manifest.preprocessing.size[0] for each in entries] == [96, 64, 32]

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from contextlib import contextmanager
 from itertools import combinations
@@ -16,6 +17,17 @@ SHOWN_TEXTS = """() => [...document.querySelectorAll('svg text')]
     .map(each => [each.textContent, each.getBoundingClientRect(),
         each.closest('svg').getBoundingClientRect()])
     .filter(([, box]) => box.width)"""
+# For each point of each plot in view: its middle, its label's box, and the ends of its leader.
+LABELLED_POINTS = """() => [...document.querySelectorAll('svg')]
+    .filter(svg => svg.getBoundingClientRect().width)
+    .flatMap(svg => [...svg.querySelectorAll('[id^=point-]')].map(point => {
+        const own = kind => svg.querySelector(`[id=${point.id.replace('point', kind)}] > *`);
+        const line = own('leader'), box = point.getBoundingClientRect();
+        const ends = [0, line.getTotalLength()].map(at =>
+            line.getPointAtLength(at).matrixTransform(line.getScreenCTM()));
+        return [[box.x + box.width / 2, box.y + box.height / 2],
+            own('label').getBoundingClientRect(), ends.map(end => [end.x, end.y])];
+    }))"""
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +51,13 @@ def pages(vit_folder, cnn_folder, colours, tmp_path_factory):
         watts=5, millijoules_per_image=9, rails=[], samples=1, peak_temperature_c=1, gpu_mhz=1
     )
     crowd = [*USUAL[:2], *((f"{USUAL[2][0]}@{at}-int8", "baseline", 6, 0.07) for at in range(8))]
+    swarm = [*USUAL[:2], *((f"cnn {at}", "baseline", 6 + at % 5, at / 900) for at in range(38))]
     runs = [saved(hostile, out / "hostile"), saved(made_up(crowd), out / "crowded")]
+    runs.append(saved(made_up(swarm), out / "forty"))
+    vitedge.compare(out / "real", out / "real/variants/original", colours, out=out / "new.html")
     for folder in runs:
         vitedge.write_report(folder, folder / "report.html")
-    vitedge.write_report([*runs, out / "real"], out / "compared.html")
+    vitedge.write_report([*runs[:2], out / "real"], out / "compared.html")
     return out
 
 
@@ -74,8 +89,9 @@ def overlap(one, other):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{run}/report.html" for run in ("real", "hostile", "crowded")),
+        *(f"{run}/report.html" for run in ("real", "hostile", "crowded", "forty")),
         "compared.html",
+        "new.html",
         "inspection.html",
     ],
 )
@@ -90,6 +106,32 @@ def test_nothing_overlaps_overflows_or_is_requested(opened, name):
             assert not [(a[0], b[0]) for a, b in combinations(texts, 2) if overlap(a[1], b[1])]
             for _, box, frame in texts:
                 assert frame["left"] - 1 <= box["left"] and box["right"] <= frame["right"] + 1
+
+
+@pytest.mark.parametrize(("run", "count"), [("real", 5), ("crowded", 10), ("forty", 40)])
+def test_a_leader_joins_every_point_to_its_own_label(opened, run, count):
+    with opened(f"{run}/report.html") as page:
+        found = page.evaluate(LABELLED_POINTS)
+    assert len(found) == count
+    for middle, label, (start, end) in found:
+        across = max(label["left"] - start[0], start[0] - label["right"], 0)
+        down = max(label["top"] - start[1], start[1] - label["bottom"], 0)
+        assert math.dist(middle, end) < 2 and math.hypot(across, down) < 10
+
+
+@pytest.mark.parametrize("name", ["forty/report.html", "compared.html"])
+def test_a_scrolled_table_keeps_its_names_and_headings(opened, name):
+    with opened(name) as page:
+        table = page.locator(".scrolls").first
+        table.evaluate("box => box.scrollTo(9999, 9999)")
+        frame = table.bounding_box()
+        assert table.locator("tbody th").last.bounding_box()["x"] == pytest.approx(
+            frame["x"], abs=1
+        )
+        assert table.locator("thead th").last.bounding_box()["y"] == pytest.approx(
+            frame["y"], abs=1
+        )
+        assert {"drop", "top-1", "precision"} <= set(page.locator(".terms dt").all_inner_texts())
 
 
 def test_the_figures_are_those_of_the_results(opened, pages):

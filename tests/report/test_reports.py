@@ -1,7 +1,6 @@
 import csv
 import json
 import re
-from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
@@ -13,11 +12,11 @@ from PIL import Image
 from rich.cells import cell_len
 
 import vitedge
+from vitedge.measure.analysis_schema import Analysis, Step
 from vitedge.report.advice import advice
 from vitedge.report.formats import _escaped
-from vitedge.report.headline import answers
-from vitedge.report.label_places import Box, place_labels
-from vitedge.report.points import LATENCY, Chart, Point
+from vitedge.report.headline import answers, run_command
+from vitedge.report.plots.points import LATENCY, Chart, Point
 from vitedge.report.terminal import print_results
 from vitedge.support.errors import printable
 from vitedge.targets.conditions import Board
@@ -64,6 +63,7 @@ def test_devices_power_modes_and_data_are_kept_apart(report):
     for ending in ("md", "svg", "csv"):
         text = report(ending, *runs[:5]).read_text("utf-8")
         assert "mode 7W" in text and "mode 15W" in text
+        assert ending != "md" or "differ in the board's settings and their scoring images" in text
 
 
 def test_a_csv_has_the_exact_figures_and_no_formula(report):
@@ -127,7 +127,63 @@ def test_advice_follows_the_figures():
 
     assert "was missed" in advised(0.05) and "room" not in advised(0.05)
     assert "room in the budget" in advised(0.001) and "No budget" in advised(0, max_drop=None)
-    assert "cannot settle" in advised(0.01, images=200) and "cannot settle" not in advised(0.001)
+    assert not advised(0.001, images=200)
+
+
+def test_no_pass_is_blamed_within_the_noise():
+    def advised(gain_ci, changed):
+        results, sizes = made_up(), {"gmacs": 1, "size_mb": 1}
+        results.variants[1].drop_ci = 0.1, 0.9
+        results.variants[1].analysis = Analysis(
+            step_images=200,
+            steps=[
+                Step(passes=[], agreement=100, **sizes),
+                Step(passes=["resize"], agreement=100 - changed, gain_ci=gain_ci, **sizes),
+                Step(passes=["quantize"], agreement=99 - changed, gain_ci=(2, 3), **sizes),
+            ],
+        )
+        return " ".join(advice(results))
+
+    assert "resize" not in advised((0.8, 1.26), changed=2)
+    assert "at most 1.01x the speed here. Try without it" in advised((0.99, 1.01), changed=2)
+    assert "`resize` changed most answers, 9.0 in 100" in advised((1.5, 1.6), changed=9)
+
+
+def test_the_page_is_about_the_recommended_model(report):
+    results = made_up([USUAL[0], ("ours", "compressed", 60, 0.2), ("cnn", "baseline", 6, 0.002)])
+    page = report("html", results).read_text("utf-8")
+    assert results.verdict.startswith("Ship cnn.") and "What changed: cnn" in page
+    assert "What changed: ours" not in page and "was missed" not in page
+
+
+def test_what_misses_its_budget_is_not_headed_ship():
+    results = made_up(recommended="efficientnet_b0")
+    assert (answers(results)[0].question, run_command(results)) == ("Decision", None)
+
+
+@pytest.mark.parametrize(("labels", "is_shown"), [("abcde", False), ("abcdef", True)])
+def test_top5_is_shown_only_past_five_classes(report, labels, is_shown):
+    results = made_up(labels=labels)
+    for variant in results.variants:
+        variant.top5 = 100
+    for ending in ("html", "md"):
+        text = report(ending, results).read_text("utf-8")
+        assert ("top-5" in text) == is_shown and "FP32" in text and "onnxruntime" in text
+
+
+@pytest.mark.parametrize(
+    ("other", "max_drop", "said"),
+    [
+        ((30, 0.008), 1, "The winner is run-1, with x at"),
+        ((58, 0.005), 1, "too close to call"),
+        ((30, 0.04), 5, "No run wins on both counts"),
+        ((30, 0.04), 1, "The winner is run-0"),
+    ],
+)
+def test_a_comparison_of_runs_says_which_wins_or_why_it_cannot(report, other, max_drop, said):
+    runs = made_up(), made_up([USUAL[0], ("x", "compressed", *other)], max_drop=max_drop)
+    assert said in json.loads(report("json", *runs).read_text())["groups"][0]["winner"]
+    assert said in report("html", *runs).read_text("utf-8")
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9), st.booleans()), min_size=1))
@@ -136,14 +192,6 @@ def test_the_front_is_the_measured_points_that_none_beats(given):
     measured = {(cost, top1) for cost, top1, is_measured in given if is_measured}
     beaten = {a for a in measured for b in measured if a != b and b[0] <= a[0] and b[1] >= a[1]}
     assert Chart(LATENCY, points, [], []).front == sorted(measured - beaten)
-
-
-@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 30)), max_size=13))
-def test_labels_never_cover_each_other_or_a_point(anchors):
-    boxes = place_labels(anchors, [(170, 17)] * len(anchors), Box(300, 150, 600, 300))
-    for one, other in combinations(boxes, 2):
-        assert abs(one.x - other.x) >= 170 or abs(one.y - other.y) >= 17
-    assert all(box.nearest(*anchor) != anchor for box in boxes for anchor in anchors)
 
 
 def test_a_thousand_classes_make_a_small_page(report):

@@ -1,6 +1,7 @@
 """A cascade from a recipe, through everything that runs a bundle."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -81,9 +82,9 @@ def test_it_is_judged_by_its_mean_with_its_share_and_worst_case_beside_it(made, 
     assert (two.cascade.passed_on, two.cascade.threshold) == (12 / 30, threshold)
     assert two.speedup == pytest.approx(original.latency_ms.p50 / two.latency_ms.mean)
     assert two.throughput == pytest.approx(1000 / two.latency_ms.mean)
-    assert (
-        f"{two.latency_ms.mean:.1f} ms on the mean, {two.cascade.worst_ms:.1f} at"
-        in results.verdict
+    said = re.search(r"in (\S+) ms on the mean and (\S+) at worst", results.verdict).groups()
+    assert [*map(float, said)] == pytest.approx(
+        [two.latency_ms.mean, two.cascade.worst_ms], abs=0.05
     )
     files = [out / "bundle/model.onnx", out / "bundle/quick/model.onnx"]
     assert two.size_mb == pytest.approx(sum(file.stat().st_size for file in files) / 1e6)

@@ -8,9 +8,11 @@ from sklearn.linear_model import Ridge
 from vitedge.models.card import Card
 from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.support.errors import InputError
+from vitedge.support.settings import parse, read_yaml
 from vitedge.training import ridge
 from vitedge.training.class_weights import weight_by_class
 from vitedge.training.features import head_inputs
+from vitedge.training.settings import Finetuning
 
 
 @given(
@@ -56,6 +58,12 @@ def test_a_faultless_set_does_not_make_the_scores_certain():
     logits = torch.eye(2).repeat(9, 1)
     temperature, _ = SINGLE_LABEL.fit_temperature(logits, logits.argmax(1))
     assert float((logits / temperature).softmax(1).max()) == pytest.approx(1 - 1 / 40, abs=1e-3)
+
+
+def test_a_class_name_needs_no_quotes_in_yaml(tmp_path):
+    (tmp_path / "a.yaml").write_text("class_weights: {1: 2, 007: 3, no: 4, 1.50: 5}")
+    found = parse(Finetuning, read_yaml(tmp_path / "a.yaml"), "a.yaml").class_weights
+    assert found == {"1": 2, "007": 3, "no": 4, "1.50": 5}
 
 
 def test_class_weights_average_one_and_refuse_an_unknown_name():

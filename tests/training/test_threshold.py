@@ -106,7 +106,7 @@ def test_the_bundle_decides_as_it_was_scored(gated, colours, run):
     out, results = gated
     gate, predictor = results.variants[0].gate, vitedge.Predictor(out)
     assert (gate.escapes.count, gate.false_rejects.count, results.budget.met) == (0, 0, True)
-    assert "too few to prove it" in results.verdict
+    assert "met but not proved" in results.verdict
     for line in map(json.loads, run("predict", out, colours / "val", "--json").out.splitlines()):
         assert (
             line["passed"]

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,27 +11,32 @@ import numpy as np
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.measure.analysis_schema import Step
+from vitedge.measure.results import Variant, typical_ms
 from vitedge.measure.scoring import answers_of
+from vitedge.measure.timing_noise import Samples, differ, speedup
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, load_checkpoint
 from vitedge.models.model import Model
 from vitedge.outputs.class_metrics import paired_drop
 from vitedge.passes import PASSES, Pass
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, from_record
+from vitedge.support.progress import log
 from vitedge.targets.harness import Harness, cpu_harness
 
 # The work that scoring all of a recipe's steps may take.
 STEP_GMACS = 4000
 MIN_IMAGES = 100
-TIMED_RUNS = 24
+TIMED_RUNS = 40
+_Made = tuple[list[str], Artifact]
 
 
 @dataclass(frozen=True)
 class ScoredModel:
-    """A model of the run, and the class that it gave each scoring image."""
+    """A model of the run, the class that it gave each scoring image, and its figures."""
 
     artifact: Artifact
     predicted: np.ndarray
+    variant: Variant
 
     def load(self) -> Model:
         return load_checkpoint(self.artifact.folder / CHECKPOINT_FOLDER)
@@ -50,7 +56,7 @@ class PassAblation:
     def steps(self, final: ScoredModel) -> tuple[list[Step], int]:
         """The steps from the reference on, and how many images scored them."""
         try:
-            made = [([], self.reference.artifact), *self._made(final)]
+            made = _those_that_change([([], self.reference.artifact), *self._made(final)])
             between = [artifact for _, artifact in made[1:-1]]
             gmacs = sum(artifact.manifest.gmacs_exported for artifact in between)
             count = min(max(int(STEP_GMACS / (gmacs or 1e-9)), MIN_IMAGES), len(self.images))
@@ -66,7 +72,12 @@ class PassAblation:
                     predicted = answers_of(name, artifact, self.images[:count], harness).predicted
                 self._add_accuracy(step, predicted[:count])
             if between and not self._step_harness.accuracy_only:
-                self._add_speed(steps, [artifact for _, artifact in made])
+                self._add_speed(steps, [artifact for _, artifact in made], final.variant)
+            _take_times(steps[0], self.reference.variant)
+            if steps[1:]:
+                _take_times(steps[-1], final.variant)
+            if len(steps) == 2:
+                steps[1].gain, steps[1].gain_ci = steps[1].speedup, steps[1].speedup_ci
             return steps, count
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
@@ -78,7 +89,7 @@ class PassAblation:
             return replace(cpu_harness(), target=self.harness.target, accuracy_only=True)
         return self.harness
 
-    def _made(self, final: ScoredModel) -> Iterator[tuple[list[str], Artifact]]:
+    def _made(self, final: ScoredModel) -> Iterator[_Made]:
         """Training is never repeated. Passes whose model cannot be had join the next step."""
         recipe = from_record(final.artifact.manifest.recipe)
         groups, names = _groups(recipe.passes), list[str]()
@@ -110,11 +121,34 @@ class PassAblation:
         step.drop, interval = paired_drop(before == truth, predicted == truth)
         step.drop_ci = interval if step.passes else None
 
-    def _add_speed(self, steps: list[Step], artifacts: list[Artifact]) -> None:
+    def _add_speed(self, steps: list[Step], artifacts: list[Artifact], final: Variant) -> None:
+        """A timing that contradicts the run's own was made in other conditions, and is dropped."""
         models = [self.harness.place("a step", artifact) for artifact in artifacts]
-        medians = self.harness.median_ms(models, TIMED_RUNS)
-        for step, median in zip(steps, medians, strict=True):
-            step.latency_ms, step.speedup = median, medians[0] / median
+        times = self.harness.time_in_turns(models, 1, TIMED_RUNS)
+        samples = [Samples(each, self.harness.runs_per_turn) for each in times]
+        if differ(speedup(samples[0], samples[-1])[1], final.speedup_ci):
+            log.info("The steps' timing disagrees with the run's own, and is left out.")
+            return
+        for step, (before, own) in zip(steps[1:], pairwise(samples), strict=True):
+            step.speedup, step.speedup_ci = speedup(samples[0], own)
+            step.gain, step.gain_ci = speedup(before, own)
+            step.latency_ms = (typical_ms(self.reference.variant) or 0) / step.speedup
+
+
+def _take_times(step: Step, variant: Variant) -> None:
+    step.latency_ms = typical_ms(variant)
+    step.speedup, step.speedup_ci = variant.speedup, variant.speedup_ci
+
+
+def _those_that_change(made: list[_Made]) -> list[_Made]:
+    """A pass that leaves the file as it was is no step. The last still stands for the bundle."""
+    kept = made[:1]
+    for passes, artifact in made[1:]:
+        if artifact.sha256 != kept[-1][1].sha256:
+            kept.append((passes, artifact))
+        elif kept[1:]:
+            kept[-1] = kept[-1][0], artifact
+    return kept
 
 
 def _groups(passes: Sequence[Pass]) -> list[list[Pass]]:

@@ -1,6 +1,7 @@
 """Pictures of what compressing changed: answers that flipped, and tokens that went."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from vitedge.analysis.pictures import as_seen, save_picture, thumbnail, token_picture
 from vitedge.data.folders import ImageFile
 from vitedge.measure.analysis_schema import Flip, TokenMap, TokenView
+from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.outputs.figures import Answers
 from vitedge.support.errors import printable
@@ -17,32 +19,44 @@ MAX_LOST, MAX_GAINED = 12, 6
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
 
 
+@dataclass(frozen=True)
+class Answered:
+    """A baseline may hold the classes in another order, so each model brings its own card."""
+
+    card: Card
+    answers: Answers
+
+    def label(self, image: int) -> str:
+        return self.card.labels[int(self.answers.predicted[image])]
+
+
 def flips(
-    images: Sequence[ImageFile],
-    truth: np.ndarray,
-    before: Answers,
-    after: Answers,
-    labels: Sequence[str],
-    run: Path,
+    images: Sequence[ImageFile], before: Answered, after: Answered, run: Path, number: int
 ) -> list[Flip]:
     """The losses and then the gains, each from the surest right answer down."""
+    truth = before.card.truth(images)
+    was_right, is_right = (x.answers.predicted == x.card.truth(images) for x in (before, after))
     found: list[Flip] = []
-    for right, wrong, most in ((before, after, MAX_LOST), (after, before, MAX_GAINED)):
-        places = np.flatnonzero((right.predicted == truth) & (wrong.predicted != truth))
-        for at in places[np.argsort(-right.scores[places], kind="stable")][:most]:
+    for flipped, right, most in (
+        (was_right & ~is_right, before, MAX_LOST),
+        (is_right & ~was_right, after, MAX_GAINED),
+    ):
+        places = np.flatnonzero(flipped)
+        for at in places[np.argsort(-right.answers.scores[places], kind="stable")][:most]:
+            name = f"flip-{number}-{len(found) + 1}"
             flip = Flip(
                 file=short_name(images[at]),
-                truth=labels[truth[at]],
-                before=labels[before.predicted[at]],
-                after=labels[after.predicted[at]],
-                picture=save_picture(thumbnail(images[at].path), run, f"flip-{len(found) + 1}"),
+                truth=before.card.labels[truth[at]],
+                before=before.label(at),
+                after=after.label(at),
+                picture=save_picture(thumbnail(images[at].path), run, name),
             )
             found.append(flip)
     return found
 
 
 @torch.no_grad()
-def token_maps(model: Model, images: Sequence[ImageFile], run: Path) -> list[TokenMap]:
+def token_maps(model: Model, images: Sequence[ImageFile], run: Path, number: int) -> list[TokenMap]:
     """Each of a few images as it enters, and after some of the cuts, the last among them."""
     network, preprocessing = model.network, model.card.preprocessing
     if not network.has_tokens:
@@ -54,8 +68,8 @@ def token_maps(model: Model, images: Sequence[ImageFile], run: Path) -> list[Tok
         return []
     shown = {cuts[(len(cuts) * part - 1) // MAPPED_CUTS] for part in range(1, MAPPED_CUTS + 1)}
     maps = []
-    for number, image in enumerate(images[:MAPPED_IMAGES], start=1):
-        seen, name = as_seen(image.path, preprocessing), f"tokens-{number}"
+    for count, image in enumerate(images[:MAPPED_IMAGES], start=1):
+        seen, name = as_seen(image.path, preprocessing), f"tokens-{number}-{count}"
         whole = save_picture(seen, run, name)
         views = [TokenView(block=None, tokens=structure.patches, picture=whole)]
         pixels = torch.from_numpy(preprocessing.load(image.path))[None]

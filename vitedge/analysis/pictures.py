@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitedge.measure.analysis_schema import PICTURES_FOLDER
 from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.own_outputs import PICTURES_FOLDER
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.files import staged
 

@@ -13,8 +13,8 @@ from vitedge.analysis.sensitivity import layer_sensitivities
 from vitedge.calibrate.images import Calibration, CalibrationImages
 from vitedge.data.folders import ImageFile
 from vitedge.measure.analysis_schema import Analysis
-from vitedge.measure.comparison import Comparison, Entry
 from vitedge.measure.results import Variant
+from vitedge.measure.variants import Entry, Measured
 from vitedge.models.model import Model
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.run_folder import RunFolder
@@ -35,59 +35,71 @@ def analysis_cost(model: Model, scoring_images: int) -> float:
 
 @dataclass(frozen=True)
 class RunAnalyser:
-    """`entries` are the reference and then the compressed models."""
+    """The first of `entries` is the reference."""
 
     entries: Sequence[Entry]
-    comparison: Comparison
+    measured: Measured
     score: Sequence[ImageFile]
     pipeline: Pipeline
     harness: Harness
     run: RunFolder
 
-    def analyse(self, pictured: Variant | None) -> None:
-        """What fails here costs only its part of the report."""
-        for entry, variant in zip(self.entries, self.comparison.variants, strict=False):
-            log.info("Analysing %s.", entry.name)
+    def analyse(self, shown: Sequence[Variant], with_pictures: bool) -> None:
+        """Only those `shown` get pictures. What fails here costs only its part of the report."""
+        names, entries = [each.name for each in shown], {each.name: each for each in self.entries}
+        for variant in self.measured.variants:
+            if variant.role == "baseline" and variant.name not in names:
+                continue
+            log.info("Analysing %s.", variant.name)
             variant.analysis = analysis = Analysis()
+            is_pictured = with_pictures and variant.name in names
+            number = names.index(variant.name) + 1 if is_pictured else None
             try:
-                self._fill(analysis, entry, variant is pictured)
+                self._add_changes(analysis, entries[variant.name], variant, number)
+                self._add_breakdown(analysis, entries[variant.name], variant, number)
             except VitedgeError as error:
-                self.comparison.warnings.append(f"The analysis of {entry.name} is partial. {error}")
+                self.measured.warnings.append(f"The analysis of {variant.name} is partial. {error}")
 
     @cached_property
     def _truth(self) -> np.ndarray:
         card = self.entries[0].artifact.manifest
         return np.array(card.truth(self.score))
 
-    def _scored(self, entry: Entry) -> ScoredModel:
-        return ScoredModel(entry.artifact, self.comparison.answers[entry.name].predicted)
+    def _scored(self, entry: Entry, variant: Variant) -> ScoredModel:
+        return ScoredModel(entry.artifact, self.measured.answers[entry.name].predicted, variant)
 
-    def _fill(self, analysis: Analysis, entry: Entry, with_pictures: bool) -> None:
-        reference, scored = self._scored(self.entries[0]), self._scored(entry)
+    def _add_changes(
+        self, analysis: Analysis, entry: Entry, variant: Variant, number: int | None
+    ) -> None:
+        """`number` tells its pictures from another model's, if it gets any."""
+        analysis.lost = sum(each.lost or 0 for each in variant.classes)
+        analysis.gained = sum(each.gained or 0 for each in variant.classes)
+        if number is not None:
+            before, after = (
+                changes.Answered(each.artifact.manifest, self.measured.answers[each.name])
+                for each in (self.entries[0], entry)
+            )
+            analysis.flips = changes.flips(self.score, before, after, self.run.path, number)
+
+    def _add_breakdown(
+        self, analysis: Analysis, entry: Entry, variant: Variant, number: int | None
+    ) -> None:
         # Of a cascade, only the answers describe the whole.
-        is_single = not entry.artifact.quick
-        if is_single and not self.harness.accuracy_only:
+        if entry.role == "baseline" or entry.artifact.quick:
+            return
+        if not self.harness.accuracy_only:
             placed = self.harness.place(entry.name, entry.artifact)
             [analysis.operators_ms] = self.harness.call("operators", model=placed)
+        scored = self._scored(entry, variant)
         model = scored.load()
-        if is_single:
-            analysis.blocks = block_summaries(model, entry.artifact.manifest.recipe["passes"])
+        analysis.blocks = block_summaries(model, entry.artifact.manifest.recipe["passes"])
         if entry.role == "reference":
             return
-        was_right, is_right = reference.predicted == self._truth, scored.predicted == self._truth
-        analysis.lost = int((was_right & ~is_right).sum())
-        analysis.gained = int((is_right & ~was_right).sum())
-        if with_pictures:
-            answers = (self.comparison.answers[each.name] for each in (self.entries[0], entry))
-            before, after = answers
-            where = model.card.labels, self.run.path
-            analysis.flips = changes.flips(self.score, self._truth, before, after, *where)
-        if not is_single:
-            return
-        if with_pictures:
-            analysis.token_maps = changes.token_maps(model, self.score, self.run.path)
+        if number is not None:
+            analysis.token_maps = changes.token_maps(model, self.score, self.run.path, number)
         self._add_sensitivities(analysis, model)
         del model
+        reference = self._scored(self.entries[0], self.measured.variants[0])
         pipeline, scratch = self.pipeline.with_workspace(None), self.run.scratch(".steps")
         ablation = PassAblation(reference, self.score, self._truth, pipeline, self.harness, scratch)
         analysis.steps, analysis.step_images = ablation.steps(scored)

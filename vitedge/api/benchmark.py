@@ -58,6 +58,8 @@ def benchmark(
             name: _traffic(name, each, images, harness) for name, each in named if each.quick
         }
         timings = time_models(named, harness, batch_size, options["runs"], traffic)
+        for warning in timings[0].warnings:
+            log.warning(warning)
         for timing, engine, (name, artifact) in zip(timings, engines, named, strict=True):
             timing.built_engine = engine
             if load:

@@ -9,8 +9,8 @@ from vitedge.api.flags import command_line, takes_options
 from vitedge.api.job import REFERENCE, Job, Request
 from vitedge.api.options import CompressOptions, PathLike
 from vitedge.export.artifact import open_artifact
-from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
+from vitedge.measure.variants import Entry
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, free_name, open_run
 from vitedge.pipeline.shared_passes import SharedPasses
@@ -36,14 +36,14 @@ def compress(
     A missed budget is no error: see `budget.met` in the results.
     """
     command = command_line("compress", compress, model, {"data": data, "out": out, **options})
-    request, names = Request.checked(model, data, out, options), options["recipe"]
+    request, names = Request.checked(model, data, out, options, command), options["recipe"]
     recipes = _load_recipes([names] if isinstance(names, PathLike) else names, request.target)
     with harness_for(request.target, options, allow_accuracy_only=True) as harness:
         reads_labels = any(recipe.reads_labels for recipe in recipes)
         job = Job.load(request, harness, reads_labels)
         job.check([*map(variant_name, recipes), *folder_names(recipes)], reads_labels, recipes)
         keys = [_build_key(job, recipe) for recipe in recipes]
-        with open_run(request.out, job.key(content_key(keys))) as run:
+        with open_run(request.out, job.key(content_key(keys)), command) as run:
             if results := run.finished():
                 return results
             original = job.begin(run, max(recipe.judging_images for recipe in recipes))

@@ -19,8 +19,7 @@ def demo(out: PathLike = defaults.DEMO_FOLDER, *, model: PathLike = MODEL) -> Re
     check_out(out)
     images, probe = out / "synthetic-shapes", out / "probe"
     log.info("Step 1 of 3: drawing synthetic shapes in %s.", images)
-    if not images.exists():
-        write_shapes(images)
+    write_shapes(images)
     command = f"vitedge finetune {model} --mode probe --data {images} --out {probe}"
     log.info("Step 2 of 3: %s", command)
     finetune(model, images, probe, mode="probe")

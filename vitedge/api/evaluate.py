@@ -10,12 +10,13 @@ from vitedge.api.options import EvaluateOptions, PathLike
 from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
 from vitedge.data.folders import check_readable
 from vitedge.data.roles import draw, overlap_warning, scoring_images
+from vitedge.data.variety import scoring_warnings
 from vitedge.measure.results import Evaluation
 from vitedge.measure.scoring import answers_of, score_clips
-from vitedge.outputs.class_metrics import chance_warning
+from vitedge.measure.weak_scores import weak_score_warning
 from vitedge.runtime.inference.clips import check_sampling
 from vitedge.runtime.inputs.files import is_clip
-from vitedge.support.progress import log
+from vitedge.support.progress import log, recorded_warnings
 
 
 @takes_options
@@ -28,7 +29,8 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
     name, spec = str(model), model_spec(model, options)
     [artifact] = [None] if spec.is_changed else open_bundles([model])
     target = choose_target(options, [artifact])
-    images = draw(scoring_images(as_path(data)), options["limit"])
+    with recorded_warnings() as of_data:
+        images = draw(scoring_images(as_path(data), options["label_column"]), options["limit"])
     opening = harness_for(target, options, allow_accuracy_only=True)
     with opening as harness, TemporaryDirectory() as scratch:
         if not artifact:
@@ -40,7 +42,7 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
         truth = card.truth(images)
         check_readable(images, card.preprocessing)
         notice = " ".join(harness.warnings) or cpu_notice(name, artifact, harness.engine)
-        known = [overlap_warning(images, card.fitted_on), notice]
+        known = [overlap_warning(images, card.fitted_on), *scoring_warnings(images), notice]
         for warning in filter(None, known):
             log.warning(warning)
         harness.prepare(name, artifact)
@@ -49,9 +51,9 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
         else:
             answers, video = answers_of(name, artifact, images, harness), None
     measured = card.output.metrics(answers, truth, card.labels, card.deployed_gate)
-    if near_chance := chance_warning(name, measured, len(card.labels)):
-        log.warning(near_chance)
-    where, warnings = harness.conditions, list(filter(None, [*known, near_chance]))
+    if weak := weak_score_warning(name, measured, card, images):
+        log.warning(weak)
+    where, warnings = harness.conditions, list(filter(None, [*of_data, *known, weak]))
     passed_on = float(answers.passed_on.mean()) if artifact.quick and not video else None
     return Evaluation(
         **dict(measured), conditions=where, warnings=warnings, video=video, passed_on=passed_on

@@ -7,16 +7,18 @@ from vitedge.api.flags import command_line, takes_options
 from vitedge.api.options import ExportOptions, PathLike
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import check_readable, require_folder, unlabelled_images
-from vitedge.measure.comparison import Entry
+from vitedge.data.variety import calibration_warnings
 from vitedge.measure.results import Results
+from vitedge.measure.variants import Entry
 from vitedge.models.model import Model
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.pipeline.run_folder import check_out, open_run
+from vitedge.pipeline.run_folder import check_run_can_start, open_run
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.hashing import content_key
 from vitedge.support.errors import InputError
+from vitedge.support.progress import log
 from vitedge.targets import Target, find_target
 from vitedge.targets.harness import cpu_harness
 from vitedge.targets.target import FLOAT_PRECISIONS
@@ -39,7 +41,7 @@ def export_model(model: PathLike, out: PathLike, **options: Unpack[ExportOptions
         where = where.in_float(precision)
     elif precision:
         where.require(precision)
-    check_out(out, calibration)
+    check_run_can_start(out, str(model), command, calibration)
     images = []
     if calibration:
         require_folder(calibration, "--calibration")
@@ -48,9 +50,12 @@ def export_model(model: PathLike, out: PathLike, **options: Unpack[ExportOptions
     recipe = _recipe(source, precision, bool(images), where)
     check_model_and_recipe(source, recipe, where)
     check_readable(images, source.card.preprocessing)
+    warnings = calibration_warnings(images)
+    for warning in warnings:
+        log.warning(warning)
 
     inputs = source.identity(), recipe.record(), sorted(image.digest for image in images)
-    with open_run(out, content_key("export", inputs, where.key())) as run:
+    with open_run(out, content_key("export", inputs, where.key()), command) as run:
         if results := run.finished():
             return results
         artifact = Pipeline(images, where).build(source, recipe, run.bundle)
@@ -63,6 +68,7 @@ def export_model(model: PathLike, out: PathLike, **options: Unpack[ExportOptions
             "accuracy and speed were not measured, which `vitedge evaluate` and "
             "`vitedge benchmark` do.",
             conditions=cpu_harness().conditions,
+            warnings=warnings,
         )
         return finish_run(run, results, artifact.manifest.recipe, command)
 

@@ -10,17 +10,19 @@ from vitedge.api.options import FinetuneOptions, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import check_readable
 from vitedge.data.roles import Split, draw, hold_out_to_select, split_images
+from vitedge.data.variety import scoring_warnings
 from vitedge.export.onnx_file import check_exportable
-from vitedge.measure.comparison import Entry, compare, data_used
+from vitedge.measure.budget import check_budget
 from vitedge.measure.results import Results
-from vitedge.measure.verdict import check_budget, lone_verdict
+from vitedge.measure.variants import Entry, data_used, measure_variants
+from vitedge.measure.verdict import lone_verdict
 from vitedge.models.framing import MAX_SIDE, Framing
 from vitedge.models.labels import read_labels
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
-from vitedge.pipeline.run_folder import KEY_VERSION, check_out, open_run
+from vitedge.pipeline.run_folder import KEY_VERSION, check_run_can_start, open_run
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.hashing import content_key
 from vitedge.support import defaults
@@ -56,9 +58,9 @@ def finetune(
     settings = _settings(options)
     mode = _mode(options["mode"], settings)
     constraints, harness = constraints_of(options), cpu_harness(options["threads"])
-    check_out(out, data)
+    check_run_can_start(out, spec.name, command, data)
     keep_freed_memory()
-    split = split_images(data, group_by=options["group_by"])
+    split = split_images(data, group_by=options["group_by"], label_column=options["label_column"])
     names = _in_order(class_names(split), spec.labels)
     check_class_weights(settings.class_weights, names)
     source = load_model(model, spec.weights)
@@ -68,7 +70,8 @@ def finetune(
 
     scored = sorted((image.digest, image.class_name) for image in split.score)
     inputs = source.identity(), split.key(), scored, settings, constraints.key()
-    with open_run(out, content_key(mode, KEY_VERSION, inputs, harness.conditions.key())) as run:
+    key = content_key(mode, KEY_VERSION, inputs, harness.conditions.key())
+    with open_run(out, key, command) as run:
         if results := run.finished():
             return results
         task = Task(split.labelled, constraints, run.workspace)
@@ -80,18 +83,18 @@ def finetune(
         del source
         entry = Entry(mode, "reference", artifact, run.relative(run.bundle))
         # In the order of `compress`, which then finds these answers cached.
-        comparison = compare([entry], draw(split.score, None), harness)
-        [variant] = comparison.variants
+        measured = measure_variants([entry], draw(split.score, None), harness)
+        [variant] = measured.variants
         budget = check_budget(variant, constraints)
         results = Results.of_one(
             variant,
             model=str(model),
             verdict=lone_verdict(variant, len(split.score), budget),
             budget=budget,
-            conditions=comparison.conditions,
+            conditions=measured.conditions,
             timed_runs=defaults.TIMED_RUNS,
             data=data_used(split, split.score, len(split.fit)),
-            warnings=warnings + comparison.warnings,
+            warnings=warnings + measured.warnings,
         )
         return finish_run(run, results, artifact.manifest.recipe, command)
 
@@ -122,7 +125,7 @@ def _in_order(names: list[str], labels: Path | None) -> list[str]:
     if odd := sorted(set(listed) ^ set(names)):
         raise InputError(
             f"The class '{odd[0]}' is {'not in' if odd[0] in names else 'only in'} {labels}. Here "
-            "--labels orders the new outputs, so list exactly the class folders."
+            "--labels orders the new outputs, so list exactly the classes in --data."
         )
     return listed
 
@@ -148,7 +151,8 @@ def _check_images(model: Model, split: Split, mode: str, constraints: Constraint
         card = card.model_copy(update={"trained_on": [image.digest for image in fit]})
     check_gate(card, split.labelled, constraints)
     log.info(split.description)
-    warnings = [*split.warnings, *class_warnings(split), *small_class_warning(split.labelled, card)]
+    warnings = class_warnings(split) + small_class_warning(split.labelled, card)
+    warnings += scoring_warnings(split.score)
     for warning in warnings:
         log.warning(warning)
-    return warnings
+    return split.warnings + warnings

@@ -89,7 +89,8 @@ def command_line(
     command: str, function: Callable[..., object], model: object, given: Mapping[str, Any]
 ) -> str:
     """`given` holds the other arguments by name. Those at their defaults are left out."""
-    flags, words, remark = flags_of(function), ["vitedge", command, str(model)], ""
+    models = map(str, model if isinstance(model, list) else [model])
+    flags, words, remark = flags_of(function), ["vitedge", command, *models], ""
     for name, value in given.items():
         flag = flags[name][1] if name in flags else Flag("", "")
         if isinstance(value, Mapping):

@@ -43,7 +43,7 @@ def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspect
     data, out = as_path(options["data"]), as_path(options["out"])
     if out:
         check_out(out)
-    drawn = _drawn(data, options["limit"]) if data else []
+    drawn = _drawn(data, options["label_column"], options["limit"]) if data else []
     # Counts need only the architecture; all the rest would mean nothing on random weights.
     load = load_model if data or out else load_model_or_architecture
     loaded = load(model, as_path(options["weights"]))
@@ -69,9 +69,9 @@ def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspect
     return found
 
 
-def _drawn(data: Path, limit: int) -> list[ImageFile]:
+def _drawn(data: Path, label_column: str | None, limit: int) -> list[ImageFile]:
     """Of a split folder only the training side, as a reader will choose settings by this."""
-    return draw(clips_as_frames(draw(unscored_side(data), limit)), limit)
+    return draw(clips_as_frames(draw(unscored_side(data, label_column), limit)), limit)
 
 
 def _counted(model: Model) -> Inspection:

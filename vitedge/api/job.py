@@ -14,16 +14,19 @@ from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.labels import knows_most
 from vitedge.data.roles import Split, draw, overlap_warning, split_images
-from vitedge.measure.comparison import Entry, compare, data_used
+from vitedge.data.variety import calibration_warnings, scoring_warnings
+from vitedge.measure.budget import check_budget
+from vitedge.measure.recommendation import choose, recommend
 from vitedge.measure.results import Results
-from vitedge.measure.verdict import check_budget, choose, recommend, verdict
+from vitedge.measure.variants import Entry, data_used, measure_variants
+from vitedge.measure.verdict import verdict
 from vitedge.models.framing import Framing
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec
 from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baseline, load_baselines
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
-from vitedge.pipeline.run_folder import RunFolder, check_out
+from vitedge.pipeline.run_folder import RunFolder, check_run_can_start
 from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.strategies.shrink import shrink
 from vitedge.recipe_search.strategies.sweep import sweep_sizes
@@ -54,15 +57,19 @@ class Request:
     options: JobOptions
 
     @classmethod
-    def checked(cls, model: PathLike, data: PathLike, out: PathLike, options: JobOptions) -> Self:
+    def checked(
+        cls, model: PathLike, data: PathLike, out: PathLike, options: JobOptions, command: str
+    ) -> Self:
         constraints, spec = constraints_of(options), model_spec(model, options)
         target = find_target(options["target"], options["precision"])
-        check_out(as_path(out), as_path(data), as_path(options["calibration"]))
+        images = as_path(data), as_path(options["calibration"])
+        check_run_can_start(as_path(out), spec.name, command, *images)
         return cls(spec, as_path(data), as_path(out), target, constraints, options)
 
     def split(self, needs_labels: bool) -> Split:
-        calibration = as_path(self.options["calibration"])
-        return split_images(self.data, calibration, self.options["group_by"], needs_labels)
+        options = self.options
+        calibration, group_by = as_path(options["calibration"]), options["group_by"]
+        return split_images(self.data, calibration, group_by, needs_labels, options["label_column"])
 
 
 @dataclass
@@ -97,7 +104,7 @@ class Job:
                 split = request.split(needs_labels=True)
         if (gate := source.card.gate) and constraints.ok_class is None and split.labelled:
             constraints = replace(constraints, ok_class=gate.ok_class, max_escape=gate.max_escape)
-        task, warnings = Task(split.labelled, constraints), [*harness.warnings, *split.warnings]
+        task, warnings = Task(split.labelled, constraints), [*harness.warnings]
         pipeline = Pipeline(split.fit, harness.target, task, partial(shrink, harness))
         score = draw(split.score, options["limit"])
         return cls(request, source, split, score, pipeline, harness, warnings, lacks)
@@ -123,6 +130,7 @@ class Job:
             self.warnings += class_warnings(split)
             images |= dict.fromkeys(split.labelled)
         check_readable(list(images), source.card.preprocessing)
+        self.warnings += calibration_warnings(split.fit) + scoring_warnings(self.score)
         for recipe in recipes:
             self.pipeline.check_task(source, recipe)
         log.info(split.description)
@@ -169,20 +177,19 @@ class Job:
 
         That is the first if it `is_chosen` already, by images that do not score.
         """
-        comparison, constraints = compare(entries, self.score, self.harness), self.constraints
-        variants = comparison.variants
+        measured = measure_variants(entries, self.score, self.harness)
+        variants, constraints = measured.variants, self.constraints
         own = [entry for entry in entries if entry.role != "baseline"]
         reference, *compressed = variants[: len(own)]
         chosen = compressed[0] if is_chosen else choose(compressed, constraints)
+        best = recommend(variants, chosen, constraints)
         if self.request.options["analysis"]:
-            pictured = chosen if self.request.options["images"] else None
-            analyser = RunAnalyser(own, comparison, self.score, self.pipeline, self.harness, run)
-            analyser.analyse(pictured)
+            analyser = RunAnalyser(entries, measured, self.score, self.pipeline, self.harness, run)
+            analyser.analyse([chosen, best], self.request.options["images"])
         [artifact] = (entry.artifact for entry in own if entry.name == chosen.name)
         run.promote(artifact.folder)
         chosen.bundle = run.relative(run.bundle)
         budget = check_budget(chosen, constraints)
-        best = recommend(variants, chosen, constraints)
         fitted = set(artifact.manifest.fitted_on) - {image.clip for image in self.split.fit}
         return Results(
             model=self.request.spec.name,
@@ -193,10 +200,10 @@ class Job:
             recommended=best.name,
             budget=budget,
             variants=variants,
-            conditions=comparison.conditions,
+            conditions=measured.conditions,
             timed_runs=None if self.harness.accuracy_only else defaults.TIMED_RUNS,
             data=data_used(self.split, self.score, len(fitted)),
-            warnings=self.warnings + comparison.warnings,
+            warnings=self.split.warnings + self.warnings + measured.warnings,
         )
 
 

@@ -78,7 +78,11 @@ class RunOptions(DeviceOptions, ThreadOptions, total=False):
     ]
 
 
-class TaskOptions(TypedDict, total=False):
+class TableOptions(TypedDict, total=False):
+    label_column: Annotated[str | None, Flag("NAME", "The column of a table that has the labels.")]
+
+
+class TaskOptions(TableOptions, total=False):
     ok_class: Annotated[str | None, Flag("NAME", "The class of good parts, to pass or reject by.")]
     max_escape: Annotated[float | None, Flag("RATE", "The share of defects that may pass.")]
     group_by: Annotated[
@@ -90,6 +94,11 @@ class LimitOptions(TypedDict, total=False):
     limit: Annotated[int | None, Flag("N", "Score only N images, drawn at random.", most=inf)]
 
 
+class DropOptions(TypedDict, total=False):
+    max_drop: Annotated[float | None, Flag("POINTS", "The top-1 that may be lost; exit 3 past it.")]
+    max_class_drop: Annotated[float | None, Flag("POINTS", "The same for any class's recall.")]
+
+
 class PrivacyOptions(TypedDict, total=False):
     images: Annotated[bool, Flag("", "Show and name none of your images.", True)]
 
@@ -99,6 +108,7 @@ class ClipOptions(TypedDict, total=False):
 
 
 class JobOptions(
+    DropOptions,
     BuildOptions,
     DeviceOptions,
     PrecisionOptions,
@@ -118,8 +128,6 @@ class JobOptions(
             each="baseline",
         ),
     ]
-    max_drop: Annotated[float | None, Flag("POINTS", "The top-1 that may be lost; exit 3 past it.")]
-    max_class_drop: Annotated[float | None, Flag("POINTS", "The same for any class's recall.")]
     analysis: Annotated[bool, Flag("", "Only measure, with no analysis of each pass.", True)]
 
 
@@ -169,8 +177,16 @@ class ExportOptions(BuildOptions, ModelOptions, total=False):
     precision: Annotated[str | None, Flag("fp32|fp16|bf16|int8|fp8", _OWN_PRECISION)]
 
 
-class EvaluateOptions(RunOptions, PrecisionOptions, LimitOptions, ModelOptions, ClipOptions):
+class EvaluateOptions(
+    RunOptions, PrecisionOptions, TableOptions, LimitOptions, ModelOptions, ClipOptions
+):
     pass
+
+
+class CompareOptions(
+    DropOptions, RunOptions, TableOptions, LimitOptions, PrivacyOptions, total=False
+):
+    out: Annotated[OptionalPath, _path("FILE", "A page with pictures (.html), or .json, to write.")]
 
 
 class PredictOptions(RunOptions, ClipOptions, total=False):
@@ -187,7 +203,7 @@ class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False
     frame_size: Annotated[tuple[int, int], Flag("WIDTH HEIGHT", "Its frames' size.", (1280, 720))]
 
 
-class InspectOptions(WeightsOptions, PrivacyOptions, total=False):
+class InspectOptions(WeightsOptions, TableOptions, PrivacyOptions, total=False):
     data: Annotated[OptionalPath, _path("DIR", "Images to run it on. They need no labels.")]
     out: Annotated[OptionalPath, _path("DIR", "Where to write a page, and its figures as JSON.")]
     limit: Annotated[int, Flag("N", "How many images to draw.", 48, most=inf)]

@@ -9,13 +9,13 @@ from vitedge.api.flags import command_line, takes_options
 from vitedge.api.job import Job, Request
 from vitedge.api.options import PathLike, SearchOptions
 from vitedge.export.artifact import open_artifact
-from vitedge.measure.comparison import Entry
 from vitedge.measure.results import Results
 from vitedge.measure.scoring import answers_of
+from vitedge.measure.variants import Entry
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, open_run
 from vitedge.recipe_search.context import NAME, SearchSetup, can_refit
-from vitedge.recipe_search.driver import Found, check_searchable, find_winner, too_few_to_score
+from vitedge.recipe_search.driver import Found, check_searchable, find_winner, warn_if_too_few_score
 from vitedge.recipe_search.students import check_students, load_students
 from vitedge.recipe_search.time_budget import TimeBudget
 from vitedge.report.run_files import finish_run
@@ -44,7 +44,7 @@ def search(
     `time_budget` is in minutes, for the whole call. A missed budget is no error: see `budget.met`.
     """
     command = command_line("search", search, model, {"data": data, "out": out, **options})
-    request = Request.checked(model, data, out, options)
+    request = Request.checked(model, data, out, options, command)
     cascade = options["cascade"]
     _check_budgets(request.constraints, options["time_budget"], cascade)
     given = options["students"]
@@ -55,7 +55,7 @@ def search(
         job = Job.load(request, harness, needs_labels=False, may_teach=True)
         check_searchable(job.source)
         by_labels = can_refit(job.source, job.pipeline.task)
-        job.warnings += too_few_to_score(len(job.score), request.constraints)
+        warn_if_too_few_score(len(job.score), request.constraints)
         students, skipped = load_students(wanted, job.source, harness.target)
         job.warnings += skipped
         if cascade:
@@ -64,7 +64,8 @@ def search(
         key = content_key(job.source.identity(), job.split.key())
         tried = cascade, [each.step.sha256 for each in students]
         inputs = key, harness.target.key(), float(options["time_budget"]), tried
-        with open_run(request.out, job.key(content_key(NAME, KEY_VERSION, *inputs))) as run:
+        run_key = job.key(content_key(NAME, KEY_VERSION, *inputs))
+        with open_run(request.out, run_key, command) as run:
             if results := run.finished():
                 return results
             # What takes a fixed time is done first, so that the search knows what is left.

@@ -9,8 +9,8 @@ import vitedge
 
 # In the order of `--help`. Each is the function of that name, in the module of that name.
 COMMANDS = (
-    *("compress", "search", "finetune", "export", "evaluate", "predict", "benchmark"),
-    *("inspect", "report", "recipes", "doctor", "cache", "demo"),
+    *("compress", "search", "finetune", "export", "evaluate", "compare", "predict"),
+    *("benchmark", "inspect", "report", "recipes", "doctor", "cache", "demo"),
 )
 
 app = Typer(

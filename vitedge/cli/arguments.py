@@ -11,7 +11,7 @@ from vitedge.api.flags import Flag, flags_of, with_parameters
 
 MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-DATA_HELP = "Class folders, train/ and val/, or images with a CSV of labels."
+DATA_HELP = "Class folders, train/ and val/, or images with a table of labels."
 Data = Annotated[Path, Option(metavar="DIR", help=DATA_HELP)]
 Out = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -3,8 +3,9 @@
 from collections import defaultdict
 
 from vitedge.data.folders import ImageFile, subfolders
+from vitedge.data.labels import wrapper_remedy
 from vitedge.data.roles import Split
-from vitedge.support.errors import InputError
+from vitedge.support.errors import InputError, suggestion
 
 
 def class_names(split: Split) -> list[str]:
@@ -17,16 +18,30 @@ def class_names(split: Split) -> list[str]:
                 "remove the folder."
             )
     names = sorted({image.class_name for image in split.labelled})
+    if len(names) < 2:
+        raise InputError(_describe_single_class(split))
     if unseen := sorted({image.class_name for image in split.score}.difference(names)):
         raise InputError(
-            f"The class '{unseen[0]}' has images to score but none to train on. Add training "
-            "images under the same folder name, or remove the class."
-        )
-    if len(names) < 2:
-        raise InputError(
-            f"There is only one class, '{names[0]}'. Give a folder for each of two or more."
+            f"The class '{unseen[0]}' has images to score but none to train on."
+            f"{suggestion(unseen[0], names)} Add training images under the same name, or remove "
+            "the class."
         )
     return names
+
+
+def _describe_single_class(split: Split) -> str:
+    name, images = split.labelled[0].class_name, [*split.labelled, *split.score]
+    fault = f"There is only one class to train on, '{name}'."
+    if others := sorted({image.class_name for image in images} - {name}):
+        remedy = (
+            f"Move some images of '{others[0]}' and of each other class to the training side, or "
+            "add more of them."
+        )
+    elif split.found_in:
+        remedy = wrapper_remedy(images) or "Give a folder of images for each of two or more."
+    else:
+        remedy = "Add rows of other classes, or name the right column with --label-column."
+    return f"{fault} {remedy} A classifier cannot learn from good parts alone."
 
 
 def class_warnings(split: Split) -> list[str]:

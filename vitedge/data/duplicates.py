@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -14,7 +16,10 @@ from vitedge.runtime.inputs.prefetch import prefetch
 
 THUMBNAIL_SIDE = 16
 MIN_CORRELATION = 0.995
+# A covered lens leaves only the sensor's noise. A standard deviation, in levels of 255.
+MIN_CONTRAST = 1.5
 ROWS_AT_ONCE = 256
+THUMBNAILS_KEPT = 50_000
 
 
 def identical_groups(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
@@ -28,7 +33,7 @@ def lookalike_groups(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     copies = identical_groups(images)
     if is_clip(images[0].path):
         return copies
-    patterns = np.stack(list(prefetch(_pattern, (group[0] for group in copies))))
+    patterns = patterns_of([group[0] for group in copies])
     linked = DisjointSet(range(len(copies)))
     for start in range(0, len(copies), ROWS_AT_ONCE):
         alike = patterns[start : start + ROWS_AT_ONCE] @ patterns.T >= MIN_CORRELATION
@@ -37,10 +42,36 @@ def lookalike_groups(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     return [[image for at in sorted(subset) for image in copies[at]] for subset in linked.subsets()]
 
 
-def _pattern(image: ImageFile) -> np.ndarray:
-    """A grey thumbnail of zero mean and unit length; all zeros for a featureless image."""
+@dataclass(frozen=True)
+class Thumbnail:
+    """Grey. `antialiased` varies less with an image's size, but `levels` decides stored splits."""
+
+    levels: bytes
+    antialiased: bytes
+    is_blank: bool
+
+
+def thumbnails_of(images: Sequence[ImageFile]) -> list[Thumbnail]:
+    return list(prefetch(_thumbnail, images))
+
+
+def patterns_of(images: Sequence[ImageFile], antialiased: bool = False) -> np.ndarray:
+    """Thumbnails of zero mean and unit length, or shorter for a featureless image."""
+    levels = (each.antialiased if antialiased else each.levels for each in thumbnails_of(images))
+    rows = np.frombuffer(b"".join(levels), np.uint8).reshape(len(images), -1).astype(np.float32)
+    rows -= rows.mean(1, keepdims=True)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=THUMBNAIL_SIDE)
+    return rows
+
+
+@lru_cache(maxsize=THUMBNAILS_KEPT)
+def _thumbnail(image: ImageFile) -> Thumbnail:
     grey = decode(image.path, at_least=8 * THUMBNAIL_SIDE).convert("L")
-    thumbnail = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX)
-    levels = np.asarray(thumbnail, np.float32).ravel()
-    levels -= levels.mean()
-    return levels / max(float(np.linalg.norm(levels)), THUMBNAIL_SIDE)
+    small, larger = (
+        grey.resize((side, side), Image.Resampling.BOX)
+        for side in (THUMBNAIL_SIDE, 4 * THUMBNAIL_SIDE)
+    )
+    antialiased = grey.resize(small.size, Image.Resampling.LANCZOS)
+    return Thumbnail(
+        small.tobytes(), antialiased.tobytes(), bool(np.asarray(larger).std() < MIN_CONTRAST)
+    )

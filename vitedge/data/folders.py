@@ -1,16 +1,20 @@
 """Finding images, and the classes that their folders name."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from PIL import Image
+
 from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.inputs.files import find_inputs, is_clip, is_hidden
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_clip, is_hidden
 from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.own_outputs import holds_own_images, is_run, is_run_picture
 from vitedge.runtime.inputs.prefetch import prefetch
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.inputs.video import frames
-from vitedge.support.errors import InputError, first_line
+from vitedge.support.errors import InputError, first_line, require_utf8
 from vitedge.support.progress import track
 
 DIGEST_LENGTH = 16
@@ -38,19 +42,45 @@ def require_folder(folder: Path, flag: str) -> None:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+    """Those of the user's, and none that only holds what vitedge wrote."""
+    shown = (path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+    return sorted(path for path in shown if not _holds_only_outputs(path))
 
 
-def labelled_images(folder: Path) -> list[ImageFile]:
+def _holds_only_outputs(folder: Path) -> bool:
+    has_outputs = False
+    for parent, inner, files in os.walk(folder):
+        place = Path(parent)
+        if holds_own_images(place):
+            has_outputs, inner[:] = True, []
+            continue
+        inputs = (place / name for name in files if name.lower().endswith(INPUT_SUFFIXES))
+        if not all(map(is_run_picture, inputs)) or any((place / d).is_symlink() for d in inner):
+            return False
+        inner[:] = [name for name in inner if not is_hidden(name)]
+        is_part_of_run = bool(files) and is_run(folder.parent)
+        has_outputs = has_outputs or is_part_of_run or is_run(place) or "inspection.json" in files
+    return has_outputs
+
+
+def labelled_images(folder: Path, other_sides: Sequence[Path] = ()) -> list[ImageFile]:
     """The images in a folder of class folders."""
-    classes = {path: path.relative_to(folder).parts for path in find_inputs(folder)}
+    classes = {path: path.relative_to(folder).parts for path in find_inputs(folder, other_sides)}
     loose = [path for path, parts in classes.items() if len(parts) == 1]
+    if len(loose) == len(classes):
+        raise InputError(
+            f"{loose[0]} is not in a class folder, and no table labels it. If {folder} is one "
+            "class, give the folder above it as --data. If not, put each image in a folder named "
+            "after its class, or add a table of file names and labels."
+        )
     if loose:
         raise InputError(
             f"{loose[0]} is not in a class folder ({len(loose)} such images). Put each image in a "
             f"folder named after its class, such as {folder / 'CLASS' / loose[0].name}, or add a "
             "CSV of file names and labels."
         )
+    for name in {parts[0] for parts in classes.values()}:
+        require_utf8(name, folder / name)
     return indexed({path: parts[0] for path, parts in classes.items()})
 
 
@@ -66,15 +96,17 @@ def image_file(path: Path) -> ImageFile:
     return ImageFile(path, _digest(path))
 
 
+def first_picture(image: ImageFile, at_least: int | None = None) -> Image.Image:
+    """The image, or the first frame of a clip."""
+    return next(frames(image.path)).image() if is_clip(image.path) else decode(image.path, at_least)
+
+
 def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | None = None) -> None:
     """Meet a damaged file, or one too small for the region of interest, before minutes of work."""
     needs_size = preprocessing and preprocessing.least_width_height > (1, 1)
 
     def check(image: ImageFile) -> None:
-        if is_clip(image.path):
-            picture = next(frames(image.path)).image()
-        else:
-            picture = decode(image.path, at_least=None if needs_size else 1)
+        picture = first_picture(image, at_least=None if needs_size else 1)
         if preprocessing:
             preprocessing.region(picture, str(image.path))
 

@@ -1,5 +1,6 @@
 """Which part or lot a photo shows, read from its path."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +23,9 @@ def with_groups(images: Sequence[ImageFile], root: Path, group_by: str | None) -
             f"--group-by '{group_by}' is no regular expression ({error}). Give `folder`, or a "
             "pattern such as 'lot[0-9]+'."
         ) from error
+    if not all(image.path.is_relative_to(root) for image in images):  # a table kept apart
+        images = [replace(image, path=image.path.absolute()) for image in images]
+        root = Path(os.path.commonpath([image.path.parent for image in images]))
     grouped = []
     for image in images:
         parts = image.path.relative_to(root).parts

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from vitedge.data.folders import ImageFile
 from vitedge.support.errors import InputError, suggestion
@@ -13,16 +13,18 @@ def class_indices(
     images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
 ) -> list[int]:
     """The model's output index for each image."""
-    lookups = _lookups(labels, synsets)
     names = sorted({image.class_name for image in images})
-    matches = {name: _candidates(name, lookups) for name in names}
+    matches = matching_outputs(names, labels, synsets)
     unknown = [name for name in names if not matches[name]]
     if unknown:
         others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+        remedy = wrapper_remedy(images) or (
+            f"Name each folder or row by a label (such as '{labels[0]}'), or give the model your "
+            "classes with `vitedge finetune`."
+        )
         raise InputError(
             f"'{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
-            f"{suggestion(unknown[0], labels)} Name each folder or row by a label (such as "
-            f"'{labels[0]}'), or give the model your classes with `vitedge finetune`."
+            f"{suggestion(unknown[0], labels)} {remedy}"
         )
     for name, found in matches.items():
         if len(found) > 1:
@@ -33,12 +35,30 @@ def class_indices(
     return [min(matches[image.class_name]) for image in images]
 
 
+def wrapper_remedy(images: Sequence[ImageFile]) -> str | None:
+    """For where the only "class" is a folder around the real ones."""
+    name, inner = images[0].class_name, {image.path.parent for image in images}
+    outer = {folder.parent for folder in inner}
+    if len(inner) < 2 or len(outer) > 1 or any(image.class_name != name for image in images):
+        return None
+    [folder] = outer
+    remedy = f"If the folders in {folder} are the classes, give that as --data."
+    return remedy if folder.name == name else None
+
+
+def matching_outputs(
+    names: Iterable[str], labels: Sequence[str], synsets: Sequence[str] | None
+) -> dict[str, set[int]]:
+    """The outputs that each name could mean."""
+    lookups = _lookups(labels, synsets)
+    return {name: _candidates(name, lookups) for name in names}
+
+
 def knows_most(
     names: Collection[str], labels: Sequence[str], synsets: Sequence[str] | None
 ) -> bool:
     """Whether over half of these class names are among a model's."""
-    lookups = _lookups(labels, synsets)
-    return 2 * sum(bool(_candidates(name, lookups)) for name in names) > len(names)
+    return 2 * sum(map(bool, matching_outputs(names, labels, synsets).values())) > len(names)
 
 
 def ok_index(name: str, labels: Sequence[str], synsets: Sequence[str] | None) -> int:
@@ -52,8 +72,13 @@ def ok_index(name: str, labels: Sequence[str], synsets: Sequence[str] | None) ->
     return min(found)
 
 
+def whole_number_form(name: str) -> str:
+    """A column of whole numbers that has a gap is saved as floats, so 1.0 is the class 1."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+
+
 def _plain(name: str) -> str:
-    spaced = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name))
+    spaced = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", whole_number_form(name)))
     return spaced.strip().casefold()
 
 
@@ -61,7 +86,7 @@ def _lookups(labels: Sequence[str], synsets: Sequence[str] | None) -> list[dict[
     """Spellings of each class, the surest kind first."""
     exact, loose, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
     # Where any label is itself a number, a number can only mean a label.
-    numbered = any(label.isdecimal() for label in labels)
+    numbered = any(whole_number_form(label).isdecimal() for label in labels)
     for index, label in enumerate(labels):
         exact[label].add(index)
         loose[_plain(label)].add(index)

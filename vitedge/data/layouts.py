@@ -1,57 +1,55 @@
 """The ways that people keep a data set, each read as a part that may train and one that scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from vitedge.data import folders
 from vitedge.data.folders import ImageFile, subfolders
-from vitedge.data.tables import TABLE_SUFFIXES, Row, read_table
-from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_hidden
+from vitedge.data.named_files import NamedFiles
+from vitedge.data.table_files import CSV_SUFFIXES, TABLE_SUFFIXES, is_table
+from vitedge.data.tables import Row, has_label_heading, one_to_one, read_table
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES, inputs_below, is_hidden
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
 TRAINING_NAMES = ("train", "training")
-SCORING_NAMES = ("val", "valid", "validation", "test", "testing")
+VALIDATION_NAMES, TEST_NAMES = ("val", "valid", "validation"), ("test", "testing")
+SCORING_NAMES = VALIDATION_NAMES + TEST_NAMES
 # A lone folder of such a name is not a class.
 HOLDERS = ("images", "image", "imgs", "img", "photos", "clips", "videos", "data", "dataset")
+# In a Hugging Face image folder this table gives the labels, whatever folders there are.
+METADATA = "metadata"
 
 
 @dataclass(frozen=True)
 class Part:
-    """`name` is for messages. `read` gives its labelled images, which lie below `folder`."""
+    """`name` is for messages. `read` gives its labelled images, which are sought in `folder`."""
 
     name: str
     folder: Path
     read: Callable[[], list[ImageFile]]
     has_class_folders: bool = False
+    table: Path | None = None
 
 
-def parts_of(data: Path) -> tuple[Part | None, Part]:
+def parts_of(data: Path, label_column: str | None = None) -> tuple[Part | None, Part]:
     """The training part, if it is set apart, and the part that scores or is yet to be split."""
-    if data.is_file() and data.suffix.lower() in TABLE_SUFFIXES:
-        return _of_table(data, data.parent)
-    folders.require_folder(data, "--data")
-    data = _unwrapped(data)
-    train, val = train_and_val(data)
-    if scoring := val or train:
-        return _of_side(train) if train and val else None, _of_side(scoring)
-    if not _is_flat(data):
-        return None, _of_class_folders(data)
-    tables = {table.stem.lower(): table for table in _tables_in(data)}
-    train, val = _first(tables, TRAINING_NAMES), _first(tables, SCORING_NAMES)
-    if train and val:
-        return _listed(train, data, data, is_whole=False), _listed(val, data, data, is_whole=False)
-    table = _only([*tables.values()])
-    return _of_table(table, data) if table else (None, _of_class_folders(data))
+    train, rest = _Layout(label_column).parts(data)
+    if label_column is not None and rest.has_class_folders:
+        raise InputError(
+            f"--label-column names a column of a label table, and {rest.folder} has none. Give the "
+            "table as --data, or drop --label-column."
+        )
+    return train, rest
 
 
-def unscored_side(data: Path) -> list[ImageFile]:
+def unscored_side(data: Path, label_column: str | None = None) -> list[ImageFile]:
     """The training part if there is one, and else all. They need no labels."""
     if data.is_dir() and not any(train_and_val(_unwrapped(data))) and not _tables_in(data):
         return folders.unlabelled_images(data)
-    train, rest = parts_of(data)
+    train, rest = parts_of(data, label_column)
     part = train or rest
     return folders.unlabelled_images(part.folder) if part.has_class_folders else part.read()
 
@@ -67,8 +65,117 @@ def train_and_val(data: Path) -> tuple[Path | None, Path | None]:
     return train, val
 
 
+@dataclass(frozen=True)
+class _Listing:
+    """A table, and the folder below which its images are sought."""
+
+    table: Path
+    base: Path
+    label_column: str | None
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return read_table(self.table, NamedFiles(self.base, lambda: self.files), self.label_column)
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return inputs_below(self.base)
+
+    def warn_of_unlisted(self, folder: Path) -> None:
+        listed = {row.path for row in self.rows}
+        if not any(path.is_relative_to(folder) for path in listed):
+            return  # the table is kept apart from its images
+        unlisted = [
+            each for each in self.files if each not in listed and each.is_relative_to(folder)
+        ]
+        if unlisted:
+            first, count = unlisted[0], len(unlisted)
+            log.warning("%s has no row in %s, and is left out (%d such).", first, self.table, count)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    label_column: str | None
+
+    def parts(self, data: Path) -> tuple[Part | None, Part]:
+        if data.is_file() and data.suffix.lower() in TABLE_SUFFIXES:
+            return _of_table(self._listing(data, data.parent))
+        folders.require_folder(data, "--data")
+        data = _unwrapped(data)
+        train, val = train_and_val(data)
+        if scoring := val or train:
+            sides = [side for side in (train, val) if side]
+            _name_unused(subfolders(data), sides)
+            set_apart = self._of_side(train, sides) if train and val else None
+            return set_apart, self._of_side(scoring, sides)
+        if not _is_flat(data):
+            listing = self._beside_class_folders(data)
+            return _of_table(listing) if listing else (None, _of_class_folders(data))
+        tables = {table.stem.lower(): table for table in _tables_in(data)}
+        train, val = _first(tables, TRAINING_NAMES), _first(tables, SCORING_NAMES)
+        if train and val:
+            _name_unused([*tables.values()], [train, val])
+            return _of_rows(self._listing(train, data)), _of_rows(self._listing(val, data))
+        table = _only([*tables.values()])
+        return _of_table(self._listing(table, data)) if table else (None, _of_class_folders(data))
+
+    def _listing(self, table: Path, base: Path) -> _Listing:
+        return _Listing(table, base, self.label_column)
+
+    def _of_side(self, side: Path, sides: list[Path]) -> Part:
+        """A flat one has its table inside, or beside it under its name, or shares one."""
+        folder, others = _unwrapped(side), [each for each in sides if each != side]
+        if not _is_flat(folder):
+            listing = self._beside_class_folders(folder)
+            return _of_rows(listing, folder) if listing else _of_class_folders(folder, others)
+        beside = _tables_in(side.parent)
+        own = [table for table in beside if table.stem.lower().startswith(side.name.lower())]
+        if table := _only(_tables_in(folder) or own):
+            return _of_rows(self._listing(table, folder), folder)
+        if table := _only(beside):
+            return _of_shared_table(self._listing(table, side.parent), folder, sides)
+        return _of_class_folders(folder, others)
+
+    def _beside_class_folders(self, folder: Path) -> _Listing | None:
+        """The folders give the labels, unless a table is meant to. One that differs is named."""
+        tables = _tables_in(folder)
+        if self.label_column is not None and (table := _only(tables)):
+            return self._listing(table, folder)
+        for table in filter(has_label_heading, tables):
+            listing, is_metadata = self._listing(table, folder), table.stem.lower() == METADATA
+            try:
+                pairs = [(_top_folder(row.path, folder), row.label) for row in listing.rows]
+            except InputError:
+                if is_metadata:
+                    raise
+                pairs = []
+            if pairs and one_to_one(pairs):
+                continue
+            if is_metadata:
+                return listing
+            log.warning(
+                "The labels are the folders' names, and not those in %s. To use the table, give it "
+                "as --data.",
+                table,
+            )
+        return None
+
+
+def _top_folder(image: Path, folder: Path) -> str:
+    return image.relative_to(folder).parts[0] if image.is_relative_to(folder) else ""
+
+
 def _first(named: dict[str, Path], names: tuple[str, ...]) -> Path | None:
     return next((named[name] for name in names if name in named), None)
+
+
+def _name_unused(paths: Sequence[Path], used: Sequence[Path]) -> None:
+    """A test set beside a validation set is usual. Two of one kind are not."""
+    for path in (each for each in paths if each not in used):
+        name, is_test_set = path.stem.lower(), used[-1].stem.lower() not in TEST_NAMES
+        if name in TRAINING_NAMES + SCORING_NAMES:
+            say = log.info if is_test_set and name in TEST_NAMES else log.warning
+            say("%s is not used, but only %s.", path, " and ".join(map(str, used)))
 
 
 def _unwrapped(folder: Path) -> Path:
@@ -90,13 +197,13 @@ def _has_loose_images(folder: Path) -> bool:
 
 def _is_flat(folder: Path) -> bool:
     names = [path.name.lower() for path in subfolders(folder)]
-    return _has_loose_images(folder) or (len(names) == 1 and names[0] in HOLDERS)
+    return not names or _has_loose_images(folder) or (len(names) == 1 and names[0] in HOLDERS)
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    shown = (path for path in folder.iterdir() if not is_hidden(path.name))
-    # Excel marks an open file with another, whose name starts with ~$.
-    return sorted(p for p in shown if p.suffix.lower() in TABLE_SUFFIXES and p.name[:2] != "~$")
+    """JSON counts only where there is no CSV file."""
+    tables = sorted(p for p in folder.iterdir() if not is_hidden(p.name) and is_table(p))
+    return [table for table in tables if table.suffix.lower() in CSV_SUFFIXES] or tables
 
 
 def _only(tables: list[Path]) -> Path | None:
@@ -109,44 +216,42 @@ def _only(tables: list[Path]) -> Path | None:
     return tables[0] if tables else None
 
 
-def _of_class_folders(folder: Path) -> Part:
-    read = partial(folders.labelled_images, folder)
+def _of_class_folders(folder: Path, other_sides: Sequence[Path] = ()) -> Part:
+    read = partial(folders.labelled_images, folder, other_sides)
     return Part(str(folder), folder, read, has_class_folders=True)
 
 
-def _of_side(side: Path) -> Part:
-    """A flat one has its table inside, or beside it under its name, or shares one."""
-    folder = _unwrapped(side)
-    if not _is_flat(folder):
-        return _of_class_folders(folder)
-    beside = _tables_in(side.parent)
-    own = [table for table in beside if table.stem.lower().startswith(side.name.lower())]
-    if table := _only(_tables_in(folder) or own):
-        return _listed(table, folder, folder)
-    if table := _only(beside):
-        return _listed(table, side.parent, folder)
-    return _of_class_folders(folder)
-
-
-def _listed(table: Path, base: Path, folder: Path, is_whole: bool = True) -> Part:
-    """The table names files below `base`. Those in `folder` count: all, if it `is_whole`."""
+def _of_rows(listing: _Listing, whole_of: Path | None = None) -> Part:
+    """All of a table's rows. They may be meant to cover the `whole_of` a folder."""
 
     def read() -> list[ImageFile]:
-        files = find_inputs(base)
-        rows = [row for row in read_table(table, files) if row.path.is_relative_to(folder)]
+        if whole_of:
+            listing.warn_of_unlisted(whole_of)
+        return _images_of(listing.rows)
+
+    return Part(str(whole_of or listing.table), listing.base, read, table=listing.table)
+
+
+def _of_shared_table(listing: _Listing, folder: Path, sides: Sequence[Path]) -> Part:
+    def read() -> list[ImageFile]:
+        rows = [row for row in listing.rows if row.path.is_relative_to(folder)]
         if not rows:
-            raise InputError(f"{table} labels no image in {folder}. Add their rows.")
-        if is_whole:
-            _warn_of_unlisted(table, [path for path in files if path.is_relative_to(folder)], rows)
+            raise InputError(f"{listing.table} labels no image in {folder}. Add their rows.")
+        listing.warn_of_unlisted(folder)
+        if left := [row for row in listing.rows if not any(map(row.path.is_relative_to, sides))]:
+            log.warning(
+                "The row for %s in %s is not used, as that is not in %s (%d such).",
+                *(left[0].path, listing.table, " or ".join(map(str, sides)), len(left)),
+            )
         return _images_of(rows)
 
-    return Part(str(folder if is_whole else table), folder, read)
+    return Part(str(folder), folder, read, table=listing.table)
 
 
-def _of_table(table: Path, folder: Path) -> tuple[Part | None, Part]:
+def _of_table(listing: _Listing) -> tuple[Part | None, Part]:
     """Its `split` column, if it has one, gives the roles."""
-    rows = read_table(table, files := find_inputs(folder))
-    _warn_of_unlisted(table, files, rows)
+    table, rows = listing.table, listing.rows
+    listing.warn_of_unlisted(listing.base)
     roles = {row.role for row in rows}
     if roles != {""} and (odd := roles.difference(TRAINING_NAMES, SCORING_NAMES)):
         raise InputError(
@@ -155,19 +260,17 @@ def _of_table(table: Path, folder: Path) -> tuple[Part | None, Part]:
         )
 
     def part(names: tuple[str, ...]) -> Part | None:
-        role = next((name for name in names if name in roles), None)
-        own = partial(_images_of, [row for row in rows if row.role == role])
-        return Part(f"the {role} rows of {table}", folder, own) if role else None
+        own, spellings = [row for row in rows if row.role in names], sorted(roles & set(names))
+        name = f"the {' and '.join(spellings)} rows of {table}"
+        return Part(name, listing.base, partial(_images_of, own), table=table) if own else None
 
-    train, val = part(TRAINING_NAMES), part(SCORING_NAMES)
-    return (train, val) if val else (None, Part(str(table), folder, partial(_images_of, rows)))
+    train, val, test = map(part, (TRAINING_NAMES, VALIDATION_NAMES, TEST_NAMES))
+    if val and test:
+        log.warning("Only %s score, and %s are not used.", val.name, test.name)
+    if scoring := val or test:
+        return train, scoring
+    return None, Part(str(table), listing.base, partial(_images_of, rows), table=table)
 
 
 def _images_of(rows: list[Row]) -> list[ImageFile]:
     return folders.indexed({row.path: row.label for row in rows})
-
-
-def _warn_of_unlisted(table: Path, files: list[Path], rows: list[Row]) -> None:
-    if unlisted := sorted(set(files).difference(row.path for row in rows)):
-        first, count = unlisted[0], len(unlisted)
-        log.warning("%s has no row in %s, and is left out (%d such).", first, table, count)

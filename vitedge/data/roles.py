@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from vitedge.data import folders
 from vitedge.data.clip_frames import clips_as_frames
+from vitedge.data.copies import apart_from
 from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
 from vitedge.data.groups import with_groups
@@ -18,7 +19,7 @@ from vitedge.data.layouts import Part, parts_of
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log, track
+from vitedge.support.progress import log, recorded_warnings, track
 
 SCORING_SHARE = 0.3
 SELECTING_SHARE = 0.2
@@ -29,7 +30,7 @@ class Split:
     """`fit` calibrates, and `labelled` trains: the same images, unless `--calibration` is given.
 
     `description` says, for the user, how the roles were given. `found_in` has all that each folder
-    of classes holds.
+    of classes holds. `warnings` have been logged already.
     """
 
     fit: list[ImageFile]
@@ -37,7 +38,7 @@ class Split:
     score: list[ImageFile]
     description: str
     found_in: dict[Path, list[ImageFile]]
-    warnings: list[str]
+    warnings: list[str] = field(default_factory=list)
 
     def key(self) -> list[object]:
         """All that a model takes from the images that do not score."""
@@ -50,9 +51,12 @@ def split_images(
     calibration: Path | None = None,
     group_by: str | None = None,
     needs_labels: bool = False,
+    label_column: str | None = None,
 ) -> Split:
     """Beside `calibration`, a train/ folder may be huge, and is read only if it `needs_labels`."""
-    split = _split(data, calibration, group_by, needs_labels)
+    with recorded_warnings() as warnings:
+        split = _split(*parts_of(data, label_column), calibration, group_by, needs_labels)
+    split = replace(split, warnings=warnings)
     if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
         return split
     frames = " Frames stand for clips, and only the middle one of a clip scores."
@@ -62,11 +66,16 @@ def split_images(
     return replace(split, fit=fit, labelled=labelled, score=score, description=description)
 
 
-def _split(data: Path, calibration: Path | None, group_by: str | None, needs_labels: bool) -> Split:
-    train, scored = parts_of(data)
+def _split(
+    train: Part | None,
+    scored: Part,
+    calibration: Path | None,
+    group_by: str | None,
+    needs_labels: bool,
+) -> Split:
     if calibration:
         folders.require_folder(calibration, "--calibration")
-    found_in, warnings = dict[Path, list[ImageFile]](), list[str]()
+    found_in = dict[Path, list[ImageFile]]()
 
     def read(part: Part) -> list[ImageFile]:
         images = with_groups(part.read(), part.folder, group_by)
@@ -75,11 +84,11 @@ def _split(data: Path, calibration: Path | None, group_by: str | None, needs_lab
 
     score, scoring = read(scored), scored.name
     pool = read(train) if train and (needs_labels or not calibration) else []
-    fit = labelled = _apart_from(score, pool, warnings)
+    fit = labelled = apart_from(score, pool)
     fitting = calibration or (train and train.name)
     if calibration:
         pool = with_groups(folders.unlabelled_images(calibration), calibration, group_by)
-        fit = _apart_from(score, pool, warnings)
+        fit = apart_from(score, pool)
     if fitting and not fit:
         raise InputError(
             f"Every image in {fitting} is also scored, in {scoring}"
@@ -90,8 +99,9 @@ def _split(data: Path, calibration: Path | None, group_by: str | None, needs_lab
         description = f"Images in {fitting} fit the model; those in {scoring} score it."
         if both := len(pool) - len(fit):
             description += f" {both} that are in both are kept for scoring only."
-        return Split(fit, labelled, score, description, found_in, warnings)
+        return Split(fit, labelled, score, description, found_in)
     fit, held = hold_out(score, SCORING_SHARE, "score")
+    fit = apart_from(held, fit) if held else fit
     if not fit or not held:
         raise InputError(
             f"{scoring} holds too few different {'parts' if group_by else 'images'} "
@@ -103,12 +113,12 @@ def _split(data: Path, calibration: Path | None, group_by: str | None, needs_lab
         f"{scoring} was split by {'part' if group_by else 'content within each class'}: "
         f"{len(fit)} images may fit the model and {len(held)} may score it."
     )
-    return Split(fit, fit, held, description, found_in, warnings)
+    return Split(fit, fit, held, description, found_in)
 
 
-def scoring_images(data: Path) -> list[ImageFile]:
+def scoring_images(data: Path, label_column: str | None = None) -> list[ImageFile]:
     """What a command that fits nothing scores: `val/`, or else the whole folder."""
-    return parts_of(data)[1].read()
+    return parts_of(data, label_column)[1].read()
 
 
 def hold_out(
@@ -217,22 +227,3 @@ def _held_count(groups: int, share: float, key: str) -> int:
     # Rounding at random keeps the share right over many classes of one or two images.
     count = math.floor(groups * share + int(key[:8], 16) / 16**8)
     return count if groups == 1 else min(max(count, groups > 2), groups - 1)
-
-
-def _apart_from(
-    score: list[ImageFile], pool: list[ImageFile], warnings: list[str]
-) -> list[ImageFile]:
-    """`pool` without what also scores, which `warnings` is told of."""
-    scored = {image.digest: image.path for image in score}
-    if copies := [image for image in pool if image.digest in scored]:
-        warnings.append(
-            f"{copies[0].path} is the same image as {scored[copies[0].digest]} ({len(copies)} "
-            "such). They only score."
-        )
-    parts = {image.group for image in score if image.group}
-    if shared := sorted(parts.intersection(image.group for image in pool)):
-        warnings.append(
-            f"The part '{shared[0]}' has photos on both sides ({len(shared)} such). Those that do "
-            "not score were left out."
-        )
-    return [image for image in pool if image.digest not in scored and image.group not in parts]

@@ -21,12 +21,11 @@ IMAGES_PER_CLASS = {"train": 40, "val": 40}
 
 def write_shapes(folder: Path, seed: int = 0) -> None:
     random = np.random.default_rng(seed)
-    with staged(folder) as staging:
-        for part, count in IMAGES_PER_CLASS.items():
-            for name, radii in OUTLINES.items():
-                (staging / part / name).mkdir(parents=True)
-                for number in range(count):
-                    _picture(np.array(radii), random).save(staging / part / name / f"{number}.png")
+    for part, count in IMAGES_PER_CLASS.items():
+        for name, radii in OUTLINES.items():
+            for number in range(count):
+                with staged(folder / part / name / f"{number}.png") as staging:
+                    _picture(np.array(radii), random).save(staging, "PNG")
 
 
 def _picture(radii: np.ndarray, random: np.random.Generator) -> Image.Image:

@@ -1,28 +1,30 @@
-"""Labels from a CSV file, as a spreadsheet or a script saves one."""
+"""Labels from a table. Every row is used or named, and no column is chosen by a guess."""
 
-import csv
-import io
+import json
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import dropwhile, islice
 from pathlib import Path
 
-from vitedge.runtime.inputs.files import INPUT_SUFFIXES
-from vitedge.support.errors import InputError
-from vitedge.support.files import read_text
+from vitedge.data import label_studio
+from vitedge.data.labels import whole_number_form
+from vitedge.data.named_files import NamedFiles, composed, has_ending
+from vitedge.data.table_files import FIRST_ROWS, Line, TableFile
+from vitedge.support.errors import InputError, suggestion
+from vitedge.support.progress import log
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-MAX_TABLE_BYTES = 200_000_000
-DELIMITERS = ",;\t"
-# These rows show the delimiter, and which column names the files.
-FIRST_ROWS = 100
-LABEL_HEADINGS = ("label", "class", "labelname", "classname", "category", "labels", "target")
+FILE_HEADING = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|url|id)?|path|url")
+LABEL_HEADINGS = (
+    *("label", "class", "labelname", "classname", "category", "labels", "target", "choice"),
+)
 ROLE_HEADINGS = ("split", "set", "subset")
-
-_Line = tuple[int, list[str]]
+ROW_NUMBER_HEADINGS = ("", "unnamed0", "index")
+# What spreadsheets, pandas, R and SQL write for no value. "None" is a class wherever defects are.
+NO_VALUE = re.compile(
+    r"#(N/A|NV|N/D|[A-ZÄÖÜÉ¡¿/0]+[!?])|Err:\d+|[Nn]/[Aa]|NA|<NA>|NaN|nan|NULL|null|\\N|"
+)
+TICKS = {"0": False, "1": True, "false": False, "true": True}
 
 
 @dataclass(frozen=True)
@@ -34,137 +36,220 @@ class Row:
     role: str = ""
 
 
-def read_table(table: Path, files: Sequence[Path]) -> list[Row]:
-    """One row for each of `files` that the table names."""
-    text = re.sub(r'\A"?sep=."?(?=[\r\n])', "", read_text(table, MAX_TABLE_BYTES))
-    finder = _Finder(files)
-    delimiter, file_column = _layout(table, text, finder)
-    lines = _lines(table, text, delimiter)
-    first = _cell(lines[0][1], file_column)
-    has_headings = not (finder.matches(first) or first.lower().endswith(INPUT_SUFFIXES))
-    headings = lines.pop(0)[1] if has_headings else []
-    columns = _Columns(table, headings, lines, file_column)
-    rows: dict[Path, tuple[int, Row]] = {}
-    for number, cells in lines:
-        where = f"{table}, line {number}"
-        path = finder.one(_cell(cells, file_column), where)
-        row = Row(path, columns.label(cells, where), _cell(cells, columns.role).lower())
-        if rows.setdefault(path, (number, row))[1] != row:
+def read_table(path: Path, files: NamedFiles, label_column: str | None = None) -> list[Row]:
+    """One row for each image that the table names."""
+    table = _Table(TableFile(path), files, label_column)
+    files.note_folders([line[table.file_column] for line in table.lines])
+    rows, skipped = dict[Path, tuple[Line, Row]](), []
+    for line in table.lines:
+        where, cell = f"{path}, {line.place}", line[table.file_column]
+        if (label := table.label(line, where)) is None:
+            skipped.append(where)
+            continue
+        row = Row(files.one(cell, where), label, line[table.role_column].lower())
+        earlier, other = rows.setdefault(row.path, (line, row))
+        if other != row:
             raise InputError(
-                f"{where} and line {rows[path][0]} disagree about {path.name}. Give each image one "
+                f"{where} and {earlier.place} disagree about {row.path.name}. Give each image one "
                 "row, with one label."
             )
-    return [rows[path][1] for path in sorted(rows)]
+    if not rows:
+        raise InputError(f"{path} labels no image. Give a row for each.")
+    if skipped:
+        log.warning("%s was not labelled, and is left out (%d such).", skipped[0], len(skipped))
+    return [rows[image][1] for image in sorted(rows)]
 
 
-class _Finder:
-    """A cell may hold a name, one with no ending, or a path from any machine."""
+def has_label_heading(path: Path) -> bool:
+    with suppress(InputError):
+        file = TableFile(path)
+        first = (line for each in file.delimiters for line in file.lines(each, FIRST_ROWS)[:1])
+        return any(_plain(cell) in LABEL_HEADINGS for line in first for cell in line.cells)
+    return False
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._by_name = defaultdict[str, list[Path]](list)
-        for path in files:
-            # A spreadsheet takes 007 for a number, and saves 7.
-            for name in {path.name, path.stem, path.stem.lstrip("0") or "0"}:
-                self._by_name[_composed(name).casefold()].append(path)
 
-    def matches(self, cell: str) -> list[Path]:
-        parts = re.split(r"[\\/]+", _composed(cell))
-        found = self._by_name.get(parts[-1].casefold(), [])
+class _Table:
+    """Which column of a file holds what."""
 
-        def fit(path: Path) -> tuple[int, bool]:
-            pairs = zip(reversed(path.parts[:-1]), reversed(parts[:-1]), strict=False)
-            same = [_composed(ours).casefold() == theirs.casefold() for ours, theirs in pairs]
-            is_exact = parts[-1] in (_composed(path.name), _composed(path.stem))
-            return [*same, False].index(False), is_exact
+    def __init__(self, file: TableFile, files: NamedFiles, label_column: str | None) -> None:
+        self._path, self._files = file.path, files
+        self._delimiter = _delimiter(file, files)
+        first, *rest = file.lines(self._delimiter)
+        has_headings = file.is_json or _is_headings(first, rest, files)
+        self._headings = first if has_headings else Line("", [])
+        self.lines = rest if has_headings else [first, *rest]
+        self._plain = [_plain(heading) for heading in self._headings.cells]
+        self._is_export = label_studio.is_export(self._plain)
+        filled = sorted({at for line in self.lines for at, cell in enumerate(line.cells) if cell})
+        given = [] if label_column is None else [self._headed(label_column)]
+        self.file_column = self._file_column([at for at in filled if at not in given])
+        rest_of = [at for at in filled if at not in (self.file_column, *given)]
+        self.role_column = next(iter(self._under(ROLE_HEADINGS, rest_of)), None)
+        self._labels = given or self._label_columns([c for c in rest_of if c != self.role_column])
 
-        best = max(map(fit, found)) if len(found) > 1 else None
-        return [path for path in found if best is None or fit(path) == best]
-
-    def one(self, cell: str, where: str) -> Path:
-        found = self.matches(cell)
-        if len(found) > 1:
+    def label(self, line: Line, where: str) -> str | None:
+        """None for a task that Label Studio exported before anyone had labelled it."""
+        if self._headings.cells and any(line.cells[len(self._headings.cells) :]):
             raise InputError(
-                f"{where}: '{cell}' could be {found[0]} or {found[1]}. Give its whole path."
+                f"{where} has more cells than there are headings. Put quotes around text that "
+                "holds a delimiter, or give that column a heading."
             )
-        if not found:
-            raise InputError(f"{where}: there is no image '{cell}'. Mend or remove that row.")
+        if len(self._labels) > 1:
+            found = [self._headings[at] for at in self._labels if TICKS[self._tick(line[at])]]
+        else:
+            found = _choices(line[self._labels[0]])
+        if not found and self._is_export:
+            return None
+        if len(found) != 1:
+            held = f", but only '{line[self._labels[0]]}'" if line[self._labels[0]] else ""
+            count = f"{len(found)} labels" if found else f"no labels{held * (not self._labels[1:])}"
+            raise InputError(f"{where} has {count}. Give it one, or remove it.")
+        if "\n" in found[0] or "\r" in found[0]:
+            raise InputError(f"{where} ends a label of several lines. Look for a stray quote.")
+        return self._as_number(composed(found[0]))
+
+    def _as_number(self, cell: str) -> str:
+        """Where semicolons part the cells, a comma is the decimal mark."""
+        return whole_number_form(
+            re.sub(r"^(\d+),0+$", r"\1", cell) if self._delimiter == ";" else cell
+        )
+
+    def _tick(self, cell: str) -> str:
+        return self._as_number(cell).lower()
+
+    def _under(self, headings: Sequence[str], among: Sequence[int]) -> list[int]:
+        return [at for name in headings for at in among if self._heading(at) == name]
+
+    def _heading(self, column: int) -> str:
+        return self._plain[column] if column < len(self._plain) else ""
+
+    def _named(self, columns: Sequence[int]) -> str:
+        return ", ".join(f"'{self._headings[at] or f'column {at + 1}'}'" for at in columns[:10])
+
+    def _headed(self, name: str) -> int:
+        headings = list(map(composed, self._headings.cells))
+        name, columns = composed(name), range(len(headings))
+        exact = [at for at in columns if headings[at] == name]
+        found = exact or [at for at in columns if headings[at].casefold() == name.casefold()]
+        if len(found) != 1:
+            known = (
+                f"Its headings are {self._named(columns)}." if headings else "It has no headings."
+            )
+            raise InputError(
+                f"--label-column '{name}' heads {len(found) or 'no'} columns of {self._path}."
+                f"{'' if found else suggestion(name, headings)} {known}"
+            )
         return found[0]
 
-
-class _Columns:
-    """Which column has the labels: one so headed, or the only other one, or one for each class."""
-
-    def __init__(
-        self, table: Path, headings: list[str], lines: list[_Line], file_column: int
-    ) -> None:
-        self._headings = headings
-        named = {re.sub(r"[\W_]", "", name.lower()): at for at, name in enumerate(headings)}
-        self.role = next((named[name] for name in ROLE_HEADINGS if name in named), None)
-        filled = {at for _, cells in lines for at, cell in enumerate(cells) if cell}
-        rest = sorted(filled - {file_column, self.role})
-        # One with no heading holds pandas' row numbers, or notes.
-        rest = [at for at in rest if _cell(headings, at)] or rest
-        headed = [named[name] for name in LABEL_HEADINGS if named.get(name) in rest]
-        self._labels = headed[:1] or rest
-        ticks = {_cell(cells, at) for _, cells in lines for at in self._labels}
-        if len(self._labels) != 1 and not (headings and self._labels and ticks <= {"0", "1"}):
+    def _file_column(self, among: list[int]) -> int:
+        """Ids and row numbers may happen to be file names too, so all surer signs come first."""
+        first = self.lines[:FIRST_ROWS]
+        found = {at: [self._files.matches(line[at]) for line in first] for at in among}
+        matched = [at for at in among if any(found[at])]
+        headed = [at for at in among if FILE_HEADING.fullmatch(self._heading(at))]
+        ended = [at for at in among if any(has_ending(line[at]) for line in first)]
+        unlabelled = [at for at in matched if self._heading(at) not in LABEL_HEADINGS]
+        unnumbered = [at for at in unlabelled if self._heading(at) not in ROW_NUMBER_HEADINGS]
+        columns = ended or headed or unnumbered or unlabelled
+        for preferred in (matched, headed, [at for at in among if _all_differ(found[at])]):
+            columns = [at for at in columns if at in preferred] or columns
+        if not columns:
+            raise _names_no_image(self._path)
+        if any(found[at] != found[columns[0]] for at in columns):
             raise InputError(
-                f"{table} has {len(rest) or 'no'} columns that could hold the labels. Give it a "
-                "first row of headings, with `label` above them."
+                f"{self._path} has {len(columns)} columns that could name the images: "
+                f"{self._named(columns)}. Head the right one `file`, and no other."
             )
+        return columns[0]
 
-    def label(self, cells: list[str], where: str) -> str:
-        if len(self._labels) == 1:
-            found = [cell for cell in [_cell(cells, self._labels[0])] if cell]
-        else:
-            found = [self._headings[at] for at in self._labels if cells[at] == "1"]
-        if len(found) != 1:
-            raise InputError(f"{where} has {len(found) or 'no'} labels. Give it one, or remove it.")
-        return _composed(found[0])
+    def _label_columns(self, among: list[int]) -> list[int]:
+        """One so headed, or the only other one, or one for each class."""
+        ignored = {*ROW_NUMBER_HEADINGS, *(label_studio.BOOKKEEPING if self._is_export else ())}
+        if self._plain:
+            among = [at for at in among if not has_ending(self.lines[0][at])]
+            worded = [at for at in among if self._heading(at) or self._headings[at]]
+            among = [at for at in worded if self._heading(at) not in ignored - {""}] or among
+        headed = self._under(LABEL_HEADINGS, among)
+        if headed and all(self._say_the_same(headed[0], other) for other in headed):
+            return headed[:1]
+        are_ticks = all(self._tick(line[at]) in TICKS for line in self.lines for at in among)
+        if len(among) == 1 or (self._plain and among and are_ticks):
+            return among
+        columns = headed or among
+        if not (self._plain and columns):
+            raise InputError(
+                f"{self._path} has {len(columns) or 'no'} columns that could hold the labels. Give "
+                "it a first row of headings, with `label` above them."
+            )
+        raise InputError(
+            f"{self._path} has {len(columns)} columns that could hold the labels: "
+            f"{self._named(columns)}. Name one with --label-column."
+        )
+
+    def _say_the_same(self, one: int, other: int) -> bool:
+        return one_to_one([(line[one], line[other]) for line in self.lines])
 
 
-def _layout(table: Path, text: str, finder: _Finder) -> tuple[str, int]:
-    """The delimiter and the column under which most cells name a file."""
+def one_to_one(pairs: Sequence[tuple[str, str]]) -> bool:
+    """Whether two columns make the same classes, whatever they call them."""
+    distinct = set(pairs)
+    return len(distinct) == len(dict(distinct)) == len({second for _, second in distinct})
 
-    def merit(cells: list[str]) -> tuple[bool, bool, int]:
-        found = {path for cell in cells for path in finder.matches(cell)[:1]}
-        has_endings = any(cell.lower().endswith(INPUT_SUFFIXES) for cell in cells)
-        return bool(found) and has_endings, bool(found and cells[0]), len(found)
+
+def _delimiter(file: TableFile, files: NamedFiles) -> str:
+    """The one under which most cells of a column name a file."""
+
+    def merit(cells: list[str]) -> tuple[bool, int]:
+        found = {path for cell in cells for path in files.matches(cell)[:1]}
+        has_endings = any(map(has_ending, cells))
+        return bool(found) and has_endings, len(found) + has_endings
 
     merits = {}
-    for delimiter in DELIMITERS:
-        rows = [cells for _, cells in _lines(table, text, delimiter, FIRST_ROWS)]
-        for column in range(len(rows[0]) if rows and len(rows[0]) > 1 else 0):
-            merits[delimiter, column] = merit([_cell(cells, column) for cells in rows])
-    if not any(count for *_, count in merits.values()):
-        raise InputError(
-            f"{table} names none of the images. Give a row for each, with its file name and its "
-            "label, and commas, semicolons or tabs between."
-        )
+    for delimiter in file.delimiters:
+        lines = file.lines(delimiter, FIRST_ROWS)
+        if lines and len(lines[0].cells) > 1:
+            columns = range(len(lines[0].cells))
+            merits[delimiter] = max(merit([line[at] for line in lines]) for at in columns)
+    if not any(count for _, count in merits.values()):
+        raise _names_no_image(file.path)
     return max(merits, key=merits.__getitem__)
 
 
-def _lines(table: Path, text: str, delimiter: str, most: int | None = None) -> list[_Line]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    stripped = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    try:
-        filled = islice((line for line in stripped if any(line[1])), most)
-        return list(dropwhile(_is_title, filled))
-    except csv.Error as error:
-        raise InputError(
-            f"{table}, line {reader.line_num} is not valid CSV ({error}). Look for a stray quote."
-        ) from error
+def _is_headings(first: Line, rest: list[Line], files: NamedFiles) -> bool:
+    """A first row whose image is missing must not pass for headings."""
+    if any(map(has_ending, first.cells)):
+        return False
+    plain = set(map(_plain, first.cells))
+    if plain.intersection(LABEL_HEADINGS) or any(map(FILE_HEADING.fullmatch, plain)):
+        return True
+    if any(has_ending(cell) for line in rest[:1] for cell in line.cells):
+        return True
+    recurs = (cell and cell == line[at] for line in rest for at, cell in enumerate(first.cells))
+    return not (any(map(files.matches, first.cells)) or first[0].isdecimal() or any(recurs))
 
 
-def _is_title(line: _Line) -> bool:
-    first, *others = filter(None, line[1])
-    return not others and bool(line[1][0]) and not first.lower().endswith(INPUT_SUFFIXES)
+def _choices(cell: str) -> list[str]:
+    """A tool writes several labels, and sometimes one, as JSON."""
+    value: object = cell
+    if cell.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(cell)
+    value = value.get("choices", [] if value else cell) if isinstance(value, dict) else value
+    values = value if isinstance(value, list) else [value]
+    names = (str(each).strip() for each in values if isinstance(each, str | int | float))
+    return [name for name in names if not NO_VALUE.fullmatch(name)]
 
 
-def _cell(cells: list[str], column: int | None) -> str:
-    return cells[column] if column is not None and column < len(cells) else ""
+def _all_differ(found: list[list[Path]]) -> bool:
+    return all(found) and len({paths[0] for paths in found}) == len(found)
 
 
-def _composed(text: str) -> str:
-    """macOS stores an accent apart from its letter, and a keyboard types them as one."""
-    return unicodedata.normalize("NFC", text)
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def _names_no_image(table: Path) -> InputError:
+    return InputError(
+        f"{table} names none of the images. Give a row for each, with its file name and its label. "
+        "In a CSV file, put commas, semicolons or tabs between."
+    )

@@ -21,13 +21,13 @@ from vitedge.runtime.manifest import (
     MANIFEST_FILE,
     MODEL_FILE,
     QUICK_FOLDER,
+    RUNTIME_PACKAGE,
     SELF_TEST_FOLDER,
 )
 from vitedge.support.files import staged, write_text
 from vitedge.support.sources import runtime_sources
 from vitedge.version import __version__
 
-RUNTIME_PACKAGE = "vitedge_runtime"
 PREDICT_SCRIPT = f'''\
 """Classify images: python predict.py IMAGE... It needs NumPy, Pillow and an engine.
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-PICTURES_FOLDER = "pictures"
+from vitedge.runtime.inputs.own_outputs import PICTURES_FOLDER
+
 # A page embeds these files, so results from elsewhere must not be able to name any other.
 Picture = Annotated[str, Field(pattern=rf"^{PICTURES_FOLDER}/[a-z0-9-]+\.jpg$")]
 
@@ -12,7 +13,7 @@ Picture = Annotated[str, Field(pattern=rf"^{PICTURES_FOLDER}/[a-z0-9-]+\.jpg$")]
 class Step(BaseModel):
     """One row of the ablation: the model after `passes` and all earlier ones.
 
-    The latency is from a timing of the steps alone, so only `speedup` compares with a variant's.
+    The first and the last have the run's own times. `gain` is the speed-up over the step before.
     """
 
     passes: list[str]
@@ -20,6 +21,9 @@ class Step(BaseModel):
     size_mb: float
     latency_ms: float | None = None
     speedup: float | None = None
+    speedup_ci: tuple[float, float] | None = None
+    gain: float | None = None
+    gain_ci: tuple[float, float] | None = None
     drop: float | None = None
     drop_ci: tuple[float, float] | None = None
     agreement: float | None = None

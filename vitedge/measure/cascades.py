@@ -46,6 +46,14 @@ class Traffic:
         sure = unsure if marks.all() else samples[~marks].mean()
         return float(self.share * unsure + (1 - self.share) * sure)
 
+    def levelled(self, samples: np.ndarray, worst_ms: float) -> np.ndarray:
+        """Each run as the mean, plus its distance from the mean of its own kind: only the noise."""
+        noise, marks = samples.copy(), self.marks(len(samples))
+        for kind in filter(np.any, (marks, ~marks)):
+            noise[kind] -= samples[kind].mean()
+        noise += self.mean_ms(samples, worst_ms)
+        return noise
+
 
 def cascade_figures(artifact: Artifact) -> CascadeFigures | None:
     """With nothing measured yet."""

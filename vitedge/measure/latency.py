@@ -8,6 +8,7 @@ import numpy as np
 from vitedge.export.artifact import Artifact
 from vitedge.measure.cascades import Traffic, cascade_figures
 from vitedge.measure.results import Latency, Sustained, Timing
+from vitedge.measure.timing_noise import Samples, latency_interval, speedup, timing_warnings
 from vitedge.runtime.device.sustained import Load
 from vitedge.support.progress import log, track
 from vitedge.targets.harness import Harness
@@ -34,8 +35,8 @@ def time_models(
         model | {"timed_on": traffic[name].timed_on(runs, harness)} if name in worst else model
         for name, model in placed
     ]
-    samples = harness.time_in_turns([*models, *worst.values()], batch_size, runs)
-    worst_ms = dict(zip(worst, np.median(samples[len(models) :], axis=1).tolist(), strict=True))
+    [before] = harness.call("cpu_use")
+    times = harness.time_in_turns([*models, *worst.values()], batch_size, runs)
     footprints = [
         footprint
         for model in track(models, "Reading memory and power")
@@ -43,16 +44,27 @@ def time_models(
             "footprint", model=model, batch_size=batch_size, seconds=POWER_SECONDS
         )
     ]
+    [after] = harness.call("cpu_use")
+    samples = [Samples(each, harness.runs_per_turn) for each in times]
+    worst_cases = dict(zip(worst, samples[len(models) :], strict=True))
     conditions, timings = harness.conditions_now(), []
-    for (name, artifact), times, footprint in zip(named, samples, footprints, strict=False):
-        latency = summarise(times.tolist())
+    for at, ((name, artifact), footprint) in enumerate(zip(named, footprints, strict=True)):
+        latency, bounded = summarise(times[at].tolist()), worst_cases.get(name, samples[at])
         if cascade := cascade_figures(artifact):
-            cascade.passed_on, cascade.worst_ms = traffic[name].share, worst_ms[name]
-            latency.mean = traffic[name].mean_ms(times, worst_ms[name])
+            cascade.passed_on, cascade.worst_ms = traffic[name].share, bounded.typical
+            levelled = traffic[name].levelled(times[at], bounded.typical)
+            samples[at] = Samples(levelled, harness.runs_per_turn, by_mean=True)
+            latency.mean = samples[at].typical
+        ratio, interval = speedup(samples[0], samples[at])
         timing = Timing(
             name=name,
+            target=artifact.manifest.target,
+            precision=harness.as_run(name, artifact).precision,
             latency_ms=latency,
+            latency_ci=latency_interval(bounded),
             throughput=1000 / latency.mean if cascade else throughput(latency, batch_size),
+            speedup=ratio,
+            speedup_ci=interval,
             batch_size=batch_size,
             runs=runs,
             size_mb=artifact.size_mb,
@@ -61,7 +73,14 @@ def time_models(
             **footprint,
         )
         timings.append(timing)
-    return timings
+    warnings = timing_warnings(_others_share(before, after), [each.speedup_ci for each in timings])
+    return [timing.model_copy(update={"warnings": warnings}) for timing in timings]
+
+
+def _others_share(before: list[float] | None, after: list[float] | None) -> float | None:
+    if not (before and after and after[1] > before[1]):
+        return None
+    return (after[0] - before[0]) / (after[1] - before[1])
 
 
 def sustain(

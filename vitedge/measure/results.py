@@ -1,21 +1,23 @@
 """The schema of `results.json`. What was not measured is null."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 
 from vitedge.measure.analysis_schema import Analysis
 from vitedge.outputs.figures import ClassFigures, GateFigures, Interval, Metrics
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import read_versioned_json
-from vitedge.support.errors import InputError
+from vitedge.support.errors import InputError, encodable
 from vitedge.targets.conditions import BuiltEngine, Conditions
 from vitedge.version import __version__
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 Role = Literal["reference", "compressed", "baseline"]
+# It may quote a file's name, which need not be UTF-8.
+Text = Annotated[str, BeforeValidator(lambda text: encodable(text) if type(text) is str else text)]
 
 
 class Latency(BaseModel):
@@ -77,7 +79,11 @@ class Sustained(BaseModel):
 
 
 class Timing(BaseModel):
-    """`throughput` is images a second at `typical_ms`. A megabyte is a million bytes."""
+    """`throughput` is images a second at `typical_ms`. A megabyte is a million bytes.
+
+    `speedup` is against the first model of the timing. `latency_ci` is the interval of the median
+    or, for a cascade, of its worst case.
+    """
 
     name: str
     latency_ms: Latency
@@ -92,6 +98,12 @@ class Timing(BaseModel):
     built_engine: BuiltEngine | None = None
     sustained: Sustained | None = None
     cascade: CascadeFigures | None = None
+    target: str | None = None
+    precision: str | None = None
+    latency_ci: Interval | None = None
+    speedup: float | None = None
+    speedup_ci: Interval | None = None
+    warnings: list[str] = []
 
 
 class VideoFigures(BaseModel):
@@ -107,7 +119,7 @@ class Evaluation(Metrics):
     """With `video`, the other figures count whole clips. `passed_on` is a cascade's share."""
 
     conditions: Conditions
-    warnings: list[str]
+    warnings: list[Text]
     video: VideoFigures | None = None
     passed_on: float | None = None
 
@@ -129,6 +141,7 @@ class Variant(BaseModel):
     gmacs_exported: float
     size_mb: float
     sha256: str
+    target: str | None = None
     source: str | None = None
     licence: str | None = None
     is_student: bool = False
@@ -141,8 +154,10 @@ class Variant(BaseModel):
     drop_ci: Interval | None = None
     agreement: float | None = None
     latency_ms: Latency | None = None
+    latency_ci: Interval | None = None
     throughput: float | None = None
     speedup: float | None = None
+    speedup_ci: Interval | None = None
     peak_memory_mb: float | None = None
     gpu_memory_mb: float | None = None
     power: Power | None = None
@@ -157,19 +172,24 @@ class Variant(BaseModel):
 
 
 class Budget(BaseModel):
-    """`met` is null when no budget was set, and else says whether all of its parts hold."""
+    """`met` is null when no budget was set, and else says whether all of its parts hold.
+
+    It is `proved` if their whole intervals do. If not, `images_to_prove` would be enough to score.
+    """
 
     max_drop: float | None = None
     max_class_drop: float | None = None
     max_escape: float | None = None
     max_latency: float | None = None
     met: bool | None = None
+    proved: bool | None = None
+    images_to_prove: int | None = None
 
 
 class DataUsed(BaseModel):
     """`digest` is a hash of the scoring images' contents and classes, but not their paths."""
 
-    description: str
+    description: Text
     scoring_images: int
     fitting_images: int
     digest: str | None = None
@@ -232,7 +252,7 @@ class Results(BaseModel):
     timed_runs: int | None = None
     data: DataUsed | None = None
     search: SearchRecord | None = None
-    warnings: list[str] = []
+    warnings: list[Text] = []
     command: str | None = None
     finished: str | None = None
     packages: dict[str, str] = {}
@@ -242,6 +262,13 @@ class Results(BaseModel):
         for name in (self.reference, self.chosen, self.recommended):
             if all(variant.name != name for variant in self.variants):
                 raise ValueError(f"`variants` lacks '{name}'")
+        return self
+
+    @model_validator(mode="after")
+    def _fill_targets(self) -> Self:
+        """Earlier releases recorded only the run's."""
+        for variant in self.variants:
+            variant.target = variant.target or self.target
         return self
 
     @classmethod

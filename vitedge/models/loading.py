@@ -8,7 +8,7 @@ from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_ch
 from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
-from vitedge.support.errors import InputError, first_line, suggestion
+from vitedge.support.errors import InputError, first_line, require_utf8, suggestion
 from vitedge.support.progress import log
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
@@ -16,6 +16,8 @@ KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or
 
 def load_model(model: str | Path, weights: Path | None = None) -> Model:
     name, path = str(model), Path(model)
+    require_utf8(name)
+    require_utf8(weights)
     if bundle := find_bundle(model):
         return _from_bundle(bundle, weights)
     if (path / STRUCTURE_FILE).is_file() and not weights:
@@ -40,6 +42,8 @@ def load_model(model: str | Path, weights: Path | None = None) -> Model:
         raise InputError(f"{name} holds no manifest.json or config.json. Give {KINDS_OF_MODEL}.")
     if "/" not in name:
         raise InputError(f"Unknown model '{name}'.{_close_timm_name(name)} Give {KINDS_OF_MODEL}.")
+    if name.count("/") > 1 or name.startswith(("/", ".")):
+        raise InputError(f"Unknown model '{name}': there is no such folder. Give {KINDS_OF_MODEL}.")
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     return _from_config(name, _download_config(name), f"hf-hub:{name}", weights)
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import betaincinv
@@ -20,27 +21,32 @@ from vitedge.outputs.figures import (
 from vitedge.runtime.gate import Gate
 
 SCORE_BINS = 15
+NORMAL_QUANTILE = float(norm.ppf((1 + CONFIDENCE) / 2))
 
 
 def accuracy(answers: np.ndarray, truth: Sequence[int]) -> Accuracy:
     hits = answers == np.asarray(truth)[:, None]
     right, count = int(hits[:, 0].sum()), len(truth)
-    low, high = binomtest(right, count).proportion_ci(CONFIDENCE, method="wilson")
     return Accuracy(
         top1=100 * right / count,
-        top1_ci=(100 * low, 100 * high),
+        top1_ci=wilson_interval(right, count),
         top5=100 * float(hits.any(axis=1).mean()),
         images=count,
     )
 
 
-def chance_warning(name: str, measured: Accuracy, classes: int) -> str | None:
-    if measured.top1 > min(2 * 100 / classes + 1, 100 / classes + 10):
-        return None
-    return (
-        f"{name} scores {measured.top1:.1f}%, about what guessing among {classes} classes gives. "
-        "Check that the folders are named after this model's classes."
-    )
+def wilson_interval(count: int, total: int) -> Interval:
+    low, high = binomtest(count, total).proportion_ci(CONFIDENCE, method="wilson")
+    return 100 * low, 100 * high
+
+
+def is_near_chance(percent: float, classes: int) -> bool:
+    return percent <= min(2 * 100 / classes + 1, 100 / classes + 10)
+
+
+def commonest_share(classes: Sequence[ClassFigures]) -> float:
+    """The top-1 of always giving the commonest class."""
+    return 100 * max(each.images for each in classes) / sum(each.images for each in classes)
 
 
 def class_figures(
@@ -59,11 +65,18 @@ def class_figures(
                 recall=100 * right / images,
                 recall_ci=_exact_interval(right, images),
                 precision=100 * right / times_said if times_said else None,
-                drop=None if lost is None else 100 * float(lost[is_own].mean()),
+                **({"drop": None} if lost is None else _class_drop(lost[is_own])),
                 confusion=dict(Counter(labels[each] for each in np.sort(predicted[is_own]))),
             )
         )
     return figures
+
+
+def _class_drop(changes: np.ndarray) -> dict[str, Any]:
+    lost, gained = int((changes > 0).sum()), int((changes < 0).sum())
+    interval = drop_interval(lost, gained, len(changes))
+    drop = 100 * float(changes.mean())
+    return {"drop": drop, "drop_ci": interval, "lost": lost, "gained": gained}
 
 
 def calibration_error(answers: Answers, truth: Sequence[int]) -> float:
@@ -88,10 +101,13 @@ def gate_figures(answers: Answers, truth: Sequence[int], gate: Gate | None) -> G
 
 def _rate(happened: np.ndarray) -> Rate:
     count, total = int(happened.sum()), len(happened)
-    if not total:
-        return Rate(count=0, total=0, rate=None, upper_bound=1)
-    bound = binomtest(count, total, alternative="less").proportion_ci(CONFIDENCE).high
-    return Rate(count=count, total=total, rate=count / total, upper_bound=bound)
+    rate = count / total if total else None
+    return Rate(count=count, total=total, rate=rate, upper_bound=rate_bound(count, total))
+
+
+def rate_bound(count: float, total: float) -> float:
+    """Clopper and Pearson's, on one side."""
+    return float(betaincinv(count + 1, total - count, CONFIDENCE)) if count < total else 1
 
 
 def _exact_interval(count: int, total: int) -> tuple[float, float]:
@@ -103,16 +119,18 @@ def _exact_interval(count: int, total: int) -> tuple[float, float]:
 
 
 def paired_drop(reference_right: np.ndarray, right: np.ndarray) -> tuple[float, Interval]:
-    """Points lost on the same images, with Bonett and Price's interval for paired proportions.
+    """Points lost on the same images."""
+    lost, gained = int((reference_right & ~right).sum()), int((~reference_right & right).sum())
+    return 100 * (lost - gained) / len(right), drop_interval(lost, gained, len(right))
+
+
+def drop_interval(lost: float, gained: float, count: float) -> Interval:
+    """Bonett and Price's interval for paired proportions.
 
     Only images that one model gets right and the other wrong count. One of each is added, so that
     two models that happen to agree on a small set do not look certainly equal.
     """
-    count = len(right)
-    lost, gained = int((reference_right & ~right).sum()), int((~reference_right & right).sum())
     p_lost, p_gained = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
     centre = p_lost - p_gained
-    standard_error = math.sqrt((p_lost + p_gained - centre**2) / (count + 2))
-    margin = float(norm.ppf((1 + CONFIDENCE) / 2)) * standard_error
-    interval = 100 * max(centre - margin, -1), 100 * min(centre + margin, 1)
-    return 100 * (lost - gained) / count, interval
+    margin = NORMAL_QUANTILE * math.sqrt((p_lost + p_gained - centre**2) / (count + 2))
+    return 100 * max(centre - margin, -1), 100 * min(centre + margin, 1)

@@ -44,7 +44,10 @@ class Accuracy(BaseModel):
 
 
 class ClassFigures(BaseModel):
-    """Percentages. `confusion` is the class's row of the confusion matrix, without its zeros."""
+    """Percentages. `confusion` is the class's row of the confusion matrix, without its zeros.
+
+    `lost` and `gained` count its right answers against the reference's.
+    """
 
     label: str
     images: int
@@ -53,6 +56,9 @@ class ClassFigures(BaseModel):
     precision: float | None
     drop: float | None
     confusion: dict[str, int]
+    drop_ci: Interval | None = None
+    lost: int | None = None
+    gained: int | None = None
 
 
 class Rate(BaseModel):

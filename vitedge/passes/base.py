@@ -62,6 +62,8 @@ class Pass(Settings):
     needs_teacher: ClassVar[bool] = False
     fits_head: ClassVar[bool] = False
     only_rounds: ClassVar[bool] = False
+    # If such a pass leaves the structure as it was, it has done nothing.
+    only_reshapes: ClassVar[bool] = False
     comes_first: ClassVar[bool] = False
     followed_by: ClassVar[tuple[str, ...] | None] = None
     spoil: ClassVar[str]

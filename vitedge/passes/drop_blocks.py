@@ -18,6 +18,7 @@ class DropBlocks(Pass):
     """`ratio` drops that share, those missed least. `remove` names blocks, from 0."""
 
     name: ClassVar[str] = "drop_blocks"
+    only_reshapes: ClassVar[bool] = True
     ratio: Ratio | None = None
     remove: list[Index] | None = None
 

@@ -21,6 +21,7 @@ class LowRank(Pass):
     """`ratio` is the share of the model's multiplications to save. `ranks` are for each block."""
 
     name: ClassVar[str] = "low_rank"
+    only_reshapes: ClassVar[bool] = True
     ratio: Ratio | None = None
     ranks: list[dict[Factorable, Rank]] | None = None
 

@@ -25,6 +25,7 @@ class ReduceTokens(Pass):
     """
 
     name: ClassVar[str] = "reduce_tokens"
+    only_reshapes: ClassVar[bool] = True
     method: ReductionMethod = "merge"
     keep: float | list[StrictInt] | list[float]
 

@@ -17,6 +17,7 @@ class Resize(Pass):
     """`scale` is a share of each side. `size` is in pixels: one side, or [height, width]."""
 
     name: ClassVar[str] = "resize"
+    only_reshapes: ClassVar[bool] = True
     scale: float | None = Field(None, gt=0, le=1, strict=True)
     size: Side | tuple[Side, Side] | None = None
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split
-from vitedge.measure.comparison import Entry
+from vitedge.measure.variants import Entry
 from vitedge.models.loading import load_model, load_model_or_architecture
 from vitedge.models.model import Model
 from vitedge.passes.quantize import Quantize

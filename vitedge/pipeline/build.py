@@ -75,6 +75,7 @@ class Pipeline:
             if quick and recipe.cascade:
                 workspace = self.task.workspace and self.task.workspace.within(QUICK_FOLDER)
                 own = self.with_workspace(workspace).apply(quick, recipe.cascade.recipe)
+                own = own if own.passes else recipe.cascade.recipe  # a quick stage must have some
                 resolved = replace(resolved, cascade=replace(recipe.cascade, recipe=own))
             self.export(model, resolved, destination, quick)
         return open_artifact(destination)
@@ -85,7 +86,11 @@ class Pipeline:
         resolved, shared = [], shared or SharedPasses()
         for number, step in enumerate(passes, start=1):
             log.info("Pass %d of %d: %s.", number, len(passes), step.name)
+            before = model.network.structure
             done = shared.apply(passes[:number], model, context)
+            if step.only_reshapes and model.network.structure == before:
+                log.info("`%s` changes nothing in this model, and is left out.", step.name)
+                continue
             resolved += done
             model.card.steps += [each.record() for each in done]
             if step.renews_teacher and context.teacher:

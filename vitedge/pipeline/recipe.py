@@ -12,7 +12,7 @@ from vitedge.export.onnx_file import check_exportable
 from vitedge.models.model import Model
 from vitedge.models.structure import Structure
 from vitedge.passes import PASSES, Pass
-from vitedge.support.errors import InputError, suggestion
+from vitedge.support.errors import InputError, encodable, suggestion
 from vitedge.support.settings import Settings, find_file, parse, read_yaml
 from vitedge.targets import Target
 
@@ -136,7 +136,7 @@ def load_recipe(name: str | Path) -> Recipe:
             "Upgrade vitedge."
         )
     file = parse(_RecipeFile, values, str(path))
-    name, calibration = file.name or path.stem, load_calibration(file.calibration, path)
+    name, calibration = file.name or encodable(path.stem), load_calibration(file.calibration, path)
     cascade = None
     if given := file.cascade:
         own = (

@@ -10,29 +10,29 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vitedge.measure.analysis_schema import PICTURES_FOLDER
 from vitedge.measure.results import RESULTS_FILE, Results, load_results
+from vitedge.pipeline.run_entries import (
+    CURVES_FOLDER,
+    SHARED_FOLDERS,
+    VARIANTS_FOLDER,
+    check_nothing_is_in_the_way,
+    damaged_entries,
+    has_finished,
+    is_whole_bundle,
+    own_entries,
+)
 from vitedge.runtime.hashing import content_key
-from vitedge.runtime.manifest import BUNDLE_FOLDER
-from vitedge.support.errors import InputError, first_line
-from vitedge.support.files import clear_unfinished, discard, staged, write_text
+from vitedge.runtime.inputs.own_outputs import STATE_FOLDER, is_bundle
+from vitedge.runtime.manifest import BUNDLE_FOLDER, find_bundle
+from vitedge.support.errors import InputError, first_line, require_utf8
+from vitedge.support.files import clear_unfinished, discard, in_the_way, staged, write_text
 from vitedge.support.progress import log
 from vitedge.support.sources import source_digest
 from vitedge.training.task import Workspace
 
-RECIPE_FILE = "recipe.yaml"
-REPORT_FILE = "report.html"
-VARIANTS_FOLDER = "variants"
-CURVES_FOLDER = "curves"
-FRONT_FOLDER = "front"
 PREVIOUS_FOLDER = "previous"
-STATE_FOLDER = ".vitedge"
 LOCK_FILE = ".vitedge.lock"
-RUN_FILES = RESULTS_FILE, REPORT_FILE, RECIPE_FILE
-RUN_FOLDERS = BUNDLE_FOLDER, VARIANTS_FOLDER, CURVES_FOLDER, FRONT_FOLDER, PICTURES_FOLDER
-# The state goes first: a move that is cut short then leaves nothing that could be resumed.
-RUN_ENTRIES = STATE_FOLDER, *RUN_FILES, *RUN_FOLDERS
-BUILDS = ".builds"
+BUILDS, COMMAND = ".builds", ".command"
 # Part of the stored form of a run's key. It does not follow the release.
 KEY_VERSION = "0.1.0"
 
@@ -50,7 +50,10 @@ class RunFolder:
         return Workspace(self.path / CURVES_FOLDER, self.scratch(".training"))
 
     def variant(self, name: str) -> Path:
-        return self.path / VARIANTS_FOLDER / name
+        folder = self.path / VARIANTS_FOLDER / name
+        if folder.exists() and not is_bundle(folder):
+            raise in_the_way(folder)
+        return folder
 
     def scratch(self, name: str) -> Path:
         """For what the run needs but a user should not ship."""
@@ -61,22 +64,18 @@ class RunFolder:
 
     def finished(self) -> Results | None:
         """The results, if this very run has already ended and is still whole."""
-        if not all((self.path / name).is_file() for name in RUN_FILES):
-            return None
-        results = load_results(self.path / RESULTS_FILE)
-        bundles = [self.path / variant.bundle for variant in results.variants if variant.bundle]
-        if not all(bundle.is_dir() for bundle in bundles):
+        if not has_finished(self.path):
             return None
         log.info("%s already holds this run.", self.path)
-        return results
+        return load_results(self.path / RESULTS_FILE)
 
     def reuse_bundle(self, destination: Path, *inputs: object) -> None:
         """Take the bundle of an earlier run that differed only in what it measured."""
         stamp = self.scratch(BUILDS) / content_key(source_digest(), inputs)
         write_text(stamp, self.relative(destination))
         for found in (self.path / PREVIOUS_FOLDER).glob(f"*/{self.relative(stamp)}"):
-            earlier = found.parents[2] / found.read_text(encoding="utf-8")
-            if not destination.exists() and earlier.is_dir():
+            earlier = found.parents[2] / found.read_text(encoding="utf-8", errors="replace")
+            if not destination.exists() and is_whole_bundle(earlier):
                 log.info("The model is the same as that in %s.", earlier)
                 with staged(destination) as staging:
                     shutil.copytree(earlier, staging)
@@ -88,7 +87,7 @@ class RunFolder:
         discard(self.bundle)
         bundle.rename(self.bundle)
         for stamp in self.scratch(BUILDS).glob("*"):
-            if stamp.read_text(encoding="utf-8") == self.relative(bundle):
+            if _holds(stamp, self.relative(bundle)):
                 write_text(stamp, BUNDLE_FOLDER)
 
 
@@ -102,16 +101,31 @@ def free_name(wanted: str, taken: Sequence[str]) -> str:
 
 def check_out(out: Path, *inputs: Path | None) -> None:
     """Refuse an --out that cannot be a folder, or that would mix with the images."""
+    require_utf8(out)
     existing = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise InputError(f"--out {out} cannot be a folder: {existing} is a file. Choose another.")
+    names = STATE_FOLDER, BUNDLE_FOLDER, *SHARED_FOLDERS
     for folder in filter(None, inputs):
-        if any(folder.resolve().is_relative_to(out.resolve() / name) for name in RUN_ENTRIES):
+        if any(folder.resolve().is_relative_to(out.resolve() / name) for name in names):
             raise InputError(f"{folder} is where the run in --out goes. Choose another --out.")
 
 
+def check_run_can_start(out: Path, model: str, command: str, *inputs: Path | None) -> None:
+    """A run may start from the bundle that it replaces, but only once: then that is its output."""
+    check_out(out, *inputs)
+    check_nothing_is_in_the_way(out)
+    bundle, last = find_bundle(model), RunFolder(out).scratch(COMMAND)
+    is_own = bundle and bundle.resolve() == (out / BUNDLE_FOLDER).resolve()
+    if is_own and _holds(last, command):
+        raise InputError(
+            f"{bundle} is what this same command made, and would be changed a second time. The "
+            f"model that it started from is in {out / PREVIOUS_FOLDER}. Give that as MODEL."
+        )
+
+
 @contextmanager
-def open_run(out: Path, key: str) -> Iterator[RunFolder]:
+def open_run(out: Path, key: str, command: str) -> Iterator[RunFolder]:
     """`key` stands for the run's inputs. Another vitedge redoes the run, but resumes its training.
 
     So the key of a run that can train must keep its form from release to release.
@@ -129,29 +143,58 @@ def open_run(out: Path, key: str) -> Iterator[RunFolder]:
     try:
         run = RunFolder(out)
         inputs, source = run.scratch("inputs"), run.scratch("source")
-        has_same_inputs = inputs.is_file() and inputs.read_text() == key
-        if not (has_same_inputs and source.is_file() and source.read_text() == source_digest()):
-            earlier = _move_aside(out)
+        has_same_inputs = _holds(inputs, key)
+        if has_same_inputs and _holds(source, source_digest()):
+            _move_damaged_aside(out)
+        else:
+            earlier = _move_run_aside(out)
             if has_same_inputs and earlier.workspace.scratch.exists():
                 os.renames(earlier.workspace.scratch, run.workspace.scratch)
             write_text(inputs, key)
             write_text(source, source_digest())
+        write_text(run.scratch(COMMAND), command)
         # The lock is what makes this safe, so folders that are not the run's own are left alone.
-        for folder in (out, *(out / name for name in RUN_ENTRIES), *run.variant("").glob("*")):
+        inner = (out / name for name in (STATE_FOLDER, BUNDLE_FOLDER, *SHARED_FOLDERS))
+        for folder in (out, *inner, *(out / VARIANTS_FOLDER).glob("*")):
             clear_unfinished(folder)
         yield run
     finally:
         lock.release()
 
 
-def _move_aside(out: Path) -> RunFolder:
+def _holds(file: Path, text: str) -> bool:
+    return file.is_file() and file.read_bytes() == text.encode()
+
+
+def _move_run_aside(out: Path) -> RunFolder:
     """Give the folder that then holds the earlier run, if there was one."""
-    found = [name for name in RUN_ENTRIES if (out / name).exists() or (out / name).is_symlink()]
-    taken = [int(path.name) for path in (out / PREVIOUS_FOLDER).glob("*") if path.name.isdecimal()]
-    destination = out / PREVIOUS_FOLDER / str(max(taken, default=0) + 1)
-    if found:
-        destination.mkdir(parents=True)
-        for name in found:
-            (out / name).rename(destination / name)
+    entries, state, destination = own_entries(out), out / STATE_FOLDER, _next_previous(out)
+    if entries or state.exists():
+        # Without its key, a move that is cut short leaves nothing that could be resumed.
+        (state / "inputs").unlink(missing_ok=True)
+        _move(out, [*entries, *([state] if state.exists() else [])], destination)
         log.info("The earlier run is now in %s.", destination)
     return RunFolder(destination)
+
+
+def _move_damaged_aside(out: Path) -> None:
+    """They are kept, as the change may be the user's own."""
+    if damaged := damaged_entries(out):
+        destination = _next_previous(out)
+        (destination / STATE_FOLDER).mkdir(parents=True)
+        _move(out, damaged, destination)
+        log.warning(
+            "%s is not as the run wrote it (%d such). It is now in %s, and is made again.",
+            *(damaged[0], len(damaged), destination),
+        )
+
+
+def _next_previous(out: Path) -> Path:
+    taken = [int(path.name) for path in (out / PREVIOUS_FOLDER).glob("*") if path.name.isdecimal()]
+    return out / PREVIOUS_FOLDER / str(max(taken, default=0) + 1)
+
+
+def _move(out: Path, entries: Sequence[Path], destination: Path) -> None:
+    """Folders that this leaves empty go too."""
+    for entry in entries:
+        os.renames(entry, destination / entry.relative_to(out))

@@ -9,7 +9,7 @@ from vitedge.measure.results import Candidate, SearchRecord
 from vitedge.models.model import Model
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
+from vitedge.pipeline.run_entries import FRONT_FOLDER, RECIPE_FILE
 from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.accuracy.estimator import MARGIN
 from vitedge.recipe_search.backbones import search_backbones
@@ -57,8 +57,13 @@ def check_searchable(model: Model) -> None:
         )
 
 
-def too_few_to_score(images: int, constraints: Constraints) -> list[str]:
-    return _too_few(images, TO_SCORE, constraints, "score", "Add images to --data")
+def warn_if_too_few_score(images: int, constraints: Constraints) -> None:
+    """Before the long work. The verdict then says how many this model's answers call for."""
+    if constraints.max_drop is not None and images * constraints.max_drop < TO_SCORE:
+        log.warning(
+            "%d images score, which is likely too few to prove a budget of %g points.",
+            *(images, constraints.max_drop),
+        )
 
 
 @dataclass(frozen=True)
@@ -95,8 +100,7 @@ def find_winner(
         time_budget.kept -= for_cascade
         outcome = search_cascade(pool, single, constraints.max_latency) or single
     count = len(pool.own.estimator.images)
-    remedy = "Give more that do not score, and the --time-budget to use them"
-    warnings = pool.warnings + _too_few(count, TO_JUDGE, constraints, "judge candidates", remedy)
+    warnings = pool.warnings + _too_few_to_judge(count, constraints)
     if not outcome.file.meets_budget and constraints.max_drop is not None:
         warnings.append(
             "No candidate was shown to be safely within the budget. The closest may lose up to "
@@ -153,15 +157,14 @@ def _written(front: Sequence[Forecast], run: Path) -> Iterator[Candidate]:
         yield forecast.as_candidate(file)
 
 
-def _too_few(
-    images: int, enough: int, constraints: Constraints, role: str, remedy: str
-) -> list[str]:
+def _too_few_to_judge(images: int, constraints: Constraints) -> list[str]:
     if constraints.max_drop == 0:
-        return [f"No number of images that {role} can show a drop of exactly 0. Allow a little."]
-    needed = math.ceil(enough / (constraints.max_drop or math.inf))
+        return ["No number of images can show a drop of exactly 0. Allow a little."]
+    needed = math.ceil(TO_JUDGE / (constraints.max_drop or math.inf))
     if images >= needed:
         return []
     return [
-        f"{images} images {role}, and it takes about {needed} to resolve a budget of "
-        f"{constraints.max_drop:g} points. {remedy}."
+        f"{images} images judge candidates, and it takes about {needed} to resolve a budget of "
+        f"{constraints.max_drop:g} points. Give more that do not score, and the --time-budget to "
+        "use them."
     ]

@@ -1,11 +1,14 @@
-"""What to try next. Each rule speaks only if the run's own figures give it cause."""
+"""What to try next. A rule speaks only if the run's figures give it cause, beyond their noise."""
 
 import math
 from collections.abc import Iterator
 from itertools import pairwise
 
+from scipy.stats import binomtest
+
 from vitedge.measure.analysis_schema import Analysis
 from vitedge.measure.results import Results, Variant
+from vitedge.outputs.figures import CONFIDENCE
 from vitedge.report.classes import answers_lost
 from vitedge.runtime.device.operators import CHOOSING_TOKENS
 
@@ -19,65 +22,76 @@ REMEDIES = {
     "quantize": "Lower `float_above`, or follow it with `qat`",
     "quantize_weights": "Give it more bits, or smaller groups",
 }
-# Below these, a figure may be noise, or is not worth a reader's time.
-MIN_GAIN, MIN_CHANGED, MIN_ANSWERS = 1.03, 1.0, 3
+# Below these, a figure is not worth a reader's time.
+MIN_GAIN, MIN_CHANGED, MIN_SIZE_SAVED = 1.03, 1.0, 0.1
 LAYER_SHARE, MIN_DIVERGENCE, TOKEN_SHARE = 0.25, 1e-3, 0.12
 
 
+def advised_model(results: Results) -> Variant:
+    """The recommended one. Where that is the original, it is the one that failed to replace it."""
+    best = results.variant(results.recommended)
+    return results.variant(results.chosen) if best.role == "reference" else best
+
+
 def advice(results: Results) -> list[str]:
-    chosen = results.variant(results.chosen)
-    if chosen.role != "compressed":
+    model = advised_model(results)
+    if model.role == "reference":
         return []
-    analysis = chosen.analysis or Analysis()
+    analysis = model.analysis or Analysis()
+    is_over = (model.drop or 0) > (results.budget.max_drop or math.inf)
+    has_lost = is_over or bool(model.drop_ci and model.drop_ci[0] > 0)
     return [
-        *_on_budget(results, chosen),
-        *_on_steps(analysis, has_lost=(chosen.drop or 0) > 0),
+        *_on_budget(results, model),
+        *_on_speed(analysis),
+        *(_on_changed_answers(analysis) if has_lost else ()),
         *_on_layers(analysis),
-        *_on_classes(results, chosen),
+        *_on_classes(results, model),
     ]
 
 
-def _on_budget(results: Results, chosen: Variant) -> Iterator[str]:
+def _on_budget(results: Results, model: Variant) -> Iterator[str]:
     budget, most = results.budget, results.budget.max_drop
-    if not chosen.latency_ms:
+    if not model.latency_ms:
         yield "Nothing was timed. Give `--device USER@HOST` to measure on the target."
     if budget.met is None:
         yield "No budget was set. `vitedge search --max-drop 1` finds the fastest within a point."
-    elif most is not None and not results.search and chosen.drop is not None:
-        if chosen.drop > most:
+    elif most is not None and not results.search and model.drop is not None and model.drop_ci:
+        if model.drop > most:
             yield f"The budget was missed. `vitedge search --max-drop {most:g}` aims at it."
-        elif chosen.drop < most / 2:
+        elif model.drop < most / 2 and model.drop_ci[1] < most:
             yield f"There is room in the budget. `vitedge search --max-drop {most:g}` spends it."
-    if most and chosen.drop_ci and results.data and chosen.drop_ci[0] < most < chosen.drop_ci[1]:
-        reach = (chosen.drop_ci[1] - chosen.drop_ci[0]) / 2
-        needed = math.ceil(results.data.scoring_images * (2 * reach / most) ** 2 / 100) * 100
-        more = f" About {needed:,} would tell the drop to within {most / 2:g}."
-        problem = "The interval reaches both sides of the budget, so these images cannot settle it."
-        yield problem + (more if needed > results.data.scoring_images else "")
 
 
-def _on_steps(analysis: Analysis, has_lost: bool) -> Iterator[str]:
-    changed = {}
+def _on_speed(analysis: Analysis) -> Iterator[str]:
     for before, step in pairwise(analysis.steps):
-        name = step.passes[0] if step.passes else ""
-        if before.agreement is not None and step.agreement is not None and name in REMEDIES:
-            changed[name] = before.agreement - step.agreement
-        is_timed = step.speedup and before.speedup and name in REMEDIES
-        if is_timed and (gain := (step.speedup or 0) / (before.speedup or 1)) < MIN_GAIN:
-            yield (
-                f"`{name}` gave {gain:.2f}x the speed here, at "
-                f"{step.size_mb / before.size_mb:.0%} of the size. Try without it."
-            )
-    worst = max(changed, key=changed.__getitem__, default="")
-    if has_lost and worst and changed[worst] >= MIN_CHANGED:
-        yield f"`{worst}` changed most answers, {changed[worst]:.1f} in 100. {REMEDIES[worst]}."
-        trained = {"distill", "qat", "fit_head"}
-        if all(trained.isdisjoint(step.passes) for step in analysis.steps) and "quant" not in worst:
-            yield "A `distill` pass before rounding can win back part of the loss, with no labels."
+        name, size = step.passes[0] if step.passes else "", step.size_mb / before.size_mb
+        if name in REMEDIES and step.gain_ci and step.gain_ci[1] < MIN_GAIN:
+            gave = f"`{name}` gave at most {step.gain_ci[1]:.2f}x the speed here"
+            if size < 1 - MIN_SIZE_SAVED:
+                yield f"{gave}, at {size:.0%} of the size. Keep it only if size matters."
+            else:
+                yield f"{gave}. Try without it."
     spent = analysis.operators_ms
     if spent.get(CHOOSING_TOKENS, 0) > TOKEN_SHARE * sum(spent.values()):
         part = spent[CHOOSING_TOKENS] / sum(spent.values())
         yield f"Choosing tokens takes {part:.0%} of the time. Cut in fewer blocks, and deeper."
+
+
+def _on_changed_answers(analysis: Analysis) -> Iterator[str]:
+    """A pass is blamed only if a sign test sets it apart from the one that changed next most."""
+    changed = [
+        (max(before.agreement - step.agreement, 0), step.passes[0])
+        for before, step in pairwise(analysis.steps)
+        if before.agreement is not None and step.agreement is not None
+    ]
+    (share, worst), (next_share, _), *_ = sorted([*changed, (0, ""), (0, "")], reverse=True)
+    counts = [round(each * analysis.step_images / 100) for each in (share, next_share)]
+    if worst not in REMEDIES or share < MIN_CHANGED or not _clearly_exceeds(*counts, among=1):
+        return
+    yield f"`{worst}` changed most answers, {share:.1f} in 100. {REMEDIES[worst]}."
+    trained = {"distill", "qat", "fit_head"}
+    if all(trained.isdisjoint(step.passes) for step in analysis.steps) and "quant" not in worst:
+        yield "A `distill` pass before rounding can win back part of the loss, with no labels."
 
 
 def _on_layers(analysis: Analysis) -> Iterator[str]:
@@ -88,10 +102,20 @@ def _on_layers(analysis: Analysis) -> Iterator[str]:
         yield f"`{worst}` is {part:.0%} of what rounding costs. Add it to `float_layers`."
 
 
-def _on_classes(results: Results, chosen: Variant) -> Iterator[str]:
-    worst = max(chosen.classes, key=answers_lost, default=None)
-    if worst and answers_lost(worst) >= MIN_ANSWERS and results.budget.max_class_drop is None:
+def _on_classes(results: Results, model: Variant) -> Iterator[str]:
+    worst = max(model.classes, key=answers_lost, default=None)
+    if not worst or results.budget.max_class_drop is not None:
+        return
+    if _clearly_exceeds(worst.lost or 0, worst.gained or 0, among=len(model.classes)):
         yield (
             f"The class that lost most lost {answers_lost(worst)} answers of its {worst.images}. "
             "`--max-class-drop` bounds that."
         )
+
+
+def _clearly_exceeds(count: int, other: int, *, among: int) -> bool:
+    """By a sign test, with Bonferroni's correction for being the largest `among` so many."""
+    if count <= other:
+        return False
+    test = binomtest(count, count + other, alternative="greater")
+    return bool(test.pvalue * among < 1 - CONFIDENCE)

@@ -2,7 +2,7 @@
 
 from vitedge.measure.analysis_schema import Analysis, BlockSummary, Step
 from vitedge.measure.results import Results, Variant
-from vitedge.report.cells import ABSENT, describe_ranks, figure, milliseconds
+from vitedge.report.cells import ABSENT, describe_range, describe_ranks, figure, milliseconds
 from vitedge.report.tables import Cell, Table, share
 
 MAX_OPERATORS = 8
@@ -26,24 +26,25 @@ def breakdown(results: Results, variant: Variant) -> dict[str, Table]:
 
 
 def _steps(analysis: Analysis, results: Results) -> Table:
-    steps = analysis.steps
-    if not steps[0].speedup and len(steps) == 2:
-        # With no model in between, the run's own timing is that of the step.
-        own = next(each for each in results.variants if each.analysis is analysis)
-        ends = results.variant(results.reference), own
-        pairs = zip(steps, ends, strict=True)
-        steps = [step.model_copy(update={"speedup": end.speedup}) for step, end in pairs]
+    # Earlier releases stored a second timing of the two ends.
+    own = next(each for each in results.variants if each.analysis is analysis)
+    steps = list(analysis.steps)
+    for at, end in ((0, results.variant(results.reference)), (-1, own)):
+        steps[at] = steps[at].model_copy(
+            update={"speedup": end.speedup, "speedup_ci": end.speedup_ci}
+        )
     fastest = max(step.speedup or 0 for step in steps)
     most = max(100 - step.agreement for step in steps if step.agreement is not None)
     rows = [_step_row(step, results.reference, fastest, most) for step in steps]
     caption = (
         f"Each row is the exported model after that pass and those above, against "
-        f"{results.reference}, on {analysis.step_images:,} of the scoring images and in a timing "
-        "of their own. Changed answers are the steadier figure."
+        f"{results.reference}. All are scored on the same {analysis.step_images:,} of the scoring "
+        "images, where changed answers are the steadier figure."
     )
     if any(step.agreement is None for step in steps):
         caption += " A model is not scored before its head is refitted."
-    headings = "after", "speed", "answers changed %", "drop", "95% interval", "GMACs", "file MB"
+    headings = ["after", "speed", "speed interval", "answers changed %", "drop", "95% interval"]
+    headings += ["GMACs", "file MB"]
     return Table(headings, rows, caption)
 
 
@@ -52,9 +53,10 @@ def _step_row(step: Step, reference: str, fastest: float, most: float) -> list[s
     return [
         " + ".join(step.passes) or reference,
         Cell(figure(step.speedup, "{:.2f}x"), bar=share(step.speedup, fastest)),
+        describe_range(step.speedup_ci if step.passes else None),
         Cell(figure(changed, "{:.1f}"), bar=share(changed, most)),
-        figure(step.drop, "{:.2f}"),
-        "{:.2f} to {:.2f}".format(*step.drop_ci) if step.drop_ci else ABSENT,
+        figure(step.drop, "{:z.2f}"),
+        describe_range(step.drop_ci),
         f"{step.gmacs:.2f}",
         f"{step.size_mb:.1f}",
     ]

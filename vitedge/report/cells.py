@@ -5,7 +5,9 @@ from typing import Any
 
 from vitedge.measure.analysis_schema import BlockSummary
 from vitedge.measure.results import Power, Timing, Variant, typical_ms
-from vitedge.outputs.figures import Rate
+from vitedge.measure.verdict import describe_ms
+from vitedge.outputs.figures import Interval, Metrics, Rate
+from vitedge.report.tables import Table
 from vitedge.targets.conditions import Board, BuiltEngine, Conditions
 
 ABSENT, MEAN_MARK = "-", "^"
@@ -20,7 +22,11 @@ def figure(value: float | None, form: str) -> str:
 
 
 def milliseconds(value: float | None) -> str:
-    return figure(value, "{:.2f}" if value and value < 10 else "{:.1f}")
+    return ABSENT if value is None else describe_ms(value)
+
+
+def describe_range(interval: Interval | None, digits: int = 2) -> str:
+    return f"{interval[0]:z.{digits}f} to {interval[1]:z.{digits}f}" if interval else ABSENT
 
 
 def describe_ranks(block: BlockSummary) -> str:
@@ -34,9 +40,11 @@ def _top1(variant: Variant) -> str:
 
 
 def _drop_interval(variant: Variant) -> str:
-    if variant.drop_ci is None or variant.role == "reference":
-        return ABSENT
-    return "{:.2f} to {:.2f}".format(*variant.drop_ci)
+    return describe_range(None if variant.role == "reference" else variant.drop_ci)
+
+
+def _speed_interval(row: Variant | Timing) -> str:
+    return describe_range(None if row.speedup_ci == (1, 1) else row.speedup_ci)
 
 
 def _count(rate: Rate | None) -> str:
@@ -53,9 +61,11 @@ def _typical_latency(row: Variant | Timing) -> str:
 
 # Each takes a `Variant`. Those in `TIMING_COLUMNS` also take a `Timing`.
 COLUMNS: dict[str, Callable[[Any], str]] = {
+    "target": lambda row: row.target or ABSENT,
+    "precision": lambda row: (row.precision or ABSENT).upper(),
     "top-1": _top1,
     "top-5": lambda row: figure(row.top5, "{:.2f}"),
-    "drop": lambda row: figure(row.drop, "{:.2f}"),
+    "drop": lambda row: figure(row.drop, "{:z.2f}"),
     "95% interval": _drop_interval,
     "agrees %": lambda row: figure(row.agreement, "{:.1f}"),
     "missed": lambda row: _count(row.gate.escapes if row.gate else None),
@@ -65,6 +75,7 @@ COLUMNS: dict[str, Callable[[Any], str]] = {
     "p90 ms": _latency("p90"),
     "p99 ms": _latency("p99"),
     "speed": lambda row: figure(row.speedup, "{:.2f}x"),
+    "speed interval": _speed_interval,
     "images/s": lambda row: figure(row.throughput, "{:.1f}"),
     "file MB": lambda row: figure(row.size_mb, "{:.1f}"),
     "RAM MB": lambda row: figure(row.peak_memory_mb, "{:.0f}"),
@@ -73,11 +84,27 @@ COLUMNS: dict[str, Callable[[Any], str]] = {
     "mJ/image": lambda row: figure(row.power and row.power.millijoules_per_image, "{:.1f}"),
     "GMACs": lambda row: figure(row.gmacs_exported, "{:.2f}"),
 }
-TIMING_COLUMNS = "p50 ms", "p90 ms", "p99 ms", "images/s", "file MB", "RAM MB", "watts", "mJ/image"
+TIMING_COLUMNS = (
+    *("precision", "p50 ms", "p90 ms", "p99 ms", "images/s"),
+    *("file MB", "RAM MB", "watts", "mJ/image"),
+)
+TOP_K = 5
 
 
 def filled_columns(variants: list[Variant], among: Iterable[str] = COLUMNS) -> list[str]:
-    return [name for name in among if any(COLUMNS[name](each) != ABSENT for each in variants)]
+    filled = (name for name in among if any(COLUMNS[name](each) != ABSENT for each in variants))
+    return [name for name in filled if name != "top-5" or any(map(has_top5, variants))]
+
+
+def has_top5(figures: Variant | Metrics) -> bool:
+    """With five classes or fewer it is always 100, and says nothing."""
+    return figures.top5 is not None and (figures.top5 < 100 or len(figures.classes) > TOP_K)
+
+
+def models_table(variants: list[Variant], marked: int | None = None) -> Table:
+    shown = filled_columns(variants)
+    rows = [[each.name, *(COLUMNS[name](each) for name in shown)] for each in variants]
+    return Table(["model", *shown], rows, marked=marked)
 
 
 def notes(variants: list[Variant]) -> list[str]:

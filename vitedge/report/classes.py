@@ -26,7 +26,7 @@ def class_table(classes: list[ClassFigures], most: int) -> Table:
         counts = [each.confusion.get(to, 0) for to in answers] + ([other] if has_others else [])
         shaded = [Cell(str(count), shade=share(count, each.images) ** 0.4) for count in counts]
         name = f"{number} {each.label}" if answers else each.label
-        figures = (figure(getattr(each, kind), "{:.1f}") for kind in kinds)
+        figures = (figure(getattr(each, kind), "{:z.1f}") for kind in kinds)
         rows.append([name, *figures, *(shaded or [Cell(str(each.images))])])
     return Table(["class", *kinds, *counted, *(["other"] if has_others else [])], rows, caption)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vitedge.measure.results import Variant
-from vitedge.report.figure_file import figure_file
-from vitedge.report.groups import Group, Run, grouped
-from vitedge.report.run_page import render_comparison, render_page
+from vitedge.report.groups import Group, Run, describe_differences, grouped
+from vitedge.report.plots.figure_file import figure_file
+from vitedge.report.run_page import render_page, render_runs
 from vitedge.support.errors import printable
 from vitedge.version import __version__
 
@@ -22,13 +22,14 @@ MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|$&~#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=
 
 def _html(runs: Sequence[Run], images: bool) -> bytes:
     if len(runs) > 1:
-        return render_comparison(grouped(runs)).encode()
+        return render_runs(grouped(runs)).encode()
     return render_page(runs[0].results, runs[0].folder if images else None).encode()
 
 
 def _markdown(runs: Sequence[Run], images: bool) -> bytes:
-    parts = []
-    for group in grouped(runs):
+    groups = grouped(runs)
+    parts = [_escaped(each) for each in [describe_differences(groups)] if each]
+    for group in groups:
         table = group.table
         rule = [":--"] * table.text_columns + ["--:"] * (len(table.headings) - table.text_columns)
         first, *rest = ([*map(_escaped, row)] for row in (table.headings, *table.texts))
@@ -38,7 +39,9 @@ def _markdown(runs: Sequence[Run], images: bool) -> bytes:
             + "".join(f" Warning: {_escaped(warning)}" for warning in run.results.warnings)
             for name, run in zip(group.names, group.runs, strict=True)
         )
-        parts += [f"## {_escaped(group.label)}", "\n".join(verdicts)]
+        parts.append(f"## {_escaped(group.label)}")
+        parts += [f"**{_escaped(group.winner)}**"] if group.winner else []
+        parts.append("\n".join(verdicts))
         parts.append("\n".join(f"| {' | '.join(row)} |" for row in (first, rule, *rest)))
         parts += [f"Note: {_escaped(note)}" for note in (*group.notes, table.caption) if note]
     return ("\n\n".join(parts) + "\n").encode()
@@ -81,7 +84,9 @@ def _row(number: int, group: Group, run: Run, variant: Variant) -> dict[str, Any
     row |= {"images": results.data and results.data.scoring_images}
     row |= {"conditions": group.label, "note": variant.note, "source": variant.source}
     row["mean_ms"] = variant.latency_ms and variant.latency_ms.mean
-    return row | {key: getattr(variant.cascade, key, None) for key in ("passed_on", "worst_ms")}
+    row |= {key: getattr(variant.cascade, key, None) for key in ("passed_on", "worst_ms")}
+    low, high = variant.speedup_ci or (None, None)
+    return row | {"speedup_low": low, "speedup_high": high}
 
 
 def _inert(value: Any) -> Any:
@@ -98,6 +103,7 @@ def _json(runs: Sequence[Run], images: bool) -> bytes:
     groups = [
         {
             "label": group.label,
+            "winner": group.winner,
             "runs": [
                 {"run": run.name, **run.results.model_dump(mode="json", exclude=left_out)}
                 for run in group.runs

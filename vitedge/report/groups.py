@@ -7,8 +7,9 @@ from pathlib import Path
 
 from vitedge.measure.results import Results
 from vitedge.report.cells import COLUMNS, describe_board, describe_threads, filled_columns, notes
-from vitedge.report.points import Chart, charts
+from vitedge.report.plots.points import Chart, charts
 from vitedge.report.tables import Table
+from vitedge.report.winner import describe_winner
 from vitedge.runtime.hashing import content_key
 
 ACROSS_RUNS = (
@@ -60,6 +61,11 @@ class Group:
         return Table(["run", "model", *shown], rows, caption, text_columns=2)
 
     @property
+    def winner(self) -> str | None:
+        results = [run.results for run in self.runs]
+        return describe_winner(self.names, results) if len(results) > 1 else None
+
+    @property
     def notes(self) -> list[str]:
         lines = (note for run in self.runs for note in notes(run.results.variants))
         return list(dict.fromkeys(lines))
@@ -70,15 +76,32 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     short = [run.folder.resolve().name for run in runs]
     groups: dict[str, Group] = {}
     for run, name in zip(runs, short, strict=True):
-        group = groups.setdefault(_key(run), Group([], []))
+        group = groups.setdefault(content_key(_facts(run)), Group([], []))
         group.runs.append(run)
         group.names.append(name if name and short.count(name) == 1 else run.name)
     return list(groups.values())
 
 
-def _key(run: Run) -> str:
-    results = run.results
-    where = results.conditions.model_dump(exclude={"target", "engine", "tensorrt", "temperature_c"})
-    # Without a digest, nothing shows that its images are those of another run.
-    images = results.data and (results.data.digest or run.name)
-    return content_key(where, results.batch_size, images)
+def describe_differences(groups: Sequence[Group]) -> str | None:
+    """Why no winner can be named between groups."""
+    facts = [_facts(group.runs[0]) for group in groups]
+    differing = [name for name in facts[0] if any(each[name] != facts[0][name] for each in facts)]
+    if not differing:
+        return None
+    return (
+        f"No run can be called the best of all, as they differ in {' and '.join(differing)}. They "
+        f"stand in {len(groups)} groups, and figures compare only within a group."
+    )
+
+
+def _facts(run: Run) -> dict[str, object]:
+    results, where = run.results, run.results.conditions
+    machine = where.model_dump(include={"device", "features", "system", "host", "capability"})
+    return {
+        "their device": machine,
+        "the board's settings": where.board and where.board.model_dump(),
+        "their threads": where.threads,
+        "their batch size": results.batch_size,
+        # Without a digest, nothing shows that its images are those of another run.
+        "their scoring images": results.data and (results.data.digest or run.name),
+    }

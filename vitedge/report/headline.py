@@ -3,8 +3,10 @@
 import shlex
 from dataclasses import dataclass
 
+from vitedge.measure.budget import meets
+from vitedge.measure.recommendation import comparable, obstacle
 from vitedge.measure.results import Results, Variant, typical_ms
-from vitedge.measure.verdict import comparable, describe_interval, meets
+from vitedge.measure.verdict import describe_interval
 from vitedge.report.cells import milliseconds
 
 
@@ -17,7 +19,7 @@ class Answer:
 
 def answers(results: Results) -> list[Answer]:
     best = results.variant(results.recommended)
-    found = [Answer("Ship", best.name, _speed_and_size(best, results)), _cost(best, results)]
+    found = [_what_to_ship(best, results), _cost(best, results)]
     if len(results.variants) > 1:
         # A student may itself be a CNN.
         rival = "baseline" if results.variant(results.chosen).is_student else "CNN"
@@ -27,8 +29,18 @@ def answers(results: Results) -> list[Answer]:
 
 def run_command(results: Results) -> str | None:
     """From within the run folder."""
-    bundle = results.variant(results.recommended).bundle
+    best = results.variant(results.recommended)
+    bundle = None if obstacle(best, results.budget) else best.bundle
     return bundle and f"python {shlex.quote(f'{bundle}/predict.py')} IMAGE"
+
+
+def _what_to_ship(best: Variant, results: Results) -> Answer:
+    facts = _speed_and_size(best, results)
+    if best.top1 is None:
+        return Answer("Exported", best.name, facts)
+    if why := obstacle(best, results.budget):
+        return Answer("Decision", "Nothing is ready", f"{best.name} {why}. {facts}")
+    return Answer("Ship", best.name, facts)
 
 
 def _speed_and_size(best: Variant, results: Results) -> str:
@@ -51,11 +63,9 @@ def _cost(best: Variant, results: Results) -> Answer:
     if best.name == results.reference or best.drop is None or best.drop_ci is None:
         interval = describe_interval(best.top1_ci)
         return Answer("Accuracy", f"{best.top1:.2f}% top-1", f"{interval}{images}.")
-    (low, high), before = best.drop_ci, best.top1 + best.drop
-    short = f"{abs(best.drop):.2f} points {'lost' if best.drop >= 0 else 'gained'}"
-    low, high = (low, high) if best.drop >= 0 else (-high, -low)
-    detail = f"{describe_interval((low, high))}. {best.top1:.2f}% against {before:.2f}%{images}."
-    return Answer("Cost in accuracy", short, detail)
+    scores = f"{best.top1:.2f}% against {best.top1 + best.drop:.2f}%{images}."
+    detail = f"{describe_interval(best.drop_ci)}. {scores}"
+    return Answer("Drop in accuracy", f"{best.drop:z.2f} points", detail)
 
 
 def _cnn(best: Variant, results: Results) -> tuple[str, str]:

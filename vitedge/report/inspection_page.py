@@ -11,6 +11,7 @@ from vitedge.measure.inspection_schema import Inspection, Rollout
 from vitedge.report.html import data_address, render
 from vitedge.report.summary import block_table, describe_model
 from vitedge.report.tables import Cell, Table, shaded_grid, share
+from vitedge.report.terms import KL_DIVERGENCE, terms_in
 
 MAX_OUTLIERS = 12
 FILTERS_A_ROW = 7
@@ -24,11 +25,13 @@ def render_inspection(
     found: Inspection, filters: np.ndarray | None, seen: Sequence[Image.Image]
 ) -> str:
     """`seen` are the images of the rollouts, as the model sees them."""
+    blocks = found.blocks and block_table(found)
     return render(
         "inspection.html",
         found=found,
         facts=describe_model(found),
-        blocks=found.blocks and block_table(found),
+        blocks=blocks,
+        terms=terms_in([blocks], KL_DIVERGENCE),
         distance=found.attention_distance_px and _distance(found),
         importance=found.head_importance and _importance(found),
         outliers=found.outliers and _outliers(found),
@@ -55,8 +58,8 @@ def _distance(found: Inspection) -> Table:
 
 def _importance(found: Inspection) -> Table:
     caption = (
-        "An estimate of the KL divergence, in thousandths, from silencing each head alone. Pale "
-        "heads are those to prune first."
+        "An estimate of the KL divergence, in thousandths, from silencing each head alone. The "
+        "heads with the lowest figures are those to prune first."
     )
     return _head_table(shaded_grid(found.head_importance, "{:.1f}", 1000, power=0.5), caption)
 

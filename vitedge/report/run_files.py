@@ -12,14 +12,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from vitedge.export.artifact import Manifest, open_artifact
 from vitedge.measure.results import RESULTS_FILE, Results, Variant
 from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_folder import RECIPE_FILE, REPORT_FILE, RunFolder
+from vitedge.pipeline.run_entries import MODEL_CARD_FILE, RECIPE_FILE, REPORT_FILE, record_checksums
+from vitedge.pipeline.run_folder import RunFolder
 from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
 from vitedge.report.run_page import render_page
 from vitedge.support.errors import printable
 from vitedge.support.files import write_text
 from vitedge.support.sources import package_versions
 
-MODEL_CARD_FILE = "MODEL_CARD.md"
 LABELS_SHOWN = 20
 
 
@@ -34,6 +34,7 @@ def finish_run(run: RunFolder, results: Results, recipe: dict[str, Any], command
     write_text(run.path / RECIPE_FILE, as_yaml(recipe))
     write_text(run.path / REPORT_FILE, render_page(results, run.path))
     write_text(run.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
+    record_checksums(run.path)
     shutil.rmtree(run.workspace.scratch, ignore_errors=True)
     return results
 
@@ -52,7 +53,11 @@ def render_model_card(manifest: Manifest, variant: Variant, results: Results) ->
         results=results,
         labels=manifest.labels[:LABELS_SHOWN],
         steps=[(name, json.dumps(step[name])) for step in manifest.steps for name in step],
-        figures={heading: COLUMNS[heading](variant) for heading in filled_columns([variant])},
+        figures={
+            heading: COLUMNS[heading](variant)
+            for heading in filled_columns([variant])
+            if heading != "target"
+        },
         notes=notes([variant]),
         conditions=describe_conditions(results.conditions, results.batch_size),
     )

@@ -10,16 +10,18 @@ from markupsafe import Markup
 from PIL import Image
 
 from vitedge.measure.analysis_schema import Analysis
-from vitedge.measure.results import Results
+from vitedge.measure.results import Results, Variant
 from vitedge.report import classes, headline
-from vitedge.report.advice import advice
+from vitedge.report.advice import advice, advised_model
 from vitedge.report.breakdown import breakdown
 from vitedge.report.cells import notes
-from vitedge.report.groups import Group
+from vitedge.report.groups import Group, describe_differences
 from vitedge.report.html import data_address, render
-from vitedge.report.plot import KEY, NARROW, WIDE, inline_svg
-from vitedge.report.points import Chart, charts
+from vitedge.report.plots.drawing import KEY, NARROW, WIDE, inline_svg
+from vitedge.report.plots.points import Chart, charts
 from vitedge.report.summary import condition_rows, describe_search, front_table, variant_table
+from vitedge.report.tables import Table
+from vitedge.report.terms import OF_A_RUN, terms_in
 from vitedge.support.errors import InputError, first_line
 
 MAX_CLASSES = 30
@@ -38,12 +40,29 @@ class View:
     always_numbered: bool
 
 
+@dataclass(frozen=True)
+class ClassSection:
+    """One model's classes, and what it changed. `pictured` is empty if no image may be shown."""
+
+    title: str
+    name: str
+    changes: Analysis | None
+    pictured: Analysis
+    gate: str | None
+    losers: Table | None
+    matrix: Table | None
+
+
 def render_page(results: Results, folder: Path | None = None) -> str:
     """The pictures are in `folder`. Without it, no image is shown or named."""
-    chosen, reference = results.variant(results.chosen), results.variant(results.reference)
-    analysis, is_large = chosen.analysis or Analysis(), len(chosen.classes) > MAX_CLASSES
+    best, advised = results.variant(results.recommended), advised_model(results)
     compressed = [each for each in results.variants if each.role == "compressed"]
-    compressed.sort(key=lambda each: each is not chosen)
+    compressed.sort(key=lambda each: each is not advised)
+    breakdowns = [(each.name, found) for each in compressed if (found := breakdown(results, each))]
+    shown = [best] if advised is best else [best, advised]
+    sections = [_class_section(results, each, with_images=bool(folder)) for each in shown]
+    variants, front = variant_table(results), front_table(results)
+    tables = [variants, front, *(table for _, some in breakdowns for table in some.values())]
     return render(
         "run.html",
         results=results,
@@ -51,30 +70,47 @@ def render_page(results: Results, folder: Path | None = None) -> str:
         command=headline.run_command(results),
         views=_views(charts([("", results)]), "run"),
         key=KEY,
-        variants=variant_table(results),
+        variants=variants,
         notes=[*notes(results.variants), *describe_search(results)],
+        advised=advised.name,
         advice=advice(results),
-        breakdowns=[
-            (each.name, found) for each in compressed if (found := breakdown(results, each))
-        ],
-        front=front_table(results),
-        gate=chosen.gate and classes.describe_gate(chosen.gate),
-        changes=chosen.analysis,
-        losers=classes.losers_table(chosen.classes),
-        matrix=classes.confusions_table(chosen.classes, reference.classes)
-        if is_large
-        else chosen.classes and classes.class_table(chosen.classes, MAX_CLASSES),
-        flips=analysis.flips if folder else [],
-        token_maps=analysis.token_maps if folder else [],
+        breakdowns=breakdowns,
+        front=front,
+        sections=[each for each in sections if each.matrix or each.changes],
         picture=partial(_picture, folder or Path()),
         conditions=condition_rows(results),
+        terms=terms_in([*tables, *(each.matrix for each in sections)], OF_A_RUN),
     )
 
 
-def render_comparison(groups: Sequence[Group]) -> str:
+def render_runs(groups: Sequence[Group]) -> str:
     most = None if len(groups) <= MAX_WITH_ALL_PLOTS else 1
     views = [_views(group.charts[:most], f"group-{at}") for at, group in enumerate(groups)]
-    return render("comparison.html", groups=list(zip(groups, views, strict=True)), key=KEY)
+    return render(
+        "runs.html",
+        groups=list(zip(groups, views, strict=True)),
+        differences=describe_differences(groups),
+        key=KEY,
+        terms=terms_in([group.table for group in groups], OF_A_RUN),
+    )
+
+
+def _class_section(results: Results, model: Variant, with_images: bool) -> ClassSection:
+    changes = model.analysis if model.role != "reference" else None
+    if len(model.classes) > MAX_CLASSES:
+        matrix = classes.confusions_table(model.classes, results.variant(results.reference).classes)
+    else:
+        matrix = classes.class_table(model.classes, MAX_CLASSES) if model.classes else None
+    title = f"{'By class' if model.role == 'reference' else 'What changed'}: {model.name}"
+    return ClassSection(
+        title=title if model.name == results.recommended else f"{title}, which is not recommended",
+        name=model.name,
+        changes=changes,
+        pictured=changes if changes and with_images else Analysis(),
+        gate=classes.describe_gate(model.gate) if model.gate else None,
+        losers=classes.losers_table(model.classes),
+        matrix=matrix,
+    )
 
 
 def _views(some: Sequence[Chart], key: str) -> list[View]:
@@ -95,6 +131,6 @@ def _picture(folder: Path, name: str) -> str:
     except OSError as error:
         raise InputError(
             f"{folder / name} is missing or damaged ({first_line(error)}). Copy the whole run "
-            "folder, or give --no-images."
+            "folder, run its command again, or give --no-images."
         ) from error
     return data_address(stored)

@@ -2,15 +2,13 @@
 
 from vitedge.measure.inspection_schema import Inspection
 from vitedge.measure.results import Results
-from vitedge.measure.verdict import images_to_prove
 from vitedge.report.cells import (
-    COLUMNS,
     describe_board,
     describe_engine,
     describe_ranks,
     figure,
-    filled_columns,
     milliseconds,
+    models_table,
 )
 from vitedge.report.tables import Cell, Table, share
 
@@ -22,11 +20,8 @@ FRONT_CAPTION = (
 
 
 def variant_table(results: Results) -> Table:
-    variants = results.variants
-    shown = filled_columns(variants)
-    rows = [[each.name, *(COLUMNS[name](each) for name in shown)] for each in variants]
-    marked = [each.name for each in variants].index(results.recommended)
-    return Table(["model", *shown], rows, marked=marked)
+    marked = [each.name for each in results.variants].index(results.recommended)
+    return models_table(results.variants, marked)
 
 
 def condition_rows(results: Results) -> dict[str, str]:
@@ -94,8 +89,8 @@ def front_table(results: Results) -> Table | None:
             each.recipe,
             milliseconds(each.latency_ms),
             figure(each.divergence, "{:.4f}"),
-            figure(each.drop, "{:.2f}"),
-            figure(each.drop_bound, "{:.2f}"),
+            figure(each.drop, "{:z.2f}"),
+            figure(each.drop_bound, "{:z.2f}"),
             figure(each.agreement, "{:.1f}"),
         ]
         for each in (results.search.front if results.search else [])
@@ -114,23 +109,11 @@ def describe_search(results: Results) -> list[str]:
     said = [fitted] * search.fitted_head + [
         f"The search took {search.seconds / 60:.1f} minutes. It expected "
         f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} images that do "
-        f"not score, a loss of {winner.drop:.2f} points (at most {winner.drop_bound:.2f})."
+        f"not score, a drop of {winner.drop:z.2f} points (at most {winner.drop_bound:z.2f})."
     ]
     if search.judges and results.variant(results.chosen).is_student:
         said.append(
             f"With no labels there, {' and '.join(search.judges)} judged the student. That "
             "estimate is too low if the student was trained on those images."
         )
-    return said + _describe_proof(results)
-
-
-def _describe_proof(results: Results) -> list[str]:
-    chosen, limit = results.variant(results.chosen), results.budget.max_drop
-    if limit is None or not results.data or not chosen.drop_ci or chosen.drop_ci[1] <= limit:
-        return []
-    if not (needed := images_to_prove(chosen, results.data.scoring_images, limit)):
-        return []
-    return [
-        "The measured drop is within the budget, but its interval is not. A proof would take "
-        f"about {float(f'{needed:.2g}'):,.0f} scoring images."
-    ]
+    return said

@@ -10,19 +10,24 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from vitedge.measure.comparison_schema import Comparison
 from vitedge.measure.inspection_schema import INSPECTION_PAGE, Inspection
-from vitedge.measure.results import Evaluation, Results, Sustained, Timing
+from vitedge.measure.results import Evaluation, Results, Sustained, Timing, Variant
 from vitedge.measure.verdict import describe_interval
 from vitedge.outputs.figures import ClassFigures
 from vitedge.report import cells
 from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
 from vitedge.report.classes import class_table, describe_gate
+from vitedge.report.comparison_page import class_changes, comparison_notes, describe_answer, kind_of
 from vitedge.report.summary import block_table, describe_model, describe_search
 from vitedge.support.errors import printable
 
-SHOWN = ("top-1", "drop", "p50 ms", "speed", "file MB", "RAM MB", "watts", "mJ/image")
-GATED = ("top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
-UNTIMED = ("top-1", "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
+SHOWN = ("precision", "top-1", "drop", "p50 ms", "speed", "file MB", "watts", "mJ/image", "RAM MB")
+GATED = ("precision", "top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
+UNTIMED = ("precision", "top-1", "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
+# These give way, in this order, before a name is folded.
+SPARE_COLUMNS = ("RAM MB", "p90 ms", "images/s")
+MAX_CHANGES = 10
 # More columns of the confusion matrix would not fit a line.
 MAX_CLASSES = 10
 WIDEST = 80
@@ -63,26 +68,43 @@ def print_wrapped(*paragraphs: str) -> None:
 
 
 def print_results(results: Results, out: Path) -> None:
-    variants, chosen = results.variants, results.variant(results.chosen)
-    if len(chosen.classes) <= MAX_CLASSES or results.budget.max_class_drop is not None:
-        _print_classes(chosen.classes)
-    timed = GATED if chosen.gate else SHOWN
-    shown = cells.filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
-    rows = ([variant.name, *(COLUMNS[name](variant) for name in shown)] for variant in variants)
-    print_table(("model", *shown), rows)
+    variants, best = results.variants, results.variant(results.recommended)
+    if len(best.classes) <= MAX_CLASSES or results.budget.max_class_drop is not None:
+        _print_classes(best.classes, f"These are the classes in {best.name}.")
+    _print_variants(variants)
     print_wrapped("", *cells.notes(variants))
-    if chosen.gate:
-        print_wrapped(f"{chosen.name}: {describe_gate(chosen.gate)}")
+    if best.gate:
+        print_wrapped(f"{best.name}: {describe_gate(best.gate)}")
+    print_wrapped(f"Made for {results.target}.")
     if results.data:
         where = cells.describe_conditions(results.conditions, results.batch_size)
         print_wrapped(f"{results.data.scoring_images} images scored. {where}")
     print_wrapped(*describe_search(results))
     print_text(f"Bundle: {out / 'bundle'}")
-    best = results.variant(results.recommended)
-    if best.role != "reference" and best is not chosen and best.bundle:
+    if best.role != "reference" and best.name != results.chosen and best.bundle:
         print_text(f"Recommended: {out / best.bundle}")
     print_text(f"Report: {out / 'report.html'}")
     print_wrapped("", results.verdict)
+
+
+def print_comparison(found: Comparison, out: Path | str | None) -> None:
+    if table := class_changes(found, MAX_CLASSES):
+        print_table(table.headings, table.texts)
+        print_wrapped(*filter(None, [table.caption]), "")
+    if found.changed:
+        print_wrapped(f"Changed answers: {len(found.changed)}.")
+        for each in found.changed[:MAX_CHANGES]:
+            old = describe_answer(each.old, each.old_passed)
+            new = describe_answer(each.new, each.new_passed)
+            print_text(f"  {each.path}: {kind_of(each).lower()}, {old} -> {new}")
+        more = len(found.changed) > MAX_CHANGES
+        print_wrapped(*(["  --json lists them all."] if more else []), "")
+    _print_variants([found.old, found.new])
+    print_text("", *comparison_notes(found))
+    print_wrapped(cells.describe_conditions(found.conditions, 1))
+    if out:
+        print_text(f"Report: {out}")
+    print_wrapped("", found.verdict)
 
 
 def print_inspection(found: Inspection, out: Path | None) -> None:
@@ -106,10 +128,10 @@ def print_evaluation(evaluation: Evaluation) -> None:
         _print_classes(evaluation.classes)
     if evaluation.gate:
         print_text(describe_gate(evaluation.gate))
+    top5 = f" top-5 {evaluation.top5:.2f}%," if cells.has_top5(evaluation) else ""
     print_text(
-        f"top-1 {evaluation.top1:.2f}% ({describe_interval(evaluation.top1_ci)}), "
-        f"top-5 {evaluation.top5:.2f}%, on {evaluation.images} "
-        f"{'clips' if evaluation.video else 'images'}."
+        f"top-1 {evaluation.top1:.2f}% ({describe_interval(evaluation.top1_ci)}),{top5} on "
+        f"{evaluation.images} {'clips' if evaluation.video else 'images'}."
     )
     if evaluation.passed_on is not None:
         print_text(f"The cascade passed {evaluation.passed_on:.1%} of them on to its last stage.")
@@ -125,6 +147,7 @@ def print_timings(timings: Sequence[Timing]) -> None:
         "",
         cells.describe_conditions(first.conditions, first.batch_size),
         f"{first.runs} runs each, in turns, without preprocessing.",
+        *(_describe_speedup(each, first) for each in timings[1:]),
         *cells.describe_cascades(timings),
         *cells.describe_rails(timing.power for timing in timings),
         *(describe_engine(each.name, each.built_engine) for each in timings if each.built_engine),
@@ -142,20 +165,37 @@ def print_timings(timings: Sequence[Timing]) -> None:
         _print_records(loops)
 
 
+def _describe_speedup(timing: Timing, first: Timing) -> str:
+    interval = f" ({describe_interval(timing.speedup_ci)})" if timing.speedup_ci else ""
+    return f"{timing.name} runs at {timing.speedup:.2f}x the speed of {first.name}{interval}."
+
+
+def _print_variants(variants: list[Variant]) -> None:
+    timed = GATED if any(variant.gate for variant in variants) else SHOWN
+    shown = cells.filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
+    _print_records(
+        [{"model": v.name} | {name: COLUMNS[name](v) for name in shown} for v in variants]
+    )
+
+
 def _console() -> Console:
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(width=min(Console().width, WIDEST), color_system=None if plain else "auto")
 
 
-def _print_classes(classes: list[ClassFigures]) -> None:
+def _print_classes(classes: list[ClassFigures], whose: str = "") -> None:
     if classes:
         table = class_table(classes, MAX_CLASSES)
         print_table(table.headings, table.texts)
-        print_wrapped(table.caption, "")
+        print_wrapped(f"{whose} {table.caption}".strip(), "")
 
 
 def _print_records(records: list[dict[str, str]]) -> None:
     shown = [name for name in records[0] if any(record[name] != ABSENT for record in records)]
+    widths = {name: max(len(name), *(len(record[name]) for record in records)) for name in shown}
+    for name in SPARE_COLUMNS:
+        if name in shown and sum(widths[each] + 2 for each in shown) - 2 > WIDEST:
+            shown.remove(name)
     print_table(shown, ([record[name] for name in shown] for record in records))
 
 

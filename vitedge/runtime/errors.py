@@ -43,6 +43,17 @@ def escape_unencodable_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def encodable(text: str) -> str:
+    """Python keeps the bytes of a file name that is not UTF-8 as characters that no file takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def require_utf8(name: object, path: object = None) -> None:
+    """For a name that an engine must open, or that becomes a class. `path` says where it is."""
+    if encodable(str(name)) != str(name):
+        raise InputError(f"{encodable(str(path or name))} has a name that is not UTF-8. Rename it.")
+
+
 def printable(text: str) -> str:
     """Text with its control characters escaped, so that a terminal does not act on them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

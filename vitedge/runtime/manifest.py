@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, first_line
+from .errors import InputError, first_line, require_utf8
 from .hashing import file_sha256
 
 FORMAT_VERSION = 3
@@ -16,6 +16,7 @@ MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_SUFFIX = ".weights"
 QUICK_FOLDER = "quick"
+RUNTIME_PACKAGE = "vitedge_runtime"
 SELF_TEST_FOLDER = "self_test"
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
@@ -47,6 +48,7 @@ def find_bundle(model: str | os.PathLike[str]) -> Path | None:
 
 
 def read_manifest(bundle: Path) -> dict[str, Any]:
+    require_utf8(bundle)
     path = bundle / MANIFEST_FILE
     manifest = read_versioned_json(path, FORMAT_VERSION)
     for key, kind in (("labels", list), ("preprocessing", dict), ("hashes", dict)):

@@ -19,8 +19,8 @@ class Constraints:
     def __post_init__(self) -> None:
         # A run is keyed by these, and 1 from a script must resume 1.0 from the command line.
         for name, value in vars(self).items():
-            if isinstance(value, int) and name != "ok_class":
-                object.__setattr__(self, name, float(value))
+            if isinstance(value, int):
+                object.__setattr__(self, name, str(value) if name == "ok_class" else float(value))
         for flag, points in (("max-drop", self.max_drop), ("max-class-drop", self.max_class_drop)):
             if points is not None and not 0 <= points <= 100:
                 raise InputError(

@@ -3,9 +3,24 @@
 import difflib
 from collections.abc import Iterable
 
-from vitedge.runtime.errors import InputError, VitedgeError, first_line, printable
+from vitedge.runtime.errors import (
+    InputError,
+    VitedgeError,
+    encodable,
+    first_line,
+    printable,
+    require_utf8,
+)
 
-__all__ = ["InputError", "VitedgeError", "first_line", "printable", "suggestion"]
+__all__ = [
+    "InputError",
+    "VitedgeError",
+    "encodable",
+    "first_line",
+    "printable",
+    "require_utf8",
+    "suggestion",
+]
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

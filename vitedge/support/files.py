@@ -36,6 +36,13 @@ def clear_unfinished(folder: Path) -> None:
         _remove(path)
 
 
+def in_the_way(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not from a run of vitedge, and one would write there. Move it, or choose "
+        "another --out."
+    )
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     """A file that a user saved: UTF-8, or UTF-16 as Windows also writes it."""
     if path.stat().st_size > most_bytes:

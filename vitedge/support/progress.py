@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from vitedge.runtime.errors import log
 
-__all__ = ["is_worker", "log", "track"]
+__all__ = ["is_worker", "log", "recorded_warnings", "track"]
 
 Item = TypeVar("Item")
 
@@ -24,6 +25,23 @@ SECONDS_BETWEEN_LINES = 20
 def is_worker() -> bool:
     """Under `torchrun`, only the first process speaks and writes."""
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and os.environ.get("RANK", "0") != "0"
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Those logged within the block, for the results to hold as well."""
+    warnings = list[str]()
+
+    def record(entry: logging.LogRecord) -> bool:
+        if entry.levelno >= logging.WARNING and entry.getMessage() not in warnings:
+            warnings.append(entry.getMessage())
+        return True
+
+    log.addFilter(record)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(record)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

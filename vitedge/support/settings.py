@@ -14,6 +14,11 @@ from vitedge.support.files import read_text
 
 # A recipe that prunes ViT-Huge's MLPs by half lists 82,000 units, in 0.6 MB.
 MAX_FILE_BYTES, MAX_VALUES, MAX_DEPTH = 10_000_000, 1_000_000, 32
+REMEDIES = {
+    "string_type": " Put quotes around it.",
+    "list_type": " Put it in square brackets.",
+    "tuple_type": " Put it in square brackets.",
+}
 
 
 class Settings(BaseModel):
@@ -74,6 +79,8 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is repeated", key.start_mark)
             seen.add(key.value)
+            # Every key is a name. YAML would take the classes 1, 007 and `no` for other things.
+            key.tag = key.tag if key.value == "<<" else "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
@@ -109,18 +116,23 @@ def parse(kind: type[Parsed], values: Any, where: str) -> Parsed:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        # A misspelt key also shows as a missing one; the misspelling is the cause.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        # A misspelt key also shows as a missing one; the misspelling is the cause. Of the forms
+        # that a setting may take, the one that was meant is that which got furthest.
+        fault = min(error.errors(), key=lambda f: (f["type"] != "extra_forbidden", -len(f["loc"])))
         key = str(fault["loc"][0]) if fault["loc"] else ""
         reason = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
             hint = suggestion(key, kind.model_fields)
             message = f"unknown key '{key}'.{hint} The keys are: {known}."
+            if len(fault["loc"]) > 1:
+                message = f"'{key}' has an unknown key '{fault['loc'][-1]}'. Mend or remove it."
         elif fault["type"] == "missing":
-            message = f"'{key}' is missing. Add it."
+            message = f"'{'.'.join(map(str, fault['loc']))}' is missing. Add it."
         elif key:
             given = reprlib.repr(fault["input"])
-            message = f"'{key}' is {given}: {reason[0].lower()}{reason[1:]}."
+            verb = "holds" if isinstance(values.get(key), dict) and fault["loc"][1:] else "is"
+            message = f"'{key}' {verb} {given}: {reason[0].lower()}{reason[1:]}."
+            message += REMEDIES.get(fault["type"], "")
         else:
             message = f"{reason}."
         raise InputError(f"{where}: {message}") from error

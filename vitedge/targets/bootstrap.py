@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import platform
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -37,7 +38,9 @@ def _too_old() -> str:
 
 
 def _unpack(folder: Path, sources: "dict[str, str]") -> None:
-    if not (folder / PACKAGE).is_dir():
+    stored = {folder / PACKAGE / name: text.encode() for name, text in sources.items()}
+    if not all(path.is_file() and path.read_bytes() == text for path, text in stored.items()):
+        shutil.rmtree(folder / PACKAGE, ignore_errors=True)
         os.makedirs(folder, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=folder))
         for name, text in sources.items():

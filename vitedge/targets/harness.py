@@ -82,9 +82,13 @@ class Harness:
         there = self.host.place({model.sha256: model.file} | beside)
         return asdict(model) | {"file": there[model.sha256]}
 
+    @property
+    def runs_per_turn(self) -> int:
+        return GPU_RUNS_PER_TURN if self.target.on_gpu else RUNS_PER_TURN
+
     def time_in_turns(self, models: list[dict[str, Any]], batch_size: int, runs: int) -> np.ndarray:
         """Milliseconds, as (models, runs)."""
-        per_turn = GPU_RUNS_PER_TURN if self.target.on_gpu else RUNS_PER_TURN
+        per_turn = self.runs_per_turn
         job = self.call("time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn)
         return np.concatenate(list(track(job, "Timing", round_count(runs, per_turn))), axis=1)
 

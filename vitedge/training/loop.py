@@ -21,13 +21,13 @@ from vitedge.models.checkpoint import save_checkpoint
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.machine import available_cores
 from vitedge.support.errors import VitedgeError
-from vitedge.support.files import staged
+from vitedge.support.files import in_the_way, staged
 from vitedge.support.progress import log, track
 from vitedge.training.augmentation import View
 from vitedge.training.distributed import has_fast_bf16, open_accelerator, run_on_workers
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import SmallRowDamping, make_optimiser, schedule_factor
-from vitedge.training.state import State, load_state, save_state, write_curves
+from vitedge.training.state import State, holds_curves, load_state, save_state, write_curves
 from vitedge.training.task import Workspace
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -58,6 +58,8 @@ def train(
         key = content_key(name, model.network.structure, model.card.steps, objective.settings)
         checkpoint = workspace.scratch / f"{name}-{key[:12]}.pt"
         files = _Files(checkpoint, workspace.curves / f"{name}.csv")
+        if files.curves.exists() and not (checkpoint.exists() or holds_curves(files.curves)):
+            raise in_the_way(files.curves)
     state = load_state(files.checkpoint) if files else State()
     log.info("Training on %d images; %d others tell when to stop.", len(fit), len(held))
     if state.step:

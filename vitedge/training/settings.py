@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from vitedge.support.settings import Settings
 
 Augmentation = Literal["flip", "flip_vertical", "turn", "crop", "light"]
-ClassWeights = Literal["balanced", "none"] | dict[str, Annotated[float, Field(gt=0)]]
+ClassName = Annotated[str, BeforeValidator(str)]
+ClassWeights = Literal["balanced", "none"] | dict[ClassName, Annotated[float, Field(gt=0)]]
 Epochs = Annotated[int, Field(ge=1, le=10_000, strict=True)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]

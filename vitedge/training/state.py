@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import pickle
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from vitedge.support.errors import InputError
 from vitedge.support.files import staged, write_text
+from vitedge.support.progress import log
 
 FORMAT_VERSION = 1
 CURVE_COLUMNS = ("step", "epoch", "learning_rate", "loss", "held_out_loss", "held_out_top1")
@@ -46,12 +48,21 @@ def load_state(path: Path) -> State:
     if not path.is_file():
         return State()
     try:
+        with zipfile.ZipFile(path) as archive:  # PyTorch writes checksums, but does not read them
+            if archive.testzip():
+                raise zipfile.BadZipFile
         record = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise InputError(f"The checkpoint {path} is damaged. Remove it to train anew.") from error
+    except (RuntimeError, OSError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile):
+        log.warning("The checkpoint %s is damaged, so training starts again.", path)
+        return State()
     if record.pop("format_version") > FORMAT_VERSION:
         raise InputError(f"The checkpoint {path} is from a later release. Upgrade vitedge.")
     return State(**record)
+
+
+def holds_curves(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline().strip() == ",".join(CURVE_COLUMNS).encode()
 
 
 def write_curves(state: State, path: Path) -> None:

@@ -25,6 +25,7 @@ class Pruning(Pass):
     `repair` refits the next layer to make up for them.
     """
 
+    only_reshapes: ClassVar[bool] = True
     what: ClassVar[str]
     size_field: ClassVar[str]
     ratio: Ratio | None = None

@@ -11,7 +11,7 @@ from ..deployable import Deployable
 from ..errors import InputError, log
 from ..manifest import read_versioned_json
 from .base import Runner
-from .tensorrt_backend import RECORD_FILE, RECORD_VERSION, TensorRT
+from .tensorrt_backend import RECORD_FILE, RECORD_VERSION, TensorRT, is_whole
 from .tensorrt_build import PLAN_FILE
 
 ENGINE_FOLDER = "engine"
@@ -22,7 +22,10 @@ def open_bundle_engine(bundle: Path, model: Deployable, rebuild: bool) -> Runner
     if rebuild:
         for stale in (folder, backend.cached_engine(model, 1)):
             shutil.rmtree(stale, ignore_errors=True)
-    if folder.exists():
+    if folder.exists() and not is_whole(folder):
+        log.warning("The engine in %s is damaged, and is built again.", folder)
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
         record = read_versioned_json(folder / RECORD_FILE, RECORD_VERSION)
         _require_match(folder, record, backend.identity(model, 1))
         return backend.load(folder / PLAN_FILE, model, 1)
@@ -36,9 +39,7 @@ def open_bundle_engine(bundle: Path, model: Deployable, rebuild: bool) -> Runner
 
 
 def _require_match(folder: Path, built: dict[str, Any], here: dict[str, Any]) -> None:
-    if not (folder / PLAN_FILE).is_file():
-        problem = f"has lost its {PLAN_FILE}"
-    elif built.get("model_sha256") != here["model_sha256"]:
+    if built.get("model_sha256") != here["model_sha256"]:
         problem = "was built from another model"
     elif any(built.get(key) != here[key] for key in here):
         problem = f"was built with {_machine(built)}, and this machine has {_machine(here)}"

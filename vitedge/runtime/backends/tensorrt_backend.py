@@ -73,7 +73,7 @@ class TensorRT:
 
     def build(self, model: Deployable, batch_size: int) -> dict[str, Any]:
         folder = self.cached_engine(model, batch_size)
-        if not _is_whole(folder):
+        if not is_whole(folder):
             self._require_readable(model)
             require_space(model.file.stat().st_size)
             log.info("Building an engine for %s. That takes minutes, once.", model.name)
@@ -179,7 +179,7 @@ class TensorRT:
         )
 
 
-def _is_whole(folder: Path) -> bool:
+def is_whole(folder: Path) -> bool:
     """An engine that was recorded without its hash is taken on trust."""
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())

@@ -18,11 +18,14 @@ from typing import IO, Any, Callable, Iterator
 
 from ..cache import cache_folder, disk_full_error, require_space
 from ..errors import VitedgeError, first_line, log
+from ..hashing import file_sha256
 from .system_info import require_numpy_and_pillow, system_info
 
 # Starts each of our lines, to tell them from whatever a login script prints.
 REPLY_PREFIX = "@vitedge "
 CHUNK_BYTES = 1 << 20
+# Each job asks for its files again, and a board is slow to hash them.
+_verified: set[Path] = set()
 
 
 def serve() -> None:
@@ -87,11 +90,21 @@ def _handle(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
 def _missing_files(sizes: dict[str, int]) -> dict[str, Any]:
     """Files are named by their hash, so each is copied once."""
     folder = cache_folder("files")
-    stored = {name: (folder / name).stat().st_size for name in sizes if (folder / name).is_file()}
-    names = [name for name in sizes if stored.get(name) != sizes[name]]
+    names = [name for name in sizes if not _is_stored(folder / name)]
     if names:
         require_space(sum(sizes[name] for name in names))
     return {"folder": str(folder.resolve()), "names": names}
+
+
+def _is_stored(file: Path) -> bool:
+    is_unchecked = file not in _verified and file.is_file()
+    if is_unchecked and file_sha256(file).startswith(_hash_in(file.name)):
+        _verified.add(file)
+    return file in _verified
+
+
+def _hash_in(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _receive_files(stream: IO[bytes], sizes: dict[str, int]) -> None:
@@ -104,7 +117,7 @@ def _receive_files(stream: IO[bytes], sizes: dict[str, int]) -> None:
                     file.write(chunk)
                     digest.update(chunk)
                     remaining -= len(chunk)
-            if not digest.hexdigest().startswith(name.partition(".")[0]):
+            if not digest.hexdigest().startswith(_hash_in(name)):
                 raise VitedgeError("A file changed while it was copied. Run the command again.")
             Path(scratch, name).replace(folder / name)
 

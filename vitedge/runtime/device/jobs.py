@@ -25,6 +25,7 @@ from ..inference.stages import Stages
 from ..inputs.frames import frame_image
 from ..inputs.prefetch import prefetch
 from ..machine import available_cores, describe_cpu
+from .cpu_use import cpu_seconds
 from .memory import model_peak_bytes
 from .operators import time_by_operator
 from .power import find_power_meter
@@ -93,6 +94,9 @@ class Jobs:
     ) -> Iterator[list[list[float]]]:
         workloads = [_workload(self._open(each, batch_size), each, batch_size) for each in models]
         yield from time_in_turns(workloads, runs, per_turn=per_turn)
+
+    def cpu_use(self) -> Iterator[list[float] | None]:
+        yield cpu_seconds()
 
     def operators(self, model: dict[str, Any]) -> Iterator[dict[str, float]]:
         yield time_by_operator(self._backend.name, Deployable.from_dict(model), self._threads)

@@ -3,19 +3,18 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
-from matplotlib.transforms import Affine2D
 
-from vitedge.report.label_places import MARKER, Box, place_labels, text_size
-from vitedge.report.points import Chart, Point
+from vitedge.report.plots.labels import MARKER, Place, label_points
+from vitedge.report.plots.points import Chart, Point
 from vitedge.support.errors import printable
 
 # The page's style sheet finds each by its value, and swaps it in dark mode.
@@ -25,6 +24,8 @@ STYLES = {"reference": (FAINT, "s"), "compressed": ("#0072b2", "o"), "baseline":
 KEY = "■ original   ● compressed   ▲ CNN   hollow: published   ringed: recommended"
 FONT_SIZE = 12
 MAX_NAMED = 12
+# In square points, for a number and its marker.
+LABEL_AREA = 1800
 # Points further below the best than this sit on the axis, so that the rest can be told apart.
 DEEPEST = 15
 LEFT, BOTTOM, EDGE = 46, 40, 10
@@ -39,6 +40,11 @@ class Canvas:
     height: int
     has_room_for_names: bool
 
+    def for_chart(self, chart: Chart) -> "Canvas":
+        """Taller, if its labels need that."""
+        needed = len(chart.points) * LABEL_AREA // (self.width - LEFT - EDGE) + BOTTOM + EDGE
+        return replace(self, height=max(self.height, needed))
+
     def numbers(self, chart: Chart) -> bool:
         return not self.has_room_for_names or len(chart.points) > MAX_NAMED
 
@@ -48,6 +54,7 @@ WIDE, NARROW = Canvas("wide", 680, 380, True), Canvas("narrow", 360, 270, False)
 
 def inline_svg(chart: Chart, canvas: Canvas, key: str) -> str:
     """`key` keeps its ids apart from those of the page's other plots."""
+    canvas = canvas.for_chart(chart)
     with drawing({"svg.hashsalt": f"{key}-{canvas.name}"}):
         figure = new_figure(canvas.width, canvas.height)
         draw_chart(figure, chart, canvas, 0)
@@ -82,7 +89,6 @@ def saved(figure: Figure, kind: str) -> bytes:
 def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> None:
     """Across the figure, from `bottom` points up."""
     width, height = canvas.width - LEFT - EDGE, canvas.height - BOTTOM - EDGE
-    area = Box(LEFT + width / 2, bottom + BOTTOM + height / 2, width, height)
     across, up = figure.bbox.size
     axes = figure.add_axes((LEFT / across, (bottom + BOTTOM) / up, width / across, height / up))
     floor = _frame(axes, chart, ticks=canvas.width // 75)
@@ -90,8 +96,8 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
         costs, top1s = zip(*chart.front, strict=True)
         axes.step(costs, top1s, where="post", color=FAINT, linewidth=1)
     places = [(point.cost, max(point.top1 or floor, floor)) for point in chart.points]
-    for point, place in zip(chart.points, places, strict=True):
-        _mark(axes, point, place)
+    for number, (point, place) in enumerate(zip(chart.points, places, strict=True), start=1):
+        _mark(axes, point, place, f"point-{number}")
     numbers = map(str, range(1, len(places) + 1))
     texts = list(numbers if canvas.numbers(chart) else (each.label for each in chart.points))
     (left, _), (_, top) = axes.get_xlim(), axes.get_ylim()
@@ -100,8 +106,9 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
     for cost in chart.limits:
         axes.axvline(cost, color=INK, linestyle="--", linewidth=0.9)
     budgets = [(left, top1) for top1 in chart.floors] + [(cost, top) for cost in chart.limits]
-    lines = _lines(axes, chart)
-    _label(axes, [*places, *budgets], [*texts, *["budget"] * len(budgets)], area, lines)
+    texts = [*map(printable, texts), *["budget"] * len(budgets)]
+    style = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
+    label_points(axes, [*places, *budgets], texts, _lines(axes, chart), style)
 
 
 def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
@@ -143,47 +150,26 @@ def _log_ticks(low: float, high: float, most: int) -> list[float]:
     return next((marks for marks in inside if 1 < len(marks) <= most + 1), inside[-1][::2])
 
 
-def _mark(axes: Axes, point: Point, place: tuple[float, float]) -> None:
+def _mark(axes: Axes, point: Point, place: Place, name: str) -> None:
     colour, shape = STYLES[point.role]
     if point.top1 is None:
         axes.axvline(point.cost, color=colour, linestyle=":", linewidth=1)
+        axes.plot(*place, ".", color=colour, gid=name)
         return
     if point.interval:
         axes.plot([point.cost] * 2, point.interval, "_-", color=colour, linewidth=1, markersize=5)
     fill, is_cut_off = colour if point.measured else PAPER, place[1] != point.top1
     shape = "v" if is_cut_off else shape
-    axes.plot(*place, shape, color=colour, markerfacecolor=fill, markersize=8, zorder=3)
+    axes.plot(*place, shape, color=colour, markerfacecolor=fill, markersize=8, zorder=3, gid=name)
     if point.recommended:
         axes.plot(*place, "o", color=INK, fillstyle="none", markersize=2 * MARKER + 1, zorder=3)
 
 
-def _lines(axes: Axes, chart: Chart) -> list[Box]:
+def _lines(axes: Axes, chart: Chart) -> list[tuple[Place, Place]]:
     """The bars, the front and the budgets, which a label had better not cross."""
     left, right = axes.get_xlim()
     ends = [((p.cost, p.interval[0]), (p.cost, p.interval[1])) for p in chart.points if p.interval]
     ends += [((left, floor), (right, floor)) for floor in chart.floors]
     for cheaper, dearer in zip(chart.front, chart.front[1:], strict=False):
         ends += [(cheaper, (dearer[0], cheaper[1])), ((dearer[0], cheaper[1]), dearer)]
-    pairs = (axes.transData.transform(pair) for pair in ends)
-    return [Box(*pair.mean(0).tolist(), *abs(pair[1] - pair[0]).tolist()) for pair in pairs]
-
-
-def _label(
-    axes: Axes, places: list[tuple[float, float]], texts: list[str], area: Box, lines: Sequence[Box]
-) -> None:
-    anchors = [(x, y) for x, y in axes.transData.transform(places).tolist()]
-    texts = [printable(text) for text in texts]
-    sizes = [text_size(text, FONT_SIZE) for text in texts]
-    in_points = Affine2D().scale(1 / 72) + axes.figure.dpi_scale_trans
-    boxes = place_labels(anchors, sizes, area, lines)
-    for anchor, text, box in zip(anchors, texts, boxes, strict=True):
-        if not box:
-            continue
-        edge = box.nearest(*anchor)
-        # The box is wider than the text, which therefore keeps to the side of its point.
-        side = "left" if edge[0] > anchor[0] else "right" if edge[0] < anchor[0] else "center"
-        x = box.x if side == "center" else edge[0]
-        axes.text(x, box.y, text, ha=side, va="center", transform=in_points)
-        if math.dist(anchor, edge) > 2.2 * MARKER:
-            leader = zip(anchor, edge, strict=True)
-            axes.plot(*leader, color=FAINT, linewidth=0.5, transform=in_points, zorder=1)
+    return ends

@@ -7,8 +7,8 @@ from dataclasses import replace
 from matplotlib import font_manager
 
 from vitedge.report.groups import Group
-from vitedge.report.label_places import text_size
-from vitedge.report.plot import KEY, WIDE, draw_chart, drawing, new_figure, saved
+from vitedge.report.plots.drawing import KEY, WIDE, draw_chart, drawing, new_figure, saved
+from vitedge.report.plots.labels import is_wide
 from vitedge.support.errors import InputError, printable
 from vitedge.support.progress import log
 
@@ -41,7 +41,10 @@ def figure_file(groups: Sequence[Group], kind: str) -> bytes:
         key = [f"{number} {point.label}" for number, point in enumerate(points, start=1)]
         below = [*_wrapped(";  ".join(key)), KEY] if WIDE.numbers(chart) else [KEY]
         panels.append((_wrapped(legible(group.label)), replace(chart, points=points), below))
-    top = sum(WIDE.height + LINE * (len(above) + len(below) + 2) for above, _, below in panels)
+    top = sum(
+        WIDE.for_chart(chart).height + LINE * (len(above) + len(below) + 2)
+        for above, chart, below in panels
+    )
     with drawing({"font.family": [*fonts, "sans-serif"]}):
         figure, whole = new_figure(WIDE.width, top), top
 
@@ -53,15 +56,15 @@ def figure_file(groups: Sequence[Group], kind: str) -> bytes:
 
         for above, chart, below in panels:
             write(above)
-            top -= WIDE.height + LINE // 3
-            draw_chart(figure, chart, WIDE, top)
+            top -= WIDE.for_chart(chart).height + LINE // 3
+            draw_chart(figure, chart, WIDE.for_chart(chart), top)
             write(below)
             top -= 2 * LINE - LINE // 3
         return saved(figure, kind)
 
 
 def _wrapped(text: str) -> list[str]:
-    mean_width = text_size(text, SMALL)[0] / len(text)
+    mean_width = SMALL * sum(1.05 if is_wide(char) else 0.68 for char in text) / len(text)
     return textwrap.wrap(text, int((WIDE.width - 2 * MARGIN) / mean_width))
 
 

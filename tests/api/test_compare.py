@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+from safetensors.torch import load_file, save_file
+from tiny import pixels_of
+
+import vitedge
+from vitedge.data.folders import labelled_images
+from vitedge.models.loading import load_model
+
+
+def with_head(source, folder, change, labels=None):
+    shutil.copytree(source, folder)
+    weights = load_file(folder / "model.safetensors")
+    weights["head.weight"], weights["head.bias"] = change(
+        weights["head.weight"], weights["head.bias"]
+    )
+    save_file({name: each.clone() for name, each in weights.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    if labels:
+        config |= {"label_names": labels, "num_classes": len(labels)}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pair(vit_folder, tmp_path_factory):
+    """The new model never says green."""
+    out = tmp_path_factory.mktemp("pair")
+    worse = with_head(vit_folder, out / "worse", lambda w, b: (w, b - b.new_tensor([0, 99, 0])))
+    for name, model in (("old", vit_folder), ("new", worse)):
+        vitedge.export_model(model, out / name)
+    return out / "old", out / "new"
+
+
+def said_by(run, folder):
+    model, session = load_model(run), onnxruntime.InferenceSession(run / "bundle/model.onnx")
+    [logits] = session.run(["logits"], {"pixels": pixels_of(model, folder).numpy()})
+    return np.array(model.card.labels)[logits.argmax(1)]
+
+
+def test_the_figures_are_those_of_the_two_files(run, pair, colours, tmp_path):
+    page = tmp_path / "new" / "page.html"
+    done = run("compare", *pair, "--data", colours, "--max-drop", 5, "--out", page, "--json")
+    found, images = json.loads(done.out), labelled_images(colours / "val")
+    truth = np.array([image.class_name for image in images])
+    old, new = (said_by(each, colours / "val") for each in pair)
+    assert done.code == 3 and found["verdict"].startswith("NEW misses the budget.")
+    assert found["drop"] == pytest.approx(100 * (np.mean(old == truth) - np.mean(new == truth)))
+    assert 0 < found["drop_ci"][0] < found["drop"] < found["drop_ci"][1]
+    assert found["agreement"] == pytest.approx(100 * np.mean(old == new))
+    changed = {str(images[at].path): (old[at], new[at]) for at in np.flatnonzero(old != new)}
+    assert {each["path"]: (each["old"], each["new"]) for each in found["changed"]} == changed
+    for each in found["classes"]:
+        own = truth == each["label"]
+        recalls = [100 * np.mean(said[own] == truth[own]) for said in (old, new)]
+        assert [each["old_recall"], each["new_recall"]] == pytest.approx(recalls)
+    medians = [found[side]["latency_ms"]["p50"] for side in ("old", "new")]
+    assert found["speedup"] == pytest.approx(medians[0] / medians[1])
+    assert page.read_text("utf-8").count("<img") == len(changed)
+
+
+def test_a_gain_is_a_drop_below_zero_and_the_terminal_names_the_images(run, pair, colours):
+    done = run("compare", *pair[::-1], "--data", colours, "--max-drop", 0)
+    assert done.code == 0 and "NEW keeps to the budget. Its top-1 drop is -" in done.said
+    assert "val/green/0.png: gained" in done.out
+
+
+def test_without_labels_it_gives_agreement_and_refuses_a_budget(run, pair, colours, tmp_path):
+    flat = shutil.copytree(colours / "val/green", tmp_path / "frames")
+    found = vitedge.compare(*pair, flat, out=tmp_path / "page.html", images=False)
+    assert (found.drop, found.classes, found.budget.met) == (None, [], None)
+    assert found.agreement == pytest.approx(
+        100 * np.mean(said_by(pair[0], colours / "val")[10:20] != "green")
+    )
+    assert not any(each in (tmp_path / "page.html").read_text("utf-8") for each in ("<img", ".png"))
+    done = run("compare", *pair, "--data", flat, "--max-drop", 1)
+    assert done.code == 2 and "have no labels" in done.err
+
+
+def test_classes_are_matched_by_name(vit_folder, pair, colours, tmp_path):
+    def compared(name, rows, labels):
+        new = with_head(vit_folder, tmp_path / name, lambda w, b: (w[rows], b[rows]), labels)
+        return vitedge.compare(pair[0], new, colours)
+
+    reordered = compared("reordered", [2, 0, 1], ["Blue", "red", "green"])
+    assert (reordered.drop, reordered.agreement, reordered.changed) == (0, 100, [])
+    fewer = compared("fewer", [2, 0], ["blue", "red"])
+    assert "NEW lacks the class 'green'" in fewer.warnings[0]
+    assert [each.new_recall for each in fewer.classes if each.label == "green"] == [0]
+    with pytest.raises(vitedge.InputError, match="no class in common"):
+        compared("others", [0, 1], ["cat", "dog"])
+
+
+def test_an_out_that_would_lose_a_file_is_refused(run, pair, colours):
+    for out in (
+        pair[0] / "results.json",
+        pair[1] / "bundle/manifest.json",
+        pair[1] / "report.html",
+    ):
+        before = out.read_bytes()
+        done = run("compare", *pair, "--data", colours, "--out", out)
+        assert done.code == 2 and "would be lost" in done.err and out.read_bytes() == before

@@ -1,0 +1,95 @@
+"""`compare`: a new model against an old one, as CI needs it after retraining."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Unpack
+
+from vitedge.api.arguments import as_path, constraints_of, harness_for
+from vitedge.api.flags import command_line, takes_options
+from vitedge.api.options import CompareOptions, PathLike
+from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
+from vitedge.data.folders import ImageFile, check_readable, subfolders, unlabelled_images
+from vitedge.data.layouts import Part, parts_of
+from vitedge.data.roles import draw
+from vitedge.data.variety import scoring_warnings
+from vitedge.export.artifact import Artifact
+from vitedge.measure.comparison import NAMES, compare_models
+from vitedge.measure.comparison_schema import Comparison
+from vitedge.measure.results import Role
+from vitedge.measure.shared_classes import SharedClasses
+from vitedge.measure.variants import Entry
+from vitedge.report.comparison_page import COMPARISON_FORMATS
+from vitedge.report.out_file import check_out_file, write_out_file
+from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log, recorded_warnings
+from vitedge.targets.harness import Harness
+
+
+@takes_options
+def compare(
+    old: PathLike, new: PathLike, data: PathLike, **options: Unpack[CompareOptions]
+) -> Comparison:
+    """Score and time `new` against `old`. Images with no labels give only their agreement.
+
+    `out` is a page or a JSON file to write. A missed budget is no error: see `budget.met`.
+    """
+    command = command_line("compare", compare, [old, new], {"data": data, **options})
+    out, constraints, models = as_path(options["out"]), constraints_of(options), [old, new]
+    bundles = open_bundles(models)
+    target = choose_target(options, bundles)
+    opening = harness_for(target, options, allow_accuracy_only=True)
+    with recorded_warnings() as warnings, opening as harness, TemporaryDirectory() as scratch:
+        train, part = parts_of(as_path(data), options["label_column"])
+        if out:
+            tables = [each.table for each in (train, part) if each and each.table]
+            check_out_file(out, COMPARISON_FORMATS, [*tables, *map(Path, models)])
+        entries = [
+            _entry(side, str(model), bundle, harness, Path(scratch))
+            for side, (model, bundle) in enumerate(zip(models, bundles, strict=True))
+        ]
+        classes = SharedClasses(*(entry.artifact.manifest for entry in entries))
+        images = draw(_images(part, classes, constraints), options["limit"])
+        for entry in entries:
+            check_readable(images, entry.artifact.manifest.preprocessing)
+        for warning in (*harness.warnings, *classes.warnings(), *scoring_warnings(images)):
+            log.warning(warning)
+        found = compare_models(entries, classes, images, harness, constraints, command)
+        for warning in found.warnings:
+            log.warning(warning)
+    found = Comparison(**dict(found) | {"warnings": warnings})
+    if out:
+        write_out_file(out, COMPARISON_FORMATS[out.suffix.lower()](found, options["images"]))
+    return found
+
+
+def _entry(
+    side: int, model: str, bundle: Artifact | None, harness: Harness, scratch: Path
+) -> Entry:
+    if not (artifact := bundle):
+        from vitedge.models.loading import load_model  # late, as two bundles need no torch
+
+        loaded = load_model(model)
+        loaded.require_classifier()
+        artifact = export_as_is(loaded, harness.target, scratch / NAMES[side])
+    made_for = artifact.manifest.deployment.engine
+    if notice := cpu_notice(model, artifact, harness.engine):
+        log.warning(notice)
+    elif bundle and made_for != harness.engine:
+        log.warning("%s is made for %s, and is timed here on %s.", model, made_for, harness.engine)
+    role: Role = "compressed" if side else "reference"
+    return Entry(NAMES[side], role, artifact, str(bundle.folder) if bundle else None)
+
+
+def _images(part: Part, classes: SharedClasses, constraints: Constraints) -> list[ImageFile]:
+    names = [folder.name for folder in subfolders(part.folder)]
+    if not part.has_class_folders or classes.knows_any(names):
+        return part.read()
+    fault = f"The images in {part.folder} have no labels"
+    if names:
+        fault += f": no folder there is named after a class, as '{classes.labels[0]}' would be"
+    if constraints != Constraints():
+        raise InputError(f"{fault}. A budget needs them. Label the images, or drop the budget.")
+    if names:
+        log.warning("%s.", fault)
+    return unlabelled_images(part.folder)

@@ -1,0 +1,127 @@
+"""A CSV or JSON file as lines of cells, however a spreadsheet, a script or a tool saved it."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from vitedge.data import label_studio
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES
+from vitedge.support.errors import InputError, first_line
+from vitedge.support.files import read_text
+
+CSV_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = CSV_SUFFIXES + JSON_SUFFIXES
+MAX_TABLE_BYTES = 200_000_000
+DELIMITERS = ",;\t"
+# These rows show the delimiter, and which column names the files.
+FIRST_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Line:
+    """`place` is for messages, such as "line 3"."""
+
+    place: str
+    cells: list[str]
+
+    def __getitem__(self, column: int | None) -> str:
+        return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+class TableFile:
+    """In JSON, the keys make the first line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.is_json = path, path.suffix.lower() in JSON_SUFFIXES
+        self._text = re.sub(r'\A"?sep=."?(?=[\r\n])', "", read_text(path, MAX_TABLE_BYTES))
+        self._records = self._json_lines() if self.is_json else []
+
+    @property
+    def delimiters(self) -> str:
+        return DELIMITERS[:1] if self.is_json else DELIMITERS
+
+    def lines(self, delimiter: str, most: int | None = None) -> list[Line]:
+        if self.is_json:
+            return self._records[:most]
+        text = io.StringIO(self._text, newline="")
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+        lines = (Line(f"line {reader.line_num}", [*map(str.strip, cells)]) for cells in reader)
+        try:
+            return list(dropwhile(_is_title, islice((x for x in lines if any(x.cells)), most)))
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}, line {reader.line_num} is not valid CSV ({error}). Look for a stray "
+                "quote."
+            ) from error
+
+    def _json_lines(self) -> list[Line]:
+        records = {}
+        for place, record in self._json_records():
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"{self.path}, {place} is no JSON object. Give one for each image, such as "
+                    '{"file_name": "1.jpg", "label": "ok"}.'
+                )
+            if not label_studio.is_task(record):
+                records[place] = [record]
+                continue
+            try:
+                records[place] = label_studio.flattened(record)
+            except (AttributeError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"{self.path}, {place} is not as Label Studio writes a task. Export it again."
+                ) from error
+        keys = list({key: None for some in records.values() for each in some for key in each})
+        lines = (
+            Line(place, [_as_cell(record.get(key)) for key in keys])
+            for place, some in records.items()
+            for record in some
+        )
+        return [Line("the keys", keys), *lines]
+
+    def _json_records(self) -> Iterable[tuple[str, Any]]:
+        if self._text.lstrip().startswith("["):
+            entries = self._parsed(self._text, 0)
+            return ((f"entry {number}", each) for number, each in enumerate(entries, start=1))
+        lines = enumerate(re.split(r"\r\n?|\n", self._text))
+        return ((f"line {at + 1}", self._parsed(line, at)) for at, line in lines if line.strip())
+
+    def _parsed(self, text: str, lines_before: int) -> Any:
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            line = lines_before + getattr(error, "lineno", 1)
+            cause = getattr(error, "msg", first_line(error))
+            raise InputError(
+                f"{self.path}, line {line} is not valid JSON ({cause}). Give a list of objects, or "
+                "one object on each line."
+            ) from error
+
+
+def is_table(path: Path) -> bool:
+    """A JSON file that holds no list is more likely settings, or our own results."""
+    suffix = path.suffix.lower()
+    # Excel marks an open file with another, whose name starts with ~$.
+    if suffix not in TABLE_SUFFIXES or path.name.startswith("~$") or not path.is_file():
+        return False
+    if suffix != ".json":
+        return True
+    with path.open("rb") as file:
+        return bool(re.match(rb"[\s\0\xef\xbb\xbf\xfe\xff]*\[[\s\0]*\{", file.read(200)))
+
+
+def _as_cell(value: object) -> str:
+    if value is None:
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_title(line: Line) -> bool:
+    first, *others = filter(None, line.cells)
+    return not others and bool(line[0]) and not first.lower().endswith(INPUT_SUFFIXES)

@@ -1,0 +1,195 @@
+"""Measuring a run's exported models side by side. The first is the reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vitedge.data.folders import ImageFile
+from vitedge.data.roles import Split, overlap_warning, scoring_digest
+from vitedge.export.artifact import Artifact
+from vitedge.measure.cascades import Traffic, cascade_figures
+from vitedge.measure.latency import time_models
+from vitedge.measure.results import DataUsed, Role, Variant
+from vitedge.measure.scoring import answers_of
+from vitedge.measure.weak_scores import weak_score_warning
+from vitedge.outputs.class_metrics import paired_drop
+from vitedge.outputs.figures import Answers, Metrics
+from vitedge.runtime.errors import BuildError
+from vitedge.support.defaults import TIMED_RUNS
+from vitedge.targets.conditions import Conditions
+from vitedge.targets.harness import Harness
+
+# An INT8 baseline this many top-1 points below its float form is left out of the verdict.
+COLLAPSE_POINTS = 3.0
+TIMED_FIELDS = (
+    *("latency_ms", "latency_ci", "throughput", "speedup", "speedup_ci"),
+    *("peak_memory_mb", "gpu_memory_mb", "power", "cascade"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model to measure. `float_twin` names the float form of an INT8 baseline."""
+
+    name: str
+    role: Role
+    artifact: Artifact
+    bundle: str | None
+    scored: bool = True
+    published_top1: float | None = None
+    float_twin: str | None = None
+    note: str | None = None
+
+    def unmeasured(self) -> Variant:
+        manifest = self.artifact.manifest
+        return Variant(
+            name=self.name,
+            role=self.role,
+            bundle=self.bundle,
+            precision=manifest.precision,
+            target=manifest.target,
+            parameters=manifest.parameters,
+            gmacs=manifest.gmacs,
+            gmacs_exported=manifest.gmacs_exported,
+            size_mb=self.artifact.size_mb,
+            sha256=self.artifact.sha256,
+            source=manifest.source.name,
+            licence=manifest.source.licence,
+            accuracy_source=None if self.published_top1 is None else "published",
+            published_top1=self.published_top1,
+            cascade=cascade_figures(self.artifact),
+            note=self.note,
+        )
+
+
+@dataclass
+class Measured:
+    conditions: Conditions
+    variants: list[Variant] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    answers: dict[str, Answers] = field(default_factory=dict)
+
+
+def measure_variants(
+    entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness
+) -> Measured:
+    measured = Measured(harness.conditions)
+    entries = [entry for entry in entries if _prepare(measured, entry, harness)]
+    _note_students(measured, entries)
+    _add_accuracy(measured, entries, images, harness)
+    _flag_collapses(measured, entries)
+    add_timings(measured, entries, images, harness)
+    return measured
+
+
+def add_timings(
+    measured: Measured, entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness
+) -> None:
+    """The entries have been scored on `images`."""
+    if harness.accuracy_only:
+        return
+    named = [(entry.name, entry.artifact) for entry in entries]
+    cascades = (entry.name for entry in entries if entry.artifact.quick)
+    traffic = {name: Traffic.of(images, measured.answers[name]) for name in cascades}
+    timings = time_models(named, harness, 1, TIMED_RUNS, traffic)
+    measured.conditions = timings[0].conditions
+    measured.warnings += timings[0].warnings
+    for variant, timing in zip(measured.variants, timings, strict=True):
+        for name in TIMED_FIELDS:
+            setattr(variant, name, getattr(timing, name))
+
+
+def add_metrics(variant: Variant, metrics: Metrics) -> None:
+    variant.accuracy_source = "measured"
+    for name in Metrics.model_fields.keys() & Variant.model_fields:
+        setattr(variant, name, getattr(metrics, name))
+
+
+def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> DataUsed:
+    drawn = f" {len(score)} of the {len(split.score)} were drawn for scoring."
+    return DataUsed(
+        description=split.description + (drawn if len(score) < len(split.score) else ""),
+        scoring_images=len(score),
+        fitting_images=fitting_images,
+        digest=scoring_digest(score),
+    )
+
+
+def _prepare(measured: Measured, entry: Entry, harness: Harness) -> bool:
+    """Build its engine and add its variant. An INT8 baseline that fails to build is skipped."""
+    variant = entry.unmeasured()
+    try:
+        variant.built_engine = built = harness.prepare(entry.name, entry.artifact)
+    except BuildError as error:
+        if not entry.float_twin:
+            raise
+        measured.warnings.append(f"{entry.float_twin} has no INT8 row. {error}")
+        return False
+    if built and built.layers and variant.precision not in built.layers:
+        measured.warnings.append(
+            f"TensorRT shows no {variant.precision.upper()} layer in the engine of {entry.name}. "
+            "They may be hidden in a fused layer, or it may have chosen another precision."
+        )
+    measured.variants.append(variant)
+    return True
+
+
+def _note_students(measured: Measured, entries: Sequence[Entry]) -> None:
+    own = entries[0].artifact.manifest.source
+    for entry, variant in zip(entries, measured.variants, strict=True):
+        source = entry.artifact.manifest.source
+        if entry.role == "compressed" and source.sha256 != own.sha256:
+            variant.is_student = True
+            variant.note = (
+                f"This is a student. Its weights are those of {source.name} (licence: "
+                f"{source.licence or 'unknown'}), and not those of {own.name}, which taught it."
+            )
+
+
+def _add_accuracy(
+    measured: Measured, entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness
+) -> None:
+    for entry, variant in zip(entries, measured.variants, strict=True):
+        if not entry.scored:
+            continue
+        card = entry.artifact.manifest
+        truth = card.truth(images)
+        answers = answers_of(entry.name, entry.artifact, images, harness)
+        measured.answers[entry.name] = answers
+        right = answers.predicted == truth
+        # Compared by name, as a baseline may hold the same classes in another order.
+        predicted = np.array(card.synsets or card.labels)[answers.predicted]
+        if entry is entries[0]:
+            reference_right, reference_predicted = right, predicted
+            variant.drop, variant.drop_ci, lost = 0.0, (0.0, 0.0), None
+        else:
+            variant.drop, variant.drop_ci = paired_drop(reference_right, right)
+            lost = reference_right.astype(int) - right
+        metrics = card.output.metrics(answers, truth, card.labels, card.deployed_gate, lost)
+        if variant.cascade and (quick := entry.artifact.quick):
+            variant.cascade.passed_on = share = float(answers.passed_on.mean())
+            variant.gmacs_exported = quick.manifest.gmacs_exported + share * card.gmacs_exported
+        add_metrics(variant, metrics)
+        agrees = (predicted == reference_predicted) | (right & reference_right)
+        variant.agreement = 100 * float(agrees.mean())
+        weak = weak_score_warning(entry.name, metrics, card, images, is_derived=lost is not None)
+        if entry is entries[0]:
+            is_reference_weak = bool(weak)
+        elif is_reference_weak or entry.float_twin:
+            weak = None  # the cause has been given, or is that of a collapse
+        warnings = [overlap_warning(images, card.fitted_on), weak]
+        measured.warnings += [new for new in warnings if new and new not in measured.warnings]
+
+
+def _flag_collapses(measured: Measured, entries: Sequence[Entry]) -> None:
+    top1 = {variant.name: variant.top1 for variant in measured.variants}
+    for entry, variant in zip(entries, measured.variants, strict=True):
+        float_top1 = top1.get(entry.float_twin or "")
+        if float_top1 is None or variant.top1 is None:
+            continue
+        if (drop := float_top1 - variant.top1) > COLLAPSE_POINTS:
+            variant.collapsed = True
+            variant.note = (
+                f"INT8 cost this baseline {drop:.1f} points, so only its float form is compared."
+            )

@@ -1,0 +1,90 @@
+"""What `vitedge compare` shows of a new model against an old one."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import ImageOps
+
+from vitedge.data.folders import ImageFile, first_picture
+from vitedge.measure.comparison_schema import Change, Comparison
+from vitedge.report.cells import describe_conditions, describe_range, models_table, notes
+from vitedge.report.classes import describe_gate
+from vitedge.report.html import data_address, render
+from vitedge.report.tables import Table
+from vitedge.report.terms import terms_in
+
+# Of each kind of change.
+MAX_PICTURES = 24
+SIDE = 196
+LOST, GAINED, WRONG, CHANGED = "Lost", "Gained", "Wrong in both", "Changed"
+
+
+def render_comparison(found: Comparison, with_images: bool) -> str:
+    kinds = {kind: list[Change]() for kind in (LOST, GAINED, WRONG, CHANGED)}
+    for change in found.changed:
+        kinds[kind_of(change)].append(change)
+    models, classes = models_table([found.old, found.new]), class_changes(found)
+    return render(
+        "comparison.html",
+        found=found,
+        models=models,
+        notes=comparison_notes(found),
+        classes=classes,
+        kinds={kind: some for kind, some in kinds.items() if some},
+        most=MAX_PICTURES if with_images else 0,
+        picture=_picture,
+        answer=describe_answer,
+        conditions=describe_conditions(found.conditions, 1),
+        terms=terms_in([models, classes]),
+    )
+
+
+def comparison_notes(found: Comparison) -> list[str]:
+    both = [found.old, found.new]
+    gates = [f"{each.name}: {describe_gate(each.gate)}" for each in both if each.gate]
+    return [
+        *(f"{each.name} is {each.bundle or each.source}." for each in both),
+        *notes(both),
+        *gates,
+    ]
+
+
+def class_changes(found: Comparison, most: int | None = None) -> Table | None:
+    """Those that lost most come first."""
+    ranked = sorted(found.classes, key=lambda each: (each.gained - each.lost, -each.drop))
+    rows = [
+        [
+            *(each.label, str(each.images), f"{each.old_recall:.1f}", f"{each.new_recall:.1f}"),
+            *(f"{each.drop:z.1f}", describe_range(each.drop_ci, 1)),
+        ]
+        for each in ranked[:most]
+    ]
+    caption = f"The {most} of {len(ranked)} classes that lost most. The page and the JSON have all."
+    headings = "class", "images", "old recall", "new recall", "drop", "95% interval"
+    return Table(headings, rows, caption if len(rows) < len(ranked) else "") if rows else None
+
+
+def kind_of(change: Change) -> str:
+    if change.truth is None or change.old == change.new:
+        return CHANGED
+    return {change.old: LOST, change.new: GAINED}.get(change.truth, WRONG)
+
+
+def describe_answer(label: str, passed: bool | None) -> str:
+    return label if passed is None else f"{label}, {'pass' if passed else 'reject'}"
+
+
+def _picture(change: Change) -> str:
+    picture = first_picture(ImageFile(change.file or Path(change.path), ""), at_least=SIDE)
+    return data_address(ImageOps.contain(picture, (SIDE, SIDE)))
+
+
+def _json(found: Comparison, with_images: bool) -> bytes:
+    shown = found if with_images else found.model_copy(update={"changed": []})
+    return shown.model_dump_json(indent=1).encode() + b"\n"
+
+
+COMPARISON_FORMATS: dict[str, Callable[[Comparison, bool], bytes]] = {
+    ".html": lambda found, with_images: render_comparison(found, with_images).encode(),
+    ".json": _json,
+}

@@ -1,0 +1,1 @@
+"""Accuracy against cost: what is plotted, and how it is drawn."""

@@ -1,0 +1,52 @@
+"""What the words and headings of a page mean."""
+
+from collections.abc import Iterable
+
+from vitedge.report.tables import Table
+
+# Under each heading of a column that it explains.
+TERMS = {
+    "target": "The engine or board that the model was made for.",
+    "precision": "For a model, its number format: FP32 takes 4 bytes a weight, FP16 2, and INT8 1. "
+    "For a class, the percentage of the answers with that name that were right.",
+    "top-1": "The percentage of images whose class the model gave as its first answer.",
+    "top-5": "The percentage whose class was among its five likeliest answers.",
+    "drop": "The percentage points of accuracy lost on the same images. Below zero it is a gain.",
+    "95% interval": "The range of true values that the measurements allow. A drop whose interval "
+    "holds 0 may be none at all. A budget is proved if the whole interval is within it.",
+    "agrees %": "The percentage of images that get the same class from both models.",
+    "missed": "Defects that passed as good parts.",
+    "rejected": "Good parts that did not pass.",
+    "score error": "How many points the model's stated chance is, on average, from how often it is "
+    "right: the expected calibration error.",
+    "p50 ms": "The median time for one image. Of all runs, 90% are faster than p90 and 99% than "
+    "p99.",
+    "speed": "How many times as fast as the model that it is compared with.",
+    "speed interval": "The 95% interval of that. If it holds 1, the two may be equally fast.",
+    "RAM MB": "The peak memory of a process that only loads and runs the model.",
+    "mJ/image": "The energy for one image, in millijoules.",
+    "GMACs": "Billions of multiply-accumulate operations for one image.",
+    "recall": "The percentage of a class's images that were given that class.",
+    "divergence": "The KL divergence of the model from the original.",
+    "heads": "The attention heads of a block.",
+    "MLP width": "The hidden units of a block's two-layer network.",
+    "tokens": "The patches of the image that a block works on. Merging leaves fewer.",
+    "ranks": "The inner size of each layer that was split into two thinner ones.",
+}
+SAME_AS = {"tokens in": "tokens", "old recall": "recall", "recall before": "recall"}
+KL_DIVERGENCE = {
+    "KL divergence": "How far a change moves the model's probabilities. 0 is not at all."
+}
+OF_A_RUN = {
+    **KL_DIVERGENCE,
+    "original": "The model that you gave, before any compression.",
+    "baseline": "A small convolutional network (CNN) that you might ship instead.",
+    "bundle": "The folder that holds a model and all that a device needs to run it.",
+    "Pareto front": "The models that no other beats in both accuracy and cost.",
+}
+
+
+def terms_in(tables: Iterable[object], more: dict[str, str] | None = None) -> dict[str, str]:
+    shown = (table for table in tables if isinstance(table, Table))
+    headings = {SAME_AS.get(heading, heading) for table in shown for heading in table.headings}
+    return (more or {}) | {term: meaning for term, meaning in TERMS.items() if term in headings}
