@@ -47,6 +47,8 @@ def main() -> int:
     parser.add_argument("bundle", type=find_bundle, help="a bundle or a run folder")
     parser.add_argument("--threads", type=int, default=THREADS)
     given, rows, goals = parser.parse_args(), [], {}
+    if given.bundle is None:
+        parser.error("that is neither a bundle nor a run folder")
     with TemporaryDirectory() as scratch:
         both = [shutil.copytree(given.bundle, Path(scratch, name)) for name in "ab"]
         for name, program in LOADS.items():

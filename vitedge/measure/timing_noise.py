@@ -63,18 +63,18 @@ def differ(one: Interval | None, other: Interval | None) -> bool:
 
 
 def timing_warnings(others_share: float | None, intervals: Sequence[Interval | None]) -> list[str]:
-    remedy = "Close other programs, and time it again with `vitedge benchmark`."
     if others_share is not None and others_share > BUSY_SHARE:
         return [
             f"The machine was busy: other programs used {others_share:.0%} of its CPU during the "
-            f"timing. The times are likely too long, and the speed-ups less sure. {remedy}"
+            "timing. The times are likely too long, and the speed-ups less sure. Close them, "
+            "and time it again with `vitedge benchmark`."
         ]
     reach = max((math.sqrt(high / low) for low, high in filter(None, intervals)), default=1)
     if reach < UNSTEADY:
         return []
     return [
         f"The timing was unsteady, as on a busy machine: a speed-up may be {reach - 1:.0%} off. "
-        f"{remedy}"
+        "Time it again with `vitedge benchmark` and more --runs, or on a quieter machine."
     ]
 
 

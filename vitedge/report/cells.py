@@ -59,29 +59,30 @@ def _typical_latency(row: Variant | Timing) -> str:
     return milliseconds(typical_ms(row)) + (MEAN_MARK if row.cascade and row.latency_ms else "")
 
 
-# Each takes a `Variant`. Those in `TIMING_COLUMNS` also take a `Timing`.
+# Each takes a `Variant`. Those in `TIMING_COLUMNS` also take a `Timing`. What decides comes first,
+# as a narrow screen scrolls to the rest.
 COLUMNS: dict[str, Callable[[Any], str]] = {
-    "target": lambda row: row.target or ABSENT,
     "precision": lambda row: (row.precision or ABSENT).upper(),
     "top-1": _top1,
-    "top-5": lambda row: figure(row.top5, "{:.2f}"),
     "drop": lambda row: figure(row.drop, "{:z.2f}"),
     "95% interval": _drop_interval,
-    "agrees %": lambda row: figure(row.agreement, "{:.1f}"),
     "missed": lambda row: _count(row.gate.escapes if row.gate else None),
     "rejected": lambda row: _count(row.gate.false_rejects if row.gate else None),
-    "score error": lambda row: figure(row.calibration_error, "{:.1f}"),
     "p50 ms": _typical_latency,
-    "p90 ms": _latency("p90"),
-    "p99 ms": _latency("p99"),
     "speed": lambda row: figure(row.speedup, "{:.2f}x"),
     "speed interval": _speed_interval,
-    "images/s": lambda row: figure(row.throughput, "{:.1f}"),
     "file MB": lambda row: figure(row.size_mb, "{:.1f}"),
     "RAM MB": lambda row: figure(row.peak_memory_mb, "{:.0f}"),
     "GPU MB": lambda row: figure(row.gpu_memory_mb, "{:.0f}"),
     "watts": lambda row: figure(row.power and row.power.watts, "{:.1f}"),
     "mJ/image": lambda row: figure(row.power and row.power.millijoules_per_image, "{:.1f}"),
+    "target": lambda row: row.target or ABSENT,
+    "agrees %": lambda row: figure(row.agreement, "{:.1f}"),
+    "top-5": lambda row: figure(row.top5, "{:.2f}"),
+    "score error": lambda row: figure(row.calibration_error, "{:.1f}"),
+    "p90 ms": _latency("p90"),
+    "p99 ms": _latency("p99"),
+    "images/s": lambda row: figure(row.throughput, "{:.1f}"),
     "GMACs": lambda row: figure(row.gmacs_exported, "{:.2f}"),
 }
 TIMING_COLUMNS = (
