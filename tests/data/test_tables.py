@@ -104,6 +104,13 @@ def test_a_table_is_never_guessed_at(folder, name, text, cause):
         labels(folder)
 
 
+def test_an_empty_label_column_gives_way_to_no_other(folder):
+    (folder / "a.csv").write_text("file,label,note\n1.png,,dog\n2.png,,cat\n3.png,,cat")
+    with pytest.raises(InputError, match="has nothing under 'label'"):
+        labels(folder)
+    assert labels(folder, "note") == TRUTH
+
+
 def test_label_column_settles_it_and_a_wrong_one_is_named(folder, colours):
     (folder / "a.csv").write_text("file,Kind,colour\n1.png,dog,red\n2.png,cat,red\n3.png,cat,x")
     assert labels(folder, "kind") == TRUTH and labels(folder, "colour")["3.png"] == "x"

@@ -172,7 +172,15 @@ class _Table:
         headed = self._under(LABEL_HEADINGS, among)
         if headed and all(self._say_the_same(headed[0], other) for other in headed):
             return headed[:1]
+        empty = [at for at in range(len(self._plain)) if not any(x[at] for x in self.lines)]
+        if not headed and (unfilled := self._under(LABEL_HEADINGS, empty)):
+            raise InputError(
+                f"{self._path} has nothing under {self._named(unfilled)}. Fill that in, or name "
+                "another column with --label-column."
+            )
         are_ticks = all(self._tick(line[at]) in TICKS for line in self.lines for at in among)
+        if len(among) == 1 and self._plain:
+            log.info("The labels in %s are those under %s.", self._path, self._named(among))
         if len(among) == 1 or (self._plain and among and are_ticks):
             return among
         columns = headed or among
