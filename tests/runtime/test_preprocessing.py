@@ -1,13 +1,11 @@
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torchvision
 import transformers
-from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -36,9 +34,9 @@ def from_timm_config(config):
     return ours, timm.data.create_transform(**timm.data.resolve_data_config(config))
 
 
-def assert_matches_processor(folder):
-    ours, _ = processors.preprocessing_of(str(folder))
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+def assert_matches_processor(source):
+    ours, _ = processors.preprocessing_of(str(source))
+    processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
     for size in PHOTO_SIZES:
         assert_same(ours.apply(noise(*size)), processor(noise(*size))["pixel_values"][0])
     return ours
@@ -94,8 +92,7 @@ def test_torchvision_models_get_torchvisions_tensors():
 
 @pytest.mark.pretrained
 def test_googles_vit_gets_its_processors_tensors():
-    file = hf_hub_download("google/vit-base-patch16-224", "preprocessor_config.json")
-    ours = assert_matches_processor(Path(file).parent)
+    ours = assert_matches_processor("google/vit-base-patch16-224")
     assert (ours.mean, ours.std, ours.mode) == ((0.5,) * 3, (0.5,) * 3, "squash")
 
 
