@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import logging
 import math
 import os
@@ -37,6 +38,11 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The slowest go first, so that no worker is left running alone at the end."""
     items.sort(key=lambda item: not item.get_closest_marker("pretrained"))
+
+
+def pytest_collection_finish():
+    """Else each garbage collection walks all of torch and transformers, for 0.3 s."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
