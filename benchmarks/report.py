@@ -16,7 +16,6 @@ from common import report_goals
 
 import vitedge
 from vitedge.outputs.class_metrics import class_figures
-from vitedge.outputs.figures import Answers
 from vitedge.runtime.inputs.own_outputs import PICTURES_FOLDER
 
 CLASSES, IMAGES = 1000, 50_000
@@ -31,8 +30,7 @@ def enlarged(run: Path, folder: Path) -> None:
     for variant in results.variants:
         right = was_right ^ (random.random(IMAGES) < 0.05)
         said = np.where(right, truth, random.integers(CLASSES, size=IMAGES))
-        answers = Answers(said[:, None], np.ones(IMAGES), *np.zeros((2, IMAGES), bool))
-        variant.classes = class_figures(answers, truth, labels, was_right.astype(int) - right)
+        variant.classes = class_figures(said, truth, labels, was_right)
     (folder / "results.json").write_text(results.model_dump_json(), encoding="utf-8")
     if (run / PICTURES_FOLDER).is_dir():
         shutil.copytree(run / PICTURES_FOLDER, folder / PICTURES_FOLDER)

@@ -62,7 +62,7 @@ class HuggingFace(Family):
         if processor in ("Bit", "CLIP", "ConvNext", "Levit", "MobileNetV2", "MobileViT"):
             sizes = {"size": {"shortest_edge": SIDE}, "crop_size": sizes["size"]}
         getattr(transformers, f"{processor}ImageProcessor")(**sizes).save_pretrained(folder)
-        tower = module.vision_model if self.name == "CLIPModel" else module
+        tower = module.get_image_features if self.name == "CLIPModel" else module
 
         def output(pixels):
             found = tower(pixels.flip(1) if processor == "MobileViT" else pixels)

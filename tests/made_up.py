@@ -6,8 +6,7 @@ from vitedge.measure.budget import check_budget
 from vitedge.measure.recommendation import recommend
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
 from vitedge.measure.verdict import verdict
-from vitedge.outputs.class_metrics import accuracy, class_figures, paired_drop
-from vitedge.outputs.figures import Answers
+from vitedge.outputs.class_metrics import class_figures, paired_drop, top_k
 from vitedge.support.constraints import Constraints
 from vitedge.targets.conditions import Conditions
 
@@ -41,8 +40,7 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
         said = np.where(
             right, truth, (truth + random.integers(1, len(labels), images)) % len(labels)
         )
-        measured, (drop, interval) = accuracy(said[:, None], truth), paired_drop(was_right, right)
-        answers = Answers(said[:, None], np.ones(images), *np.zeros((2, images), bool))
+        drop, interval = paired_drop(was_right, right)
         variant = Variant(
             name=name,
             role=role,
@@ -55,14 +53,13 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
             sha256=f"{name} {median}",
             target="onnxruntime",
             accuracy_source="measured",
-            top1=measured.top1,
-            top1_ci=measured.top1_ci,
+            **top_k(said[:, None], truth) | {"top5": None},
             drop=drop,
             drop_ci=interval,
             latency_ms=Latency(p50=median, p90=1.1 * median, p99=1.3 * median, mean=median),
             speedup=models[0][2] / median,
             peak_memory_mb=50 + 2 * median,
-            classes=class_figures(answers, truth, labels, was_right.astype(int) - right),
+            classes=class_figures(said, truth, labels, was_right),
         )
         variants.append(variant)
     constraints, chosen = Constraints(max_drop), variants[1]

@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from vitedge.measure.comparison_schema import Comparison as Comparison
     from vitedge.measure.inspection_schema import Inspection as Inspection
     from vitedge.measure.results import Evaluation as Evaluation
-    from vitedge.measure.results import Results as Results
     from vitedge.measure.results import Timing as Timing
-    from vitedge.measure.results import load_results as load_results
+    from vitedge.objects.loaded import load_model as load_model
+    from vitedge.report.shown import Results as Results
+    from vitedge.report.shown import load_results as load_results
     from vitedge.runtime.inference.predictions import ClipPrediction as ClipPrediction
     from vitedge.runtime.inference.predictions import FramePrediction as FramePrediction
     from vitedge.runtime.inference.predictions import Prediction as Prediction
@@ -53,12 +54,19 @@ _MODULES = {
     "api.search": ["search"],
     "measure.comparison_schema": ["Comparison"],
     "measure.inspection_schema": ["Inspection"],
-    "measure.results": ["Evaluation", "Results", "Timing", "load_results"],
+    "measure.results": ["Evaluation", "Timing"],
+    "objects.loaded": ["load_model"],
+    "report.shown": ["Results", "load_results"],
     "runtime.inference.predictions": ["ClipPrediction", "FramePrediction", "Prediction"],
     "runtime.inference.predictor": ["Predictor"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted([*_HOMES, "InputError", "VitedgeError", "__version__"])
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 if not TYPE_CHECKING:
 

@@ -9,8 +9,8 @@ from vitedge.measure.latency import summarise, throughput
 from vitedge.measure.recommendation import recommend
 from vitedge.measure.results import Variant
 from vitedge.measure.verdict import verdict
-from vitedge.outputs.class_metrics import accuracy, class_figures, paired_drop
-from vitedge.outputs.figures import Answers
+from vitedge.outputs.class_metrics import class_figures, paired_drop, top_k
+from vitedge.outputs.figures import Scores
 from vitedge.support.constraints import Constraints
 
 
@@ -37,8 +37,7 @@ def sentence(*variants, max_drop=None):
 def scored(lost, gained, images):
     counts = [lost, gained, images - lost - gained]
     was_right, right = (np.repeat(np.array(each, bool), counts) for each in ([1, 0, 1], [0, 1, 1]))
-    answers = Answers((~right).astype(int)[:, None], np.ones(images), *np.zeros((2, images), bool))
-    classes = class_figures(answers, [0] * images, "ab", was_right.astype(int) - right)
+    classes = class_figures((~right).astype(int), np.zeros(images, int), "ab", was_right)
     drop, interval = paired_drop(was_right, right)
     return variant("a", 1, drop, drop_ci=interval, classes=classes)
 
@@ -138,7 +137,7 @@ def test_40_ms_at_batch_8_is_200_images_a_second():
 
 @given(ranks=st.lists(st.integers(0, 7), min_size=1, max_size=200))
 def test_accuracy_and_its_interval_match_statsmodels(ranks):
-    measured = accuracy(np.tile(np.arange(5), (len(ranks), 1)), ranks)
+    measured = Scores(**top_k(np.tile(np.arange(5), (len(ranks), 1)), np.array(ranks)))
     expected = proportion_confint(ranks.count(0), len(ranks), method="wilson")
     assert measured.top1 == pytest.approx(100 * ranks.count(0) / len(ranks))
     assert measured.top5 == pytest.approx(100 * sum(rank < 5 for rank in ranks) / len(ranks))

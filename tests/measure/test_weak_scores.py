@@ -17,8 +17,12 @@ def warning(vit_folder, tmp_path):
 
     def of(said, truth, side=40, is_derived=False):
         Image.new("L", (side, side)).save(tmp_path / "a.png")
-        answers = Answers(said[:, None], np.ones(len(said)), *np.zeros((2, len(said)), bool))
-        metrics = card.output.metrics(answers, truth.tolist(), card.labels, None)
+        answers = Answers(
+            said[:, None], np.ones(len(said)), *np.zeros((2, len(said)), bool), np.eye(3)[said]
+        )
+        metrics = card.output.figures(
+            answers, card.output.scored(answers, truth, None), card.labels
+        )
         return weak_score_warning("m", metrics, card, [image_file(tmp_path / "a.png")], is_derived)
 
     return of

@@ -15,7 +15,7 @@ from tiny import scrambled
 
 from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.importers import from_timm, from_torchvision
-from vitedge.models.importers.processors import preprocessing_of
+from vitedge.models.importers.processors import find_processor, preprocessing_of
 from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.labels import imagenet_classes, name_classes
 from vitedge.models.loading import load_model
@@ -143,7 +143,7 @@ def test_deit_tiny_has_its_published_size():
 
 def test_the_shape_of_vit_base_has_its_published_operation_count():
     with torch.device("meta"):
-        network = from_timm._copy_vit(timm.create_model("vit_base_patch16_224"))
+        network = from_timm.copy_vit(timm.create_model("vit_base_patch16_224"))
     assert round(network.structure.macs(trimmed=False) / 1e9, 1) == 17.6
 
 
@@ -170,9 +170,9 @@ def test_weights_that_are_not_finite_fail_the_logit_check():
         from_timm.convert(source, "ruined")
 
 
-def test_a_model_for_grey_images_is_refused():
+def test_a_model_for_four_channels_is_refused():
     with pytest.raises(InputError, match="three channels"):
-        from_timm.convert(tiny_timm(in_chans=1), "grey")
+        from_timm.convert(tiny_timm(in_chans=4), "infrared")
 
 
 @pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "vit_base_patch32_clip_224"])
@@ -305,7 +305,7 @@ def test_each_familys_processor_is_followed(tmp_path, kind, settings):
     theirs.save_pretrained(tmp_path)
     noise = np.random.default_rng(0).integers(256, size=(61, 90, 3), dtype=np.uint8)
     expected = theirs(Image.fromarray(noise))["pixel_values"][0]
-    ours, is_bgr = preprocessing_of(str(tmp_path))
+    ours, is_bgr = preprocessing_of(*find_processor(str(tmp_path)))
     found = ours.apply(Image.fromarray(noise))
     assert is_bgr == (kind == "MobileViT")
     np.testing.assert_allclose(found[::-1] if is_bgr else found, expected, atol=1e-5)
@@ -314,7 +314,7 @@ def test_each_familys_processor_is_followed(tmp_path, kind, settings):
 def test_a_processor_that_does_more_is_refused(tmp_path):
     transformers.DPTImageProcessor(keep_aspect_ratio=True).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="cannot follow the DPT"):
-        preprocessing_of(str(tmp_path))
+        preprocessing_of(*find_processor(str(tmp_path)))
 
 
 def test_a_config_cannot_name_a_kernel_to_fetch(tmp_path):

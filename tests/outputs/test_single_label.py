@@ -48,9 +48,13 @@ def test_the_fisher_direction_has_the_hessian_of_the_divergence_as_its_covarianc
 @given(seed=seeds)
 def test_a_device_decodes_as_training_does_and_the_metrics_follow(seed):
     logits, _, truth = drawn(seed)
-    answers = Answers.from_rows([(*rank(row.numpy(), "model", 5), None, False) for row in logits])
+    answers = Answers.from_rows(
+        [(*rank(row.numpy(), "model", 5), None, False, []) for row in logits]
+    )
     assert answers.predicted.tolist() == SINGLE_LABEL.decode(logits).tolist()
-    found = SINGLE_LABEL.metrics(answers, truth.tolist(), list("abcdefgh"), None)
+    found = SINGLE_LABEL.figures(
+        answers, SINGLE_LABEL.scored(answers, truth.numpy(), None), list("abcdefgh")
+    )
     assert found.top1 == pytest.approx(SINGLE_LABEL.percent_right(logits, truth))
     assert found.top5 == pytest.approx(100 * top_k_accuracy_score(truth, logits, k=5))
     recalls = 100 * recall_score(truth, answers.predicted, average=None)

@@ -95,6 +95,6 @@ def test_the_command_shows_the_size_and_clears_only_what_vitedge_wrote(run, root
         path.write_bytes(bytes(1_000_000))
     (root / "files" / ("cd" * 32)).symlink_to(root / "photos")
     shown = run("cache").said
-    assert "holds 3.0 MB" in shown and "features 0.3 MB" in shown and "scores 0.8 MB" in shown
-    assert f"Deleted 3.0 MB from {root}" in run("cache", "--clear").said
+    assert "holds 3.3 MB" in shown and "features 0.3 MB" in shown and "scores 0.8 MB" in shown
+    assert f"Deleted 3.3 MB from {root}" in run("cache", "--clear").said
     assert sorted(files_in(root)) == sorted(own)

@@ -24,7 +24,7 @@ LABELS = ["good", "dent", "<b>|=1", "rust"]
 @given(pairs=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=60))
 def test_each_classes_figures_are_those_of_scikit_learn(pairs):
     truth, said = np.array(pairs).T
-    found = class_figures(Answers(said[:, None], None, None, None), truth, LABELS)
+    found = class_figures(said, truth, LABELS)
     scores = metrics.precision_recall_fscore_support(
         truth, said, labels=range(4), zero_division=np.nan
     )
@@ -42,13 +42,15 @@ def test_each_classes_figures_are_those_of_scikit_learn(pairs):
 
 
 def test_the_calibration_error_is_the_gap_between_scores_and_accuracy():
-    answers = Answers(np.zeros((20, 1)), np.repeat([1.0, 0.6], 10), None, None)
+    answers = Answers(np.zeros((20, 1)), np.repeat([1.0, 0.6], 10), None, None, None)
     assert calibration_error(answers, [0] * 8 + [1] * 2 + [0] * 7 + [1] * 3) == pytest.approx(15)
 
 
 def test_missed_defects_and_false_rejects_have_one_sided_bounds():
     truth, passed = [0] * 100 + [1] * 299, np.arange(399) < 97
-    found = gate_figures(Answers(None, None, passed, None), truth, Gate("good", 0, 0.01, 0))
+    found = gate_figures(
+        Answers(None, None, passed, None, None), np.array(truth), Gate("good", 0, 0.01, 0)
+    )
     assert (found.escapes.count, found.escapes.total, found.false_rejects.rate) == (0, 299, 0.03)
     assert found.escapes.upper_bound == pytest.approx(1 - 0.05 ** (1 / 299))
     assert found.false_rejects.upper_bound == pytest.approx(

@@ -6,17 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
-
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.measure.accuracy import Scored
 from vitedge.measure.analysis_schema import Step
 from vitedge.measure.results import Variant, typical_ms
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.timing_noise import Samples, differ, speedup
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, load_checkpoint
 from vitedge.models.model import Model
-from vitedge.outputs.class_metrics import paired_drop
 from vitedge.passes import PASSES, Pass
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, from_record
@@ -32,10 +30,10 @@ _Made = tuple[list[str], Artifact]
 
 @dataclass(frozen=True)
 class ScoredModel:
-    """A model of the run, the class that it gave each scoring image, and its figures."""
+    """A model of the run, its answers on the scoring images, and its figures."""
 
     artifact: Artifact
-    predicted: np.ndarray
+    scored: Scored
     variant: Variant
 
     def load(self) -> Model:
@@ -48,7 +46,6 @@ class PassAblation:
 
     reference: ScoredModel
     images: Sequence[ImageFile]
-    truth: np.ndarray
     pipeline: Pipeline
     harness: Harness
     scratch: Path
@@ -60,17 +57,21 @@ class PassAblation:
             between = [artifact for _, artifact in made[1:-1]]
             gmacs = sum(artifact.manifest.gmacs_exported for artifact in between)
             count = min(max(int(STEP_GMACS / (gmacs or 1e-9)), MIN_IMAGES), len(self.images))
-            steps = [_unmeasured(*each) for each in made]
+            steps, before = (
+                [_unmeasured(*each) for each in made],
+                self.reference.scored.first(count),
+            )
             for index, (step, (_, artifact)) in enumerate(zip(steps, made, strict=True)):
                 if artifact in (self.reference.artifact, final.artifact):
-                    predicted = (final if index else self.reference).predicted
+                    scored = (final if index else self.reference).scored.first(count)
                 elif _awaits_a_head(steps[index:]):
                     continue
                 else:
                     name, harness = f"step {index}", self._step_harness
                     harness.prepare(name, artifact)
-                    predicted = answers_of(name, artifact, self.images[:count], harness).predicted
-                self._add_accuracy(step, predicted[:count])
+                    answers = answers_of(name, artifact, before.images, harness)
+                    scored = replace(before, card=artifact.manifest, answers=answers)
+                self._add_accuracy(step, before, scored)
             if between and not self._step_harness.accuracy_only:
                 self._add_speed(steps, [artifact for _, artifact in made], final.variant)
             _take_times(steps[0], self.reference.variant)
@@ -97,6 +98,7 @@ class PassAblation:
         model: Model | None = self.reference.load()
         assert model
         context = self.pipeline.context(model, replace(recipe, passes=()))
+        self.pipeline.keep_embeddings(model, [step for group in groups[:-1] for step in group])
         for index, group in enumerate(groups[:-1]):
             names += [step.name for step in group]
             if _only_rounds(groups[index + 1 :]):
@@ -115,10 +117,9 @@ class PassAblation:
         if groups:
             yield names + [step.name for step in groups[-1]], final.artifact
 
-    def _add_accuracy(self, step: Step, predicted: np.ndarray) -> None:
-        truth, before = self.truth[: len(predicted)], self.reference.predicted[: len(predicted)]
-        step.agreement = 100 * float(np.mean(predicted == before))
-        step.drop, interval = paired_drop(before == truth, predicted == truth)
+    def _add_accuracy(self, step: Step, before: Scored, scored: Scored) -> None:
+        step.agreement = 100 * float(scored.agrees_with(before).mean())
+        step.drop, interval = self.pipeline.task.metric.drop(before.outcomes, scored.outcomes)
         step.drop_ci = interval if step.passes else None
 
     def _add_speed(self, steps: list[Step], artifacts: list[Artifact], final: Variant) -> None:

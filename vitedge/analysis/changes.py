@@ -1,7 +1,6 @@
 """Pictures of what compressing changed: answers that flipped, and tokens that went."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,33 +8,18 @@ import torch
 
 from vitedge.analysis.pictures import as_seen, save_picture, thumbnail, token_picture
 from vitedge.data.folders import ImageFile
+from vitedge.measure.accuracy import Scored
 from vitedge.measure.analysis_schema import Flip, TokenMap, TokenView
-from vitedge.models.card import Card
 from vitedge.models.model import Model
-from vitedge.outputs.figures import Answers
 from vitedge.support.errors import printable
 
 MAX_LOST, MAX_GAINED = 12, 6
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
 
 
-@dataclass(frozen=True)
-class Answered:
-    """A baseline may hold the classes in another order, so each model brings its own card."""
-
-    card: Card
-    answers: Answers
-
-    def label(self, image: int) -> str:
-        return self.card.labels[int(self.answers.predicted[image])]
-
-
-def flips(
-    images: Sequence[ImageFile], before: Answered, after: Answered, run: Path, number: int
-) -> list[Flip]:
+def flips(before: Scored, after: Scored, run: Path, number: int) -> list[Flip]:
     """The losses and then the gains, each from the surest right answer down."""
-    truth = before.card.truth(images)
-    was_right, is_right = (x.answers.predicted == x.card.truth(images) for x in (before, after))
+    images, was_right, is_right = before.images, before.outcomes.right, after.outcomes.right
     found: list[Flip] = []
     for flipped, right, most in (
         (was_right & ~is_right, before, MAX_LOST),
@@ -46,9 +30,9 @@ def flips(
             name = f"flip-{number}-{len(found) + 1}"
             flip = Flip(
                 file=short_name(images[at]),
-                truth=before.card.labels[truth[at]],
-                before=before.label(at),
-                after=after.label(at),
+                truth=before.true(at),
+                before=before.said(at),
+                after=after.said(at),
                 picture=save_picture(thumbnail(images[at].path), run, name),
             )
             found.append(flip)

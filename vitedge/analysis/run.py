@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-
-import numpy as np
 
 from vitedge.analysis import changes
 from vitedge.analysis.ablation import STEP_GMACS, PassAblation, ScoredModel
@@ -55,31 +52,22 @@ class RunAnalyser:
             is_pictured = with_pictures and variant.name in names
             number = names.index(variant.name) + 1 if is_pictured else None
             try:
-                self._add_changes(analysis, entries[variant.name], variant, number)
+                self._add_changes(analysis, entries[variant.name], number)
                 self._add_breakdown(analysis, entries[variant.name], variant, number)
             except VitedgeError as error:
                 self.measured.warnings.append(f"The analysis of {variant.name} is partial. {error}")
 
-    @cached_property
-    def _truth(self) -> np.ndarray:
-        card = self.entries[0].artifact.manifest
-        return np.array(card.truth(self.score))
-
     def _scored(self, entry: Entry, variant: Variant) -> ScoredModel:
-        return ScoredModel(entry.artifact, self.measured.answers[entry.name].predicted, variant)
+        return ScoredModel(entry.artifact, self.measured.scored[entry.name], variant)
 
-    def _add_changes(
-        self, analysis: Analysis, entry: Entry, variant: Variant, number: int | None
-    ) -> None:
+    def _add_changes(self, analysis: Analysis, entry: Entry, number: int | None) -> None:
         """`number` tells its pictures from another model's, if it gets any."""
-        analysis.lost = sum(each.lost or 0 for each in variant.classes)
-        analysis.gained = sum(each.gained or 0 for each in variant.classes)
+        before, after = (self.measured.scored[each.name] for each in (self.entries[0], entry))
+        was_right, is_right = before.outcomes.right, after.outcomes.right
+        analysis.lost = int((was_right & ~is_right).sum())
+        analysis.gained = int((is_right & ~was_right).sum())
         if number is not None:
-            before, after = (
-                changes.Answered(each.artifact.manifest, self.measured.answers[each.name])
-                for each in (self.entries[0], entry)
-            )
-            analysis.flips = changes.flips(self.score, before, after, self.run.path, number)
+            analysis.flips = changes.flips(before, after, self.run.path, number)
 
     def _add_breakdown(
         self, analysis: Analysis, entry: Entry, variant: Variant, number: int | None
@@ -101,7 +89,7 @@ class RunAnalyser:
         del model
         reference = self._scored(self.entries[0], self.measured.variants[0])
         pipeline, scratch = self.pipeline.with_workspace(None), self.run.scratch(".steps")
-        ablation = PassAblation(reference, self.score, self._truth, pipeline, self.harness, scratch)
+        ablation = PassAblation(reference, self.score, pipeline, self.harness, scratch)
         analysis.steps, analysis.step_images = ablation.steps(scored)
 
     def _add_sensitivities(self, analysis: Analysis, model: Model) -> None:

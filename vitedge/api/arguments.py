@@ -1,17 +1,33 @@
 """What the public functions do with their arguments before anything else."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
-from vitedge.api.options import ModelOptions, PathLike
+import numpy as np
+
+from vitedge.api.options import DataLike, ModelLike, PathLike
+from vitedge.data.folders import ImageFile, require_folder
+from vitedge.data.layouts import Data, Part
+from vitedge.data.roles import Split
+from vitedge.models.card import Card
 from vitedge.models.framing import Framing
+from vitedge.models.labels import read_as
 from vitedge.models.spec import ModelSpec
+from vitedge.outputs.choosing import check_metric_name, output_named
+from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, MULTI_LABEL
 from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log, recorded_warnings
 from vitedge.targets import Target
 from vitedge.targets.harness import Harness, open_harness
+
+if TYPE_CHECKING:
+    from vitedge.models.model import Model
+    from vitedge.objects.given import GivenObjects
 
 
 @overload
@@ -19,12 +35,82 @@ def as_path(given: PathLike) -> Path: ...
 @overload
 def as_path(given: None) -> None: ...
 def as_path(given: PathLike | None) -> Path | None:
+    if not isinstance(given, str | os.PathLike | None):
+        raise InputError(f"A path is given as a {type(given).__name__}. Give text, or a Path.")
     return None if given is None else Path(given).expanduser()
 
 
-def model_spec(model: PathLike, options: ModelOptions) -> ModelSpec:
-    framing = Framing(options["roi"], options["resize"], options["mean"], options["std"])
-    return ModelSpec(str(model), as_path(options["weights"]), as_path(options["labels"]), framing)
+def model_spec(model: ModelLike, options: Mapping[str, Any]) -> ModelSpec:
+    """Of the options, a command may have only some."""
+    size, output = options.get("size"), options.get("output")
+    size = size if size is None else tuple(np.resize(size, 2).tolist())
+    numbers = (options.get(name) for name in ("roi", "mean", "std"))
+    roi, mean, std = (None if each is None else list(map(float, each)) for each in numbers)
+    framing = Framing(roi, options.get("resize"), mean, std, size, options.get("filter"))
+    weights, labels = (_or_path(options.get(name)) for name in ("weights", "labels"))
+    output = output and output_named(output).name
+    check_metric_name(options.get("metric"))
+    if isinstance(model, PathLike):
+        return ModelSpec(str(model), weights, labels, framing, output)
+    if isinstance(model, type):
+        raise InputError(f"`model` is the class {model.__name__}. Give an instance of it.")
+    return ModelSpec(type(model).__name__, weights, labels, framing, output, model)
+
+
+def _or_path(given: Any) -> Any:
+    return as_path(given) if isinstance(given, PathLike) else given
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The model and the images, whether they came as paths or as the user's own `objects`."""
+
+    spec: ModelSpec
+    data: Data | None
+    calibration: Path | Part | None
+    objects: "GivenObjects | None" = None
+
+    @classmethod
+    def of(cls, model: ModelLike, data: DataLike | None, options: Mapping[str, Any]) -> Self:
+        spec, calibration = model_spec(model, options), _or_path(options.get("calibration"))
+        given = _or_path(data)
+        if isinstance(given, Path) and not given.exists():
+            require_folder(given, "--data")
+        are_paths = all(isinstance(each, Path | None) for each in (given, calibration))
+        if are_paths and options["transform"] is None:
+            return cls(spec, given, calibration)
+        from vitedge.objects.given import GivenObjects, sides_of  # late, as it needs torch
+
+        objects = GivenObjects(sides_of(given), calibration, options["transform"], spec.framing)
+        column = options.get("label_column")
+        given, calibration, classes = objects.parts(spec.label_names(), column, spec.output)
+        spec = replace(spec, framing=objects.framing, classes=classes)
+        return cls(spec, given, calibration, objects)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [each for each in (self.data, self.calibration) if isinstance(each, Path)]
+
+    def check_framing(
+        self, card: Card, images: Sequence[ImageFile], size_is_known: bool = True
+    ) -> list[str]:
+        """Refuse one that is not the user's own. Give the warnings, which are also logged now."""
+        with recorded_warnings() as warnings:
+            if self.objects:
+                self.objects.check(card.preprocessing, images)
+            self.spec.warn_of_assumed(card, size_is_known)
+        return warnings
+
+
+def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
+    """Where the model does not say what its outputs are, images with several labels do."""
+    if card.output_is_assumed and any(image.labels is not None for image in images):
+        log.info("The images have several labels each, so each output is read by a sigmoid.")
+        read_as(card, MULTI_LABEL)
+    if not (card.is_embedding or all(image.class_name for image in images)):
+        raise InputError(
+            "Some images have no label, and only an embedding is scored without. Label them."
+        )
 
 
 def constraints_of(options: Mapping[str, Any]) -> Constraints:
@@ -36,3 +122,13 @@ def harness_for(
 ) -> AbstractContextManager[Harness]:
     where = options["threads"], options["device"], options["device_python"]
     return open_harness(target, *where, allow_accuracy_only)
+
+
+def give_new_head(model: "Model", names: list[str], split: Split, spec: ModelSpec) -> None:
+    """For the user's classes, and with their framing. It is yet to be fitted."""
+    has_sets = any(image.labels is not None for image in (*split.labelled, *split.score))
+    kind = spec.output or (MULTI_LABEL if has_sets else CLASSES)
+    model.reset_head([] if kind == EMBEDDING else names, kind)
+    model.take_framing(spec.framing.for_new_classes())
+    # The head is about to learn with this framing, whatever the weights were trained with.
+    model.card.framing_is_assumed, model.card.is_regression = False, False

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from vitedge.api.arguments import as_path, harness_for
+from vitedge.api.arguments import as_path, harness_for, model_spec
 from vitedge.api.flags import takes_options
 from vitedge.api.options import BenchmarkOptions, PathLike
 from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
@@ -17,10 +17,15 @@ from vitedge.measure.cascades import Traffic
 from vitedge.measure.latency import sustain, time_models
 from vitedge.measure.results import Timing
 from vitedge.measure.scoring import answers_of
+from vitedge.models.foreign import ForeignModel
+from vitedge.models.spec import ModelSpec
 from vitedge.runtime.device.sustained import MAX_FRAMES, Load
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
+
+if TYPE_CHECKING:
+    from vitedge.models.model import Model
 
 MAX_LOAD = {"duration": 86_400, "rate": 10_000, "deadline": 3_600_000}
 MAX_FRAME_SIDE, MAX_IMAGES = 8192, 1000
@@ -38,18 +43,18 @@ def benchmark(
     """
     load, batch_size, weights = _sustained_load(options), options["batch_size"], options["weights"]
     names = [str(models)] if isinstance(models, PathLike) else [str(model) for model in models]
-    if not names or (weights and len(names) > 1):
+    if not names or (weights is not None and len(names) > 1):
         raise InputError("Name at least one model to time, and exactly one with --weights.")
-    bundles = [None] if weights else open_bundles(names)
+    specs = [model_spec(name, options) for name in names]
+    bundles: list[Artifact | None]
+    bundles = [None] * len(names) if specs[0].is_changed else open_bundles(names)
     target, images = choose_target(options, bundles), _images(options, bundles)
     with harness_for(target, options) as harness, TemporaryDirectory() as scratch:
         named = []
         for number, (name, artifact) in enumerate(zip(names, bundles, strict=True)):
             if not artifact:
-                from vitedge.models.loading import load_model_or_architecture as load_model
-
                 folder = Path(scratch, str(number))
-                artifact = export_as_is(load_model(name, as_path(weights)), harness.target, folder)
+                artifact = export_as_is(_load(specs[number], batch_size), harness.target, folder)
             if notice := cpu_notice(name, artifact, harness.engine):
                 log.warning(notice)
             named.append((name, artifact))
@@ -65,6 +70,14 @@ def benchmark(
             if load:
                 timing.sustained = sustain(name, artifact, harness, load, options["frame_size"])
     return timings
+
+
+def _load(spec: ModelSpec, batch_size: int) -> "Model | ForeignModel":
+    if not spec.is_onnx:
+        return spec.load(or_architecture=True)
+    if (model := spec.load_onnx()).fixed_batch and batch_size != 1:
+        raise InputError(f"{spec.name} takes one image at a time. Drop --batch-size.")
+    return model
 
 
 def _images(options: BenchmarkOptions, bundles: Sequence[Artifact | None]) -> list[ImageFile]:

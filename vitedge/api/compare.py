@@ -7,8 +7,21 @@ from typing import Unpack
 from vitedge.api.arguments import as_path, constraints_of, harness_for
 from vitedge.api.flags import command_line, takes_options
 from vitedge.api.options import CompareOptions, PathLike
-from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
-from vitedge.data.folders import ImageFile, check_readable, subfolders, unlabelled_images
+from vitedge.api.running import (
+    choose_target,
+    cpu_notice,
+    export_as_is,
+    knows_its_size,
+    load_runnable,
+    open_bundles,
+)
+from vitedge.data.folders import (
+    ImageFile,
+    check_readable,
+    require_folder,
+    subfolders,
+    unlabelled_images,
+)
 from vitedge.data.layouts import Part, parts_of
 from vitedge.data.roles import draw
 from vitedge.data.variety import scoring_warnings
@@ -16,8 +29,10 @@ from vitedge.export.artifact import Artifact
 from vitedge.measure.comparison import NAMES, compare_models
 from vitedge.measure.comparison_schema import Comparison
 from vitedge.measure.results import Role
-from vitedge.measure.shared_classes import SharedClasses
+from vitedge.measure.shared_classes import SharedClasses, shared_classes
 from vitedge.measure.variants import Entry
+from vitedge.models.spec import ModelSpec
+from vitedge.outputs.choosing import check_metric_name
 from vitedge.report.comparison_page import COMPARISON_FORMATS
 from vitedge.report.out_file import check_out_file, write_out_file
 from vitedge.support.constraints import Constraints
@@ -36,25 +51,36 @@ def compare(
     """
     command = command_line("compare", compare, [old, new], {"data": data, **options})
     out, constraints, models = as_path(options["out"]), constraints_of(options), [old, new]
+    check_metric_name(options["metric"])
+    if out:
+        check_out_file(out, COMPARISON_FORMATS, [*map(Path, models)])
+    if not as_path(data).exists():
+        require_folder(as_path(data), "--data")
     bundles = open_bundles(models)
     target = choose_target(options, bundles)
     opening = harness_for(target, options, allow_accuracy_only=True)
     with recorded_warnings() as warnings, opening as harness, TemporaryDirectory() as scratch:
-        train, part = parts_of(as_path(data), options["label_column"])
-        if out:
-            tables = [each.table for each in (train, part) if each and each.table]
-            check_out_file(out, COMPARISON_FORMATS, [*tables, *map(Path, models)])
         entries = [
             _entry(side, str(model), bundle, harness, Path(scratch))
             for side, (model, bundle) in enumerate(zip(models, bundles, strict=True))
         ]
-        classes = SharedClasses(*(entry.artifact.manifest for entry in entries))
-        images = draw(_images(part, classes, constraints), options["limit"])
-        for entry in entries:
-            check_readable(images, entry.artifact.manifest.preprocessing)
-        for warning in (*harness.warnings, *classes.warnings(), *scoring_warnings(images)):
+        cards = [entry.artifact.manifest for entry in entries]
+        classes = shared_classes(*cards)
+        train, part = parts_of(as_path(data), options["label_column"], cards[0].output_kind)
+        if out:
+            tables = [each.table for each in (train, part) if each and each.table]
+            check_out_file(out, COMPARISON_FORMATS, tables)
+        images = draw(
+            _images(part, classes, constraints) if classes else part.read(), options["limit"]
+        )
+        for card in cards:
+            check_readable(images, card.preprocessing)
+        of_classes = classes.warnings() if classes else []
+        for warning in (*harness.warnings, *of_classes, *scoring_warnings(images)):
             log.warning(warning)
-        found = compare_models(entries, classes, images, harness, constraints, command)
+        found = compare_models(
+            entries, classes, images, harness, constraints, command, options["metric"]
+        )
         for warning in found.warnings:
             log.warning(warning)
     found = Comparison(**dict(found) | {"warnings": warnings})
@@ -67,10 +93,8 @@ def _entry(
     side: int, model: str, bundle: Artifact | None, harness: Harness, scratch: Path
 ) -> Entry:
     if not (artifact := bundle):
-        from vitedge.models.loading import load_model  # late, as two bundles need no torch
-
-        loaded = load_model(model)
-        loaded.require_classifier()
+        loaded = load_runnable(spec := ModelSpec(model))
+        spec.warn_of_assumed(loaded.card, knows_its_size(loaded))
         artifact = export_as_is(loaded, harness.target, scratch / NAMES[side])
     made_for = artifact.manifest.deployment.engine
     if notice := cpu_notice(model, artifact, harness.engine):

@@ -7,14 +7,14 @@ from typing import Unpack
 from vitedge.api.arguments import harness_for
 from vitedge.api.flags import command_line, takes_options
 from vitedge.api.job import REFERENCE, Job, Request
-from vitedge.api.options import CompressOptions, PathLike
+from vitedge.api.options import CompressOptions, DataLike, ModelLike, PathLike
 from vitedge.export.artifact import open_artifact
-from vitedge.measure.results import Results
 from vitedge.measure.variants import Entry
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, free_name, open_run
 from vitedge.pipeline.shared_passes import SharedPasses
 from vitedge.report.run_files import finish_run
+from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
 from vitedge.support.errors import InputError
 from vitedge.targets import Target
@@ -26,7 +26,7 @@ MAX_RECIPES = 16
 @on_rank_zero
 @takes_options
 def compress(
-    model: PathLike, data: PathLike, out: PathLike, **options: Unpack[CompressOptions]
+    model: ModelLike, data: DataLike, out: PathLike, **options: Unpack[CompressOptions]
 ) -> Results:
     """Compress `model` by `recipe`, measure it beside the original and `baselines`, write `out`.
 
@@ -44,8 +44,8 @@ def compress(
         job.check([*map(variant_name, recipes), *folder_names(recipes)], reads_labels, recipes)
         keys = [_build_key(job, recipe) for recipe in recipes]
         with open_run(request.out, job.key(content_key(keys)), command) as run:
-            if results := run.finished():
-                return results
+            if earlier := run.finished():
+                return shown(earlier)
             original = job.begin(run, max(recipe.judging_images for recipe in recipes))
             made = _build_all(job, recipes, keys, run)
             job.source.network.to("meta")  # frees the weights before measuring
@@ -86,7 +86,8 @@ def _build_key(job: Job, recipe: Recipe) -> str:
     wanted = job.constraints
     limits = wanted.key() if recipe.judging_images else (wanted.ok_class, wanted.max_escape)
     inputs = job.source.identity(), recipe.record(), job.split.key(), limits
-    return content_key(KEY_VERSION, inputs, job.harness.target.key())
+    metric = job.pipeline.task.metric.key() if recipe.judging_images else []
+    return content_key(KEY_VERSION, inputs, job.harness.target.key(), *metric)
 
 
 def variant_name(recipe: Recipe) -> str:

@@ -5,8 +5,8 @@ from vitedge.api.compress import compress
 from vitedge.api.finetune import finetune
 from vitedge.api.options import PathLike
 from vitedge.data.synthetic import write_shapes
-from vitedge.measure.results import Results
 from vitedge.pipeline.run_folder import check_out
+from vitedge.report.shown import Results
 from vitedge.support import defaults
 from vitedge.support.progress import log
 

@@ -2,20 +2,24 @@
 
 from typing import Unpack
 
-from vitedge.api.arguments import as_path, model_spec
+from vitedge.api.arguments import Inputs, as_path
 from vitedge.api.flags import command_line, takes_options
-from vitedge.api.options import ExportOptions, PathLike
+from vitedge.api.options import ExportOptions, ModelLike, PathLike
+from vitedge.api.running import knows_its_size, load_runnable
 from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import check_readable, require_folder, unlabelled_images
+from vitedge.data.folders import ImageFile, check_readable
+from vitedge.data.layouts import unlabelled_part
 from vitedge.data.variety import calibration_warnings
-from vitedge.measure.results import Results
+from vitedge.export.foreign import foreign_bundle
 from vitedge.measure.variants import Entry
+from vitedge.models.foreign import ForeignModel
 from vitedge.models.model import Model
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import check_run_can_start, open_run
 from vitedge.report.run_files import finish_run
+from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
@@ -27,42 +31,48 @@ WITHOUT_IMAGES = Quantize(mode="dynamic", smoothing=False, bias_correction=False
 
 
 @takes_options
-def export_model(model: PathLike, out: PathLike, **options: Unpack[ExportOptions]) -> Results:
+def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOptions]) -> Results:
     """Write `model` as a bundle in `out`, quantized if it is, and else in the target's float.
 
     "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
     rounds, which ONNX Runtime on a CPU alone allows.
     """
     command = command_line("export", export_model, model, {"out": out, **options})
-    out, calibration = as_path(out), as_path(options["calibration"])
-    where = find_target(options["target"])
+    out, where = as_path(out), find_target(options["target"])
     precision = options["precision"] and options["precision"].lower()
     if precision in FLOAT_PRECISIONS:
         where = where.in_float(precision)
     elif precision:
         where.require(precision)
-    check_run_can_start(out, str(model), command, calibration)
-    images = []
-    if calibration:
-        require_folder(calibration, "--calibration")
-        images = clips_as_frames(unlabelled_images(calibration))
-    source = model_spec(model, options).load()
-    recipe = _recipe(source, precision, bool(images), where)
-    check_model_and_recipe(source, recipe, where)
+    given, images = Inputs.of(model, None, options), list[ImageFile]()
+    check_run_can_start(out, given.spec.name, command, *given.folders)
+    if given.calibration:
+        images = clips_as_frames(unlabelled_part(given.calibration, "--calibration").read())
+    source = load_runnable(given.spec)
+    if isinstance(source, ForeignModel):
+        if precision not in (None, source.precision) or images:
+            raise InputError(f"{model} is exported as it is. Drop --precision and --calibration.")
+        recipe = Recipe(source.precision)
+    else:
+        recipe = _recipe(source, precision, bool(images), where)
+        check_model_and_recipe(source, recipe, where)
     check_readable(images, source.card.preprocessing)
     warnings = calibration_warnings(images)
     for warning in warnings:
         log.warning(warning)
-
+    warnings += given.check_framing(source.card, images, knows_its_size(source))
     inputs = source.identity(), recipe.record(), sorted(image.digest for image in images)
     with open_run(out, content_key("export", inputs, where.key()), command) as run:
-        if results := run.finished():
-            return results
-        artifact = Pipeline(images, where).build(source, recipe, run.bundle)
+        if earlier := run.finished():
+            return shown(earlier)
+        if isinstance(source, ForeignModel):
+            artifact = foreign_bundle(source, run.bundle, where)
+        else:
+            artifact = Pipeline(images, where).build(source, recipe, run.bundle)
         variant = Entry(recipe.name, "reference", artifact, run.relative(run.bundle)).unmeasured()
         results = Results.of_one(
             variant,
-            model=str(model),
+            model=given.spec.name,
             target=where.name,
             verdict=f"The {variant.precision.upper()} file is {variant.size_mb:.1f} MB; its "
             "accuracy and speed were not measured, which `vitedge evaluate` and "

@@ -4,26 +4,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from vitedge.api.arguments import as_path, constraints_of, model_spec
+from vitedge.api.arguments import Inputs, as_path, constraints_of, give_new_head
 from vitedge.api.flags import command_line, takes_options
-from vitedge.api.options import FinetuneOptions, PathLike
+from vitedge.api.options import DataLike, FinetuneOptions, ModelLike, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import check_readable
 from vitedge.data.roles import Split, draw, hold_out_to_select, split_images
 from vitedge.data.variety import scoring_warnings
 from vitedge.export.onnx_file import check_exportable
+from vitedge.measure.accuracy import metric_for
 from vitedge.measure.budget import check_budget
-from vitedge.measure.results import Results
 from vitedge.measure.variants import Entry, data_used, measure_variants
 from vitedge.measure.verdict import lone_verdict
-from vitedge.models.framing import MAX_SIDE, Framing
-from vitedge.models.labels import read_labels
-from vitedge.models.loading import load_model
 from vitedge.models.model import Model
+from vitedge.models.spec import ModelSpec
+from vitedge.outputs.metrics import Metric
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import KEY_VERSION, check_run_can_start, open_run
 from vitedge.report.run_files import finish_run
+from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
 from vitedge.support import defaults
 from vitedge.support.allocator import keep_freed_memory
@@ -46,7 +46,7 @@ MODES = ("auto", "probe", "full")
 @on_rank_zero
 @takes_options
 def finetune(
-    model: PathLike, data: PathLike, out: PathLike, **options: Unpack[FinetuneOptions]
+    model: ModelLike, data: DataLike, out: PathLike, **options: Unpack[FinetuneOptions]
 ) -> Results:
     """Teach `model` the classes in `data`, score it, and write `out`.
 
@@ -54,27 +54,37 @@ def finetune(
     error: see `budget.met` in the results.
     """
     command = command_line("finetune", finetune, model, {"data": data, "out": out, **options})
-    data, out, spec = as_path(data), as_path(out), model_spec(model, options)
-    settings = _settings(options)
+    out, settings = as_path(out), _settings(options)
     mode = _mode(options["mode"], settings)
     constraints, harness = constraints_of(options), cpu_harness(options["threads"])
-    check_run_can_start(out, spec.name, command, data)
+    given = Inputs.of(model, data, options)
+    spec = given.spec
+    assert given.data
+    check_run_can_start(out, spec.name, command, *given.folders)
     keep_freed_memory()
-    split = split_images(data, group_by=options["group_by"], label_column=options["label_column"])
-    names = _in_order(class_names(split), spec.labels)
+    columns = options["label_column"], spec.output
+    split = split_images(given.data, None, options["group_by"], False, *columns)
+    if not (split.labelled and all(image.class_name for image in split.score)):
+        raise InputError(
+            "Fine-tuning needs a label for each image. Give class folders, or a table."
+        )
+    names = _in_order(class_names(split), spec)
     check_class_weights(settings.class_weights, names)
-    source = load_model(model, spec.weights)
-    _prepare(source, names, spec.framing.for_new_classes(), options["size"])
+    source = spec.load_as_given()
+    check_exportable(source)
+    give_new_head(source, names, split, spec)
+    metric = metric_for(source.card, split.score, options["metric"])
+    _check_output(source, settings, metric)
     check_readable([*split.score, *split.fit], source.card.preprocessing)
-    warnings = _check_images(source, split, mode, constraints)
-
+    warnings = given.check_framing(source.card, split.score)
+    warnings += _check_images(source, split, mode, constraints)
     scored = sorted((image.digest, image.class_name) for image in split.score)
     inputs = source.identity(), split.key(), scored, settings, constraints.key()
-    key = content_key(mode, KEY_VERSION, inputs, harness.conditions.key())
+    key = content_key(mode, KEY_VERSION, inputs, harness.conditions.key(), *metric.key())
     with open_run(out, key, command) as run:
-        if results := run.finished():
-            return results
-        task = Task(split.labelled, constraints, run.workspace)
+        if earlier := run.finished():
+            return shown(earlier)
+        task = Task(split.labelled, constraints, run.workspace, metric)
         if not run.bundle.exists() and mode == "probe":
             probe(source, task, settings)
         elif not run.bundle.exists():
@@ -83,12 +93,12 @@ def finetune(
         del source
         entry = Entry(mode, "reference", artifact, run.relative(run.bundle))
         # In the order of `compress`, which then finds these answers cached.
-        measured = measure_variants([entry], draw(split.score, None), harness)
+        measured = measure_variants([entry], draw(split.score, None), harness, metric)
         [variant] = measured.variants
         budget = check_budget(variant, constraints)
         results = Results.of_one(
             variant,
-            model=str(model),
+            model=spec.name,
             verdict=lone_verdict(variant, len(split.score), budget),
             budget=budget,
             conditions=measured.conditions,
@@ -120,27 +130,24 @@ def _mode(mode: str, settings: Finetuning) -> str:
     return mode if mode != "auto" else "full" if for_full else default_mode()
 
 
-def _in_order(names: list[str], labels: Path | None) -> list[str]:
-    listed = read_labels(labels) if labels else names
+def _in_order(names: list[str], spec: ModelSpec) -> list[str]:
+    """That of --labels, or else that of a data set's targets."""
+    if (listed := spec.label_names()) is None:
+        return list(spec.classes) if set(spec.classes) == set(names) else names
+    origin = spec.labels if isinstance(spec.labels, Path) else "`labels`"
     if odd := sorted(set(listed) ^ set(names)):
         raise InputError(
-            f"The class '{odd[0]}' is {'not in' if odd[0] in names else 'only in'} {labels}. Here "
+            f"The class '{odd[0]}' is {'not in' if odd[0] in names else 'only in'} {origin}. Here "
             "--labels orders the new outputs, so list exactly the classes in --data."
         )
     return listed
 
 
-def _prepare(
-    model: Model, names: list[str], framing: Framing, size: int | tuple[int, int] | None
-) -> None:
-    check_exportable(model)
-    model.reset_head(names)
-    model.card.preprocessing = framing.applied_to(model.card.preprocessing)
-    if size is not None:
-        height, width = (size, size) if isinstance(size, int) else size
-        if not 1 <= min(height, width) <= max(height, width) <= MAX_SIDE:
-            raise InputError(f"--size is out of range. Give sides of 1 to {MAX_SIDE} px.")
-        model.resize((height, width))
+def _check_output(model: Model, settings: Finetuning, metric: Metric) -> None:
+    if isinstance(settings.class_weights, dict):
+        model.card.require_one_class("A weight for each class")
+    if not metric.needs_labels:
+        raise InputError("Fine-tuning is meant to change the embeddings. Give --metric recall@1.")
 
 
 def _check_images(model: Model, split: Split, mode: str, constraints: Constraints) -> list[str]:

@@ -3,14 +3,18 @@
 import inspect
 import json
 import math
+import numbers
+import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from inspect import Parameter, Signature
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 from vitedge.support.errors import InputError, printable
+from vitedge.support.types import check_type
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -31,6 +35,7 @@ class Flag:
     parse: Callable[[str, str], object] | None = None
     each: str | None = None
     most: float | None = None
+    only_in_python: bool = False
 
     def spelled(self, name: str) -> str:
         return f"--{'no-' if self.default is True else ''}{self.each or name}".replace("_", "-")
@@ -77,6 +82,9 @@ def takes_options(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         bound = signature.bind(*arguments, **options)
         bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = value = Path(value) if isinstance(value, os.PathLike) else value
+            check_type(name, value, signature.parameters[name].annotation)
         for name, (_, flag) in flags.items():
             flag.check(name, bound.arguments[name])
         return function(*bound.args, **bound.kwargs)
@@ -88,14 +96,27 @@ def takes_options(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 def command_line(
     command: str, function: Callable[..., object], model: object, given: Mapping[str, Any]
 ) -> str:
-    """`given` holds the other arguments by name. Those at their defaults are left out."""
-    models = map(str, model if isinstance(model, list) else [model])
-    flags, words, remark = flags_of(function), ["vitedge", command, *models], ""
+    """`given` holds the other arguments by name. Those at their defaults are left out.
+
+    What only Python can give stands as its type, in angle brackets.
+    """
+    models = [str(_in_words(each)) for each in (model if isinstance(model, list) else [model])]
+    flags, words, remarks = flags_of(function), ["vitedge", command, *models], []
     for name, value in given.items():
         flag = flags[name][1] if name in flags else Flag("", "")
-        if isinstance(value, Mapping):
+        if name == "training" and isinstance(value, Mapping):
             words += [f"--{name}", f"{name}.yaml"]
-            remark = f"  # {name}.yaml holds {json.dumps(dict(value), default=str)}"
-        elif flag.words(name, value) != flag.words(name, flag.default):
-            words += flag.words(name, value)
-    return printable(shlex.join(words) + remark)
+            remarks.append(f"{name}.yaml holds {json.dumps(dict(value), default=str)}")
+        elif (own := flag.words(name, _in_words(value, name))) != flag.words(name, flag.default):
+            words += own
+    if any(word.startswith("<") and word.endswith(">") for word in words):
+        remarks.append("it ran from Python, with objects for the words in <>")
+    return printable(shlex.join(words) + "".join(f"  # {remark}" for remark in remarks))
+
+
+def _in_words(value: Any, name: str = "") -> Any:
+    if value is None or isinstance(value, str | Path | numbers.Number):
+        return value
+    if callable(value) or name in ("", "data", "calibration", "weights", "labels"):
+        return f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>"
+    return value

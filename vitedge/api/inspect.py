@@ -14,7 +14,7 @@ from vitedge.analysis.embeddings import filter_components, position_similarity
 from vitedge.analysis.outliers import find_outliers
 from vitedge.analysis.pictures import as_seen
 from vitedge.analysis.sensitivity import head_importances
-from vitedge.api.arguments import as_path
+from vitedge.api.arguments import as_path, model_spec
 from vitedge.api.flags import takes_options
 from vitedge.api.options import InspectOptions, PathLike
 from vitedge.data.batches import batches
@@ -23,7 +23,6 @@ from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.layouts import unscored_side
 from vitedge.data.roles import draw
 from vitedge.measure.inspection_schema import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
-from vitedge.models.loading import load_model, load_model_or_architecture
 from vitedge.models.model import Model
 from vitedge.pipeline.run_folder import check_out
 from vitedge.report.inspection_page import render_inspection
@@ -45,8 +44,9 @@ def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspect
         check_out(out)
     drawn = _drawn(data, options["label_column"], options["limit"]) if data else []
     # Counts need only the architecture; all the rest would mean nothing on random weights.
-    load = load_model if data or out else load_model_or_architecture
-    loaded = load(model, as_path(options["weights"]))
+    loaded = (spec := model_spec(model, options)).load(or_architecture=not (data or out))
+    if drawn:
+        spec.warn_of_assumed(loaded.card, loaded.network.has_tokens)
     check_readable(drawn, loaded.card.preprocessing)
     found, network = _counted(loaded), loaded.network
     if not (data or out):
@@ -114,5 +114,5 @@ def _add_activations(model: Model, images: Sequence[ImageFile], found: Inspectio
         Rollout(file=short_name(image), shares=grid.double().round(decimals=6).tolist())
         for image, grid in zip(images, shares, strict=False)
     ]
-    if network.head:  # importance is to an answer
+    if not model.card.is_embedding:  # importance is to an answer
         found.head_importance = head_importances(model, pixels("Weighing heads"))

@@ -8,22 +8,35 @@ from pathlib import Path
 from typing import Self
 
 from vitedge.analysis.run import RunAnalyser
-from vitedge.api.arguments import as_path, constraints_of, model_spec
-from vitedge.api.options import JobOptions, PathLike
+from vitedge.api.arguments import (
+    Inputs,
+    as_path,
+    constraints_of,
+    give_new_head,
+    take_output_of,
+)
+from vitedge.api.options import DataLike, JobOptions, ModelLike, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.labels import knows_most
 from vitedge.data.roles import Split, draw, overlap_warning, split_images
 from vitedge.data.variety import calibration_warnings, scoring_warnings
+from vitedge.measure.accuracy import metric_for
 from vitedge.measure.budget import check_budget
 from vitedge.measure.recommendation import choose, recommend
 from vitedge.measure.results import Results
 from vitedge.measure.variants import Entry, data_used, measure_variants
 from vitedge.measure.verdict import verdict
-from vitedge.models.framing import Framing
+from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec
-from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baseline, load_baselines
+from vitedge.pipeline.baselines import (
+    Baseline,
+    BaselineTraining,
+    ForeignBaseline,
+    build_baseline,
+    load_baselines,
+)
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_run_can_start
@@ -31,11 +44,12 @@ from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.strategies.shrink import shrink
 from vitedge.recipe_search.strategies.sweep import sweep_sizes
 from vitedge.runtime.hashing import content_key
+from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support import defaults
 from vitedge.support.allocator import keep_freed_memory
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.support.progress import log, recorded_warnings
 from vitedge.targets import Target, find_target
 from vitedge.targets.harness import Harness
 from vitedge.training.settings import Finetuning
@@ -49,8 +63,7 @@ REFERENCE = "original"
 class Request:
     """The arguments, once all has been checked that needs no model and no image."""
 
-    spec: ModelSpec
-    data: Path
+    inputs: Inputs
     out: Path
     target: Target
     constraints: Constraints
@@ -58,18 +71,23 @@ class Request:
 
     @classmethod
     def checked(
-        cls, model: PathLike, data: PathLike, out: PathLike, options: JobOptions, command: str
+        cls, model: ModelLike, data: DataLike, out: PathLike, options: JobOptions, command: str
     ) -> Self:
-        constraints, spec = constraints_of(options), model_spec(model, options)
+        constraints = constraints_of(options)
         target = find_target(options["target"], options["precision"])
-        images = as_path(data), as_path(options["calibration"])
-        check_run_can_start(as_path(out), spec.name, command, *images)
-        return cls(spec, as_path(data), as_path(out), target, constraints, options)
+        inputs = Inputs.of(model, data, options)
+        check_run_can_start(as_path(out), inputs.spec.name, command, *inputs.folders)
+        return cls(inputs, as_path(out), target, constraints, options)
 
-    def split(self, needs_labels: bool) -> Split:
-        options = self.options
-        calibration, group_by = as_path(options["calibration"]), options["group_by"]
-        return split_images(self.data, calibration, group_by, needs_labels, options["label_column"])
+    @property
+    def spec(self) -> ModelSpec:
+        return self.inputs.spec
+
+    def split(self, needs_labels: bool, output: str | None) -> Split:
+        data, calibration, options = self.inputs.data, self.inputs.calibration, self.options
+        assert data
+        columns = options["label_column"], output
+        return split_images(data, calibration, options["group_by"], needs_labels, *columns)
 
 
 @dataclass
@@ -82,7 +100,7 @@ class Job:
     harness: Harness
     warnings: list[str]
     lacked_classes: bool = False
-    baselines: list[Baseline] = field(default_factory=list)
+    baselines: list[Baseline | ForeignBaseline] = field(default_factory=list)
     baseline_training: BaselineTraining | None = None
 
     @classmethod
@@ -91,22 +109,34 @@ class Job:
     ) -> Self:
         """If it `may_teach`, a model that lacks most of the classes gets a head for them."""
         keep_freed_memory()
-        constraints, options = request.constraints, request.options
-        split = request.split(needs_labels or bool(constraints.ok_class))
-        source = request.spec.load(needs_classifier=not may_teach)
-        names = {image.class_name for image in split.score}
-        if lacks := may_teach and not knows_most(names, source.card.labels, source.card.synsets):
-            split = split if split.labelled else request.split(needs_labels=True)
-            _give_classes(source, split, request.spec.framing)
-        elif options["calibration"] and not (split.labelled or source.card.synsets):
+        constraints, options, spec = request.constraints, request.options, request.spec
+        source = _load_source(spec, may_teach)
+        card = source.card
+        output = spec.output or card.stated_output
+        # What a backbone or a classifier is to learn may be of another kind than what it knows.
+        may_teach = (
+            may_teach and spec.output != EMBEDDING and not (card.is_embedding and card.steps)
+        )
+        output = None if may_teach and not spec.output and card.synsets else output
+        split = request.split(needs_labels or bool(constraints.ok_class), output)
+        names = {name for image in split.score for name in image.label_names} - {""}
+        if lacks := may_teach and bool(names) and not _knows_most(card, split, names):
+            split = split if split.labelled else request.split(True, output)
+            _give_classes(source, split, spec)
+        elif request.inputs.calibration and not (split.labelled or card.synsets):
             # Baselines have yet to learn these classes. Without usable labels they are only timed.
             with suppress(InputError):
-                split = request.split(needs_labels=True)
-        if (gate := source.card.gate) and constraints.ok_class is None and split.labelled:
+                split = request.split(True, output)
+        if spec.output and spec.output != card.output_kind:
+            source.read_output_as(spec.output)
+        card.require_supported()
+        take_output_of(split.score, card)
+        if (gate := card.gate) and constraints.ok_class is None and split.labelled:
             constraints = replace(constraints, ok_class=gate.ok_class, max_escape=gate.max_escape)
-        task, warnings = Task(split.labelled, constraints), [*harness.warnings]
-        pipeline = Pipeline(split.fit, harness.target, task, partial(shrink, harness))
         score = draw(split.score, options["limit"])
+        metric = metric_for(card, score, options["metric"])
+        task, warnings = Task(split.labelled, constraints, metric=metric), [*harness.warnings]
+        pipeline = Pipeline(split.fit, harness.target, task, partial(shrink, harness))
         return cls(request, source, split, score, pipeline, harness, warnings, lacks)
 
     @property
@@ -122,29 +152,35 @@ class Job:
             check_model_and_recipe(source, recipe, target)
         source.card.truth(split.score)  # refuses unknown classes
         specs = self.request.options["baselines"]
-        self.baselines = load_baselines(specs, source, split, [REFERENCE, *names], target)
+        taken, metric = [REFERENCE, *names], self.pipeline.task.metric
+        with recorded_warnings() as of_baselines:
+            self.baselines = load_baselines(specs, source, split, taken, target, metric)
         images = dict.fromkeys([*self.score, *split.fit])
         reads_labels = reads_labels or self.lacked_classes or self.constraints.ok_class is not None
-        if split.labelled and reads_labels:
+        if split.labelled and reads_labels and not source.card.is_embedding:
             class_names(split)
             self.warnings += class_warnings(split)
             images |= dict.fromkeys(split.labelled)
         check_readable(list(images), source.card.preprocessing)
         self.warnings += calibration_warnings(split.fit) + scoring_warnings(self.score)
+        size_is_known = source.network.has_tokens
+        of_framing = self.request.inputs.check_framing(source.card, self.score, size_is_known)
         for recipe in recipes:
             self.pipeline.check_task(source, recipe)
         log.info(split.description)
         overlap = overlap_warning(self.score, source.card.fitted_on)
         for warning in filter(None, [*self.warnings, overlap]):
             log.warning(warning)
+        self.warnings += of_framing + of_baselines
 
     def key(self, build_key: str) -> str:
         """What decides the whole run, given what decides its bundle."""
         scored = [(image.digest, image.class_name) for image in self.score]
-        baselines = [(baseline.name, baseline.model.identity()) for baseline in self.baselines]
+        baselines = [(baseline.name, baseline.identity()) for baseline in self.baselines]
         where, options = self.harness.conditions.key(), self.request.options
         shown = options["analysis"], options["images"]
-        return content_key(build_key, scored, baselines, where, self.constraints.key(), shown)
+        limits, metric = self.constraints.key(), self.pipeline.task.metric.key()
+        return content_key(build_key, scored, baselines, where, limits, shown, *metric)
 
     def begin(self, run: RunFolder, judging_images: int) -> Entry:
         """Export the original, and note how baselines learn. Both need the model as it was given.
@@ -177,7 +213,7 @@ class Job:
 
         That is the first if it `is_chosen` already, by images that do not score.
         """
-        measured = measure_variants(entries, self.score, self.harness)
+        measured = measure_variants(entries, self.score, self.harness, self.pipeline.task.metric)
         variants, constraints = measured.variants, self.constraints
         own = [entry for entry in entries if entry.role != "baseline"]
         reference, *compressed = variants[: len(own)]
@@ -207,7 +243,19 @@ class Job:
         )
 
 
-def _give_classes(model: Model, split: Split, framing: Framing) -> None:
+def _load_source(spec: ModelSpec, may_teach: bool) -> Model:
+    """One that is yet to be taught is no model of the --output that it will have."""
+    waits = may_teach and spec.output != EMBEDDING and spec.labels is None
+    return (replace(spec, output=None) if waits else spec).load()
+
+
+def _knows_most(card: Card, split: Split, names: set[str]) -> bool:
+    with suppress(InputError):
+        return bool(card.labels and card.truth(split.score))
+    return knows_most(names, card.labels, card.synsets)
+
+
+def _give_classes(model: Model, split: Split, spec: ModelSpec) -> None:
     """As `finetune` would. The head is fitted once all has been checked."""
     name = model.card.source.name
     if not split.labelled:
@@ -216,6 +264,8 @@ def _give_classes(model: Model, split: Split, framing: Framing) -> None:
             "and there are no labelled images to teach it with. Give --data a train/ folder, or "
             "drop --calibration, so that --data is split."
         )
-    model.reset_head(class_names(split))
-    model.card.preprocessing = framing.for_new_classes().applied_to(model.card.preprocessing)
+    was_backbone = model.card.is_embedding
+    give_new_head(model, class_names(split), split, spec)
     log.info("%s does not know these classes, so it first gets a head for them.", name)
+    if was_backbone:
+        log.info("To keep it as an embedding model instead, give --output embedding.")

@@ -5,17 +5,38 @@ here. `--help` reads it, so it imports no numeric library.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Protocol, TypedDict, runtime_checkable
 
 from vitedge.api.flags import Flag
 from vitedge.support import defaults
 from vitedge.support.errors import InputError
 
 PathLike = str | Path
+
+
+@runtime_checkable
+class Module(Protocol):
+    """A `torch.nn.Module`."""
+
+    def state_dict(self) -> Any: ...
+
+    def named_modules(self) -> Any: ...
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """A `torch.utils.data.Dataset`, or anything like one."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+ModelLike = PathLike | Module
+# A path, a `Dataset` or a `DataLoader`, or a pair of those for training and for scoring.
+DataLike = PathLike | Dataset | Iterable[Any]
 
 
 def _numbers(flag: str, text: str) -> list[float]:
@@ -37,19 +58,43 @@ OptionalPath = PathLike | None
 Numbers = Sequence[float] | None
 _TARGETS = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
 _MODES = "Fit only a new head (probe), or every weight (full). `auto` is full on a GPU."
+_OUTPUTS = "classes, binary, multi-label or embedding. [default: what the model says]"
+_METRICS = (
+    "What is scored: top1, balanced-accuracy or macro-f1; map for several labels; recall@1 or "
+    "cosine for embeddings."
+)
 _OWN_PRECISION = "[default: a quantized model's own, or the target's float]"
 
 
 class WeightsOptions(TypedDict, total=False):
-    weights: Annotated[OptionalPath, _path("FILE", "MODEL's checkpoint. FILE#KEY picks a copy.")]
+    weights: Annotated[
+        OptionalPath | Mapping[str, Any],
+        _path("FILE", "MODEL's checkpoint, or a LoRA adapter. FILE#KEY picks a copy."),
+    ]
+    size: Annotated[
+        int | tuple[int, int] | None,
+        Flag("PX|HxW", "The input size. [default: the model's]", typed=str | None, parse=_size),
+    ]
+    filter: Annotated[str | None, Flag("NAME", "To resize with, such as bilinear or bicubic.")]
 
 
 class ModelOptions(WeightsOptions, total=False):
-    labels: Annotated[OptionalPath, _path("FILE", "Class names, one a line, in output order.")]
+    labels: Annotated[
+        OptionalPath | Sequence[str | int],
+        _path("FILE", "Class names, one a line, in output order."),
+    ]
     roi: Annotated[Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "The region, in pixels or shares.")]
-    resize: Annotated[str | None, Flag("squash|crop|pad", "How an image is fitted to the input.")]
+    resize: Annotated[
+        str | None, Flag("squash|crop|pad", "How an image is fitted. crop:0.875 keeps that share.")
+    ]
     mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
     std: Annotated[Numbers, _list("R,G,B", "What they are then divided by.")]
+    output: Annotated[str | None, Flag("KIND", _OUTPUTS)]
+    transform: Annotated[Callable[..., Any] | None, Flag("", "", only_in_python=True)]
+
+
+class MetricOptions(TypedDict, total=False):
+    metric: Annotated[str | Callable[..., Any] | None, Flag("NAME", _METRICS, typed=str | None)]
 
 
 class DeviceOptions(TypedDict, total=False):
@@ -68,7 +113,7 @@ class PrecisionOptions(TypedDict, total=False):
 
 
 class BuildOptions(TypedDict, total=False):
-    calibration: Annotated[OptionalPath, _path("DIR", "Images or clips to calibrate on.")]
+    calibration: Annotated[DataLike | None, _path("DIR", "Images or clips to calibrate on.")]
     target: Annotated[str, Flag("NAME", _TARGETS, defaults.TARGET)]
 
 
@@ -83,7 +128,10 @@ class TableOptions(TypedDict, total=False):
 
 
 class TaskOptions(TableOptions, total=False):
-    ok_class: Annotated[str | None, Flag("NAME", "The class of good parts, to pass or reject by.")]
+    ok_class: Annotated[
+        str | int | None,
+        Flag("NAME", "The class of good parts, to pass or reject by.", typed=str | None),
+    ]
     max_escape: Annotated[float | None, Flag("RATE", "The share of defects that may pass.")]
     group_by: Annotated[
         str | None, Flag("folder|REGEX", "What names a part or lot, which no split then cuts.")
@@ -94,8 +142,8 @@ class LimitOptions(TypedDict, total=False):
     limit: Annotated[int | None, Flag("N", "Score only N images, drawn at random.", most=inf)]
 
 
-class DropOptions(TypedDict, total=False):
-    max_drop: Annotated[float | None, Flag("POINTS", "The top-1 that may be lost; exit 3 past it.")]
+class DropOptions(MetricOptions, total=False):
+    max_drop: Annotated[float | None, Flag("POINTS", "What --metric may lose; exit 3 past it.")]
     max_class_drop: Annotated[float | None, Flag("POINTS", "The same for any class's recall.")]
 
 
@@ -160,12 +208,8 @@ class SearchOptions(JobOptions, total=False):
     ]
 
 
-class FinetuneOptions(TaskOptions, ThreadOptions, ModelOptions, total=False):
+class FinetuneOptions(TaskOptions, MetricOptions, ThreadOptions, ModelOptions, total=False):
     mode: Annotated[str, Flag("auto|probe|full", _MODES, "auto")]
-    size: Annotated[
-        int | tuple[int, int] | None,
-        Flag("PX|HxW", "Another input size. [default: the model's]", typed=str | None, parse=_size),
-    ]
     epochs: Annotated[int | None, Flag("N", "At most so many. [default: 10]")]
     batch_size: Annotated[int | None, Flag("N", "Images in each update. [default: 32]")]
     learning_rate: Annotated[float | None, Flag("RATE", "The peak rate.")]
@@ -178,7 +222,13 @@ class ExportOptions(BuildOptions, ModelOptions, total=False):
 
 
 class EvaluateOptions(
-    RunOptions, PrecisionOptions, TableOptions, LimitOptions, ModelOptions, ClipOptions
+    RunOptions,
+    PrecisionOptions,
+    TableOptions,
+    LimitOptions,
+    ModelOptions,
+    MetricOptions,
+    ClipOptions,
 ):
     pass
 

@@ -6,6 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
+
 from vitedge.api.arguments import as_path, harness_for
 from vitedge.api.flags import takes_options
 from vitedge.api.options import PathLike, PredictOptions
@@ -13,7 +15,7 @@ from vitedge.api.running import choose_target, cpu_notice
 from vitedge.data.folders import ImageFile, check_readable, image_file
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.runtime.inference.clips import check_sampling
-from vitedge.runtime.inference.predictions import Prediction, prediction_from
+from vitedge.runtime.inference.predictions import Prediction, decode, prediction_from
 from vitedge.runtime.inputs.files import expand_paths, is_clip
 from vitedge.runtime.manifest import find_bundle
 from vitedge.support.errors import InputError
@@ -55,6 +57,7 @@ def _predictions(
     smooth: int,
 ) -> Iterator[Prediction]:
     name, labels = str(artifact.folder), artifact.manifest.labels
+    model = artifact.deployable(name, with_self_test=False)
     with opening as harness:
         # Only what is copied needs a hash. A damaged file is met here, where it has its name.
         is_copied = harness.host.name is not None
@@ -70,5 +73,8 @@ def _predictions(
                     done += "frames" in record
             else:
                 answers = harness.classify(name, artifact, some)
-                for image, (best, score, passed, _) in zip(some, answers, strict=True):
-                    yield Prediction(str(image.path), best[0], labels[best[0]], score, passed)
+                for image, (best, score, passed, _, outputs) in zip(some, answers, strict=True):
+                    record = {"best": best, "score": score, "passed": passed}
+                    if not artifact.manifest.output.gives_one_class:
+                        record = decode(model, np.array(outputs, np.float32))
+                    yield prediction_from(str(image.path), record, labels)

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from vitedge.api.options import PathLike
 from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.export.foreign import foreign_bundle
+from vitedge.models.foreign import ForeignModel
+from vitedge.models.spec import ModelSpec
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import find_bundle
 from vitedge.support import defaults
@@ -47,7 +50,20 @@ def cpu_notice(name: str, artifact: Artifact, engine: str) -> str | None:
     )
 
 
-def export_as_is(model: "Model", target: Target, folder: Path) -> Artifact:
+def load_runnable(spec: ModelSpec) -> "Model | ForeignModel":
+    model = spec.load_onnx() if spec.is_onnx else spec.load()
+    model.card.require_supported()
+    return model
+
+
+def knows_its_size(model: "Model | ForeignModel") -> bool:
+    """A graph has its input's shape, and a ViT its position table."""
+    return isinstance(model, ForeignModel) or model.network.has_tokens
+
+
+def export_as_is(model: "Model | ForeignModel", target: Target, folder: Path) -> Artifact:
+    if isinstance(model, ForeignModel):
+        return foreign_bundle(model, folder, target)
     # Imported late, so that a bundle is measured without torch.
     from vitedge.export.onnx_file import check_exportable
     from vitedge.pipeline.build import Pipeline

@@ -7,9 +7,8 @@ from vitedge.analysis.run import analysis_cost
 from vitedge.api.arguments import harness_for
 from vitedge.api.flags import command_line, takes_options
 from vitedge.api.job import Job, Request
-from vitedge.api.options import PathLike, SearchOptions
+from vitedge.api.options import DataLike, ModelLike, PathLike, SearchOptions
 from vitedge.export.artifact import open_artifact
-from vitedge.measure.results import Results
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.variants import Entry
 from vitedge.passes.shrink import JUDGING_IMAGES
@@ -19,6 +18,7 @@ from vitedge.recipe_search.driver import Found, check_searchable, find_winner, w
 from vitedge.recipe_search.students import check_students, load_students
 from vitedge.recipe_search.time_budget import TimeBudget
 from vitedge.report.run_files import finish_run
+from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.constraints import Constraints
@@ -34,7 +34,7 @@ SINGLE = f"{NAME}-single"
 @on_rank_zero
 @takes_options
 def search(
-    model: PathLike, data: PathLike, out: PathLike, **options: Unpack[SearchOptions]
+    model: ModelLike, data: DataLike, out: PathLike, **options: Unpack[SearchOptions]
 ) -> Results:
     """Find the fastest model within `max_drop` points, or the best within `max_latency` ms.
 
@@ -59,15 +59,16 @@ def search(
         students, skipped = load_students(wanted, job.source, harness.target)
         job.warnings += skipped
         if cascade:
+            job.source.card.require_one_class("--cascade")
             check_new_gate(job.source.card, job.constraints, "A cascade")
         job.check([NAME, SINGLE], by_labels)
-        key = content_key(job.source.identity(), job.split.key())
+        key = content_key(job.source.identity(), job.split.key(), *job.pipeline.task.metric.key())
         tried = cascade, [each.step.sha256 for each in students]
         inputs = key, harness.target.key(), float(options["time_budget"]), tried
         run_key = job.key(content_key(NAME, KEY_VERSION, *inputs))
         with open_run(request.out, run_key, command) as run:
-            if results := run.finished():
-                return results
+            if earlier := run.finished():
+                return shown(earlier)
             # What takes a fixed time is done first, so that the search knows what is left.
             original = job.begin(run, JUDGING_IMAGES if by_labels else 0)
             baselines = job.build_baselines(run)

@@ -19,7 +19,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each of its `**options`, which then hold what the API takes."""
-    flags = flags_of(command)
+    flags = {name: each for name, each in flags_of(command).items() if not each[1].only_in_python}
 
     def run(**given: Any) -> None:
         for name, (_, flag) in flags.items():

@@ -17,10 +17,10 @@ def class_names(split: Split) -> list[str]:
                 f"The class '{empty[0].name}' is empty: {empty[0]} holds no images. Add some, or "
                 "remove the folder."
             )
-    names = sorted({image.class_name for image in split.labelled})
+    names = sorted(_labels_of(split.labelled))
     if len(names) < 2:
         raise InputError(_describe_single_class(split))
-    if unseen := sorted({image.class_name for image in split.score}.difference(names)):
+    if unseen := sorted(_labels_of(split.score).difference(names)):
         raise InputError(
             f"The class '{unseen[0]}' has images to score but none to train on."
             f"{suggestion(unseen[0], names)} Add training images under the same name, or remove "
@@ -47,8 +47,8 @@ def _describe_single_class(split: Split) -> str:
 def class_warnings(split: Split) -> list[str]:
     """What training survives, but its figures should be read with."""
     found = []
-    trained = {image.class_name for image in split.labelled}
-    if unscored := sorted(trained.difference(image.class_name for image in split.score)):
+    trained = _labels_of(split.labelled)
+    if unscored := sorted(trained - _labels_of(split.score)):
         more = f" (as have {len(unscored) - 1} more)" if len(unscored) > 1 else ""
         found.append(
             f"The class '{unscored[0]}' has images to train on but none to score{more}, so its "
@@ -69,3 +69,7 @@ def class_warnings(split: Split) -> list[str]:
             f"({len(torn)} such). Remove the wrong one."
         )
     return found
+
+
+def _labels_of(images: list[ImageFile]) -> set[str]:
+    return {name for image in images for name in image.label_names}

@@ -27,6 +27,7 @@ def clips_as_frames(inputs: Sequence[ImageFile], each: int | None = None) -> lis
             class_name=clip.class_name,
             group=clip.group or clip.digest,
             clip=clip.digest,
+            labels=clip.labels,
         )
         for clip in track(inputs, "Taking frames")
         for frame in _frame_files(clip, count)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image
@@ -18,6 +18,7 @@ from vitedge.support.errors import InputError, first_line, require_utf8
 from vitedge.support.progress import track
 
 DIGEST_LENGTH = 16
+NO_LABELS = "(none)"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class ImageFile:
     """`digest` identifies the content, so a renamed copy is still the same image.
 
     `group` names the part or lot that it shows, if the user said how to tell. `clip` is the digest
-    of the clip that it is a frame of. Until `clips_as_frames`, it may also be a whole clip.
+    of the clip that it is a frame of. Until `clips_as_frames`, it may also be a whole clip. An
+    image that may have any number of `labels` has all of them in its `class_name`.
     """
 
     path: Path
@@ -33,6 +35,20 @@ class ImageFile:
     class_name: str = ""
     group: str = ""
     clip: str = ""
+    labels: tuple[str, ...] | None = None
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return (self.class_name,) if self.labels is None else self.labels
+
+    def labelled(self, label: "Label") -> "ImageFile":
+        if isinstance(label, str):
+            return replace(self, class_name=label)
+        return replace(self, class_name=" + ".join(sorted(label)) or NO_LABELS, labels=label)
+
+
+# One class, or any number of labels.
+Label = str | tuple[str, ...]
 
 
 def require_folder(folder: Path, flag: str) -> None:
@@ -88,8 +104,8 @@ def unlabelled_images(folder: Path) -> list[ImageFile]:
     return indexed(dict.fromkeys(find_inputs(folder), ""))
 
 
-def indexed(classes: Mapping[Path, str]) -> list[ImageFile]:
-    return [ImageFile(path, _digest(path), classes[path]) for path in track(classes, "Indexing")]
+def indexed(labels: Mapping[Path, Label]) -> list[ImageFile]:
+    return [image_file(path).labelled(labels[path]) for path in track(labels, "Indexing")]
 
 
 def image_file(path: Path) -> ImageFile:

@@ -13,14 +13,38 @@ def class_indices(
     images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
 ) -> list[int]:
     """The model's output index for each image."""
-    names = sorted({image.class_name for image in images})
+    if several := [image for image in images if len(image.label_names) != 1]:
+        raise InputError(
+            f"{several[0].path} has {len(several[0].label_names)} labels, and the model gives each "
+            "image one class. If it was trained to give any number, say --output multi-label."
+        )
+    indices = _indices_by_name(images, labels, synsets)
+    return [indices[image.class_name] for image in images]
+
+
+def label_ticks(images: Sequence[ImageFile], labels: Sequence[str]) -> list[list[bool]]:
+    """For each image, whether it has each of the model's labels."""
+    indices = _indices_by_name(images, labels, None)
+    own = ({indices[name] for name in image.label_names} for image in images)
+    return [[at in some for at in range(len(labels))] for some in own]
+
+
+def _indices_by_name(
+    images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
+) -> dict[str, int]:
+    names = sorted({name for image in images for name in image.label_names})
     matches = matching_outputs(names, labels, synsets)
     unknown = [name for name in names if not matches[name]]
     if unknown:
         others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
-        remedy = wrapper_remedy(images) or (
-            f"Name each folder or row by a label (such as '{labels[0]}'), or give the model your "
-            "classes with `vitedge finetune`."
+        nameless = "Its outputs have no names: give them with --labels." * is_nameless(labels)
+        remedy = (
+            wrapper_remedy(images)
+            or nameless
+            or (
+                f"Name each folder or row by a label (such as '{labels[0]}'), or give the model "
+                "your classes with `vitedge finetune`."
+            )
         )
         raise InputError(
             f"'{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
@@ -32,7 +56,12 @@ def class_indices(
             raise InputError(
                 f"'{name}' could be class {choices}. Rename that folder or label to its number."
             )
-    return [min(matches[image.class_name]) for image in images]
+    return {name: min(found) for name, found in matches.items()}
+
+
+def is_nameless(labels: Sequence[str]) -> bool:
+    """Whether the classes only have the numbers that libraries give by default."""
+    return all(label.removeprefix("LABEL_") == str(at) for at, label in enumerate(labels))
 
 
 def wrapper_remedy(images: Sequence[ImageFile]) -> str | None:

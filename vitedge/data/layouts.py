@@ -11,6 +11,7 @@ from vitedge.data.named_files import NamedFiles
 from vitedge.data.table_files import CSV_SUFFIXES, TABLE_SUFFIXES, is_table
 from vitedge.data.tables import Row, has_label_heading, one_to_one, read_table
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES, inputs_below, is_hidden
+from vitedge.runtime.output_kinds import EMBEDDING, MULTI_LABEL
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
@@ -34,15 +35,33 @@ class Part:
     table: Path | None = None
 
 
-def parts_of(data: Path, label_column: str | None = None) -> tuple[Part | None, Part]:
-    """The training part, if it is set apart, and the part that scores or is yet to be split."""
-    train, rest = _Layout(label_column).parts(data)
+# Where the images are. Those of a user's data sets are already in parts.
+Data = Path | tuple[Part | None, Part]
+
+
+def parts_of(
+    data: Data, label_column: str | None = None, output: str | None = None
+) -> tuple[Part | None, Part]:
+    """The training part, if it is set apart, and the part that scores or is yet to be split.
+
+    `output` is the model's kind, where that is known. It says how many labels an image may have.
+    """
+    if not isinstance(data, Path):
+        return data
+    train, rest = _Layout(label_column, output).parts(data)
     if label_column is not None and rest.has_class_folders:
         raise InputError(
             f"--label-column names a column of a label table, and {rest.folder} has none. Give the "
             "table as --data, or drop --label-column."
         )
     return train, rest
+
+
+def unlabelled_part(images: Path | Part, flag: str) -> Part:
+    if isinstance(images, Part):
+        return images
+    folders.require_folder(images, flag)
+    return Part(str(images), images, partial(folders.unlabelled_images, images))
 
 
 def unscored_side(data: Path, label_column: str | None = None) -> list[ImageFile]:
@@ -72,10 +91,13 @@ class _Listing:
     table: Path
     base: Path
     label_column: str | None
+    output: str | None
 
     @cached_property
     def rows(self) -> list[Row]:
-        return read_table(self.table, NamedFiles(self.base, lambda: self.files), self.label_column)
+        files = NamedFiles(self.base, lambda: self.files)
+        multi_label = None if self.output is None else self.output == MULTI_LABEL
+        return read_table(self.table, files, self.label_column, multi_label)
 
     @cached_property
     def files(self) -> list[Path]:
@@ -96,6 +118,7 @@ class _Listing:
 @dataclass(frozen=True)
 class _Layout:
     label_column: str | None
+    output: str | None
 
     def parts(self, data: Path) -> tuple[Part | None, Part]:
         if data.is_file() and data.suffix.lower() in TABLE_SUFFIXES:
@@ -117,10 +140,10 @@ class _Layout:
             _name_unused([*tables.values()], [train, val])
             return _of_rows(self._listing(train, data)), _of_rows(self._listing(val, data))
         table = _only([*tables.values()])
-        return _of_table(self._listing(table, data)) if table else (None, _of_class_folders(data))
+        return _of_table(self._listing(table, data)) if table else (None, self._of_flat(data))
 
     def _listing(self, table: Path, base: Path) -> _Listing:
-        return _Listing(table, base, self.label_column)
+        return _Listing(table, base, self.label_column, self.output)
 
     def _of_side(self, side: Path, sides: list[Path]) -> Part:
         """A flat one has its table inside, or beside it under its name, or shares one."""
@@ -134,7 +157,13 @@ class _Layout:
             return _of_rows(self._listing(table, folder), folder)
         if table := _only(beside):
             return _of_shared_table(self._listing(table, side.parent), folder, sides)
-        return _of_class_folders(folder, others)
+        return self._of_flat(folder, others)
+
+    def _of_flat(self, folder: Path, other_sides: Sequence[Path] = ()) -> Part:
+        """With no table. Only an embedding can be scored without labels."""
+        if self.output == EMBEDDING and not subfolders(folder):
+            return unlabelled_part(folder, "--data")
+        return _of_class_folders(folder, other_sides)
 
     def _beside_class_folders(self, folder: Path) -> _Listing | None:
         """The folders give the labels, unless a table is meant to. One that differs is named."""

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from vitedge.data import folders
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.copies import apart_from
 from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
 from vitedge.data.groups import with_groups
-from vitedge.data.layouts import Part, parts_of
+from vitedge.data.layouts import Data, Part, parts_of, unlabelled_part
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.support.errors import InputError
@@ -47,16 +46,19 @@ class Split:
 
 
 def split_images(
-    data: Path,
-    calibration: Path | None = None,
+    data: Data,
+    calibration: Path | Part | None = None,
     group_by: str | None = None,
     needs_labels: bool = False,
     label_column: str | None = None,
+    output: str | None = None,
 ) -> Split:
     """Beside `calibration`, a train/ folder may be huge, and is read only if it `needs_labels`."""
     with recorded_warnings() as warnings:
-        split = _split(*parts_of(data, label_column), calibration, group_by, needs_labels)
-    split = replace(split, warnings=warnings)
+        parts = parts_of(data, label_column, output)
+        extra = unlabelled_part(calibration, "--calibration") if calibration else None
+        split = _split(*parts, extra, group_by, needs_labels)
+    split = replace(split, labelled=[x for x in split.labelled if x.class_name], warnings=warnings)
     if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
         return split
     frames = " Frames stand for clips, and only the middle one of a clip scores."
@@ -69,12 +71,10 @@ def split_images(
 def _split(
     train: Part | None,
     scored: Part,
-    calibration: Path | None,
+    calibration: Part | None,
     group_by: str | None,
     needs_labels: bool,
 ) -> Split:
-    if calibration:
-        folders.require_folder(calibration, "--calibration")
     found_in = dict[Path, list[ImageFile]]()
 
     def read(part: Part) -> list[ImageFile]:
@@ -85,9 +85,9 @@ def _split(
     score, scoring = read(scored), scored.name
     pool = read(train) if train and (needs_labels or not calibration) else []
     fit = labelled = apart_from(score, pool)
-    fitting = calibration or (train and train.name)
+    fitting = (calibration and calibration.name) or (train and train.name)
     if calibration:
-        pool = with_groups(folders.unlabelled_images(calibration), calibration, group_by)
+        pool = read(calibration)
         fit = apart_from(score, pool)
     if fitting and not fit:
         raise InputError(
@@ -116,9 +116,11 @@ def _split(
     return Split(fit, fit, held, description, found_in)
 
 
-def scoring_images(data: Path, label_column: str | None = None) -> list[ImageFile]:
+def scoring_images(
+    data: Data, label_column: str | None = None, output: str | None = None
+) -> list[ImageFile]:
     """What a command that fits nothing scores: `val/`, or else the whole folder."""
-    return parts_of(data, label_column)[1].read()
+    return parts_of(data, label_column, output)[1].read()
 
 
 def hold_out(

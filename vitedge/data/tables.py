@@ -1,5 +1,6 @@
 """Labels from a table. Every row is used or named, and no column is chosen by a guess."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitedge.data import label_studio
+from vitedge.data.folders import Label
+from vitedge.data.label_sets import separator_in, shows_several_labels, split_labels
 from vitedge.data.labels import whole_number_form
 from vitedge.data.named_files import NamedFiles, composed, has_ending
 from vitedge.data.table_files import FIRST_ROWS, Line, TableFile
@@ -32,13 +35,16 @@ class Row:
     """`role` is its cell in a `split` column, in lower case."""
 
     path: Path
-    label: str
+    label: Label
     role: str = ""
 
 
-def read_table(path: Path, files: NamedFiles, label_column: str | None = None) -> list[Row]:
-    """One row for each image that the table names."""
+def read_table(
+    path: Path, files: NamedFiles, label_column: str | None = None, multi_label: bool | None = None
+) -> list[Row]:
+    """One row for each image that the table names. By default it says if it is `multi_label`."""
     table = _Table(TableFile(path), files, label_column)
+    table.find_label_sets(multi_label)
     files.note_folders([line[table.file_column] for line in table.lines])
     rows, skipped = dict[Path, tuple[Line, Row]](), []
     for line in table.lines:
@@ -73,6 +79,7 @@ class _Table:
 
     def __init__(self, file: TableFile, files: NamedFiles, label_column: str | None) -> None:
         self._path, self._files = file.path, files
+        self._is_multi_label, self._separator = False, ""
         self._delimiter = _delimiter(file, files)
         first, *rest = file.lines(self._delimiter)
         has_headings = file.is_json or _is_headings(first, rest, files)
@@ -87,26 +94,41 @@ class _Table:
         self.role_column = next(iter(self._under(ROLE_HEADINGS, rest_of)), None)
         self._labels = given or self._label_columns([c for c in rest_of if c != self.role_column])
 
-    def label(self, line: Line, where: str) -> str | None:
+    def find_label_sets(self, multi_label: bool | None) -> None:
+        if multi_label is not False:
+            listed = [self._listed(line) for line in self.lines]
+            self._separator = separator_in(listed, is_certain=bool(multi_label))
+            sets = [split_labels(each, self._separator) for each in listed]
+            self._is_multi_label = multi_label or shows_several_labels(sets)
+
+    def label(self, line: Line, where: str) -> Label | None:
         """None for a task that Label Studio exported before anyone had labelled it."""
         if self._headings.cells and any(line.cells[len(self._headings.cells) :]):
             raise InputError(
                 f"{where} has more cells than there are headings. Put quotes around text that "
                 "holds a delimiter, or give that column a heading."
             )
-        if len(self._labels) > 1:
-            found = [self._headings[at] for at in self._labels if TICKS[self._tick(line[at])]]
-        else:
-            found = _choices(line[self._labels[0]])
+        found = self._listed(line)
         if not found and self._is_export:
             return None
+        if any("\n" in name or "\r" in name for name in found):
+            raise InputError(f"{where} ends a label of several lines. Look for a stray quote.")
+        if self._is_multi_label:
+            names = split_labels(found, self._separator)
+            return tuple(sorted({self._as_number(composed(name)) for name in names}))
         if len(found) != 1:
             held = f", but only '{line[self._labels[0]]}'" if line[self._labels[0]] else ""
             count = f"{len(found)} labels" if found else f"no labels{held * (not self._labels[1:])}"
-            raise InputError(f"{where} has {count}. Give it one, or remove it.")
-        if "\n" in found[0] or "\r" in found[0]:
-            raise InputError(f"{where} ends a label of several lines. Look for a stray quote.")
+            raise InputError(
+                f"{where} has {count}. Give it one, or remove it. If the model gives an image any "
+                "number of labels, say --output multi-label."
+            )
         return self._as_number(composed(found[0]))
+
+    def _listed(self, line: Line) -> list[str]:
+        if len(self._labels) > 1:
+            return [self._headings[at] for at in self._labels if TICKS[self._tick(line[at])]]
+        return _choices(line[self._labels[0]])
 
     def _as_number(self, cell: str) -> str:
         """Where semicolons part the cells, a comma is the decimal mark."""
@@ -198,7 +220,7 @@ class _Table:
         return one_to_one([(line[one], line[other]) for line in self.lines])
 
 
-def one_to_one(pairs: Sequence[tuple[str, str]]) -> bool:
+def one_to_one(pairs: Sequence[tuple[str, Label]]) -> bool:
     """Whether two columns make the same classes, whatever they call them."""
     distinct = set(pairs)
     return len(distinct) == len(dict(distinct)) == len({second for _, second in distinct})
@@ -237,11 +259,11 @@ def _is_headings(first: Line, rest: list[Line], files: NamedFiles) -> bool:
 
 
 def _choices(cell: str) -> list[str]:
-    """A tool writes several labels, and sometimes one, as JSON."""
+    """A tool writes several labels, and sometimes one, as JSON. pandas writes them as Python."""
     value: object = cell
     if cell.startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(cell)
+        with suppress(ValueError, RecursionError, SyntaxError, TypeError):
+            value = ast.literal_eval(cell) if cell.startswith("['") else json.loads(cell)
     value = value.get("choices", [] if value else cell) if isinstance(value, dict) else value
     values = value if isinstance(value, list) else [value]
     names = (str(each).strip() for each in values if isinstance(each, str | int | float))

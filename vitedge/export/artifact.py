@@ -1,6 +1,6 @@
 """A written bundle, as the code that scores and times it sees it. No torch is needed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,8 @@ class Artifact:
         made = self.manifest
         tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
         settings = made.precision, made.preprocessing, made.deployment
-        return Deployable(name, self.model_file, self.sha256, *settings, tests, made.deployed_gate)
+        model = Deployable(name, self.model_file, self.sha256, *settings, tests, made.deployed_gate)
+        return replace(model, output_kind=made.output_kind, thresholds=made.thresholds)
 
 
 def open_artifact(bundle: Path) -> Artifact:

@@ -15,10 +15,12 @@ from vitedge.export.large_files import MAX_FILE_BYTES, save_graph
 from vitedge.export.lowering import lower, rewrite_nodes
 from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
+from vitedge.models.graphs.cleanup import rename_value
 from vitedge.models.model import Model
 from vitedge.quant.rules import CPU_RULES, GraphRules
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inference.self_test import TOLERANCES, logit_distance
+from vitedge.runtime.manifest import OUTPUT_NAME, output_name
 from vitedge.support.errors import InputError, VitedgeError
 
 CHECK_IMAGES = 3
@@ -77,6 +79,7 @@ def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
         graph = network.float_graph()
     if rules.for_gpu:
         lower(graph, rules)
+    rename_value(graph.graph, OUTPUT_NAME, output_name(model.card.output_kind))
     save_graph(graph, path)
     return float32_layers(graph.graph) if rules.half and rules.weakly_typed else []
 

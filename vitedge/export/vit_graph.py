@@ -9,6 +9,7 @@ from vitedge.export.attention import attend_plainly, attend_tokens_first
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.export.token_reduction import write_reduction
+from vitedge.models.neck import NeckModule
 from vitedge.models.structure import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
 from vitedge.models.vit import SPREAD_EPS, ViT
 from vitedge.runtime.manifest import INPUT_NAME
@@ -44,9 +45,12 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
     if structure.readout == "mean_then_norm":
         tokens = _normalise(graph, network.norm, tokens)
     features = graph.op("Reshape", tokens, [0, 1, -1])
+    with graph.in_float32():
+        for layer in network.neck_layers:
+            features = _neck_layer(graph, layer, features)
     logits = write_linear(graph, network.head, features) if network.head else features
     graph.op("Reshape", logits, [0, -1])
-    return graph.finish(structure.image_size, structure.classes or structure.features)
+    return graph.finish(structure.image_size, structure.classes or structure.head_inputs)
 
 
 def _embed(graph: Graph, network: ViT) -> str:
@@ -90,6 +94,26 @@ def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None)
         if reads_leading and structure.readout_tokens:
             parts.insert(0, graph.slice(tokens, 1, 0, structure.readout_tokens))
         return graph.op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+
+
+def _neck_layer(graph: Graph, layer: NeckModule, values: str) -> str:
+    kind, constant = layer.shape.kind, layer.shape.constant
+    if kind == "linear":
+        return graph.op("Add", graph.op("MatMul", values, layer.weight.T.contiguous()), layer.bias)
+    if kind == "norm":
+        return graph.op("LayerNormalization", values, layer.weight, layer.bias, epsilon=constant)
+    if kind == "unit":
+        squares = graph.op("ReduceSum", graph.op("Mul", values, values), [2])
+        return graph.op("Div", values, graph.op("Sqrt", graph.op("Add", squares, 1e-24)))
+    if kind == "silu":
+        return graph.op("Mul", values, graph.op("Sigmoid", values))
+    if kind == "hardswish":
+        return graph.op("Mul", values, graph.op("HardSigmoid", values, alpha=1 / 6))
+    if kind == "leaky_relu":
+        return graph.op("LeakyRelu", values, alpha=constant)
+    if kind.startswith("gelu"):
+        return _gelu(graph, values, kind)
+    return graph.op(kind.capitalize(), values)
 
 
 def _through(graph: Graph, values: str, *layers: nn.Module) -> str:

@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 from vitedge.measure.results import Budget, Variant, typical_ms
 from vitedge.outputs.class_metrics import drop_interval, rate_bound
 from vitedge.outputs.figures import ClassFigures
+from vitedge.outputs.metrics import METRICS
 from vitedge.support.constraints import Constraints
 
 # Absorbs the float error in a drop that is exactly the budget.
@@ -61,7 +62,7 @@ def _accuracy_is_proved(variant: Variant, limits: Limits) -> bool:
 
 def _images_to_prove(variant: Variant, limits: Limits) -> int | None:
     """If the same shares of them were lost and gained. None if no number would do, or is needed."""
-    images = sum(each.images for each in variant.classes)
+    images = variant.images or sum(each.images for each in variant.classes)
 
     def excess(log_times: float) -> float:
         return max(_excesses(variant, limits, math.exp(log_times)))
@@ -78,7 +79,11 @@ def _images_to_prove(variant: Variant, limits: Limits) -> int | None:
 def _excesses(variant: Variant, limits: Limits, times: float) -> Iterator[float]:
     """How far each interval would reach past its limit, with so many `times` the images."""
     counts = [(c.lost or 0, c.gained or 0, c.images) for c in variant.classes if c.drop is not None]
-    if limits.max_drop is not None and counts:
+    counts_right = variant.metric in METRICS and METRICS[variant.metric].counts_right
+    if limits.max_drop is not None and not counts_right and variant.drop_ci:
+        margin = variant.drop_ci[1] - (drop := variant.drop or 0)
+        yield drop + margin / math.sqrt(times) - limits.max_drop
+    elif limits.max_drop is not None and counts:
         totals = (times * sum(column) for column in zip(*counts, strict=True))
         yield drop_interval(*totals)[1] - limits.max_drop
     if limits.max_class_drop is not None:

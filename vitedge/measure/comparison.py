@@ -7,22 +7,28 @@ import numpy as np
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import overlap_warning
+from vitedge.measure.accuracy import metric_for, with_metrics
 from vitedge.measure.budget import check_budget
 from vitedge.measure.comparison_schema import Change, ClassChange, Comparison
 from vitedge.measure.results import Budget, Variant
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.shared_classes import SharedClasses
-from vitedge.measure.variants import Entry, Measured, add_metrics, add_timings
+from vitedge.measure.variants import Entry, Measured, add_accuracy, add_metrics, add_timings
 from vitedge.measure.verdict import (
+    describe_cosine,
     describe_drop,
     describe_interval,
     describe_limits,
     describe_speed,
 )
 from vitedge.measure.weak_scores import weak_score_warning
-from vitedge.outputs.class_metrics import paired_drop, wilson_interval
+from vitedge.outputs.choosing import MetricFunction, choose_metric
+from vitedge.outputs.class_metrics import wilson_interval
 from vitedge.outputs.figures import Answers, Interval
+from vitedge.outputs.metrics import TOP_1, Metric
+from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.support.constraints import Constraints
+from vitedge.support.errors import InputError
 from vitedge.targets.harness import Harness
 
 NAMES = "OLD", "NEW"
@@ -30,25 +36,26 @@ NAMES = "OLD", "NEW"
 
 def compare_models(
     entries: Sequence[Entry],
-    classes: SharedClasses,
+    classes: SharedClasses | None,
     inputs: Sequence[ImageFile],
     harness: Harness,
     constraints: Constraints,
     command: str,
+    metric: str | MetricFunction | None = None,
 ) -> Comparison:
     """`inputs` have labels or none at all. A clip is judged by its middle frame."""
-    truth = classes.truth(inputs) if inputs[0].class_name else None
     images, measured = clips_as_frames(inputs, 1), Measured(harness.conditions)
     for entry in entries:
         measured.variants.append(variant := entry.unmeasured())
         variant.built_engine = harness.prepare(entry.name, entry.artifact)
-        measured.answers[entry.name] = answers_of(entry.name, entry.artifact, images, harness)
-    answers = [classes.translated(measured.answers[e.name], at) for at, e in enumerate(entries)]
-    if truth:
-        _add_accuracy(measured, entries, images, answers, truth, classes)
+    if classes:
+        same, changed = _compare_classes(
+            measured, entries, inputs, images, harness, classes, metric
+        )
+    else:
+        same, changed = _compare_outputs(measured, entries, inputs, images, harness, metric)
     add_timings(measured, entries, images, harness)
     old, new = measured.variants
-    same = int((answers[0].predicted == answers[1].predicted).sum())
     old.agreement, new.agreement = 100, 100 * same / len(images)
     interval, budget = wilson_interval(same, len(images)), check_budget(new, constraints)
     return Comparison(
@@ -64,11 +71,70 @@ def compare_models(
         old=old,
         new=new,
         classes=list(_class_changes(old, new)),
-        changed=_changes(inputs, answers, truth, classes),
+        changed=changed,
         conditions=measured.conditions,
         warnings=measured.warnings,
         command=command,
     )
+
+
+def _compare_classes(
+    measured: Measured,
+    entries: Sequence[Entry],
+    inputs: Sequence[ImageFile],
+    images: Sequence[ImageFile],
+    harness: Harness,
+    classes: SharedClasses,
+    given: str | MetricFunction | None,
+) -> tuple[int, list[Change]]:
+    """How many images get the same answer, and those that do not."""
+    truth, metric = classes.truth(inputs) if inputs[0].class_name else None, TOP_1
+    old, new = (entry.artifact.manifest for entry in entries)
+    if callable(given) and old.labels != new.labels:
+        raise InputError("A function as the metric needs two models of the same classes. Name one.")
+    if truth:
+        metric = choose_metric(given, SINGLE_LABEL, np.array(truth), len(classes.labels))
+    for entry in entries:
+        measured.answers[entry.name] = answers_of(entry.name, entry.artifact, images, harness)
+    answers = [classes.translated(measured.answers[e.name], at) for at, e in enumerate(entries)]
+    if truth:
+        _add_accuracy(measured, entries, images, answers, np.array(truth), classes, metric)
+    same = int((answers[0].predicted == answers[1].predicted).sum())
+    return same, _changes(inputs, answers, truth, classes)
+
+
+def _compare_outputs(
+    measured: Measured,
+    entries: Sequence[Entry],
+    inputs: Sequence[ImageFile],
+    images: Sequence[ImageFile],
+    harness: Harness,
+    given: str | MetricFunction | None,
+) -> tuple[int, list[Change]]:
+    """The same for several labels, or for embeddings."""
+    metric = metric_for(entries[0].artifact.manifest, images, given)
+    widths = {answers_of(e.name, e.artifact, images, harness).outputs.shape[1] for e in entries}
+    if len(widths) > 1 and not metric.needs_labels:
+        raise InputError(
+            "The two embeddings differ in length, so they have no cosine. Label the images."
+        )
+    add_accuracy(measured, entries, images, harness, metric)
+    old, new = (measured.scored[entry.name] for entry in entries)
+    agrees, lost = new.agrees_with(old), old.outcomes.right.astype(int) - new.outcomes.right
+    differing = np.flatnonzero(~agrees).tolist() if old.outcomes.is_labelled else []
+    changed = [
+        Change(
+            path=str(inputs[at].path),
+            file=inputs[at].path,
+            truth=old.true(at),
+            old=old.said(at),
+            new=new.said(at),
+            old_score=old.sureness(at),
+            new_score=new.sureness(at),
+        )
+        for at in sorted(differing, key=lambda at: (lost[at] <= 0, lost[at] == 0))
+    ]
+    return int(agrees.sum()), changed
 
 
 def _add_accuracy(
@@ -76,17 +142,21 @@ def _add_accuracy(
     entries: Sequence[Entry],
     images: Sequence[ImageFile],
     answers: Sequence[Answers],
-    truth: list[int],
+    truth: np.ndarray,
     classes: SharedClasses,
+    metric: Metric,
 ) -> None:
-    was_right, is_right = (each.predicted == truth for each in answers)
-    measured.variants[1].drop, measured.variants[1].drop_ci = paired_drop(was_right, is_right)
-    for side, lost in enumerate([None, was_right.astype(int) - is_right]):
-        card = entries[side].artifact.manifest
-        metrics = card.output.metrics(
-            answers[side], truth, classes.labels, classes.gate(side), lost
+    outcomes = [SINGLE_LABEL.scored(each, truth, None) for each in answers]
+    measured.variants[1].drop, measured.variants[1].drop_ci = metric.drop(*outcomes)
+    for side, reference in enumerate([None, outcomes[0]]):
+        card, gate = entries[side].artifact.manifest, classes.gate(side)
+        metrics = SINGLE_LABEL.figures(
+            answers[side], outcomes[side], classes.labels, gate, reference
         )
-        add_metrics(measured.variants[side], metrics)
+        add_metrics(
+            measured.variants[side],
+            with_metrics(metrics, outcomes[side], metric, SINGLE_LABEL.metrics),
+        )
         overlap = overlap_warning(images, card.fitted_on)
         weak = weak_score_warning(NAMES[side], metrics, card, images)
         new = filter(None, [overlap and f"For {NAMES[side]}, {overlap}", weak])
@@ -139,6 +209,7 @@ def _verdict(new: Variant, budget: Budget, images: int, agreement_ci: Interval) 
         else:
             yield "These images show no clear difference in accuracy."
         yield describe_drop(new, budget, "NEW's" if budget.met is None else "Its")
+        yield from describe_cosine(new)
         yield from describe_limits(new, budget)
     yield (
         f"The two agree on {new.agreement:.2f}% of {images:,} images "

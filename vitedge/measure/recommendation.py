@@ -20,7 +20,7 @@ def choose(compressed: Sequence[Variant], constraints: Constraints) -> Variant:
         return compressed[0]
     if within := [variant for variant in compressed if meets(variant, constraints)]:
         sound = [each for each in within if not has_lost_most(each)] or within
-        return min(sound, key=lambda each: typical_ms(each) or each.gmacs_exported)
+        return min(sound, key=lambda each: typical_ms(each) or each.gmacs_exported or 0)
     return min(compressed, key=lambda each: each.drop or 0)
 
 
@@ -67,9 +67,9 @@ def obstacle(variant: Variant, limits: Limits) -> str | None:
 
 def has_lost_most(variant: Variant) -> bool:
     """Half of all that the original had, or of what it clearly had over guessing."""
-    if variant.top1 is None or not variant.drop or not variant.drop_ci or variant.drop < 0:
+    if variant.accuracy is None or not variant.drop or not variant.drop_ci or variant.drop < 0:
         return False
-    before, classes = variant.top1 + variant.drop, len(variant.classes)
+    before, classes = variant.accuracy + variant.drop, len(variant.classes)
     over_guessing = before - 100 / classes if classes > 1 else before
     return 2 * variant.drop > before or (
         variant.drop_ci[0] > 0 and 2 * variant.drop > over_guessing

@@ -1,19 +1,21 @@
 """The schema of `results.json`. What was not measured is null."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from vitedge.measure.analysis_schema import Analysis
-from vitedge.outputs.figures import ClassFigures, GateFigures, Interval, Metrics
+from vitedge.outputs.figures import TOP1, ClassFigures, GateFigures, Interval, Metrics, Scores
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import read_versioned_json
 from vitedge.support.errors import InputError, encodable
 from vitedge.targets.conditions import BuiltEngine, Conditions
 from vitedge.version import __version__
 
-FORMAT_VERSION = 1
+# Only results whose drop is not of top-1 are written as version 2, so older releases read the rest.
+FORMAT_VERSION = 2
 RESULTS_FILE = "results.json"
 Role = Literal["reference", "compressed", "baseline"]
 # It may quote a file's name, which need not be UTF-8.
@@ -124,12 +126,12 @@ class Evaluation(Metrics):
     passed_on: float | None = None
 
 
-class Variant(BaseModel):
+class Variant(Scores):
     """One exported model. `bundle` is relative to the run folder.
 
-    `top1` and the figures after it are always measured; a figure from elsewhere is only ever in
-    `published_top1`. `drop` is in points against the reference. `source` names the pretrained
-    weights that it was made from, which for a student are not the reference's.
+    Its accuracy, on so many `images`, is always measured; a figure from elsewhere is only ever in
+    `published_top1`. `drop` is in points of `metric` against the reference. `source` names the
+    pretrained weights that it was made from, which for a student are not the reference's.
     """
 
     name: str
@@ -137,8 +139,8 @@ class Variant(BaseModel):
     bundle: str | None
     precision: str
     parameters: int
-    gmacs: float
-    gmacs_exported: float
+    gmacs: float | None
+    gmacs_exported: float | None
     size_mb: float
     sha256: str
     target: str | None = None
@@ -147,9 +149,7 @@ class Variant(BaseModel):
     is_student: bool = False
     accuracy_source: Literal["measured", "published"] | None = None
     published_top1: float | None = None
-    top1: float | None = None
-    top1_ci: Interval | None = None
-    top5: float | None = None
+    images: int | None = None
     drop: float | None = None
     drop_ci: Interval | None = None
     agreement: float | None = None
@@ -167,7 +167,7 @@ class Variant(BaseModel):
     note: str | None = None
     calibration_error: float | None = None
     gate: GateFigures | None = None
-    classes: list[ClassFigures] = []
+    classes: list[ClassFigures] = Field(default_factory=list)
     analysis: Analysis | None = None
 
 
@@ -237,7 +237,7 @@ class Results(BaseModel):
     `conditions` where they were measured.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     vitedge_version: str = __version__
     model: str
     target: str = CPU_ENGINE
@@ -271,6 +271,16 @@ class Results(BaseModel):
             variant.target = variant.target or self.target
         return self
 
+    @model_validator(mode="after")
+    def _set_version(self) -> Self:
+        self.format_version = 1 if self.metric == TOP1 else FORMAT_VERSION
+        return self
+
+    @property
+    def metric(self) -> str:
+        """What drops and the budget are in points of."""
+        return self.variant(self.reference).metric
+
     @classmethod
     def of_one(cls, variant: Variant, **fields: Any) -> Self:
         """For a run with one model, and so nothing to choose."""
@@ -283,6 +293,10 @@ class Results(BaseModel):
 
 def load_results(run: str | Path) -> Results:
     """Read a run folder, or its `results.json`."""
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(
+            f"The run is given as a {type(run).__name__}. Give the path of its folder."
+        )
     path = Path(run, RESULTS_FILE) if Path(run).is_dir() else Path(run)
     if not path.exists():
         raise InputError(

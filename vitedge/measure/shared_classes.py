@@ -75,3 +75,19 @@ class SharedClasses:
         card, places = self._cards[side], self._places[side]
         found = matching_outputs(names, card.labels, card.synsets)
         return {name: {int(places[at]) for at in outputs} for name, outputs in found.items()}
+
+
+def shared_classes(old: Manifest, new: Manifest) -> SharedClasses | None:
+    """None for outputs of other kinds, which must be alike in the two models."""
+    if old.output.gives_one_class and new.output.gives_one_class:
+        return SharedClasses(old, new)
+    if old.output_kind != new.output_kind:
+        raise InputError(
+            f"The output of OLD is '{old.output_kind}', and that of NEW is '{new.output_kind}'. "
+            "Make them alike with `vitedge export MODEL --output KIND`, or `vitedge finetune`."
+        )
+    if not old.has_classes_of(new):
+        raise InputError(
+            "The two models have different labels, or another order. Give both the same."
+        )
+    return None

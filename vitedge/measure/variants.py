@@ -3,24 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split, overlap_warning, scoring_digest
 from vitedge.export.artifact import Artifact
+from vitedge.measure.accuracy import Scored
 from vitedge.measure.cascades import Traffic, cascade_figures
 from vitedge.measure.latency import time_models
 from vitedge.measure.results import DataUsed, Role, Variant
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.weak_scores import weak_score_warning
-from vitedge.outputs.class_metrics import paired_drop
 from vitedge.outputs.figures import Answers, Metrics
+from vitedge.outputs.metrics import TOP_1, Metric
 from vitedge.runtime.errors import BuildError
 from vitedge.support.defaults import TIMED_RUNS
 from vitedge.targets.conditions import Conditions
 from vitedge.targets.harness import Harness
 
-# An INT8 baseline this many top-1 points below its float form is left out of the verdict.
+# An INT8 baseline this many points below its float form is left out of the verdict.
 COLLAPSE_POINTS = 3.0
 TIMED_FIELDS = (
     *("latency_ms", "latency_ci", "throughput", "speedup", "speedup_ci"),
@@ -50,8 +49,8 @@ class Entry:
             precision=manifest.precision,
             target=manifest.target,
             parameters=manifest.parameters,
-            gmacs=manifest.gmacs,
-            gmacs_exported=manifest.gmacs_exported,
+            gmacs=manifest.gmacs or None,
+            gmacs_exported=manifest.gmacs_exported or None,
             size_mb=self.artifact.size_mb,
             sha256=self.artifact.sha256,
             source=manifest.source.name,
@@ -69,15 +68,16 @@ class Measured:
     variants: list[Variant] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     answers: dict[str, Answers] = field(default_factory=dict)
+    scored: dict[str, Scored] = field(default_factory=dict)
 
 
 def measure_variants(
-    entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness
+    entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness, metric: Metric = TOP_1
 ) -> Measured:
     measured = Measured(harness.conditions)
     entries = [entry for entry in entries if _prepare(measured, entry, harness)]
     _note_students(measured, entries)
-    _add_accuracy(measured, entries, images, harness)
+    add_accuracy(measured, entries, images, harness, metric)
     _flag_collapses(measured, entries)
     add_timings(measured, entries, images, harness)
     return measured
@@ -147,35 +147,35 @@ def _note_students(measured: Measured, entries: Sequence[Entry]) -> None:
             )
 
 
-def _add_accuracy(
-    measured: Measured, entries: Sequence[Entry], images: Sequence[ImageFile], harness: Harness
+def add_accuracy(
+    measured: Measured,
+    entries: Sequence[Entry],
+    images: Sequence[ImageFile],
+    harness: Harness,
+    metric: Metric,
 ) -> None:
+    reference: Scored | None = None
     for entry, variant in zip(entries, measured.variants, strict=True):
+        variant.metric = metric.name
         if not entry.scored:
             continue
         card = entry.artifact.manifest
-        truth = card.truth(images)
         answers = answers_of(entry.name, entry.artifact, images, harness)
-        measured.answers[entry.name] = answers
-        right = answers.predicted == truth
-        # Compared by name, as a baseline may hold the same classes in another order.
-        predicted = np.array(card.synsets or card.labels)[answers.predicted]
-        if entry is entries[0]:
-            reference_right, reference_predicted = right, predicted
-            variant.drop, variant.drop_ci, lost = 0.0, (0.0, 0.0), None
-        else:
-            variant.drop, variant.drop_ci = paired_drop(reference_right, right)
-            lost = reference_right.astype(int) - right
-        metrics = card.output.metrics(answers, truth, card.labels, card.deployed_gate, lost)
+        # A baseline's embeddings lie in a space of their own.
+        original = reference.answers if reference else answers
+        scored = Scored(card, images, answers, None if entry.role == "baseline" else original)
+        measured.answers[entry.name], measured.scored[entry.name] = answers, scored
+        add_metrics(variant, metrics := scored.figures(metric, reference))
+        variant.drop, variant.drop_ci = (
+            metric.drop(reference.outcomes, scored.outcomes) if reference else (0.0, (0.0, 0.0))
+        )
+        variant.agreement = 100 * float(scored.agrees_with(reference or scored).mean())
         if variant.cascade and (quick := entry.artifact.quick):
             variant.cascade.passed_on = share = float(answers.passed_on.mean())
             variant.gmacs_exported = quick.manifest.gmacs_exported + share * card.gmacs_exported
-        add_metrics(variant, metrics)
-        agrees = (predicted == reference_predicted) | (right & reference_right)
-        variant.agreement = 100 * float(agrees.mean())
-        weak = weak_score_warning(entry.name, metrics, card, images, is_derived=lost is not None)
-        if entry is entries[0]:
-            is_reference_weak = bool(weak)
+        weak = weak_score_warning(entry.name, metrics, card, images, is_derived=bool(reference))
+        if not reference:
+            reference, is_reference_weak = scored, bool(weak)
         elif is_reference_weak or entry.float_twin:
             weak = None  # the cause has been given, or is that of a collapse
         warnings = [overlap_warning(images, card.fitted_on), weak]
@@ -183,12 +183,12 @@ def _add_accuracy(
 
 
 def _flag_collapses(measured: Measured, entries: Sequence[Entry]) -> None:
-    top1 = {variant.name: variant.top1 for variant in measured.variants}
+    accuracies = {variant.name: variant.accuracy for variant in measured.variants}
     for entry, variant in zip(entries, measured.variants, strict=True):
-        float_top1 = top1.get(entry.float_twin or "")
-        if float_top1 is None or variant.top1 is None:
+        in_float = accuracies.get(entry.float_twin or "")
+        if in_float is None or variant.accuracy is None:
             continue
-        if (drop := float_top1 - variant.top1) > COLLAPSE_POINTS:
+        if (drop := in_float - variant.accuracy) > COLLAPSE_POINTS:
             variant.collapsed = True
             variant.note = (
                 f"INT8 cost this baseline {drop:.1f} points, so only its float form is compared."

@@ -11,7 +11,11 @@ from vitedge.measure.budget import (
 )
 from vitedge.measure.recommendation import comparable, has_lost_most, obstacle
 from vitedge.measure.results import Budget, Variant, typical_ms
-from vitedge.outputs.figures import Interval
+from vitedge.outputs.figures import TOP1, Interval, Scores
+from vitedge.outputs.metrics import COSINE, title_of
+
+# Below this cosine, in points, queries should not be looked up among the original's embeddings.
+SAME_SPACE = 98
 
 
 def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: Variant) -> str:
@@ -33,14 +37,12 @@ def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: 
 
 def lone_verdict(variant: Variant, images: int, budget: Budget) -> str:
     """For a run with one model, and so nothing to compare."""
-    assert variant.top1_ci is not None
     why = obstacle(variant, budget)
     said = [
         f"Ship nothing yet. {variant.name} {why}."
         if why
         else f"Ship {variant.name}, or compress it.",
-        f"It scores {variant.top1:.2f}% top-1 ({describe_interval(variant.top1_ci)}) on {images} "
-        "images that it was not trained on.",
+        f"It scores {describe_accuracy(variant)} on {images} images that it was not trained on.",
         f"It takes {describe_ms(typical_ms(variant) or 0)} ms.",
     ]
     return " ".join([*said, *describe_limits(variant, budget)])
@@ -48,6 +50,19 @@ def lone_verdict(variant: Variant, images: int, budget: Budget) -> str:
 
 def describe_interval(interval: Interval) -> str:
     return "95% interval {:z.2f} to {:z.2f}".format(*interval)
+
+
+def describe_accuracy(scores: Scores) -> str:
+    assert scores.accuracy_ci is not None
+    interval = describe_interval(scores.accuracy_ci)
+    return f"{scores.accuracy:.2f}% {title_of(scores.metric)} ({interval})"
+
+
+def describe_cosine(variant: Variant) -> Iterator[str]:
+    """Recall@1 would not show that embeddings no longer match an index of the original's."""
+    if (cosine := variant.metrics.get(COSINE.name)) is not None and variant.role != "reference":
+        advice = ", so make your index again with it" if cosine < SAME_SPACE else ""
+        yield f"Its mean cosine to the original is {cosine / 100:.4f}{advice}."
 
 
 def describe_ms(milliseconds: float) -> str:
@@ -66,9 +81,9 @@ def describe_speed(variant: Variant, subject: str, against: str = "the original'
 
 def describe_drop(variant: Variant, budget: Budget, owner: str = "Its") -> str:
     assert variant.drop is not None and variant.drop_ci is not None
-    said = (
-        f"{owner} top-1 drop is {variant.drop:z.2f} points ({describe_interval(variant.drop_ci)})"
-    )
+    title, interval = title_of(variant.metric), describe_interval(variant.drop_ci)
+    drop = f"{title} drop" if variant.metric == TOP1 else f"drop in {title}"
+    said = f"{owner} {drop} is {variant.drop:z.2f} points ({interval})"
     if (limit := budget.max_drop) is not None:
         said += f", {_within_or_over(variant.drop, limit)} the {limit:g}-point budget"
     return f"{said}.{' A drop below zero is a gain.' if round(variant.drop, 2) < 0 else ''}"
@@ -108,6 +123,7 @@ def _describe(variant: Variant, budget: Budget, subject: str) -> Iterator[str]:
     yield describe_drop(
         variant, budget, "Its" if variant.latency_ms or subject == "It" else f"{subject}'s"
     )
+    yield from describe_cosine(variant)
     if subject != "It" and has_lost_most(variant):
         yield "That is most of its accuracy."
     yield from describe_limits(variant, budget)

@@ -10,11 +10,15 @@ from scipy.stats import binomtest
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.models.card import Card
 from vitedge.outputs.class_metrics import commonest_share, is_near_chance
-from vitedge.outputs.figures import CONFIDENCE, Metrics
+from vitedge.outputs.figures import CONFIDENCE, TOP1, Metrics
+from vitedge.outputs.metrics import BALANCED, MAP
 
 # From here on, a feature of a few pixels is lost.
 MUCH_SHRUNK = 4
 SIZED_IMAGES = 9
+MAX_SHARE_ALONE = 0.05
+# Of the way from guessing to a faultless score.
+NEAR_CHANCE = 0.1
 # The share of images that must be right once the classes are renamed, and the images of a class.
 RENAMED_SHARE, RENAMED_IMAGES = 0.8, 2
 
@@ -24,6 +28,8 @@ def weak_score_warning(
 ) -> str | None:
     """It `is_derived` if the original does well on these images, which are then not at fault."""
     top1, classes = measured.top1, measured.classes
+    if top1 is None:
+        return _of_neighbours(measured) if card.is_embedding else _of_labels(name, measured)
     commonest = max(classes, key=lambda each: each.images)
     if is_near_chance(top1, len(card.labels)):
         fault = f"about what guessing among {len(card.labels)} classes gives"
@@ -32,7 +38,7 @@ def weak_score_warning(
             f"All scoring images are of the class '{commonest.label}', so a model that always gave "
             "that would score 100%. Add images of the other classes."
         )
-    elif _beats_the_commonest_class(measured):
+    elif _beats_the_commonest_class(measured, top1) or _is_judged_by_class(measured):
         return None
     else:
         fault = (
@@ -44,17 +50,51 @@ def weak_score_warning(
     return f"{name} scores {top1:.1f}%, {fault}. {remedy}"
 
 
-def _beats_the_commonest_class(measured: Metrics) -> bool:
+def _of_neighbours(measured: Metrics) -> str | None:
+    alone = sum(each.images == 1 for each in measured.classes)
+    if len(measured.classes) == 1:
+        return "All scoring images are of one class, so recall@1 is 100% whatever the model does."
+    if alone > MAX_SHARE_ALONE * measured.images:
+        return (
+            f"{alone} of the {measured.images} scoring images are the only one of their class, and "
+            "so have no right neighbour. That lowers recall@1. Give more images of each class."
+        )
+    return None
+
+
+def _of_labels(name: str, measured: Metrics) -> str | None:
+    """Guessing gives each label an average precision of its share of the images."""
+    if not measured.classes:
+        return "No scoring image has any label, so the score says nothing. Add images that do."
+    chance = fmean(100 * each.images / measured.images for each in measured.classes)
+    if (found := measured.metrics[MAP.name]) > chance + NEAR_CHANCE * (100 - chance):
+        return None
+    return (
+        f"{name} scores {found:.1f}% mAP, and guessing gives {chance:.1f}%. Check the order of "
+        "--labels, and that --mean and --std are the model's own."
+    )
+
+
+def _is_judged_by_class(measured: Metrics) -> bool:
+    """Top-1 may then well be below the share of the commonest class."""
+    recall = measured.metrics.get(BALANCED.name, 0)
+    return measured.metric != TOP1 and not is_near_chance(recall, len(measured.classes))
+
+
+def _beats_the_commonest_class(measured: Metrics, top1: float) -> bool:
     """By halving its errors, or by a binomial test against that no-information rate."""
-    share, right = commonest_share(measured.classes), round(measured.top1 * measured.images / 100)
+    share, right = commonest_share(measured.classes), round(top1 * measured.images / 100)
     test = binomtest(right, measured.images, share / 100, alternative="greater")
-    return bool(2 * (100 - measured.top1) < 100 - share or test.pvalue < 1 - CONFIDENCE)
+    return bool(2 * (100 - top1) < 100 - share or test.pvalue < 1 - CONFIDENCE)
 
 
 def _remedy(measured: Metrics, card: Card, images: Sequence[ImageFile], is_derived: bool) -> str:
     classes, was_taught = measured.classes, bool(card.probed_on or card.trained_on)
     if len(classes) > 1 and not is_near_chance(fmean(c.recall for c in classes), len(classes)):
-        return "The classes are too uneven for top-1 to tell. Judge it by each class's recall."
+        return (
+            "The classes are too uneven for top-1 to tell. Judge it by each class's recall, or "
+            "give --metric balanced-accuracy."
+        )
     if is_derived:
         return "The original does better, so the images and their labels are not at fault."
     if renamed := _renamed_class(measured):

@@ -5,22 +5,24 @@ from pathlib import Path
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from vitedge.models.card import Card
+from vitedge.models.graphs.module import GraphModule
 from vitedge.models.model import Model
 from vitedge.models.structure import Record, Structure
-from vitedge.models.vit import ViT, assemble
+from vitedge.models.vit import ViT, assemble, linear_from
 from vitedge.models.wrapped import Wrapped, build_module
 from vitedge.runtime.manifest import read_versioned_json
+from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.errors import InputError, first_line
 
-FORMAT_VERSION = 4
-# Version 4 only adds ranks, so that earlier releases can read whatever has none.
-VERSION_WITHOUT_RANKS = 3
+FORMAT_VERSION = 5
 CHECKPOINT_FOLDER = "checkpoint"
 STRUCTURE_FILE = "structure.json"
 WEIGHTS_FILE = "model.safetensors"
 GRAPH_FILE = "quantized.onnx"
+BODY_FILE = "body.onnx"
 
 
 class _Description(Record):
@@ -32,9 +34,9 @@ class _Description(Record):
 def save_checkpoint(model: Model, folder: Path) -> None:
     folder.mkdir()
     network, structure = model.network, model.network.structure
-    has_ranks = any(block.ranks for block in structure.blocks)
-    version = FORMAT_VERSION if has_ranks else VERSION_WITHOUT_RANKS
-    description = _Description(format_version=version, network=structure, card=model.card)
+    description = _Description(
+        format_version=_least_version(model), network=structure, card=model.card
+    )
     (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
     tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
     try:
@@ -43,8 +45,18 @@ def save_checkpoint(model: Model, folder: Path) -> None:
         raise OSError(f"{folder / WEIGHTS_FILE} cannot be written ({error})") from error
     # safetensors writes owner-only files; a bundle is there to be shared.
     (folder / WEIGHTS_FILE).chmod((folder / STRUCTURE_FILE).stat().st_mode)
+    if network.is_traced and isinstance(network.module, GraphModule):
+        (folder / BODY_FILE).write_bytes(network.module.body)
     if network.is_traced and network.quantized_graph:
         (folder / GRAPH_FILE).write_bytes(network.quantized_graph)
+
+
+def _least_version(model: Model) -> int:
+    """So that earlier releases can read whatever has nothing that is new to them."""
+    structure = model.network.structure
+    if model.card.output_kind != CLASSES or structure.has_own_layers:
+        return 5
+    return 4 if any(block.ranks for block in structure.blocks) else 3
 
 
 def load_checkpoint(folder: Path) -> Model:
@@ -62,7 +74,12 @@ def _load_network(structure: Structure, folder: Path) -> ViT | Wrapped:
     tensors = load_file(folder / WEIGHTS_FILE)
     if not structure.is_traced:
         return assemble(structure, tensors)
-    network = Wrapped(structure, build_module(structure))
+    if structure.has_own_layers:
+        weight = tensors.get("module.head.weight")
+        head = nn.Identity() if weight is None else linear_from(weight, tensors["module.head.bias"])
+        network = Wrapped(structure, GraphModule((folder / BODY_FILE).read_bytes(), head))
+    else:
+        network = Wrapped(structure, build_module(structure))
     network.load_state_dict(tensors)
     if structure.scheme:
         network.quantized_graph = (folder / GRAPH_FILE).read_bytes()

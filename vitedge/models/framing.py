@@ -1,6 +1,7 @@
 """How the user's images are cut, resized and normalised for a model."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,22 +9,41 @@ from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
 
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}
+RESIZE_PATTERN = r"pad|(squash|crop)(:(0?\.[1-9]\d*|1(\.0*)?))?"
+FILTERS = "bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MAX_SIDE = 2048
 MAX_REGION_END = 16_384
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What the user says of their images. Whatever is None stays as the model has it."""
+    """What the user says of their images. Whatever is None stays as the model has it.
+
+    `resize` may be `crop:SHARE`. Only a transform gives `resized_to` and `floor_crop`.
+    """
 
     roi: Sequence[float] | None = None
     resize: str | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    size: tuple[int, int] | None = None
+    filter: str | None = None
+    resized_to: tuple[int, int] | None = None
+    floor_crop: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.resize not in (None, *RESIZE_MODES):
-            raise InputError(f"--resize is '{self.resize}'. Give {', '.join(RESIZE_MODES)}.")
+        if self.resize is not None and not re.fullmatch(RESIZE_PATTERN, self.resize):
+            raise InputError(
+                f"--resize is '{self.resize}'. Give {', '.join(RESIZE_MODES)}, or crop with the "
+                "share of the side that it keeps, as in crop:0.875."
+            )
+        if self.filter not in (None, *FILTERS):
+            raise InputError(f"--filter is '{self.filter}'. Give one of {', '.join(FILTERS)}.")
+        if self.size and not (
+            len(self.size) == 2 and 1 <= min(self.size) <= max(self.size) <= MAX_SIDE
+        ):
+            raise InputError(f"--size is out of range. Give sides of 1 to {MAX_SIDE} px.")
         for name, levels in (("mean", self.mean), ("std", self.std)):
             if levels is None:
                 continue
@@ -41,21 +61,58 @@ class Framing:
             )
 
     def __bool__(self) -> bool:
-        return any(part is not None for part in (self.roi, self.resize, self.mean, self.std))
+        return any(part is not None for part in vars(self).values())
 
     def for_new_classes(self) -> "Framing":
         """By default nothing is cropped, as what tells the classes apart may sit at an edge."""
         return replace(self, resize=self.resize or "squash")
 
     def applied_to(self, own: Preprocessing) -> Preprocessing:
+        own = own.at_size(*self.size) if self.size else own
         if self.resize:
-            own = replace(own, mode=RESIZE_MODES[self.resize], resize=own.size)
+            mode, _, share = self.resize.partition(":")
+            height, width = (math.floor(side / float(share or 1)) for side in own.size)
+            own = replace(own, mode=RESIZE_MODES[mode], resize=self.resized_to or (height, width))
         return replace(
             own,
             roi=own.roi if self.roi is None else tuple(map(float, self.roi)),
             mean=_by_channel(self.mean) or own.mean,
             std=_by_channel(self.std) or own.std,
+            interpolation=self.filter or own.interpolation,
+            floor_crop=own.floor_crop if self.floor_crop is None else self.floor_crop,
         )
+
+    def describe_assumed(self, name: str, used: Preprocessing, size_is_known: bool) -> str | None:
+        """What was `used` without the user's having said so, as the flags that would change it."""
+        values = flag_values(used)
+        assumed = [flag for flag in values if getattr(self, flag) is None]
+        if not (assumed := [flag for flag in assumed if flag != "size" or not size_is_known]):
+            return None
+        return (
+            f"Nothing records how the images of {name} were prepared, so this is assumed: "
+            f"{' '.join(f'--{flag} {values[flag]}' for flag in assumed)}. If it was trained "
+            "otherwise, it loses accuracy. Give the right values or, from Python, your `transform`."
+        )
+
+
+def flag_values(used: Preprocessing) -> dict[str, str]:
+    mode = next(name for name in RESIZE_MODES if RESIZE_MODES[name] == used.mode)
+    share = (
+        ""
+        if used.resize == used.size
+        else f":{math.floor(1e4 * used.size[0] / used.resize[0]) / 1e4:g}"
+    )
+    levels = {"mean": _listed(used.mean), "std": _listed(used.std)}
+    return {
+        "size": "{}x{}".format(*used.size),
+        "resize": mode + share,
+        "filter": used.interpolation,
+    } | levels
+
+
+def usual_preprocessing(size: tuple[int, int]) -> Preprocessing:
+    """For a model that comes with none."""
+    return Preprocessing(size, size, "squash", "bilinear", IMAGENET_MEAN, IMAGENET_STD)
 
 
 def _is_region(roi: Sequence[float]) -> bool:

@@ -1,10 +1,14 @@
 """Class names: those that a model comes with, and those of a `--labels` file."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from vitedge.models.card import Card
+from vitedge.models.card import Card, Source
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.output_kinds import BINARY, CLASSES, EMBEDDING, MULTI_LABEL, binary_labels
 from vitedge.support.errors import InputError
 from vitedge.support.files import read_text
 
@@ -53,15 +57,69 @@ def read_labels(path: Path) -> list[str]:
     return list(names)
 
 
-def name_outputs(card: Card, path: Path) -> None:
-    names = read_labels(path)
+def check_labels(names: Sequence[str]) -> list[str]:
+    """Those of a list in Python."""
+    names = [str(name) for name in names]
+    if odd := [name for name, count in Counter(names).items() if count > 1 or not name.strip()]:
+        raise InputError(
+            f"`labels` holds '{odd[0]}', which is empty or repeats. Name each class once."
+        )
+    return names
+
+
+def name_outputs(card: Card, names: list[str], origin: str) -> None:
+    """A binary model takes both of its classes, or only the one that it detects."""
+    card.require_classifier()
+    if card.output_kind == BINARY and len(names) == 1:
+        names = binary_labels(names[0])
     if len(names) != len(card.labels):
         raise InputError(
-            f"{path} names {len(names)} classes, and {card.source.name} has {len(card.labels)}. "
+            f"{origin} names {len(names)} classes, and {card.source.name} has {len(card.labels)}. "
             "Give a name on each line, in the order of the model's outputs, with no heading."
         )
     card.labels, card.synsets = names, None
     card.gate = card.gate and replace(card.gate, ok_class=names[card.gate.index])
+
+
+def read_as(card: Card, kind: str) -> None:
+    """The same outputs, as another kind."""
+    width = card.output.head_width(card.labels)
+    if kind == EMBEDDING:
+        card.labels = []
+    elif not width:
+        card.require_classifier()
+    elif width == 1 and kind != MULTI_LABEL:
+        kind, card.labels = (
+            BINARY,
+            card.labels if card.labels[1:] else binary_labels(card.labels[0]),
+        )
+    elif kind == BINARY:
+        raise InputError(
+            f"--output binary is for one logit, and {card.source.name} gives {width}. Leave it out."
+        )
+    else:
+        card.labels = card.labels[-width:]
+    if kind != card.output_kind:
+        card.gate, card.synsets, card.thresholds = None, None, None
+    card.output_kind, card.output_is_assumed, card.is_regression = kind, False, False
+
+
+def read_activation(card: Card, activation: str | None) -> None:
+    """A model that ended in a softmax or a sigmoid has said what its outputs are."""
+    if activation and card.labels:
+        has_several = activation == "sigmoid" and card.output_kind != BINARY
+        read_as(card, MULTI_LABEL if has_several else CLASSES)
+
+
+def new_card(
+    outputs: int, labels: list[str] | None, preprocessing: Preprocessing, source: Source
+) -> Card:
+    """With no `outputs` that are classes, it is an embedding's."""
+    names, synsets = name_classes(outputs, labels)
+    card = Card(labels=names, synsets=synsets, preprocessing=preprocessing, source=source)
+    card.output_kind = card.output_kind if names else EMBEDDING
+    card.output_is_assumed = bool(names) and not synsets
+    return card
 
 
 def _lemma(name: str) -> str:

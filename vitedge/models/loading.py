@@ -1,10 +1,14 @@
 """Turning the MODEL that a user names into a model. Each library is imported only if needed."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
+from vitedge.models.framing import Framing
+from vitedge.models.importers.adapters import ADAPTER_CONFIG, ADAPTER_FILES, adapter_in, base_of
+from vitedge.models.importers.state_files import Weights
 from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
@@ -14,44 +18,86 @@ from vitedge.support.progress import log
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
 
 
-def load_model(model: str | Path, weights: Path | None = None) -> Model:
-    name, path = str(model), Path(model)
+def load_model(
+    model: str | Path, weights: Weights | None = None, framing: Framing | None = None
+) -> Model:
+    """The `framing` only fills in what the model's files leave open."""
+    name = str(model)
     require_utf8(name)
-    require_utf8(weights)
-    if bundle := find_bundle(model):
-        return _from_bundle(bundle, weights)
-    if (path / STRUCTURE_FILE).is_file() and not weights:
+    require_utf8(weights if isinstance(weights, Path) else "")
+    if adapter := adapter_in(weights):
+        weights = None
+    elif adapter := adapter_in(Path(name)):
+        name = base_of(adapter)
+    loaded = _load(name, weights, framing or Framing(), adapter)
+    loaded.card.framing_is_assumed |= weights is not None
+    return loaded
+
+
+def _load(name: str, weights: Weights | None, framing: Framing, adapter: Path | None) -> Model:
+    path, is_changed = Path(name), weights is not None or adapter is not None
+    if bundle := find_bundle(name):
+        return _from_bundle(bundle, is_changed)
+    if (path / STRUCTURE_FILE).is_file() and not is_changed:
         is_in_bundle = path.name == CHECKPOINT_FOLDER and (path.parent / MANIFEST_FILE).is_file()
-        return _from_bundle(path.parent, None) if is_in_bundle else load_checkpoint(path)
+        return _from_bundle(path.parent, False) if is_in_bundle else load_checkpoint(path)
     if name.startswith("torchvision:"):
         from vitedge.models.importers import from_torchvision
 
+        if adapter:
+            raise InputError(f"An adapter for {name} is read only from Python. Give the module.")
         return from_torchvision.load(name, weights)
     if (path / "config.json").is_file():
-        return _from_config(name, path / "config.json", f"local-dir:{name}", weights)
+        return _from_config(name, path / "config.json", "local-dir", weights, framing, adapter)
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        raise InputError(
+            f"{name} is an ONNX file, which can only be timed, scored, compared, exported as it "
+            "is, or used as a --baseline. For more, give the model that it was made from."
+        )
     if path.is_file():
         raise InputError(
             f"{name} is a file. Name the model ({KINDS_OF_MODEL}), and give a weights file with "
             "--weights."
         )
     if "/" not in name and _is_timm_name(name):
-        from vitedge.models.importers import from_timm
-
-        return from_timm.load(name, weights)
+        return _from_timm(name, weights, None, None, framing, adapter)
     if path.is_dir():
         raise InputError(f"{name} holds no manifest.json or config.json. Give {KINDS_OF_MODEL}.")
     if "/" not in name:
         raise InputError(f"Unknown model '{name}'.{_close_timm_name(name)} Give {KINDS_OF_MODEL}.")
-    if name.count("/") > 1 or name.startswith(("/", ".")):
+    if not _is_hub_id(name):
         raise InputError(f"Unknown model '{name}': there is no such folder. Give {KINDS_OF_MODEL}.")
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-    return _from_config(name, _download_config(name), f"hf-hub:{name}", weights)
+    if (config := _download_config(name)).name == ADAPTER_CONFIG and not adapter:
+        return _load(base_of(config.parent), weights, framing, config.parent)
+    return _from_config(name, config, "hf-hub", weights, framing, adapter)
 
 
-def load_model_or_architecture(model: str | Path, weights: Path | None = None) -> Model:
+def _from_timm(
+    name: str,
+    weights: Weights | None,
+    locator: str | None,
+    arguments: dict[str, Any] | None,
+    framing: Framing,
+    adapter: Path | None,
+) -> Model:
+    from vitedge.models.importers import from_timm
+
+    model = from_timm.load(name, weights, locator, arguments, framing.size, adapter)
+    model.card.framing_is_assumed = adapter is not None
+    return model
+
+
+def _is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and not name.startswith(("/", "."))
+
+
+def load_model_or_architecture(
+    model: str | Path, weights: Weights | None = None, framing: Framing | None = None
+) -> Model:
     """For work that needs only the shapes: a timm model stays untrained if it has to."""
     try:
-        return load_model(model, weights)
+        return load_model(model, weights, framing)
     except WeightsUnavailableError:
         name = str(model)
         if not _is_timm_name(name):
@@ -62,8 +108,8 @@ def load_model_or_architecture(model: str | Path, weights: Path | None = None) -
     return from_timm.untrained(name)
 
 
-def _from_bundle(bundle: Path, weights: Path | None) -> Model:
-    if weights:
+def _from_bundle(bundle: Path, has_other_weights: bool) -> Model:
+    if has_other_weights:
         raise InputError(f"{bundle} is a bundle, which has its own weights. Drop --weights.")
     if not (bundle / CHECKPOINT_FOLDER).is_dir():
         raise InputError(
@@ -79,7 +125,14 @@ def _from_bundle(bundle: Path, weights: Path | None) -> Model:
     return load_checkpoint(bundle / CHECKPOINT_FOLDER)
 
 
-def _from_config(name: str, path: Path, timm_locator: str, weights: Path | None) -> Model:
+def _from_config(
+    name: str,
+    path: Path,
+    timm_source: str,
+    weights: Weights | None,
+    framing: Framing,
+    adapter: Path | None,
+) -> Model:
     try:
         config: dict[str, Any] = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
@@ -91,19 +144,26 @@ def _from_config(name: str, path: Path, timm_locator: str, weights: Path | None)
                 f"{path} names the architecture '{architecture}', which the installed timm lacks."
                 f"{_close_timm_name(architecture)} Mend the name, or upgrade timm."
             )
-        from vitedge.models.importers import from_timm
-
-        return from_timm.load(name, weights, timm_locator, config.get("model_args"))
+        return _from_timm(
+            name, weights, f"{timm_source}:{name}", config.get("model_args"), framing, adapter
+        )
     from vitedge.models.importers import from_transformers
 
-    return from_transformers.load(name, config, _licence(name), weights)
+    return from_transformers.load(name, config, _licence(name), weights, framing, adapter)
 
 
 def _download_config(name: str) -> Path:
+    """That of the model or, with the files beside it, of an adapter."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        with suppress(RemoteEntryNotFoundError):
+            return Path(hf_hub_download(name, "config.json"))
+        hf_hub_download(name, ADAPTER_FILES[0])
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(name, "preprocessor_config.json")
+        return Path(hf_hub_download(name, ADAPTER_CONFIG))
     except (OSError, ValueError) as error:
         raise InputError(
             f"Unknown model '{name}': there is no such folder, and huggingface.co did not serve "

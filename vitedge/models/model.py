@@ -6,13 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from vitedge.data.labels import is_nameless
 from vitedge.models.card import Card
+from vitedge.models.framing import Framing
+from vitedge.models.labels import read_as
 from vitedge.models.network import NoLinearHeadError
 from vitedge.models.vit import ViT, linear_from
 from vitedge.models.wrapped import Wrapped
+from vitedge.outputs.choosing import output_named
 from vitedge.quant.scheme import Scheme
 from vitedge.runtime.hashing import content_key
+from vitedge.runtime.output_kinds import CLASSES, EMBEDDING
 from vitedge.support.errors import InputError
+from vitedge.support.progress import log
 
 
 @dataclass
@@ -47,6 +53,17 @@ class Model:
         self.network.resize(size)
         self.card.preprocessing = self.card.preprocessing.at_size(*size)
 
+    def take_framing(self, framing: Framing) -> None:
+        if framing.size not in (None, self.network.structure.image_size):
+            assert framing.size
+            if self.scheme or any(block.reduction for block in self.network.structure.blocks):
+                raise InputError(
+                    f"This bundle of {self.card.source.name} is quantized, or has its tokens "
+                    "reduced, so its size is fixed. Give --size with the model before that."
+                )
+            self.resize(framing.size)
+        self.card.preprocessing = framing.applied_to(self.card.preprocessing)
+
     def dequantize(self) -> None:
         self.network.dequantize()
         undone = {"quantize", "quantize_weights"}
@@ -65,27 +82,48 @@ class Model:
         return head
 
     def set_head(self, weight: Tensor, bias: Tensor) -> None:
-        """The new head is in float, even where the old one was quantized."""
+        """It reads the network's `features`, and is in float even if the old one was quantized."""
+        if self.network.has_tokens or not self.network.classifier():
+            self.network.reset_classifier(len(weight))
         self.network.set_submodule(self.head[0], linear_from(weight, bias))
 
-    def reset_head(self, labels: list[str]) -> None:
-        """Give it other classes, and a head for them that is yet to be fitted."""
+    def reset_head(self, labels: list[str], kind: str = CLASSES, width: int | None = None) -> None:
+        """Give it other classes, and a head for them that is yet to be fitted.
+
+        An embedding has no labels, but a `width`. With one of 0 it is the model's features.
+        """
         card = self.card
         if self.scheme:
             raise InputError(
                 f"This bundle of {card.source.name} is already quantized. Fine-tune the original "
                 "and then compress it, or start from `vitedge export BUNDLE --precision fp32`."
             )
-        self.network.reset_classifier(len(labels))
+        self.network.reset_classifier(width or output_named(kind).head_width(labels))
         card.labels, card.synsets, card.gate, card.probed_on = labels, None, None, []
-        card.pseudo_labels = {}
+        card.pseudo_labels, card.thresholds = {}, None
+        card.output_kind, card.output_is_assumed = kind, False
 
     def require_classifier(self) -> None:
-        if not self.card.labels:
-            raise InputError(
-                f"{self.card.source.name} has no classifier. Give it one for your classes with "
-                "`vitedge finetune MODEL --data DIR --out DIR`, then use that bundle."
-            )
+        self.card.require_classifier()
+
+    def read_output_as(self, kind: str) -> None:
+        """A head of named classes is dropped for an embedding. Any other is its projection."""
+        card = self.card
+        is_classifier = not (card.output_is_assumed and is_nameless(card.labels))
+        if kind == EMBEDDING and card.labels and is_classifier:
+            log.info("The embedding of %s is what its classifier reads.", card.source.name)
+            self.reset_head([], EMBEDDING)
+        elif kind == EMBEDDING and card.labels:
+            log.info("The last layer names no classes, so it is kept as part of the embedding.")
+        read_as(card, kind)
+
+    @property
+    def width(self) -> int:
+        """How many outputs it has."""
+        structure = self.network.structure
+        with torch.no_grad():
+            blank = torch.zeros(1, 3, *structure.image_size)
+            return structure.classes or int(self.network(blank).shape[1])
 
 
 def weights_sha256(network: nn.Module, without: str | None = None) -> str:

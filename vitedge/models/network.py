@@ -39,7 +39,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def reset_classifier(self, classes: int) -> None:
-        """Give it a head of zeros, or raise `NoLinearHeadError`."""
+        """Give it a head of zeros, or none for 0 classes, or raise `NoLinearHeadError`."""
 
     @abstractmethod
     def dequantize(self) -> None:

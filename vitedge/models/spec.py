@@ -1,35 +1,98 @@
-"""A model as the user names it: with their own weights, class names and framing."""
+"""A model as the user names it: with their own weights, class names, kind of output and framing."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from vitedge.data.labels import is_nameless
+from vitedge.models.card import Card
 from vitedge.models.framing import Framing
-from vitedge.models.labels import name_outputs
+from vitedge.models.labels import check_labels, name_outputs, read_as, read_labels
+from vitedge.support.errors import InputError
+from vitedge.support.progress import log
 
 if TYPE_CHECKING:
+    from vitedge.models.foreign import ForeignModel
     from vitedge.models.model import Model
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A `module` of the user's goes by `name`. `classes` are their data set's, in its own order."""
+
     name: str
-    weights: Path | None
-    labels: Path | None
-    framing: Framing
+    weights: Path | Mapping[str, Any] | None = None
+    labels: Path | Sequence[str] | None = None
+    framing: Framing = field(default_factory=Framing)
+    output: str | None = None
+    module: Any = None
+    classes: Sequence[str] = ()
 
     @property
     def is_changed(self) -> bool:
-        return bool(self.weights or self.labels or self.framing)
+        given = self.weights, self.labels, self.module, self.output
+        return bool(self.framing) or any(each is not None for each in given)
 
-    def load(self, needs_classifier: bool = True) -> "Model":
+    @property
+    def is_onnx(self) -> bool:
+        return self.module is None and is_onnx_file(self.name)
+
+    def label_names(self) -> list[str] | None:
+        if self.labels is None:
+            return None
+        return (
+            read_labels(self.labels) if isinstance(self.labels, Path) else check_labels(self.labels)
+        )
+
+    def load(self, or_architecture: bool = False) -> "Model":
+        model = self.load_as_given(or_architecture)
+        if self.output:
+            model.read_output_as(self.output)
+        self._name_outputs(model.card)
+        model.take_framing(self.framing)
+        return model
+
+    def load_as_given(self, or_architecture: bool = False) -> "Model":
+        """With only its weights. The framing fills in what its files leave open."""
         # Imported late, so that a bundle is measured without torch.
-        from vitedge.models.loading import load_model
+        from vitedge.models import loading
 
-        model = load_model(self.name, self.weights)
-        if needs_classifier or self.labels:
-            model.require_classifier()
-        if self.labels:
-            name_outputs(model.card, self.labels)
+        if self.module is not None:
+            from vitedge.models.importers import from_module
+
+            return from_module.load(self.module, self.weights, self.framing.size)
+        load = loading.load_model_or_architecture if or_architecture else loading.load_model
+        return load(self.name, self.weights, self.framing)
+
+    def load_onnx(self) -> "ForeignModel":
+        from vitedge.models.foreign import load_foreign
+
+        if self.weights is not None:
+            raise InputError(
+                f"{self.name} is an ONNX file, which has its own weights. Drop --weights."
+            )
+        model = load_foreign(Path(self.name), self.framing.size)
+        if self.output:
+            read_as(model.card, self.output)
+        self._name_outputs(model.card)
         model.card.preprocessing = self.framing.applied_to(model.card.preprocessing)
         return model
+
+    def warn_of_assumed(self, card: Card, size_is_known: bool) -> None:
+        name = str(self.weights) if isinstance(self.weights, Path) else self.name
+        said = self.framing.describe_assumed(name, card.preprocessing, size_is_known)
+        if said and card.framing_is_assumed:
+            log.warning(said)
+
+    def _name_outputs(self, card: Card) -> None:
+        if (names := self.label_names()) is not None:
+            name_outputs(
+                card, names, str(self.labels) if isinstance(self.labels, Path) else "`labels`"
+            )
+        elif len(self.classes) == len(card.labels) and is_nameless(card.labels):
+            card.labels = list(self.classes)
+
+
+def is_onnx_file(name: str) -> bool:
+    return name.lower().endswith(".onnx") and not Path(name).is_dir()

@@ -14,6 +14,19 @@ Factorable = Literal["qkv", "fc1", "fc2"]
 FACTORABLE: tuple[Factorable, ...] = get_args(Factorable)
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 Readout = Literal["tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean"]
+NeckKind = Literal[
+    "linear",
+    "norm",
+    "unit",
+    "relu",
+    "leaky_relu",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "hardswish",
+    "tanh",
+    "sigmoid",
+]
 # Whether the classifier reads the leading tokens, and how many moments of the patch tokens.
 READOUT_PARTS: dict[Readout, tuple[bool, int]] = {
     "tokens": (True, 0),
@@ -74,6 +87,14 @@ class BlockStructure(Record):
         return (width * other - 1) // (width + other)
 
 
+class NeckLayer(Record):
+    """It gives `width` values. `constant` is a norm's epsilon, or a leaky ReLU's slope."""
+
+    kind: NeckKind
+    width: int
+    constant: float = 0
+
+
 class ViTStructure(Record):
     """Prefix tokens (class, distillation, registers) come first and are never reduced.
 
@@ -81,6 +102,7 @@ class ViTStructure(Record):
     the mean and the spread of the patch tokens, which say more than those in a shallow model.
 
     Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
+    A `neck` lies between the readout and the head, and goes when a new head is fitted.
     """
 
     has_tokens: ClassVar[Literal[True]] = True
@@ -100,6 +122,16 @@ class ViTStructure(Record):
     has_class_token: bool = True
     has_embed_norm: bool = False
     quantized: dict[str, LayerQuantization] = {}
+    neck: tuple[NeckLayer, ...] = Field((), exclude_if=lambda layers: not layers)
+
+    @property
+    def has_own_layers(self) -> bool:
+        """Whether any came from the user's code, and not from a library."""
+        return bool(self.neck)
+
+    @property
+    def head_inputs(self) -> int:
+        return self.neck[-1].width if self.neck else self.features
 
     @property
     def scheme(self) -> Scheme | None:
@@ -157,7 +189,7 @@ class ViTStructure(Record):
         `trimmed` counts the last block as it runs: only for the tokens that the classifier reads.
         """
         total = self.patches * 3 * self.patch_size**2 * self.width
-        return total + self.features * self.classes + sum(self.block_macs(trimmed))
+        return total + self.head_inputs * self.classes + sum(self.block_macs(trimmed))
 
     def block_macs(self, trimmed: bool) -> list[int]:
         counts, totals = self.token_counts(), []
@@ -176,7 +208,7 @@ class ViTStructure(Record):
 class WrappedStructure(Record):
     """Enough for the library to build the architecture again. `scheme` is set once quantized.
 
-    Only a Swin has `blocks`.
+    Only a Swin has `blocks`. A module from the user's own code is kept as its `onnx` graph.
     """
 
     has_tokens: ClassVar[Literal[False]] = False
@@ -185,7 +217,7 @@ class WrappedStructure(Record):
     stride: ClassVar[int] = 32
 
     kind: Literal["wrapped"] = "wrapped"
-    library: Literal["timm", "torchvision", "transformers"]
+    library: Literal["timm", "torchvision", "transformers", "onnx"]
     architecture: str
     classes: int
     image_size: tuple[int, int]
@@ -193,6 +225,10 @@ class WrappedStructure(Record):
     scheme: Scheme | None = None
     blocks: tuple[BlockStructure, ...] = ()
     layer_names: list[str] = Field([], exclude=True, repr=False)
+
+    @property
+    def has_own_layers(self) -> bool:
+        return self.library == "onnx"
 
 
 Structure = ViTStructure | WrappedStructure

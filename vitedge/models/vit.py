@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vitedge.models.neck import NeckModule, build_neck
 from vitedge.models.network import Network
 from vitedge.models.structure import (
     FACTORABLE,
@@ -143,7 +144,8 @@ class ViT(Network):
         blocks = (Block(shape, structure, index) for index, shape in enumerate(structure.blocks))
         self.layers = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width, eps)
-        self.head = nn.Linear(structure.features, structure.classes) if structure.classes else None
+        self.neck, classes = build_neck(structure.neck, structure.features), structure.classes
+        self.head = nn.Linear(structure.head_inputs, classes) if classes else None
         for name, quantization in structure.quantized.items():
             kind = GroupedLinear if quantization.scheme.group else QuantLinear
             self.set_submodule(name, kind(self.linear(name), quantization))
@@ -151,6 +153,10 @@ class ViT(Network):
     @property
     def blocks(self) -> list[Block]:
         return [block for block in self.layers if isinstance(block, Block)]
+
+    @property
+    def neck_layers(self) -> list[NeckModule]:
+        return [layer for layer in self.neck if isinstance(layer, NeckModule)]
 
     @property
     def structure(self) -> ViTStructure:
@@ -167,6 +173,7 @@ class ViT(Network):
                 "classes": self.head.out_features if self.head else 0,
                 "blocks": tuple(block.structure for block in self.blocks),
                 "quantized": quantized,
+                "neck": tuple(layer.shape for layer in self.neck_layers),
             }
         )
 
@@ -189,7 +196,8 @@ class ViT(Network):
         self.positions = nn.Parameter(positions, requires_grad=False)
 
     def reset_classifier(self, classes: int) -> None:
-        self.head = linear_from(torch.zeros(classes, self.structure.features), torch.zeros(classes))
+        blank = torch.zeros(classes, self.structure.features), torch.zeros(classes)
+        self.neck, self.head = nn.Sequential(), linear_from(*blank) if classes else None
 
     def dequantize(self) -> None:
         for name in self.structure.quantized:
@@ -201,7 +209,7 @@ class ViT(Network):
             part, _, rest = name.partition(".")
             if part == "layers":
                 return len(self.layers) - int(rest.partition(".")[0])
-            return {"head": 0, "norm": 1}.get(part, len(self.layers) + 1)
+            return {"head": 0, "neck": 0, "norm": 1}.get(part, len(self.layers) + 1)
 
         return {name: depth(name) for name, _ in self.named_parameters()}
 
@@ -216,8 +224,14 @@ class ViT(Network):
         return torch.cat([self.prefix + self.prefix_positions, self.positions])
 
     def forward(self, pixels: Tensor) -> Tensor:
-        features = self.features(pixels)
-        return self.head(features) if self.head else features
+        return self.logits(self.features(pixels))
+
+    def logits(self, features: Tensor) -> Tensor:
+        values: Tensor = self.neck(features)
+        return self.head(values) if self.head else values
+
+    def features_and_logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return (features := self.features(pixels)), self.logits(features)
 
     def features(self, pixels: Tensor) -> Tensor:
         tokens, sizes = self.embedded(pixels), None

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitedge.models.graphs.cleanup import fold_padding, name_global_pools
+from vitedge.models.graphs.module import GraphModule
 from vitedge.models.graphs.qdq import write_qdq
 from vitedge.models.graphs.quantized import QuantizedGraph
 from vitedge.models.network import Network, NoLinearHeadError
 from vitedge.models.reparameterisation import fused
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.swin import SwinBlock, cut_to, make_prunable, swin_blocks
+from vitedge.models.vit import linear_from
 from vitedge.quant.rules import OPSET
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 from vitedge.support.errors import InputError, VitedgeError, first_line
@@ -96,21 +98,32 @@ class Wrapped(Network):
     def reset_classifier(self, classes: int) -> None:
         """The library builds the module again, as a backbone may have no layer to replace."""
         structure = self.structure.model_copy(update={"classes": classes})
+        if isinstance(self.module, GraphModule):
+            if self.structure.classes and not self.classifier():
+                raise NoLinearHeadError(structure.architecture)
+            blank = torch.zeros(classes, self.features(self._blank_images(1)).shape[1])
+            self.module.head = (
+                linear_from(blank, torch.zeros(classes)) if classes else nn.Identity()
+            )
+            self._built_as, self._names = structure, list(self.weight_layers())
+            return
         rebuilt = Wrapped(structure, build_module(structure))
         name, head = rebuilt.classifier() or ("", None)
         old, new = self.state_dict(), rebuilt.state_dict()
         body = {key: old.get(key) for key in new if not key.startswith(f"{name}.")}
         fits = all(kept is not None and kept.shape == new[key].shape for key, kept in body.items())
-        if not fits or head is None or head.bias is None:
+        if not fits or (classes and (head is None or head.bias is None)):
             raise NoLinearHeadError(structure.architecture)
         rebuilt.load_state_dict(body, strict=False)
-        nn.init.zeros_(head.weight)
-        nn.init.zeros_(head.bias)
+        for weights in head.parameters() if head else ():
+            nn.init.zeros_(weights)
         self._built_as, self.module, self._names = structure, rebuilt.module, rebuilt._names
 
     def classifier(self) -> tuple[str, nn.Linear] | None:
         """A head for distillation gives only half of each logit."""
         head = super().classifier()
+        if isinstance(self.module, GraphModule) and head and head[1] is not self.module.head:
+            return None
         return None if head and any(name in head[0] for name in SECOND_HEADS) else head
 
     def parameter_depths(self) -> dict[str, int]:
@@ -130,27 +143,13 @@ class Wrapped(Network):
 
     def float_graph(self) -> onnx.ModelProto:
         """The module as ONNX, fused, with batch normalisation folded and the batch size free."""
-        file: Any = io.BytesIO()
-        try:
-            with warnings.catch_warnings():
-                # The tracer only guesses at faults; the export is verified by running it.
-                warnings.simplefilter("ignore")
-                torch.onnx.export(
-                    self._as_exported(),
-                    (self._blank_images(2),),
-                    file,
-                    input_names=[INPUT_NAME],
-                    output_names=[OUTPUT_NAME],
-                    dynamic_axes={INPUT_NAME: {0: "batch"}, OUTPUT_NAME: {0: "batch"}},
-                    opset_version=OPSET,
-                    dynamo=False,  # the newer exporter cannot write opset 17
-                )
-        except RuntimeError as error:
-            raise VitedgeError(
-                f"{self.structure.architecture} cannot be written as ONNX ({first_line(error)}). "
-                "Choose another architecture."
-            ) from error
-        graph = name_global_pools(onnx.load_from_string(file.getvalue()))
+        if isinstance(self.module, GraphModule):
+            width = self(self._blank_images(1)).shape[1]
+            graph = self.module.as_onnx(self.structure.image_size, width)
+        else:
+            graph = trace(
+                self._as_exported(), self.structure.image_size, self.structure.architecture
+            )
         return fold_padding(graph, self._blank_images(1).numpy())
 
     def _as_exported(self) -> "Wrapped":
@@ -160,6 +159,29 @@ class Wrapped(Network):
 
     def _blank_images(self, count: int) -> Tensor:
         return torch.zeros(count, 3, *self.structure.image_size)
+
+
+def trace(module: nn.Module, size: tuple[int, int], name: str) -> onnx.ModelProto:
+    file: Any = io.BytesIO()
+    try:
+        with warnings.catch_warnings():
+            # The tracer only guesses at faults; the export is verified by running it.
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                module,
+                (torch.zeros(2, 3, *size),),
+                file,
+                input_names=[INPUT_NAME],
+                output_names=[OUTPUT_NAME],
+                dynamic_axes={INPUT_NAME: {0: "batch"}, OUTPUT_NAME: {0: "batch"}},
+                opset_version=OPSET,
+                dynamo=False,  # the newer exporter cannot write opset 17
+            )
+    except RuntimeError as error:
+        raise VitedgeError(
+            f"{name} cannot be written as ONNX ({first_line(error)}). Choose another architecture."
+        ) from error
+    return name_global_pools(onnx.load_from_string(file.getvalue()))
 
 
 def _forget_attention_biases(module: nn.Module) -> None:
@@ -187,7 +209,11 @@ def build_module(structure: WrappedStructure) -> nn.Module:
             **arguments,
         )
     elif library == "torchvision" and name in torchvision.models.list_models():
-        module = torchvision.models.get_model(name, weights=None, num_classes=classes, **arguments)
+        options = {"weights": None, "num_classes": classes or 1}
+        module = torchvision.models.get_model(name, **options, **arguments)
+        heads = [key for key, part in module.named_modules() if isinstance(part, nn.Linear)]
+        for key in [] if classes else heads[-1:]:
+            module.set_submodule(key, nn.Identity())
     elif library == "transformers" and name in chain(*transformers_classifiers().values()):
         module = _from_transformers(name, classes, arguments)
     else:

@@ -11,7 +11,6 @@ from scipy.stats import binomtest, norm
 
 from vitedge.outputs.figures import (
     CONFIDENCE,
-    Accuracy,
     Answers,
     ClassFigures,
     GateFigures,
@@ -24,15 +23,11 @@ SCORE_BINS = 15
 NORMAL_QUANTILE = float(norm.ppf((1 + CONFIDENCE) / 2))
 
 
-def accuracy(answers: np.ndarray, truth: Sequence[int]) -> Accuracy:
-    hits = answers == np.asarray(truth)[:, None]
+def top_k(answers: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+    hits = answers == truth[:, None]
     right, count = int(hits[:, 0].sum()), len(truth)
-    return Accuracy(
-        top1=100 * right / count,
-        top1_ci=wilson_interval(right, count),
-        top5=100 * float(hits.any(axis=1).mean()),
-        images=count,
-    )
+    top5 = 100 * float(hits.any(axis=1).mean())
+    return {"top1": 100 * right / count, "top1_ci": wilson_interval(right, count), "top5": top5}
 
 
 def wilson_interval(count: int, total: int) -> Interval:
@@ -50,26 +45,35 @@ def commonest_share(classes: Sequence[ClassFigures]) -> float:
 
 
 def class_figures(
-    answers: Answers, truth: Sequence[int], labels: Sequence[str], lost: np.ndarray | None = None
+    predicted: np.ndarray,
+    truth: np.ndarray,
+    labels: Sequence[str],
+    was_right: np.ndarray | None = None,
 ) -> list[ClassFigures]:
     """For the classes that have images."""
-    predicted, true = answers.predicted, np.asarray(truth)
     figures = []
-    for index in np.unique(true).tolist():
-        is_own, times_said = true == index, int((predicted == index).sum())
-        right, images = int((predicted[is_own] == index).sum()), int(is_own.sum())
-        figures.append(
-            ClassFigures(
-                label=labels[index],
-                images=images,
-                recall=100 * right / images,
-                recall_ci=_exact_interval(right, images),
-                precision=100 * right / times_said if times_said else None,
-                **({"drop": None} if lost is None else _class_drop(lost[is_own])),
-                confusion=dict(Counter(labels[each] for each in np.sort(predicted[is_own]))),
-            )
-        )
+    for index in np.unique(truth).tolist():
+        own = label_figures(labels[index], truth == index, predicted == index, was_right)
+        own.confusion = dict(Counter(labels[each] for each in np.sort(predicted[truth == index])))
+        figures.append(own)
     return figures
+
+
+def label_figures(
+    label: str, is_own: np.ndarray, is_said: np.ndarray, was_right: np.ndarray | None
+) -> ClassFigures:
+    """`was_right` is that of the reference model, if there is one to compare with."""
+    right, images, times_said = (int(each.sum()) for each in (is_said[is_own], is_own, is_said))
+    lost = None if was_right is None else was_right[is_own].astype(int) - is_said[is_own]
+    return ClassFigures(
+        label=label,
+        images=images,
+        recall=100 * right / images,
+        recall_ci=_exact_interval(right, images),
+        precision=100 * right / times_said if times_said else None,
+        **({"drop": None} if lost is None else _class_drop(lost)),
+        confusion={},
+    )
 
 
 def _class_drop(changes: np.ndarray) -> dict[str, Any]:
@@ -79,17 +83,17 @@ def _class_drop(changes: np.ndarray) -> dict[str, Any]:
     return {"drop": drop, "drop_ci": interval, "lost": lost, "gained": gained}
 
 
-def calibration_error(answers: Answers, truth: Sequence[int]) -> float:
+def calibration_error(answers: Answers, truth: np.ndarray) -> float:
     """The expected calibration error (Guo et al., 2017), in points."""
     bins = np.minimum(answers.scores * SCORE_BINS, SCORE_BINS - 1).astype(int)
     gaps = np.bincount(bins, answers.scores - (answers.predicted == truth))
     return 100 * float(np.abs(gaps).sum()) / len(truth)
 
 
-def gate_figures(answers: Answers, truth: Sequence[int], gate: Gate | None) -> GateFigures | None:
+def gate_figures(answers: Answers, truth: np.ndarray, gate: Gate | None) -> GateFigures | None:
     if not gate:
         return None
-    is_good = np.asarray(truth) == gate.index
+    is_good = truth == gate.index
     return GateFigures(
         ok_class=gate.ok_class,
         threshold=gate.threshold,

@@ -8,6 +8,8 @@ import numpy as np
 from pydantic import BaseModel
 
 CONFIDENCE = 0.95
+TOP1 = "top1"
+UNLABELLED = -1
 Interval = tuple[float, float]
 
 
@@ -16,37 +18,98 @@ class Answers:
     """For each image: its five likeliest classes, best first, and the first one's probability.
 
     `passed` is all false if the model has no pass/reject threshold. `passed_on` marks the images
-    that a cascade's last stage answered.
+    that a cascade's last stage answered. `outputs` has no columns if they were too many to keep.
     """
 
     best: np.ndarray
     scores: np.ndarray
     passed: np.ndarray
     passed_on: np.ndarray
+    outputs: np.ndarray
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[Any]]) -> Self:
-        best, scores, passed, passed_on = zip(*rows, strict=True)
-        return cls(np.array(best), np.array(scores), np.array(passed, bool), np.array(passed_on))
+        best, scores, passed, passed_on, outputs = map(np.array, zip(*rows, strict=True))
+        return cls(best, scores, passed.astype(bool), passed_on, outputs.astype(np.float32))
 
     @property
     def predicted(self) -> np.ndarray:
         return self.best[:, 0]
 
+    def first(self, count: int) -> Self:
+        return type(self)(*(rows[:count] for rows in vars(self).values()))
 
-class Accuracy(BaseModel):
-    """Percentages. Intervals hold 95%."""
 
-    top1: float
-    top1_ci: Interval
-    top5: float
-    images: int
+@dataclass(frozen=True)
+class Outcomes:
+    """What metrics are computed from, with a row for each image.
+
+    `truth` and `predicted` are classes or, with several labels, a tick for each. An embedding
+    predicts the class of the image that is its nearest neighbour. `scores` are probabilities, or
+    the embeddings themselves. `cosines` are to the original's embeddings.
+    """
+
+    truth: np.ndarray
+    predicted: np.ndarray
+    scores: np.ndarray
+    neighbours: np.ndarray | None = None
+    cosines: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        columns: Any = (None if each is None else each[rows] for each in vars(self).values())
+        return type(self)(*columns)
+
+    @property
+    def is_labelled(self) -> bool:
+        return bool((self.truth != UNLABELLED).all())
+
+    @property
+    def right(self) -> np.ndarray:
+        """With several labels, every one of them has to be."""
+        return np.asarray(_all_of_a_row(self.predicted == self.truth) & self.is_labelled)
+
+    def agrees_with(self, other: "Outcomes") -> np.ndarray:
+        if self.neighbours is not None and not self.is_labelled:
+            return _all_of_a_row(self.neighbours == other.neighbours)
+        return _all_of_a_row(self.predicted == other.predicted)
+
+
+def _all_of_a_row(ticks: np.ndarray) -> np.ndarray:
+    return np.asarray(ticks.reshape(len(ticks), -1).all(1))
+
+
+class Scores(BaseModel):
+    """Percentages. Intervals hold 95%.
+
+    `metric` names the one of `metrics` that a budget is in points of, and `metric_ci` is that one's
+    interval. Only a model that gives each image one class has a `top1`.
+    """
+
+    top1: float | None = None
+    top1_ci: Interval | None = None
+    top5: float | None = None
+    metric: str = TOP1
+    metrics: dict[str, float] = {}
+    metric_ci: Interval | None = None
+
+    @property
+    def accuracy(self) -> float | None:
+        """By its `metric`."""
+        return self.top1 if self.metric == TOP1 else self.metrics.get(self.metric)
+
+    @property
+    def accuracy_ci(self) -> Interval | None:
+        return self.top1_ci if self.metric == TOP1 else self.metric_ci
 
 
 class ClassFigures(BaseModel):
     """Percentages. `confusion` is the class's row of the confusion matrix, without its zeros.
 
-    `lost` and `gained` count its right answers against the reference's.
+    `lost` and `gained` count its right answers against the reference's. One of several labels has
+    no `confusion`, but an `average_precision`, and an `f1` at its `threshold`, a share of 1.
     """
 
     label: str
@@ -59,6 +122,9 @@ class ClassFigures(BaseModel):
     drop_ci: Interval | None = None
     lost: int | None = None
     gained: int | None = None
+    average_precision: float | None = None
+    f1: float | None = None
+    threshold: float | None = None
 
 
 class Rate(BaseModel):
@@ -80,7 +146,8 @@ class GateFigures(BaseModel):
     false_rejects: Rate
 
 
-class Metrics(Accuracy):
+class Metrics(Scores):
+    images: int
     calibration_error: float | None = None
     gate: GateFigures | None = None
     classes: list[ClassFigures] = []

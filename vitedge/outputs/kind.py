@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from vitedge.outputs.figures import Answers, Metrics
+from vitedge.data.folders import ImageFile
+from vitedge.outputs.figures import UNLABELLED, Answers, Metrics, Outcomes
+from vitedge.outputs.metrics import Metric
 from vitedge.runtime.gate import Gate
 
 if TYPE_CHECKING:
@@ -18,10 +20,29 @@ if TYPE_CHECKING:
 
 # A model is surest of images like its training set; softening lets the runners-up count too.
 TEMPERATURE = 2.0
+LOGIT_NOISE = 0.5
+SOFT_ERROR_SLOPE = 2.0
 
 
 class OutputKind(ABC):
-    """`logits`, `truth` and every result but `metrics` have a row for each image."""
+    """`logits` are a model's outputs, of whatever kind. They and `truth` have a row for each image.
+
+    `metrics` are those that suit it, the default first. If it `gives_one_class`, it can have a
+    pass/reject threshold, and be a stage of a cascade.
+    """
+
+    name: ClassVar[str]
+    metrics: ClassVar[tuple[Metric, ...]]
+    gives_one_class: ClassVar[bool] = False
+
+    @abstractmethod
+    def truth(
+        self, images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
+    ) -> list[Any]:
+        """The right answer for each image. Labels that the model lacks are refused."""
+
+    def head_width(self, labels: Sequence[str]) -> int:
+        return len(labels)
 
     @abstractmethod
     def decode(self, logits: Tensor) -> Tensor:
@@ -52,23 +73,58 @@ class OutputKind(ABC):
     def expected_losses(self, teacher: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """The share of a right answer that is lost, if the teacher's probabilities are true."""
 
-    @abstractmethod
-    def chance_right(self, judge: Tensor, logits: Tensor) -> Tensor:
-        """Of each answer, if the probabilities of the `judge` logits are true."""
+    def draw_truth(self, judge: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Labels at random, as likely as the `judge` logits make them."""
+        return np.full(len(judge), UNLABELLED)
+
+    def noise(self, logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Few images are near a boundary, so an estimate counts each many times with this."""
+        return LOGIT_NOISE * random.standard_normal(logits.shape, np.float32)
+
+    def squared_errors(self, teacher: Tensor, logits: Tensor) -> Tensor:
+        """Unlike the divergence, it is no larger for an image near a decision boundary."""
+        return (logits - teacher).square().mean(-1)
 
     @abstractmethod
-    def metrics(
+    def outcomes(
+        self, logits: np.ndarray, truth: np.ndarray, original: np.ndarray | None = None
+    ) -> Outcomes:
+        """`original` has the outputs that these are meant to match, if any."""
+
+    def scored(self, answers: Answers, truth: np.ndarray, original: Answers | None) -> Outcomes:
+        return self.outcomes(answers.outputs, truth, original.outputs if original else None)
+
+    @abstractmethod
+    def figures(
         self,
         answers: Answers,
-        truth: Sequence[int],
+        outcomes: Outcomes,
         labels: Sequence[str],
-        gate: Gate | None,
-        lost: np.ndarray | None = None,
+        gate: Gate | None = None,
+        reference: Outcomes | None = None,
     ) -> Metrics:
-        """`lost` is 1 where only the reference model was right, and -1 where only this one was."""
+        """Those that only this kind has. Each class is compared with that of any `reference`."""
+
+    def describe(self, answer: Any, labels: Sequence[str]) -> str:
+        """A row of `truth`, or of `predicted`, in words."""
+        return labels[int(answer)]
+
+    def image_weights(self, truth: Tensor, by_class: Tensor) -> Tensor:
+        return by_class[truth]
+
+    def midpoints(self, answers: Tensor, truth: Tensor) -> Tensor:
+        """Where each output of a least-squares fit turns from no to yes."""
+        return answers.new_zeros(answers.shape[1])
 
     def percent_right(self, logits: Tensor, truth: Tensor) -> float:
-        return 100 * float((self.decode(logits) == truth).float().mean())
+        return 100 * float(self.is_right(logits, truth).float().mean())
+
+    def is_right(self, logits: Tensor, truth: Tensor) -> Tensor:
+        return (self.decode(logits) == truth).reshape(len(truth), -1).all(1)
+
+    def agreement(self, logits: Tensor, teacher: Tensor) -> Tensor:
+        """With the teacher's answer, from 0 to 1."""
+        return self.is_right(logits, self.decode(teacher)).float()
 
     def fit_temperature(
         self,
@@ -90,3 +146,7 @@ class OutputKind(ABC):
 
         best = minimize_scalar(mean_loss, bounds=(-7.0, 7.0), options={"xatol": 1e-4})
         return math.exp(best.x), float(best.fun)
+
+
+def random_signs(like: Tensor, generator: Generator) -> Tensor:
+    return like.new_empty(like.shape).random_(2, generator=generator) * 2 - 1

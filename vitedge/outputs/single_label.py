@@ -8,22 +8,45 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import softmax
 
-from vitedge.outputs.class_metrics import accuracy, calibration_error, class_figures, gate_figures
-from vitedge.outputs.figures import Answers, Metrics
-from vitedge.outputs.kind import TEMPERATURE, OutputKind
+from vitedge.data.folders import ImageFile
+from vitedge.data.labels import class_indices
+from vitedge.outputs.class_metrics import (
+    calibration_error,
+    class_figures,
+    gate_figures,
+    top_k,
+)
+from vitedge.outputs.figures import Answers, Metrics, Outcomes
+from vitedge.outputs.kind import (
+    LOGIT_NOISE,
+    SOFT_ERROR_SLOPE,
+    TEMPERATURE,
+    OutputKind,
+    random_signs,
+)
+from vitedge.outputs.metrics import BALANCED, MACRO_F1, TOP_1
 from vitedge.runtime.gate import Gate
+from vitedge.runtime.inference.predictions import MAX_CLASSES_KEPT
+from vitedge.runtime.output_kinds import CLASSES, class_logits
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-SOFT_ERROR_SLOPE = 2.0
 # Label smoothing leaves probability on classes that are never right, which would hide some loss.
 PLAUSIBLE_CLASSES = 20
-# Few images are near a decision boundary, so each is counted many times with this much noise added.
-LOGIT_NOISE, NOISE_DRAWS = 0.5, 64
+NOISE_DRAWS = 64
 
 
 class SingleLabel(OutputKind):
+    name = CLASSES
+    metrics = TOP_1, BALANCED, MACRO_F1
+    gives_one_class = True
+
+    def truth(
+        self, images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
+    ) -> list[int]:
+        return class_indices(images, labels, synsets)
+
     def decode(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
@@ -50,8 +73,7 @@ class SingleLabel(OutputKind):
     def fisher_direction(self, logits: Tensor, generator: Generator) -> Tensor:
         """Its covariance is diag(p) - p p^T."""
         probs = logits.softmax(1)
-        signs = logits.new_empty(logits.shape).random_(2, generator=generator) * 2 - 1
-        signed = probs.sqrt() * signs
+        signed = probs.sqrt() * random_signs(logits, generator)
         return signed - probs * signed.sum(1, keepdim=True)
 
     def expected_losses(self, teacher: np.ndarray, logits: np.ndarray) -> np.ndarray:
@@ -65,24 +87,55 @@ class SingleLabel(OutputKind):
         return np.asarray((probs.max(2) - np.take_along_axis(probs, given, 2)[..., 0]).mean(0))
 
     def chance_right(self, judge: Tensor, logits: Tensor) -> Tensor:
+        """Of each answer, if the probabilities of the `judge` logits are true."""
         plausible = judge.topk(min(PLAUSIBLE_CLASSES, judge.shape[1]))
         is_given = plausible.indices == self.decode(logits)[:, None]
         return (plausible.values.softmax(1) * is_given).sum(1)
 
-    def metrics(
+    def draw_truth(self, judge: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """By the Gumbel-max trick."""
+        judge = class_logits(judge)
+        count = min(PLAUSIBLE_CLASSES, judge.shape[1])
+        classes = np.argpartition(-judge, count - 1, axis=1)[:, :count]
+        drawn = np.take_along_axis(judge, classes, 1) + random.gumbel(size=classes.shape)
+        return np.asarray(classes[np.arange(len(judge)), drawn.argmax(1)])
+
+    def squared_errors(self, teacher: Tensor, logits: Tensor) -> Tensor:
+        """A shift of all logits changes nothing."""
+        return (logits - teacher).var(-1, correction=0)
+
+    def outcomes(
+        self, logits: np.ndarray, truth: np.ndarray, original: np.ndarray | None = None
+    ) -> Outcomes:
+        return Outcomes(truth, class_logits(logits).argmax(1), _probabilities(logits))
+
+    def scored(self, answers: Answers, truth: np.ndarray, original: Answers | None) -> Outcomes:
+        return Outcomes(truth, answers.predicted, _probabilities(answers.outputs))
+
+    def figures(
         self,
         answers: Answers,
-        truth: Sequence[int],
+        outcomes: Outcomes,
         labels: Sequence[str],
-        gate: Gate | None,
-        lost: np.ndarray | None = None,
+        gate: Gate | None = None,
+        reference: Outcomes | None = None,
     ) -> Metrics:
+        was_right = reference.right if reference else None
         return Metrics(
-            **dict(accuracy(answers.best, truth)),
-            calibration_error=calibration_error(answers, truth),
-            gate=gate_figures(answers, truth, gate),
-            classes=class_figures(answers, truth, labels, lost),
+            **top_k(answers.best, outcomes.truth),
+            images=len(outcomes),
+            calibration_error=calibration_error(answers, outcomes.truth),
+            gate=gate_figures(answers, outcomes.truth, gate),
+            classes=class_figures(outcomes.predicted, outcomes.truth, labels, was_right),
         )
+
+
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    """Of two classes only the second's, as scikit-learn takes them."""
+    if not 0 < logits.shape[1] <= MAX_CLASSES_KEPT:
+        return logits[:, :0]
+    chances: np.ndarray = softmax(class_logits(logits).astype(np.float64), axis=1)
+    return chances[:, 1] if chances.shape[1] == 2 else chances
 
 
 SINGLE_LABEL = SingleLabel()

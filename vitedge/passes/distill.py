@@ -28,6 +28,8 @@ class Distill(Pass, DistillConfig):
         return structure
 
     def check_task(self, model: Model, task: Task) -> None:
+        if self.labels and model.card.is_embedding:
+            raise InputError(f"`{self.name}` reads no labels for an embedding. Set `labels: 0`.")
         if self.labels and not task.labelled:
             raise InputError(
                 f"`{self.name}` with `labels` needs labelled images that do not score. Give "

@@ -18,7 +18,10 @@ NewReadout = Literal["tokens", "pooled"]
 
 
 class FitHead(Pass):
-    """Whatever is not given stays as the model has it, but for `penalty`, which is chosen."""
+    """Whatever is not given stays as the model has it, but for `penalty`, which is chosen.
+
+    An embedding's head is fitted to give the original's embeddings, and so needs no labels.
+    """
 
     name: ClassVar[str] = "fit_head"
     fits_head: ClassVar[bool] = True
@@ -40,7 +43,8 @@ class FitHead(Pass):
 
     def check_task(self, model: Model, task: Task) -> None:
         check_class_weights(self.class_weights, model.card.labels)
-        require_labels(task.labelled, model.card, "`fit_head`")
+        if not model.card.is_embedding:
+            require_labels(task.labelled, model.card, "`fit_head`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         return [self.fit(model, context)[0]]

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from vitedge.calibrate.images import CalibrationImages
@@ -59,7 +61,7 @@ class Student(Pass):
 
     def replacement(self, model: Model) -> Model:
         """With the classes of `model`, and its region. A new head is yet to be fitted."""
-        return self.load(model.card)[0]
+        return self.load(model)[0]
 
     def check(self, structure: Structure) -> Structure:
         return structure
@@ -74,7 +76,7 @@ class Student(Pass):
             )
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        student, knows_classes = self.load(model.card)
+        student, knows_classes = self.load(model)
         card, (labelled, unlabelled) = student.card, self.teaching_images(context)
         card.fitted_on = sorted({*card.fitted_on, *model.card.fitted_on})
         weights = self.class_weights or last_class_weights(model.card)
@@ -84,11 +86,11 @@ class Student(Pass):
             fit_head(student, labelled, weights)
         if self.distill:
             self.distill.apply(student, _distilling(context, model, unlabelled))
-            if labelled and not knows_classes:
+            if (labelled or card.is_embedding) and not knows_classes:
                 fit_head(student, labelled, weights)
         model.network, model.card = student.network, card
         found = {"sha256": card.source.sha256, "class_weights": weights}
-        used = unlabelled if self.distill else card.pseudo_labels
+        used = unlabelled if self.distill or not knows_classes else []
         return [self.model_copy(update=found | {"unlabelled": len(used)})]
 
     def teaching_images(self, context: Context) -> tuple[list[ImageFile], list[ImageFile]]:
@@ -112,9 +114,9 @@ class Student(Pass):
                 *(unseen[0], len(unseen)),
             )
 
-    def load(self, teacher: Card) -> tuple[Model, bool]:
+    def load(self, original: Model) -> tuple[Model, bool]:
         """The student, and whether its own head already has the teacher's classes."""
-        student = load_model(self.model)
+        student, teacher = load_model(self.model), original.card
         card = student.card
         if self.sha256 not in (None, card.source.sha256):
             raise InputError(
@@ -125,8 +127,8 @@ class Student(Pass):
             raise InputError(f"{self.model} has the model's own weights. Name another student.")
         if student.scheme:
             raise InputError(f"{self.model} is already quantized. Name the model before that.")
-        if not (knows_classes := card.has_classes_of(teacher)):
-            student.reset_head(teacher.labels)
+        if not (knows_classes := card.has_classes_of(teacher) and not teacher.is_embedding):
+            student.reset_head(teacher.labels, teacher.output_kind, original.width)
         card.labels, card.synsets, card.gate = teacher.labels, teacher.synsets, None
         if self.size is not None:
             student.resize(Resize(size=self.size).image_size(student.network.structure))
@@ -135,7 +137,10 @@ class Student(Pass):
 
 
 def classes_not_shown(card: Card, labelled: Sequence[ImageFile]) -> list[str]:
-    shown = {*card.truth(labelled), *card.pseudo_labels.values()}
+    if card.is_embedding:
+        return []
+    truth = np.array([*card.truth(labelled), *card.pseudo_labels.values()])
+    shown = set((np.flatnonzero(truth.any(0)) if truth.ndim > 1 else truth).tolist())
     return [label for index, label in enumerate(card.labels) if index not in shown]
 
 
@@ -150,20 +155,25 @@ def _distilling(context: Context, teacher: Model, images: Sequence[ImageFile]) -
 
 def pseudo_labels(
     teacher: Model, images: Sequence[ImageFile], labelled: Sequence[ImageFile]
-) -> dict[ImageFile, int]:
-    if not images:
-        return {}
+) -> dict[ImageFile, Any]:
+    """No label says what an embedding should be, so there the `labelled` images get one too."""
     card = teacher.card
+    if not (images := [*labelled, *images] if card.is_embedding else images):
+        return {}
     inputs = teacher.identity(), [image.digest for image in images]
     answers = cached(
         "answers",
         inputs,
-        list[int],
+        list[Any],
         lambda: card.output.decode(logits_of(teacher, images)).tolist(),
     )
+    if card.is_embedding:
+        return dict(zip(images, np.array(answers, np.float32), strict=True))
     # Named as the labelled images are, so that a near copy of one is held out together with it.
-    names = dict(zip(card.truth(labelled), (image.class_name for image in labelled), strict=True))
+    in_words = partial(card.output.describe, labels=card.labels)
+    own = zip(map(in_words, card.truth(labelled)), labelled, strict=True)
+    names = {words: image.class_name for words, image in own}
     return {
-        replace(image, class_name=names.get(answer, card.labels[answer])): answer
+        replace(image, class_name=names.get(in_words(answer), in_words(answer))): answer
         for image, answer in zip(images, answers, strict=True)
     }

@@ -6,16 +6,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split
+from vitedge.export.artifact import open_artifact
+from vitedge.export.foreign import foreign_bundle
 from vitedge.measure.variants import Entry
+from vitedge.models.card import Card
+from vitedge.models.checkpoint import CHECKPOINT_FOLDER
+from vitedge.models.foreign import ForeignModel, load_foreign
+from vitedge.models.framing import flag_values
 from vitedge.models.loading import load_model, load_model_or_architecture
 from vitedge.models.model import Model
+from vitedge.models.spec import ModelSpec, is_onnx_file
+from vitedge.outputs.metrics import TOP_1, Metric
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.resize import Resize
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_calibration
 from vitedge.pipeline.run_folder import RunFolder, free_name
+from vitedge.runtime.manifest import find_bundle
+from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.errors import InputError, VitedgeError
 from vitedge.support.progress import log
 from vitedge.support.settings import read_yaml
@@ -38,6 +50,22 @@ class Baseline:
     published_top1: float | None
     learns: bool
 
+    def identity(self) -> str:
+        return self.model.identity()
+
+
+@dataclass(frozen=True)
+class ForeignBaseline:
+    """An ONNX file from another tool, which runs as it is."""
+
+    name: str
+    model: ForeignModel
+    why_unscored: str | None
+    learns = False
+
+    def identity(self) -> str:
+        return self.model.identity()
+
 
 @dataclass(frozen=True)
 class BaselineTraining:
@@ -57,39 +85,92 @@ class BaselineTraining:
 
 
 def load_baselines(
-    specs: Sequence[str], source: Model, split: Split, taken: list[str], target: Target
-) -> list[Baseline]:
+    specs: Sequence[str],
+    source: Model,
+    split: Split,
+    taken: list[str],
+    target: Target,
+    metric: Metric = TOP_1,
+) -> list[Baseline | ForeignBaseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
     specs = [specs] if isinstance(specs, str) else specs
     if set(specs) == {"none"}:
         return []
     if "none" in specs:
         raise InputError("--baseline none cannot go with other baselines. Give one or the other.")
-    baselines: list[Baseline] = []
-    for spec in dict.fromkeys(specs):
+    baselines: list[Baseline | ForeignBaseline] = []
+    for spec in map(str, dict.fromkeys(specs)):
+        names = [*taken, *(each.name for each in baselines)]
+        if foreign := _foreign(spec, source):
+            name = free_name(Path(foreign.card.source.name).stem, names)
+            is_scored = metric.needs_labels and _knows(foreign.card, source.card, split.score)
+            why = None if is_scored else "Only timed, as its outputs are not those of this task."
+            baselines.append(ForeignBaseline(name, foreign, why))
+            continue
         given, _, weights = spec.partition("=")
         model = load_model_or_architecture(given, Path(weights).expanduser() if weights else None)
-        model.require_classifier()
+        if source.card.is_embedding and not model.card.is_embedding:
+            model.reset_head([], EMBEDDING)
+        elif not source.card.is_embedding:
+            model.require_classifier()
         check_model_and_recipe(model, Recipe(given), target)
         why, learns = None, False
         if not model.card.source.pretrained:
             why = "Only timed, as the weights could not be downloaded."
-        elif not _knows(model, split.score):
+        elif not metric.needs_labels:
+            why = "Only timed, as its embeddings cannot be compared with the original's."
+        elif not _knows(model.card, source.card, split.score):
             learns = _prepare_to_learn(model, source, split)
             why = None if learns else "Only timed, not having been trained on these classes."
         if model.card.source.pretrained:
             model.card.take_region(source.card)
-        is_published = source.card.synsets and not model.card.source.pretrained
-        name = free_name(given.removeprefix("timm/"), [*taken, *(each.name for each in baselines)])
+        is_published = metric == TOP_1 and source.card.synsets and not model.card.source.pretrained
+        if not (why or learns):
+            ModelSpec(spec).warn_of_assumed(model.card, model.network.has_tokens)
+        name = free_name(given.removeprefix("timm/"), names)
         published = _published(given) if is_published else None
         baselines.append(Baseline(name, model, why, published, learns))
     return baselines
 
 
+def _foreign(spec: str, source: Model) -> ForeignModel | None:
+    """A bare file is taken for the original's kin. Its bundle says what it is."""
+    if (bundle := find_bundle(spec)) and not (bundle / CHECKPOINT_FOLDER).is_dir():
+        artifact = open_artifact(bundle)
+        model = load_foreign(artifact.model_file)
+        model.card = Card.model_validate(artifact.manifest.model_dump())
+        return model
+    if not is_onnx_file(spec):
+        return None
+    size, theirs = source.card.preprocessing.size, source.card
+    model = load_foreign(Path(spec).expanduser(), usual_size=size)
+    ours = model.card
+    ours.preprocessing = theirs.preprocessing.at_size(*ours.preprocessing.size)
+    if theirs.is_embedding or ours.output.head_width(ours.labels) == source.width:
+        ours.labels, ours.synsets, ours.output_kind = (
+            theirs.labels,
+            theirs.synsets,
+            theirs.output_kind,
+        )
+    log.warning(
+        "%s is taken to have the original's classes and preprocessing: %s. If it has others, give "
+        "them to `vitedge export %s`, and that bundle as the --baseline.",
+        *(spec, " ".join(f"--{x} {y}" for x, y in flag_values(ours.preprocessing).items()), spec),
+    )
+    return model
+
+
 def build_baseline(
-    baseline: Baseline, pipeline: Pipeline, run: RunFolder, training: BaselineTraining | None
+    baseline: Baseline | ForeignBaseline,
+    pipeline: Pipeline,
+    run: RunFolder,
+    training: BaselineTraining | None,
 ) -> tuple[list[Entry], list[str]]:
     """Its entries at its own size and at each that a sweep tries, and any warnings."""
+    if isinstance(baseline, ForeignBaseline):
+        name, why, folder = baseline.name, baseline.why_unscored, run.variant(baseline.name)
+        artifact = foreign_bundle(baseline.model, folder, pipeline.target)
+        return [Entry(name, "baseline", artifact, run.relative(folder), not why, note=why)], []
     forms: Iterable[Baseline] = [baseline]
     if baseline.learns:
         assert training
@@ -155,9 +236,11 @@ def _int8_recipe(baseline: Baseline) -> Recipe:
     return Recipe(f"{baseline.name}-int8", (step,), calibration)
 
 
-def _knows(model: Model, images: Sequence[ImageFile]) -> bool:
+def _knows(ours: Card, theirs: Card, images: Sequence[ImageFile]) -> bool:
+    if not (ours.output.gives_one_class and theirs.output.gives_one_class):
+        return ours.has_classes_of(theirs)
     try:
-        model.card.truth(images)
+        ours.truth(images)
     except InputError:
         return False
     return True
@@ -167,15 +250,21 @@ def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
     """Give it the source's classes and framing, if there are images to teach it with."""
     labels, synsets = source.card.labels, source.card.synsets
     try:
-        taught = sorted(set(source.card.truth(split.labelled)))
-        if len(taught) < 2 or not set(source.card.truth(split.score)) <= set(taught):
+        taught, scored = (_classes_of(source, side) for side in (split.labelled, split.score))
+        if len(taught) < 2 or not set(scored) <= set(taught):
             return False
-        model.reset_head([labels[index] for index in taught])
+        taught = taught if source.card.output.gives_one_class else list(range(len(labels)))
+        model.reset_head([labels[index] for index in taught], source.card.output_kind)
     except InputError:
         return False
     model.card.synsets = synsets and [synsets[index] for index in taught]
     model.card.frame_like(source.card)
     return True
+
+
+def _classes_of(model: Model, images: Sequence[ImageFile]) -> list[int]:
+    truth = np.array(model.card.truth(images), int)
+    return list((np.flatnonzero(truth.any(0)) if truth.ndim > 1 else np.unique(truth)).tolist())
 
 
 def _published(source: str) -> float | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from vitedge.calibrate.images import CalibrationImages
 from vitedge.data.folders import ImageFile
+from vitedge.data.roles import draw
 from vitedge.export.artifact import Artifact, CascadeRecord, open_artifact
 from vitedge.export.bundle import write_bundle
 from vitedge.export.onnx_file import CHECK_IMAGES, check_exportable
@@ -18,9 +19,11 @@ from vitedge.models.model import Model
 from vitedge.passes import Context, Pass
 from vitedge.passes.base import Search
 from vitedge.passes.fit_head import FitHead
+from vitedge.passes.student import MAX_UNLABELLED, pseudo_labels
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.shared_passes import SharedPasses
 from vitedge.runtime.manifest import QUICK_FOLDER
+from vitedge.runtime.output_kinds import MULTI_LABEL
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets import Target
@@ -32,6 +35,7 @@ from vitedge.training.threshold import (
     check_new_gate,
     head_has_learned,
     set_gate,
+    set_label_thresholds,
 )
 
 
@@ -62,6 +66,7 @@ class Pipeline:
         for step in self._with_refit(model, recipe):
             step.check_task(model, self.task)
         if recipe.cascade:
+            model.card.require_one_class("A cascade")
             check_new_gate(model.card, self.task.constraints, "A cascade")
             self.check_task(model, recipe.cascade.recipe)
 
@@ -84,6 +89,7 @@ class Pipeline:
         """Change the model in place, and give the recipe with every choice written in."""
         context, passes = self.context(model, recipe), self._with_refit(model, recipe)
         resolved, shared = [], shared or SharedPasses()
+        self.keep_embeddings(model, passes)
         for number, step in enumerate(passes, start=1):
             log.info("Pass %d of %d: %s.", number, len(passes), step.name)
             before = model.network.structure
@@ -96,6 +102,8 @@ class Pipeline:
             if step.renews_teacher and context.teacher:
                 context = replace(context, teacher=Teacher(model))
         model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
+        if model.card.output_kind == MULTI_LABEL and (passes or not model.card.thresholds):
+            set_label_thresholds(model, self.task.labelled)
         if self.task.constraints.ok_class is not None:
             set_gate(model, self.task.labelled, self.task.constraints)
         elif model.card.gate and passes:
@@ -104,6 +112,17 @@ class Pipeline:
                 "anew, run `vitedge compress` with labelled training images."
             )
         return replace(recipe, passes=tuple(resolved))
+
+    def keep_embeddings(self, model: Model, passes: Sequence[Pass]) -> None:
+        """A new head is fitted to those of the model as it is before the `passes`."""
+        card, labelled = model.card, self.task.labelled
+        fitters = [step for step in passes if step.fits_head]
+        if card.is_embedding and fitters and not (card.pseudo_labels or fitters[0].comes_first):
+            known = {image.digest for image in labelled}
+            others = draw(
+                [each for each in self.images if each.digest not in known], MAX_UNLABELLED
+            )
+            card.pseudo_labels = pseudo_labels(model, others, labelled)
 
     def export(
         self, model: Model, resolved: Recipe, destination: Path, quick: Model | None = None

@@ -8,7 +8,7 @@ from timeit import timeit
 
 from vitedge.calibrate.images import Calibration, CalibrationImages, balanced_draw
 from vitedge.data.folders import ImageFile
-from vitedge.data.roles import inseparable
+from vitedge.data.roles import draw, inseparable
 from vitedge.models.model import Model
 from vitedge.passes import Pass
 from vitedge.passes.shrink import JUDGING_IMAGES
@@ -37,6 +37,8 @@ from vitedge.training.task import Task
 
 MIN_IMAGES_PER_CLASS = 10
 MAX_FITTING_IMAGES = 4000
+# Labels are noisier than a teacher's probabilities, so most of the images should judge.
+FITTING_BESIDE_LABELS = 192
 NAME = "search"
 # A candidate takes about this share of the original's time.
 CANDIDATE_SHARE = 0.6
@@ -62,7 +64,7 @@ def can_refit(model: Model, task: Task) -> bool:
     """Whether the labelled images are enough to give each candidate a head of its own."""
     if min(len(task.labelled), JUDGING_IMAGES) < MIN_IMAGES_PER_CLASS * len(model.card.labels):
         return False
-    if not model.network.classifier():
+    if model.card.is_embedding or not model.network.classifier():
         return False
     try:
         require_labels(balanced_draw(task.labelled, JUDGING_IMAGES), model.card, "A search")
@@ -155,8 +157,16 @@ def without_refits(setup: SearchSetup, most_fitting: int) -> tuple[TeacherEstima
         CalibrationImages(setup.pipeline.images, Calibration()).order,
         setup.counts(setup.model),
     )
-    least = min(-(-len(order) // 2), most_fitting)
+    task = setup.pipeline.task
+    # An embedding's recall is judged by labels, wherever the images that fit come from.
+    by_labels = setup.model.card.is_embedding and task.metric.needs_labels and bool(task.labelled)
+    least = min(-(-len(order) // 2), FITTING_BESIDE_LABELS if by_labels else most_fitting)
     fitting = min(max(len(order) - counts.judging, least), MAX_FITTING_IMAGES)
+    if by_labels and not order[0].class_name:
+        fitting = min(len(order), MAX_FITTING_IMAGES)
+        fitted_digests = {image.digest for image in order[:fitting]}
+        others = (each for each in draw(task.labelled, None) if each.digest not in fitted_digests)
+        order = [*order[:fitting], *others]
     near = order[: fitting + 2 * counts.judging]
     fitted = set(near[:fitting])
     apart = {image for some in inseparable(near) if fitted.isdisjoint(some) for image in some}
@@ -167,7 +177,7 @@ def without_refits(setup: SearchSetup, most_fitting: int) -> tuple[TeacherEstima
             "not score leave none. Give more different images with --calibration."
         )
     allowed = MAX_DROP if setup.constraints.max_drop is None else setup.constraints.max_drop
-    return TeacherEstimator(setup.model, judging, allowed, setup.harness), fitting
+    return TeacherEstimator(setup.model, judging, allowed, setup.harness, task.metric), fitting
 
 
 def _measure_speed(model: Model, pool: Sequence[ImageFile]) -> SecondsPerImage:

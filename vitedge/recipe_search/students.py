@@ -50,7 +50,7 @@ def load_students(
     named, found, warnings = _named(given), dict[str, Backbone](), []
     for name in dict.fromkeys([*named, *listed]):
         try:
-            student, knows_classes = Student(model=name).load(teacher.card)
+            student, knows_classes = Student(model=name).load(teacher)
             check_model_and_recipe(student, Recipe(name), target)
             _check_uncut(student)
         except WeightsUnavailableError:

@@ -89,6 +89,8 @@ class StudentPool:
 
     def prepare_without_refits(self, estimator: TeacherEstimator) -> None:
         """Leave out those that cannot learn every class, and judge those that can be judged."""
+        if self.own.model.card.is_embedding:
+            return
         learners = [each for each in self.students if not each.knows_classes]
         knowing = [each for each in self.students if each.knows_classes]
         if learners and (unseen := self._classes_not_shown(learners[0])):
@@ -115,7 +117,11 @@ class StudentPool:
                 "every answer that it changes counts against it. Give --data a train/ folder."
             )
             return
-        answers, card = estimator.answers(model), original.card
+        answers, card, metric = (
+            estimator.answers(model),
+            original.card,
+            self.setup.pipeline.task.metric,
+        )
         self.judged_by = [each.card.source.name for each in panel]
 
         def loss() -> Estimate:
@@ -123,9 +129,9 @@ class StudentPool:
             ours = _with_spare(model, answers, spare)
             if has_labels:
                 truth = torch.tensor(card.truth(images))
-                return judges.loss_by_labels(card.output, truth, theirs, ours)
+                return judges.loss_by_labels(card.output, truth, theirs, ours, metric)
             verdicts = [trial_logits([each], images, "Asking a judge")[0] for each in panel]
-            return judges.loss_by_judges(card.output, verdicts, theirs, ours)
+            return judges.loss_by_judges(card.output, verdicts, theirs, ours, metric)
 
         inputs = self.setup.key, model.identity(), len(images), self.judged_by
         found = cached("judged", inputs, Estimate, loss)

@@ -6,11 +6,16 @@ from typing import Any
 from vitedge.measure.analysis_schema import BlockSummary
 from vitedge.measure.results import Power, Timing, Variant, typical_ms
 from vitedge.measure.verdict import describe_ms
-from vitedge.outputs.figures import Interval, Metrics, Rate
+from vitedge.outputs.figures import TOP1, Interval, Metrics, Rate
+from vitedge.outputs.metrics import BALANCED, METRICS, title_of
 from vitedge.report.tables import Table
 from vitedge.targets.conditions import Board, BuiltEngine, Conditions
 
 ABSENT, MEAN_MARK = "-", "^"
+METRIC_HEADINGS = {name: each.title for name, each in METRICS.items() if name != TOP1}
+METRIC_HEADINGS[BALANCED.name] = "balanced"
+OWN_METRIC = "your metric"
+ACCURACY_COLUMNS = "top-1", *METRIC_HEADINGS.values(), OWN_METRIC
 PUBLISHED_NOTE = (
     "* Published for all 50,000 ImageNet validation images; not measured here, and never used in "
     "the verdict."
@@ -39,6 +44,16 @@ def _top1(variant: Variant) -> str:
     return figure(variant.top1, "{:.2f}")
 
 
+def _metric(name: str) -> Callable[[Variant], str]:
+    """Beside top-1, only the one that the budget is in."""
+
+    def cell(variant: Variant) -> str:
+        is_shown = variant.metric == name or variant.top1 is None
+        return figure(variant.metrics.get(name) if is_shown else None, "{:.2f}")
+
+    return cell
+
+
 def _drop_interval(variant: Variant) -> str:
     return describe_range(None if variant.role == "reference" else variant.drop_ci)
 
@@ -64,6 +79,8 @@ def _typical_latency(row: Variant | Timing) -> str:
 COLUMNS: dict[str, Callable[[Any], str]] = {
     "precision": lambda row: (row.precision or ABSENT).upper(),
     "top-1": _top1,
+    **{heading: _metric(name) for name, heading in METRIC_HEADINGS.items()},
+    OWN_METRIC: lambda row: figure(None if row.metric in METRICS else row.accuracy, "{:.2f}"),
     "drop": lambda row: figure(row.drop, "{:z.2f}"),
     "95% interval": _drop_interval,
     "missed": lambda row: _count(row.gate.escapes if row.gate else None),
@@ -115,6 +132,8 @@ def notes(variants: list[Variant]) -> list[str]:
         if variant.note:
             names.setdefault(variant.note, []).append(variant.name)
     lines = [f"{', '.join(some)}: {note}" for note, some in names.items()]
+    if len(variants) > 1 and variants[0].metric != TOP1:
+        lines.append(f"Drop is in points of {title_of(variants[0].metric)}.")
     if any(variant.accuracy_source == "published" for variant in variants):
         lines.append(PUBLISHED_NOTE)
     return lines + describe_cascades(variants) + describe_rails(each.power for each in variants)

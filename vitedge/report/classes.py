@@ -11,6 +11,8 @@ MAX_LISTED = 12
 
 def class_table(classes: list[ClassFigures], most: int) -> Table:
     """With the confusion matrix, or past `most` classes only those that fare worst."""
+    if has_several_labels(classes):
+        return _label_table(classes, most)
     answers = [each.label for each in classes]
     has_drops = any(each.drop is not None for each in classes)
     caption = "A numbered column counts the images that were given that class."
@@ -29,6 +31,30 @@ def class_table(classes: list[ClassFigures], most: int) -> Table:
         figures = (figure(getattr(each, kind), "{:z.1f}") for kind in kinds)
         rows.append([name, *figures, *(shaded or [Cell(str(each.images))])])
     return Table(["class", *kinds, *counted, *(["other"] if has_others else [])], rows, caption)
+
+
+def has_several_labels(classes: list[ClassFigures]) -> bool:
+    return any(each.f1 is not None for each in classes)
+
+
+def _label_table(labels: list[ClassFigures], most: int) -> Table:
+    caption = "A label is given from its threshold up."
+    if len(labels) > most:
+        caption = f"The {most} of {len(labels)} labels with the lowest F1. The JSON has them all."
+        labels = sorted(labels, key=lambda each: each.f1 or 0)[:most]
+    rows = [
+        [
+            each.label,
+            *(
+                figure(x, "{:.1f}")
+                for x in (each.average_precision, each.f1, each.recall, each.precision)
+            ),
+            figure(each.threshold, "{:.3g}"),
+            str(each.images),
+        ]
+        for each in labels
+    ]
+    return Table(["label", "AP", "F1", "recall", "precision", "threshold", "images"], rows, caption)
 
 
 def answers_lost(figures: ClassFigures) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vitedge.measure.results import Variant
+from vitedge.outputs.metrics import COSINE
 from vitedge.report.groups import Group, Run, describe_differences, grouped
 from vitedge.report.plots.figure_file import figure_file
 from vitedge.report.run_page import render_page, render_runs
@@ -86,7 +87,10 @@ def _row(number: int, group: Group, run: Run, variant: Variant) -> dict[str, Any
     row["mean_ms"] = variant.latency_ms and variant.latency_ms.mean
     row |= {key: getattr(variant.cascade, key, None) for key in ("passed_on", "worst_ms")}
     low, high = variant.speedup_ci or (None, None)
-    return row | {"speedup_low": low, "speedup_high": high}
+    row |= {"speedup_low": low, "speedup_high": high, "metric": variant.metric}
+    low, high = variant.accuracy_ci or (None, None)
+    row |= {"accuracy": variant.accuracy, "accuracy_low": low, "accuracy_high": high}
+    return row | {"cosine": variant.metrics.get(COSINE.name)}
 
 
 def _inert(value: Any) -> Any:

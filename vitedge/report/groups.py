@@ -102,6 +102,7 @@ def _facts(run: Run) -> dict[str, object]:
         "the board's settings": where.board and where.board.model_dump(),
         "their threads": where.threads,
         "their batch size": results.batch_size,
+        "their metric": results.metric,
         # Without a digest, nothing shows that its images are those of another run.
         "their scoring images": results.data and (results.data.digest or run.name),
     }

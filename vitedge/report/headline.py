@@ -7,6 +7,8 @@ from vitedge.measure.budget import meets
 from vitedge.measure.recommendation import comparable, obstacle
 from vitedge.measure.results import Results, Variant, typical_ms
 from vitedge.measure.verdict import describe_interval
+from vitedge.outputs.figures import TOP1
+from vitedge.outputs.metrics import title_of
 from vitedge.report.cells import milliseconds
 
 
@@ -36,7 +38,7 @@ def run_command(results: Results) -> str | None:
 
 def _what_to_ship(best: Variant, results: Results) -> Answer:
     facts = _speed_and_size(best, results)
-    if best.top1 is None:
+    if best.accuracy is None:
         return Answer("Exported", best.name, facts)
     if why := obstacle(best, results.budget):
         return Answer("Decision", "Nothing is ready", f"{best.name} {why}. {facts}")
@@ -57,15 +59,21 @@ def _speed_and_size(best: Variant, results: Results) -> str:
 
 
 def _cost(best: Variant, results: Results) -> Answer:
-    if best.top1 is None or best.top1_ci is None:
+    if best.accuracy is None or best.accuracy_ci is None:
         return Answer("Accuracy", "Not measured", "Run vitedge evaluate on the bundle.")
     images = f" on {results.data.scoring_images:,} images" if results.data else ""
     if best.name == results.reference or best.drop is None or best.drop_ci is None:
-        interval = describe_interval(best.top1_ci)
-        return Answer("Accuracy", f"{best.top1:.2f}% top-1", f"{interval}{images}.")
-    scores = f"{best.top1:.2f}% against {best.top1 + best.drop:.2f}%{images}."
+        interval = describe_interval(best.accuracy_ci)
+        return Answer(
+            "Accuracy", f"{best.accuracy:.2f}% {title_of(best.metric)}", f"{interval}{images}."
+        )
+    scores = f"{best.accuracy:.2f}% against {best.accuracy + best.drop:.2f}%{images}."
     detail = f"{describe_interval(best.drop_ci)}. {scores}"
-    return Answer("Drop in accuracy", f"{best.drop:z.2f} points", detail)
+    return Answer(
+        f"Drop in {'accuracy' if best.metric == TOP1 else title_of(best.metric)}",
+        f"{best.drop:z.2f} points",
+        detail,
+    )
 
 
 def _cnn(best: Variant, results: Results) -> tuple[str, str]:
@@ -86,9 +94,9 @@ def _cnn(best: Variant, results: Results) -> tuple[str, str]:
 
 
 def _beside(baseline: Variant, other: Variant) -> str:
-    said = f"{baseline.name} scores {baseline.top1:.2f}%"
+    said = f"{baseline.name} scores {baseline.accuracy:.2f}%"
     if baseline.latency_ms and other.latency_ms:
         said += f" in {milliseconds(typical_ms(baseline))} ms"
         theirs = milliseconds(typical_ms(other))
-        return f"{said}; {other.name}, {other.top1:.2f}% in {theirs} ms."
+        return f"{said}; {other.name}, {other.accuracy:.2f}% in {theirs} ms."
     return f"{said}, and was not timed."

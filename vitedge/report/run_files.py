@@ -14,6 +14,7 @@ from vitedge.measure.results import RESULTS_FILE, Results, Variant
 from vitedge.pipeline.recipe import as_yaml
 from vitedge.pipeline.run_entries import MODEL_CARD_FILE, RECIPE_FILE, REPORT_FILE, record_checksums
 from vitedge.pipeline.run_folder import RunFolder
+from vitedge.report import shown
 from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
 from vitedge.report.run_page import render_page
 from vitedge.support.errors import printable
@@ -23,7 +24,9 @@ from vitedge.support.sources import package_versions
 LABELS_SHOWN = 20
 
 
-def finish_run(run: RunFolder, results: Results, recipe: dict[str, Any], command: str) -> Results:
+def finish_run(
+    run: RunFolder, results: Results, recipe: dict[str, Any], command: str
+) -> shown.Results:
     results.command, results.finished = command, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     results.packages = {"Python": platform.python_version(), **package_versions()}
     for variant in results.variants:
@@ -36,7 +39,7 @@ def finish_run(run: RunFolder, results: Results, recipe: dict[str, Any], command
     write_text(run.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
     record_checksums(run.path)
     shutil.rmtree(run.workspace.scratch, ignore_errors=True)
-    return results
+    return shown.shown(results)
 
 
 def render_model_card(manifest: Manifest, variant: Variant, results: Results) -> str:

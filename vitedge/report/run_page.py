@@ -51,6 +51,7 @@ class ClassSection:
     gate: str | None
     losers: Table | None
     matrix: Table | None
+    matrix_title: str
 
 
 def render_page(results: Results, folder: Path | None = None) -> str:
@@ -76,7 +77,9 @@ def render_page(results: Results, folder: Path | None = None) -> str:
         advice=advice(results),
         breakdowns=breakdowns,
         front=front,
-        sections=[each for each in sections if each.matrix or each.changes],
+        sections=[
+            each for each in sections if each.matrix or each.changes or each.pictured.token_maps
+        ],
         picture=partial(_picture, folder or Path()),
         conditions=condition_rows(results),
         terms=terms_in([*tables, *(each.matrix for each in sections)], OF_A_RUN),
@@ -97,7 +100,7 @@ def render_runs(groups: Sequence[Group]) -> str:
 
 def _class_section(results: Results, model: Variant, with_images: bool) -> ClassSection:
     changes = model.analysis if model.role != "reference" else None
-    if len(model.classes) > MAX_CLASSES:
+    if len(model.classes) > MAX_CLASSES and not classes.has_several_labels(model.classes):
         matrix = classes.confusions_table(model.classes, results.variant(results.reference).classes)
     else:
         matrix = classes.class_table(model.classes, MAX_CLASSES) if model.classes else None
@@ -105,11 +108,12 @@ def _class_section(results: Results, model: Variant, with_images: bool) -> Class
     return ClassSection(
         title=title if model.name == results.recommended else f"{title}, which is not recommended",
         name=model.name,
-        changes=changes,
+        changes=changes if model.classes else None,
         pictured=changes if changes and with_images else Analysis(),
         gate=classes.describe_gate(model.gate) if model.gate else None,
         losers=classes.losers_table(model.classes),
         matrix=matrix,
+        matrix_title="Each label" if classes.has_several_labels(model.classes) else "Confusion",
     )
 
 

@@ -2,6 +2,7 @@
 
 from vitedge.measure.inspection_schema import Inspection
 from vitedge.measure.results import Results
+from vitedge.outputs.metrics import title_of
 from vitedge.report.cells import (
     describe_board,
     describe_engine,
@@ -44,8 +45,8 @@ def condition_rows(results: Results) -> dict[str, str]:
         ),
         "Data": data
         and f"{data.description} {data.scoring_images} images were scored, and "
-        f"{data.fitting_images} were used to fit the model. Drop is in top-1 points against "
-        f"{results.reference}, on the same images.",
+        f"{data.fitting_images} were used to fit the model. Drop is in points of "
+        f"{title_of(results.metric)} against {results.reference}, on the same images.",
         "Data digest": data and data.digest,
         "Versions": ", ".join(f"{name} {version}" for name, version in packages.items()),
         "Finished": results.finished,

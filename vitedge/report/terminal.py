@@ -1,5 +1,6 @@
 """Results as plain text and tables on stdout."""
 
+import io
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,8 @@ from vitedge.measure.comparison_schema import Comparison
 from vitedge.measure.inspection_schema import INSPECTION_PAGE, Inspection
 from vitedge.measure.results import Evaluation, Results, Sustained, Timing, Variant
 from vitedge.measure.verdict import describe_interval
-from vitedge.outputs.figures import ClassFigures
+from vitedge.outputs.figures import TOP1, ClassFigures
+from vitedge.outputs.metrics import title_of
 from vitedge.report import cells
 from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
 from vitedge.report.classes import class_table, describe_gate
@@ -22,9 +24,10 @@ from vitedge.report.comparison_page import class_changes, comparison_notes, desc
 from vitedge.report.summary import block_table, describe_model, describe_search
 from vitedge.support.errors import printable
 
-SHOWN = ("precision", "top-1", "drop", "p50 ms", "speed", "file MB", "watts", "mJ/image", "RAM MB")
-GATED = ("precision", "top-1", "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
-UNTIMED = ("precision", "top-1", "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
+FIRST = "precision", *cells.ACCURACY_COLUMNS
+SHOWN = (*FIRST, "drop", "p50 ms", "speed", "file MB", "watts", "mJ/image", "RAM MB")
+GATED = (*FIRST, "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
+UNTIMED = (*FIRST, "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
 # These give way, in this order, before a name is folded.
 SPARE_COLUMNS = ("RAM MB", "p90 ms", "images/s")
 MAX_CHANGES = 10
@@ -34,6 +37,10 @@ WIDEST = 80
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    _console().print(_table(headings, rows))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     first, *rest = headings
     columns = [Column(heading, justify="right", no_wrap=True) for heading in rest]
     table = Table(
@@ -46,7 +53,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    _console().print(table)
+    return table
 
 
 def print_text(*paragraphs: str) -> None:
@@ -128,16 +135,21 @@ def print_evaluation(evaluation: Evaluation) -> None:
         _print_classes(evaluation.classes)
     if evaluation.gate:
         print_text(describe_gate(evaluation.gate))
-    top5 = f" top-5 {evaluation.top5:.2f}%," if cells.has_top5(evaluation) else ""
-    print_text(
-        f"top-1 {evaluation.top1:.2f}% ({describe_interval(evaluation.top1_ci)}),{top5} on "
-        f"{evaluation.images} {'clips' if evaluation.video else 'images'}."
-    )
+    print_text(describe_evaluation(evaluation))
     if evaluation.passed_on is not None:
         print_text(f"The cascade passed {evaluation.passed_on:.1%} of them on to its last stage.")
     if video := evaluation.video:
         speed = f", at {video.fps:.1f} frames a second with decoding" if video.fps else ""
         print_text(f"By frame, top-1 {video.frame_top1:.2f}% on {video.frames} frames{speed}.")
+
+
+def describe_evaluation(found: Evaluation) -> str:
+    others = {} if found.metric == TOP1 else found.metrics
+    also = [f"{title_of(name)} {others[name]:.2f}%" for name in others if name != found.metric]
+    also += [f"top-5 {found.top5:.2f}%"] if cells.has_top5(found) else []
+    assert found.accuracy_ci
+    own = f"{title_of(found.metric)} {found.accuracy:.2f}% ({describe_interval(found.accuracy_ci)})"
+    return ", ".join([own, *also, f"on {found.images} {'clips' if found.video else 'images'}."])
 
 
 def print_timings(timings: Sequence[Timing]) -> None:
@@ -170,12 +182,30 @@ def _describe_speedup(timing: Timing, first: Timing) -> str:
     return f"{timing.name} runs at {timing.speedup:.2f}x the speed of {first.name}{interval}."
 
 
-def _print_variants(variants: list[Variant]) -> None:
+def describe_results(results: Results) -> str:
+    """The table and the verdict."""
+    console = Console(
+        width=WIDEST, color_system=None, file=(text := io.StringIO()), force_jupyter=False
+    )
+    records = variant_records(results.variants)
+    console.print(_table(list(records[0]), (list(each.values()) for each in records)))
+    count = len(results.warnings)
+    said = [*cells.notes(results.variants), results.verdict]
+    said += [f"Read its {count} `warnings` first."] if count else []
+    lines = [line.rstrip() for line in text.getvalue().splitlines()]
+    return "\n".join([*lines, "", *(textwrap.fill(printable(each), WIDEST) for each in said)])
+
+
+def variant_records(variants: list[Variant]) -> list[dict[str, str]]:
     timed = GATED if any(variant.gate for variant in variants) else SHOWN
     shown = cells.filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
-    _print_records(
+    return _fitted(
         [{"model": v.name} | {name: COLUMNS[name](v) for name in shown} for v in variants]
     )
+
+
+def _print_variants(variants: list[Variant]) -> None:
+    _print_records(variant_records(variants))
 
 
 def _console() -> Console:
@@ -191,12 +221,17 @@ def _print_classes(classes: list[ClassFigures], whose: str = "") -> None:
 
 
 def _print_records(records: list[dict[str, str]]) -> None:
+    records = _fitted(records)
+    print_table(list(records[0]), (list(record.values()) for record in records))
+
+
+def _fitted(records: list[dict[str, str]]) -> list[dict[str, str]]:
     shown = [name for name in records[0] if any(record[name] != ABSENT for record in records)]
     widths = {name: max(len(name), *(len(record[name]) for record in records)) for name in shown}
     for name in SPARE_COLUMNS:
         if name in shown and sum(widths[each] + 2 for each in shown) - 2 > WIDEST:
             shown.remove(name)
-    print_table(shown, ([record[name] for name in shown] for record in records))
+    return [{name: record[name] for name in shown} for record in records]
 
 
 def _timing_cells(timing: Timing) -> dict[str, str]:

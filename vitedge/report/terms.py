@@ -10,11 +10,20 @@ TERMS = {
     "precision": "For a model, its number format: FP32 takes 4 bytes a weight, FP16 2, and INT8 1. "
     "For a class, the percentage of the answers with that name that were right.",
     "top-1": "The percentage of images whose class the model gave as its first answer.",
+    "balanced": "Balanced accuracy: the mean of the classes' recalls, so each counts the same.",
+    "macro F1": "The mean of F1 over the classes or labels that have images.",
+    "F1": "The harmonic mean of precision and recall.",
+    "mAP": "Mean average precision: the mean of AP over the labels.",
+    "AP": "Average precision: how well a label's images rank above the rest, at any threshold.",
+    "threshold": "The chance from which a label is given.",
+    "recall@1": "The percentage of images whose nearest other scoring image is of the same class.",
+    "cosine": "The mean cosine of the model's embeddings to the original's, times 100.",
+    "your metric": "The function that was given as the metric, times 100.",
     "top-5": "The percentage whose class was among its five likeliest answers.",
     "drop": "The percentage points of accuracy lost on the same images. Below zero it is a gain.",
     "95% interval": "The range of true values that the measurements allow. A drop whose interval "
     "holds 0 may be none at all. A budget is proved if the whole interval is within it.",
-    "agrees %": "The percentage of images that get the same class from both models.",
+    "agrees %": "The percentage of images that get the same answer from both models.",
     "missed": "Defects that passed as good parts.",
     "rejected": "Good parts that did not pass.",
     "score error": "How many points the model's stated chance is, on average, from how often it is "

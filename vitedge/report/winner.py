@@ -29,28 +29,28 @@ class _Entrant:
         return typical_ms(self.model) or 0
 
     @property
-    def top1(self) -> float:
-        return self.model.top1 or 0
+    def accuracy(self) -> float:
+        return self.model.accuracy or 0
 
     @property
     def goal(self) -> tuple[object, ...]:
         """Runs with the same one promise the same accuracy."""
         original = self.results.variant(self.results.reference)
-        return original.top1, *(getattr(self.results.budget, limit) for limit in LIMITS)
+        return original.accuracy, *(getattr(self.results.budget, limit) for limit in LIMITS)
 
     @property
     def original_and_engine(self) -> tuple[str, str]:
         return self.results.variant(self.results.reference).sha256, self.results.conditions.engine
 
     def __str__(self) -> str:
-        figures = f"{self.top1:.2f}% in {describe_ms(self.milliseconds)} ms"
+        figures = f"{self.accuracy:.2f}% in {describe_ms(self.milliseconds)} ms"
         return f"{self.run}, with {self.model.name} at {figures}"
 
 
 def describe_winner(names: Sequence[str], runs: Sequence[Results]) -> str:
     """The runs have the same device and the same scoring images."""
     entrants = [_Entrant(name, results) for name, results in zip(names, runs, strict=True)]
-    if unmeasured := [e.run for e in entrants if e.model.top1 is None or not e.milliseconds]:
+    if unmeasured := [e.run for e in entrants if e.model.accuracy is None or not e.milliseconds]:
         return f"No winner can be named, as {unmeasured[0]} was not both scored and timed."
     faults = {each.run: obstacle(each.model, each.results.budget) for each in entrants}
     excluded = [f"{run} is out, as its best model {why}." for run, why in faults.items() if why]
@@ -66,10 +66,10 @@ def _among(entrants: list[_Entrant]) -> str:
     if not (rivals := [each for each in others if each.model.sha256 != fastest.model.sha256]):
         return f"The runs tie, as all recommend the same file: {fastest}."
     has_one_budget = len({each.goal for each in entrants}) == 1
-    most_accurate = max(entrants, key=lambda each: each.top1)
+    most_accurate = max(entrants, key=lambda each: each.accuracy)
     if has_one_budget and fastest.results.budget.max_drop is not None:
         reason = "the fastest within the budget"
-    elif most_accurate.top1 <= fastest.top1:
+    elif most_accurate.accuracy <= fastest.accuracy:
         reason = "the fastest, and no other scores higher"
     else:
         return (

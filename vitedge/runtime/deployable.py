@@ -18,6 +18,7 @@ from .manifest import (
     verified_file,
     verified_model,
 )
+from .output_kinds import CLASSES
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
 CPU_ENGINES = CPU_ENGINE, OPENVINO
@@ -55,7 +56,8 @@ class Cascade:
 class Deployable:
     """`self_test` maps the names of the stored inputs and outputs to their files.
 
-    With a `cascade` it is the last stage, and `gate` is for the answers of both.
+    With a `cascade` it is the last stage, and `gate` is for the answers of both. `thresholds` are
+    the chances from which a multi-label model gives each label.
     """
 
     name: str
@@ -67,6 +69,8 @@ class Deployable:
     self_test: dict[str, Path]
     gate: Gate | None = None
     cascade: Cascade | None = None
+    output_kind: str = CLASSES
+    thresholds: list[float] | None = None
 
     @property
     def stages(self) -> list[Deployable]:
@@ -89,6 +93,8 @@ class Deployable:
             {name: Path(path) for name, path in record["self_test"].items()},
             record["gate"] and Gate(**record["gate"]),
             cascade and Cascade(cls.from_dict(cascade["quick"]), cascade["threshold"]),
+            record["output_kind"],
+            record["thresholds"],
         )
 
 
@@ -115,6 +121,8 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
             {},
             Gate(**gate) if gate else None,
             cascade,
+            manifest.get("output_kind", CLASSES),
+            manifest.get("thresholds"),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(

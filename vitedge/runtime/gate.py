@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .output_kinds import class_logits
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -25,6 +27,7 @@ class Gate:
 
 def log_odds(logits: np.ndarray, index: int) -> np.ndarray:
     """The log-odds of one class against the rest. Unlike a probability, they do not saturate."""
+    logits = class_logits(logits)
     others = np.logaddexp.reduce(np.delete(logits, index, axis=-1), axis=-1)
     odds: np.ndarray = logits[..., index] - others
     return odds

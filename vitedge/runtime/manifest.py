@@ -9,8 +9,11 @@ from typing import Any
 
 from .errors import InputError, first_line, require_utf8
 from .hashing import file_sha256
+from .output_kinds import BINARY, EMBEDDING, binary_labels
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+# Version 4 only adds kinds of output, so earlier releases can read a bundle of plain classes.
+VERSION_OF_CLASSES = 3
 BUNDLE_FOLDER = "bundle"
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -20,6 +23,10 @@ RUNTIME_PACKAGE = "vitedge_runtime"
 SELF_TEST_FOLDER = "self_test"
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
+
+
+def output_name(kind: str) -> str:
+    return EMBEDDING if kind == EMBEDDING else OUTPUT_NAME
 
 
 def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
@@ -41,6 +48,8 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
 
 def find_bundle(model: str | os.PathLike[str]) -> Path | None:
     """The bundle that `model` names: the folder itself, or the one in a run folder."""
+    if not isinstance(model, (str, os.PathLike)):
+        raise InputError(f"The bundle is given as a {type(model).__name__}. Give its path.")
     for folder in (Path(model), Path(model, BUNDLE_FOLDER)):
         if (folder / MANIFEST_FILE).is_file():
             return folder
@@ -54,7 +63,14 @@ def read_manifest(bundle: Path) -> dict[str, Any]:
     for key, kind in (("labels", list), ("preprocessing", dict), ("hashes", dict)):
         if not isinstance(manifest.get(key), kind):
             raise InputError(f"{path} lacks usable `{key}`. Copy or make the bundle again.")
-    return manifest
+    return with_output_kind(manifest)
+
+
+def with_output_kind(card: dict[str, Any]) -> dict[str, Any]:
+    """Before it had kinds, a lone output was stored as one class, which made every score 1."""
+    if "output_kind" in card or len(card.get("labels", ())) != 1:
+        return card
+    return {**card, "output_kind": BINARY, "labels": binary_labels(card["labels"][0])}
 
 
 def verified_model(bundle: Path, manifest: dict[str, Any]) -> Path:

@@ -27,6 +27,7 @@ SECTIONS = {
     "search": "latencies, rankings and trials of searches",
     "teacher": "a teacher's outputs, until its training ends",
     "frames": "frames taken from clips",
+    "datasets": "images of data sets that were given from Python",
     "engines": "TensorRT engines",
     "files": "models and images that --device copied here",
     "runtimes": "the code that --device copied here",

@@ -23,9 +23,7 @@ class Constraints:
                 object.__setattr__(self, name, str(value) if name == "ok_class" else float(value))
         for flag, points in (("max-drop", self.max_drop), ("max-class-drop", self.max_class_drop)):
             if points is not None and not 0 <= points <= 100:
-                raise InputError(
-                    f"--{flag} is {points:g}. Give top-1 points from 0 to 100, such as 1."
-                )
+                raise InputError(f"--{flag} is {points:g}. Give points from 0 to 100, such as 1.")
         if self.max_escape is not None and not 0 < self.max_escape < 1:
             raise InputError(
                 f"--max-escape is {self.max_escape:g}. Give a share between 0 and 1, such as 0.01 "

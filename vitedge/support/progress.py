@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from vitedge.runtime.errors import log
 
-__all__ = ["is_worker", "log", "recorded_warnings", "track"]
+__all__ = ["is_worker", "log", "recorded_warnings", "silenced", "track"]
 
 Item = TypeVar("Item")
 
@@ -42,6 +42,16 @@ def recorded_warnings() -> Iterator[list[str]]:
         yield warnings
     finally:
         log.removeFilter(record)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For an attempt whose messages would only be about something that is then not used."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

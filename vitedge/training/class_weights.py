@@ -10,7 +10,9 @@ from vitedge.training.settings import ClassWeights
 
 
 def weight_by_class(wanted: ClassWeights, truth: Tensor, labels: Sequence[str]) -> Tensor:
-    """Scaled so that the images' weights average 1."""
+    """Scaled so that the images' weights average 1. An image of several labels has no one class."""
+    if truth.ndim > 1:
+        return torch.ones(len(labels))
     if wanted == "balanced":
         weights = 1 / truth.bincount(minlength=len(labels)).clamp(min=1)
     else:

@@ -103,7 +103,7 @@ class Distillation(Objective):
         self._install()
         logits = self._logits(inputs[0])
         losses = self.output.divergence(wanted, logits, self._config.temperature)
-        agrees = self.output.decode(logits) == self.output.decode(wanted)
+        agrees = self.output.agreement(logits, wanted)
         return torch.stack([self._with_labels(losses, logits, views), 100.0 * agrees], dim=1)
 
     def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
@@ -142,8 +142,7 @@ class Distillation(Objective):
             errors = normalised(output.tokens) - self._aligned(wanted[str(block)], output)
             losses = losses + BLOCK_WEIGHT * errors.square().mean((1, 2)) / len(self.blocks)
         features = network.read_out(outputs[-1].tokens, outputs[-1].sizes, network.readout)
-        assert network.head
-        return features, network.head(features), losses
+        return features, network.logits(features), losses
 
     @cached_property
     def _structures(self) -> tuple[ViTStructure, ViTStructure]:

@@ -50,7 +50,8 @@ def logits_of(model: Model, images: Sequence[ImageFile]) -> Tensor:
 
 def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
     """What the classifier reads. It is cached for each image, whatever the classifier is."""
-    network, (name, _) = model.network, model.head
+    network = model.network
+    name = "head" if model.card.is_embedding and not network.classifier() else model.head[0]
     shape = network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
     body = weights_sha256(network, without=f"{name}.")
     cache = Cache("features", shape, model.card.preprocessing, body)

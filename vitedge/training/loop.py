@@ -204,7 +204,8 @@ class _Loop:
             return False
         loss, top1 = self._objective.validation_metrics(rows, held)
         state.curves[-1] |= {"held_out_loss": loss, "held_out_top1": top1}
-        log.info("After epoch %d: held-out loss %.4f, top-1 %.1f%%.", epoch, loss, top1)
+        what = "top-1" if self._objective.output.gives_one_class else "match"
+        log.info("After epoch %d: held-out loss %.4f, %s %.1f%%.", epoch, loss, what, top1)
         if loss < state.best_loss:
             state.best = [weight.detach().to("cpu", copy=True) for weight in self._weights]
             state.best_epoch, state.best_loss = epoch, loss

@@ -48,10 +48,23 @@ class Examples:
     labelled: int | None = None
 
     @property
+    def sets_of_each_class(self) -> Tensor:
+        if self.truth.ndim > 1:
+            return torch.stack([self.truth[list(rows)].any(0) for rows in self.sets]).sum(0)
+        present = torch.cat([self.truth[list(rows)].unique() for rows in self.sets])
+        return present.bincount(minlength=len(self.weights))
+
+    @property
+    def image_weights(self) -> Tensor:
+        return self.output.image_weights(self.truth, self.weights)
+
+    @property
     def can_hold_out(self) -> Tensor:
         """The rows whose class can be learned without them."""
-        present = torch.cat([self.truth[list(rows)].unique() for rows in self.sets])
-        usable = present.bincount(minlength=len(self.weights))[self.truth] > 1
+        if self.truth.ndim > 1:
+            usable = torch.full((len(self.truth),), len(self.sets) > 1)
+        else:
+            usable = self.sets_of_each_class[self.truth] > 1
         usable[self.labelled or len(usable) :] = False
         return usable
 
@@ -63,17 +76,20 @@ def solve(features: Tensor, examples: Examples, penalty: float | None = None) ->
     rows = functional.pad((features - centre) / scale, (0, 1), value=BIAS_FEATURE)
     ridge = _Ridge(rows, examples)
     usable, fit_temperature = examples.can_hold_out, examples.output.fit_temperature
-    truth = examples.truth[usable]
+    truth, weights = examples.truth[usable], examples.image_weights[usable]
+    midpoints = examples.output.midpoints
 
     def loss(candidate: float) -> float:
-        return fit_temperature(ridge.held_out(candidate)[usable], truth, examples.weights[truth])[1]
+        answers = ridge.held_out(candidate)[usable]
+        return fit_temperature(answers - midpoints(answers, truth), truth, weights)[1]
 
     penalty = penalty or (min(PENALTIES, key=loss) if len(truth) else PLAIN_PENALTY)
     held_out = ridge.held_out(penalty)
+    held_out = held_out - (middle := midpoints(held_out[usable], truth))
     temperature = fit_temperature(held_out[usable], truth)[0] if len(truth) else PLAIN_TEMPERATURE
     solved = ridge.weights(penalty).T / temperature
     weight = solved[:, :-1] / scale
-    bias = solved[:, -1] * BIAS_FEATURE - weight @ centre
+    bias = solved[:, -1] * BIAS_FEATURE - weight @ centre - middle / temperature
     held_out = held_out / temperature
     return Solution(weight.float(), bias.float(), held_out.float(), penalty, temperature)
 
@@ -83,7 +99,7 @@ class _Ridge:
 
     def __init__(self, rows: Tensor, examples: Examples) -> None:
         classes = len(examples.weights)
-        self._root = examples.weights.double()[examples.truth, None].sqrt()
+        self._root = examples.image_weights.double()[:, None].sqrt()
         self._rows = rows = rows * self._root
         self._targets = examples.output.regression_targets(examples.truth, classes) * self._root
         self._larger_sets = [list(some) for some in examples.sets if len(some) > 1]

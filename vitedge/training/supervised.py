@@ -10,12 +10,13 @@ from vitedge.data.folders import ImageFile
 from vitedge.data.roles import hold_out_to_select
 from vitedge.models.card import Card
 from vitedge.models.model import Model
+from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.progress import log
 from vitedge.training.augmentation import View
 from vitedge.training.class_weights import weight_by_class
 from vitedge.training.distributed import best_device
 from vitedge.training.features import logits_of
-from vitedge.training.linear_probe import fit_head
+from vitedge.training.linear_probe import fit_head, whiten_within_classes
 from vitedge.training.loop import train
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import parameter_groups
@@ -30,6 +31,10 @@ def default_mode() -> str:
 
 def probe(model: Model, task: Task, settings: Finetuning) -> None:
     log.info("Fitting the head on %d images.", len(task.labelled))
+    if model.card.is_embedding:
+        whiten_within_classes(model, task.labelled)
+        model.card.steps.append({"whiten": {"images": len(task.labelled)}})
+        return
     solution = fit_head(model, task.labelled, settings.class_weights)
     record = {"images": len(task.labelled), "class_weights": settings.class_weights}
     found = {"penalty": solution.penalty, "temperature": solution.temperature}
@@ -38,6 +43,12 @@ def probe(model: Model, task: Task, settings: Finetuning) -> None:
 
 def train_fully(model: Model, task: Task, settings: Finetuning, name: str) -> None:
     """LP-FT (Kumar et al., 2022): a probe first, as an unfitted head would spoil the features."""
+    if model.card.is_embedding:
+        # It learns as a classifier, whose head then goes (Zhai and Wu, 2019).
+        model.reset_head(model.card.labels_for(task.labelled))
+        train_fully(model, task, settings, name)
+        model.reset_head([], EMBEDDING)
+        return
     card, (fit, held) = model.card, hold_out_to_select(task.labelled)
     start = fit_head(model, fit, settings.class_weights)
     _scale_temperature(model, start.held_out, fit, settings.label_smoothing or None)
@@ -83,7 +94,7 @@ class Supervised(Objective):
         logits = self.validate(views, *inputs)
         truth = torch.tensor([self._indices[view.image.class_name] for view in views])
         losses = self.output.loss(logits, truth.to(logits.device), self._smoothing)
-        return losses * self._weights[truth].to(logits.device)
+        return losses * self.output.image_weights(truth, self._weights).to(logits.device)
 
     def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
         logits: Tensor = self.network(*inputs).float()
@@ -92,5 +103,7 @@ class Supervised(Objective):
     def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """At the best temperature, which the shipped model will have."""
         truth = torch.tensor(self.model.card.truth(images))
-        _, loss = self.output.fit_temperature(rows, truth, self._weights[truth])
+        _, loss = self.output.fit_temperature(
+            rows, truth, self.output.image_weights(truth, self._weights)
+        )
         return loss, self.output.percent_right(rows, truth)

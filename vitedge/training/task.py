@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vitedge.data.folders import ImageFile
+from vitedge.outputs.metrics import TOP_1, Metric
 from vitedge.support.constraints import Constraints
 
 
@@ -27,3 +28,4 @@ class Task:
     labelled: Sequence[ImageFile] = ()
     constraints: Constraints = field(default_factory=Constraints)
     workspace: Workspace | None = None
+    metric: Metric = TOP_1

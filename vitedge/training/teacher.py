@@ -74,8 +74,7 @@ class Teacher:
             if index in blocks:
                 found[str(index)] = _unmerged(output).contiguous()
         features = network.read_out(output.tokens, output.sizes, network.readout)
-        assert network.head
-        return found | {"features": features, "logits": network.head(features)}
+        return found | {"features": features, "logits": network.logits(features)}
 
 
 def normalised(tokens: Tensor) -> Tensor:

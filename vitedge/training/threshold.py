@@ -1,4 +1,4 @@
-"""Choosing the pass/reject threshold, on answers for images that the model has not learned."""
+"""Choosing thresholds, to pass or reject or for each label, on images that were not learned."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import ok_index
+from vitedge.data.roles import draw
 from vitedge.models.card import Card
 from vitedge.models.model import Model
+from vitedge.outputs.multi_label import best_thresholds
 from vitedge.runtime.gate import Gate, log_odds
 from vitedge.runtime.inference.stages import confidence
 from vitedge.support.constraints import Constraints
@@ -21,6 +23,7 @@ from vitedge.training.features import head_inputs, logits_of
 from vitedge.training.linear_probe import last_class_weights, solve_head, with_pseudo_labelled
 
 CONFIDENCE = 0.95
+MAX_THRESHOLD_IMAGES = 2000
 
 
 def set_gate(model: Model, labelled: Sequence[ImageFile], constraints: Constraints) -> None:
@@ -39,6 +42,18 @@ def set_gate(model: Model, labelled: Sequence[ImageFile], constraints: Constrain
             "It rejects every one of them, but more may pass on the line.",
             *(defects, needed, constraints.max_escape),
         )
+
+
+def set_label_thresholds(model: Model, labelled: Sequence[ImageFile]) -> None:
+    card = model.card
+    if not head_has_learned(card, labelled):
+        labelled = draw(
+            _unlearned(labelled, card.trained_on + card.probed_on), MAX_THRESHOLD_IMAGES
+        )
+    if _unlearned(labelled, card.trained_on):
+        images, logits = _unbiased_logits(model, labelled)
+        card.thresholds = best_thresholds(logits.numpy(), np.array(card.truth(images)))
+        card.fitted_on = sorted({*card.fitted_on, *(image.digest for image in images)})
 
 
 def cascade_gate(
@@ -70,6 +85,7 @@ def check_new_gate(card: Card, constraints: Constraints, what: str) -> None:
 
 def check_gate(card: Card, labelled: Sequence[ImageFile], constraints: Constraints) -> None:
     if constraints.ok_class is not None:
+        card.require_one_class("--ok-class")
         index = ok_index(constraints.ok_class, card.labels, card.synsets)
         _good_parts(_unlearned(labelled, card.trained_on), card, index)
 

@@ -79,6 +79,13 @@ def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
             del graph.initializer[place]
 
 
+def rename_value(graph: onnx.GraphProto, old: str, new: str) -> None:
+    for names in (side for node in graph.node for side in (node.input, node.output)):
+        names[:] = [new if name == old else name for name in names]
+    for end in (*graph.input, *graph.output, *graph.value_info):
+        end.name = new if end.name == old else end.name
+
+
 def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> bytes:
     """The model's file, with those inner values as further outputs."""
     outputs = model.graph.output

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitedge.models.card import Card, Source
-from vitedge.models.labels import name_classes
+from vitedge.models.card import Source
+from vitedge.models.labels import new_card
 from vitedge.models.model import Model, weights_sha256
 from vitedge.models.structure import BlockStructure, ViTStructure
 from vitedge.models.vit import ViT, assemble
@@ -57,7 +57,11 @@ class ViTTensors:
     def heads(self, heads: list[Any]) -> None:
         """A distilled model averages two classifiers; that is one over both tokens."""
         weight = torch.cat([head.weight for head in heads], dim=1) / len(heads)
-        self.put("head", weight, torch.stack([head.bias for head in heads]).mean(0))
+        self.put(
+            "head",
+            weight,
+            None if heads[0].bias is None else torch.stack([head.bias for head in heads]).mean(0),
+        )
 
     def build(self, head_width: int, readout: str = "tokens", **facts: Any) -> ViT:
         tensors = {name: tensor.detach().float() for name, tensor in self._tensors.items()}
@@ -107,8 +111,7 @@ def with_card(
     licence: str | None,
     pretrained: bool = True,
 ) -> Model:
-    names, synsets = name_classes(network.structure.classes, labels)
-    sha256 = weights_sha256(network)
-    source = Source(name=name, sha256=sha256, licence=licence, pretrained=pretrained)
-    card = Card(labels=names, synsets=synsets, preprocessing=preprocessing, source=source)
-    return Model(network, card)
+    source = Source(
+        name=name, sha256=weights_sha256(network), licence=licence, pretrained=pretrained
+    )
+    return Model(network, new_card(network.structure.classes, labels, preprocessing, source))

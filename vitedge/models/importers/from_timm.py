@@ -16,35 +16,45 @@ from timm.models.levit import LevitDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
+from vitedge.models.importers.adapters import adapter_classes, merged
+from vitedge.models.importers.colours import LUMA, first_convolution, fold_colours
 from vitedge.models.importers.common import ViTTensors, check_logits, with_card
 from vitedge.models.importers.levit import merge_timm_heads
-from vitedge.models.importers.state_files import read_weights
-from vitedge.models.importers.weights import WeightsUnavailableError, class_count, fill
+from vitedge.models.importers.state_files import Weights, origin_of, read_weights
+from vitedge.models.importers.weights import (
+    WeightsUnavailableError,
+    as_architecture,
+    class_count,
+    fill,
+    size_from_positions,
+)
+from vitedge.models.labels import read_as
 from vitedge.models.model import Model
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.errors import InputError, first_line
+from vitedge.support.progress import log
 
 ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
+PLAIN_TYPES = VisionTransformer, VisionTransformerDistilled
 CROP_MODES = {"center": "cover", "squash": "squash", "border": "contain"}
 
 
 def load(
     name: str,
-    weights: Path | None = None,
+    weights: Weights | None = None,
     locator: str | None = None,
     arguments: dict[str, Any] | None = None,
+    size: tuple[int, int] | None = None,
+    adapter: Path | None = None,
 ) -> Model:
     """`locator` is timm's `hf-hub:` or `local-dir:` form, and `arguments` its config's."""
-    if weights:
-        tensors = read_weights(weights)
-        module = _create(locator or name)
-        classes = class_count(tensors, _head_name(module))
-        if classes not in (None, module.num_classes):
-            module = _create(locator or name, num_classes=classes)
-        fill(module, tensors, weights)
+    if weights is not None:
+        module, changed = _with_weights(locator or name, weights, size)
+        arguments = (arguments or {}) | changed
     else:
         try:
             module = _create(locator or name, pretrained=True)
@@ -53,7 +63,41 @@ def load(
                 f"The weights of {name} cannot be downloaded or read ({first_line(error)}). "
                 "Check the connection, or give a file with --weights."
             ) from error
+    if adapter:
+        classes = adapter_classes(adapter, _head_name(module))
+        if classes not in (None, module.num_classes):
+            module.reset_classifier(classes)
+        module = merged(module, adapter)
     return convert(module, name, arguments)
+
+
+def _with_weights(
+    name: str, weights: Weights, size: tuple[int, int] | None
+) -> tuple[Any, dict[str, Any]]:
+    """The architecture as these weights have it, and the arguments that changed it."""
+    module, origin = _create(name), origin_of(weights)
+    head, changed = _head_name(module), dict[str, Any]()
+    tensors = as_architecture(read_weights(weights), module.state_dict(), head, origin)
+    own = getattr(module, "pos_embed", None)
+    if type(module) in PLAIN_TYPES and own is not None and "pos_embed" in tensors:
+        patches = module.patch_embed.num_patches + tensors["pos_embed"].shape[1] - own.shape[1]
+        patch = module.patch_embed.patch_size[0]
+        if patches != module.patch_embed.num_patches or (size and size[0] != size[1]):
+            changed["img_size"] = size_from_positions(patches, patch, size, origin)
+    elif size and module.pretrained_cfg.get("fixed_input_size"):
+        changed["img_size"] = size
+    classes = class_count(tensors, head)
+    if module.num_classes and set(tensors) == {
+        x for x in module.state_dict() if not x.startswith(f"{head}.")
+    }:
+        log.warning("%s has no classifier, so it is read as a backbone.", origin)
+        classes = 0
+    if changed or classes not in (None, module.num_classes):
+        module = _create(
+            name, num_classes=module.num_classes if classes is None else classes, **changed
+        )
+    fill(module, tensors, origin)
+    return module, changed
 
 
 def untrained(name: str) -> Model:
@@ -73,11 +117,17 @@ def convert(
     module: Any, name: str, arguments: dict[str, Any] | None = None, pretrained: bool = True
 ) -> Model:
     config = module.eval().pretrained_cfg
-    if getattr(module, "in_chans", config["input_size"][0]) != 3:
-        raise InputError(f"{name} does not take three channels. Choose a model for RGB images.")
+    channels = first.in_channels if (first := first_convolution(module)) else 3
+    if channels == 1:
+        fold_colours(module, LUMA)
+        arguments = (arguments or {}) | {"in_chans": 3}
+    elif getattr(module, "in_chans", config["input_size"][0]) != 3 and channels != 3:
+        raise InputError(
+            f"{name} does not take three channels, or one. Choose a model for RGB or grey images."
+        )
     network: ViT | Wrapped
-    if _is_plain_vit(module):
-        network = _copy_vit(module)
+    if is_plain_vit(module):
+        network = copy_vit(module)
         # Without a classifier we give the class token, where a distilled model would average two.
         is_bare = isinstance(module, VisionTransformerDistilled) and not module.num_classes
         source = (lambda x: module.forward_features(x)[:, 0]) if is_bare else module
@@ -90,7 +140,7 @@ def convert(
             library="timm",
             architecture=config["architecture"],
             classes=module.num_classes,
-            image_size=config["input_size"][1:],
+            image_size=_size(config, arguments or {}),
             arguments={
                 key: value for key, value in (arguments or {}).items() if key != "num_classes"
             },
@@ -101,8 +151,25 @@ def convert(
         labels = [labels.get(str(index), str(index)) for index in range(module.num_classes)]
     if labels and len(labels) != module.num_classes:
         labels = None
-    preprocessing = _preprocessing(config, network.structure.image_size)
-    return with_card(network, name, labels, preprocessing, config.get("license"), pretrained)
+    preprocessing = preprocessing_of(config, network.structure.image_size)
+    model = with_card(network, name, labels, preprocessing, config.get("license"), pretrained)
+    if _ends_in_projection(module):
+        read_as(model.card, EMBEDDING)
+    return model
+
+
+def _size(config: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    size = arguments.get("img_size") or config["input_size"][1:]
+    return (size, size) if isinstance(size, int) else size
+
+
+def _ends_in_projection(module: Any) -> bool:
+    """timm holds that of a CLIP image tower as its head, unless it was fine-tuned."""
+    config = module.pretrained_cfg
+    is_tower = "_clip_" in config["architecture"] and "ft_" not in (config.get("tag") or "ft_")
+    return (
+        is_tower and module.num_classes == config.get("num_classes") and "label_names" not in config
+    )
 
 
 def _create(name: str, **options: Any) -> Any:
@@ -120,20 +187,21 @@ def _head_name(module: Any) -> str:
     return names if isinstance(names, str) else str(names[0])
 
 
-def _preprocessing(config: dict[str, Any], size: tuple[int, int]) -> Preprocessing:
+def preprocessing_of(config: dict[str, Any], size: tuple[int, int]) -> Preprocessing:
     crop = config.get("crop_pct") or 0.875
     return Preprocessing(
         size=size,
         resize=(math.floor(size[0] / crop), math.floor(size[1] / crop)),
         mode=CROP_MODES[config.get("crop_mode") or "center"],
         interpolation=config["interpolation"],
-        mean=tuple(config["mean"]),
-        std=tuple(config["std"]),
+        mean=(tuple(config["mean"]) * 3)[:3],
+        std=(tuple(config["std"]) * 3)[:3],
     )
 
 
-def _is_plain_vit(module: Any) -> bool:
-    if type(module) not in (VisionTransformer, VisionTransformerDistilled):
+def is_plain_vit(module: Any) -> bool:
+    is_timms = type(module).__module__.startswith("timm.")
+    if type(module) not in PLAIN_TYPES and (is_timms or not issubclass(type(module), PLAIN_TYPES)):
         return False
     for block in module.blocks:
         if not (type(block) is Block and type(block.attn) is Attention and type(block.mlp) is Mlp):
@@ -156,7 +224,7 @@ def _last_norm(module: Any) -> Any:
     return module.fc_norm if isinstance(module.norm, nn.Identity) else module.norm
 
 
-def _copy_vit(module: Any) -> ViT:
+def copy_vit(module: Any, with_head: bool = True) -> ViT:
     tensors = ViTTensors()
     tensors.layer("embed", module.patch_embed.proj)
     prefix = [getattr(module, name, None) for name in ("cls_token", "dist_token", "reg_token")]
@@ -170,7 +238,7 @@ def _copy_vit(module: Any) -> ViT:
         tensors.block(index, gains, proj=block.attn.proj, fc1=block.mlp.fc1, fc2=block.mlp.fc2)
         tensors.block(index, norm1=block.norm1, norm2=block.norm2)
     tensors.layer("norm", norm := _last_norm(module))
-    if module.num_classes:
+    if module.num_classes and with_head:
         distilled = isinstance(module, VisionTransformerDistilled)
         tensors.heads([module.head, module.head_dist] if distilled else [module.head])
     act = module.blocks[0].mlp.act

@@ -1,14 +1,21 @@
 """Models from torchvision: its ViTs become ours, and the rest are wrapped."""
 
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
+import torch
 import torchvision
 from torchvision.models.vision_transformer import VisionTransformer
 
 from vitedge.models.importers.common import ViTTensors, check_logits, with_card
-from vitedge.models.importers.state_files import read_weights
-from vitedge.models.importers.weights import WeightsUnavailableError, class_count, fill
+from vitedge.models.importers.state_files import Weights, origin_of, read_weights
+from vitedge.models.importers.weights import (
+    WeightsUnavailableError,
+    as_architecture,
+    class_count,
+    fill,
+    size_from_positions,
+)
 from vitedge.models.model import Model
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
@@ -22,7 +29,7 @@ HEAD_NAMES += [f"classifier.{index}" for index in range(6, 0, -1)]
 INCEPTIONS = ("googlenet", "inception_v3")
 
 
-def load(name: str, weights: Path | None = None) -> Model:
+def load(name: str, weights: Weights | None = None) -> Model:
     """`name` is torchvision:ARCHITECTURE, or torchvision:ARCHITECTURE.WEIGHTS."""
     architecture, _, tag = name.removeprefix(PREFIX).partition(".")
     known = torchvision.models.list_models(torchvision.models)
@@ -37,16 +44,8 @@ def load(name: str, weights: Path | None = None) -> Model:
             f"{architecture} has no weights '{tag}'. Use one of: {', '.join(offered)}."
         )
     published = offered[tag or "DEFAULT"]
-    if weights:
-        tensors = read_weights(weights)
-        counts = (class_count(tensors, head) for head in HEAD_NAMES)
-        classes = next(filter(None, counts), len(published.meta["categories"]))
-        size = published.transforms().crop_size[0]
-        options: dict[str, Any] = {"image_size": size} if architecture.startswith("vit_") else {}
-        if architecture in INCEPTIONS:
-            options = _inception_arguments(any(key.lower().startswith("aux") for key in tensors))
-        module = torchvision.models.get_model(architecture, num_classes=classes, **options)
-        fill(module, tensors, weights)
+    if weights is not None:
+        module, classes = _with_weights(architecture, published, weights)
         return convert(module, name, published, classes)
     try:
         module = torchvision.models.get_model(architecture, weights=published, progress=False)
@@ -56,6 +55,39 @@ def load(name: str, weights: Path | None = None) -> Model:
             "Check the connection, or give a file with --weights."
         ) from error
     return convert(module, name, published, len(published.meta["categories"]))
+
+
+def _with_weights(architecture: str, published: Any, weights: Weights) -> tuple[Any, int]:
+    tensors, origin, options = read_weights(weights), origin_of(weights), dict[str, Any]()
+    if architecture in INCEPTIONS:
+        options = _inception_arguments(any(key.lower().startswith("aux") for key in tensors))
+    classes = len(published.meta["categories"])
+    usual = torchvision.models.get_model(architecture, num_classes=classes, **options)
+    wanted = usual.state_dict()
+    head = next((name for name in HEAD_NAMES if f"{name}.weight" in wanted), "")
+    tensors = as_architecture(tensors, wanted, head, origin)
+    counts = (class_count(tensors, head) for head in HEAD_NAMES)
+    classes = next(filter(None, counts), classes)
+    if isinstance(usual, VisionTransformer):
+        positions = tensors.get("encoder.pos_embedding", wanted["encoder.pos_embedding"])
+        trained = size_from_positions(positions.shape[1] - 1, usual.patch_size, None, origin)
+        options["image_size"] = trained[0]
+    module = torchvision.models.get_model(architecture, num_classes=classes, **options)
+    fill(module, tensors, origin)
+    return module, classes
+
+
+def architecture_of(module: Any) -> str | None:
+    """The one of torchvision's whose tensors have the same shapes, but for its first and last."""
+    own = module.state_dict()
+    for name in torchvision.models.list_models(torchvision.models):
+        if torchvision.models.get_model_builder(name).__module__ == type(module).__module__:
+            with torch.device("meta"), suppress(RuntimeError, NotImplementedError):
+                wanted = list(torchvision.models.get_model(name).state_dict().items())[1:-2]
+                is_whole = len(own) <= len(wanted) + 3
+                if is_whole and all(key in own and own[key].shape == x.shape for key, x in wanted):
+                    return f"{PREFIX}{name}"
+    return None
 
 
 def convert(module: Any, name: str, published: Any, classes: int) -> Model:
@@ -71,7 +103,7 @@ def convert(module: Any, name: str, published: Any, classes: int) -> Model:
     )
     network: ViT | Wrapped
     if isinstance(module, VisionTransformer):
-        network = _copy_vit(module)
+        network = copy_vit(module)
         check_logits(network, module.eval(), name)
         preprocessing = preprocessing.at_size(*network.image_size)
     else:
@@ -92,7 +124,7 @@ def _inception_arguments(aux_logits: bool) -> dict[str, Any]:
     return {"transform_input": True, "aux_logits": aux_logits, "init_weights": False}
 
 
-def _copy_vit(module: Any) -> ViT:
+def copy_vit(module: Any, with_head: bool = True) -> ViT:
     tensors = ViTTensors()
     tensors.layer("embed", module.conv_proj)
     tensors.tokens([module.class_token], module.encoder.pos_embedding[0], module.seq_length - 1)
@@ -102,7 +134,8 @@ def _copy_vit(module: Any) -> ViT:
         tensors.block(index, proj=attention.out_proj, fc1=block.mlp[0], fc2=block.mlp[3])
         tensors.block(index, norm1=block.ln_1, norm2=block.ln_2)
     tensors.layer("norm", module.encoder.ln)
-    tensors.heads([module.heads.head])
+    if with_head:
+        tensors.heads([module.heads.head])
     return tensors.build(
         module.encoder.layers[0].self_attention.head_dim,
         image_size=(module.image_size, module.image_size),

@@ -1,7 +1,11 @@
 """Models in Hugging Face's format: plain ViTs become ours, and other classifiers are wrapped."""
 
+import copy
 import json
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,45 +14,166 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
+from vitedge.models.card import Card
+from vitedge.models.framing import Framing, usual_preprocessing
+from vitedge.models.importers.adapters import adapter_classes, merged, without_adapter
+from vitedge.models.importers.colours import LUMA, first_convolution, fold_colours
 from vitedge.models.importers.common import with_card
 from vitedge.models.importers.levit import merge_transformers_heads
-from vitedge.models.importers.processors import preprocessing_of
-from vitedge.models.importers.state_files import read_weights
-from vitedge.models.importers.transformers_vits import HEADS, copy_vit, is_plain
-from vitedge.models.importers.weights import class_count
-from vitedge.models.model import Model
+from vitedge.models.importers.processors import find_processor, preprocessing_of
+from vitedge.models.importers.state_files import State, Weights, origin_of, read_weights
+from vitedge.models.importers.transformers_vits import HEADS, as_pair, copy_vit, is_plain
+from vitedge.models.importers.weights import (
+    class_count,
+    refuse_adapter_tensors,
+    size_from_positions,
+    with_plain_head,
+)
+from vitedge.models.labels import new_card, read_as
+from vitedge.models.model import Model, weights_sha256
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import ATTENTION, Wrapped, transformers_classifiers
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.output_kinds import BINARY, CLASSES, EMBEDDING, MULTI_LABEL
 from vitedge.support.errors import InputError, first_line
 
-# Of these, only the image tower is loaded.
-TOWERS = {"CLIPModel": "CLIPVisionModel", "CLIPVisionModelWithProjection": "CLIPVisionModel"}
+# All that is loaded of a CLIP model.
+TOWER = "CLIPVisionModelWithProjection"
+OUTPUTS = {"single_label_classification": CLASSES, "multi_label_classification": MULTI_LABEL}
 UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError)
 # Parts that a checkpoint may have or lack, and that no logit depends on.
 UNUSED_TENSORS = (
     *("pooler.", "mask_token", "num_batches_tracked", "position_ids", "relative_position_index"),
-    *("text_model.", "text_projection", "visual_projection", "logit_scale"),
+    *("text_model.", "text_projection", "logit_scale"),
 )
+PREFIX_POSITIONS = {"vit": 1, "deit": 2, "dinov2": 1, "dinov2_with_registers": 1}
 NOT_SHAPE = ("id2label", "label2id", "architectures", "transformers_version", "dtype")
 
 
-def load(name: str, config: dict[str, Any], licence: str | None, weights: Path | None) -> Model:
-    named = (config.get("architectures") or [config.get("model_type", "model")])[0]
-    architecture, is_backbone = TOWERS.get(named, named), named.endswith("Model")
-    if not (as_ours := is_plain(architecture, config)):
-        architecture = _classifier_for(name, named, str(config.get("model_type")), is_backbone)
+def load(
+    name: str,
+    config: dict[str, Any],
+    licence: str | None,
+    weights: Weights | None,
+    framing: Framing,
+    adapter: Path | None = None,
+) -> Model:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    preprocessing, is_bgr = preprocessing_of(name)
-    source = _load_source(name, getattr(transformers, architecture), weights, is_backbone).eval()
+    named = (config.get("architectures") or [config.get("model_type", "model")])[0]
+    tensors = {} if weights is None else read_weights(weights)
+    classes = _class_count(tensors, adapter)
+    is_backbone = named.endswith("Model") or named == TOWER
+    architecture = TOWER if named == "CLIPModel" else named
+    if not is_plain(architecture, config) or (is_backbone and classes):
+        architecture = _classifier_for(name, named, str(config.get("model_type")), is_backbone)
+    preprocessing, is_bgr, is_own = _preprocessing(name, config, framing, adapter)
+    origin = name if weights is None else origin_of(weights)
+    with without_adapter(name) as base:
+        loader = _Loader(
+            base, origin, getattr(transformers, architecture), bool(adapter and classes)
+        )
+        settings = loader.config(classes or (0 if is_backbone else None), config)
+        if size := _size_of(tensors, settings, framing.size, origin):
+            settings.image_size, preprocessing = size, preprocessing.at_size(*size)
+        source = loader.source(settings, tensors)
+    source = merged(source, adapter) if adapter else source
     if is_bgr:
         _take_rgb(source, name)
-    if architecture == "LevitForImageClassificationWithTeacher":
+    if framing.size and not architecture.startswith("CLIP"):
+        preprocessing = preprocessing.at_size(*framing.size)
+    model = convert(source, name, preprocessing, licence, bool(framing.size))
+    model.card.framing_is_assumed = not is_own
+    return model
+
+
+def convert(
+    source: Any, name: str, preprocessing: Preprocessing, licence: str | None, size_is_meant: bool
+) -> Model:
+    if (first := first_convolution(source)) and first.in_channels == 1:
+        fold_colours(source, LUMA)
+    if type(source).__name__ == "LevitForImageClassificationWithTeacher":
         source = merge_transformers_heads(source)
-    network: ViT | Wrapped = (copy_vit if as_ours else _wrap)(source, preprocessing.size, name)
-    labels = [str(source.config.id2label[index]) for index in range(network.structure.classes)]
-    return with_card(network, name, labels, preprocessing, licence)
+    config, architecture, size = source.config, type(source).__name__, preprocessing.size
+    network: ViT | Wrapped
+    if is_plain(architecture, config.to_dict()):
+        network = copy_vit(source.eval(), size, name, size_is_meant)
+    else:
+        network = _wrap(source.eval(), size, name)
+    labels = [str(config.id2label.get(at, at)) for at in range(network.structure.classes)]
+    model = with_card(network, name, labels, preprocessing, licence)
+    if architecture == TOWER:
+        read_as(model.card, EMBEDDING)
+        # As recipes recorded it before the projection was kept.
+        model.card.source.sha256 = weights_sha256(network, without="head.")
+    _take_problem_type(model.card, config)
+    return model
+
+
+def rebuilt(live: Any, preprocessing: Preprocessing) -> Model:
+    """A user's own model, as its config and its weights would load."""
+    loader = _Loader("", "", type(live), gets_head=False)
+    source = loader.source(copy.deepcopy(live.config), dict(copy.deepcopy(live.state_dict())))
+    return convert(source, "", preprocessing, None, size_is_meant=True)
+
+
+def take_classes(card: Card, config: Any) -> None:
+    names = [str(config.id2label[at]) for at in sorted(config.id2label)]
+    named = new_card(len(names), names, card.preprocessing, card.source)
+    card.labels, card.synsets, card.output_kind = named.labels, named.synsets, named.output_kind
+    card.output_is_assumed = named.output_is_assumed
+    _take_problem_type(card, config)
+
+
+def _take_problem_type(card: Card, config: Any) -> None:
+    """transformers notes there which loss it trained with."""
+    problem = getattr(config, "problem_type", None) if card.labels else None
+    if problem in OUTPUTS:
+        read_as(card, BINARY if card.output_kind == BINARY else OUTPUTS[problem])
+    card.is_regression = problem == "regression"
+
+
+def _class_count(tensors: State, adapter: Path | None) -> int | None:
+    heads = *HEADS[:3], "classifier.1"
+    counts = (adapter_classes(adapter, x) if adapter else class_count(tensors, x) for x in heads)
+    return next(filter(None, counts), None)
+
+
+def _preprocessing(
+    name: str, config: dict[str, Any], framing: Framing, adapter: Path | None
+) -> tuple[Preprocessing, bool, bool]:
+    """Also whether it gives BGR, and whether it was saved with these weights.
+
+    A Trainer's checkpoint may have its processor in the folder above, which is the run's.
+    """
+    own = [str(adapter or name)]
+    if (folder := Path(own[0]).absolute()).name.startswith("checkpoint-") and folder.is_dir():
+        own.append(str(folder.parent))
+    if found := find_processor(*own, name):
+        return *preprocessing_of(*found), found[0] in own
+    size = framing.size or (config.get("vision_config") or config).get("image_size")
+    if framing.mean is None or framing.std is None or not size:
+        raise InputError(
+            f"{name} has no usable preprocessor_config.json, and a guess would cost accuracy in "
+            "silence. Save its image processor beside it with `processor.save_pretrained`, or say "
+            f"how it was trained with {'' if size else '--size, '}--mean, --std and --resize."
+        )
+    return usual_preprocessing(as_pair(size)), False, False
+
+
+def _size_of(
+    tensors: State, config: Any, size: tuple[int, int] | None, origin: str
+) -> tuple[int, int] | None:
+    """That of a position table which is not the config's."""
+    tables = [tensors[key] for key in tensors if key.endswith("embeddings.position_embeddings")]
+    if len(tables) != 1 or config.model_type not in PREFIX_POSITIONS:
+        return None
+    patch, (height, width) = as_pair(config.patch_size)[0], as_pair(config.image_size)
+    patches = tables[0].shape[1] - PREFIX_POSITIONS[config.model_type]
+    if patches == (height // patch) * (width // patch):
+        return None
+    return size_from_positions(patches, patch, size, origin)
 
 
 def _classifier_for(name: str, architecture: str, model_type: str, is_backbone: bool) -> str:
@@ -64,7 +189,7 @@ def _classifier_for(name: str, architecture: str, model_type: str, is_backbone: 
 
 def _take_rgb(source: Any, name: str) -> None:
     """MobileViT was trained on BGR. With its first weights reversed, it takes what others do."""
-    first = next((each for each in source.modules() if isinstance(each, torch.nn.Conv2d)), None)
+    first = first_convolution(source)
     if not first or first.weight.shape[1] != 3:
         raise InputError(
             f"The image processor of {name} flips the colour channels, and the model does not "
@@ -93,43 +218,81 @@ def _wrap(source: Any, image_size: tuple[int, int], name: str) -> Wrapped:
     return network
 
 
-def _load_source(name: str, kind: Any, weights: Path | None, is_backbone: bool) -> Any:
-    tensors = read_weights(weights) if weights else {}
-    counts = (class_count(tensors, head) for head in (*HEADS, "classifier.1"))
-    classes = 0 if is_backbone else next(filter(None, counts), None)
-    try:
-        config = kind.config_class.from_pretrained(name)
+@dataclass(frozen=True)
+class _Loader:
+    """`origin` is for messages. If it `gets_head`, an adapter brings the classifier."""
+
+    name: str
+    origin: str
+    kind: Any
+    gets_head: bool
+
+    def config(self, classes: int | None, stored: dict[str, Any]) -> Any:
+        with self._errors():
+            config = self.kind.config_class.from_pretrained(self.name)
         if classes not in (None, config.num_labels):
-            config.id2label = {index: str(index) for index in range(classes or 0)}
-        source, report = kind.from_pretrained(
-            None if weights else name,
-            config=config,
-            state_dict=tensors or None,
-            dtype=torch.float32,
-            attn_implementation=ATTENTION,
-            output_loading_info=True,
+            _set_classes(config, classes or 0)
+        if self.kind.__name__ == TOWER:
+            config.projection_dim = stored.get("projection_dim", config.projection_dim)
+        return config
+
+    def source(self, config: Any, tensors: State) -> Any:
+        refuse_adapter_tensors(tensors, self.origin)
+        with self._errors():
+            source, report = self.kind.from_pretrained(
+                None if tensors else self.name,
+                config=config,
+                state_dict=dict(tensors) or None,
+                dtype=torch.float32,
+                attn_implementation=ATTENTION,
+                output_loading_info=True,
+                ignore_mismatched_sizes=self.gets_head,
+            )
+        # transformers makes up missing tensors and drops surplus ones, and only logs it.
+        report["missing_keys"] = {
+            *report["missing_keys"],
+            *(x[0] for x in report["mismatched_keys"]),
+        }
+        unused = (*UNUSED_TENSORS, *["classifier."] * self.gets_head)
+        missing, surplus = (
+            sorted(key for key in report[keys] if not any(part in key for part in unused))
+            for keys in ("missing_keys", "unexpected_keys")
         )
-    except StrictDataclassError as error:
-        raise InputError(
-            f"The config.json of {name} is not valid ({first_line(error)}). Mend it."
-        ) from error
-    except UNREADABLE as error:
-        raise InputError(
-            f"The weights of {weights or name} cannot be loaded ({first_line(error)}). "
-            "Check the files, or the connection."
-        ) from error
-    # transformers makes up missing tensors and drops surplus ones, and only logs it.
-    missing, surplus = (
-        sorted(key for key in report[keys] if not any(part in key for part in UNUSED_TENSORS))
-        for keys in ("missing_keys", "unexpected_keys")
-    )
-    if surplus and not missing:
-        raise InputError(
-            f"{weights or name} holds the tensor '{surplus[0]}', which has no place in this "
-            "architecture. Use the config.json that the weights were trained with."
-        )
-    if missing:
-        raise InputError(
-            f"{weights or name} lacks the tensor '{missing[0]}'. Save the whole model."
-        )
-    return source
+        if surplus and missing and all(key.startswith("classifier.") for key in missing):
+            head = missing[-1].removesuffix(".weight")
+            tensors = tensors or read_weights(Path(self.name, "model.safetensors"))
+            inputs = source.get_submodule(head).in_features
+            tensors = with_plain_head(tensors, surplus, head, inputs, self.origin)
+            if classes := class_count(tensors, head):
+                _set_classes(config, classes)
+                return self.source(config, tensors)
+        if surplus and not missing:
+            raise InputError(
+                f"{self.origin} holds the tensor '{surplus[0]}', which has no place in this "
+                "architecture. Use the config.json that the weights were trained with."
+            )
+        if missing:
+            raise InputError(
+                f"{self.origin} lacks the tensor '{missing[0]}'. Save the whole model."
+            )
+        return source.eval()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except StrictDataclassError as error:
+            raise InputError(
+                f"The config.json of {self.name} is not valid ({first_line(error)}). Mend it."
+            ) from error
+        except UNREADABLE as error:
+            raise InputError(
+                f"The weights of {self.origin} cannot be loaded ({first_line(error)}). "
+                "Check the files, or the connection."
+            ) from error
+
+
+def _set_classes(config: Any, classes: int) -> None:
+    if classes != config.num_labels:
+        config.id2label = {index: str(index) for index in range(classes)}
+        config.problem_type = None

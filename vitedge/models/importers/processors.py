@@ -1,5 +1,6 @@
 """The preprocessing of a Hugging Face image processor, checked against the processor itself."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,22 @@ LEVIT_MARGIN = 256 / 224
 MAX_LEVELS_APART = 2
 
 
-def preprocessing_of(name: str) -> tuple[Preprocessing, bool]:
+def find_processor(*places: str) -> tuple[str, Any] | None:
+    """The first of these folders or hub ids that has one, and that."""
+    for place in places:
+        with suppress(OSError, ValueError):
+            return place, transformers.AutoImageProcessor.from_pretrained(
+                place, trust_remote_code=False
+            )
+    return None
+
+
+def preprocessing_of(name: str, processor: Any) -> tuple[Preprocessing, bool]:
     """Ours always gives RGB. The flag says that the processor gives the same pixels as BGR."""
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{name} has no usable preprocessor_config.json, and a guess would cost accuracy in "
-            "silence. Save its image processor beside it with `processor.save_pretrained`."
-        ) from error
     try:
         settings = processor.to_dict()
         ours, is_bgr = _from_settings(settings), bool(settings.get("do_flip_channel_order"))
-        _check(ours, processor, is_bgr)
+        _check(ours, processor, is_bgr, np.shape(settings.get("image_mean")) == (1,))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"vitedge cannot follow the {type(processor).__name__} of {name} "
@@ -74,11 +78,13 @@ def _sides(size: dict[str, int]) -> tuple[int, int]:
     return size["height"], size["width"]
 
 
-def _check(ours: Preprocessing, processor: Any, is_bgr: bool) -> None:
+def _check(ours: Preprocessing, processor: Any, is_bgr: bool, is_grey: bool) -> None:
     blotches = np.random.default_rng(0).integers(256, size=(3, 3, 3), dtype=np.uint8)
     side = max(ours.resize)
     picture = Image.fromarray(blotches).resize((2 * side, side), Image.Resampling.BICUBIC)
+    picture = picture.convert("L") if is_grey else picture
     found, expected = ours.apply(picture), np.asarray(processor(picture)["pixel_values"][0])
+    expected = expected.repeat(3, axis=0) if len(expected) == 1 else expected
     expected = expected[::-1] if is_bgr else expected
     levels = 255 * np.array(ours.std)[:, None, None]
     if found.shape != expected.shape or abs((found - expected) * levels).mean() > MAX_LEVELS_APART:

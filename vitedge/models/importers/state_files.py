@@ -2,7 +2,7 @@
 
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
 State = dict[str, Tensor]
+Weights = Path | Mapping[str, Any]
 # What DataParallel, Lightning modules and averaged copies put in front of the names.
 WRAPPERS = ("module", "model", "net", "network")
 AVERAGED = ("ema", "model_ema", "ema_model", "state_dict_ema", "ema_state_dict", "ema_net")
 CONTAINERS = ("state_dict", "model_state_dict", "model_state", "weights", *WRAPPERS, *AVERAGED)
-COMPILED = "_orig_mod."
+COMPILED, OUTER = "_orig_mod.", "wrapper."
 MAX_NESTING = 6
 
 
@@ -32,8 +33,13 @@ class _Inert:
         pass
 
 
-def read_weights(given: Path) -> State:
+def read_weights(given: Weights) -> State:
     """`FILE#KEY` picks among several copies. Otherwise an averaged one is preferred."""
+    if not isinstance(given, Path):
+        if not (found := dict(_copies(dict(given)))):
+            raise InputError("`weights` holds no dictionary of tensors. Give `model.state_dict()`.")
+        tensors = found[_choose(found, "", Path(origin_of(given)))]
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
     name, _, key = given.name.rpartition("#")
     path, key = (given.with_name(name), key) if name and not given.exists() else (given, "")
     if not path.is_file():
@@ -53,6 +59,10 @@ def read_weights(given: Path) -> State:
     elif chosen:
         log.info("The weights are those under '%s' in %s.", chosen, path)
     return found[chosen]
+
+
+def origin_of(weights: Weights) -> str:
+    return str(weights) if isinstance(weights, Path) else "`weights`"
 
 
 def _refusal(path: Path) -> InputError:
@@ -88,12 +98,22 @@ def _copies(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, St
     tensors = {name.replace(COMPILED, ""): tensor for name, tensor in content.items()}
     firsts = {name.partition(".")[0] for name in tensors}
     wrapped = {first: _under(tensors, first) for first in (*WRAPPERS, *AVERAGED) if first in firsts}
-    # Beside the model, a wrapper may hold a little of its own, such as a loss's class weights.
+    # Beside the model, a wrapper may hold a little of its own: a loss's class weights, or a head.
     if sum(map(len, wrapped.values())) > len(tensors) / 2:
+        beside = {name for name in tensors if name.partition(".")[0] not in wrapped}
+        heads = {name.partition(".")[0] for name in beside if is_matrix(name, tensors[name])}
+        own = {name: tensors[name] for name in sorted(beside) if name.partition(".")[0] in heads}
         for first, inner in wrapped.items():
-            yield from _copies(inner, (*place, first))
+            # Under another name, where the model has a layer of the same one.
+            kept = {f"{OUTER}{name}" if name in inner else name: own[name] for name in own}
+            yield from _copies(inner | (kept if 2 * len(own) < len(inner) else {}), (*place, first))
     else:
         yield ".".join(place), tensors
+
+
+def is_matrix(name: str, tensor: Tensor) -> bool:
+    """Whether it is the weight of a linear layer."""
+    return name.endswith(".weight") and tensor.ndim == 2
 
 
 def _under(tensors: State, first: str) -> State:

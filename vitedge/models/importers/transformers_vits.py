@@ -28,9 +28,10 @@ READOUTS = {
     "Dinov2WithRegistersModel": "tokens",
     "Dinov2WithRegistersForImageClassification": "tokens_and_mean",
     "CLIPVisionModel": "tokens",
+    "CLIPVisionModelWithProjection": "tokens",
     "CLIPForImageClassification": "raw_mean",
 }
-HEADS = "classifier", "cls_classifier", "distillation_classifier"
+HEADS = "classifier", "cls_classifier", "distillation_classifier", "visual_projection"
 
 
 def is_plain(architecture: str, config: dict[str, Any]) -> bool:
@@ -39,18 +40,21 @@ def is_plain(architecture: str, config: dict[str, Any]) -> bool:
     return architecture in READOUTS and has_gelu
 
 
-def copy_vit(source: Any, image_size: tuple[int, int], name: str) -> ViT:
+def copy_vit(source: Any, image_size: tuple[int, int], name: str, is_meant: bool = False) -> ViT:
+    """A size that `is_meant` may be another than that of its position table."""
     architecture, tensors = type(source).__name__, ViTTensors()
     is_clip, is_dino = architecture.startswith("CLIP"), architecture.startswith("Dinov2")
     body = getattr(source, "vision_model", source) if is_clip else source.base_model
     config = body.config
-    trained_size = _pair(config.image_size)
-    if config.num_channels != 3 or (trained_size != image_size and not is_dino):
+    trained_size = as_pair(config.image_size)
+    interpolates = is_meant and not (is_clip or is_dino) and trained_size != image_size
+    if config.num_channels != 3 or (trained_size != image_size and not (is_dino or interpolates)):
         raise InputError(
             f"{name} takes {config.num_channels} channels at {trained_size}, but its image "
-            f"processor gives 3 at {image_size}. Save the processor that it was trained with."
+            f"processor gives 3 at {image_size}. Save the processor that it was trained with, "
+            "or give --size."
         )
-    patch = _pair(config.patch_size)[0]
+    patch = as_pair(config.patch_size)[0]
     old, new = ((size[0] // patch, size[1] // patch) for size in (trained_size, image_size))
     if is_clip:
         _copy_clip(body, tensors)
@@ -69,22 +73,25 @@ def copy_vit(source: Any, image_size: tuple[int, int], name: str) -> ViT:
         activation=ACTIVATIONS[config.hidden_act],
         readout=READOUTS[architecture],
     )
-    check_logits(network, _output_of(source), name)
+    check_logits(network, _output_of(source, interpolates), name)
     return network
 
 
-def _output_of(source: Any) -> Callable[[Tensor], Any]:
-    def output(pixels: Tensor) -> Any:
-        found = source(pixels)
-        if "logits" in found:
-            return found.logits
-        is_clip = type(source).__name__.startswith("CLIP")
-        return found.pooler_output if is_clip else found.last_hidden_state[:, 0]
-
-    return output
+def _output_of(source: Any, interpolates: bool) -> Callable[[Tensor], Tensor]:
+    options = {"interpolate_pos_encoding": True} if interpolates else {}
+    return lambda pixels: main_output(source(pixels, **options), type(source).__name__)
 
 
-def _pair(size: Any) -> tuple[int, int]:
+def main_output(found: Any, architecture: str) -> Tensor:
+    """The logits, or else the embedding, among what a model of transformers gives."""
+    is_pooled = architecture.startswith("CLIP") or architecture not in READOUTS
+    for key in ("logits", "image_embeds", *["pooler_output"] * is_pooled):
+        if found.get(key) is not None:
+            return torch.as_tensor(found[key])
+    return torch.as_tensor(found["last_hidden_state"][:, 0])
+
+
+def as_pair(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 

@@ -1,10 +1,12 @@
-"""Loading a file's tensors into an architecture, strictly."""
+"""Loading a file's tensors into an architecture, strictly, and reading how that was changed."""
 
-from pathlib import Path
+import math
 
 import torch
 from torch import Tensor, nn
 
+from vitedge.models.importers.colours import LUMA
+from vitedge.models.importers.state_files import OUTER, State, is_matrix
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
@@ -18,7 +20,91 @@ def class_count(tensors: dict[str, Tensor], head: str) -> int | None:
     return None if weight is None else len(weight)
 
 
-def fill(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
+def as_architecture(tensors: State, wanted: State, head: str, origin: str) -> State:
+    """Under the architecture's own names, with a replaced head as its `head`, and taking colour."""
+    refuse_adapter_tensors(tensors, origin)
+    tensors = with_prefix_of(tensors, wanted)
+    if all(name in tensors or name.startswith(f"{head}.") for name in wanted):
+        surplus = [name for name in tensors if name not in wanted]
+        inputs = wanted[f"{head}.weight"].shape[1] if f"{head}.weight" in wanted else None
+        tensors = with_plain_head(tensors, surplus, head, inputs, origin)
+    first = next(
+        (name for name in wanted if wanted[name].ndim == 4 and name.endswith("weight")), ""
+    )
+    if first in tensors and tensors[first].shape[1:2] == (1,) and wanted[first].shape[1] == 3:
+        log.info("%s takes one channel, so images are turned grey in its first layer.", origin)
+        tensors = tensors | {first: tensors[first] * LUMA.view(1, 3, 1, 1)}
+    return tensors
+
+
+def refuse_adapter_tensors(tensors: State, origin: str) -> None:
+    if any(".lora_" in name for name in tensors):
+        raise InputError(
+            f"{origin} holds LoRA matrices, but not the `lora_alpha` that scales them. Give the "
+            "folder that peft's `save_pretrained` writes, or save after `merge_and_unload()`."
+        )
+
+
+def with_prefix_of(tensors: State, wanted: State) -> State:
+    """A wrapper puts a name of its own before those of the model, such as `backbone.`."""
+    first, others = next(iter(wanted), ""), list(wanted)[1:4]
+    for name in [] if first in tensors else tensors:
+        old, new = name.removesuffix(first), first.removesuffix(name)
+        old, new = (old, "") if old != name else ("", new)
+        if (old or new).endswith(".") and all(old + x.removeprefix(new) in tensors for x in others):
+            renamed = {key: new + key.removeprefix(old) for key in tensors if key.startswith(old)}
+            renamed = {key: each for key, each in renamed.items() if old or each in wanted}
+            taken = set(renamed.values())
+            return {
+                renamed.get(key, OUTER + key if key in taken else key): tensor
+                for key, tensor in tensors.items()
+            }
+    return tensors
+
+
+def with_plain_head(
+    tensors: State, surplus: list[str], head: str, inputs: int | None, origin: str
+) -> State:
+    """The `surplus` tensors may be a head of the user's own. Only one linear layer can be read."""
+    if not (matrices := [name for name in surplus if is_matrix(name, tensors[name])]):
+        return tensors
+    layer = matrices[0].removesuffix(".weight")
+    is_alone = (
+        set(surplus) <= {f"{layer}.weight", f"{layer}.bias"} and f"{head}.weight" not in tensors
+    )
+    if not is_alone or tensors[matrices[0]].shape[1] != inputs:
+        raise InputError(
+            f"{origin} has layers of its own, such as '{layer}', and weights alone do not say what "
+            "runs between them. Check that MODEL is the right architecture. If so, build the model "
+            "in Python, and give that to `vitedge.export_model` or `vitedge.compress`."
+        )
+    log.warning(
+        "The head of %s is taken to be the linear layer '%s', with at most dropout before it. If "
+        "it has an activation there, give the model itself, from Python.",
+        *(origin, layer),
+    )
+    weight = tensors[f"{layer}.weight"]
+    own = {"weight": weight, "bias": tensors.get(f"{layer}.bias", weight.new_zeros(len(weight)))}
+    body = {name: tensor for name, tensor in tensors.items() if name not in surplus}
+    return body | {f"{head}.{name}": tensor for name, tensor in own.items()}
+
+
+def size_from_positions(
+    patches: int, patch: int, size: tuple[int, int] | None, origin: str
+) -> tuple[int, int]:
+    """The input size that a position table is for. Only the user's `size` can give its shape."""
+    if size and (size[0] // patch) * (size[1] // patch) == patches:
+        return size
+    if patches < 1 or (side := math.isqrt(patches)) ** 2 != patches:
+        raise InputError(
+            f"{origin} has positions for {patches} patches of {patch} px, which make no square. "
+            "Give the size that it was trained at, as --size HEIGHTxWIDTH."
+        )
+    log.info("By its position table, %s was trained at %d px.", origin, side * patch)
+    return side * patch, side * patch
+
+
+def fill(module: nn.Module, tensors: dict[str, Tensor], path: str) -> None:
     wanted = module.state_dict()
     if _is_renamed_copy(tensors, wanted):
         log.warning("%s names its tensors differently; they were matched by order and shape.", path)

@@ -6,23 +6,26 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact
 from vitedge.models.model import Model
 from vitedge.outputs.kind import OutputKind
+from vitedge.outputs.metrics import TOP_1, Metric
+from vitedge.recipe_search.accuracy.by_metric import UNSEEN_LOSS, drop_and_error
 from vitedge.recipe_search.accuracy.estimator import (
+    MARGIN,
     AccuracyEstimator,
     Estimate,
     file_logits,
     upper_bound,
 )
 from vitedge.recipe_search.accuracy.trials import trial_logits
+from vitedge.runtime.hashing import content_key
 from vitedge.targets.harness import Harness
 
-# So that a few images on which nothing changed do not pass for proof.
-UNSEEN_LOSS = 0.5
 SCREENING_IMAGES = 150
 
 
@@ -39,12 +42,20 @@ class TeacherEstimator(AccuracyEstimator):
 
     That is far too much for an unrelated model, which is often right where it differs. So a
     candidate may be measured from one of the `students` instead, and then has that one's loss too.
+    An embedding has no probabilities, so it is judged by the images' labels if they have any.
     """
 
     def __init__(
-        self, original: Model, images: Sequence[ImageFile], allowed: float, harness: Harness
+        self,
+        original: Model,
+        images: Sequence[ImageFile],
+        allowed: float,
+        harness: Harness,
+        metric: Metric = TOP_1,
     ) -> None:
-        self.images, self.allowed = images, allowed
+        self.images, self.allowed, self._metric = images, allowed, metric
+        by_labels = original.card.is_embedding and all(image.class_name for image in images)
+        self._truth = torch.tensor(original.card.truth(images)) if by_labels else None
         self._original, self._harness, self._students = original, harness, list[JudgedStudent]()
         self._answered: dict[str, Tensor] = {}
 
@@ -62,14 +73,22 @@ class TeacherEstimator(AccuracyEstimator):
         return file_logits(artifact, self.images, self._harness)
 
     def estimate(self, answers: Tensor) -> Estimate:
-        output = self._original.card.output
-        found = [direct := estimate_by_teacher(output, self.reference, answers)]
+        found = [direct := self._against(self.reference, answers)]
         for student in self._students:
-            added = estimate_by_teacher(output, student.answers, answers)
+            added = self._against(student.answers, answers)
             # A gain is never spent, as it may only be that the student was trained on these images.
             drop, bound = max(student.loss.drop, 0), max(student.loss.bound, 0)
             found.append(replace(direct, drop=drop + added.drop, bound=bound + added.bound))
         return min(found, key=lambda each: each.bound)
+
+    def _against(self, teacher: Tensor, logits: Tensor) -> Estimate:
+        output, truth = self._original.card.output, self._truth
+        if not self._metric.counts_right:
+            return estimate_by_metric(self._metric, output, teacher, logits, truth)
+        if truth is None:
+            return estimate_by_teacher(output, teacher, logits)
+        lost = output.soft_errors(logits, truth) - output.soft_errors(teacher, truth)
+        return estimate_from_losses(output, lost.numpy(), teacher, logits)
 
     def excess(self, logits: Tensor, margins: float = 1) -> float:
         found = self.estimate(logits)
@@ -79,8 +98,13 @@ class TeacherEstimator(AccuracyEstimator):
     def screening(self) -> Self:
         if len(self.images) < 2 * SCREENING_IMAGES:
             return self
-        few = slice(SCREENING_IMAGES)
-        part = type(self)(self._original, self.images[few], self.allowed, self._harness)
+        few = list(range(len(self.images)))
+        # Whole classes, so that each image has right neighbours, unless that leaves too few.
+        if self._truth is not None and len(self._truth.unique()) > SCREENING_IMAGES // 5:
+            few.sort(key=lambda at: content_key(self.images[at].class_name))
+        few = few[:SCREENING_IMAGES]
+        images = [self.images[at] for at in few]
+        part = type(self)(self._original, images, self.allowed, self._harness, self._metric)
         part.reference = self.reference[few]
         for student in self._students:
             part.add_student(replace(student, answers=student.answers[few]))
@@ -101,5 +125,19 @@ def estimate_from_losses(
 ) -> Estimate:
     """`lost` is the share of a right answer that each image loses."""
     bound = upper_bound(np.append(lost, UNSEEN_LOSS))
-    agreement = output.percent_right(logits, output.decode(teacher))
+    agreement = 100 * float(output.agreement(logits, teacher).mean())
     return Estimate(100 * float(lost.mean()), 100 * bound, agreement)
+
+
+def estimate_by_metric(
+    metric: Metric,
+    output: OutputKind,
+    teacher: Tensor,
+    logits: Tensor,
+    truth: Tensor | None = None,
+    judge: Tensor | None = None,
+) -> Estimate:
+    drop, error = drop_and_error(metric, output, teacher, logits, truth, judge)
+    return Estimate(
+        drop, drop + MARGIN * error, 100 * float(output.agreement(logits, teacher).mean())
+    )

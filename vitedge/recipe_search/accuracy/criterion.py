@@ -13,8 +13,11 @@ from vitedge.data.roles import draw
 from vitedge.export.artifact import Artifact
 from vitedge.models.card import Card
 from vitedge.models.model import Model
+from vitedge.outputs.kind import SOFT_ERROR_SLOPE
+from vitedge.outputs.metrics import TOP_1, Metric
 from vitedge.passes.base import Pass
 from vitedge.passes.fit_head import FitHead
+from vitedge.recipe_search.accuracy.by_metric import drop_and_error
 from vitedge.recipe_search.accuracy.estimator import (
     MARGIN,
     AccuracyEstimator,
@@ -48,8 +51,9 @@ class AccuracyCriterion(AccuracyEstimator):
         constraints: Constraints,
         harness: Harness,
         margin: float = MARGIN,
+        metric: Metric = TOP_1,
     ) -> None:
-        card, self._margin = model.card, margin
+        card, self._margin, self._metric = model.card, margin, metric
         self.images, self.last_steps = images, list[Pass]([FitHead()])
         self._truth, self._class_weights = (
             torch.tensor(card.truth(images)),
@@ -61,12 +65,12 @@ class AccuracyCriterion(AccuracyEstimator):
         if constraints.ok_class is not None:
             self._ok = ok_index(constraints.ok_class, card.labels, card.synsets)
         self._reference = self.answers(model)
-        self.reference_top1 = self.top1(self._reference)
-        by_default = min(max(100 - self.reference_top1, MIN_DROP), MAX_DROP)
+        self.reference_accuracy = self.accuracy(self._reference)
+        by_default = min(max(100 - self.reference_accuracy, MIN_DROP), MAX_DROP)
         self.allowed = by_default if constraints.max_drop is None else constraints.max_drop
         if 2 * len(few := screening_images(images)) <= len(images):
             self._screening = AccuracyCriterion(
-                model, few, Constraints(max_drop=self.allowed), harness
+                model, few, Constraints(max_drop=self.allowed), harness, metric=metric
             )
 
     @property
@@ -90,27 +94,42 @@ class AccuracyCriterion(AccuracyEstimator):
     def held_out(self, features: Tensor, card: Card) -> Tensor:
         return solve_head(features, self.images, card, self._class_weights).held_out
 
-    def top1(self, logits: Tensor) -> float:
-        return self._output.percent_right(logits, self._truth)
+    def accuracy(self, logits: Tensor) -> float:
+        truth, original = self._truth.numpy(), self._reference.numpy()
+        return self._metric.points(self._output.outcomes(logits.numpy(), truth, original))
 
     def excess(self, logits: Tensor, margins: float = 1) -> float:
-        lost = self._lost(logits, self._reference)
-        limits = [(lost, self.allowed)]
+        limits, margin = list[tuple[Tensor, float]](), margins * self._margin
         if (most := self._constraints.max_class_drop) is not None:
-            limits += [(lost[self._truth == index], most) for index in self._truth.unique()]
+            limits += [(lost, most) for lost in self._lost_by_class(logits)]
         if self._ok is not None:
             limits.append((self._rejects(logits) - self._rejects(self._reference), self.allowed))
-        margin = margins * self._margin
-        return max(100 * upper_bound(each.numpy(), margin) - limit for each, limit in limits)
+        others = (100 * upper_bound(each.numpy(), margin) - limit for each, limit in limits)
+        return max([self._bound(logits, self._reference, margin) - self.allowed, *others])
 
     def estimate(self, answers: Tensor) -> Estimate:
-        agreement = self._output.percent_right(answers, self._output.decode(self._reference))
-        drop = self.reference_top1 - self.top1(answers)
+        agreement = 100 * float(self._output.agreement(answers, self._reference).mean())
+        drop = self.reference_accuracy - self.accuracy(answers)
         return Estimate(drop, self.allowed + self.excess(answers), agreement)
 
     def spends_gain(self, cascade: Tensor, last_stage: Tensor) -> bool:
-        lost = self._lost(cascade, last_stage)
-        return 100 * upper_bound(lost.numpy(), self._margin) > self.allowed
+        return self._bound(cascade, last_stage, self._margin) > self.allowed
+
+    def _bound(self, logits: Tensor, reference: Tensor, margin: float) -> float:
+        if self._metric.counts_right:
+            return 100 * upper_bound(self._lost(logits, reference).numpy(), margin)
+        drop, error = drop_and_error(self._metric, self._output, reference, logits, self._truth)
+        return drop + margin * error
+
+    def _lost_by_class(self, logits: Tensor) -> list[Tensor]:
+        truth = self._truth
+        if truth.ndim == 1:
+            lost = self._lost(logits, self._reference)
+            return [lost[truth == index] for index in truth.unique()]
+        lost = (SOFT_ERROR_SLOPE * self._reference).sigmoid() - (
+            SOFT_ERROR_SLOPE * logits
+        ).sigmoid()
+        return [each[is_own] for each, is_own in zip(lost.T, truth.T, strict=True) if is_own.any()]
 
     def _lost(self, logits: Tensor, reference: Tensor) -> Tensor:
         ours, theirs = (self._output.soft_errors(x, self._truth) for x in (logits, reference))
@@ -138,4 +157,4 @@ def criterion_for(
 ) -> AccuracyCriterion:
     """On at most so many of the labelled `images`."""
     drawn = balanced_draw(task.labelled, images)
-    return AccuracyCriterion(model, drawn, task.constraints, harness, margin)
+    return AccuracyCriterion(model, drawn, task.constraints, harness, margin, task.metric)

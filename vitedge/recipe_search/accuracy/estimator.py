@@ -23,7 +23,7 @@ POSSIBLE_GAIN = 1.0
 
 @dataclass(frozen=True)
 class Estimate:
-    """In top-1 points. `bound` is `drop` with the margin, and is what a budget is held against."""
+    """In the metric's points. `bound` is `drop` with the margin, which a budget must hold."""
 
     drop: float
     bound: float

@@ -14,7 +14,9 @@ from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.outputs.kind import OutputKind
-from vitedge.recipe_search.accuracy.by_teacher import estimate_from_losses
+from vitedge.outputs.metrics import TOP_1, Metric
+from vitedge.outputs.single_label import SINGLE_LABEL
+from vitedge.recipe_search.accuracy.by_teacher import estimate_by_metric, estimate_from_losses
 from vitedge.recipe_search.accuracy.estimator import Estimate
 
 # For ImageNet's classes, in order of preference. The first two are of no listed student's family.
@@ -43,18 +45,27 @@ def load_judges(original: Model, student: Model) -> list[Model]:
 
 
 def loss_by_judges(
-    output: OutputKind, judges: Sequence[Tensor], original: Tensor, student: Tensor
+    output: OutputKind,
+    judges: Sequence[Tensor],
+    original: Tensor,
+    student: Tensor,
+    metric: Metric = TOP_1,
 ) -> Estimate:
     """All are logits. The mean of the judges' probabilities stands in for the labels."""
+    if not metric.counts_right:
+        mean = torch.stack([judge.log_softmax(1) for judge in judges]).logsumexp(0)
+        return estimate_by_metric(metric, output, original, student, judge=mean)
     lost = [
-        output.chance_right(judge, original) - output.chance_right(judge, student)
+        SINGLE_LABEL.chance_right(judge, original) - SINGLE_LABEL.chance_right(judge, student)
         for judge in judges
     ]
     return estimate_from_losses(output, torch.stack(lost).mean(0).numpy(), original, student)
 
 
 def loss_by_labels(
-    output: OutputKind, truth: Tensor, original: Tensor, student: Tensor
+    output: OutputKind, truth: Tensor, original: Tensor, student: Tensor, metric: Metric = TOP_1
 ) -> Estimate:
-    theirs, ours = ((output.decode(each) == truth).float() for each in (original, student))
+    if not metric.counts_right:
+        return estimate_by_metric(metric, output, original, student, truth)
+    theirs, ours = (output.is_right(each, truth).float() for each in (original, student))
     return estimate_from_losses(output, (theirs - ours).numpy(), original, student)

@@ -39,7 +39,7 @@ def steady_divergences(output: OutputKind, original: Tensor, logits: Tensor) -> 
     squared error of the logits, which no image dominates.
     """
     exact = torch.stack([output.divergence(original, each) for each in logits]).clamp(min=0)
-    blended = (exact * (logits - original).var(2, correction=0)).sqrt()
+    blended = (exact * output.squared_errors(original, logits)).sqrt()
     ratios = exact.sum(1) / blended.sum(1)
     return blended * ratios.nanmedian().nan_to_num(1, 1)
 
@@ -67,7 +67,6 @@ def _logits(networks: Sequence[ViT], pixels: Tensor) -> Tensor:
             if network is networks[0]:
                 shared[blocks[:depth]] = flow
         tokens, sizes = blocks[-1](*flow, network.last_tokens)
-        assert network.head
         with torch.autocast(pixels.device.type, enabled=False):
-            found.append(network.head(network.read_out(tokens, sizes, network.readout)))
+            found.append(network.logits(network.read_out(tokens, sizes, network.readout)))
     return torch.stack(found).cpu()

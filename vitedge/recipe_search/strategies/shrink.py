@@ -28,7 +28,7 @@ def shrink(harness: Harness, model: Model, context: Context, judging_images: int
     criterion = criterion_for(model, context.task, judging_images, harness)
     log.info(
         "On held-out training images the model scores %.1f%%, and may lose %.2g points.",
-        *(criterion.reference_top1, criterion.allowed),
+        *(criterion.reference_accuracy, criterion.allowed),
     )
     if not model.network.has_tokens:
         tried = sweep.sweep_sizes(model, criterion, criterion.allowed)
@@ -84,8 +84,8 @@ class _Greedy:
         done = step.apply(trial, self.context)
         head, solution = FitHead().fit(trial, self.context)
         is_accepted = self.criterion.excess(solution.held_out, margins) <= 0
-        top1 = self.criterion.top1(solution.held_out)
-        log.info("With %s: %.1f%%, %s.", what, top1, "kept" if is_accepted else "not kept")
+        accuracy = self.criterion.accuracy(solution.held_out)
+        log.info("With %s: %.1f%%, %s.", what, accuracy, "kept" if is_accepted else "not kept")
         if is_accepted:
             self.model.network, self.model.card = trial.network, trial.card
             self.steps += [*done, head]

@@ -209,7 +209,9 @@ def _hopeless_by(
     if (few := criterion.screening) is criterion:
         return {}
     features, missed_by = _features_by_depth(model, few.images), dict[int, float]()
-    card = model.card.model_copy(update={"pseudo_labels": {}})
+    known = model.card.pseudo_labels
+    own = {image: known[image] for image in few.images if image in known}
+    card = model.card.model_copy(update={"pseudo_labels": own})
     for (depth, _), count in reversed(columns.items()):
         held_out = few.held_out(features[:, depth - 1, :count], card)
         if not few.is_hopeless(held_out):

@@ -13,6 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from vitedge.outputs.figures import TOP1
+from vitedge.outputs.metrics import title_of
 from vitedge.report.plots.labels import MARKER, Place, label_points
 from vitedge.report.plots.points import Chart, Point
 from vitedge.support.errors import printable
@@ -93,36 +95,39 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
     axes = figure.add_axes((LEFT / across, (bottom + BOTTOM) / up, width / across, height / up))
     floor = _frame(axes, chart, ticks=canvas.width // 75)
     if len(chart.front) > 1:
-        costs, top1s = zip(*chart.front, strict=True)
-        axes.step(costs, top1s, where="post", color=FAINT, linewidth=1)
-    places = [(point.cost, max(point.top1 or floor, floor)) for point in chart.points]
+        costs, accuracies = zip(*chart.front, strict=True)
+        axes.step(costs, accuracies, where="post", color=FAINT, linewidth=1)
+    places = [(point.cost, max(point.accuracy or floor, floor)) for point in chart.points]
     for number, (point, place) in enumerate(zip(chart.points, places, strict=True), start=1):
         _mark(axes, point, place, f"point-{number}")
     numbers = map(str, range(1, len(places) + 1))
     texts = list(numbers if canvas.numbers(chart) else (each.label for each in chart.points))
     (left, _), (_, top) = axes.get_xlim(), axes.get_ylim()
-    for top1 in chart.floors:
-        axes.axhline(top1, color=INK, linestyle="--", linewidth=0.9)
+    for accuracy in chart.floors:
+        axes.axhline(accuracy, color=INK, linestyle="--", linewidth=0.9)
     for cost in chart.limits:
         axes.axvline(cost, color=INK, linestyle="--", linewidth=0.9)
-    budgets = [(left, top1) for top1 in chart.floors] + [(cost, top) for cost in chart.limits]
+    budgets = [(left, accuracy) for accuracy in chart.floors] + [
+        (cost, top) for cost in chart.limits
+    ]
     texts = [*map(printable, texts), *["budget"] * len(budgets)]
     style = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
     label_points(axes, [*places, *budgets], texts, _lines(axes, chart), style)
 
 
 def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
-    """Give the least top-1 that is drawn where it is."""
-    known = [point for point in chart.points if point.top1 is not None]
+    """Give the least accuracy that is drawn where it is."""
+    known = [point for point in chart.points if point.accuracy is not None]
     sound = [point for point in known if not point.collapsed] or known
-    reach = [end for point in sound for end in point.interval or (point.top1 or 0,)]
+    reach = [end for point in sound for end in point.interval or (point.accuracy or 0,)]
     low, high = min([*reach, *chart.floors]), max(reach)
-    deepest = min(point.top1 or 0 for point in known)
+    deepest = min(point.accuracy or 0 for point in known)
     low = min(low, max(deepest, high - DEEPEST))
     margin = max(0.1 * (high - low), 0.25)
     costs = [*(point.cost for point in chart.points), *chart.limits]
     spare = max((max(costs) / min(costs)) ** 0.09, 1.15)
-    axes.set(xscale="log", xlabel=f"{chart.cost.axis} (log scale)", ylabel="Top-1 in %")
+    title = "Top-1" if chart.metric == TOP1 else printable(title_of(chart.metric))
+    axes.set(xscale="log", xlabel=f"{chart.cost.axis} (log scale)", ylabel=f"{title} in %")
     axes.set(xlim=(min(costs) / spare, max(costs) * spare), ylim=(low - margin, high + margin))
     marks = _log_ticks(*axes.get_xlim(), ticks)
     axes.set_xticks(marks, [f"{mark:g}" for mark in marks])
@@ -152,13 +157,13 @@ def _log_ticks(low: float, high: float, most: int) -> list[float]:
 
 def _mark(axes: Axes, point: Point, place: Place, name: str) -> None:
     colour, shape = STYLES[point.role]
-    if point.top1 is None:
+    if point.accuracy is None:
         axes.axvline(point.cost, color=colour, linestyle=":", linewidth=1)
         axes.plot(*place, ".", color=colour, gid=name)
         return
     if point.interval:
         axes.plot([point.cost] * 2, point.interval, "_-", color=colour, linewidth=1, markersize=5)
-    fill, is_cut_off = colour if point.measured else PAPER, place[1] != point.top1
+    fill, is_cut_off = colour if point.measured else PAPER, place[1] != point.accuracy
     shape = "v" if is_cut_off else shape
     axes.plot(*place, shape, color=colour, markerfacecolor=fill, markersize=8, zorder=3, gid=name)
     if point.recommended:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vitedge.measure.results import Results, Role, Variant, typical_ms
-from vitedge.outputs.figures import Interval
+from vitedge.outputs.figures import TOP1, Interval
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ COSTS = (
 
 @dataclass(frozen=True)
 class Point:
-    """With no `top1` it was only timed. One that is not `measured` has a published figure."""
+    """With no `accuracy` it was only timed. One that is not `measured` has a published figure."""
 
     label: str
     role: Role
     cost: float
-    top1: float | None
+    accuracy: float | None
     interval: Interval | None
     measured: bool
     collapsed: bool
@@ -43,20 +43,21 @@ class Point:
 
 @dataclass(frozen=True)
 class Chart:
-    """`floors` and `limits` are budgets: the least top-1, and the most cost."""
+    """`floors` and `limits` are budgets: the least accuracy, and the most cost."""
 
     cost: Cost
     points: list[Point]
     floors: list[float]
     limits: list[float]
+    metric: str = TOP1
 
     @property
     def front(self) -> list[tuple[float, float]]:
         """The measured points that no other beats on both counts, from the cheapest."""
         measured = sorted(
-            (each.cost, -each.top1)
+            (each.cost, -each.accuracy)
             for each in self.points
-            if each.measured and each.top1 is not None and not each.collapsed
+            if each.measured and each.accuracy is not None and not each.collapsed
         )
         front: list[tuple[float, float]] = []
         for cost, negated in measured:
@@ -77,33 +78,37 @@ def charts(runs: Sequence[tuple[str, Results]]) -> list[Chart]:
         ]
         floors = {floor for _, results in runs if (floor := _floor(results)) is not None}
         limits = {results.budget.max_latency for _, results in runs if cost is LATENCY}
-        if any(point.top1 is not None for point in points):
-            found.append(Chart(cost, points, sorted(floors), sorted(filter(None, limits))))
+        if any(point.accuracy is not None for point in points):
+            found.append(
+                Chart(cost, points, sorted(floors), sorted(filter(None, limits)), runs[0][1].metric)
+            )
     return found
 
 
 def _floor(results: Results) -> float | None:
-    top1, max_drop = results.variant(results.reference).top1, results.budget.max_drop
-    return None if top1 is None or max_drop is None else top1 - max_drop
+    accuracy, max_drop = results.variant(results.reference).accuracy, results.budget.max_drop
+    return None if accuracy is None or max_drop is None else accuracy - max_drop
 
 
 def _point(prefix: str, variant: Variant, cost: float, results: Results, is_paired: bool) -> Point:
     """Within one run, the interval that decides is the paired one, around the reference."""
-    top1, interval = variant.top1, variant.top1_ci
+    accuracy, interval = variant.accuracy, variant.accuracy_ci
     if is_paired and len(results.variants) > 1:
         interval = None
-        if top1 is not None and variant.drop_ci and variant.name != results.reference:
-            before = top1 + (variant.drop or 0)
+        if accuracy is not None and variant.drop_ci and variant.name != results.reference:
+            before = accuracy + (variant.drop or 0)
             interval = max(before - variant.drop_ci[1], 0), min(before - variant.drop_ci[0], 100)
-    is_measured = top1 is not None
+    is_measured = accuracy is not None
     remark = " (collapsed)" if variant.collapsed else ""
     remark += " (mean)" if variant.cascade else ""
     if not is_measured:
-        top1 = variant.published_top1
-        remark = " (not scored)" if top1 is None else " (published)"
+        accuracy = variant.published_top1
+        remark = " (not scored)" if accuracy is None else " (published)"
     name = shortened(prefix + variant.name) + remark
     is_best = variant.name == results.recommended
-    return Point(name, variant.role, cost, top1, interval, is_measured, variant.collapsed, is_best)
+    return Point(
+        name, variant.role, cost, accuracy, interval, is_measured, variant.collapsed, is_best
+    )
 
 
 def shortened(name: str, most: int = 34) -> str:

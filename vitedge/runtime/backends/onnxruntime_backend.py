@@ -13,7 +13,7 @@ from ..cache import cache_folder
 from ..deployable import CPU_ENGINE, Deployable
 from ..errors import BuildError, VitedgeError, first_line, log
 from ..machine import available_cores
-from ..manifest import INPUT_NAME, OUTPUT_NAME
+from ..manifest import INPUT_NAME
 from ..versions import parse_version
 from .base import Runner
 from .cuda import Cuda
@@ -47,7 +47,7 @@ class _Session(Runner):
         self.on_gpu = session.get_providers()[0] != CPU
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        logits: np.ndarray = self._session.run([OUTPUT_NAME], {INPUT_NAME: pixels})[0]
+        logits: np.ndarray = self._session.run(None, {INPUT_NAME: pixels})[0]
         return logits
 
 

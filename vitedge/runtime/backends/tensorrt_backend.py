@@ -17,6 +17,7 @@ from ..deployable import Deployable
 from ..errors import BuildError, InputError, VitedgeError, log
 from ..hashing import content_key, file_sha256
 from ..isolation import call_in_subprocess
+from ..manifest import output_name
 from ..versions import parse_version
 from . import tensorrt_build, tensorrt_logs
 from .base import Runner
@@ -92,7 +93,7 @@ class TensorRT:
         shape = model.input_shape(batch_size)
         if self._trtexec:
             return TrtexecRunner(self._trtexec, plan, shape)
-        return TensorRTRunner(self._module, self._cuda, plan, shape)
+        return TensorRTRunner(self._module, self._cuda, plan, shape, output_name(model.output_kind))
 
     def _require_readable(self, model: Deployable) -> None:
         made, version = model.deployment, parse_version(self._version)

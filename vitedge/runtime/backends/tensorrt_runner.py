@@ -24,7 +24,14 @@ def _logger(trt: Any) -> Any:
 class TensorRTRunner(Runner):
     on_gpu = True
 
-    def __init__(self, trt: Any, cuda: Cuda, plan: Path, shape: tuple[int, int, int, int]) -> None:
+    def __init__(
+        self,
+        trt: Any,
+        cuda: Cuda,
+        plan: Path,
+        shape: tuple[int, int, int, int],
+        output: str = OUTPUT_NAME,
+    ) -> None:
         self.image_size, self._cuda = shape[2:], cuda
         cuda.activate()
         self._runtime = trt.Runtime(_logger(trt))  # it must outlive the engine
@@ -37,9 +44,9 @@ class TensorRTRunner(Runner):
             )
         self._context.set_input_shape(INPUT_NAME, shape)
         self._pixels = Buffer(cuda, shape)
-        self._logits = Buffer(cuda, tuple(self._context.get_tensor_shape(OUTPUT_NAME)))
+        self._logits = Buffer(cuda, tuple(self._context.get_tensor_shape(output)))
         self._context.set_tensor_address(INPUT_NAME, self._pixels.device.value)
-        self._context.set_tensor_address(OUTPUT_NAME, self._logits.device.value)
+        self._context.set_tensor_address(output, self._logits.device.value)
         scratch = getattr(self._engine, "device_memory_size_v2", None)
         scratch = self._engine.device_memory_size if scratch is None else scratch
         self.gpu_bytes = plan.stat().st_size + scratch + self._pixels.size.value

@@ -18,13 +18,14 @@ from ..backends.registry import ENGINES
 from ..deployable import Deployable
 from ..errors import VitedgeError, log
 from ..inference.clips import classify_clip
-from ..inference.predictions import ANSWERS_KEPT, rank
+from ..inference.predictions import MAX_CLASSES_KEPT, decode
 from ..inference.predictor import SLOW_TRTEXEC
 from ..inference.self_test import run_self_test
 from ..inference.stages import Stages
 from ..inputs.frames import frame_image
 from ..inputs.prefetch import prefetch
 from ..machine import available_cores, describe_cpu
+from ..output_kinds import CLASSES
 from .cpu_use import cpu_seconds
 from .memory import model_peak_bytes
 from .operators import time_by_operator
@@ -70,12 +71,14 @@ class Jobs:
     def classify(self, model: dict[str, Any], files: list[str]) -> Iterator[list[Any]]:
         """For each image, a row of `Answers`."""
         stages = self._open(model, 1)
-        name, gate = stages.model.name, stages.model.gate
         if not stages.stays_loaded:
             log.warning(SLOW_TRTEXEC)
         for prepared in prefetch(stages.load, map(Path, files)):
-            logits, passed_on = stages.run(prepared)
-            yield [*rank(logits, name, ANSWERS_KEPT), gate and gate.passes(logits), passed_on]
+            outputs, passed_on = stages.run(prepared)
+            said = decode(stages.model, outputs)
+            is_kept = stages.model.output_kind != CLASSES or len(outputs) <= MAX_CLASSES_KEPT
+            kept = outputs.tolist() if is_kept else []
+            yield [said["best"], said["score"], said["passed"], passed_on, kept]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
         stages = self._open(model, 1)
@@ -144,7 +147,7 @@ class Jobs:
 
         def predict() -> None:
             prepared = stages.prepare(frame_image(frame, "bgr", None))
-            rank(stages.logits(prepared), stages.model.name)
+            decode(stages.model, stages.logits(prepared))
 
         for _ in range(WARMUP_RUNS):
             predict()

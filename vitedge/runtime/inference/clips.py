@@ -12,7 +12,8 @@ import numpy as np
 from ..errors import InputError
 from ..inputs.prefetch import prefetch
 from ..inputs.video import Frame, frames
-from .predictions import ANSWERS_KEPT, rank
+from ..output_kinds import ONE_CLASS_KINDS, class_logits
+from .predictions import decode
 from .stages import Prepared, Stages
 
 MAX_STRIDE, MAX_SMOOTHED = 1_000_000, 10_000
@@ -29,26 +30,32 @@ def classify_clip(
 ) -> Iterator[dict[str, Any]]:
     """A record for each frame, from the mean probabilities of the last `smooth`; then the clip's.
 
-    `run` gives one image's logits. The clip passes only if all of those frames do.
+    `run` gives one image's logits. The clip passes only if all of those frames do. Of several
+    labels, or of an embedding, it is the outputs themselves that are averaged.
     """
     model = stages.model
+    has_one_class = model.output_kind in ONE_CLASS_KINDS
+    # Sums of probabilities are kept as logarithms, which then serve as logits.
+    add: np.ufunc = np.logaddexp if has_one_class else np.add
 
     def prepare(frame: Frame) -> tuple[int, float | None, Prepared]:
         return frame.number, frame.seconds, stages.prepare(frame.image(), str(path))
 
-    def answer(logits: np.ndarray) -> dict[str, Any]:
-        best, score = rank(logits, model.name, ANSWERS_KEPT)
-        return {"best": best, "score": score, "passed": model.gate and model.gate.passes(logits)}
+    def answer(summed: np.ndarray, count: int) -> dict[str, Any]:
+        return decode(model, summed if has_one_class else summed / count)
 
-    # Sums of probabilities are kept as logarithms, which then serve as logits.
     recent: deque[np.ndarray] = deque(maxlen=smooth)
-    started, total, count, all_passed = time.perf_counter(), np.array(-np.inf), 0, True
+    started, total, count, all_passed = time.perf_counter(), np.array(add.identity), 0, True
     for number, seconds, prepared in prefetch(prepare, frames(path, stride)):
-        logits = run(prepared).astype(np.float64)
-        recent.append(logits - np.logaddexp.reduce(logits))
-        total, count = np.logaddexp(total, recent[-1]), count + 1
-        said = answer(np.logaddexp.reduce(np.stack(recent)))
+        outputs = run(prepared).astype(np.float64)
+        recent.append(_log_softmax(class_logits(outputs)) if has_one_class else outputs)
+        total, count = add(total, recent[-1]), count + 1
+        said = answer(add.reduce(np.stack(recent)), len(recent))
         all_passed = all_passed and said["passed"]
         yield {**said, "frame": number, "seconds": seconds}
     fps = count / (time.perf_counter() - started)
-    yield {**answer(total), "passed": all_passed, "frames": count, "fps": fps}
+    yield {**answer(total, count), "passed": all_passed, "frames": count, "fps": fps}
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(logits - np.logaddexp.reduce(logits))

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Sequence
 
 import numpy as np
 
+from ..deployable import Deployable
 from ..errors import VitedgeError, printable
+from ..output_kinds import DEFAULT_THRESHOLD, EMBEDDING, MULTI_LABEL, class_logits, sigmoid
 
 ANSWERS_KEPT = 5
+# Of a model with more classes, scoring keeps only the likeliest, and not every logit.
+MAX_CLASSES_KEPT = 100
+OF_OTHER_KINDS = "labels", "scores", "embedding"
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """The likeliest class of one image. `score` is its softmax probability.
+    """The likeliest class of one image, and in `score` its probability.
 
     `path` is empty for a camera's frame. `passed` is None unless the bundle has a pass/reject
-    threshold.
+    threshold. A multi-label model also gives the `labels` that reach their thresholds, likeliest
+    first, and their `scores`. An embedding model gives only its `embedding`, with an `index` of -1.
     """
 
     path: str
@@ -26,13 +32,25 @@ class Prediction:
     label: str
     score: float
     passed: bool | None = None
+    # No arguments, so that those of the classes below keep their places.
+    labels: list[str] | None = field(default=None, init=False, hash=False)
+    scores: list[float] | None = field(default=None, init=False, hash=False)
+    embedding: list[float] | None = field(default=None, init=False, hash=False, repr=False)
 
     def as_line(self, as_json: bool) -> str:
-        return json.dumps(asdict(self)) if as_json else "\t".join(self._cells())
+        absent = [name for name in OF_OTHER_KINDS if getattr(self, name) is None]
+        absent += [] if self.embedding is None else ["index", "label", "score", "passed"]
+        record = {name: value for name, value in asdict(self).items() if name not in absent}
+        return json.dumps(record) if as_json else "\t".join(self._cells())
 
     def _cells(self) -> list[str]:
+        if self.embedding is not None:
+            return [printable(self.path), " ".join(f"{value:.6g}" for value in self.embedding)]
+        given = [(self.label, self.score)]
+        given = given if self.labels is None else list(zip(self.labels, self.scores or []))
+        cells = [cell for label, score in given for cell in (printable(label), f"{score:.4f}")]
         decision = {None: [], True: ["pass"], False: ["reject"]}[self.passed]
-        return [printable(self.path), printable(self.label), f"{self.score:.4f}", *decision]
+        return [printable(self.path), *cells, *decision]
 
 
 @dataclass(frozen=True)
@@ -60,16 +78,43 @@ class ClipPrediction(Prediction):
 
 def rank(logits: np.ndarray, name: str, count: int = 1) -> tuple[list[int], float]:
     """The likeliest classes, best first, and the probability of the best."""
-    if not np.isfinite(logits).all():
-        raise VitedgeError(
-            f"{name} gives logits that are not finite. Check its weights, or try --precision fp32."
-        )
+    _require_finite(logits, name)
+    logits = class_logits(logits)
     best: list[int] = np.argsort(-logits, kind="stable")[:count].tolist()
     return best, 1 / float(np.exp(logits - logits[best[0]]).sum())
 
 
+def decode(model: Deployable, outputs: np.ndarray) -> dict[str, Any]:
+    """What one image's outputs say, as a record of JSON values."""
+    _require_finite(outputs, model.name)
+    if model.output_kind == EMBEDDING:
+        return {"best": [-1], "score": 0.0, "passed": None, "embedding": outputs.tolist()}
+    if model.output_kind != MULTI_LABEL:
+        best, score = rank(outputs, model.name, ANSWERS_KEPT)
+        return {"best": best, "score": score, "passed": model.gate and model.gate.passes(outputs)}
+    chances, order = sigmoid(outputs), np.argsort(-outputs, kind="stable")
+    given = order[(chances >= np.array(model.thresholds or DEFAULT_THRESHOLD))[order]]
+    found = {"best": order[:ANSWERS_KEPT].tolist(), "score": float(chances[order[0]])}
+    return {**found, "passed": None, "labels": given.tolist(), "scores": chances[given].tolist()}
+
+
+def _require_finite(outputs: np.ndarray, name: str) -> None:
+    if not np.isfinite(outputs).all():
+        raise VitedgeError(
+            f"{name} gives logits that are not finite. Check its weights, or try --precision fp32."
+        )
+
+
 def prediction_from(path: str, record: dict[str, Any], labels: Sequence[str]) -> Prediction:
-    """From one of the records of `classify_clip`."""
-    index, rest = record["best"][0], {key: record[key] for key in record if key != "best"}
-    kind = FramePrediction if "frame" in record else ClipPrediction
-    return kind(path, index, labels[index], **rest)
+    """From a record of `decode`, or of `classify_clip`."""
+    rest = dict(record)
+    index = rest.pop("best")[0]
+    others = {name: rest.pop(name) for name in OF_OTHER_KINDS if name in rest}
+    if "labels" in others:
+        others["labels"] = [labels[each] for each in others["labels"]]
+    kind = (
+        FramePrediction if "frame" in rest else ClipPrediction if "frames" in rest else Prediction
+    )
+    prediction: Prediction = kind(path, index, labels[index] if labels else "", **rest)
+    vars(prediction).update(others)
+    return prediction

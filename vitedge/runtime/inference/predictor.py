@@ -19,7 +19,7 @@ from ..inputs.frames import frame_image
 from ..machine import is_jetson
 from ..manifest import find_bundle, read_manifest
 from .clips import check_sampling, classify_clip
-from .predictions import Prediction, prediction_from, rank
+from .predictions import Prediction, decode, prediction_from
 from .self_test import Outcome, run_self_test
 from .stages import Prepared, Stages
 
@@ -67,7 +67,7 @@ class Predictor:
     def logits(
         self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
     ) -> np.ndarray:
-        """One for each of `labels`."""
+        """The outputs: a logit for each of `labels`, a binary model's one, or an embedding."""
         return self._run(self._stages.prepare(frame_image(frame, order, bits)))
 
     def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
@@ -106,10 +106,7 @@ class Predictor:
             return self._stages.logits(prepared)
 
     def _decide(self, path: str, logits: np.ndarray) -> Prediction:
-        [index], score = rank(logits, self._model.name)
-        gate = self._model.gate
-        passed = gate.passes(logits) if gate else None
-        return Prediction(path, index, self.labels[index], score, passed)
+        return prediction_from(path, decode(self._model, logits), self.labels)
 
 
 def _engine_for(model: Deployable) -> str:

@@ -35,7 +35,8 @@ def logit_distance(found: np.ndarray, expected: np.ndarray) -> float:
     """
     if found.shape != expected.shape or not np.isfinite(found).all():
         return float("inf")
-    norms = np.linalg.norm(expected, axis=1) + 1e-9
+    # A lone logit may well be near 0, where no error would be small beside it.
+    norms = np.maximum(np.linalg.norm(expected, axis=1), 1 if expected.shape[1] == 1 else 1e-9)
     distances = np.linalg.norm(found - expected, axis=1) / norms
     return float(np.sort(distances)[(len(distances) - 1) // 2])
 

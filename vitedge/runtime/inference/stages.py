@@ -12,6 +12,7 @@ from PIL import Image
 from ..backends.base import Runner
 from ..deployable import Deployable
 from ..inputs.images import decode
+from ..output_kinds import class_logits
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Prepared:
 
 def confidence(logits: np.ndarray) -> np.ndarray:
     """The gap between the two highest probabilities, from 0 to 1."""
+    logits = class_logits(logits)
     exponents = np.exp(logits - logits.max(-1, keepdims=True))
     second = np.partition(exponents, -2, axis=-1)[..., -2]
     gap: np.ndarray = (1 - second) / exponents.sum(-1)

@@ -25,6 +25,8 @@ TURNS_TO_UPRIGHT = {
     8: "ROTATE_90",
 }
 ROWS_AT_ONCE = 64
+# How Pillow and OpenCV make grey of red, green and blue.
+LUMA_SHARES = 0.299, 0.587, 0.114
 DECODING_ERRORS = OSError, ValueError, TypeError, SyntaxError, struct.error
 
 
@@ -38,7 +40,7 @@ def decode(path: Path, at_least: int | None = None) -> Image.Image:
                 raise ValueError("it is PostScript, which is a program")
             if at_least:
                 stored.draft("RGB", (at_least, at_least))
-            return _to_rgb(_upright(stored))
+            return to_rgb(_upright(stored))
     except Image.DecompressionBombError as error:
         raise InputError(
             f"{path} has over {MAX_PIXELS // 10**6} megapixels. Scale it down, or cut it up."
@@ -71,7 +73,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(pillow_constant("Transpose", turn))
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
     if image.mode.startswith("I"):

@@ -1,0 +1,151 @@
+"""An ONNX file from another tool. It runs as it is, with only its two ends made like ours."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from vitedge.models.card import Card, Source
+from vitedge.models.framing import usual_preprocessing
+from vitedge.models.graphs.cleanup import rename_value
+from vitedge.models.graphs.ends import drop_last_activation, set_ends
+from vitedge.models.labels import new_card, read_activation
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.hashing import content_key, file_sha256
+from vitedge.runtime.inputs.images import LUMA_SHARES
+from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
+from vitedge.support.errors import InputError, first_line
+
+OWN = "vitedge/"
+INTEGER_OPERATORS = "Quant", "QLinear", "Integer", "Dequant"
+
+
+@dataclass
+class ForeignModel:
+    """It has a `fixed_batch` if it takes only one image at a time."""
+
+    graph: onnx.ModelProto
+    card: Card
+    fixed_batch: bool
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.dims) for tensor in self.graph.graph.initializer)
+
+    @property
+    def precision(self) -> str:
+        graph = self.graph.graph
+        if any(node.op_type == "MatMulNBits" for node in graph.node):
+            return "int4"
+        if any(word in node.op_type for node in graph.node for word in INTEGER_OPERATORS):
+            return "int8"
+        return (
+            "fp16" if any(x.data_type == TensorProto.FLOAT16 for x in graph.initializer) else "fp32"
+        )
+
+    def identity(self) -> str:
+        return content_key(self.card.model_dump())
+
+
+def load_foreign(
+    path: Path, size: tuple[int, int] | None = None, usual_size: tuple[int, int] | None = None
+) -> ForeignModel:
+    """`usual_size` serves only if the file takes any size."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Check its path.")
+    try:
+        model = onnx.load(path)
+    except Exception as error:  # protobuf's errors and ONNX's share no base class
+        raise InputError(
+            f"{path} cannot be read as ONNX ({first_line(error)}). Export it again."
+        ) from error
+    graph = model.graph
+    batch, size = _take_our_pixels(graph, size, usual_size, path)
+    activation = _give_rows(graph, path)
+    set_ends(graph, size, None, batch)
+    try:
+        [outputs] = CpuSession(model.SerializeToString())(np.zeros((1, 3, *size), np.float32))
+    except Exception as error:  # ONNX Runtime's share none either
+        raise InputError(
+            f"ONNX Runtime cannot run {path} on one image of {size[0]} x {size[1]} px "
+            f"({first_line(error)}). Export it again, with standard operators."
+        ) from error
+    set_ends(graph, size, len(outputs), batch)
+    source = Source(name=str(path), sha256=content_key(file_sha256(path), outputs.tolist()))
+    card = new_card(len(outputs), None, usual_preprocessing(size), source)
+    card.framing_is_assumed = True
+    read_activation(card, activation)
+    return ForeignModel(model, card, batch == 1)
+
+
+def _take_our_pixels(
+    graph: onnx.GraphProto,
+    size: tuple[int, int] | None,
+    usual_size: tuple[int, int] | None,
+    path: Path,
+) -> tuple[int | str, tuple[int, int]]:
+    """Float32 RGB with the channels first. Give the batch size and the image size."""
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [each for each in graph.input if each.name not in stored]
+    kind = inputs[0].type.tensor_type if len(inputs) == 1 else None
+    if (
+        not kind
+        or len(kind.shape.dim) != 4
+        or kind.elem_type not in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    ):
+        raise InputError(
+            f"{path} does not take just one batch of images in floating point. Export it so."
+        )
+    batch, *sides = (max(each.dim_value, 0) for each in kind.shape.dim)
+    is_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
+    channels, height, width = (sides[2], *sides[:2]) if is_last else sides
+    if batch > 1 or channels not in (0, 1, 3):
+        raise InputError(
+            f"{path} takes {batch or 'any number of'} images of {channels} channels. Export it for "
+            "one image, or any number, in RGB or grey."
+        )
+    if not (size := size or ((height, width) if height and width else usual_size)):
+        raise InputError(f"{path} takes images of any size. Say which with --size.")
+    if (height or size[0], width or size[1]) != size:
+        raise InputError(f"{path} takes only {height} x {width} px. Drop --size.")
+    steps: list[tuple[str, list[str], dict[str, Any]]] = []
+    if channels == 1:
+        luma = np.array(LUMA_SHARES, np.float32).reshape(1, 3, 1, 1)
+        graph.initializer.append(numpy_helper.from_array(luma, f"{OWN}luma"))
+        steps.append(("Conv", [f"{OWN}luma"], {}))
+    steps += [("Transpose", [], {"perm": [0, 2, 3, 1]})] * is_last
+    steps += [("Cast", [], {"to": kind.elem_type})] * (kind.elem_type != TensorProto.FLOAT)
+    names = [INPUT_NAME, *(f"{OWN}{operator}" for operator, *_ in steps)]
+    rename_value(graph, inputs[0].name, names[-1])
+    for at, (operator, more, settings) in enumerate(steps):
+        graph.node.insert(
+            at, helper.make_node(operator, [names[at], *more], [names[at + 1]], **settings)
+        )
+    return batch or "batch", size
+
+
+def _give_rows(graph: onnx.GraphProto, path: Path) -> str | None:
+    """Of its outputs, the first with one row for each image. Say what activation that had."""
+
+    def is_rows(output: onnx.ValueInfoProto) -> bool:
+        kind = output.type.tensor_type
+        is_real = kind.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
+        return is_real and sum(side.dim_value != 1 for side in kind.shape.dim[1:]) <= 1
+
+    if (chosen := next(filter(is_rows, graph.output), None)) is None:
+        raise InputError(
+            f"{path} gives no row of logits, and no embedding, for an image. vitedge does not "
+            "support segmentation or detection."
+        )
+    graph.output[0].CopyFrom(chosen)
+    activation = drop_last_activation(graph)
+    rename_value(graph, OUTPUT_NAME, f"{OWN}{OUTPUT_NAME}")
+    flat = f"{OWN}rows"
+    graph.node.append(helper.make_node("Flatten", [graph.output[0].name], [flat]))
+    graph.node.append(helper.make_node("Cast", [flat], [OUTPUT_NAME], to=TensorProto.FLOAT))
+    del graph.value_info[:]
+    return activation

@@ -1,0 +1,31 @@
+"""The input and the output of an ONNX graph that vitedge did not write."""
+
+import onnx
+from onnx import helper
+
+from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
+
+# What a graph may end with, which our runtime applies itself.
+ACTIVATIONS = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
+RESHAPES = "Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Cast"
+
+
+def set_ends(
+    graph: onnx.GraphProto, size: tuple[int, int], width: int | None, batch: int | str = "batch"
+) -> None:
+    real = onnx.TensorProto.FLOAT
+    del graph.input[:], graph.output[:]
+    graph.input.append(helper.make_tensor_value_info(INPUT_NAME, real, [batch, 3, *size]))
+    graph.output.append(helper.make_tensor_value_info(OUTPUT_NAME, real, [batch, width]))
+
+
+def drop_last_activation(graph: onnx.GraphProto) -> str | None:
+    """Make its first output logits, and say what they went through."""
+    producers, name = {each.output[0]: each for each in graph.node}, graph.output[0].name
+    while (node := producers.get(name)) and node.op_type in RESHAPES:
+        name = node.input[0]
+    if not node or (found := ACTIVATIONS.get(node.op_type)) is None:
+        return None
+    node.op_type = "Identity"
+    node.ClearField("attribute")
+    return found

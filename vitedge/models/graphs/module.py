@@ -1,0 +1,87 @@
+"""A user's module as its ONNX graph, which can be stored and loaded without their code."""
+
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+from torch import Tensor, nn
+
+from vitedge.models.graphs.cleanup import rename_value, with_needed_nodes
+from vitedge.models.graphs.ends import RESHAPES, set_ends
+from vitedge.models.graphs.layers import named_layers
+from vitedge.models.graphs.traced import TracedGraph
+from vitedge.models.vit import linear_from
+from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
+
+FEATURES = "features"
+
+
+class GraphModule(nn.Module):
+    """`body` gives what the `head` reads. Its layers' weights are parameters, and so train."""
+
+    def __init__(self, body: bytes, head: nn.Module) -> None:
+        super().__init__()
+        self.body, self._graph = body, TracedGraph.of(onnx.load_from_string(body))
+        self._places = list(named_layers(self._graph, {}).values())
+        self.layers = nn.ModuleList(_holder(each.weight, each.bias) for each in self._places)
+        self.head = head
+
+    @property
+    def opaque(self) -> list[str]:
+        return self._graph.opaque
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self._graph(pixels, constants=self._weights()))
+        return outputs
+
+    def as_onnx(self, size: tuple[int, int], width: int) -> onnx.ModelProto:
+        """With its weights as they now are. It gives `width` values for images of `size`."""
+        weights = {name: each.detach() for name, each in self._weights().items()}
+        graph = self._graph
+        model = TracedGraph(graph.nodes, graph.constants | weights, graph.ends).as_onnx()
+        if isinstance(self.head, nn.Linear):
+            rename_value(model.graph, OUTPUT_NAME, FEATURES)
+            names = [FEATURES, "head.weight", "head.bias"]
+            model.graph.node.append(
+                helper.make_node("Gemm", names, [OUTPUT_NAME], "head", transB=1)
+            )
+            for name, values in zip(names[1:], (self.head.weight, self.head.bias), strict=True):
+                model.graph.initializer.append(
+                    numpy_helper.from_array(values.detach().numpy(), name)
+                )
+        set_ends(model.graph, size, width)
+        return model
+
+    def _weights(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        layer: Any
+        for place, layer in zip(self._places, self.layers, strict=True):
+            found[place.weight_name] = place.as_stored(layer.weight)
+            found |= {place.bias_name: layer.bias} if place.bias_name else {}
+        return found
+
+
+def split_head(model: onnx.ModelProto) -> tuple[bytes, nn.Module]:
+    """The graph without a last linear layer, and that layer."""
+    graph = TracedGraph.of(model)
+    name = OUTPUT_NAME
+    while (node := graph.producers.get(name)) and node.op_type in RESHAPES:
+        name = node.input[0]
+    last = named_layers(graph, {}).get(name)
+    if not last or last.node.op_type == "Conv" or last.input == INPUT_NAME:
+        return model.SerializeToString(), nn.Identity()
+    nodes = [node for node in model.graph.node if OUTPUT_NAME not in node.output]
+    body = with_needed_nodes(
+        model, [*nodes, helper.make_node("Flatten", [last.input], [OUTPUT_NAME])]
+    )
+    return body.SerializeToString(), linear_from(last.weight, last.bias)
+
+
+def _holder(weight: Tensor, bias: Tensor) -> nn.Module:
+    """It never runs, but gives the layer a name and parameters."""
+    layer = linear_from(weight.flatten(1), bias)
+    if weight.ndim == 2:
+        return layer
+    convolution = nn.Conv2d(1, 1, 1, device="meta")
+    convolution.weight, convolution.bias = nn.Parameter(weight, False), layer.bias
+    return convolution

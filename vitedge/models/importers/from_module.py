@@ -1,0 +1,281 @@
+"""A user's `nn.Module`. It becomes our ViT, or its library's architecture, or else its own graph.
+
+Only a copy is ever run or changed. Whatever is made of it must give the module's own outputs.
+"""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from vitedge.models.card import Card
+from vitedge.models.framing import usual_preprocessing
+from vitedge.models.graphs.ends import drop_last_activation
+from vitedge.models.graphs.module import GraphModule, split_head
+from vitedge.models.importers import from_timm, from_torchvision, from_transformers
+from vitedge.models.importers.colours import LUMA, first_convolution
+from vitedge.models.importers.common import with_card
+from vitedge.models.importers.own_heads import UnknownPartError, as_our_vit, is_known_vit
+from vitedge.models.importers.processors import find_processor, preprocessing_of
+from vitedge.models.importers.recording import Recording, is_close, record
+from vitedge.models.importers.state_files import Weights, origin_of, read_weights
+from vitedge.models.importers.transformers_vits import as_pair, main_output
+from vitedge.models.importers.weights import fill, with_prefix_of
+from vitedge.models.labels import read_activation, read_as
+from vitedge.models.model import Model
+from vitedge.models.reparameterisation import fused
+from vitedge.models.structure import WrappedStructure
+from vitedge.models.vit import ViT
+from vitedge.models.wrapped import Wrapped, trace
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.output_kinds import EMBEDDING
+from vitedge.support.errors import InputError, VitedgeError, first_line
+from vitedge.support.progress import log, silenced
+
+TRIAL_IMAGES = 3
+CLASSIFIER_ENDINGS = "ImageClassification", "WithTeacher"
+# What a library raises when a module is not quite the architecture that it looks like.
+MISFITS = VitedgeError, AttributeError, KeyError, RuntimeError, TypeError, ValueError
+
+
+def load(given: nn.Module, weights: Weights | None, size: tuple[int, int] | None) -> Model:
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        module = _private_copy(given)
+        if weights is not None:
+            fill(
+                module,
+                with_prefix_of(read_weights(weights), module.state_dict()),
+                origin_of(weights),
+            )
+        if isinstance(card := getattr(module, "card", None), Card):  # it came from `load_model`
+            return Model(module.network, card)
+        name, known = _name_of(module), _known_part(module)
+        whole, size = _OnPixels(module).eval(), size or _own_size(known or module, name)
+        recording = _recorded(whole, size, name)
+        model = _best_form(whole, known, recording, name)
+    card, config = model.card, getattr(known, "config", None)
+    card.framing_is_assumed = True
+    if recording.last and recording.last.name == "normalize":
+        read_as(card, EMBEDDING)
+    if card.labels and len(getattr(config, "id2label", None) or ()) == model.width:
+        from_transformers.take_classes(card, config)
+    read_activation(card, recording.activation)
+    return model
+
+
+class _OnPixels(nn.Module):
+    """The module as one from RGB pixels to a row of values for each image."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.takes_grey = bool((first := first_convolution(module)) and first.in_channels == 1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if self.takes_grey:
+            pixels = nn.functional.conv2d(pixels, LUMA[:, :, None, None])
+        found = getattr(self.module, "get_image_features", self.module)(pixels)
+        if isinstance(found, Mapping):
+            is_lone = len(found) == 1
+            found = (
+                next(iter(found.values()))
+                if is_lone and "last_hidden_state" not in found
+                else main_output(found, type(self.module).__name__)
+            )
+        outputs: Tensor = found[0] if isinstance(found, tuple | list) else found
+        if outputs.ndim > 2 and sum(side > 1 for side in outputs.shape[1:]) > 1:
+            raise InputError(
+                f"{type(self.module).__name__} gives {list(outputs.shape[1:])} values for an "
+                "image, as in segmentation or detection, which vitedge does not support. Give a "
+                "module that ends in one row of logits, or in an embedding."
+            )
+        return outputs if outputs.ndim == 2 else outputs.unsqueeze(-1).flatten(1)
+
+
+def _private_copy(given: Any) -> Any:
+    """On the CPU, in float32, with any adapters merged."""
+    given = _unwrapped(given)
+    try:
+        module = copy.deepcopy(given).to("cpu", torch.float32).eval()
+    except Exception as error:  # it is the user's code
+        raise InputError(
+            f"{type(given).__name__} cannot be copied ({first_line(error)}), and vitedge works on "
+            "a copy. Build it afresh, and load its `state_dict()` into that."
+        ) from error
+    holder = nn.Sequential(module)
+    for parent in holder.modules():
+        for key, part in parent.named_children():
+            plain = _unwrapped(part)
+            plain = plain.merge_and_unload() if hasattr(plain, "merge_and_unload") else plain
+            if plain is not part:
+                setattr(parent, key, plain)
+    for parameter in holder.parameters():
+        parameter.requires_grad_(False).grad = None
+    return holder[0]
+
+
+def _unwrapped(module: Any) -> Any:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    return _unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
+
+
+def _library(module: nn.Module) -> str | None:
+    if hasattr(module, "pretrained_cfg") and hasattr(module, "num_classes"):
+        return "timm"
+    home = type(module).__module__
+    if home.startswith("transformers.") and hasattr(module, "base_model_prefix"):
+        return "transformers"
+    return "torchvision" if home.startswith("torchvision.models.") else None
+
+
+def _known_part(module: nn.Module) -> Any:
+    """The outermost model of a library, if it is most of the module."""
+    least = sum(each.numel() for each in module.parameters()) / 2
+    parts = (part for part in module.modules() if _library(part))
+    return next((x for x in parts if sum(each.numel() for each in x.parameters()) > least), None)
+
+
+def _name_of(module: Any) -> str:
+    if _library(module) == "timm":
+        return str(module.pretrained_cfg.get("architecture", type(module).__name__))
+    return str(getattr(module, "name_or_path", None) or type(module).__name__)
+
+
+def _own_size(module: Any, name: str) -> tuple[int, int]:
+    config = getattr(module, "config", None)
+    places = (
+        getattr(getattr(module, "patch_embed", None), "img_size", None),
+        getattr(module, "pretrained_cfg", {}).get("input_size", ())[1:],
+        (found := _published_preprocessing(module)) and found.size,
+        getattr(getattr(config, "vision_config", config), "image_size", None),
+        getattr(module, "image_size", None),
+    )
+    if size := next(filter(None, places), None):
+        return as_pair(size)
+    raise InputError(
+        f"Nothing says what size of image {name} takes. Give your `transform`, or `size`."
+    )
+
+
+def _published_preprocessing(known: Any) -> Preprocessing | None:
+    """That of the weights which it started from."""
+    with suppress(*MISFITS):
+        if _library(known) == "timm":
+            config = known.pretrained_cfg
+            return from_timm.preprocessing_of(config, tuple(config["input_size"][1:]))
+        if getattr(known, "name_or_path", "") and (found := find_processor(known.name_or_path)):
+            return preprocessing_of(*found)[0]
+    return None
+
+
+def _recorded(whole: _OnPixels, size: tuple[int, int], name: str) -> Recording:
+    generator = torch.Generator().manual_seed(0)
+    # A tint for each, as noise alone looks all the same to a model.
+    pixels = torch.randn(TRIAL_IMAGES, 3, *size, generator=generator)
+    pixels += torch.randn(TRIAL_IMAGES, 3, 1, 1, generator=generator)
+    try:
+        recording = record(whole, pixels)
+    except InputError:
+        raise
+    except Exception as error:  # it is the user's code
+        raise InputError(
+            f"{name} does not run on a batch of images of {size[0]} x {size[1]} px "
+            f"({first_line(error)}). Give a module that takes only pixels, and its `transform` or "
+            "`size`."
+        ) from error
+    if len(recording.outputs) != len(pixels) or not recording.outputs.is_floating_point():
+        raise InputError(
+            f"{name} does not give logits or an embedding for each image. Give a module that does."
+        )
+    if not recording.outputs.isfinite().all():
+        raise InputError(f"{name} gives NaN or infinite values. Check its weights.")
+    return recording
+
+
+def _best_form(whole: _OnPixels, known: Any, recording: Recording, name: str) -> Model:
+    size, why = recording.size, None
+    preprocessing = (_published_preprocessing(known) or usual_preprocessing(size)).at_size(*size)
+    licence = getattr(known, "pretrained_cfg", {}).get("license")
+
+    def carded(network: ViT | Wrapped) -> Model:
+        return with_card(network, name, None, preprocessing, licence)
+
+    vits = [part for part in whole.modules() if is_known_vit(part)]
+    ways: list[Callable[[], Model]] = [
+        lambda: carded(as_our_vit(whole, vits[0], recording))
+    ] * bool(vits)
+    for way in (*ways, *_as_its_library_has_it(whole.module, known, preprocessing)):
+        try:
+            with silenced():
+                model = way()
+            if is_close(model.network(recording.pixels), recording.outputs):
+                model.card.source.name = name
+                return model
+        except MISFITS as error:
+            why = why or (str(error) if isinstance(error, UnknownPartError) else None)
+    if vits:
+        log.warning(
+            "%s holds a ViT, but %s. So it is traced as it is, and takes only the passes that any "
+            "network does.",
+            *(name, why or "our copy of it gives other outputs"),
+        )
+    return carded(_as_graph(whole, recording, name))
+
+
+def _as_its_library_has_it(
+    module: nn.Module, known: Any, preprocessing: Preprocessing
+) -> Iterator[Callable[[], Model]]:
+    """Just as its weights would load from a file."""
+    size, library = preprocessing.size, known is not None and _library(known)
+
+    def resized(load: Callable[[], Model]) -> Model:
+        model = load()
+        model.resize(size)
+        return model
+
+    if library == "timm" and from_timm.is_plain_vit(known):
+        yield lambda: from_timm.convert(copy.deepcopy(known), "")
+    elif library == "timm":
+        config = known.pretrained_cfg
+        name = ".".join(filter(None, [config["architecture"], config.get("tag")]))
+        if timm.is_model(config["architecture"]):
+            yield partial(resized, partial(from_timm.load, name, module.state_dict(), size=size))
+    elif library == "torchvision" and (found := from_torchvision.architecture_of(known)):
+        yield partial(resized, partial(from_torchvision.load, found, module.state_dict()))
+    elif library == "transformers" and type(known).__name__.endswith(CLASSIFIER_ENDINGS):
+        yield lambda: from_transformers.rebuilt(known, preprocessing)
+
+
+def _as_graph(whole: _OnPixels, recording: Recording, name: str) -> Wrapped:
+    size = recording.size
+    graph = trace(fused(whole), size, name)
+    drop_last_activation(graph.graph)
+    body, head = split_head(graph)
+    module = GraphModule(body, head)
+    structure = WrappedStructure(
+        library="onnx",
+        architecture=name,
+        classes=recording.outputs.shape[1],
+        image_size=size,
+        arguments={"sha256": hashlib.sha256(body).hexdigest()},
+    )
+    network, is_same = Wrapped(structure, module), False
+    with suppress(RuntimeError, ValueError):
+        is_same = is_close(network(recording.pixels), recording.outputs)
+    if not is_same:
+        raise InputError(
+            f"{name} gives other outputs once it is traced. What it does must not depend on the "
+            "pixels' values, on the batch size, or on chance."
+        )
+    if module.opaque:
+        log.info(
+            "No gradient passes %s, so no layer before that can train.", ", ".join(module.opaque)
+        )
+    return network

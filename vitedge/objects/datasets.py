@@ -1,0 +1,225 @@
+"""A `Dataset` or a `DataLoader` as image files with labels, read one item at a time."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    default_collate,
+)
+from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
+
+from vitedge.models.framing import Framing
+from vitedge.objects.image_store import ImageStore, unprepared
+from vitedge.objects.items import Target, as_picture, image_and_target, read_target, with_image
+from vitedge.objects.transforms import as_pixels
+from vitedge.support.errors import InputError, first_line
+from vitedge.support.progress import track
+
+TRANSFORM_NAMES = "transform", "transforms", "tfm", "tfms", "preprocess", "processor"
+Read = TypeVar("Read")
+SAMPLES = 8
+MAX_STREAMED = 200_000
+
+
+@dataclass(frozen=True)
+class Item:
+    """`picture` is the image before any transform, if it can be had. `given` is all of it."""
+
+    picture: Image.Image | None
+    given: Any
+
+
+class Source:
+    """Some items of one data set, which is left as it is. A stream has no `indices`."""
+
+    def __init__(self, dataset: Any, indices: Sequence[int] | None) -> None:
+        self.dataset, self.indices = dataset, indices
+        found = (
+            name for name in TRANSFORM_NAMES if callable(getattr(dataset, "__dict__", {}).get(name))
+        )
+        self._name = next(found, None)
+
+    @property
+    def transform(self) -> Any:
+        return self._name and getattr(self.dataset, self._name)
+
+    def items(self, indices: Sequence[int] | None) -> Iterator[Item]:
+        """A copy of the data set shows what its transform is given."""
+        dataset, seen = self.dataset, list[Any]()
+        if transform := self.transform:
+
+            def watched(*arguments: Any, **options: Any) -> Any:
+                seen.append(
+                    as_picture(
+                        arguments[0] if arguments else options.get("image", options.get("images"))
+                    )
+                )
+                return transform(*arguments, **options)
+
+            setattr(dataset := copy.copy(dataset), self._name or "", watched)
+        for item in dataset if indices is None else (dataset[at] for at in indices):
+            yield Item(seen[0] if seen else as_picture(image_and_target(item)[0]), item)
+            seen.clear()
+
+    def samples(self) -> list[Item]:
+        """Spread over all of it, as the first are often of one class."""
+        if self.indices is None:
+            return list(islice(self.items(None), SAMPLES))
+        return list(self.items(self.indices[:: max(len(self.indices) // SAMPLES, 1)][:SAMPLES]))
+
+    def files(self, framing: Framing) -> Iterator[tuple[Path, Target]]:
+        """`framing` is what made any images that come only as tensors."""
+        dataset, indices = self.dataset, self.indices
+        if self.lists_its_files and indices is not None:
+            convert = dataset.target_transform or (lambda target: target)
+            samples = (dataset.samples[at] for at in indices)
+            yield from ((Path(path), read_target(convert(target))) for path, target in samples)
+            return
+        store = ImageStore(dataset, len(indices or ()))
+        items = track(self.items(indices), "Reading the data set", len(indices or ()))
+        for number, item in zip(count(1), items):
+            if indices is None and number > MAX_STREAMED:
+                raise InputError(
+                    f"The data set streams over {MAX_STREAMED:,} images. Give one that ends."
+                )
+            image, target = image_and_target(item.given)
+            picture = item.picture or unprepared(require_pixels(image), framing)
+            yield store.file_of(picture), read_target(target)
+
+    @property
+    def lists_its_files(self) -> bool:
+        is_plain = getattr(type(self.dataset), "__getitem__", None) is ImageFolder.__getitem__
+        return is_plain and self.dataset.loader is default_loader
+
+
+class UserData:
+    """A data set, or a loader. `role` is the argument that it came as, for messages."""
+
+    def __init__(self, given: Any, role: str) -> None:
+        self.role, self._collate, indices = role, None, None
+        if isinstance(given, DataLoader):
+            if given.batch_sampler is None:
+                raise InputError(
+                    f"The loader for {role} has no `batch_size`. Give a data set of single images."
+                )
+            sampler = getattr(given.batch_sampler, "sampler", None)
+            indices = getattr(
+                sampler, "indices", sampler if isinstance(sampler, list | range) else None
+            )
+            self._collate = None if given.collate_fn is default_collate else given.collate_fn
+            given = given.dataset
+        self.name = f"the {type(given).__name__} for {role}"
+        self.sources = list(
+            _sources(given, None if indices is None else sorted(set(map(int, indices))), role)
+        )
+
+    @cached_property
+    def samples(self) -> list[Item]:
+        found = [item for source in self.sources for item in self._guarded(source.samples)]
+        if not found:
+            raise InputError(f"{self.name.capitalize()} is empty. Give one with images.")
+        return found
+
+    @property
+    def transform(self) -> Any:
+        """Its own or, where it gives plain images, the loader's `collate_fn`."""
+        first = self.samples[0]
+        if as_picture(image_and_target(first.given)[0]) is None:
+            return self.sources[0].transform if first.picture else None
+        if not (collate := self._collate):
+            return None
+
+        def collate_fn(picture: Image.Image) -> Any:
+            return image_and_target(collate([with_image(first.given, picture)]))[0]
+
+        return collate_fn
+
+    def delivered(self, item: Item) -> np.ndarray | None:
+        """The pixels that the user's own model gets, unless they are yet to be prepared."""
+        given = self._collate([item.given]) if self._collate else item.given
+        return as_pixels(image_and_target(given)[0])
+
+    def files(self, framing: Framing) -> list[tuple[Path, Target]]:
+        return self._guarded(lambda: [each for x in self.sources for each in x.files(framing)])
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of its targets, if it has any."""
+        return _classes_of(self.sources[0].dataset)
+
+    def _guarded(self, read: Callable[[], list[Read]]) -> list[Read]:
+        try:
+            return read()
+        except InputError:
+            raise
+        except Exception as error:  # it is the user's code
+            raise InputError(
+                f"Reading {self.name} failed ({type(error).__name__}: {first_line(error)}). Give a "
+                "folder, or a data set whose items are an image and its label."
+            ) from error
+
+
+def require_pixels(image: Any) -> np.ndarray:
+    if (pixels := as_pixels(image)) is None:
+        raise InputError(
+            f"The data set gives a {type(image).__name__} where an image should be. Give one whose "
+            "items are a Pillow image or a tensor, and its label."
+        )
+    return pixels
+
+
+def _sources(dataset: Any, indices: Sequence[int] | None, role: str) -> Iterator[Source]:
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, Mapping | bytes) or not (
+        is_indexed or isinstance(dataset, IterableDataset)
+    ):
+        raise InputError(
+            f"`{role}` is a {type(dataset).__name__}. Give a path, a Dataset or a DataLoader."
+        )
+    if isinstance(dataset, IterableDataset):
+        yield Source(dataset, None)
+        return
+    indices = range(len(dataset)) if indices is None else indices
+    if type(dataset) is Subset:
+        yield from _sources(dataset.dataset, [int(dataset.indices[at]) for at in indices], role)
+    elif type(dataset) is ConcatDataset:
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            start = end - len(part)  # type: ignore[arg-type]
+            yield from _sources(part, [at - start for at in indices if start <= at < end], role)
+    else:
+        yield Source(dataset, indices)
+
+
+def _classes_of(dataset: Any) -> list[str]:
+    """As torchvision has them, or Hugging Face, in it or in the data set that it wraps."""
+    if getattr(dataset, "target_transform", None):
+        return []
+    features = getattr(dataset, "features", None)
+    labels = (
+        [features[key] for key in ("label", "labels") if key in features]
+        if isinstance(features, Mapping)
+        else []
+    )
+    for names in (
+        getattr(dataset, "classes", None),
+        *(getattr(each, "names", None) for each in labels),
+    ):
+        if isinstance(names, list | tuple):
+            return list(map(str, names))
+    inner = (
+        each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)
+    )
+    return next(filter(None, map(_classes_of, inner)), [])

@@ -1,0 +1,111 @@
+"""Files for the images of a data set, so that none has to stay in memory."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vitedge.models.framing import IMAGENET_MEAN, IMAGENET_STD, Framing, usual_preprocessing
+from vitedge.runtime.cache import cache_folder
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES, is_clip
+from vitedge.runtime.inputs.images import decode
+from vitedge.support.errors import InputError
+from vitedge.support.files import staged
+
+CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+USUAL_LEVELS = ((0.0,), (1.0,)), ((0.5,), (0.5,)), (IMAGENET_MEAN, IMAGENET_STD), CLIP_LEVELS
+# How deep in a data set's attributes its paths are sought, and how many for each of its items.
+MAX_DEPTH, MAX_PATHS_PER_ITEM = 3, 20
+
+
+class ImageStore:
+    """An image's own file serves, if the `dataset` lists it. Any other is saved in the cache."""
+
+    def __init__(self, dataset: Any, items: int) -> None:
+        self._dataset, self._items = dataset, items
+
+    def file_of(self, picture: Image.Image) -> Path:
+        if own := self._own_files.get(_pixel_digest(picture)):
+            return own
+        picture.save(encoded := io.BytesIO(), "png", compress_level=1)
+        content = encoded.getvalue()
+        path = cache_folder("datasets") / f"{hashlib.sha256(content).hexdigest()[:16]}.png"
+        if not (path.is_file() and path.read_bytes() == content):
+            with staged(path) as staging:
+                staging.write_bytes(content)
+        return path
+
+    @cached_property
+    def _own_files(self) -> dict[bytes, Path]:
+        paths, found = dict.fromkeys(_paths_in(self._dataset, MAX_DEPTH)), {}
+        for path in paths if len(paths) <= MAX_PATHS_PER_ITEM * self._items else ():
+            with suppress(InputError):
+                found[_pixel_digest(decode(path))] = path
+        return found
+
+
+def _pixel_digest(picture: Image.Image) -> bytes:
+    return hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).digest()[:16]
+
+
+def _paths_in(holder: Any, depth: int) -> Iterator[Path]:
+    for value in getattr(holder, "__dict__", {}).values():
+        if isinstance(value, list | tuple):
+            firsts = (
+                each[0] if isinstance(each, tuple | list) and each else each for each in value
+            )
+            paths = (Path(each) for each in firsts if isinstance(each, str | os.PathLike))
+            yield from (
+                x for x in paths if x.name.lower().endswith(INPUT_SUFFIXES) and not is_clip(x)
+            )
+        elif depth > 1 and hasattr(value, "__getitem__"):
+            yield from _paths_in(value, depth - 1)
+
+
+def levels_of(samples: Sequence[np.ndarray]) -> Framing:
+    """The mean and deviation under which prepared images are made of whole levels of 255."""
+    for mean, std in USUAL_LEVELS:
+        levels = [_levels(pixels, Framing(mean=mean, std=std)) for pixels in samples]
+        is_whole = all(abs(each - each.round()).max() < 0.02 for each in levels)
+        if is_whole and all(map(_is_in_range, levels)):
+            return Framing(mean=mean, std=std)
+    if all(pixels.min() >= 0 and pixels.max() <= 1 for pixels in samples):
+        return Framing(mean=[0], std=[1])
+    raise InputError(
+        "The data set gives tensors that are already normalised, and has no `transform` that says "
+        "how. Give that transform, or its `mean` and `std`."
+    )
+
+
+def unprepared(pixels: np.ndarray, framing: Framing) -> Image.Image:
+    """An image of which the `framing` makes these pixels again. What it cropped is filled in."""
+    if not _is_in_range(levels := _levels(pixels, framing)):
+        raise InputError(
+            "With that `mean` and `std`, the data set's tensors are no images: their levels run "
+            f"from {levels.min():.0f} to {levels.max():.0f}. Give those that they were made with."
+        )
+    ours = framing.applied_to(usual_preprocessing((pixels.shape[1], pixels.shape[2])))
+    spare = [max(whole - kept, 0) for whole, kept in zip(ours.resize, ours.size, strict=True)]
+    starts = [each // 2 if ours.floor_crop else round(each / 2) for each in spare]
+    margins = [(start, each - start) for start, each in zip(starts, spare, strict=True)]
+    whole = np.pad(levels.round().clip(0, 255).astype(np.uint8), [(0, 0), *margins], "edge")
+    return Image.fromarray(whole.transpose(1, 2, 0))
+
+
+def _levels(pixels: np.ndarray, framing: Framing) -> np.ndarray:
+    mean, std = (
+        np.resize(np.array(each, float), 3)[:, None, None] for each in (framing.mean, framing.std)
+    )
+    return np.asarray(255 * (pixels * std + mean))
+
+
+def _is_in_range(levels: np.ndarray) -> bool:
+    """A bicubic resize of a tensor overshoots a little."""
+    return bool(np.mean((levels > -1) & (levels < 256)) > 0.97)
