@@ -1,5 +1,6 @@
 """Tables that tools write, and tables that could be misread."""
 
+import csv
 import json
 import shutil
 
@@ -175,3 +176,49 @@ def test_metadata_outranks_folders_and_any_other_table_that_differs_is_named(tmp
     assert labels(tmp_path) == TRUTH
     (tmp_path / "metadata.jsonl").rename(tmp_path / "other.jsonl")
     assert labels(tmp_path)["3.png"] == "day 2" and "not those in" in caplog.text
+
+
+SETS = [("cat",), ("dog",), ("cat", "dog"), ("bird", "cat"), ("bird", "cat", "dog"), ("bird",), ()]
+
+
+@pytest.mark.parametrize(
+    ("cell", "output"),
+    [
+        (";".join, None),
+        (", ".join, None),
+        ("|".join, None),
+        (" ".join, "multi-label"),
+        (lambda x: str(list(x)), None),
+        (json.dumps, None),
+    ],
+)
+def test_several_labels_in_a_cell_are_read_as_people_write_them(tmp_path, cell, output):
+    write_greys(tmp_path, *(f"{at}.png" for at in range(len(SETS))))
+    with (tmp_path / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [("file", "labels"), *((f"{at}.png", cell(x)) for at, x in enumerate(SETS))]
+        )
+    assert [image.labels for image in scoring_images(tmp_path, None, output)] == SETS
+
+
+def test_a_column_for_each_label_is_read_and_a_comma_in_a_class_is_not(tmp_path):
+    write_greys(tmp_path, *(f"{at}.png" for at in range(len(SETS))))
+    names = "bird", "cat", "dog"
+    rows = (
+        ",".join([f"{at}.png", *(str(int(x in own)) for x in names)]) for at, own in enumerate(SETS)
+    )
+    (tmp_path / "labels.csv").write_text("\n".join(["file,bird,cat,dog", *rows]))
+    assert [image.labels for image in scoring_images(tmp_path)] == SETS
+    classes = [
+        "dent, deep",
+        "dent, light",
+        "scratch, deep",
+        "scratch, light",
+        "good",
+        "dent",
+        "good",
+    ]
+    (tmp_path / "labels.csv").write_text(
+        "\n".join(f'{at}.png,"{x}"' for at, x in enumerate(classes))
+    )
+    assert [image.class_name for image in scoring_images(tmp_path)] == classes

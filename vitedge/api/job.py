@@ -131,6 +131,8 @@ class Job:
             source.read_output_as(spec.output)
         card.require_supported()
         take_output_of(split.score, card)
+        if constraints.ok_class is not None:
+            card.require_one_class("--ok-class")
         if (gate := card.gate) and constraints.ok_class is None and split.labelled:
             constraints = replace(constraints, ok_class=gate.ok_class, max_escape=gate.max_escape)
         score = draw(split.score, options["limit"])

@@ -20,7 +20,6 @@ from vitedge.runtime.inputs.images import LUMA_SHARES
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 from vitedge.support.errors import InputError, first_line
 
-OWN = "vitedge/"
 INTEGER_OPERATORS = "Quant", "QLinear", "Integer", "Dequant"
 
 
@@ -112,14 +111,15 @@ def _take_our_pixels(
         raise InputError(f"{path} takes images of any size. Say which with --size.")
     if (height or size[0], width or size[1]) != size:
         raise InputError(f"{path} takes only {height} x {width} px. Drop --size.")
+    own = _free_prefix(graph)
     steps: list[tuple[str, list[str], dict[str, Any]]] = []
     if channels == 1:
         luma = np.array(LUMA_SHARES, np.float32).reshape(1, 3, 1, 1)
-        graph.initializer.append(numpy_helper.from_array(luma, f"{OWN}luma"))
-        steps.append(("Conv", [f"{OWN}luma"], {}))
+        graph.initializer.append(numpy_helper.from_array(luma, f"{own}luma"))
+        steps.append(("Conv", [f"{own}luma"], {}))
     steps += [("Transpose", [], {"perm": [0, 2, 3, 1]})] * is_last
     steps += [("Cast", [], {"to": kind.elem_type})] * (kind.elem_type != TensorProto.FLOAT)
-    names = [INPUT_NAME, *(f"{OWN}{operator}" for operator, *_ in steps)]
+    names = [INPUT_NAME, *(f"{own}{operator}" for operator, *_ in steps)]
     rename_value(graph, inputs[0].name, names[-1])
     for at, (operator, more, settings) in enumerate(steps):
         graph.node.insert(
@@ -142,10 +142,15 @@ def _give_rows(graph: onnx.GraphProto, path: Path) -> str | None:
             "support segmentation or detection."
         )
     graph.output[0].CopyFrom(chosen)
-    activation = drop_last_activation(graph)
-    rename_value(graph, OUTPUT_NAME, f"{OWN}{OUTPUT_NAME}")
-    flat = f"{OWN}rows"
+    activation, own = drop_last_activation(graph), _free_prefix(graph)
+    rename_value(graph, OUTPUT_NAME, f"{own}{OUTPUT_NAME}")
+    flat = f"{own}rows"
     graph.node.append(helper.make_node("Flatten", [graph.output[0].name], [flat]))
     graph.node.append(helper.make_node("Cast", [flat], [OUTPUT_NAME], to=TensorProto.FLOAT))
     del graph.value_info[:]
     return activation
+
+
+def _free_prefix(graph: onnx.GraphProto) -> str:
+    """For the names of new values. The file may be one that vitedge has added to before."""
+    return f"vitedge/{len(graph.node)}/"

@@ -52,7 +52,7 @@ class MultiLabel(OutputKind):
         return (SOFT_ERROR_SLOPE * logits.where(~truth, -logits)).sigmoid().mean(1)
 
     def regression_targets(self, truth: Tensor, outputs: int) -> Tensor:
-        return truth - 0.5
+        return truth.float() - 0.5
 
     def midpoints(self, answers: Tensor, truth: Tensor) -> Tensor:
         """Halfway between the means with and without the label, as in a linear discriminant."""

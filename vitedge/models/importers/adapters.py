@@ -14,6 +14,7 @@ from vitedge.support.progress import log
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
+PREFIX = "base_model.model."
 BASE_FILES = "model*.safetensors", "pytorch_model*.bin"
 
 
@@ -53,7 +54,7 @@ def without_adapter(name: str) -> Iterator[str]:
 
 def adapter_classes(adapter: Path, head: str) -> int | None:
     """The width of a head that was saved whole, among `modules_to_save`."""
-    weight = _tensors(adapter).get(f"base_model.model.{head}.weight")
+    weight = _tensors(adapter).get(f"{PREFIX}{head}.weight")
     return None if weight is None else len(weight)
 
 
@@ -69,14 +70,45 @@ def merged(module: Any, adapter: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):
             config: Any = peft.PeftConfig.from_pretrained(str(adapter))
             config.megatron_config = None  # it would import a module that the file names
+            tensors = _with_current_names(_tensors(adapter), config, module)
             adapted = peft.PeftModel(module, config)
-            report: Any = peft.set_peft_model_state_dict(adapted, _tensors(adapter))
+            report: Any = peft.set_peft_model_state_dict(adapted, tensors)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise _misfit(adapter, first_line(error)) from error
     if odd := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
         raise _misfit(adapter, f"'{odd[0]}' is missing, or has no place")
     log.info("The LoRA adapter in %s is merged into its base.", adapter)
     return adapted.merge_and_unload().eval()
+
+
+def _with_current_names(tensors: State, config: Any, module: Any) -> State:
+    """transformers 5 renamed a ViT's layers, and peft does not. The `config` is changed to suit."""
+    if not hasattr(module, "base_model_prefix"):
+        return tensors
+    from peft.utils.other import get_pattern_key
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules, layers = get_model_conversion_mapping(module), dict(module.named_modules())
+    renamed, targets = {}, {}
+    for key, tensor in tensors.items():
+        name = old = key.removeprefix(PREFIX)
+        for rule in rules if old.partition(".lora_")[0] not in layers else ():
+            name = rule.rename_source_key(name)[0]
+        renamed[PREFIX + name] = tensor
+        if ".lora_" in name:
+            targets[name.partition(".lora_")[0]] = old.partition(".lora_")[0]
+    if all(new == old for new, old in targets.items()):
+        return tensors
+    config.target_modules, config.layers_to_transform, config.layers_pattern = (
+        set(targets),
+        None,
+        None,
+    )
+    for setting in ("rank_pattern", "alpha_pattern"):
+        given = getattr(config, setting)
+        keys = {new: get_pattern_key(given, old) for new, old in targets.items()}
+        setattr(config, setting, {new: given[key] for new, key in keys.items() if key in given})
+    return renamed
 
 
 def _misfit(adapter: Path, cause: str) -> InputError:

@@ -77,7 +77,7 @@ def _with_weights(
     """The architecture as these weights have it, and the arguments that changed it."""
     module, origin = _create(name), origin_of(weights)
     head, changed = _head_name(module), dict[str, Any]()
-    tensors = as_architecture(read_weights(weights), module.state_dict(), head, origin)
+    tensors = as_architecture(read_weights(weights), module, head, origin)
     own = getattr(module, "pos_embed", None)
     if type(module) in PLAIN_TYPES and own is not None and "pos_embed" in tensors:
         patches = module.patch_embed.num_patches + tensors["pos_embed"].shape[1] - own.shape[1]

@@ -65,7 +65,7 @@ def _with_weights(architecture: str, published: Any, weights: Weights) -> tuple[
     usual = torchvision.models.get_model(architecture, num_classes=classes, **options)
     wanted = usual.state_dict()
     head = next((name for name in HEAD_NAMES if f"{name}.weight" in wanted), "")
-    tensors = as_architecture(tensors, wanted, head, origin)
+    tensors = as_architecture(tensors, usual, head, origin)
     counts = (class_count(tensors, head) for head in HEAD_NAMES)
     classes = next(filter(None, counts), classes)
     if isinstance(usual, VisionTransformer):

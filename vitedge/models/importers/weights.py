@@ -20,13 +20,15 @@ def class_count(tensors: dict[str, Tensor], head: str) -> int | None:
     return None if weight is None else len(weight)
 
 
-def as_architecture(tensors: State, wanted: State, head: str, origin: str) -> State:
+def as_architecture(tensors: State, module: nn.Module, head: str, origin: str) -> State:
     """Under the architecture's own names, with a replaced head as its `head`, and taking colour."""
     refuse_adapter_tensors(tensors, origin)
-    tensors = with_prefix_of(tensors, wanted)
+    tensors = with_prefix_of(tensors, wanted := module.state_dict())
     if all(name in tensors or name.startswith(f"{head}.") for name in wanted):
-        surplus = [name for name in tensors if name not in wanted]
-        inputs = wanted[f"{head}.weight"].shape[1] if f"{head}.weight" in wanted else None
+        known = {*wanted, f"{head}.weight", f"{head}.bias"}
+        surplus = [name for name in tensors if name not in known]
+        own = wanted.get(f"{head}.weight")
+        inputs = getattr(module, "head_hidden_size", None) if own is None else own.shape[1]
         tensors = with_plain_head(tensors, surplus, head, inputs, origin)
     first = next(
         (name for name in wanted if wanted[name].ndim == 4 and name.endswith("weight")), ""

@@ -30,7 +30,8 @@ def drop_and_error(
         x.numpy() for x in (reference, logits, reference if judge is None else judge)
     )
     places, groups = np.arange(count), min(GROUPS, count)
-    subsets = [places, *(places[places % groups != at] for at in range(groups) if groups > 1)]
+    own = random.permutation(count) % groups
+    subsets = [places, *(places[own != at] for at in range(groups) if groups > 1)]
     drops = []
     for _ in range(DRAWS_WITHOUT if truth is None else DRAWS_WITH_LABELS):
         noise = output.noise(before, random)
