@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from scipy.special import expit
 from sklearn import metrics
-from tiny import COLOURS, VIT, compressed, exported, pixels_of, save_timm, timm_vit
+from tiny import COLOURS, VIT, compressed, exported, pass_names, pixels_of, save_timm, timm_vit
 
 import vitedge
 from vitedge import InputError
@@ -146,6 +146,19 @@ def test_a_search_follows_its_metric(kind, trained, data, tmp_path, steady_searc
     assert winner.drop == pytest.approx(original.metrics[metric] - winner.metrics[metric])
     if kind == "embedding":
         assert winner.drop == pytest.approx(results.search.winner.drop, abs=2)
+
+
+def test_a_search_by_recall_starts_from_the_least_size_that_keeps_it(
+    backbone, colours, tmp_path, steady_search
+):
+    options = {"max_drop": 20, "output": "embedding", "students": ["none"], "time_budget": 0.05}
+    results = vitedge.search(backbone, colours, tmp_path, **options, **QUICK)
+    assert results.metric == "recall@1" and results.budget.met
+    assert pass_names(tmp_path / "recipe.yaml")[0] == "resize"
+    replayed = vitedge.compress(
+        backbone, colours, tmp_path / "again", recipe=tmp_path / "recipe.yaml", **QUICK
+    )
+    assert replayed.variants[1].sha256 == results.variants[1].sha256
 
 
 def test_a_backbone_needs_no_labels(backbone, colours, tmp_path):

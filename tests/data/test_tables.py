@@ -222,3 +222,10 @@ def test_a_column_for_each_label_is_read_and_a_comma_in_a_class_is_not(tmp_path)
         "\n".join(f'{at}.png,"{x}"' for at, x in enumerate(classes))
     )
     assert [image.class_name for image in scoring_images(tmp_path)] == classes
+
+
+def test_a_failed_lookup_is_not_taken_for_an_image_with_no_labels(tmp_path):
+    write_greys(tmp_path, "a.png", "b.png")
+    (tmp_path / "labels.csv").write_text("file,labels\na.png,cat;dog\nb.png,#N/A")
+    with pytest.raises(InputError, match="line 3 has no labels, but only '#N/A'"):
+        scoring_images(tmp_path, None, "multi-label")

@@ -185,6 +185,23 @@ def test_a_cnn_of_a_library_stays_that_architecture():
         assert error(model.network(PIXELS), outputs_of(module)) < 1e-3
 
 
+def test_a_backbone_or_a_clip_model_is_an_embedding():
+    cnn = scrambled(torchvision.models.shufflenet_v2_x0_5(), spread=0.05)
+    cnn.fc = nn.Identity()
+    text = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    config = transformers.CLIPConfig(vision_config=SHAPE, text_config=text, projection_dim=12)
+    clip, dino = scrambled(transformers.CLIPModel(config)), scrambled(hugging_face("Dinov2Model"))
+    expected = (
+        cnn(PIXELS),
+        clip.get_image_features(PIXELS).pooler_output,
+        dino(PIXELS).pooler_output,
+    )
+    for module, embeddings in zip((cnn, clip, dino), expected, strict=True):
+        model = from_module.load(module, None, (SIDE, SIDE))
+        assert model.card.is_embedding and model.network.has_tokens == (module is not cnn)
+        assert error(model.network(PIXELS), embeddings) < 1e-3
+
+
 def test_any_other_module_trains_resizes_and_quantizes_as_its_graph(images, colours, tmp_path):
     model = from_module.load(small_cnn(), None, (SIDE, SIDE))
     first = model.network.module.layers[0].weight.clone()

@@ -91,13 +91,15 @@ def test_a_replaced_head_of_transformers_is_found(tmp_path):
     assert_same(load_model(tmp_path), module)
 
 
-def test_a_head_that_weights_cannot_settle_says_how_to_give_it(architecture):
+def test_a_head_that_weights_cannot_settle_says_how_to_give_it(architecture, tmp_path):
     deep = timm_vit()
     deep.head = nn.Sequential(nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 3))
     after_its_own = nn.ModuleDict({"model": timm_vit(), "fc": nn.Linear(10, 3)})
     for module in (deep, after_its_own):
         with pytest.raises(InputError, match=r"layers of its own.*in Python"):
             load_model(architecture, module.state_dict())
+    torch.save(after_its_own.state_dict(), tmp_path / "last.pth")
+    assert_same(load_model(architecture, tmp_path / "last.pth#model"), after_its_own["model"])
 
 
 def adapted(module, folder, base, **settings):

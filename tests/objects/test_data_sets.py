@@ -163,6 +163,12 @@ def test_finetuning_keeps_the_order_of_the_targets_and_the_transform(colours, tm
     assert torch.allclose(loaded.transform(Photos(colours / "val")[0][0]), pixels[0], atol=1e-6)
 
 
+def test_a_transform_is_checked_even_where_there_are_no_images(module, tmp_path):
+    with pytest.raises(InputError, match=r"\(Pad, .* on a drawn picture"):
+        vitedge.export_model(module, tmp_path, transform=v1.Compose([v1.Pad(5), OWN]))
+    assert not vitedge.export_model(module, tmp_path, transform=OWN).warnings
+
+
 def test_memory_does_not_grow_with_the_images(module):
     def peak(count):
         def items():
@@ -188,6 +194,12 @@ class Sharpened(Photos):
         return pixels * 1.2, target
 
 
+class Noisy(Photos):
+    def __getitem__(self, index):
+        pixels, target = super().__getitem__(index)
+        return pixels + torch.rand(1), target
+
+
 @pytest.mark.parametrize(
     ("make", "said"),
     [
@@ -195,6 +207,8 @@ class Sharpened(Photos):
             lambda f: (Photos(f, v1.Compose([v1.RandomCrop(SIDE), *END])), {}),
             "augmentation, RandomCrop",
         ),
+        (lambda f: (Noisy(f, OWN), {}), "random augmentation of its own"),
+        (lambda f: (f, {"labels": set(LABELS)}), "has no order"),
         (lambda f: (Sharpened(f, OWN), {}), "of the Sharpened for data does not match"),
         (lambda f: (Photos(f, OWN), {"mean": [0.1]}), "`mean` is 0.1,0.1,0.1, and the transform"),
         (lambda f: (tensors(f, v1.Compose([OWN, lambda x: 3.3 * x])), {}), "its `mean` and `std`"),

@@ -60,6 +60,12 @@ def test_one_that_works_on_tensors_or_in_grey_is_read_within_rounding():
     assert reading(on_tensors)[1] < 0.5 and reading(grey)[1] < 0.5
 
 
+def test_one_that_resizes_only_the_shorter_side_is_read_for_square_images():
+    transform = Transform(v1.Compose([v1.Resize(32, 3), *END]))
+    ours = transform.read().applied_to(usual_preprocessing((8, 8)))
+    assert levels_apart(ours, PICTURES[2], transform(PICTURES[2])) < 1e-3
+
+
 def flip_now_and_then(image):
     return v1.ToTensor()(v1.RandomHorizontalFlip()(image))
 

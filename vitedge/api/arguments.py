@@ -48,6 +48,11 @@ def model_spec(model: ModelLike, options: Mapping[str, Any]) -> ModelSpec:
     roi, mean, std = (None if each is None else list(map(float, each)) for each in numbers)
     framing = Framing(roi, options.get("resize"), mean, std, size, options.get("filter"))
     weights, labels = (_or_path(options.get(name)) for name in ("weights", "labels"))
+    if isinstance(labels, set | frozenset):
+        raise InputError(
+            "`labels` is a set, which has no order. Give a list, in that of the outputs."
+        )
+    labels = labels if isinstance(labels, Path | None) else list(labels)
     output = output and output_named(output).name
     check_metric_name(options.get("metric"))
     if isinstance(model, PathLike):
@@ -104,7 +109,7 @@ class Inputs:
 
 def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
     """Where the model does not say what its outputs are, images with several labels do."""
-    if card.output_is_assumed and any(image.labels is not None for image in images):
+    if not card.stated_output and any(image.labels is not None for image in images):
         log.info("The images have several labels each, so each output is read by a sigmoid.")
         read_as(card, MULTI_LABEL)
     if not (card.is_embedding or all(image.class_name for image in images)):

@@ -21,6 +21,7 @@ from vitedge.pipeline.run_folder import check_run_can_start, open_run
 from vitedge.report.run_files import finish_run
 from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
+from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets import Target, find_target
@@ -60,6 +61,8 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
     warnings = calibration_warnings(images)
     for warning in warnings:
         log.warning(warning)
+    if source.card.stated_output is None and source.card.output_kind == CLASSES:
+        log.info("Each image gets one class, by a softmax. If that is wrong, give --output.")
     warnings += given.check_framing(source.card, images, knows_its_size(source))
     inputs = source.identity(), recipe.record(), sorted(image.digest for image in images)
     with open_run(out, content_key("export", inputs, where.key()), command) as run:

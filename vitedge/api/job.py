@@ -113,10 +113,8 @@ class Job:
         source = _load_source(spec, may_teach)
         card = source.card
         output = spec.output or card.stated_output
-        # What a backbone or a classifier is to learn may be of another kind than what it knows.
-        may_teach = (
-            may_teach and spec.output != EMBEDDING and not (card.is_embedding and card.steps)
-        )
+        # A bare backbone may be taught, but not one that is meant as an embedding model.
+        may_teach = may_teach and (card.output_is_assumed or not card.is_embedding)
         output = None if may_teach and not spec.output and card.synsets else output
         split = request.split(needs_labels or bool(constraints.ok_class), output)
         names = {name for image in split.score for name in image.label_names} - {""}
@@ -267,7 +265,10 @@ def _give_classes(model: Model, split: Split, spec: ModelSpec) -> None:
             "drop --calibration, so that --data is split."
         )
     was_backbone = model.card.is_embedding
-    give_new_head(model, class_names(split), split, spec)
+    names = class_names(split)
+    give_new_head(
+        model, list(spec.classes) if set(spec.classes) == set(names) else names, split, spec
+    )
     log.info("%s does not know these classes, so it first gets a head for them.", name)
     if was_backbone:
         log.info("To keep it as an embedding model instead, give --output embedding.")

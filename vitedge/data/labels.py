@@ -8,6 +8,11 @@ from collections.abc import Collection, Iterable, Sequence
 from vitedge.data.folders import ImageFile
 from vitedge.support.errors import InputError, suggestion
 
+NAMELESS_REMEDY = (
+    "Its outputs have no names: give them with --labels or, if they are no classes, give --output "
+    "embedding."
+)
+
 
 def class_indices(
     images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
@@ -37,7 +42,7 @@ def _indices_by_name(
     unknown = [name for name in names if not matches[name]]
     if unknown:
         others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
-        nameless = "Its outputs have no names: give them with --labels." * is_nameless(labels)
+        nameless = NAMELESS_REMEDY * is_nameless(labels)
         remedy = (
             wrapper_remedy(images)
             or nameless

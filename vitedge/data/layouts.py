@@ -96,7 +96,7 @@ class _Listing:
     @cached_property
     def rows(self) -> list[Row]:
         files = NamedFiles(self.base, lambda: self.files)
-        multi_label = None if self.output is None else self.output == MULTI_LABEL
+        multi_label = None if self.output in (None, EMBEDDING) else self.output == MULTI_LABEL
         return read_table(self.table, files, self.label_column, multi_label)
 
     @cached_property

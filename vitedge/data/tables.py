@@ -113,7 +113,9 @@ class _Table:
             return None
         if any("\n" in name or "\r" in name for name in found):
             raise InputError(f"{where} ends a label of several lines. Look for a stray quote.")
-        if self._is_multi_label:
+        cell = line[self._labels[0]]
+        # An empty cell has no labels, but `#N/A` is a lookup that failed.
+        if self._is_multi_label and not (cell and NO_VALUE.fullmatch(cell)):
             names = split_labels(found, self._separator)
             return tuple(sorted({self._as_number(composed(name)) for name in names}))
         if len(found) != 1:

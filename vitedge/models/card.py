@@ -80,7 +80,7 @@ class Card(BaseModel):
 
     @property
     def stated_output(self) -> str | None:
-        return None if self.output_is_assumed else self.output_kind
+        return None if self.output_is_assumed and self.labels else self.output_kind
 
     def require_classifier(self) -> None:
         if not self.labels:

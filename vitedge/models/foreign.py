@@ -63,6 +63,7 @@ def load_foreign(
             f"{path} cannot be read as ONNX ({first_line(error)}). Export it again."
         ) from error
     graph = model.graph
+    model.ir_version = max(model.ir_version, 4)  # before that, each weight had to be an input
     batch, size = _take_our_pixels(graph, size, usual_size, path)
     activation = _give_rows(graph, path)
     set_ends(graph, size, None, batch)

@@ -104,6 +104,12 @@ def read_as(card: Card, kind: str) -> None:
     card.output_kind, card.output_is_assumed, card.is_regression = kind, False, False
 
 
+def as_backbone(card: Card) -> None:
+    """An embedding, until it is asked to learn classes."""
+    read_as(card, EMBEDDING)
+    card.output_is_assumed = True
+
+
 def read_activation(card: Card, activation: str | None) -> None:
     """A model that ended in a softmax or a sigmoid has said what its outputs are."""
     if activation and card.labels:
@@ -118,7 +124,7 @@ def new_card(
     names, synsets = name_classes(outputs, labels)
     card = Card(labels=names, synsets=synsets, preprocessing=preprocessing, source=source)
     card.output_kind = card.output_kind if names else EMBEDDING
-    card.output_is_assumed = bool(names) and not synsets
+    card.output_is_assumed = not synsets
     return card
 
 

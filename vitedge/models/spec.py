@@ -86,6 +86,8 @@ class ModelSpec:
             log.warning(said)
 
     def _name_outputs(self, card: Card) -> None:
+        if card.is_embedding and self.classes:
+            return  # any labels have named the data set's targets
         if (names := self.label_names()) is not None:
             name_outputs(
                 card, names, str(self.labels) if isinstance(self.labels, Path) else "`labels`"

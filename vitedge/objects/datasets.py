@@ -147,6 +147,17 @@ class UserData:
 
         return collate_fn
 
+    def varies(self) -> bool:
+        """A stream may well come in another order each time."""
+        if any(source.indices is None for source in self.sources):
+            return False
+        again = (item for source in self.sources for item in self._guarded(source.samples))
+        images = (
+            [image_and_target(x.given)[0] for x in pair]
+            for pair in zip(self.samples, again, strict=True)
+        )
+        return not all(np.array_equal(*map(_as_array, pair)) for pair in images)
+
     def delivered(self, item: Item) -> np.ndarray | None:
         """The pixels that the user's own model gets, unless they are yet to be prepared."""
         given = self._collate([item.given]) if self._collate else item.given
@@ -170,6 +181,11 @@ class UserData:
                 f"Reading {self.name} failed ({type(error).__name__}: {first_line(error)}). Give a "
                 "folder, or a data set whose items are an image and its label."
             ) from error
+
+
+def _as_array(image: Any) -> np.ndarray:
+    pixels = as_pixels(image)
+    return np.asarray(as_picture(image)) if pixels is None else pixels
 
 
 def require_pixels(image: Any) -> np.ndarray:

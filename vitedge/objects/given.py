@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from vitedge.data.folders import ImageFile, first_picture, image_file
 from vitedge.data.layouts import Data, Part, parts_of
 from vitedge.data.roles import draw
+from vitedge.export.self_test import pictures as drawn_pictures
 from vitedge.models.framing import Framing, flag_values, usual_preprocessing
 from vitedge.objects.datasets import SAMPLES, UserData, require_pixels
 from vitedge.objects.image_store import levels_of
@@ -47,6 +48,11 @@ class GivenObjects:
         self._random = [each for each in self._sets if _augmentation(each)]
         steady = [each for each in self._sets if each not in self._random]
         own = next(filter(None, (each.transform for each in (*steady, *self._random))), None)
+        if self._sets and self._sets[0] in steady and self._sets[0].varies():
+            raise InputError(
+                f"Reading {self._sets[0].name} twice gives different images, so it has a random "
+                "augmentation of its own. Give the data set that you evaluate with."
+            )
         self._is_explicit = transform is not None
         chosen = own if transform is None else transform
         self._transform = None if chosen is None else Transform(chosen)
@@ -88,6 +94,11 @@ class GivenObjects:
     def check(self, own: Preprocessing, images: Sequence[ImageFile]) -> None:
         """Refuse a reading that does not give the user's own pixels, on real images."""
         ours = self._read.applied_to(replace(own, roi=None))
+        if self._assumes_squash:
+            log.warning(
+                "Nothing says how the images were brought to their size, so the bundle squashes "
+                "each to it. If you crop or pad, give your whole `transform`, or `resize`."
+            )
         for each in self._sets:
             if any(
                 item.picture and item.picture.getexif().get(ORIENTATION_TAG, 1) != 1
@@ -102,7 +113,8 @@ class GivenObjects:
                 name = Transform(each.transform).name if each.transform else "The data"
                 check_pixels(ours, _delivered(each), f"{name} of {each.name}")
         if (transform := self._transform) and self._is_explicit and not self._has_only_tensors:
-            pictures = ((str(each.path), first_picture(each)) for each in draw(images, SAMPLES))
+            pictures = [(str(each.path), first_picture(each)) for each in draw(images, SAMPLES)]
+            pictures = pictures or [("a drawn picture", each) for each in drawn_pictures(ours)]
             check_pixels(ours, ((*each, transform(each[1])) for each in pictures), transform.name)
 
     @property
@@ -121,11 +133,7 @@ class GivenObjects:
                 found = (
                     Framing(mean=options.mean, std=options.std) if is_given else levels_of(tensors)
                 )
-            if not (found.resize or options.resize):
-                log.warning(
-                    "The data set gives tensors that are already resized, and not how. So the "
-                    "bundle squashes each image to their size. If you crop, give your `transform`."
-                )
+        self._assumes_squash = bool(found) and not (found.resize or options.resize)
         if found and not found.resize:
             sides = size and (size[0], size[1])
             found = replace(found, size=sides or None, resize=options.resize or "squash")

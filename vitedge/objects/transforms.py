@@ -63,10 +63,14 @@ class Transform:
                 "image in one way. Give the one that you evaluate with, as `transform`."
             )
         levels = self._levels()
-        shape = self(_blotches(96, 64)).shape[1:]
-        if shape != self(_blotches(80, 112)).shape[1:]:
+        wide, tall, square, larger = (
+            self(_blotches(*sides)).shape[1:] for sides in ((96, 64), (80, 112), (64, 64), (96, 96))
+        )
+        if square != larger:
             return levels
-        return self._closest(replace(levels, size=(shape[0], shape[1]), filter=FILTERS[0]))
+        start = replace(levels, size=(square[0], square[1]), filter=FILTERS[0])
+        # One that only resizes the shorter side gives a fixed size for square images alone.
+        return self._closest(start, has_any_shape=wide == tall)
 
     @cached_property
     def _form(self) -> Callable[[Image.Image], Any]:
@@ -123,7 +127,7 @@ class Transform:
                     return [float(str(each)) for each in written]
         return [float(f"{each:.5g}") + 0.0 for each in measured.round(7)]
 
-    def _closest(self, start: Framing) -> Framing:
+    def _closest(self, start: Framing, has_any_shape: bool) -> Framing:
         """Of the framings near the measured scale, the one that gives its pixels."""
         assert start.size
         # Of consecutive shapes, so that one has a margin which libraries round differently.
@@ -131,6 +135,7 @@ class Transform:
         pictures = [_blotches(side + 41 + at, side) for at in range(6)] + [
             _blotches(side, 2 * side)
         ]
+        pictures = pictures if has_any_shape else [_blotches(side, side)]
         wanted, base = [self(picture) for picture in pictures], usual_preprocessing(start.size)
 
         def error(framing: Framing, count: int = len(pictures)) -> float:
@@ -140,7 +145,7 @@ class Transform:
         shapes = [
             replace(start, resize=mode, resized_to=sides, floor_crop=floor)
             for sides in self._scales(start)
-            for mode in ("squash", "crop", "pad")
+            for mode in (("squash", "crop", "pad") if has_any_shape else ("crop",))
             for floor in (False, True)
         ]
         near = sorted(shapes, key=lambda each: error(each, 2))[:4]

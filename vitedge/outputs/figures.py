@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 CONFIDENCE = 0.95
 TOP1 = "top1"
@@ -150,4 +150,4 @@ class Metrics(Scores):
     images: int
     calibration_error: float | None = None
     gate: GateFigures | None = None
-    classes: list[ClassFigures] = []
+    classes: list[ClassFigures] = Field(default_factory=list, repr=False)

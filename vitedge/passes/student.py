@@ -78,6 +78,9 @@ class Student(Pass):
     def apply(self, model: Model, context: Context) -> list[Pass]:
         student, knows_classes = self.load(model)
         card, (labelled, unlabelled) = student.card, self.teaching_images(context)
+        if card.is_embedding and self.images is not None:  # the other labelled images judge it
+            allowed = {image.digest for image in context.images.order[: self.images]}
+            labelled = [image for image in labelled if image.digest in allowed]
         card.fitted_on = sorted({*card.fitted_on, *model.card.fitted_on})
         weights = self.class_weights or last_class_weights(model.card)
         if not knows_classes:
@@ -106,7 +109,7 @@ class Student(Pass):
             raise InputError("A student needs images to learn from. Give --calibration DIR.")
         log.info(
             "Teaching %s from %d labels, and from the teacher's answers on %d images.",
-            *(self.model, len(labelled), len(card.pseudo_labels)),
+            *(self.model, 0 if card.is_embedding else len(labelled), len(card.pseudo_labels)),
         )
         if unseen := classes_not_shown(card, labelled):
             log.warning(

@@ -174,7 +174,7 @@ class _BackboneSearch:
         is_needed = student is None and max_ms == math.inf
         if not isinstance(estimator, AccuracyCriterion):
             if is_needed:
-                return _Swept(None, [], math.inf)
+                return self._least_size()
             return self._sweep_forms(student, max_ms)
         model = pool.own.model
         if student:
@@ -185,6 +185,27 @@ class _BackboneSearch:
         if student and list(cuts) == sweep.UNCUT and estimator.excess(estimator.answers(model)) > 0:
             return None
         return _Swept(student, cuts, milliseconds)
+
+    def _least_size(self) -> _Swept:
+        """Where the original's front starts. That is its own size, but for an embedding's recall.
+
+        A smaller input turns all embeddings alike, so their divergence overstates what it costs.
+        """
+        model, task, found = (
+            self.pool.own.model,
+            self._setup.pipeline.task,
+            _Swept(None, [], math.inf),
+        )
+        if not (model.card.is_embedding and task.metric.needs_labels and task.constraints.max_drop):
+            return found
+        for size in reversed(sweep.input_sizes(model)[:-1]):
+            (trial := copy.deepcopy(model)).resize(size)
+            bound = self._estimator.of_trial(trial).bound
+            log.info("At %dx%d px it loses at most %.2f points.", *size, bound)
+            if bound > (1 - ROUNDING_SHARE) * self._estimator.allowed:
+                break
+            found = _Swept(None, [Resize(size=size)], math.inf, max(bound, 0))
+        return found
 
     def _sweep_forms(self, student: Backbone | None, max_ms: float) -> _Swept | None:
         """With its head kept, sizes and tokens only rank it. The search of its front cuts it."""

@@ -8,7 +8,8 @@ from scipy.stats import binomtest
 
 from vitedge.measure.analysis_schema import Analysis
 from vitedge.measure.results import Results, Variant
-from vitedge.outputs.figures import CONFIDENCE
+from vitedge.outputs.figures import CONFIDENCE, TOP1
+from vitedge.outputs.metrics import METRICS
 from vitedge.report.classes import answers_lost
 from vitedge.runtime.device.operators import CHOOSING_TOKENS
 
@@ -51,15 +52,17 @@ def advice(results: Results) -> list[str]:
 
 def _on_budget(results: Results, model: Variant) -> Iterator[str]:
     budget, most = results.budget, results.budget.max_drop
+    is_named = results.metric != TOP1 and results.metric in METRICS
+    search = "vitedge search" + f" --metric {results.metric}" * is_named
     if not model.latency_ms:
         yield "Nothing was timed. Give `--device USER@HOST` to measure on the target."
     if budget.met is None:
-        yield "No budget was set. `vitedge search --max-drop 1` finds the fastest within a point."
+        yield f"No budget was set. `{search} --max-drop 1` finds the fastest within a point."
     elif most is not None and not results.search and model.drop is not None and model.drop_ci:
         if model.drop > most:
-            yield f"The budget was missed. `vitedge search --max-drop {most:g}` aims at it."
+            yield f"The budget was missed. `{search} --max-drop {most:g}` aims at it."
         elif model.drop < most / 2 and model.drop_ci[1] < most:
-            yield f"There is room in the budget. `vitedge search --max-drop {most:g}` spends it."
+            yield f"There is room in the budget. `{search} --max-drop {most:g}` spends it."
 
 
 def _on_speed(analysis: Analysis) -> Iterator[str]:

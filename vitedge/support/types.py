@@ -1,6 +1,7 @@
 """Checking an argument against its annotation, so that a wrong type is named at the door."""
 
 import numbers
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from types import NoneType, UnionType
@@ -20,6 +21,9 @@ WORDS: dict[Any, str] = {
     tuple: "a pair",
     Iterable: "a DataLoader",
 }
+
+
+ALSO: dict[Any, Any] = {str: str | Path, Path: os.PathLike}
 
 
 def check_type(name: str, value: object, annotation: Any) -> None:
@@ -61,4 +65,4 @@ def _fits_one(value: Any, annotation: Any) -> bool:
     if kind in (int, float, bool):
         value = value.item() if getattr(value, "ndim", None) == 0 else value
         return isinstance(value, numbers.Real if kind is float else numbers.Integral)
-    return kind is Any or isinstance(value, (str, Path) if kind is str else kind)
+    return kind is Any or isinstance(value, ALSO.get(kind, kind))

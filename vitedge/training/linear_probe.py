@@ -48,10 +48,7 @@ def _check_enough_to_project(images: int, width: int) -> None:
     if images < 2:
         raise InputError("A head for an embedding needs images to fit on. Give --calibration DIR.")
     if images < width:
-        log.warning(
-            "A head fitted on %d images cannot span an embedding of %d values. Give more images.",
-            *(images, width),
-        )
+        log.info("A head fitted on %d images spans only part of %d values.", images, width)
 
 
 def whiten_within_classes(model: Model, images: Sequence[ImageFile]) -> None:

@@ -27,7 +27,7 @@ from vitedge.models.importers.recording import Recording, is_close, record
 from vitedge.models.importers.state_files import Weights, origin_of, read_weights
 from vitedge.models.importers.transformers_vits import as_pair, main_output
 from vitedge.models.importers.weights import fill, with_prefix_of
-from vitedge.models.labels import read_activation, read_as
+from vitedge.models.labels import as_backbone, read_activation, read_as
 from vitedge.models.model import Model
 from vitedge.models.reparameterisation import fused
 from vitedge.models.structure import WrappedStructure
@@ -59,14 +59,25 @@ def load(given: nn.Module, weights: Weights | None, size: tuple[int, int] | None
         whole, size = _OnPixels(module).eval(), size or _own_size(known or module, name)
         recording = _recorded(whole, size, name)
         model = _best_form(whole, known, recording, name)
-    card, config = model.card, getattr(known, "config", None)
-    card.framing_is_assumed = True
-    if recording.last and recording.last.name == "normalize":
-        read_as(card, EMBEDDING)
-    if card.labels and len(getattr(config, "id2label", None) or ()) == model.width:
-        from_transformers.take_classes(card, config)
-    read_activation(card, recording.activation)
+    _read_outputs(model, module, known, recording)
+    model.card.framing_is_assumed = True
     return model
+
+
+def _read_outputs(model: Model, module: nn.Module, known: Any, recording: Recording) -> None:
+    """By its library's config, and then by the last thing that it does."""
+    width, config = model.network.structure.classes, getattr(known, "config", None)
+    *_, last_layer = module.modules()
+    is_headless = isinstance(last_layer, nn.Identity) and not model.network.classifier()
+    if width and len(getattr(config, "id2label", None) or ()) == width:
+        from_transformers.take_classes(model, config)
+    elif _library(known) == "timm" and known.num_classes == width:
+        from_timm.take_classes(model, known)
+    if recording.last and recording.last.name == "normalize":
+        read_as(model.card, EMBEDDING)
+    elif is_headless or type(module).__name__ in ("CLIPModel", from_transformers.TOWER):
+        as_backbone(model.card)
+    read_activation(model.card, recording.activation)
 
 
 class _OnPixels(nn.Module):
@@ -126,7 +137,7 @@ def _unwrapped(module: Any) -> Any:
     return _unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
 
 
-def _library(module: nn.Module) -> str | None:
+def _library(module: object) -> str | None:
     if hasattr(module, "pretrained_cfg") and hasattr(module, "num_classes"):
         return "timm"
     home = type(module).__module__

@@ -28,13 +28,12 @@ from vitedge.models.importers.weights import (
     fill,
     size_from_positions,
 )
-from vitedge.models.labels import read_as
+from vitedge.models.labels import as_backbone, new_card
 from vitedge.models.model import Model
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.errors import InputError, first_line
 from vitedge.support.progress import log
 
@@ -146,16 +145,21 @@ def convert(
             },
         )
         network = Wrapped(structure, module)
-    labels = config.get("label_names")
-    if isinstance(labels, dict):
-        labels = [labels.get(str(index), str(index)) for index in range(module.num_classes)]
-    if labels and len(labels) != module.num_classes:
-        labels = None
     preprocessing = preprocessing_of(config, network.structure.image_size)
-    model = with_card(network, name, labels, preprocessing, config.get("license"), pretrained)
-    if _ends_in_projection(module):
-        read_as(model.card, EMBEDDING)
+    model = with_card(network, name, None, preprocessing, config.get("license"), pretrained)
+    take_classes(model, module)
     return model
+
+
+def take_classes(model: Model, module: Any) -> None:
+    """What its config says of its outputs."""
+    labels, count = module.pretrained_cfg.get("label_names"), module.num_classes
+    if isinstance(labels, dict):
+        labels = [labels.get(str(index), str(index)) for index in range(count)]
+    if labels and len(labels) == count:
+        model.card = new_card(count, labels, model.card.preprocessing, model.card.source)
+    elif _ends_in_projection(module):
+        as_backbone(model.card)
 
 
 def _size(config: dict[str, Any], arguments: dict[str, Any]) -> Any:
@@ -165,11 +169,9 @@ def _size(config: dict[str, Any], arguments: dict[str, Any]) -> Any:
 
 def _ends_in_projection(module: Any) -> bool:
     """timm holds that of a CLIP image tower as its head, unless it was fine-tuned."""
-    config = module.pretrained_cfg
-    is_tower = "_clip_" in config["architecture"] and "ft_" not in (config.get("tag") or "ft_")
-    return (
-        is_tower and module.num_classes == config.get("num_classes") and "label_names" not in config
-    )
+    config, tag = module.pretrained_cfg, module.pretrained_cfg.get("tag")
+    is_tower = "_clip_" in config.get("architecture", "") and tag and "ft_" not in tag
+    return bool(is_tower and module.num_classes == config.get("num_classes"))
 
 
 def _create(name: str, **options: Any) -> Any:

@@ -14,7 +14,6 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
-from vitedge.models.card import Card
 from vitedge.models.framing import Framing, usual_preprocessing
 from vitedge.models.importers.adapters import adapter_classes, merged, without_adapter
 from vitedge.models.importers.colours import LUMA, first_convolution, fold_colours
@@ -29,13 +28,13 @@ from vitedge.models.importers.weights import (
     size_from_positions,
     with_plain_head,
 )
-from vitedge.models.labels import new_card, read_as
+from vitedge.models.labels import as_backbone, new_card, read_as
 from vitedge.models.model import Model, weights_sha256
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import ATTENTION, Wrapped, transformers_classifiers
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.output_kinds import BINARY, CLASSES, EMBEDDING, MULTI_LABEL
+from vitedge.runtime.output_kinds import BINARY, CLASSES, MULTI_LABEL
 from vitedge.support.errors import InputError, first_line
 
 # All that is loaded of a CLIP model.
@@ -84,6 +83,8 @@ def load(
     if framing.size and not architecture.startswith("CLIP"):
         preprocessing = preprocessing.at_size(*framing.size)
     model = convert(source, name, preprocessing, licence, bool(framing.size))
+    if framing.size:
+        model.network.check_size(framing.size)
     model.card.framing_is_assumed = not is_own
     return model
 
@@ -101,13 +102,12 @@ def convert(
         network = copy_vit(source.eval(), size, name, size_is_meant)
     else:
         network = _wrap(source.eval(), size, name)
-    labels = [str(config.id2label.get(at, at)) for at in range(network.structure.classes)]
-    model = with_card(network, name, labels, preprocessing, licence)
+    model = with_card(network, name, None, preprocessing, licence)
+    take_classes(model, config)
     if architecture == TOWER:
-        read_as(model.card, EMBEDDING)
+        as_backbone(model.card)
         # As recipes recorded it before the projection was kept.
         model.card.source.sha256 = weights_sha256(network, without="head.")
-    _take_problem_type(model.card, config)
     return model
 
 
@@ -118,20 +118,14 @@ def rebuilt(live: Any, preprocessing: Preprocessing) -> Model:
     return convert(source, "", preprocessing, None, size_is_meant=True)
 
 
-def take_classes(card: Card, config: Any) -> None:
-    names = [str(config.id2label[at]) for at in sorted(config.id2label)]
-    named = new_card(len(names), names, card.preprocessing, card.source)
-    card.labels, card.synsets, card.output_kind = named.labels, named.synsets, named.output_kind
-    card.output_is_assumed = named.output_is_assumed
-    _take_problem_type(card, config)
-
-
-def _take_problem_type(card: Card, config: Any) -> None:
-    """transformers notes there which loss it trained with."""
-    problem = getattr(config, "problem_type", None) if card.labels else None
-    if problem in OUTPUTS:
-        read_as(card, BINARY if card.output_kind == BINARY else OUTPUTS[problem])
-    card.is_regression = problem == "regression"
+def take_classes(model: Model, config: Any) -> None:
+    """What its config says of its outputs."""
+    names = [str(config.id2label.get(at, at)) for at in range(model.network.structure.classes)]
+    model.card = new_card(len(names), names, model.card.preprocessing, model.card.source)
+    # transformers notes there which loss it trained with.
+    if (problem := getattr(config, "problem_type", None) if names else None) in OUTPUTS:
+        read_as(model.card, BINARY if len(names) == 1 else OUTPUTS[problem])
+    model.card.is_regression = problem == "regression"
 
 
 def _class_count(tensors: State, adapter: Path | None) -> int | None:

@@ -45,7 +45,7 @@ def read_weights(given: Weights) -> State:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check its path.")
     try:
-        found = dict(_copies(_load(path)))
+        found = dict(_copies(_load(path), is_picked=bool(key)))
     except Exception as error:  # unpickling damaged bytes can raise nearly anything
         raise _refusal(path) from error
     if not found:
@@ -84,8 +84,13 @@ def _load(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _copies(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, State]]:
-    """Each set of weights, with the keys and prefixes that lead to it."""
+def _copies(
+    content: Any, place: tuple[str, ...] = (), is_picked: bool = False
+) -> Iterator[tuple[str, State]]:
+    """Each set of weights, with the keys and prefixes that lead to it.
+
+    One that `is_picked` by its key comes without any layers that lie beside it.
+    """
     if not isinstance(content, dict) or len(place) > MAX_NESTING:
         return
     if not content or not all(isinstance(name, str) for name in content):
@@ -93,7 +98,7 @@ def _copies(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, St
     if not all(map(torch.is_tensor, content.values())):
         known = [key for key in content if key in CONTAINERS]
         for key in known or [key for key in content if "optim" not in key.lower()]:
-            yield from _copies(content[key], (*place, key))
+            yield from _copies(content[key], (*place, key), is_picked)
         return
     tensors = {name.replace(COMPILED, ""): tensor for name, tensor in content.items()}
     firsts = {name.partition(".")[0] for name in tensors}
@@ -106,7 +111,8 @@ def _copies(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, St
         for first, inner in wrapped.items():
             # Under another name, where the model has a layer of the same one.
             kept = {f"{OUTER}{name}" if name in inner else name: own[name] for name in own}
-            yield from _copies(inner | (kept if 2 * len(own) < len(inner) else {}), (*place, first))
+            kept = {} if is_picked or 2 * len(own) >= len(inner) else kept
+            yield from _copies(inner | kept, (*place, first), is_picked)
     else:
         yield ".".join(place), tensors
 

@@ -78,7 +78,8 @@ def with_plain_head(
         raise InputError(
             f"{origin} has layers of its own, such as '{layer}', and weights alone do not say what "
             "runs between them. Check that MODEL is the right architecture. If so, build the model "
-            "in Python, and give that to `vitedge.export_model` or `vitedge.compress`."
+            "in Python, and give that to `vitedge.export_model` or `vitedge.compress`. To load "
+            "only what is under one name, write FILE#NAME."
         )
     log.warning(
         "The head of %s is taken to be the linear layer '%s', with at most dropout before it. If "

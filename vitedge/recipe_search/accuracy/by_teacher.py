@@ -83,7 +83,11 @@ class TeacherEstimator(AccuracyEstimator):
 
     def _against(self, teacher: Tensor, logits: Tensor) -> Estimate:
         output, truth = self._original.card.output, self._truth
-        if not self._metric.counts_right:
+        # No labels can be drawn for an embedding, so its neighbours then stand in for any metric.
+        lacks_labels = (
+            self._original.card.is_embedding and truth is None and self._metric.needs_labels
+        )
+        if not (self._metric.counts_right or lacks_labels):
             return estimate_by_metric(self._metric, output, teacher, logits, truth)
         if truth is None:
             return estimate_by_teacher(output, teacher, logits)

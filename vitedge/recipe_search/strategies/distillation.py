@@ -26,14 +26,18 @@ DIVERGENCE_LEFT = 0.8
 
 
 def affordable_distillation(search: SearchContext, key: object) -> Distill | None:
-    """A candidate that gets a head of its own is not trained any further."""
+    """A candidate that gets a head of its own is not trained any further.
+
+    Nor is one whose starting point was already cut, as a replay would have another teacher.
+    """
+    is_cut = any(step.only_reshapes for step in search.start.steps)
 
     def choose() -> Distill | None:
         spare = search.time_budget.left - 2 * (search.seconds_to_build + search.seconds_to_judge)
         steps = int(spare / (STEP_COST * search.speed.in_trial)) - MAX_HELD_OUT // 2
         # More images teach more than more epochs do.
         count = min(search.start.fitting, steps)
-        if count < MIN_IMAGES or steps < MIN_STEPS or search.start.estimator.last_steps:
+        if count < MIN_IMAGES or steps < MIN_STEPS or search.start.estimator.last_steps or is_cut:
             return None
         rate = min(RATE_TIMES_WIDTH / search.start.model.vit.structure.width, RATE)
         return Distill(images=count, epochs=min(steps // count, MAX_EPOCHS), learning_rate=rate)
