@@ -72,6 +72,9 @@ VITS = {
         vit=timm_vit(num_classes=0),
         fc=nn.Linear(32, 3),
     ),
+    "turning its pixels grey": lambda: Own(
+        lambda self, x: self.vit(x.mean(1, keepdim=True)), vit=timm_vit(in_chans=1)
+    ),
     "a classifier of transformers": lambda: hugging_face("Dinov2ForImageClassification"),
     "its pooler": lambda: Own(
         lambda self, x: self.fc(self.vit(pixel_values=x).pooler_output),
@@ -237,12 +240,22 @@ def test_weights_and_adapters_are_applied_to_the_copy():
     model = from_module.load(adapted, None, None)
     assert model.network.has_tokens and error(model.network(PIXELS), adapted(PIXELS)) < 1e-3
     assert any("lora_" in name for name in adapted.state_dict())
+    trained.register_buffer("mean", torch.ones(3))
+    for module in (trained, adapted):
+        model = from_module.load(module, module.state_dict(), (SIDE // 2, SIDE // 2))
+        assert error(model.network(PIXELS), module(PIXELS)) < 1e-3
 
 
 @pytest.mark.parametrize(
     ("module", "size", "said"),
     [
         (nn.Conv2d(3, 2, 1), (8, 8), "segmentation or detection"),
+        (Own(lambda self, x: (x.mean((2, 3)), self.net(x)), net=small_cnn()), (8, 8), "2 outputs"),
+        (
+            Own(lambda self, x: self.net(x).softmax(1)[:, 1], net=small_cnn()),
+            (8, 8),
+            "all of its logits",
+        ),
         (small_cnn(), None, "Nothing says what size"),
         (nn.Linear(5, 2), (8, 8), "does not run on a batch of images of 8 x 8"),
         (

@@ -1,6 +1,7 @@
 """Checkpoints as people save them, against the model that was saved."""
 
 import json
+from types import SimpleNamespace
 
 import onnx
 import peft
@@ -8,6 +9,7 @@ import pytest
 import timm
 import torch
 import transformers
+from onnxruntime import quantization
 from safetensors.torch import load_file, save_file
 from tiny import SIDE, VIT, error, save_timm, scrambled, timm_vit
 from torch import nn
@@ -95,7 +97,8 @@ def test_a_head_that_weights_cannot_settle_says_how_to_give_it(architecture, tmp
     deep = timm_vit()
     deep.head = nn.Sequential(nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 3))
     after_its_own = nn.ModuleDict({"model": timm_vit(), "fc": nn.Linear(10, 3)})
-    for module in (deep, after_its_own):
+    normed = {"model": timm_vit(num_classes=0), "bn": nn.BatchNorm1d(32), "fc": nn.Linear(32, 3)}
+    for module in (deep, after_its_own, nn.ModuleDict(normed)):
         with pytest.raises(InputError, match=r"layers of its own.*in Python"):
             load_model(architecture, module.state_dict())
     torch.save(after_its_own.state_dict(), tmp_path / "last.pth")
@@ -129,6 +132,21 @@ def test_an_adapter_brings_a_head_for_a_backbone(tmp_path):
         module, tmp_path / "adapter", tmp_path / "base", modules_to_save=["classifier"]
     )
     assert_same(load_model(tmp_path / "adapter"), module)
+
+
+def test_an_adapters_head_has_its_own_classes(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    adapted(
+        hugging_face(base, id2label={0: "cat", 1: "dog"}),
+        adapter,
+        base,
+        modules_to_save=["classifier"],
+    )
+    assert load_model(adapter).card.labels == ["0", "1"]
+    own = {"id2label": {0: "rust", 1: "dent"}, "problem_type": "multi_label_classification"}
+    transformers.ViTConfig(**SHAPE | own).save_pretrained(adapter)
+    card = load_model(adapter).card
+    assert (card.labels, card.output_kind) == (["rust", "dent"], "multi-label")
 
 
 def test_an_adapter_from_an_older_transformers_has_other_names(tmp_path):
@@ -254,3 +272,19 @@ def test_an_onnx_file_is_timed_scored_and_used_as_a_baseline(vit_folder, colours
     assert results.variant("theirs").top1 == own.top1 > results.variant("theirs-2").top1
     assert results.variant("theirs").gmacs is None and onnx.load(file) == stored
     assert any("the original's classes and preprocessing" in each for each in results.warnings)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", quantization.QuantFormat)
+def test_a_quantized_onnx_file_loses_its_last_sigmoid_too(form, tmp_path):
+    torch.manual_seed(0)
+    pixels = torch.randn(16, 3, 4, 4)
+    network = scrambled(nn.Sequential(nn.Flatten(), nn.Linear(48, 1), nn.Sigmoid()))
+    torch.onnx.export(network, (pixels[:1],), tmp_path / "a.onnx", input_names=["x"], dynamo=False)
+    feeds = iter([*({"x": each[None].numpy()} for each in pixels), None])
+    reader = SimpleNamespace(get_next=lambda: next(feeds))
+    quantization.quantize_static(
+        tmp_path / "a.onnx", tmp_path / "b.onnx", reader, form, reduce_range=True
+    )
+    vitedge.export_model(tmp_path / "b.onnx", tmp_path / "out")
+    assert error(vitedge.load_model(tmp_path / "out")(pixels), network[:2](pixels)) < 0.1

@@ -51,6 +51,12 @@ class Photos(data.Dataset):
         )
 
 
+class Normalising(Photos):
+    def __getitem__(self, index):
+        image, target = super().__getitem__(index)
+        return v1.Compose(END)(image), target
+
+
 class Stream(data.IterableDataset):
     def __init__(self, items):
         self.items = items
@@ -119,6 +125,10 @@ FORMS = {
         data.ConcatDataset(data.random_split(Photos(folder, OWN), [10, 20])),
         {},
     ),
+    "a transform that only resizes": lambda folder: (
+        Normalising(folder, v1.Compose(OWN.transforms[:2])),
+        {"transform": OWN},
+    ),
     "a folder": lambda folder: (folder, {"transform": OWN, "labels": LABELS}),
 }
 
@@ -152,6 +162,54 @@ def test_a_sampler_picks_the_images_and_a_function_is_the_metric(module, colours
     pixels, truth = tensors(colours / "val")[chosen]
     assert found.images == 6 and found.metric == "your macro_f1"
     assert found.accuracy == pytest.approx(100 * macro_f1(truth, module(pixels).argmin(1)))
+
+
+def test_any_sampler_picks_the_images_and_the_training_loader_may_do_anything(module, colours):
+    photos, mixed = Photos(colours / "val", OWN), lambda batch: 1 / 0
+    train = data.DataLoader(
+        Photos(colours / "train", v1.Compose([v1.Resize((9, 9)), *END])), 4, collate_fn=mixed
+    )
+    ways = (
+        {"sampler": np.arange(5)},
+        {"sampler": torch.arange(5)},
+        {"batch_sampler": [[1, 2, 3], [8, 9]]},
+    )
+    for way in ways:
+        given = Inputs.of(module, (train, data.DataLoader(photos, **way)), {"transform": None})
+        assert [len(part.read()) for part in given.data()] == [72, 5]
+
+
+def test_a_bundle_is_scored_as_it_is_and_targets_are_its_outputs(vit_folder, colours, tmp_path):
+    wrong = {"size": 8, "mean": [1.0, 0.0, 1.0], "std": [1.0, 0.1, 1.0]}
+    vitedge.export_model(vit_folder, tmp_path, **wrong, labels=["2", "0", "1"], precision="int8")
+    photos = Photos(colours / "val", OWN)
+    found = vitedge.evaluate(tmp_path, photos)
+    said = [each.index for each in vitedge.predict(tmp_path, photos.paths)]
+    assert found.top1 == pytest.approx(
+        100 * np.mean(said == np.array([target for _, target in photos]))
+    )
+    assert 0 < found.top1 < 100 and any("with the mean 1" in each for each in found.warnings)
+
+
+class IsRed(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        pixels, target = self.inner[index]
+        return pixels, int(self.inner.classes[target] == "red")
+
+
+def test_targets_that_were_mapped_do_not_take_the_names_of_the_folders(module, colours):
+    given = IsRed(ImageFolder(colours / "val", OWN))
+    assert Inputs.of(module, given, {"transform": None}).target_names() == ["0", "1"]
+    negatives = Inputs.of(
+        module, data.Subset(given, range(5)), {"transform": None, "labels": ["red"]}
+    )
+    assert {image.class_name for image in negatives.data()[1].read()} == {"not red"}
 
 
 def test_finetuning_keeps_the_order_of_the_targets_and_the_transform(colours, tmp_path):
@@ -194,6 +252,12 @@ class Sharpened(Photos):
         return pixels * 1.2, target
 
 
+class AsOpenCvReads(Photos):
+    def __getitem__(self, index):
+        flipped = np.array(Image.open(self.paths[index]))[..., ::-1]
+        return self.transform(Image.fromarray(flipped)), 0
+
+
 class Noisy(Photos):
     def __getitem__(self, index):
         pixels, target = super().__getitem__(index)
@@ -206,6 +270,11 @@ class Noisy(Photos):
         (
             lambda f: (Photos(f, v1.Compose([v1.RandomCrop(SIDE), *END])), {}),
             "augmentation, RandomCrop",
+        ),
+        (lambda f: (AsOpenCvReads(f, OWN), {}), "reads its files as BGR"),
+        (
+            lambda f: ((Photos(f, OWN), Photos(f, v1.Compose([v1.RandomCrop(SIDE), *END]))), {}),
+            "RandomCrop",
         ),
         (lambda f: (Noisy(f, OWN), {}), "random augmentation of its own"),
         (lambda f: (f, {"labels": set(LABELS)}), "has no order"),

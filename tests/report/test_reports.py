@@ -206,7 +206,7 @@ def test_a_thousand_classes_make_a_small_page(report):
         (lambda text: None, "has not finished"),
         (lambda text: text[:200], "damaged"),
         (lambda text: "[]", "damaged"),
-        (lambda text: text.replace('"format_version":1', '"format_version":2'), "Upgrade vitedge"),
+        (lambda text: text.replace('"format_version":1', '"format_version":3'), "Upgrade vitedge"),
         (lambda text: text.replace('"chosen":"balanced"', '"chosen":"x"'), "lacks 'x'"),
         (lambda text: text.replace('"p50":60.0', '"p50":"soon"'), "variants.1.latency_ms.p50"),
         (

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vitedge.models.importers import from_timm, from_torchvision, processors
+from vitedge.models.loading import load_model
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
 
@@ -30,12 +31,12 @@ def assert_same(ours, theirs):
 
 
 def from_timm_config(config):
-    ours = from_timm._preprocessing(config, config["input_size"][1:])
+    ours = from_timm.preprocessing_of(config, config["input_size"][1:])
     return ours, timm.data.create_transform(**timm.data.resolve_data_config(config))
 
 
 def assert_matches_processor(source):
-    ours, _ = processors.preprocessing_of(str(source))
+    ours, _ = processors.preprocessing_of(*processors.find_processor(str(source)))
     processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
     for size in PHOTO_SIZES:
         assert_same(ours.apply(noise(*size)), processor(noise(*size))["pixel_values"][0])
@@ -112,9 +113,9 @@ def test_saved_processors_give_the_same_tensors(tmp_path, kind, options):
 
 
 def test_a_missing_processor_is_not_guessed(tmp_path):
-    transformers.ViTConfig().save_pretrained(tmp_path)
+    transformers.ViTConfig(architectures=["ViTModel"]).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"preprocessor_config\.json"):
-        processors.preprocessing_of(str(tmp_path))
+        load_model(tmp_path)
 
 
 PLAIN = Preprocessing((224, 224), (256, 256), "cover", "bicubic", (0.5,) * 3, (0.5,) * 3)

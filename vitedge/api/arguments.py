@@ -68,43 +68,73 @@ def _or_path(given: Any) -> Any:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The model and the images, whether they came as paths or as the user's own `objects`."""
+    """The model and the images, whether they came as paths or as the user's own `objects`.
+
+    A bundle `keeps_framing` beside a data set, whose transform is for the model as it once was.
+    """
 
     spec: ModelSpec
-    data: Data | None
+    path: Path | None
     calibration: Path | Part | None
+    label_column: str | None = None
     objects: "GivenObjects | None" = None
+    keeps_framing: bool = False
 
     @classmethod
-    def of(cls, model: ModelLike, data: DataLike | None, options: Mapping[str, Any]) -> Self:
+    def of(
+        cls,
+        model: ModelLike,
+        data: DataLike | None,
+        options: Mapping[str, Any],
+        learns: bool = False,
+    ) -> Self:
+        """One that `learns` takes the framing of its data, whatever it had."""
         spec, calibration = model_spec(model, options), _or_path(options.get("calibration"))
-        given = _or_path(data)
-        if isinstance(given, Path) and not given.exists():
-            require_folder(given, "--data")
-        are_paths = all(isinstance(each, Path | None) for each in (given, calibration))
-        if are_paths and options["transform"] is None:
-            return cls(spec, given, calibration)
-        from vitedge.objects.given import GivenObjects, sides_of  # late, as it needs torch
+        given, column, transform = _or_path(data), options.get("label_column"), options["transform"]
+        path = given if isinstance(given, Path) else None
+        if path and not path.exists():
+            require_folder(path, "--data")
+        if transform is None and all(
+            isinstance(each, Path | None) for each in (given, calibration)
+        ):
+            return cls(spec, path, calibration, column)
+        from vitedge.objects.given import GivenObjects  # late, as it needs torch
 
-        objects = GivenObjects(sides_of(given), calibration, options["transform"], spec.framing)
-        column = options.get("label_column")
-        given, calibration, classes = objects.parts(spec.label_names(), column, spec.output)
-        spec = replace(spec, framing=objects.framing, classes=classes)
-        return cls(spec, given, calibration, objects)
+        objects = GivenObjects(given, calibration, transform, spec.framing)
+        keeps = spec.is_bundle and transform is None and not learns
+        spec = spec if keeps else replace(spec, framing=objects.reading.framing)
+        spec = replace(spec, classes=objects.names(spec.label_names()) or ())
+        return cls(spec, path, objects.calibration, column, objects, keeps)
 
     @property
     def folders(self) -> list[Path]:
-        return [each for each in (self.data, self.calibration) if isinstance(each, Path)]
+        return [each for each in (self.path, self.calibration) if isinstance(each, Path)]
+
+    def target_names(self, card: Card | None = None) -> list[str]:
+        """A data set's targets that have no names are the outputs of the model with that `card`."""
+        count = self.objects.count if self.objects else 0
+        own = card and len(card.labels) >= count > 0 and (card.synsets or card.labels)
+        return list(self.spec.classes or own or map(str, range(count)))
+
+    def data(self, card: Card | None = None) -> Data:
+        found: Data | None = self.path
+        if self.objects:
+            output = self.spec.output or (card.stated_output if card else None)
+            found = self.objects.data(self.target_names(card), self.label_column, output)
+        assert found
+        return found
 
     def check_framing(
         self, card: Card, images: Sequence[ImageFile], size_is_known: bool = True
     ) -> list[str]:
         """Refuse one that is not the user's own. Give the warnings, which are also logged now."""
         with recorded_warnings() as warnings:
-            if self.objects:
-                self.objects.check(card.preprocessing, images)
+            if self.objects and self.keeps_framing:
+                self.objects.reading.warn_if_unlike(card.preprocessing)
+            elif self.objects:
+                self.objects.reading.check(card.preprocessing, images)
             self.spec.warn_of_assumed(card, size_is_known)
-        return warnings
+        return [*(self.objects.warnings if self.objects else ()), *warnings]
 
 
 def take_output_of(images: Sequence[ImageFile], card: Card) -> None:

@@ -1,5 +1,6 @@
 """`evaluate`. A bundle's own file is run; any other model is exported first."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
@@ -17,6 +18,7 @@ from vitedge.api.running import (
 )
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable
+from vitedge.data.labels import is_nameless
 from vitedge.data.roles import draw, overlap_warning, scoring_images
 from vitedge.data.variety import scoring_warnings
 from vitedge.measure.accuracy import Scored, metric_for
@@ -41,6 +43,12 @@ def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions
     given = Inputs.of(model, data, options)
     spec, name = given.spec, given.spec.name
     [artifact] = [None] if spec.is_changed else open_bundles([name])
+    if (
+        artifact
+        and len(spec.classes) == len(labels := artifact.manifest.labels)
+        and is_nameless(labels)
+    ):
+        given = replace(given, spec=replace(spec, classes=()))  # so targets go by their numbers
     opening = harness_for(choose_target(options, [artifact]), options, allow_accuracy_only=True)
     with opening as harness, TemporaryDirectory() as scratch:
         if artifact:
@@ -77,9 +85,8 @@ def _checked_images(
     given: Inputs, card: Card, options: EvaluateOptions, size_is_known: bool
 ) -> tuple[list[ImageFile], Metric, list[str]]:
     """With the metric, and the warnings that were logged."""
-    assert given.data
     with recorded_warnings() as warnings:
-        found = scoring_images(given.data, options["label_column"], card.stated_output)
+        found = scoring_images(given.data(card), options["label_column"], card.stated_output)
     take_output_of(images := draw(found, options["limit"]), card)
     metric = metric_for(card, images, options["metric"])
     if not metric.needs_labels:

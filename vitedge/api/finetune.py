@@ -57,18 +57,17 @@ def finetune(
     out, settings = as_path(out), _settings(options)
     mode = _mode(options["mode"], settings)
     constraints, harness = constraints_of(options), cpu_harness(options["threads"])
-    given = Inputs.of(model, data, options)
+    given = Inputs.of(model, data, options, learns=True)
     spec = given.spec
-    assert given.data
     check_run_can_start(out, spec.name, command, *given.folders)
     keep_freed_memory()
     columns = options["label_column"], spec.output
-    split = split_images(given.data, None, options["group_by"], False, *columns)
+    split = split_images(given.data(), None, options["group_by"], False, *columns)
     if not (split.labelled and all(image.class_name for image in split.score)):
         raise InputError(
             "Fine-tuning needs a label for each image. Give class folders, or a table."
         )
-    names = _in_order(class_names(split), spec)
+    names = _in_order(class_names(split), spec, given.target_names())
     check_class_weights(settings.class_weights, names)
     source = spec.load_as_given()
     check_exportable(source)
@@ -130,10 +129,10 @@ def _mode(mode: str, settings: Finetuning) -> str:
     return mode if mode != "auto" else "full" if for_full else default_mode()
 
 
-def _in_order(names: list[str], spec: ModelSpec) -> list[str]:
+def _in_order(names: list[str], spec: ModelSpec, targets: list[str]) -> list[str]:
     """That of --labels, or else that of a data set's targets."""
-    if (listed := spec.label_names()) is None:
-        return list(spec.classes) if set(spec.classes) == set(names) else names
+    if (listed := spec.label_names()) is None or (len(listed) == 1 and len(targets) == 2):
+        return targets if set(targets) == set(names) else names
     origin = spec.labels if isinstance(spec.labels, Path) else "`labels`"
     if odd := sorted(set(listed) ^ set(names)):
         raise InputError(

@@ -83,9 +83,8 @@ class Request:
     def spec(self) -> ModelSpec:
         return self.inputs.spec
 
-    def split(self, needs_labels: bool, output: str | None) -> Split:
-        data, calibration, options = self.inputs.data, self.inputs.calibration, self.options
-        assert data
+    def split(self, needs_labels: bool, card: Card, output: str | None) -> Split:
+        data, calibration, options = self.inputs.data(card), self.inputs.calibration, self.options
         columns = options["label_column"], output
         return split_images(data, calibration, options["group_by"], needs_labels, *columns)
 
@@ -116,15 +115,15 @@ class Job:
         # A bare backbone may be taught, but not one that is meant as an embedding model.
         may_teach = may_teach and (card.output_is_assumed or not card.is_embedding)
         output = None if may_teach and not spec.output and card.synsets else output
-        split = request.split(needs_labels or bool(constraints.ok_class), output)
+        split = request.split(needs_labels or bool(constraints.ok_class), card, output)
         names = {name for image in split.score for name in image.label_names} - {""}
         if lacks := may_teach and bool(names) and not _knows_most(card, split, names):
-            split = split if split.labelled else request.split(True, output)
-            _give_classes(source, split, spec)
+            split = split if split.labelled else request.split(True, card, output)
+            _give_classes(source, split, request.inputs)
         elif request.inputs.calibration and not (split.labelled or card.synsets):
             # Baselines have yet to learn these classes. Without usable labels they are only timed.
             with suppress(InputError):
-                split = request.split(True, output)
+                split = request.split(True, card, output)
         if spec.output and spec.output != card.output_kind:
             source.read_output_as(spec.output)
         card.require_supported()
@@ -255,7 +254,7 @@ def _knows_most(card: Card, split: Split, names: set[str]) -> bool:
     return knows_most(names, card.labels, card.synsets)
 
 
-def _give_classes(model: Model, split: Split, spec: ModelSpec) -> None:
+def _give_classes(model: Model, split: Split, inputs: Inputs) -> None:
     """As `finetune` would. The head is fitted once all has been checked."""
     name = model.card.source.name
     if not split.labelled:
@@ -265,10 +264,8 @@ def _give_classes(model: Model, split: Split, spec: ModelSpec) -> None:
             "drop --calibration, so that --data is split."
         )
     was_backbone = model.card.is_embedding
-    names = class_names(split)
-    give_new_head(
-        model, list(spec.classes) if set(spec.classes) == set(names) else names, split, spec
-    )
+    names, targets = class_names(split), inputs.target_names()
+    give_new_head(model, targets if set(targets) == set(names) else names, split, inputs.spec)
     log.info("%s does not know these classes, so it first gets a head for them.", name)
     if was_backbone:
         log.info("To keep it as an embedding model instead, give --output embedding.")

@@ -20,7 +20,7 @@ MAX_REGION_END = 16_384
 class Framing:
     """What the user says of their images. Whatever is None stays as the model has it.
 
-    `resize` may be `crop:SHARE`. Only a transform gives `resized_to` and `floor_crop`.
+    `resize` may be `crop:SHARE`. Only a transform gives `resized_to`, `floor_crop` and `is_grey`.
     """
 
     roi: Sequence[float] | None = None
@@ -31,6 +31,7 @@ class Framing:
     filter: str | None = None
     resized_to: tuple[int, int] | None = None
     floor_crop: bool | None = None
+    is_grey: bool | None = None
 
     def __post_init__(self) -> None:
         if self.resize is not None and not re.fullmatch(RESIZE_PATTERN, self.resize):

@@ -1,18 +1,23 @@
 """Turning the MODEL that a user names into a model. Each library is imported only if needed."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
 from vitedge.models.framing import Framing
-from vitedge.models.importers.adapters import ADAPTER_CONFIG, ADAPTER_FILES, adapter_in, base_of
+from vitedge.models.importers.adapters import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    adapter_in,
+    base_of,
+    read_config,
+)
 from vitedge.models.importers.state_files import Weights
 from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
-from vitedge.support.errors import InputError, first_line, require_utf8, suggestion
+from vitedge.support.errors import InputError, require_utf8, suggestion
 from vitedge.support.progress import log
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
@@ -133,10 +138,7 @@ def _from_config(
     framing: Framing,
     adapter: Path | None,
 ) -> Model:
-    try:
-        config: dict[str, Any] = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is not a JSON object ({first_line(error)}). Mend it.") from error
+    config = read_config(path)
     if "architecture" in config:
         architecture = str(config["architecture"])
         if not _is_timm_name(architecture):

@@ -9,6 +9,7 @@ from vitedge.data.labels import is_nameless
 from vitedge.models.card import Card
 from vitedge.models.framing import Framing
 from vitedge.models.labels import check_labels, name_outputs, read_as, read_labels
+from vitedge.runtime.manifest import find_bundle
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
@@ -33,6 +34,13 @@ class ModelSpec:
     def is_changed(self) -> bool:
         given = self.weights, self.labels, self.module, self.output
         return bool(self.framing) or any(each is not None for each in given)
+
+    @property
+    def is_bundle(self) -> bool:
+        """Or a module that was loaded from one."""
+        if self.module is None:
+            return find_bundle(self.name) is not None
+        return isinstance(getattr(self.module, "card", None), Card)
 
     @property
     def is_onnx(self) -> bool:
@@ -61,7 +69,9 @@ class ModelSpec:
         if self.module is not None:
             from vitedge.models.importers import from_module
 
-            return from_module.load(self.module, self.weights, self.framing.size)
+            return from_module.load(
+                self.module, self.weights, self.framing.size, bool(self.framing.is_grey)
+            )
         load = loading.load_model_or_architecture if or_architecture else loading.load_model
         return load(self.name, self.weights, self.framing)
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,15 +14,20 @@ from torch.utils.data import (
     ConcatDataset,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
     default_collate,
 )
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
 from vitedge.models.framing import Framing
-from vitedge.objects.image_store import ImageStore, unprepared
+from vitedge.objects.image_store import ImageStore, saved, unprepared
 from vitedge.objects.items import Target, as_picture, image_and_target, read_target, with_image
 from vitedge.objects.transforms import as_pixels
 from vitedge.support.errors import InputError, first_line
@@ -30,7 +35,10 @@ from vitedge.support.progress import track
 
 TRANSFORM_NAMES = "transform", "transforms", "tfm", "tfms", "preprocess", "processor"
 Read = TypeVar("Read")
+OVER_ALL_ITEMS = SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler
 SAMPLES = 8
+# For each item.
+MAX_DRAWS = 20
 MAX_STREAMED = 200_000
 
 
@@ -96,8 +104,10 @@ class Source:
                     f"The data set streams over {MAX_STREAMED:,} images. Give one that ends."
                 )
             image, target = image_and_target(item.given)
-            picture = item.picture or unprepared(require_pixels(image), framing)
-            yield store.file_of(picture), read_target(target)
+            if item.picture:
+                yield store.file_of(item.picture), read_target(target)
+            else:
+                yield saved(unprepared(require_pixels(image), framing)), read_target(target)
 
     @property
     def lists_its_files(self) -> bool:
@@ -109,22 +119,17 @@ class UserData:
     """A data set, or a loader. `role` is the argument that it came as, for messages."""
 
     def __init__(self, given: Any, role: str) -> None:
-        self.role, self._collate, indices = role, None, None
+        self._collate, indices = None, None
         if isinstance(given, DataLoader):
             if given.batch_sampler is None:
                 raise InputError(
                     f"The loader for {role} has no `batch_size`. Give a data set of single images."
                 )
-            sampler = getattr(given.batch_sampler, "sampler", None)
-            indices = getattr(
-                sampler, "indices", sampler if isinstance(sampler, list | range) else None
-            )
+            indices = _sampled(given)
             self._collate = None if given.collate_fn is default_collate else given.collate_fn
             given = given.dataset
         self.name = f"the {type(given).__name__} for {role}"
-        self.sources = list(
-            _sources(given, None if indices is None else sorted(set(map(int, indices))), role)
-        )
+        self.sources = list(_sources(given, indices, role))
 
     @cached_property
     def samples(self) -> list[Item]:
@@ -156,15 +161,20 @@ class UserData:
             [image_and_target(x.given)[0] for x in pair]
             for pair in zip(self.samples, again, strict=True)
         )
-        return not all(np.array_equal(*map(_as_array, pair)) for pair in images)
+        return not all(np.array_equal(_as_array(one), _as_array(other)) for one, other in images)
 
     def delivered(self, item: Item) -> np.ndarray | None:
         """The pixels that the user's own model gets, unless they are yet to be prepared."""
-        given = self._collate([item.given]) if self._collate else item.given
+        collate = self._collate
+        [given] = self._guarded(lambda: [collate([item.given]) if collate else item.given])
         return as_pixels(image_and_target(given)[0])
 
     def files(self, framing: Framing) -> list[tuple[Path, Target]]:
         return self._guarded(lambda: [each for x in self.sources for each in x.files(framing)])
+
+    @property
+    def lists_its_files(self) -> bool:
+        return all(source.lists_its_files for source in self.sources)
 
     @property
     def classes(self) -> list[str]:
@@ -181,6 +191,18 @@ class UserData:
                 f"Reading {self.name} failed ({type(error).__name__}: {first_line(error)}). Give a "
                 "folder, or a data set whose items are an image and its label."
             ) from error
+
+
+def _sampled(loader: Any) -> list[int] | None:
+    """The items that it gives, unless it only shuffles, weights or shares out all of them."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(loader.dataset, IterableDataset) or type(sampler) in OVER_ALL_ITEMS:
+        return None
+    if isinstance(sampler, SubsetRandomSampler):
+        return sorted(set(map(int, sampler.indices)))
+    # The last, short batch counts too, and an endless sampler must stop.
+    drawn = chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
+    return sorted(set(map(int, islice(drawn, MAX_DRAWS * len(loader.dataset)))))
 
 
 def _as_array(image: Any) -> np.ndarray:

@@ -18,6 +18,7 @@ from vitedge.runtime.inputs.files import INPUT_SUFFIXES, is_clip
 from vitedge.runtime.inputs.images import decode
 from vitedge.support.errors import InputError
 from vitedge.support.files import staged
+from vitedge.support.progress import log
 
 CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 USUAL_LEVELS = ((0.0,), (1.0,)), ((0.5,), (0.5,)), (IMAGENET_MEAN, IMAGENET_STD), CLIP_LEVELS
@@ -29,18 +30,28 @@ class ImageStore:
     """An image's own file serves, if the `dataset` lists it. Any other is saved in the cache."""
 
     def __init__(self, dataset: Any, items: int) -> None:
-        self._dataset, self._items = dataset, items
+        self._dataset, self._items, self._has_warned = dataset, items, False
 
     def file_of(self, picture: Image.Image) -> Path:
         if own := self._own_files.get(_pixel_digest(picture)):
             return own
-        picture.save(encoded := io.BytesIO(), "png", compress_level=1)
-        content = encoded.getvalue()
-        path = cache_folder("datasets") / f"{hashlib.sha256(content).hexdigest()[:16]}.png"
-        if not (path.is_file() and path.read_bytes() == content):
-            with staged(path) as staging:
-                staging.write_bytes(content)
-        return path
+        name = type(self._dataset).__name__
+        if (
+            self._own_files
+            and _pixel_digest(Image.merge("RGB", picture.split()[::-1])) in self._own_files
+        ):
+            raise InputError(
+                f"The {name} reads its files as BGR, and a bundle reads them as RGB. Have it give "
+                "RGB, and flip the channels inside your module, as with `pixels.flip(1)`."
+            )
+        if self._own_files and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The %s changes its images before its `transform` sees them. The bundle will not, "
+                "so give it images that are changed in the same way.",
+                name,
+            )
+        return saved(picture)
 
     @cached_property
     def _own_files(self) -> dict[bytes, Path]:
@@ -49,6 +60,16 @@ class ImageStore:
             with suppress(InputError):
                 found[_pixel_digest(decode(path))] = path
         return found
+
+
+def saved(picture: Image.Image) -> Path:
+    picture.save(encoded := io.BytesIO(), "png", compress_level=1)
+    content = encoded.getvalue()
+    path = cache_folder("datasets") / f"{hashlib.sha256(content).hexdigest()[:16]}.png"
+    if not (path.is_file() and path.read_bytes() == content):
+        with staged(path) as staging:
+            staging.write_bytes(content)
+    return path
 
 
 def _pixel_digest(picture: Image.Image) -> bytes:

@@ -43,6 +43,14 @@ class Transform:
         """With the channels first. There may be only one."""
         return self._run(self._form, picture)
 
+    @property
+    def is_whole(self) -> bool:
+        """A data set may go on to make the tensor itself."""
+        try:
+            return self._form is not None
+        except InputError:
+            return False
+
     def augmentation(self) -> str | None:
         """The name of what is random in it, if anything is."""
         for step in _steps(self._function):
@@ -50,6 +58,8 @@ class Transform:
             is_named = name.startswith("Random") or name in AUGMENTATIONS
             if chance != 0 and (is_named or (isinstance(chance, float) and chance < 1)):
                 return name
+        if not self.is_whole:
+            return None
         picture = _blotches(96, 64)
         first = self(picture)
         is_steady = all(np.array_equal(self(picture), first) for _ in range(REPEATS))
@@ -114,7 +124,7 @@ class Transform:
         std = 1 / (white - black).astype(np.float64)
         mean, std = self._as_written("mean", -black * std), self._as_written("std", std)
         try:
-            return Framing(mean=mean, std=std)
+            return Framing(mean=mean, std=std, is_grey=len(self(_blotches(96, 64))) == 1 or None)
         except InputError as error:
             raise mismatch(self.name, "its mean or deviation is outside 0 to 1") from error
 

@@ -7,6 +7,7 @@ from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 
 # What a graph may end with, which our runtime applies itself.
 ACTIVATIONS = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
+ROUNDINGS = "QuantizeLinear", "DequantizeLinear"
 RESHAPES = "Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Cast"
 
 
@@ -22,10 +23,21 @@ def set_ends(
 def drop_last_activation(graph: onnx.GraphProto) -> str | None:
     """Make its first output logits, and say what they went through."""
     producers, name = {each.output[0]: each for each in graph.node}, graph.output[0].name
-    while (node := producers.get(name)) and node.op_type in RESHAPES:
+    roundings = []
+    while (node := producers.get(name)) and node.op_type in (*RESHAPES, *ROUNDINGS):
+        roundings += [node] * (node.op_type in ROUNDINGS)
         name = node.input[0]
-    if not node or (found := ACTIVATIONS.get(node.op_type)) is None:
+    if not node or (found := ACTIVATIONS.get(node.op_type.removeprefix("QLinear"))) is None:
         return None
-    node.op_type = "Identity"
-    node.ClearField("attribute")
+    # The grid of the probabilities would not suit the logits.
+    for rounding in roundings:
+        _replace(rounding, "Identity", 1)
+    _replace(
+        node, *(("DequantizeLinear", 3) if node.op_type.startswith("QLinear") else ("Identity", 1))
+    )
     return found
+
+
+def _replace(node: onnx.NodeProto, operator: str, inputs: int) -> None:
+    node.op_type, node.domain = operator, ""
+    del node.input[inputs:], node.attribute[:]

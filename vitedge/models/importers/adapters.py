@@ -30,7 +30,7 @@ def base_of(adapter: Path) -> str:
     """A base that lies beside it comes before the one that it names, which may have moved."""
     if (adapter / "config.json").is_file() and any(any(adapter.glob(x)) for x in BASE_FILES):
         return str(adapter)
-    base = _settings(adapter).get("base_model_name_or_path")
+    base = read_config(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not isinstance(base, str) or not base or adapter_in(Path(base)):
         raise InputError(
             f"The adapter in {adapter} does not name a usable base model. Give the base as MODEL, "
@@ -61,7 +61,7 @@ def adapter_classes(adapter: Path, head: str) -> int | None:
 def merged(module: Any, adapter: Path) -> Any:
     import peft
 
-    if (kind := _settings(adapter).get("peft_type")) != "LORA":
+    if (kind := read_config(adapter / ADAPTER_CONFIG).get("peft_type")) != "LORA":
         raise InputError(
             f"The adapter in {adapter} is of the kind {kind}, and vitedge reads only LoRA. Merge "
             "it with `merge_and_unload()`, and save the model."
@@ -118,13 +118,11 @@ def _misfit(adapter: Path, cause: str) -> InputError:
     )
 
 
-def _settings(adapter: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((adapter / ADAPTER_CONFIG).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise InputError(
-            f"{adapter / ADAPTER_CONFIG} is not a JSON object ({first_line(error)}). Mend it."
-        ) from error
+        raise InputError(f"{path} is not a JSON object ({first_line(error)}). Mend it.") from error
 
 
 def _tensors(adapter: Path) -> State:

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import timm
@@ -19,11 +20,17 @@ from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.ends import drop_last_activation
 from vitedge.models.graphs.module import GraphModule, split_head
 from vitedge.models.importers import from_timm, from_torchvision, from_transformers
-from vitedge.models.importers.colours import LUMA, first_convolution
+from vitedge.models.importers.colours import LUMA
 from vitedge.models.importers.common import with_card
 from vitedge.models.importers.own_heads import UnknownPartError, as_our_vit, is_known_vit
 from vitedge.models.importers.processors import find_processor, preprocessing_of
-from vitedge.models.importers.recording import Recording, is_close, record
+from vitedge.models.importers.recording import (
+    LAST_ACTIVATIONS,
+    Recording,
+    is_close,
+    is_rows,
+    record,
+)
 from vitedge.models.importers.state_files import Weights, origin_of, read_weights
 from vitedge.models.importers.transformers_vits import as_pair, main_output
 from vitedge.models.importers.weights import fill, with_prefix_of
@@ -44,20 +51,22 @@ CLASSIFIER_ENDINGS = "ImageClassification", "WithTeacher"
 MISFITS = VitedgeError, AttributeError, KeyError, RuntimeError, TypeError, ValueError
 
 
-def load(given: nn.Module, weights: Weights | None, size: tuple[int, int] | None) -> Model:
+def load(
+    given: nn.Module, weights: Weights | None, size: tuple[int, int] | None, is_grey: bool = False
+) -> Model:
+    """It is taken at its own size if it cannot run at that `size`."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         module = _private_copy(given)
         if weights is not None:
-            fill(
-                module,
-                with_prefix_of(read_weights(weights), module.state_dict()),
-                origin_of(weights),
-            )
+            wanted = module.state_dict()
+            tensors = with_prefix_of(read_weights(weights, wanted.keys()), wanted)
+            fill(module, tensors, origin_of(weights))
+        module = _made_plain(module)
         if isinstance(card := getattr(module, "card", None), Card):  # it came from `load_model`
             return Model(module.network, card)
         name, known = _name_of(module), _known_part(module)
-        whole, size = _OnPixels(module).eval(), size or _own_size(known or module, name)
-        recording = _recorded(whole, size, name)
+        sizes = [each for each in dict.fromkeys([size, _own_size(known or module)]) if each]
+        whole, recording = _recorded(module, sizes, is_grey, name)
         model = _best_form(whole, known, recording, name)
     _read_outputs(model, module, known, recording)
     model.card.framing_is_assumed = True
@@ -83,42 +92,59 @@ def _read_outputs(model: Model, module: nn.Module, known: Any, recording: Record
 class _OnPixels(nn.Module):
     """The module as one from RGB pixels to a row of values for each image."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, takes_grey: bool) -> None:
         super().__init__()
-        self.module = module
-        self.takes_grey = bool((first := first_convolution(module)) and first.in_channels == 1)
+        self.module, self.takes_grey = module, takes_grey
 
     def forward(self, pixels: Tensor) -> Tensor:
+        module: Any = self.module
         if self.takes_grey:
             pixels = nn.functional.conv2d(pixels, LUMA[:, :, None, None])
-        found = getattr(self.module, "get_image_features", self.module)(pixels)
-        if isinstance(found, Mapping):
-            is_lone = len(found) == 1
-            found = (
-                next(iter(found.values()))
-                if is_lone and "last_hidden_state" not in found
-                else main_output(found, type(self.module).__name__)
-            )
-        outputs: Tensor = found[0] if isinstance(found, tuple | list) else found
-        if outputs.ndim > 2 and sum(side > 1 for side in outputs.shape[1:]) > 1:
-            raise InputError(
-                f"{type(self.module).__name__} gives {list(outputs.shape[1:])} values for an "
-                "image, as in segmentation or detection, which vitedge does not support. Give a "
-                "module that ends in one row of logits, or in an embedding."
-            )
+        has_towers = _library(module) == "transformers" and hasattr(module, "get_image_features")
+        outputs = _main_output(
+            (module.get_image_features if has_towers else module)(pixels), module
+        )
         return outputs if outputs.ndim == 2 else outputs.unsqueeze(-1).flatten(1)
 
 
+def _main_output(found: Any, module: nn.Module) -> Tensor:
+    name = type(module).__name__
+    if isinstance(found, Mapping) and found.keys() & {
+        "logits",
+        "last_hidden_state",
+        "image_embeds",
+    }:
+        return main_output(found, name)
+    found = list(found.values()) if isinstance(found, Mapping) else found
+    tensors = [
+        x for x in (found if isinstance(found, tuple | list) else [found]) if torch.is_tensor(x)
+    ]
+    if len(rows := [each for each in tensors if is_rows(each)]) > 1:
+        raise InputError(
+            f"{name} gives {len(rows)} outputs, and nothing says which one to deploy. Wrap it in a "
+            "module that gives only that."
+        )
+    if not rows:
+        raise InputError(
+            f"{name} gives no row of values for an image. If it is for segmentation or detection, "
+            "vitedge does not support that. Give a module that ends in logits, or in an embedding."
+        )
+    return rows[0]
+
+
 def _private_copy(given: Any) -> Any:
-    """On the CPU, in float32, with any adapters merged."""
     given = _unwrapped(given)
     try:
-        module = copy.deepcopy(given).to("cpu", torch.float32).eval()
+        return copy.deepcopy(given).to("cpu", torch.float32).eval()
     except Exception as error:  # it is the user's code
         raise InputError(
             f"{type(given).__name__} cannot be copied ({first_line(error)}), and vitedge works on "
             "a copy. Build it afresh, and load its `state_dict()` into that."
         ) from error
+
+
+def _made_plain(module: nn.Module) -> Any:
+    """With any adapters merged, and its weights frozen."""
     holder = nn.Sequential(module)
     for parent in holder.modules():
         for key, part in parent.named_children():
@@ -159,7 +185,7 @@ def _name_of(module: Any) -> str:
     return str(getattr(module, "name_or_path", None) or type(module).__name__)
 
 
-def _own_size(module: Any, name: str) -> tuple[int, int]:
+def _own_size(module: Any) -> tuple[int, int] | None:
     config = getattr(module, "config", None)
     places = (
         getattr(getattr(module, "patch_embed", None), "img_size", None),
@@ -168,11 +194,7 @@ def _own_size(module: Any, name: str) -> tuple[int, int]:
         getattr(getattr(config, "vision_config", config), "image_size", None),
         getattr(module, "image_size", None),
     )
-    if size := next(filter(None, places), None):
-        return as_pair(size)
-    raise InputError(
-        f"Nothing says what size of image {name} takes. Give your `transform`, or `size`."
-    )
+    return next(map(as_pair, filter(None, places)), None)
 
 
 def _published_preprocessing(known: Any) -> Preprocessing | None:
@@ -186,28 +208,47 @@ def _published_preprocessing(known: Any) -> Preprocessing | None:
     return None
 
 
-def _recorded(whole: _OnPixels, size: tuple[int, int], name: str) -> Recording:
-    generator = torch.Generator().manual_seed(0)
-    # A tint for each, as noise alone looks all the same to a model.
-    pixels = torch.randn(TRIAL_IMAGES, 3, *size, generator=generator)
-    pixels += torch.randn(TRIAL_IMAGES, 3, 1, 1, generator=generator)
-    try:
-        recording = record(whole, pixels)
-    except InputError:
-        raise
-    except Exception as error:  # it is the user's code
+def _recorded(
+    module: nn.Module, sizes: list[tuple[int, int]], is_grey: bool, name: str
+) -> tuple[_OnPixels, Recording]:
+    """At the first size at which it runs, in colour or else in grey."""
+    if not sizes:
         raise InputError(
-            f"{name} does not run on a batch of images of {size[0]} x {size[1]} px "
-            f"({first_line(error)}). Give a module that takes only pixels, and its `transform` or "
-            "`size`."
-        ) from error
-    if len(recording.outputs) != len(pixels) or not recording.outputs.is_floating_point():
-        raise InputError(
-            f"{name} does not give logits or an embedding for each image. Give a module that does."
+            f"Nothing says what size of image {name} takes. Give your `transform`, or `size`."
         )
-    if not recording.outputs.isfinite().all():
+    errors = []
+    for size, takes_grey in product(sizes, [True] if is_grey else [False, True]):
+        whole, generator = _OnPixels(module, takes_grey).eval(), torch.Generator().manual_seed(0)
+        # A tint for each, as noise alone looks all the same to a model.
+        pixels = torch.randn(TRIAL_IMAGES, 3, *size, generator=generator)
+        pixels += torch.randn(TRIAL_IMAGES, 3, 1, 1, generator=generator)
+        try:
+            recording = record(whole, pixels)
+        except InputError:
+            raise
+        except Exception as error:  # it is the user's code
+            errors.append(error)
+        else:
+            _check_outputs(recording, name)
+            return whole, recording
+    raise InputError(
+        f"{name} does not run on a batch of images of {sizes[0][0]} x {sizes[0][1]} px "
+        f"({first_line(errors[0])}). Give a module that takes only pixels, and its `transform` or "
+        "`size`."
+    ) from errors[0]
+
+
+def _check_outputs(recording: Recording, name: str) -> None:
+    outputs, last = recording.outputs, recording.last
+    picked_from = last.earlier if last and last.name in ("getitem", "select") else None
+    is_chance = picked_from and picked_from.name in LAST_ACTIVATIONS
+    if is_chance or len(outputs) != TRIAL_IMAGES or not outputs.is_floating_point():
+        raise InputError(
+            f"{name} does not give logits or an embedding for each image. Give a module that ends "
+            "in all of its logits."
+        )
+    if not outputs.isfinite().all():
         raise InputError(f"{name} gives NaN or infinite values. Check its weights.")
-    return recording
 
 
 def _best_form(whole: _OnPixels, known: Any, recording: Recording, name: str) -> Model:

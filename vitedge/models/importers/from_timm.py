@@ -64,8 +64,9 @@ def load(
             ) from error
     if adapter:
         classes = adapter_classes(adapter, _head_name(module))
-        if classes not in (None, module.num_classes):
+        if classes is not None:  # a head of its own, whose classes are not the base's
             module.reset_classifier(classes)
+            module.pretrained_cfg.pop("label_names", None)
         module = merged(module, adapter)
     return convert(module, name, arguments)
 

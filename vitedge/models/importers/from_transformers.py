@@ -15,7 +15,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from vitedge.models.framing import Framing, usual_preprocessing
-from vitedge.models.importers.adapters import adapter_classes, merged, without_adapter
+from vitedge.models.importers.adapters import adapter_classes, merged, read_config, without_adapter
 from vitedge.models.importers.colours import LUMA, first_convolution, fold_colours
 from vitedge.models.importers.common import with_card
 from vitedge.models.importers.levit import merge_transformers_heads
@@ -74,6 +74,8 @@ def load(
             base, origin, getattr(transformers, architecture), bool(adapter and classes)
         )
         settings = loader.config(classes or (0 if is_backbone else None), config)
+        if adapter and classes:
+            _take_adapters_classes(settings, adapter, name)
         if size := _size_of(tensors, settings, framing.size, origin):
             settings.image_size, preprocessing = size, preprocessing.at_size(*size)
         source = loader.source(settings, tensors)
@@ -132,6 +134,17 @@ def _class_count(tensors: State, adapter: Path | None) -> int | None:
     heads = *HEADS[:3], "classifier.1"
     counts = (adapter_classes(adapter, x) if adapter else class_count(tensors, x) for x in heads)
     return next(filter(None, counts), None)
+
+
+def _take_adapters_classes(config: Any, adapter: Path, base: str) -> None:
+    """A head that was trained anew has the names in the adapter's own folder, or none."""
+    if Path(base) == adapter:
+        return
+    own = read_config(adapter / "config.json") if (adapter / "config.json").is_file() else {}
+    names, count = own.get("id2label") or {}, config.num_labels
+    names = names if len(names) == count else {}
+    config.id2label = {at: names.get(str(at), str(at)) for at in range(count)}
+    config.problem_type = own.get("problem_type")
 
 
 def _preprocessing(

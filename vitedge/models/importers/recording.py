@@ -41,7 +41,7 @@ class _Recorder(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given = args[0] if args else None
-        if not (isinstance(given, Tensor) and given.is_floating_point() and _is_rows(given)):
+        if not (isinstance(given, Tensor) and given.is_floating_point() and is_rows(given)):
             return func(*args, **kwargs or {})
         before, earlier = given.clone(), self.last_call(given)
         found = func(*args, **kwargs or {})
@@ -60,7 +60,7 @@ class _Recorder(TorchFunctionMode):
         return self.calls.get(id(tensor), (None, None))[1]
 
 
-def _is_rows(tensor: Tensor) -> bool:
+def is_rows(tensor: Tensor) -> bool:
     return tensor.ndim > 0 and sum(side > 1 for side in tensor.shape[1:]) <= 1
 
 

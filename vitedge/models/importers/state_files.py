@@ -2,7 +2,7 @@
 
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +33,13 @@ class _Inert:
         pass
 
 
-def read_weights(given: Weights) -> State:
-    """`FILE#KEY` picks among several copies. Otherwise an averaged one is preferred."""
+def read_weights(given: Weights, whole: Collection[str] = ()) -> State:
+    """`FILE#KEY` picks among several copies. Otherwise an averaged one is preferred.
+
+    A set with just the names in `whole` is taken as it is, wrappers and all.
+    """
     if not isinstance(given, Path):
-        if not (found := dict(_copies(dict(given)))):
+        if not (found := dict(_copies(dict(given), (), False, whole))):
             raise InputError("`weights` holds no dictionary of tensors. Give `model.state_dict()`.")
         tensors = found[_choose(found, "", Path(origin_of(given)))]
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
@@ -45,7 +48,7 @@ def read_weights(given: Weights) -> State:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check its path.")
     try:
-        found = dict(_copies(_load(path), is_picked=bool(key)))
+        found = dict(_copies(_load(path), (), bool(key), whole))
     except Exception as error:  # unpickling damaged bytes can raise nearly anything
         raise _refusal(path) from error
     if not found:
@@ -85,7 +88,7 @@ def _load(path: Path) -> Any:
 
 
 def _copies(
-    content: Any, place: tuple[str, ...] = (), is_picked: bool = False
+    content: Any, place: tuple[str, ...], is_picked: bool, whole: Collection[str]
 ) -> Iterator[tuple[str, State]]:
     """Each set of weights, with the keys and prefixes that lead to it.
 
@@ -98,21 +101,25 @@ def _copies(
     if not all(map(torch.is_tensor, content.values())):
         known = [key for key in content if key in CONTAINERS]
         for key in known or [key for key in content if "optim" not in key.lower()]:
-            yield from _copies(content[key], (*place, key), is_picked)
+            yield from _copies(content[key], (*place, key), is_picked, whole)
         return
     tensors = {name.replace(COMPILED, ""): tensor for name, tensor in content.items()}
     firsts = {name.partition(".")[0] for name in tensors}
     wrapped = {first: _under(tensors, first) for first in (*WRAPPERS, *AVERAGED) if first in firsts}
     # Beside the model, a wrapper may hold a little of its own: a loss's class weights, or a head.
-    if sum(map(len, wrapped.values())) > len(tensors) / 2:
+    if sum(map(len, wrapped.values())) > len(tensors) / 2 and set(tensors) != set(whole):
         beside = {name for name in tensors if name.partition(".")[0] not in wrapped}
-        heads = {name.partition(".")[0] for name in beside if is_matrix(name, tensors[name])}
+        heads = {
+            name.partition(".")[0]
+            for name in beside
+            if is_matrix(name, tensors[name]) or name.endswith((".bias", ".running_mean"))
+        }
         own = {name: tensors[name] for name in sorted(beside) if name.partition(".")[0] in heads}
         for first, inner in wrapped.items():
             # Under another name, where the model has a layer of the same one.
             kept = {f"{OUTER}{name}" if name in inner else name: own[name] for name in own}
             kept = {} if is_picked or 2 * len(own) >= len(inner) else kept
-            yield from _copies(inner | kept, (*place, first), is_picked)
+            yield from _copies(inner | kept, (*place, first), is_picked, whole)
     else:
         yield ".".join(place), tensors
 
