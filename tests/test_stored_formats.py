@@ -62,6 +62,15 @@ def test_checkpoints_export_to_the_same_answers(stored):
         np.testing.assert_allclose(answers("again"), expected, atol=0.01)
 
 
+@pytest.mark.parametrize("stored", [ARCHIVES[4]], indirect=True)
+def test_an_embedding_bundle_and_its_checkpoint_give_the_stored_vectors(stored):
+    expected = json.loads(Path("embeddings.json").read_text())["embedding"]
+    vitedge.export_model("embedding", "again")
+    for bundle in ("embedding", "again"):
+        found = [each.embedding for each in vitedge.predict(bundle, "colours/val")]
+        np.testing.assert_allclose(found, expected, atol=0.01)
+
+
 def test_results_keep_every_field(stored):
     written = json.loads(Path("run/results.json").read_text())
     assert holds(vitedge.load_results("run").model_dump(mode="json"), written)

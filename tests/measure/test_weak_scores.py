@@ -45,3 +45,4 @@ def test_each_cause_gets_its_own_remedy(warning):
     assert "not at fault" in warning(GUESSES, EVEN, is_derived=True)
     finds_the_rare = np.where(np.arange(90) < 12, 1, UNEVEN)
     assert "each class's recall" in warning(finds_the_rare, UNEVEN)
+    assert "too few to tell" in warning(np.array([0, 0, 1, 1, 0, 0]), np.arange(6) // 2)

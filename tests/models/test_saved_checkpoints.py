@@ -288,3 +288,17 @@ def test_a_quantized_onnx_file_loses_its_last_sigmoid_too(form, tmp_path):
     )
     vitedge.export_model(tmp_path / "b.onnx", tmp_path / "out")
     assert error(vitedge.load_model(tmp_path / "out")(pixels), network[:2](pixels)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("problem", "kind"), [("multi_label_classification", "multi-label"), ("regression", "classes")]
+)
+def test_a_timm_model_that_transformers_saved_keeps_its_problem_type(
+    vit_folder, tmp_path, problem, kind
+):
+    saved = transformers.AutoModelForImageClassification.from_pretrained(
+        vit_folder, problem_type=problem
+    )
+    saved.save_pretrained(tmp_path)
+    card = load_model(tmp_path).card
+    assert (card.output_kind, card.is_regression) == (kind, problem == "regression")

@@ -16,6 +16,8 @@ from vitedge.outputs.metrics import BALANCED, MAP
 # From here on, a feature of a few pixels is lost.
 MUCH_SHRUNK = 4
 SIZED_IMAGES = 9
+# Classes count as even while the commonest has at most this many times an equal share.
+EVEN_SHARES = 1.2
 MAX_SHARE_ALONE = 0.05
 # Of the way from guessing to a faultless score.
 NEAR_CHANCE = 0.1
@@ -91,6 +93,8 @@ def _beats_the_commonest_class(measured: Metrics, top1: float) -> bool:
 def _remedy(measured: Metrics, card: Card, images: Sequence[ImageFile], is_derived: bool) -> str:
     classes, was_taught = measured.classes, bool(card.probed_on or card.trained_on)
     if len(classes) > 1 and not is_near_chance(fmean(c.recall for c in classes), len(classes)):
+        if commonest_share(classes) <= EVEN_SHARES * 100 / len(classes):
+            return "The scoring images are too few to tell. Add more."
         return (
             "The classes are too uneven for top-1 to tell. Judge it by each class's recall, or "
             "give --metric balanced-accuracy."

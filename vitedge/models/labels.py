@@ -14,6 +14,7 @@ from vitedge.support.files import read_text
 
 IMAGENET_CLASSES = 1000
 MAX_LABELS_BYTES = 10_000_000
+PROBLEM_TYPES = {"single_label_classification": CLASSES, "multi_label_classification": MULTI_LABEL}
 
 
 @cache
@@ -115,6 +116,16 @@ def read_activation(card: Card, activation: str | None) -> None:
     if activation and card.labels:
         has_several = activation == "sigmoid" and card.output_kind != BINARY
         read_as(card, MULTI_LABEL if has_several else CLASSES)
+
+
+def read_problem_type(card: Card, problem_type: str | None) -> None:
+    """transformers notes in a config which loss it trained with, for timm's models too."""
+    if not card.labels:
+        return
+    if problem_type in PROBLEM_TYPES:
+        has_one_logit = card.output.head_width(card.labels) == 1
+        read_as(card, BINARY if has_one_logit else PROBLEM_TYPES[problem_type])
+    card.is_regression = problem_type == "regression"
 
 
 def new_card(

@@ -15,6 +15,7 @@ from vitedge.models.importers.adapters import (
 )
 from vitedge.models.importers.state_files import Weights
 from vitedge.models.importers.weights import WeightsUnavailableError
+from vitedge.models.labels import read_problem_type
 from vitedge.models.model import Model
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
 from vitedge.support.errors import InputError, require_utf8, suggestion
@@ -146,9 +147,11 @@ def _from_config(
                 f"{path} names the architecture '{architecture}', which the installed timm lacks."
                 f"{_close_timm_name(architecture)} Mend the name, or upgrade timm."
             )
-        return _from_timm(
+        model = _from_timm(
             name, weights, f"{timm_source}:{name}", config.get("model_args"), framing, adapter
         )
+        read_problem_type(model.card, config.get("problem_type"))
+        return model
     from vitedge.models.importers import from_transformers
 
     return from_transformers.load(name, config, _licence(name), weights, framing, adapter)

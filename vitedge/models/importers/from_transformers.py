@@ -28,18 +28,16 @@ from vitedge.models.importers.weights import (
     size_from_positions,
     with_plain_head,
 )
-from vitedge.models.labels import as_backbone, new_card, read_as
+from vitedge.models.labels import as_backbone, new_card, read_problem_type
 from vitedge.models.model import Model, weights_sha256
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import ATTENTION, Wrapped, transformers_classifiers
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.output_kinds import BINARY, CLASSES, MULTI_LABEL
 from vitedge.support.errors import InputError, first_line
 
 # All that is loaded of a CLIP model.
 TOWER = "CLIPVisionModelWithProjection"
-OUTPUTS = {"single_label_classification": CLASSES, "multi_label_classification": MULTI_LABEL}
 UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError)
 # Parts that a checkpoint may have or lack, and that no logit depends on.
 UNUSED_TENSORS = (
@@ -124,10 +122,7 @@ def take_classes(model: Model, config: Any) -> None:
     """What its config says of its outputs."""
     names = [str(config.id2label.get(at, at)) for at in range(model.network.structure.classes)]
     model.card = new_card(len(names), names, model.card.preprocessing, model.card.source)
-    # transformers notes there which loss it trained with.
-    if (problem := getattr(config, "problem_type", None) if names else None) in OUTPUTS:
-        read_as(model.card, BINARY if len(names) == 1 else OUTPUTS[problem])
-    model.card.is_regression = problem == "regression"
+    read_problem_type(model.card, getattr(config, "problem_type", None))
 
 
 def _class_count(tensors: State, adapter: Path | None) -> int | None:
