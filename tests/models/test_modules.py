@@ -222,6 +222,17 @@ def test_any_other_module_trains_resizes_and_quantizes_as_its_graph(images, colo
     assert 0 < error(exported(model, tmp_path)(pixels), expected) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_taken_as_its_graph_unless_it_branches(tmp_path):
+    cnn, vit = small_cnn().eval(), timm_vit(depth=1).eval()
+    for module, scripted in ((cnn, torch.jit.script(cnn)), (vit, torch.jit.trace(vit, PIXELS))):
+        model = from_module.load(scripted, None, (SIDE, SIDE))
+        assert error(exported(model, tmp_path)(PIXELS), module(PIXELS)) < 1e-3
+        assert model.card.source.name == type(module).__name__
+    with pytest.raises(InputError, match="TorchScript with loops or branches"):
+        from_module.load(torch.jit.script(vit), None, (SIDE, SIDE))
+
+
 def test_a_vit_that_cannot_be_held_is_traced_with_a_reason(caplog):
     module = Own(lambda self, x: self.vit(x).cumsum(1), vit=timm_vit(depth=1))
     model = from_module.load(module, None, None)

@@ -167,9 +167,12 @@ def trace(module: nn.Module, size: tuple[int, int], name: str) -> onnx.ModelProt
         with warnings.catch_warnings():
             # The tracer only guesses at faults; the export is verified by running it.
             warnings.simplefilter("ignore")
+            blank = (torch.zeros(2, 3, *size),)
+            # The exporter cannot enter TorchScript from an ordinary module.
+            is_scripted = any(isinstance(x, torch.jit.ScriptModule) for x in module.modules())
             torch.onnx.export(
-                module,
-                (torch.zeros(2, 3, *size),),
+                torch.jit.trace(module, blank, check_trace=False) if is_scripted else module,
+                blank,
                 file,
                 input_names=[INPUT_NAME],
                 output_names=[OUTPUT_NAME],

@@ -182,6 +182,8 @@ def _known_part(module: nn.Module) -> Any:
 def _name_of(module: Any) -> str:
     if _library(module) == "timm":
         return str(module.pretrained_cfg.get("architecture", type(module).__name__))
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(module.original_name)
     return str(getattr(module, "name_or_path", None) or type(module).__name__)
 
 
@@ -319,8 +321,13 @@ def _as_graph(whole: _OnPixels, recording: Recording, name: str) -> Wrapped:
         arguments={"sha256": hashlib.sha256(body).hexdigest()},
     )
     network, is_same = Wrapped(structure, module), False
-    with suppress(RuntimeError, ValueError):
+    with suppress(RuntimeError, TypeError, ValueError):
         is_same = is_close(network(recording.pixels), recording.outputs)
+    if not is_same and isinstance(whole.module, torch.jit.ScriptModule):
+        raise InputError(
+            f"{name} is TorchScript with loops or branches, which cannot be followed. Give the "
+            "module that it was made from."
+        )
     if not is_same:
         raise InputError(
             f"{name} gives other outputs once it is traced. What it does must not depend on the "
