@@ -6,7 +6,7 @@ VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint python38
+.PHONY: install demo test lint python38 arm64 cpp
 
 install: $(VENV)/.installed
 
@@ -25,6 +25,20 @@ lint: $(VENV)/.installed-dev
 python38:
 	$(PYTHON38) -m venv $(VENV)/python38
 	$(VENV)/python38/bin/python -m pip install numpy pillow==7.0.0 onnxruntime av
+
+# ONNX Runtime's aarch64 build and a Python for it, which the tests run under qemu-aarch64-static.
+arm64: | $(BIN)/python
+	rm -rf $(VENV)/arm64
+	mmdebstrap --quiet --variant=extract --arch=arm64 \
+	    --include=python3,libpython3-stdlib,libstdc++6 bookworm $(VENV)/arm64
+	$(BIN)/python -m pip install --target $(VENV)/arm64/site --only-binary=:all: \
+	    --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+	    onnxruntime numpy pillow
+
+# ONNX Runtime for C++, which the tests build a pack against.
+cpp: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/cpp --channel conda-forge \
+	    'onnxruntime-cpp=*=*cpu'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

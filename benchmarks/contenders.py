@@ -63,8 +63,8 @@ class _AtOneBatchSize(Runner):
         options.add_free_dimension_override_by_name("batch", batch_size)
         self._session, self.image_size = open_session(file, options), image_size
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self._session.run(None, {"pixels": pixels})[0]
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {"pixels": pixels})
 
 
 class _InPyTorch(Runner):
@@ -72,8 +72,8 @@ class _InPyTorch(Runner):
         self._module, self.image_size = module, image_size
 
     @torch.no_grad()
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self._module(torch.from_numpy(pixels)).float().numpy()
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return [self._module(torch.from_numpy(pixels)).float().numpy()]
 
 
 @dataclass(frozen=True)

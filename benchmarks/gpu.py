@@ -39,8 +39,8 @@ class Eager(Runner):
         self.image_size = (self._model.config.image_size,) * 2
 
     @torch.inference_mode()
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self._model(torch.from_numpy(pixels).cuda().half()).logits.float().cpu().numpy()
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return [self._model(torch.from_numpy(pixels).cuda().half()).logits.float().cpu().numpy()]
 
 
 def runners_of(name: str, given: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Runner]]:

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from vitedge.api.demo import demo as demo
     from vitedge.api.doctor import Diagnosis as Diagnosis
     from vitedge.api.doctor import doctor as doctor
+    from vitedge.api.drift import drift as drift
     from vitedge.api.evaluate import evaluate as evaluate
     from vitedge.api.export import export_model as export_model
     from vitedge.api.finetune import finetune as finetune
     from vitedge.api.inspect import inspect_model as inspect_model
+    from vitedge.api.pack import pack as pack
     from vitedge.api.predict import predict as predict
     from vitedge.api.recipes import list_recipes as list_recipes
     from vitedge.api.report import write_report as write_report
@@ -30,8 +32,10 @@ if TYPE_CHECKING:
     from vitedge.measure.results import Evaluation as Evaluation
     from vitedge.measure.results import Timing as Timing
     from vitedge.objects.loaded import load_model as load_model
+    from vitedge.packs.contents import Pack as Pack
     from vitedge.report.shown import Results as Results
     from vitedge.report.shown import load_results as load_results
+    from vitedge.runtime.inference.drift import Drift as Drift
     from vitedge.runtime.inference.predictions import ClipPrediction as ClipPrediction
     from vitedge.runtime.inference.predictions import FramePrediction as FramePrediction
     from vitedge.runtime.inference.predictions import Prediction as Prediction
@@ -44,10 +48,12 @@ _MODULES = {
     "api.compress": ["compress"],
     "api.demo": ["demo"],
     "api.doctor": ["Diagnosis", "doctor"],
+    "api.drift": ["drift"],
     "api.evaluate": ["evaluate"],
     "api.export": ["export_model"],
     "api.finetune": ["finetune"],
     "api.inspect": ["inspect_model"],
+    "api.pack": ["pack"],
     "api.predict": ["predict"],
     "api.recipes": ["list_recipes"],
     "api.report": ["write_report"],
@@ -56,7 +62,9 @@ _MODULES = {
     "measure.inspection_schema": ["Inspection"],
     "measure.results": ["Evaluation", "Timing"],
     "objects.loaded": ["load_model"],
+    "packs.contents": ["Pack"],
     "report.shown": ["Results", "load_results"],
+    "runtime.inference.drift": ["Drift"],
     "runtime.inference.predictions": ["ClipPrediction", "FramePrediction", "Prediction"],
     "runtime.inference.predictor": ["Predictor"],
 }

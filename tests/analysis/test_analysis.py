@@ -9,7 +9,7 @@ from tiny import compressed, pass_names
 import vitedge
 from vitedge.analysis.pictures import token_picture
 from vitedge.analysis.sensitivity import layer_sensitivities
-from vitedge.api.flags import command_line
+from vitedge.api.shared.flags import command_line
 from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.passes.prune_heads import PruneHeads
 from vitedge.support.errors import VitedgeError

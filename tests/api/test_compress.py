@@ -172,7 +172,7 @@ def test_an_interrupted_run_keeps_its_bundle_and_resumes(compress, tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("vitedge.api.job.measure_variants", interrupt)
+        patch.setattr("vitedge.api.shared.job.measure_variants", interrupt)
         assert compress().code == 130
     assert not (tmp_path / "out" / "results.json").exists()
     done = compress()

@@ -9,7 +9,7 @@ import typer
 import yaml
 
 import vitedge
-from vitedge.api.flags import command_line
+from vitedge.api.shared.flags import command_line
 from vitedge.cli.app import app
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())

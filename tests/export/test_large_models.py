@@ -87,8 +87,8 @@ def test_another_architecture_of_that_size_is_refused_before_any_work(
 def test_every_size_and_patch_keeps_its_shape(name, tokens):
     with torch.device("meta"):
         source = timm.create_model(name, num_classes=1000)
-        assert from_timm._is_plain_vit(source)
-        ours = from_timm._copy_vit(source)
+        assert from_timm.is_plain_vit(source)
+        ours = from_timm.copy_vit(source)
     weights = [sum(p.numel() for p in each.parameters()) for each in (ours, source)]
     # CLIP's patch filters have no bias, and ours then get zeros.
     assert weights[0] - weights[1] == ours.structure.width * ours.structure.has_embed_norm

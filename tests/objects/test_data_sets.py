@@ -20,7 +20,7 @@ from torchvision.datasets import ImageFolder
 
 import vitedge
 from vitedge import InputError
-from vitedge.api.arguments import Inputs
+from vitedge.api.shared.arguments import Inputs
 
 END = v1.ToTensor(), v1.Normalize([0.5], [0.5])
 OWN = v1.Compose([v1.Resize(35, v1.InterpolationMode.BICUBIC), v1.CenterCrop(SIDE), *END])

@@ -13,7 +13,7 @@ from PIL import Image
 
 import vitedge
 from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.inputs.frames import frame_image
+from vitedge.runtime.inputs.frames import camera_frame
 
 CAMERA_LOOP = """
 import sys, threading, numpy
@@ -155,7 +155,7 @@ def test_a_frame_gives_what_its_file_does(predictor, colours):
     path = colours / "val" / "blue" / "0.png"
     from_frame, from_file = predictor(np.asarray(Image.open(path))), predictor.predict_file(path)
     assert (from_frame.label, from_frame.score) == ("blue", from_file.score)
-    assert np.asarray(frame_image(np.full((1, 1), 32896, np.uint16), "rgb", None)) == 128
+    assert camera_frame(np.full((1, 1), 32896, np.uint16), "rgb", None).levels == 128
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 75 ? capability / 10 : capability % 10;
     return 0;
 }
+int cuDriverGetVersion(int *version) { *version = 12060; return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 8ull << 30; return 0; }
 int cuDevicePrimaryCtxRetain(void **found, int device) { *found = queue; return 0; }
 int cuCtxSetCurrent(void *given) { context = given; return 0; }

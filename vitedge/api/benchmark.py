@@ -5,10 +5,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Unpack
 
-from vitedge.api.arguments import as_path, harness_for, model_spec
-from vitedge.api.flags import takes_options
-from vitedge.api.options import BenchmarkOptions, PathLike
-from vitedge.api.running import choose_target, cpu_notice, export_as_is, open_bundles
+from vitedge.api.shared.arguments import as_path, harness_for, model_spec
+from vitedge.api.shared.flags import takes_options
+from vitedge.api.shared.options import BenchmarkOptions, PathLike
+from vitedge.api.shared.running import choose_target, cpu_notice, export_as_is, open_bundles
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable, require_folder, unlabelled_images
 from vitedge.data.roles import draw

@@ -4,10 +4,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from vitedge.api.arguments import as_path, constraints_of, harness_for
-from vitedge.api.flags import command_line, takes_options
-from vitedge.api.options import CompareOptions, PathLike
-from vitedge.api.running import (
+from vitedge.api.shared.arguments import as_path, constraints_of, harness_for
+from vitedge.api.shared.flags import command_line, takes_options
+from vitedge.api.shared.options import CompareOptions, PathLike
+from vitedge.api.shared.running import (
     choose_target,
     cpu_notice,
     export_as_is,

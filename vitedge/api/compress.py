@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import Unpack
 
-from vitedge.api.arguments import harness_for
-from vitedge.api.flags import command_line, takes_options
-from vitedge.api.job import REFERENCE, Job, Request
-from vitedge.api.options import CompressOptions, DataLike, ModelLike, PathLike
+from vitedge.api.shared.arguments import harness_for
+from vitedge.api.shared.flags import command_line, takes_options
+from vitedge.api.shared.job import REFERENCE, Job, Request
+from vitedge.api.shared.options import CompressOptions, DataLike, ModelLike, PathLike
 from vitedge.export.artifact import open_artifact
 from vitedge.measure.variants import Entry
 from vitedge.pipeline.recipe import Recipe, load_recipe
@@ -87,7 +87,8 @@ def _build_key(job: Job, recipe: Recipe) -> str:
     limits = wanted.key() if recipe.judging_images else (wanted.ok_class, wanted.max_escape)
     inputs = job.source.identity(), recipe.record(), job.split.key(), limits
     metric = job.pipeline.task.metric.key() if recipe.judging_images else []
-    return content_key(KEY_VERSION, inputs, job.harness.target.key(), *metric)
+    unknown = [wanted.reject_unknown] if wanted.reject_unknown else []
+    return content_key(KEY_VERSION, inputs, job.harness.target.key(), *metric, *unknown)
 
 
 def variant_name(recipe: Recipe) -> str:

@@ -1,9 +1,9 @@
 """`demo`: the whole job, with nothing to prepare."""
 
-from vitedge.api.arguments import as_path
 from vitedge.api.compress import compress
 from vitedge.api.finetune import finetune
-from vitedge.api.options import PathLike
+from vitedge.api.shared.arguments import as_path
+from vitedge.api.shared.options import PathLike
 from vitedge.data.synthetic import write_shapes
 from vitedge.pipeline.run_folder import check_out
 from vitedge.report.shown import Results

@@ -5,10 +5,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from vitedge.api.arguments import Inputs, harness_for, take_output_of
-from vitedge.api.flags import takes_options
-from vitedge.api.options import DataLike, EvaluateOptions, ModelLike
-from vitedge.api.running import (
+from vitedge.api.shared.arguments import Inputs, harness_for, take_output_of
+from vitedge.api.shared.flags import takes_options
+from vitedge.api.shared.options import DataLike, EvaluateOptions, ModelLike
+from vitedge.api.shared.running import (
     choose_target,
     cpu_notice,
     export_as_is,
@@ -24,6 +24,7 @@ from vitedge.data.variety import scoring_warnings
 from vitedge.measure.accuracy import Scored, metric_for
 from vitedge.measure.results import Evaluation
 from vitedge.measure.scoring import answers_of, score_clips
+from vitedge.measure.unknown_rate import unknown_rate_warning
 from vitedge.measure.weak_scores import weak_score_warning
 from vitedge.models.card import Card
 from vitedge.outputs.metrics import METRICS, Metric
@@ -42,7 +43,9 @@ def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions
     check_sampling(options["stride"])
     given = Inputs.of(model, data, options)
     spec, name = given.spec, given.spec.name
-    [artifact] = [None] if spec.is_changed else open_bundles([name])
+    # A bundle's own file is scored with another filter, as a port would run it.
+    unfiltered = replace(spec, framing=replace(spec.framing, filter=None))
+    [artifact] = [None] if unfiltered.is_changed else open_bundles([name])
     if (
         artifact
         and len(spec.classes) == len(labels := artifact.manifest.labels)
@@ -66,15 +69,19 @@ def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions
         for warning in filter(None, known):
             log.warning(warning)
         harness.prepare(name, artifact)
+        if spec.framing.filter:
+            artifact = artifact.with_filter(spec.framing.filter)
         if is_clip(images[0].path):
             truth, stride = card.truth(images), options["stride"]
             answers, video = score_clips(name, artifact, images, truth, harness, stride)
         else:
             answers, video = answers_of(name, artifact, images, harness), None
     measured = Scored(card, images, answers).figures(metric)
-    if weak := weak_score_warning(name, measured, card, images):
-        log.warning(weak)
-    where, warnings = harness.conditions, list(filter(None, [*of_data, *known, weak]))
+    weak = weak_score_warning(name, measured, card, images)
+    of_scores = list(filter(None, [weak, unknown_rate_warning(name, card, measured.unknown)]))
+    for warning in of_scores:
+        log.warning(warning)
+    where, warnings = harness.conditions, list(filter(None, [*of_data, *known, *of_scores]))
     passed_on = float(answers.passed_on.mean()) if artifact.quick and not video else None
     return Evaluation(
         **dict(measured), conditions=where, warnings=warnings, video=video, passed_on=passed_on

@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from vitedge.api.arguments import Inputs, as_path
-from vitedge.api.flags import command_line, takes_options
-from vitedge.api.options import ExportOptions, ModelLike, PathLike
-from vitedge.api.running import knows_its_size, load_runnable
+from vitedge.api.shared.arguments import Inputs, as_path, unknown_rate_of
+from vitedge.api.shared.flags import command_line, takes_options
+from vitedge.api.shared.options import ExportOptions, ModelLike, PathLike
+from vitedge.api.shared.running import knows_its_size, load_runnable
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.layouts import unlabelled_part
@@ -59,6 +59,11 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
         check_model_and_recipe(source, recipe, where)
     check_readable(images, source.card.preprocessing)
     warnings = calibration_warnings(images)
+    if unknown_rate_of(model):
+        warnings.append(
+            f"{model} rejects unknown images, and this export of it does not, as the test is "
+            "fitted to each file. `vitedge compress` fits it again."
+        )
     for warning in warnings:
         log.warning(warning)
     if source.card.stated_output is None and source.card.output_kind == CLASSES:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from vitedge.api.arguments import Inputs, as_path, constraints_of, give_new_head
-from vitedge.api.flags import command_line, takes_options
-from vitedge.api.options import DataLike, FinetuneOptions, ModelLike, PathLike
+from vitedge.api.shared.arguments import Inputs, as_path, constraints_of, give_new_head
+from vitedge.api.shared.flags import command_line, takes_options
+from vitedge.api.shared.options import DataLike, FinetuneOptions, ModelLike, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import check_readable
 from vitedge.data.roles import Split, draw, hold_out_to_select, split_images
@@ -22,6 +22,7 @@ from vitedge.outputs.metrics import Metric
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import KEY_VERSION, check_run_can_start, open_run
+from vitedge.pipeline.unknown_images import FamiliarImages
 from vitedge.report.run_files import finish_run
 from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
@@ -56,7 +57,7 @@ def finetune(
     command = command_line("finetune", finetune, model, {"data": data, "out": out, **options})
     out, settings = as_path(out), _settings(options)
     mode = _mode(options["mode"], settings)
-    constraints, harness = constraints_of(options), cpu_harness(options["threads"])
+    constraints, harness = constraints_of(options, model), cpu_harness(options["threads"])
     given = Inputs.of(model, data, options, learns=True)
     spec = given.spec
     check_run_can_start(out, spec.name, command, *given.folders)
@@ -76,7 +77,9 @@ def finetune(
     _check_output(source, settings, metric)
     check_readable([*split.score, *split.fit], source.card.preprocessing)
     warnings = given.check_framing(source.card, split.score)
-    warnings += _check_images(source, split, mode, constraints)
+    rate = constraints.reject_unknown
+    familiar = FamiliarImages(split.labelled, rate, harness.target) if rate else None
+    warnings += _check_images(source, split, mode, constraints, familiar)
     scored = sorted((image.digest, image.class_name) for image in split.score)
     inputs = source.identity(), split.key(), scored, settings, constraints.key()
     key = content_key(mode, KEY_VERSION, inputs, harness.conditions.key(), *metric.key())
@@ -90,6 +93,9 @@ def finetune(
             train_fully(source, task, settings, "finetune")
         artifact = Pipeline(split.fit, harness.target, task).build(source, Recipe(mode), run.bundle)
         del source
+        if familiar:
+            artifact, of_test = familiar.add_test(mode, artifact)
+            warnings += [each for each in of_test if each not in warnings]
         entry = Entry(mode, "reference", artifact, run.relative(run.bundle))
         # In the order of `compress`, which then finds these answers cached.
         measured = measure_variants([entry], draw(split.score, None), harness, metric)
@@ -149,7 +155,9 @@ def _check_output(model: Model, settings: Finetuning, metric: Metric) -> None:
         raise InputError("Fine-tuning is meant to change the embeddings. Give --metric recall@1.")
 
 
-def _check_images(model: Model, split: Split, mode: str, constraints: Constraints) -> list[str]:
+def _check_images(
+    model: Model, split: Split, mode: str, constraints: Constraints, familiar: FamiliarImages | None
+) -> list[str]:
     """Give the warnings, which are also logged now."""
     card = model.card
     if mode == "full":
@@ -159,6 +167,7 @@ def _check_images(model: Model, split: Split, mode: str, constraints: Constraint
     log.info(split.description)
     warnings = class_warnings(split) + small_class_warning(split.labelled, card)
     warnings += scoring_warnings(split.score)
+    warnings += familiar.check(card.trained_on) if familiar else []
     for warning in warnings:
         log.warning(warning)
     return split.warnings + warnings

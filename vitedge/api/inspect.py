@@ -14,9 +14,9 @@ from vitedge.analysis.embeddings import filter_components, position_similarity
 from vitedge.analysis.outliers import find_outliers
 from vitedge.analysis.pictures import as_seen
 from vitedge.analysis.sensitivity import head_importances
-from vitedge.api.arguments import as_path, model_spec
-from vitedge.api.flags import takes_options
-from vitedge.api.options import InspectOptions, PathLike
+from vitedge.api.shared.arguments import as_path, model_spec
+from vitedge.api.shared.flags import takes_options
+from vitedge.api.shared.options import InspectOptions, PathLike
 from vitedge.data.batches import batches
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable

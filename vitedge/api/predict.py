@@ -8,17 +8,16 @@ from typing import Unpack
 
 import numpy as np
 
-from vitedge.api.arguments import as_path, harness_for
-from vitedge.api.flags import takes_options
-from vitedge.api.options import PathLike, PredictOptions
-from vitedge.api.running import choose_target, cpu_notice
+from vitedge.api.shared.arguments import as_path, harness_for
+from vitedge.api.shared.flags import takes_options
+from vitedge.api.shared.options import PathLike, PredictOptions
+from vitedge.api.shared.running import choose_target, cpu_notice, require_bundle
 from vitedge.data.folders import ImageFile, check_readable, image_file
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.runtime.inference.clips import check_sampling
-from vitedge.runtime.inference.predictions import Prediction, decode, prediction_from
+from vitedge.runtime.inference.predictions import Prediction, decode, prediction_from, with_novelty
+from vitedge.runtime.inference.stages import Outputs
 from vitedge.runtime.inputs.files import expand_paths, is_clip
-from vitedge.runtime.manifest import find_bundle
-from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
@@ -34,13 +33,7 @@ def predict(
     """
     stride, smooth = options["stride"], options["smooth"]
     check_sampling(stride, smooth)
-    folder = find_bundle(bundle)
-    if not folder:
-        raise InputError(
-            f"{bundle} is not a bundle: it has no manifest.json. Give the `bundle` folder of a "
-            "run, or make one with `vitedge export MODEL --out DIR`."
-        )
-    artifact = open_artifact(folder)
+    artifact = open_artifact(require_bundle(bundle))
     where = choose_target(options, [artifact])
     given = [images] if isinstance(images, PathLike) else images
     paths = expand_paths([as_path(path) for path in given])
@@ -73,8 +66,10 @@ def _predictions(
                     done += "frames" in record
             else:
                 answers = harness.classify(name, artifact, some)
-                for image, (best, score, passed, _, outputs) in zip(some, answers, strict=True):
-                    record = {"best": best, "score": score, "passed": passed}
+                for image, row in zip(some, answers, strict=True):
+                    best, score, passed, _, logits, novelty = row
+                    outputs = Outputs(np.array(logits, np.float32), novelty)
+                    record = with_novelty({"best": best, "score": score, "passed": passed}, outputs)
                     if not artifact.manifest.output.gives_one_class:
-                        record = decode(model, np.array(outputs, np.float32))
+                        record = decode(model, outputs)
                     yield prediction_from(str(image.path), record, labels)

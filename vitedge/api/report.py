@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from vitedge.api.arguments import as_path
-from vitedge.api.flags import takes_options
-from vitedge.api.options import PathLike, PrivacyOptions
+from vitedge.api.shared.arguments import as_path
+from vitedge.api.shared.flags import takes_options
+from vitedge.api.shared.options import PathLike, PrivacyOptions
 from vitedge.measure.results import RESULTS_FILE, load_results
 from vitedge.report.formats import FORMATS
 from vitedge.report.groups import Run

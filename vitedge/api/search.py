@@ -4,10 +4,10 @@ import math
 from typing import Unpack
 
 from vitedge.analysis.run import analysis_cost
-from vitedge.api.arguments import harness_for
-from vitedge.api.flags import command_line, takes_options
-from vitedge.api.job import Job, Request
-from vitedge.api.options import DataLike, ModelLike, PathLike, SearchOptions
+from vitedge.api.shared.arguments import harness_for
+from vitedge.api.shared.flags import command_line, takes_options
+from vitedge.api.shared.job import Job, Request
+from vitedge.api.shared.options import DataLike, ModelLike, PathLike, SearchOptions
 from vitedge.export.artifact import open_artifact
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.variants import Entry

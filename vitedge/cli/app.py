@@ -10,7 +10,7 @@ import vitedge
 # In the order of `--help`. Each is the function of that name, in the module of that name.
 COMMANDS = (
     *("compress", "search", "finetune", "export", "evaluate", "compare", "predict"),
-    *("benchmark", "inspect", "report", "recipes", "doctor", "cache", "demo"),
+    *("pack", "drift", "benchmark", "inspect", "report", "recipes", "doctor", "cache", "demo"),
 )
 
 app = Typer(
@@ -36,7 +36,7 @@ def vitedge_command(
 ) -> None:
     """Make Vision Transformers fit edge devices, and measure what it cost.
 
-    Exit codes: 0 success, 1 failure, 2 bad usage or input, 3 a missed budget.
+    Exit codes: 0 success, 1 failure, 2 bad usage or input, 3 a missed budget, or drift.
     """
 
 

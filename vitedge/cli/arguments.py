@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from vitedge.api.flags import Flag, flags_of, with_parameters
+from vitedge.api.shared.flags import Flag, flags_of, with_parameters
 
 MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or its run folder.")]
 DATA_HELP = "Class folders, train/ and val/, or images with a table of labels."
 Data = Annotated[Path, Option(metavar="DIR", help=DATA_HELP)]
 Out = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]

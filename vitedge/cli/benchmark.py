@@ -5,7 +5,7 @@ from typing import Annotated, Unpack
 from typer import Argument
 
 import vitedge
-from vitedge.api.options import BenchmarkOptions
+from vitedge.api.shared.options import BenchmarkOptions
 from vitedge.cli.arguments import MODEL_HELP, Json, with_flags
 from vitedge.cli.output import print_json
 

@@ -6,7 +6,7 @@ from typing import Annotated, Unpack
 from typer import Argument, Exit, Option
 
 import vitedge
-from vitedge.api.options import CompareOptions
+from vitedge.api.shared.options import CompareOptions
 from vitedge.cli.arguments import DATA_HELP, MODEL_HELP, Json, with_flags
 from vitedge.cli.output import MISSED_BUDGET, print_json
 

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 import vitedge
-from vitedge.api.options import DeviceOptions
+from vitedge.api.shared.options import DeviceOptions
 from vitedge.cli.arguments import Json, with_flags
 from vitedge.cli.output import print_json
 

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 import vitedge
-from vitedge.api.options import EvaluateOptions
+from vitedge.api.shared.options import EvaluateOptions
 from vitedge.cli.arguments import Data, Json, ModelName, with_flags
 from vitedge.cli.output import print_json
 

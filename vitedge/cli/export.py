@@ -3,7 +3,7 @@
 from typing import Unpack
 
 import vitedge
-from vitedge.api.options import ExportOptions
+from vitedge.api.shared.options import ExportOptions
 from vitedge.cli.arguments import ModelName, Out, with_flags
 from vitedge.cli.output import show_results
 

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 import vitedge
-from vitedge.api.options import FinetuneOptions
+from vitedge.api.shared.options import FinetuneOptions
 from vitedge.cli.arguments import Data, ModelName, Out, with_flags
 from vitedge.cli.output import show_results
 

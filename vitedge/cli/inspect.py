@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Unpack
 
 import vitedge
-from vitedge.api.options import InspectOptions
+from vitedge.api.shared.options import InspectOptions
 from vitedge.cli.arguments import Json, ModelName, with_flags
 from vitedge.cli.output import print_json
 

@@ -6,13 +6,13 @@ from typing import Annotated, Unpack
 from typer import Argument
 
 import vitedge
-from vitedge.api.options import PredictOptions
-from vitedge.cli.arguments import Json, with_flags
+from vitedge.api.shared.options import PredictOptions
+from vitedge.cli.arguments import Bundle, Json, with_flags
 
 
 @with_flags
 def predict(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle, or its run folder.")],
+    bundle: Bundle,
     images: Annotated[list[Path], Argument(metavar="FILE_OR_DIR...", help="What to classify.")],
     as_json: Json = False,
     **options: Unpack[PredictOptions],

@@ -6,7 +6,7 @@ from typing import Annotated, Unpack
 from typer import Argument, Option
 
 import vitedge
-from vitedge.api.options import PrivacyOptions
+from vitedge.api.shared.options import PrivacyOptions
 from vitedge.cli.arguments import with_flags
 from vitedge.support.errors import printable
 

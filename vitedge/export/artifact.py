@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from vitedge.models.card import Card
 from vitedge.runtime.deployable import Deployable, Deployment, self_test_files
 from vitedge.runtime.gate import Gate
+from vitedge.runtime.inference.drift import Familiar
 from vitedge.runtime.manifest import (
     MANIFEST_FILE,
     MODEL_FILE,
@@ -38,6 +39,7 @@ class Manifest(Card):
     recipe: dict[str, Any]
     deployment: Deployment = Deployment()
     cascade: CascadeRecord | None = None
+    familiar: Familiar | None = None
 
     @property
     def deployed_gate(self) -> Gate | None:
@@ -70,7 +72,14 @@ class Artifact:
         tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
         settings = made.precision, made.preprocessing, made.deployment
         model = Deployable(name, self.model_file, self.sha256, *settings, tests, made.deployed_gate)
+        model = replace(model, rejects_unknown=made.familiar is not None)
         return replace(model, output_kind=made.output_kind, thresholds=made.thresholds)
+
+    def with_filter(self, name: str) -> "Artifact":
+        """The same files, given images that were resized another way. It fails its self-test."""
+        preprocessing = replace(self.manifest.preprocessing, interpolation=name)
+        manifest = self.manifest.model_copy(update={"preprocessing": preprocessing})
+        return replace(self, manifest=manifest, quick=self.quick and self.quick.with_filter(name))
 
 
 def open_artifact(bundle: Path) -> Artifact:

@@ -1,7 +1,7 @@
 """The folder that goes to the device: the ONNX file, what it needs to run, and its checkpoint."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ def write_bundle(
         facts = {
             "target": target.name,
             "precision": model.precision if model.scheme else deployment.float_precision,
-            "deployment": asdict(deployment),
+            "deployment": replace(deployment, full_range=model.has_full_range).record(),
             "scheme": model.scheme and asdict(model.scheme),
             "parameters": model.parameters,
             "gmacs": model.gmacs(),

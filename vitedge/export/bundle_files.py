@@ -11,8 +11,9 @@ from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import (
     FORMAT_VERSION,
     MANIFEST_FILE,
+    PLAIN_VERSION,
     RUNTIME_PACKAGE,
-    VERSION_OF_CLASSES,
+    read_manifest,
 )
 from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.files import write_text
@@ -62,11 +63,25 @@ def finish_bundle(folder: Path, card: Card, facts: dict[str, Any]) -> None:
         if not name.startswith("device/"):
             write_text(folder / RUNTIME_PACKAGE / name, source)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
+    is_new = card.has_deployed_filter or facts["deployment"].get("full_range")
     manifest = {
-        "format_version": VERSION_OF_CLASSES if card.output_kind == CLASSES else FORMAT_VERSION,
+        "format_version": FORMAT_VERSION
+        if is_new or card.output_kind != CLASSES
+        else PLAIN_VERSION,
         "vitedge_version": __version__,
         **facts,
         "hashes": {path.relative_to(folder).as_posix(): file_sha256(path) for path in files},
         **card.model_dump(mode="json"),
     }
+    _write_manifest(folder, manifest)
+
+
+def amend_manifest(folder: Path, facts: dict[str, Any], new_file: str) -> None:
+    """Add `facts` of the newest format and one more file, and hash all of its files again."""
+    manifest = read_manifest(folder)
+    hashes = {name: file_sha256(folder / name) for name in (*manifest["hashes"], new_file)}
+    _write_manifest(folder, manifest | facts | {"format_version": FORMAT_VERSION, "hashes": hashes})
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1), encoding="utf-8")

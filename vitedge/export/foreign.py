@@ -1,7 +1,7 @@
 """A bundle around an ONNX file from another tool. It has no checkpoint, so it can only be run."""
 
 import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from vitedge.export.artifact import Artifact, open_artifact
@@ -26,12 +26,12 @@ def foreign_bundle(model: ForeignModel, destination: Path, target: BundleTarget)
     with staged(destination) as folder:
         folder.mkdir()
         save_graph(graph, folder / MODEL_FILE)
-        engine = CpuSession(folder / MODEL_FILE, for_gpu=deployment.for_gpu)
+        engine = CpuSession.of(folder / MODEL_FILE, deployment)
         write_self_test(folder / SELF_TEST_FOLDER, card.preprocessing, engine)
         facts = {
             "target": target.name,
             "precision": model.precision,
-            "deployment": asdict(deployment),
+            "deployment": deployment.record(),
         }
         counts = {"parameters": model.parameters, "gmacs": 0, "gmacs_exported": 0, "checks": {}}
         recipe = {"format_version": 1, "name": "as-given", "passes": []}

@@ -23,8 +23,8 @@ ORT_DOMAIN = "com.microsoft"
 class Graph:
     """`scope` starts the names of new nodes, so that a profile or an error shows the layer."""
 
-    def __init__(self) -> None:
-        self.scope = ""
+    def __init__(self, opset: int = OPSET) -> None:
+        self.scope, self._opset = "", opset
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self._uses = Counter[str]()
@@ -67,6 +67,16 @@ class Graph:
     def transpose(self, values: str, *order: int) -> str:
         return self.op("Transpose", values, perm=order)
 
+    def reduce(self, kind: str, values: str, axis: int) -> str:
+        """Opset 13 made the axes an input of ReduceSum, and opset 18 of the others."""
+        if self._opset >= (13 if kind == "ReduceSum" else 18):
+            return self.op(kind, values, [axis])
+        return self.op(kind, values, axes=[axis])
+
+    def rename(self, value: str, name: str) -> None:
+        """For a value that no node reads yet."""
+        next(node for node in self.nodes if node.output[0] == value).output[0] = name
+
     def finish(self, image_size: tuple[int, int], classes: int) -> onnx.ModelProto:
         """The model whose logits are the last node's output."""
         self.nodes[-1].output[0] = OUTPUT_NAME
@@ -94,3 +104,7 @@ class Graph:
         name = f"{self.scope}/{kind}"
         self._uses[name] += 1
         return f"{name}_{self._uses[name]}"
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return int(next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -47,9 +47,9 @@ def mark_norms(graph: onnx.GraphProto) -> None:
         node.doc_string = FLOAT32_MARK
 
 
-def float32_layers(graph: onnx.GraphProto) -> list[str]:
+def float32_layers(nodes: Iterable[onnx.NodeProto]) -> list[str]:
     """The marked nodes that compute. A builder cannot pin one that gives integers."""
-    marked = (node for node in graph.node if node.doc_string == FLOAT32_MARK)
+    marked = (node for node in nodes if node.doc_string == FLOAT32_MARK)
     return [node.name for node in marked if node.op_type in ARITHMETIC]
 
 

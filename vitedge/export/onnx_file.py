@@ -1,18 +1,18 @@
 """A model as one ONNX file, proved by running it."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
 
-from vitedge.export.half import HALF_LIMIT, float32_layers
+from vitedge.export.half import float32_layers
 from vitedge.export.int4 import pack_weights
 from vitedge.export.large_files import MAX_FILE_BYTES, save_graph
 from vitedge.export.lowering import lower, rewrite_nodes
+from vitedge.export.overflow import refusing_overflow
 from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
 from vitedge.models.graphs.cleanup import rename_value
@@ -49,7 +49,8 @@ def write_onnx(
 ) -> VerifiedFile:
     """Write and verify the file, on a `sample` of a few real images if there are any."""
     pinned = write_graph(model, path, rules)
-    engine, preprocessing = CpuSession(path, for_gpu=rules.for_gpu), model.card.preprocessing
+    engine = CpuSession(path, for_gpu=rules.for_gpu, full_range=model.has_full_range)
+    preprocessing = model.card.preprocessing
     if rules.half and not model.card.source.pretrained:
         # Such a model is only timed, and its values may fade or grow past half precision's range.
         return VerifiedFile(engine, None, pinned)
@@ -81,25 +82,11 @@ def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
         lower(graph, rules)
     rename_value(graph.graph, OUTPUT_NAME, output_name(model.card.output_kind))
     save_graph(graph, path)
-    return float32_layers(graph.graph) if rules.half and rules.weakly_typed else []
+    return float32_layers(graph.graph.node) if rules.half and rules.weakly_typed else []
 
 
 def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> np.ndarray:
-    """A CPU computes half graphs in float32, which would hide an overflow. So it is sought here."""
-    names = {layer: name for name, layer in model.network.named_modules()}
-
-    def check(layer: nn.Module, inputs: tuple[object, ...], output: object) -> None:
-        tensors = (each for each in (*inputs, output) if isinstance(each, Tensor))
-        reach = max((float(each.abs().max()) for each in tensors), default=0)
-        if reach > HALF_LIMIT:
-            raise VitedgeError(
-                f"{model.card.source.name} cannot run in FP16: at {names[layer] or 'its output'} "
-                f"values reach {reach:.3g}, past {HALF_LIMIT:.0f}. Give --precision fp32."
-            )
-
-    with torch.no_grad(), ExitStack() as hooks:
-        for layer in names if in_half else ():
-            hooks.enter_context(layer.register_forward_hook(check))
+    with torch.no_grad(), refusing_overflow(model) if in_half else nullcontext():
         return torch.cat([model.network(image[None]) for image in torch.from_numpy(sample)]).numpy()
 
 

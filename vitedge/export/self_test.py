@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from vitedge.runtime.backends.base import Runner
-from vitedge.runtime.inference.self_test import IMAGE, LOGITS, PIXELS, STORED_TYPE
+from vitedge.runtime.inference.self_test import IMAGE, LOGITS, NOVELTIES, PIXELS, STORED_TYPE
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 
 # Wide, tall and square, as shares of the model's size, so that resizing and cropping are tested.
@@ -38,3 +38,9 @@ def write_self_test(folder: Path, preprocessing: Preprocessing, engine: Runner) 
         picture.save(folder / IMAGE.format(number))
         pixels.astype(STORED_TYPE).tofile(folder / PIXELS.format(number))
         engine(pixels[None]).astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
+
+
+def write_novelties(folder: Path, preprocessing: Preprocessing, engine: Runner) -> None:
+    inputs = (preprocessing.apply(picture)[None] for picture in pictures(preprocessing))
+    novelties = [engine.outputs(pixels)[1].item() for pixels in inputs]
+    np.array(novelties, STORED_TYPE).tofile(folder / NOVELTIES)

@@ -10,6 +10,7 @@ from scipy.spatial import distance
 
 from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Manifest
+from vitedge.measure.unknown_rate import unknown_rate
 from vitedge.models.card import Card
 from vitedge.outputs.choosing import MetricFunction, choose_metric
 from vitedge.outputs.figures import Answers, Metrics, Outcomes
@@ -55,6 +56,7 @@ class Scored:
         found = output.figures(
             self.answers, self.outcomes, self.labels, self.card.deployed_gate, before
         )
+        found.unknown = unknown_rate(self.answers)
         return with_metrics(found, self.outcomes, metric, output.metrics)
 
     def agrees_with(self, reference: Self) -> np.ndarray:

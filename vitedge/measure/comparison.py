@@ -13,6 +13,7 @@ from vitedge.measure.comparison_schema import Change, ClassChange, Comparison
 from vitedge.measure.results import Budget, Variant
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.shared_classes import SharedClasses
+from vitedge.measure.unknown_rate import unknown_rate, unknown_rate_warning
 from vitedge.measure.variants import Entry, Measured, add_accuracy, add_metrics, add_timings
 from vitedge.measure.verdict import (
     describe_cosine,
@@ -54,6 +55,7 @@ def compare_models(
         )
     else:
         same, changed = _compare_outputs(measured, entries, inputs, images, harness, metric)
+    _add_unknown_rates(measured, entries)
     add_timings(measured, entries, images, harness)
     old, new = measured.variants
     old.agreement, new.agreement = 100, 100 * same / len(images)
@@ -76,6 +78,18 @@ def compare_models(
         warnings=measured.warnings,
         command=command,
     )
+
+
+def _add_unknown_rates(measured: Measured, entries: Sequence[Entry]) -> None:
+    for entry, variant in zip(entries, measured.variants, strict=True):
+        variant.unknown = unknown_rate(measured.answers[entry.name])
+        warning = unknown_rate_warning(entry.name, entry.artifact.manifest, variant.unknown)
+        measured.warnings += [warning] if warning and warning not in measured.warnings else []
+    old, new = measured.variants
+    if old.unknown and not new.unknown:
+        measured.warnings.append(
+            "OLD rejects unknown images, and NEW does not. Make it with --reject-unknown."
+        )
 
 
 def _compare_classes(

@@ -74,6 +74,7 @@ def time_models(
         )
         timings.append(timing)
     warnings = timing_warnings(_others_share(before, after), [each.speedup_ci for each in timings])
+    warnings += harness.throttling_warnings(conditions)
     return [timing.model_copy(update={"warnings": warnings}) for timing in timings]
 
 
@@ -91,8 +92,10 @@ def sustain(
     model = harness.place(name, artifact)
     progress = harness.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
     *_, figures = track(progress, "Sustained load", int(load.seconds) + 1)
-    harness.conditions_now()
-    return Sustained(frame_size=frame_size, **figures)
+    warnings = harness.throttling_warnings(harness.conditions_now())
+    for warning in warnings:
+        log.warning(warning)
+    return Sustained(frame_size=frame_size, throttled=bool(warnings), **figures)
 
 
 def summarise(milliseconds: Sequence[float]) -> Latency:

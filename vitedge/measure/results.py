@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from vitedge.measure.analysis_schema import Analysis
-from vitedge.outputs.figures import TOP1, ClassFigures, GateFigures, Interval, Metrics, Scores
+from vitedge.outputs.figures import TOP1, ClassFigures, GateFigures, Interval, Metrics, Rate, Scores
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.runtime.manifest import read_versioned_json
 from vitedge.support.errors import InputError, encodable
@@ -63,6 +63,7 @@ class Sustained(BaseModel):
     """A run under sustained camera load. `missed` counts the frames that were late or `dropped`.
 
     `slowdown` is the time per frame in the last tenth of the run, divided by that in the first.
+    It was `throttled` if the limit of one of the board's clocks moved.
     """
 
     seconds: float
@@ -78,6 +79,7 @@ class Sustained(BaseModel):
     start_temperature_c: float | None
     peak_temperature_c: float | None
     power: Power | None
+    throttled: bool = False
 
 
 class Timing(BaseModel):
@@ -167,6 +169,7 @@ class Variant(Scores):
     note: str | None = None
     calibration_error: float | None = None
     gate: GateFigures | None = None
+    unknown: Rate | None = None
     classes: list[ClassFigures] = Field(default_factory=list)
     analysis: Analysis | None = None
 

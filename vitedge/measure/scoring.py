@@ -59,7 +59,10 @@ def score_clips(
     next(records, None)  # reads to the end, so that a remote job can finish
     frames = sum(clip["frames"] for clip in per_clip)
     seconds = sum(clip["frames"] / clip["fps"] for clip in per_clip)
-    rows = [(clip["best"], clip["score"], clip["passed"], False, ()) for clip in per_clip]
+    rows = [
+        (clip["best"], clip["score"], clip["passed"], False, (), clip.get("novelty"))
+        for clip in per_clip
+    ]
     fps = None if harness.accuracy_only else frames / seconds
     video = VideoFigures(stride=stride, frames=frames, frame_top1=100 * right / frames, fps=fps)
     return Answers.from_rows(rows), video

@@ -11,6 +11,7 @@ from vitedge.measure.cascades import Traffic, cascade_figures
 from vitedge.measure.latency import time_models
 from vitedge.measure.results import DataUsed, Role, Variant
 from vitedge.measure.scoring import answers_of
+from vitedge.measure.unknown_rate import unknown_rate_warning
 from vitedge.measure.weak_scores import weak_score_warning
 from vitedge.outputs.figures import Answers, Metrics
 from vitedge.outputs.metrics import TOP_1, Metric
@@ -179,6 +180,7 @@ def add_accuracy(
         elif is_reference_weak or entry.float_twin:
             weak = None  # the cause has been given, or is that of a collapse
         warnings = [overlap_warning(images, card.fitted_on), weak]
+        warnings.append(unknown_rate_warning(entry.name, card, variant.unknown))
         measured.warnings += [new for new in warnings if new and new not in measured.warnings]
 
 

@@ -12,6 +12,7 @@ from vitedge.outputs.embedding import classes_in
 from vitedge.outputs.kind import OutputKind
 from vitedge.runtime.gate import Gate
 from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
 from vitedge.runtime.manifest import with_output_kind
 from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, OUTPUT_KINDS
 from vitedge.support.errors import InputError
@@ -79,6 +80,11 @@ class Card(BaseModel):
         return self.output_kind == EMBEDDING
 
     @property
+    def has_deployed_filter(self) -> bool:
+        """One that was chosen for the device, and did not come with the weights."""
+        return self.preprocessing.interpolation not in PILLOW_FILTERS
+
+    @property
     def stated_output(self) -> str | None:
         return None if self.output_is_assumed and self.labels else self.output_kind
 
@@ -115,11 +121,18 @@ class Card(BaseModel):
         self.preprocessing = replace(
             framed, mean=own.mean, std=own.std, interpolation=own.interpolation
         )
+        self._take_deployed_filter(other)
 
     def take_region(self, other: "Card") -> None:
         """For a model that keeps its head, and so the framing that it learned the classes with."""
         if not self.preprocessing.roi:
             self.preprocessing = replace(self.preprocessing, roi=other.preprocessing.roi)
+        self._take_deployed_filter(other)
+
+    def _take_deployed_filter(self, other: "Card") -> None:
+        if other.has_deployed_filter:
+            chosen = other.preprocessing.interpolation
+            self.preprocessing = replace(self.preprocessing, interpolation=chosen)
 
     def truth(self, images: Sequence[ImageFile]) -> list[Any]:
         """The index of each image's class among the outputs, or a tick for each label."""

@@ -54,7 +54,9 @@ def save_checkpoint(model: Model, folder: Path) -> None:
 def _least_version(model: Model) -> int:
     """So that earlier releases can read whatever has nothing that is new to them."""
     structure = model.network.structure
-    if model.card.output_kind != CLASSES or structure.has_own_layers:
+    card = model.card
+    is_new = card.has_deployed_filter or model.has_full_range or structure.has_own_layers
+    if is_new or card.output_kind != CLASSES:
         return 5
     return 4 if any(block.ranks for block in structure.blocks) else 3
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.resizing import FILTERS
 from vitedge.support.errors import InputError
 
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}
 RESIZE_PATTERN = r"pad|(squash|crop)(:(0?\.[1-9]\d*|1(\.0*)?))?"
-FILTERS = "bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MAX_SIDE = 2048
 MAX_REGION_END = 16_384

@@ -14,7 +14,7 @@ from vitedge.models.network import NoLinearHeadError
 from vitedge.models.vit import ViT, linear_from
 from vitedge.models.wrapped import Wrapped
 from vitedge.outputs.choosing import output_named
-from vitedge.quant.scheme import Scheme
+from vitedge.quant.scheme import ARM_SCHEME, Scheme
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.output_kinds import CLASSES, EMBEDDING
 from vitedge.support.errors import InputError
@@ -47,6 +47,11 @@ class Model:
     @property
     def precision(self) -> str:
         return self.scheme.precision if self.scheme else "fp32"
+
+    @property
+    def has_full_range(self) -> bool:
+        """Its weights would overflow the kernels of an x86 CPU without VNNI."""
+        return self.scheme == ARM_SCHEME
 
     def resize(self, size: tuple[int, int]) -> None:
         self.network.check_size(size)

@@ -39,7 +39,7 @@ class _OnnxFile(nn.Module):
 
     def __init__(self, artifact: Artifact) -> None:
         super().__init__()
-        self._run = CpuSession(artifact.model_file, for_gpu=artifact.manifest.deployment.for_gpu)
+        self._run = CpuSession.of(artifact.model_file, artifact.manifest.deployment)
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows = map(self._run.run_one, pixels.detach().float().cpu().contiguous().numpy())

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vitedge.models.framing import FILTERS, Framing, flag_values, usual_preprocessing
+from vitedge.models.framing import Framing, flag_values, usual_preprocessing
 from vitedge.runtime.inputs.images import LUMA_SHARES
 from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
 from vitedge.support.errors import InputError, first_line
 
 # Of 255, on average over an image. Resizing a tensor differs from Pillow by about a third of it.
@@ -78,7 +79,7 @@ class Transform:
         )
         if square != larger:
             return levels
-        start = replace(levels, size=(square[0], square[1]), filter=FILTERS[0])
+        start = replace(levels, size=(square[0], square[1]), filter=PILLOW_FILTERS[0])
         # One that only resizes the shorter side gives a fixed size for square images alone.
         return self._closest(start, has_any_shape=wide == tall)
 
@@ -159,7 +160,9 @@ class Transform:
             for floor in (False, True)
         ]
         near = sorted(shapes, key=lambda each: error(each, 2))[:4]
-        return min((replace(each, filter=name) for name in FILTERS for each in near), key=error)
+        return min(
+            (replace(each, filter=name) for name in PILLOW_FILTERS for each in near), key=error
+        )
 
     def _scales(self, start: Framing) -> list[tuple[int, int]]:
         """What a square may be resized to before it is cropped, from the slope of a ramp."""

@@ -98,12 +98,12 @@ def gate_figures(answers: Answers, truth: np.ndarray, gate: Gate | None) -> Gate
         ok_class=gate.ok_class,
         threshold=gate.threshold,
         max_escape=gate.max_escape,
-        escapes=_rate(answers.passed[~is_good]),
-        false_rejects=_rate(~answers.passed[is_good]),
+        escapes=rate_of(answers.passed[~is_good]),
+        false_rejects=rate_of(~answers.passed[is_good]),
     )
 
 
-def _rate(happened: np.ndarray) -> Rate:
+def rate_of(happened: np.ndarray) -> Rate:
     count, total = int(happened.sum()), len(happened)
     rate = count / total if total else None
     return Rate(count=count, total=total, rate=rate, upper_bound=rate_bound(count, total))

@@ -19,6 +19,7 @@ class Answers:
 
     `passed` is all false if the model has no pass/reject threshold. `passed_on` marks the images
     that a cascade's last stage answered. `outputs` has no columns if they were too many to keep.
+    `novelty` is there if the model rejects unknown images.
     """
 
     best: np.ndarray
@@ -26,18 +27,21 @@ class Answers:
     passed: np.ndarray
     passed_on: np.ndarray
     outputs: np.ndarray
+    novelty: np.ndarray | None = None
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[Any]]) -> Self:
-        best, scores, passed, passed_on, outputs = map(np.array, zip(*rows, strict=True))
-        return cls(best, scores, passed.astype(bool), passed_on, outputs.astype(np.float32))
+        best, scores, passed, passed_on, outputs, novelty = map(np.array, zip(*rows, strict=True))
+        found = best, scores, passed.astype(bool), passed_on, outputs.astype(np.float32)
+        return cls(*found, None if novelty[0] is None else novelty)
 
     @property
     def predicted(self) -> np.ndarray:
         return self.best[:, 0]
 
     def first(self, count: int) -> Self:
-        return type(self)(*(rows[:count] for rows in vars(self).values()))
+        columns: Any = (None if each is None else each[:count] for each in vars(self).values())
+        return type(self)(*columns)
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,10 @@ class GateFigures(BaseModel):
 
 
 class Metrics(Scores):
+    """`unknown` counts the images that were rejected as unknown. Their answers still count."""
+
     images: int
+    unknown: Rate | None = None
     calibration_error: float | None = None
     gate: GateFigures | None = None
     classes: list[ClassFigures] = Field(default_factory=list, repr=False)

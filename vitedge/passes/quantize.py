@@ -95,6 +95,8 @@ class Quantize(Pass):
             float_layers = quantizer.too_sensitive(self._limit(), self._own_limits)
             if float_layers:
                 log.info("Too sensitive to quantize, so kept in float: %s", ", ".join(float_layers))
+            slower = [] if self.prefer == "size" else quantizer.slower_in_integers()
+            float_layers = list(dict.fromkeys([*float_layers, *slower]))
         quantizer.install(float_layers)
         chosen = {"mode": quantizer.mode, "float_layers": float_layers}
         return [used.model_copy(update=chosen | {"float_above": self._limit()})]

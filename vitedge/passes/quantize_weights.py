@@ -18,7 +18,7 @@ from vitedge.quant.linear import LayerQuantization
 from vitedge.quant.scheme import weights_only_scheme
 from vitedge.runtime.deployable import CPU_ENGINE
 from vitedge.support.errors import InputError
-from vitedge.support.progress import track
+from vitedge.support.progress import log, track
 
 # They are small, and the answers depend on them most.
 IN_8_BITS = "embed", "head"
@@ -48,6 +48,8 @@ class QuantizeWeights(Pass):
             )
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
+        if warning := context.target.grouped_weights_warning():
+            log.warning(warning)
         network, points = model.vit, quantization_points(model.vit)
         covariances: list[Covariance | None] = [None] * len(points)
         if self.method == "gptq":

@@ -114,6 +114,8 @@ class Scheme:
 CPU_SCHEME = Scheme("cpu-u8-s7", weight_limit=64)
 # The same numbers, but with ranges that are always static.
 OPENVINO_SCHEME = Scheme("openvino-u8-s7", weight_limit=64)
+# ARM's kernels add in 32 bits, with or without the dot-product instructions.
+ARM_SCHEME = Scheme("arm-u8-s8", weight_limit=127)
 GPU_SCHEMES = {
     "int8": Scheme("tensorrt-s8", weight_limit=127, activations="int8"),
     "fp8": Scheme("tensorrt-e4m3", weight_limit=FP8_LIMIT, activations="fp8"),

@@ -85,6 +85,7 @@ COLUMNS: dict[str, Callable[[Any], str]] = {
     "95% interval": _drop_interval,
     "missed": lambda row: _count(row.gate.escapes if row.gate else None),
     "rejected": lambda row: _count(row.gate.false_rejects if row.gate else None),
+    "unknown": lambda row: _count(row.unknown),
     "p50 ms": _typical_latency,
     "speed": lambda row: figure(row.speedup, "{:.2f}x"),
     "speed interval": _speed_interval,
@@ -163,7 +164,10 @@ def describe_rails(readings: Iterable[Power | None]) -> list[str]:
 
 def describe_engine(name: str, engine: BuiltEngine) -> str:
     layers = ", ".join(f"{count} {precision}" for precision, count in engine.layers.items())
-    counts = f", with {layers} layers and {engine.fused_attention} fused attentions"
+    fused = (
+        "" if engine.fused_attention is None else f" and {engine.fused_attention} fused attentions"
+    )
+    counts = f", with {layers} layers{fused}"
     found = counts if layers else ""
     return f"The engine of {name} is {engine.size_mb:.1f} MB{found}: {engine.path}"
 

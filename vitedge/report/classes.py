@@ -102,6 +102,10 @@ def describe_gate(gate: GateFigures) -> str:
     )
 
 
+def describe_unknown(unknown: Rate) -> str:
+    return f"It rejects {_rate(unknown, 'scoring images')} as unknown."
+
+
 def _mistakes(classes: list[ClassFigures]) -> Counter[tuple[str, str]]:
     cells = ((each.label, *cell) for each in classes for cell in each.confusion.items())
     return Counter({(true, said): count for true, said, count in cells if said != true})

@@ -8,7 +8,7 @@ from PIL import ImageOps
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.measure.comparison_schema import Change, Comparison
 from vitedge.report.cells import describe_conditions, describe_range, models_table, notes
-from vitedge.report.classes import describe_gate
+from vitedge.report.classes import describe_gate, describe_unknown
 from vitedge.report.html import data_address, render
 from vitedge.report.tables import Table
 from vitedge.report.terms import terms_in
@@ -46,6 +46,7 @@ def comparison_notes(found: Comparison) -> list[str]:
         *(f"{each.name} is {each.bundle or each.source}." for each in both),
         *notes(both),
         *gates,
+        *(f"{each.name}: {describe_unknown(each.unknown)}" for each in both if each.unknown),
     ]
 
 

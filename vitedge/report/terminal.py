@@ -19,7 +19,7 @@ from vitedge.outputs.figures import TOP1, ClassFigures
 from vitedge.outputs.metrics import title_of
 from vitedge.report import cells
 from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
-from vitedge.report.classes import class_table, describe_gate
+from vitedge.report.classes import class_table, describe_gate, describe_unknown
 from vitedge.report.comparison_page import class_changes, comparison_notes, describe_answer, kind_of
 from vitedge.report.summary import block_table, describe_model, describe_search
 from vitedge.support.errors import printable
@@ -82,6 +82,8 @@ def print_results(results: Results, out: Path) -> None:
     print_wrapped("", *cells.notes(variants))
     if best.gate:
         print_wrapped(f"{best.name}: {describe_gate(best.gate)}")
+    if best.unknown:
+        print_wrapped(f"{best.name}: {describe_unknown(best.unknown)}")
     print_wrapped(f"Made for {results.target}.")
     if results.data:
         where = cells.describe_conditions(results.conditions, results.batch_size)
@@ -135,6 +137,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
         _print_classes(evaluation.classes)
     if evaluation.gate:
         print_text(describe_gate(evaluation.gate))
+    if evaluation.unknown:
+        print_text(describe_unknown(evaluation.unknown))
     print_text(describe_evaluation(evaluation))
     if evaluation.passed_on is not None:
         print_text(f"The cascade passed {evaluation.passed_on:.1%} of them on to its last stage.")

@@ -26,6 +26,7 @@ TERMS = {
     "agrees %": "The percentage of images that get the same answer from both models.",
     "missed": "Defects that passed as good parts.",
     "rejected": "Good parts that did not pass.",
+    "unknown": "Scoring images that were rejected as unlike those that the model was made with.",
     "score error": "How many points the model's stated chance is, on average, from how often it is "
     "right: the expected calibration error.",
     "p50 ms": "The median time for one image. Of all runs, 90% are faster than p90 and 99% than "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from .inputs.preprocessing import Preprocessing
 from .manifest import (
     MANIFEST_FILE,
     MODEL_FILE,
+    NOVELTY_NAME,
     SELF_TEST_FOLDER,
+    output_name,
     quick_bundle,
     read_manifest,
     verified_file,
@@ -30,7 +32,8 @@ class Deployment:
 
     `float_precision` is that of the layers that are not quantized. `tensorrt` is the oldest
     version that reads the file. A `weakly_typed` file holds float32 and leaves half precision to
-    the builder, which must keep `float32_layers` as they are.
+    the builder, which must keep `float32_layers` as they are. A `full_range` file is for ARM: its
+    weights overflow the usual kernels of x86 without VNNI.
     """
 
     engine: str = CPU_ENGINE
@@ -38,6 +41,11 @@ class Deployment:
     tensorrt: str | None = None
     weakly_typed: bool = False
     float32_layers: list[str] = field(default_factory=list)
+    full_range: bool = False
+
+    def record(self) -> dict[str, Any]:
+        """As earlier releases wrote it, unless it has something new to say."""
+        return {key: value for key, value in asdict(self).items() if key != "full_range" or value}
 
     @property
     def for_gpu(self) -> bool:
@@ -71,6 +79,11 @@ class Deployable:
     cascade: Cascade | None = None
     output_kind: str = CLASSES
     thresholds: list[float] | None = None
+    rejects_unknown: bool = False
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output_name(self.output_kind), *([NOVELTY_NAME] if self.rejects_unknown else [])]
 
     @property
     def stages(self) -> list[Deployable]:
@@ -95,6 +108,7 @@ class Deployable:
             cascade and Cascade(cls.from_dict(cascade["quick"]), cascade["threshold"]),
             record["output_kind"],
             record["thresholds"],
+            record["rejects_unknown"],
         )
 
 
@@ -123,6 +137,7 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
             cascade,
             manifest.get("output_kind", CLASSES),
             manifest.get("thresholds"),
+            "familiar" in manifest,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(

@@ -8,12 +8,35 @@ from pathlib import Path
 
 # The features that decide which float and integer kernels run.
 KERNEL_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
+ARM_MACHINES = "aarch64", "arm64"
 
 
 def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def physical_cores() -> int:
+    """An engine's default. Two threads on one core share its arithmetic units, and are slower."""
+    if hasattr(os, "sched_getaffinity"):
+        folder = system_file("sys/devices/system/cpu")
+        files = (folder / f"cpu{x}/topology/thread_siblings_list" for x in os.sched_getaffinity(0))
+        return len({file.read_text() if file.exists() else file for file in files})
+    try:
+        import psutil
+    except ImportError:
+        return available_cores()
+    return int(psutil.cpu_count(logical=False) or available_cores())
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ARM_MACHINES
+
+
+def may_overflow_full_range() -> bool:
+    """x86 without VNNI adds two products in 16 bits. Off Linux, VNNI cannot be ruled in."""
+    return not is_arm() and not any("vnni" in flag for flag in cpu_flags())
 
 
 def describe_cpu() -> tuple[str, list[str]]:

@@ -12,8 +12,8 @@ from .hashing import file_sha256
 from .output_kinds import BINARY, EMBEDDING, binary_labels
 
 FORMAT_VERSION = 4
-# Version 4 only adds kinds of output, so earlier releases can read a bundle of plain classes.
-VERSION_OF_CLASSES = 3
+# A bundle that uses nothing that version 4 added is written so that earlier releases can read it.
+PLAIN_VERSION = 3
 BUNDLE_FOLDER = "bundle"
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -23,6 +23,7 @@ RUNTIME_PACKAGE = "vitedge_runtime"
 SELF_TEST_FOLDER = "self_test"
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
+NOVELTY_NAME = "novelty"
 
 
 def output_name(kind: str) -> str:

@@ -1,20 +1,27 @@
 """What the user asks of a model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vitedge.support.errors import InputError
+
+# The most images that a test is fitted on hold no lower rate.
+LEAST_UNKNOWN_RATE = 0.0002
 
 
 @dataclass(frozen=True)
 class Constraints:
-    """Drops are in points against the model as given. `max_escape` is a share of the defects."""
+    """Drops are in points against the model as given. `max_escape` is a share of the defects.
+
+    `reject_unknown` is the share of familiar images that may be rejected as unknown.
+    """
 
     max_drop: float | None = None
     max_class_drop: float | None = None
     ok_class: str | None = None
     max_escape: float | None = None
     max_latency: float | None = None
+    reject_unknown: float | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # A run is keyed by these, and 1 from a script must resume 1.0 from the command line.
@@ -33,6 +40,12 @@ class Constraints:
             raise InputError(
                 f"--max-latency is {self.max_latency:g}. Give milliseconds above 0, such as 40."
             )
+        if self.reject_unknown is not None and not LEAST_UNKNOWN_RATE <= self.reject_unknown < 0.5:
+            raise InputError(
+                f"--reject-unknown is {self.reject_unknown:g}. Give the share of familiar images "
+                f"that may be rejected, from {LEAST_UNKNOWN_RATE} to below 0.5, such as 0.02 for "
+                "two in a hundred. 0 turns the test off."
+            )
         if (self.ok_class is None) != (self.max_escape is None):
             raise InputError(
                 "--ok-class and --max-escape go together: the class of good parts, and the share "
@@ -41,4 +54,4 @@ class Constraints:
 
     def key(self) -> str:
         """As run folders have stored it since the first release."""
-        return repr(self).replace("Constraints", "Demands", 1)
+        return repr(self).replace("Constraints", "Demands", 1) + str(self.reject_unknown or "")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from vitedge.runtime.deployable import CPU_ENGINE, OPENVINO
 from vitedge.support.errors import InputError, suggestion
-from vitedge.targets.presets import BOARDS
+from vitedge.targets.presets import ARM_CPUS, BOARDS
 from vitedge.targets.target import Target
 
-__all__ = ["TARGETS", "Target", "find_target"]
+__all__ = ["TARGETS", "USUAL_TENSORRT", "Target", "find_target"]
 
 # Its graphs also suit every later version.
 USUAL_TENSORRT = "10.3"
@@ -24,6 +24,10 @@ TARGETS = {
     for target in [
         _target(CPU_ENGINE, "fp32", "int8"),
         _target(OPENVINO, "bf16", "fp32", "int8"),
+        *(
+            Target(name, CPU_ENGINE, ("fp32", "int8"), "fp32", arm=x)
+            for name, x in ARM_CPUS.items()
+        ),
         _target("onnxruntime-cuda", "fp16", "fp32"),
         _target("onnxruntime-tensorrt", "fp16", "fp32", "int8", tensorrt=USUAL_TENSORRT),
         _target("cuda", "fp16", "bf16", "fp32"),

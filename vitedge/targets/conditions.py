@@ -14,6 +14,19 @@ class Board(BaseModel):
     power_mode: str | None
     clocks_mhz: dict[str, tuple[float, float]]
 
+    def has_other_settings(self, before: "Board") -> bool:
+        """Linux throttles a hot board by lowering a clock's limit, which changes no setting."""
+        throttled = {clock for clock, *_ in self.moved_limits(before)}
+        clocks = (self.clocks_mhz.keys() & before.clocks_mhz) - throttled
+        is_repinned = any(self.clocks_mhz[clock] != before.clocks_mhz[clock] for clock in clocks)
+        return is_repinned or self.power_mode != before.power_mode
+
+    def moved_limits(self, before: "Board") -> list[tuple[str, float, float]]:
+        """Each such clock, with its limit before and now."""
+        clocks = sorted(self.clocks_mhz.keys() & before.clocks_mhz)
+        limits = ((name, before.clocks_mhz[name][1], self.clocks_mhz[name][1]) for name in clocks)
+        return [each for each in limits if each[1] != each[2]]
+
 
 class Conditions(BaseModel):
     """`device` is the processor that ran the model. `host` is set if it was reached by ssh."""

@@ -11,7 +11,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.export.artifact import Artifact
 from vitedge.runtime.deployable import CPU_ENGINE, Deployable
 from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, RUNS_PER_TURN, round_count
-from vitedge.runtime.machine import is_jetson
+from vitedge.runtime.machine import ARM_MACHINES, is_jetson
 from vitedge.runtime.manifest import external_weights
 from vitedge.support.errors import InputError, VitedgeError
 from vitedge.support.progress import log, track
@@ -97,7 +97,7 @@ class Harness:
 
     def classify(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
-    ) -> Iterator[tuple[list[int], float, bool | None, bool, list[float]]]:
+    ) -> Iterator[tuple[list[int], float, bool | None, bool, list[float], float | None]]:
         """For each image, a row of `Answers`."""
         return self.call(
             "classify", files=self.place_images(images), model=self.place(name, artifact)
@@ -124,12 +124,23 @@ class Harness:
     def conditions_now(self) -> Conditions:
         """Refuse figures from a board whose settings changed under them."""
         now = describe(self.host, self.conditions.target, self.engine, self.conditions.threads)
-        if now.board != self.conditions.board:
+        before = self.conditions.board
+        if before and now.board and now.board.has_other_settings(before):
             raise VitedgeError(
                 "The board's power mode or clocks changed during this run, so its times would mix "
                 "two settings. Run the same command again."
             )
         return now
+
+    def throttling_warnings(self, now: Conditions) -> list[str]:
+        before = self.conditions.board
+        return [
+            f"The limit of the {clock.upper()} clock went from {was:.0f} to {limit:.0f} MHz "
+            "during this run, as it does when a board is too hot. The times include that."
+            for clock, was, limit in (
+                now.board.moved_limits(before) if before and now.board else []
+            )
+        ]
 
 
 def describe(host: Host, target: str, engine: str, threads: int | None) -> Conditions:
@@ -159,10 +170,9 @@ def open_harness(
         try:
             harness = _on_own_engine(target, host, threads)
         except VitedgeError as error:
-            names_a_machine = target.board or target.named_version
             # A Jetson whose TensorRT does not work needs mending, and is not just another machine.
             is_broken = is_jetson() and not isinstance(error, InputError)
-            if device or is_broken or not (allow_accuracy_only and names_a_machine):
+            if device or is_broken or not (allow_accuracy_only and target.names_a_machine):
                 raise _with_way_out(error, target, device) from None
             harness = replace(cpu_harness(threads), target=target, accuracy_only=True)
         yield harness
@@ -177,6 +187,9 @@ def _on_own_engine(target: Target, host: Host, threads: int | None) -> Harness:
     conditions = describe(host, target.name, target.engine, threads)
     if target.board:
         _require_board(target, conditions)
+    if fault := unlike_arm_target(target, conditions):
+        raise InputError(fault)
+    _warn_of_another_model(target, conditions)
     if conditions.tensorrt:
         version = conditions.tensorrt
         if target.named_version and not f"{version}.".startswith(f"{target.named_version}."):
@@ -199,7 +212,29 @@ def _require_board(target: Target, conditions: Conditions) -> None:
             f"{conditions.host or 'This machine'} is no Jetson {target.board.title}: it is "
             f"{model or conditions.device}. Use --target {' or '.join(fitting) or 'tensorrt'}."
         )
-    if model and target.board.title not in model:
+
+
+def unlike_arm_target(target: Target, conditions: Conditions) -> str | None:
+    """Why this machine's figures could not stand for those of an ARM target."""
+    if not (arm := target.arm):
+        return None
+    unlike = f"{conditions.host or 'This machine'} is no {arm.title}"
+    if conditions.system.split()[-1].lower() not in ARM_MACHINES:
+        return (
+            f"{unlike}: it runs {conditions.system}. To measure there, give a board with a 64-bit "
+            "system as --device USER@HOST."
+        )
+    if arm.has_dot_product not in (None, has_them := "asimddp" in conditions.features):
+        verb = "has" if has_them else "shows no"
+        return f"{unlike}: its CPU {verb} dot-product instructions. Use --target arm64."
+    return None
+
+
+def _warn_of_another_model(target: Target, conditions: Conditions) -> None:
+    is_one_board = target.arm and target.arm.has_dot_product is not None
+    preset = target.arm if is_one_board else target.board
+    model = (conditions.board and conditions.board.model) or (is_one_board and conditions.device)
+    if preset and model and preset.title not in model:
         log.warning("The target is %s, but the figures will be those of %s.", target.name, model)
 
 

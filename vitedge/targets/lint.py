@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from vitedge.export.graph import opset_of
 from vitedge.export.half import element_types, sums_of_squares
 from vitedge.models.graphs.cleanup import attributes
 from vitedge.runtime.versions import parse_version
@@ -24,8 +25,7 @@ def lint(model: onnx.ModelProto, version: str, precisions: Collection[str]) -> l
     """One line for each fault, which names its node."""
     linter = _Linter(model, version, precisions)
     faults = [_at(node, fault) for node in model.graph.node for fault in linter.faults(node)]
-    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    if opset > linter.parser.opset:
+    if (opset := opset_of(model)) > linter.parser.opset:
         faults.insert(0, f"the graph has opset {opset}, and {linter.parser.opset} is the highest")
     return faults or _type_faults(model)
 

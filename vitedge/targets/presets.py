@@ -1,4 +1,4 @@
-"""The Jetson boards and the TensorRT versions, as the files beside this one describe them."""
+"""The boards and the TensorRT versions that targets are made for."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,21 @@ class BoardPreset:
     memory_gb: int
     precisions: list[str]
     measurable: bool = True
+
+
+@dataclass(frozen=True)
+class ArmPreset:
+    """Whether it `has_dot_product` instructions is unknown for ARM in general."""
+
+    title: str
+    has_dot_product: bool | None
+
+
+ARM_CPUS = {
+    "arm64": ArmPreset("64-bit ARM machine", None),
+    "raspberry-pi-4": ArmPreset("Raspberry Pi 4", False),
+    "raspberry-pi-5": ArmPreset("Raspberry Pi 5", True),
+}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ ever reads them.
 """
 
 import contextlib
+import errno
 import inspect
 import json
 import re
@@ -74,7 +75,7 @@ class SshHost:
         """The agent ends when its input does. A build that is under way goes on, and is kept."""
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(BrokenPipeError), process:
+            with _unless_far_end_stopped(), process:
                 process.terminate()
             self._stderr.close()
 
@@ -114,8 +115,7 @@ class SshHost:
     def _send(self, message: bytes, files: Iterable[Path]) -> None:
         assert self._process and self._process.stdin
         pipe = self._process.stdin
-        # If the far end has stopped, its answer or its exit says why.
-        with contextlib.suppress(BrokenPipeError):
+        with _unless_far_end_stopped():
             pipe.write(message)
             for path in files:
                 with path.open("rb") as file:
@@ -152,6 +152,16 @@ class SshHost:
         else:
             cause, remedy = f"ssh cannot reach {self.name}", _connection_remedy(said, self.name)
         return VitedgeError(f"{cause}. {remedy}.", details=said.strip().splitlines()[-LINES_SHOWN:])
+
+
+@contextlib.contextmanager
+def _unless_far_end_stopped() -> Iterator[None]:
+    """Its answer or its exit then says why. Windows gives EINVAL for a closed pipe."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename or error.errno not in (errno.EPIPE, errno.EINVAL):
+            raise
 
 
 class _Refused(Exception):

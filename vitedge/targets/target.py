@@ -10,7 +10,7 @@ from vitedge.runtime.manifest import model_bytes
 from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
-from vitedge.targets.presets import BoardPreset, parser_of
+from vitedge.targets.presets import ArmPreset, BoardPreset, parser_of
 
 if TYPE_CHECKING:
     from vitedge.quant.linear import ActivationMode
@@ -40,6 +40,11 @@ class Target:
     tensorrt: str | None = None
     named_version: str | None = None
     board: BoardPreset | None = None
+    arm: ArmPreset | None = None
+
+    @property
+    def names_a_machine(self) -> bool:
+        return bool(self.board or self.arm or self.named_version)
 
     @property
     def on_gpu(self) -> bool:
@@ -68,7 +73,7 @@ class Target:
 
     def key(self) -> list[object]:
         """All that a bundle takes from its target."""
-        return [self.name, asdict(self.rules), asdict(self.deployment([]))]
+        return [self.name, asdict(self.rules), self.deployment([]).record()]
 
     def require(self, precision: str) -> None:
         if precision in self.precisions:
@@ -82,19 +87,32 @@ class Target:
 
     def scheme_for(self, precision: str) -> "Scheme":
         """How a model must be quantized to be right and fast here."""
-        from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES, OPENVINO_SCHEME
+        from vitedge.quant.scheme import ARM_SCHEME, CPU_SCHEME, GPU_SCHEMES, OPENVINO_SCHEME
 
         if precision == "int4":
             return self.scheme_for("int8").with_4_bit_weights()
         self.require(precision)
         if self.on_gpu:
             return GPU_SCHEMES[precision]
+        if self.arm:
+            return ARM_SCHEME
         return OPENVINO_SCHEME if self.engine == OPENVINO else CPU_SCHEME
 
     def takes(self, scheme: "Scheme") -> bool:
         if scheme.group:
             return self.engine == CPU_ENGINE
-        return scheme == self.scheme_for(scheme.weights)
+        # What is safe on every x86 CPU is safe on ARM too.
+        makers = self, replace(self, arm=None)
+        return any(scheme == each.scheme_for(scheme.weights) for each in makers)
+
+    def grouped_weights_warning(self) -> str | None:
+        if not self.arm or self.arm.has_dot_product:
+            return None
+        where = "On an ARM CPU" if self.arm.has_dot_product is None else f"On a {self.arm.title},"
+        return (
+            f"{where} without dot-product instructions, `quantize_weights` computes in float. The "
+            "file is small there, but no faster than the original. For speed, use `int8`."
+        )
 
     def in_float(self, precision: str | None) -> Self:
         if precision is None:

@@ -54,15 +54,27 @@ class TorchGpu:
 
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
         self.build(model, batch_size)
+        torch.cuda.empty_cache()
         before, kind = torch.cuda.memory_allocated(), TYPES[model.precision]
+        outside_before = _bytes_outside_torch()
         torch.cuda.reset_peak_memory_stats()
         network = load_model(model.file.parent).network.to("cuda", kind)
         pixels = torch.zeros(batch_size, 3, *model.preprocessing.size, device="cuda", dtype=kind)
         log.info("Compiling %s.", model.name)
         with torch.no_grad(), sdpa_kernel(KERNELS, set_priority=True):
             runner = GraphRunner(self._compile(network, pixels, model.name), pixels)
-        runner.gpu_bytes = torch.cuda.max_memory_allocated() - before
+        # A TensorRT engine lives outside PyTorch's allocator.
+        engines = max(_bytes_outside_torch() - outside_before, 0) if self._compiler else 0
+        runner.gpu_bytes = torch.cuda.max_memory_allocated() - before + engines
         return runner
+
+    def try_out(self) -> None:
+        """Compile and run a small network, as `open` would a bundle's."""
+        network = nn.Sequential(nn.Flatten(), nn.Linear(12, 4), nn.GELU()).cuda()
+        pixels = torch.zeros(1, 3, 2, 2, device="cuda")
+        with torch.no_grad():
+            runner = GraphRunner(self._compile(network, pixels, "a small network"), pixels)
+        runner(runner.sample_input(1))
 
     def _compile(self, network: nn.Module, pixels: Tensor, name: str) -> Forward:
         try:
@@ -104,11 +116,16 @@ class GraphRunner(Runner):
         with torch.cuda.graph(self._graph, stream=stream):
             self._logits = forward(self._pixels.to(pixels.dtype)).float()
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
         self._pinned.numpy()[...] = pixels
         self._pixels.copy_(self._pinned, non_blocking=True)
         self._graph.replay()
-        return self._logits.cpu().numpy()
+        return [self._logits.cpu().numpy()]
+
+
+def _bytes_outside_torch() -> int:
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
 def _import_torch_tensorrt() -> Any:

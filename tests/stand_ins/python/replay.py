@@ -31,5 +31,5 @@ def load(plan):
 
 
 def run(session, pixels):
-    logits = session.run(None, {"pixels": pixels})[0]
-    return -logits if os.environ.get("TRT_WRONG") else logits
+    sign, names = -1 if os.environ.get("TRT_WRONG") else 1, [x.name for x in session.get_outputs()]
+    return {name: sign * x for name, x in zip(names, session.run(None, {"pixels": pixels}))}

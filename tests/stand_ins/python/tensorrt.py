@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace as Names
 
@@ -97,13 +98,28 @@ class Runtime:
         pass
 
     def deserialize_cuda_engine(self, plan):
-        return Names(
-            create_execution_context=lambda: Context(replay.load(plan)),
-            create_engine_inspector=lambda: Names(
-                get_engine_information=lambda _: replay.layer_info()
-            ),
-            **{"device_memory_size" if MAJOR == 8 else "device_memory_size_v2": 3_000_000},
-        )
+        return Engine(plan)
+
+
+class Engine:
+    def __init__(self, plan):
+        self.create_execution_context = lambda: Context(replay.load(plan))
+        setattr(self, "device_memory_size" if MAJOR == 8 else "device_memory_size_v2", 3_000_000)
+
+    def create_engine_inspector(self):
+        return Inspector(weakref.ref(self))
+
+
+class Inspector:
+    def __init__(self, engine):
+        self.engine = engine
+
+    def get_engine_information(self, kind):
+        return replay.layer_info()
+
+    def __del__(self):
+        if self.engine() is None and MAJOR == 8:  # it does not keep its engine alive
+            os.abort()
 
 
 class Context:
@@ -113,7 +129,8 @@ class Context:
         self.kernel = ctypes.CFUNCTYPE(None)(self.compute)
 
     def set_input_shape(self, name, shape):
-        self.shapes = {name: shape, "logits": (shape[0], self.session.get_outputs()[0].shape[1])}
+        outputs = {each.name: (shape[0], each.shape[1]) for each in self.session.get_outputs()}
+        self.shapes = {name: shape, **outputs}
 
     def get_tensor_shape(self, name):
         return self.shapes[name]
@@ -122,7 +139,8 @@ class Context:
         return ctypes.CDLL("libcuda.so.1").launch(self.kernel) == 0
 
     def compute(self):
-        self.view("logits")[...] = replay.run(self.session, self.view("pixels"))
+        for name, values in replay.run(self.session, self.view("pixels")).items():
+            self.view(name)[...] = values
 
     def view(self, name):
         pointer = ctypes.cast(self.addresses[name], ctypes.POINTER(ctypes.c_float))

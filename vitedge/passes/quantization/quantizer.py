@@ -47,6 +47,9 @@ class Quantizer(ABC):
         found = self.sensitivities()
         return [name for name in found if found[name] > own_limits.get(name, limit)]
 
+    def slower_in_integers(self) -> list[str]:
+        return []
+
     @abstractmethod
     def install(self, float_layers: list[str]) -> None: ...
 

@@ -109,6 +109,14 @@ class ViTQuantizer(Quantizer):
         found = sensitivities(self._model, self._modules, batches, divergences, seed)
         return {name: float(found[name]) for name in found}
 
+    def slower_in_integers(self) -> list[str]:
+        """On a GPU, those that see one row for each image, and so cannot use its Tensor Cores."""
+        structure = self._model.vit.structure
+        last = f"layers.{len(structure.blocks) - 1}"
+        after_keys = ("query", "proj", "fc1_basis", "fc1", "fc2", "fc2_basis")
+        one_row = {"head", *(f"{last}.{name}" for name in after_keys if structure.last_tokens)}
+        return [name for name in self._layers if self._scheme.symmetric and name in one_row]
+
     def install(self, float_layers: list[str]) -> None:
         for name, layer in self._layers.items():
             if name not in float_layers:

@@ -23,7 +23,11 @@ class Runner(ABC):
     stays_loaded = True
 
     @abstractmethod
-    def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """The logits, and then the novelty if the model rejects unknown images."""
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        return self.outputs(pixels)[0]
 
     def run_one(self, pixels: np.ndarray) -> np.ndarray:
         """The logits of one image. Neither has a batch axis."""

@@ -54,6 +54,12 @@ class Cuda:
             self.call("cuDeviceGetAttribute", byref(part), attribute, self._device)
         return {"device": name.value.decode(), "capability": f"{parts[0].value}.{parts[1].value}"}
 
+    def newest_cuda(self) -> int:
+        """The major version of the newest CUDA that this driver runs."""
+        version = c_int()
+        self.call("cuDriverGetVersion", byref(version))
+        return version.value // 1000
+
     def total_memory(self) -> int:
         total = c_size_t()
         self.call("cuDeviceTotalMem_v2", byref(total), self._device)

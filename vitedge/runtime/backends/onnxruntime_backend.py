@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,9 @@ import onnxruntime
 from onnxruntime import InferenceSession, SessionOptions
 
 from ..cache import cache_folder
-from ..deployable import CPU_ENGINE, Deployable
+from ..deployable import CPU_ENGINE, Deployable, Deployment
 from ..errors import BuildError, VitedgeError, first_line, log
-from ..machine import available_cores
+from ..machine import may_overflow_full_range, physical_cores
 from ..manifest import INPUT_NAME
 from ..versions import parse_version
 from .base import Runner
@@ -21,18 +23,31 @@ from .cuda import Cuda
 ENGINE_NAME = f"ONNX Runtime {onnxruntime.__version__}"
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 PROVIDERS = {CPU_ENGINE: CPU, "onnxruntime-cuda": CUDA, "onnxruntime-tensorrt": TENSORRT}
+REMEDIES = {
+    CUDA: "Install its CUDA and cuDNN: `pip install 'onnxruntime-gpu[cuda,cudnn]'`.",
+    TENSORRT: "It needs its own CUDA and cuDNN, and TensorRT 10 and no later one: `pip install "
+    "'onnxruntime-gpu[cuda,cudnn]' 'tensorrt>=10,<11'`.",
+}
 
 
-def session_options(threads: int | None, for_gpu: bool = False) -> SessionOptions:
+def session_options(
+    threads: int | None, for_gpu: bool = False, full_range: bool = False
+) -> SessionOptions:
     options = SessionOptions()
-    options.intra_op_num_threads = threads or available_cores()
+    options.intra_op_num_threads = threads or physical_cores()
     options.log_severity_level = 3
     # Workers that spin on after a run would steal cores from decoding and from the next model.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if for_gpu:
-        # Fused into CPU kernels, a GPU's full-range weights would overflow on x86 without VNNI.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    for switch in ("session.force_spinning_stop", *overflow_switches(for_gpu, full_range)):
+        options.add_session_config_entry(switch, "1")
     return options
+
+
+def overflow_switches(for_gpu: bool, full_range: bool) -> list[str]:
+    """What keeps full-range weights from overflowing on x86 without VNNI.
+
+    A GPU's are then not fused into integer kernels. ARM's get slower kernels, on such a CPU only.
+    """
+    return ["session.disable_quant_qdq"] * for_gpu + ["session.x64quantprecision"] * full_range
 
 
 def open_session(model: Path | bytes, options: SessionOptions) -> InferenceSession:
@@ -46,22 +61,34 @@ class _Session(Runner):
         self.image_size = tuple(session.get_inputs()[0].shape[2:])
         self.on_gpu = session.get_providers()[0] != CPU
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        logits: np.ndarray = self._session.run(None, {INPUT_NAME: pixels})[0]
-        return logits
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return list(self._session.run(None, {INPUT_NAME: pixels}))
 
 
 class CpuSession(_Session):
     """A file on the CPU. One that was made `for_gpu` has its rounding simulated in float."""
 
     def __init__(
-        self, model: Path | bytes, threads: int | None = None, for_gpu: bool = False
+        self,
+        model: Path | bytes,
+        threads: int | None = None,
+        for_gpu: bool = False,
+        full_range: bool = False,
     ) -> None:
-        super().__init__(open_session(model, session_options(threads, for_gpu)))
+        super().__init__(open_session(model, session_options(threads, for_gpu, full_range)))
+
+    @classmethod
+    def of(cls, file: Path, made: Deployment, threads: int | None = None) -> CpuSession:
+        return cls(file, threads, made.for_gpu, made.full_range)
 
 
-def _warn_of_truncation(model: Deployable) -> None:
+def _warn_of_this_cpu(model: Deployable) -> None:
     made = model.deployment
+    if made.full_range and may_overflow_full_range():
+        log.warning(
+            "A file that is made for ARM can overflow on this CPU, which shows no VNNI. It runs on "
+            "slower kernels that do not. Other programs must set session.x64quantprecision."
+        )
     rounds_halves = model.precision == "int8" and made.float_precision == "fp16"
     if rounds_halves and not made.weakly_typed and parse_version(ENGINE_NAME) < (1, 32):
         log.warning(
@@ -69,6 +96,15 @@ def _warn_of_truncation(model: Deployable) -> None:
             "than TensorRT. Use 1.32 or later.",
             ENGINE_NAME,
         )
+
+
+def _load_gpu_libraries(provider: str) -> None:
+    """pip puts them where the system's loader does not look, so they must be loaded first."""
+    if hasattr(onnxruntime, "preload_dlls"):  # from 1.21 on
+        onnxruntime.preload_dlls()
+    if provider == TENSORRT:
+        with contextlib.suppress(ImportError):  # a system's own is found without it
+            importlib.import_module("tensorrt")
 
 
 class OnnxRuntime:
@@ -80,6 +116,8 @@ class OnnxRuntime:
                 "`pip install onnxruntime-gpu`; on a Jetson, take NVIDIA's build for its JetPack."
             )
         self._gpu = None if self._provider == CPU else Cuda()
+        if self._gpu:
+            _load_gpu_libraries(self._provider)
 
     def describe(self) -> dict[str, Any]:
         if not self._gpu:
@@ -91,8 +129,8 @@ class OnnxRuntime:
 
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
         if not self._gpu:
-            _warn_of_truncation(model)
-            return CpuSession(model.file, threads, model.deployment.for_gpu)
+            _warn_of_this_cpu(model)
+            return CpuSession.of(model.file, model.deployment, threads)
         try:
             session = self._on_gpu(model, threads, wholly=True)
         except Exception:  # its errors share no base class
@@ -100,8 +138,7 @@ class OnnxRuntime:
         if session.get_providers()[0] != self._provider:
             raise VitedgeError(
                 f"{ENGINE_NAME} could not start {self._provider}, and would have used "
-                f"{session.get_providers()[0]}. Install the CUDA, cuDNN and TensorRT versions "
-                "that this onnxruntime-gpu was built for."
+                f"{session.get_providers()[0]}. {REMEDIES[self._provider]}"
             )
         return _Session(session)
 
@@ -130,10 +167,12 @@ class OnnxRuntime:
     def _tensorrt_options(self, model: Deployable) -> dict[str, Any]:
         # The provider's own cache cannot tell two models of one shape apart.
         cache = cache_folder("engines", f"onnxruntime-{onnxruntime.__version__}-{model.sha256}")
+        # Either flag has the builder ignore the graph's types, and so its casts to float32.
+        is_weak = model.deployment.weakly_typed
         return {
-            "trt_fp16_enable": model.deployment.float_precision == "fp16",
-            "trt_int8_enable": model.precision == "int8",
-            "trt_layer_norm_fp32_fallback": True,
+            "trt_fp16_enable": is_weak and model.deployment.float_precision == "fp16",
+            "trt_int8_enable": is_weak and model.precision == "int8",
+            "trt_layer_norm_fp32_fallback": is_weak,
             "trt_engine_cache_enable": True,
             "trt_timing_cache_enable": True,
             "trt_engine_cache_path": str(cache),

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..deployable import OPENVINO, Deployable
-from ..errors import BuildError, VitedgeError, first_line
-from ..machine import available_cores
+from ..errors import BuildError, InputError, VitedgeError, first_line, log
+from ..machine import is_arm, may_overflow_full_range, physical_cores
 from .base import Runner
 
 
@@ -41,13 +41,13 @@ class OpenVino:
         self, model: Deployable, threads: int | None, batch_size: int, profiled: bool = False
     ) -> Any:
         core, size = self._openvino.Core(), model.preprocessing.size
-        has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        in_bf16 = has_bf16 and model.deployment.float_precision == "bf16"
+        _check_this_cpu(model)
+        capabilities = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": threads or available_cores(),
+            "INFERENCE_NUM_THREADS": threads or physical_cores(),
             # Left to itself, OpenVINO would narrow float32 wherever the CPU can.
-            "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
+            "INFERENCE_PRECISION_HINT": _float_type(model, capabilities),
             # Pinned threads would stay so for whatever the process runs next.
             "ENABLE_CPU_PINNING": False,
             "PERF_COUNT": profiled,
@@ -63,11 +63,31 @@ class OpenVino:
             ) from error
 
 
+def _float_type(model: Deployable, capabilities: list[str]) -> str:
+    """ARM has no bfloat16 in OpenVINO, and takes half precision in its place."""
+    capability, narrow = ("FP16", "f16") if is_arm() else ("BF16", "bf16")
+    may_narrow = model.deployment.float_precision == "bf16"
+    return narrow if may_narrow and capability in capabilities else "f32"
+
+
+def _check_this_cpu(model: Deployable) -> None:
+    if is_arm() and model.precision.startswith("int"):
+        log.warning(
+            "On ARM, OpenVINO runs quantized layers in float, so %s gains no speed from them. Use "
+            "--target arm64.",
+            model.name,
+        )
+    if model.deployment.full_range and may_overflow_full_range():
+        raise InputError(
+            f"{model.name} is for ARM, and in OpenVINO its weights would overflow on this CPU. "
+            "Run it with onnxruntime."
+        )
+
+
 class CompiledModel(Runner):
     def __init__(self, compiled: Any, image_size: tuple[int, int]) -> None:
         self.compiled, self.image_size = compiled, image_size
         self._request = compiled.create_infer_request()
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        logits: np.ndarray = self._request.infer([pixels], share_inputs=True)[0]
-        return logits
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return list(self._request.infer([pixels], share_inputs=True).to_tuple())

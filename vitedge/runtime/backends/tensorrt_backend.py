@@ -6,6 +6,7 @@ import errno
 import importlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import asdict
@@ -17,7 +18,6 @@ from ..deployable import Deployable
 from ..errors import BuildError, InputError, VitedgeError, log
 from ..hashing import content_key, file_sha256
 from ..isolation import call_in_subprocess
-from ..manifest import output_name
 from ..versions import parse_version
 from . import tensorrt_build, tensorrt_logs
 from .base import Runner
@@ -33,6 +33,8 @@ MAX_WORKSPACE_MIB = 4096
 LAYERS_PROFILED = 10
 KEY_LENGTH = 24
 KILLED = -9
+NEWEST_CUDA = 13
+OLD_DRIVER = re.compile(r"error:? *35\b|driver version is insufficient", re.IGNORECASE)
 
 
 class TensorRT:
@@ -52,7 +54,7 @@ class TensorRT:
                 raise VitedgeError(
                     "TensorRT is not installed: neither its Python module nor trtexec was found. "
                     "On a Jetson, use the system's python3, or a venv made with "
-                    "--system-site-packages. Elsewhere, run `pip install tensorrt`."
+                    f"--system-site-packages. Elsewhere, run `pip install {self._package()}`."
                 ) from error
             self._version = self._trtexec.version
         if parse_version(self._version) < OLDEST:
@@ -69,7 +71,7 @@ class TensorRT:
 
     def cached_engine(self, model: Deployable, batch_size: int) -> Path:
         """The folder that holds this engine, or will."""
-        key = content_key(self.identity(model, batch_size), asdict(model.deployment))
+        key = content_key(self.identity(model, batch_size), model.deployment.record())
         return cache_folder("engines") / key[:KEY_LENGTH]
 
     def build(self, model: Deployable, batch_size: int) -> dict[str, Any]:
@@ -93,7 +95,11 @@ class TensorRT:
         shape = model.input_shape(batch_size)
         if self._trtexec:
             return TrtexecRunner(self._trtexec, plan, shape)
-        return TensorRTRunner(self._module, self._cuda, plan, shape, output_name(model.output_kind))
+        return TensorRTRunner(self._module, self._cuda, plan, shape, model.output_names)
+
+    def _package(self) -> str:
+        """Plain `tensorrt` is built for the newest CUDA, which an older driver cannot run."""
+        return f"tensorrt-cu{min(self._cuda.newest_cuda(), NEWEST_CUDA)}"
 
     def _require_readable(self, model: Deployable) -> None:
         made, version = model.deployment, parse_version(self._version)
@@ -111,25 +117,15 @@ class TensorRT:
         )
 
     def _build_into(self, folder: Path, model: Deployable, batch_size: int) -> None:
-        made = model.deployment
-        narrow = sorted({made.float_precision, model.precision} - {"fp32"})
         key = content_key(self._version, self._cuda.describe())
         shared = cache_folder("engines") / f"{key[:KEY_LENGTH]}.timings"
         # The builder gets a copy, so that a build that is cut short cannot damage the cache.
         timings = folder / "timings"
         if shared.exists():
             shutil.copyfile(shared, timings)
-        job = Build(
-            onnx=str(model.file.resolve()),
-            folder=str(folder),
-            timing_cache=str(timings),
-            shape=list(model.input_shape(batch_size)),
-            # A Jetson's GPU shares its memory with everything else.
-            workspace_mib=min((self._cuda.total_memory() >> 20) // 4, MAX_WORKSPACE_MIB),
-            weakly_typed=made.weakly_typed,
-            allow=narrow if made.weakly_typed else [],
-            float32_layers=made.float32_layers,
-        )
+        # A Jetson's GPU shares its memory with everything else.
+        workspace_mib = min((self._cuda.total_memory() >> 20) // 4, MAX_WORKSPACE_MIB)
+        job = Build.of(model, str(folder), str(timings), workspace_mib, batch_size)
         if self._trtexec:
             code, output = self._trtexec.build(job)
         else:
@@ -171,6 +167,10 @@ class TensorRT:
         kept.write_text(output, encoding="utf-8")
         if code == KILLED or "out of memory" in output.lower():
             remedy = "It ran out of memory: close other programs, or add swap"
+        elif OLD_DRIVER.search(output):
+            remedy = (
+                f"The driver is too old for it: replace it with `pip install {self._package()}`"
+            )
         else:
             remedy = "Try the recipe `gpu`, which does not quantize, or --precision fp32"
         return BuildError(

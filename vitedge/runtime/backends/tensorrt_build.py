@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..deployable import Deployable
 from ..manifest import INPUT_NAME
 from ..versions import parse_version
 
@@ -27,6 +28,15 @@ class Build:
     weakly_typed: bool
     allow: list[str]
     float32_layers: list[str]
+
+    @classmethod
+    def of(
+        cls, model: Deployable, folder: str, timing_cache: str, workspace_mib: int, batch_size: int
+    ) -> Build:
+        made, shape = model.deployment, list(model.input_shape(batch_size))
+        narrow = sorted({made.float_precision, model.precision} - {"fp32"})
+        typing = made.weakly_typed, narrow if made.weakly_typed else [], made.float32_layers
+        return cls(str(model.file.resolve()), folder, timing_cache, shape, workspace_mib, *typing)
 
 
 def build(settings: dict[str, Any]) -> None:
@@ -56,6 +66,7 @@ def build(settings: dict[str, Any]) -> None:
     inspector = engine.create_engine_inspector()
     layers = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
     Path(job.folder, LAYERS_FILE).write_text(layers, encoding="utf-8")
+    del inspector, engine  # in this order, as in 8.5 neither keeps its maker alive
 
 
 def _network_flags(trt: Any, job: Build) -> int:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..manifest import NOVELTY_NAME
+
 MAX_LINES = 8
 LONGEST_LINE = 300
 _TAGGED = re.compile(r"(?:\[[\d/:-]+\] )?(?:\[TRT\] )?\[([EFWIV])\] ?(?:\[TRT\] )?(.*)")
@@ -69,21 +71,25 @@ def slowest_layers(profile: str) -> list[tuple[str, float]]:
     return sorted(((name, float(time)) for name, time in layers), key=lambda layer: -layer[1])
 
 
-def logits_in(outputs: str) -> np.ndarray:
-    """From --exportOutput, which spells what is not finite as C does."""
-    spelled = re.sub(r"-?\bnan\b", "NaN", re.sub(r"\binf\b", "Infinity", outputs))
-    [output] = json.loads(spelled)
-    shape = [int(size) for size in output["dimensions"].split("x")]
-    return np.array(output["values"], np.float32).reshape(shape)
+def outputs_in(exported: str) -> list[np.ndarray]:
+    """From --exportOutput, which spells what is not finite as C does. Any novelty comes last."""
+    spelled = re.sub(r"-?\bnan\b", "NaN", re.sub(r"\binf\b", "Infinity", exported))
+    outputs = sorted(json.loads(spelled), key=lambda output: output["name"] == NOVELTY_NAME)
+    shapes = ([int(size) for size in output["dimensions"].split("x")] for output in outputs)
+    return [np.array(x["values"], np.float32).reshape(shape) for x, shape in zip(outputs, shapes)]
 
 
 def summarise_layers(layer_info: str) -> dict[str, Any]:
-    """How many layers read each precision, and how many are fused attention kernels."""
+    """How many layers read each precision, and how many are fused attention kernels.
+
+    The latter is unknown if TensorRT made whole blocks into one opaque layer, as version 8 does.
+    """
     layers = json.loads(layer_info, strict=False)["Layers"]
     described = [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
     names = [f"{layer.get('Name')} {layer.get('TacticName')}".lower() for layer in described]
     precisions = dict(Counter(map(_precision_of, described)))
-    return {"layers": precisions, "fused_attention": sum("mha" in name for name in names)}
+    fused, is_opaque = sum("mha" in x for x in names), any("foreignnode" in x for x in names)
+    return {"layers": precisions, "fused_attention": fused or (None if is_opaque else 0)}
 
 
 def _precision_of(layer: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import VitedgeError, log
-from ..manifest import INPUT_NAME, OUTPUT_NAME
+from ..manifest import INPUT_NAME
 from .base import Runner
 from .cuda import Buffer, Cuda, Stream
 
@@ -30,7 +30,7 @@ class TensorRTRunner(Runner):
         cuda: Cuda,
         plan: Path,
         shape: tuple[int, int, int, int],
-        output: str = OUTPUT_NAME,
+        outputs: list[str],
     ) -> None:
         self.image_size, self._cuda = shape[2:], cuda
         cuda.activate()
@@ -44,16 +44,16 @@ class TensorRTRunner(Runner):
             )
         self._context.set_input_shape(INPUT_NAME, shape)
         self._pixels = Buffer(cuda, shape)
-        self._logits = Buffer(cuda, tuple(self._context.get_tensor_shape(output)))
-        self._context.set_tensor_address(INPUT_NAME, self._pixels.device.value)
-        self._context.set_tensor_address(output, self._logits.device.value)
+        self._outputs = [Buffer(cuda, tuple(self._context.get_tensor_shape(x))) for x in outputs]
+        for name, buffer in zip([INPUT_NAME, *outputs], [self._pixels, *self._outputs]):
+            self._context.set_tensor_address(name, buffer.device.value)
         scratch = getattr(self._engine, "device_memory_size_v2", None)
         scratch = self._engine.device_memory_size if scratch is None else scratch
         self.gpu_bytes = plan.stat().st_size + scratch + self._pixels.size.value
         self._stream = Stream(cuda)
         self._recording = self._record()
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
         self._cuda.activate()
         self._pixels.values[...] = pixels
         self._stream.upload(self._pixels)
@@ -61,9 +61,10 @@ class TensorRTRunner(Runner):
             self._stream.replay(self._recording)
         else:
             self._enqueue()
-        self._stream.download(self._logits)
+        for buffer in self._outputs:
+            self._stream.download(buffer)
         self._stream.wait()
-        return self._logits.values.copy()
+        return [buffer.values.copy() for buffer in self._outputs]
 
     def _enqueue(self) -> None:
         if self._context is None or not self._context.execute_async_v3(self._stream.handle.value):

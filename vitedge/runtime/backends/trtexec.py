@@ -38,6 +38,10 @@ class Trtexec:
 
     def build(self, job: Build) -> tuple[int, str]:
         """The exit code and the log."""
+        code, log, _ = _run([self.program, *self.building_flags(job)])
+        return code or int(not tensorrt_logs.passed(log)), log
+
+    def building_flags(self, job: Build) -> list[str]:
         version = parse_version(self.version)
         shape = f"{INPUT_NAME}:{'x'.join(map(str, job.shape))}"
         flags = [
@@ -57,8 +61,7 @@ class Trtexec:
             pins = ",".join(f"{name}:fp32" for name in job.float32_layers)
             flags += ["--precisionConstraints=obey"]
             flags += [f"--layerPrecisions={pins}", f"--layerOutputTypes={pins}"]
-        code, log, _ = _run([self.program, *flags])
-        return code or int(not tensorrt_logs.passed(log)), log
+        return flags
 
     def running_flags(self) -> list[str]:
         """As a bundle runs: a CUDA graph, copies included, no spinning. 11 flipped the defaults."""
@@ -79,9 +82,9 @@ class TrtexecRunner(Runner):
         self._command += trtexec.running_flags()
         self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
         flags = ["--warmUp=0", "--duration=0", "--iterations=1"]
-        return tensorrt_logs.logits_in(self._export("Output", pixels, flags)[0])
+        return tensorrt_logs.outputs_in(self._export("Output", pixels, flags)[0])
 
     def layer_info(self) -> str:
         flags = ["--duration=0", "--iterations=1", "--profilingVerbosity=detailed"]

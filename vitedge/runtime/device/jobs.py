@@ -22,9 +22,9 @@ from ..inference.predictions import MAX_CLASSES_KEPT, decode
 from ..inference.predictor import SLOW_TRTEXEC
 from ..inference.self_test import run_self_test
 from ..inference.stages import Stages
-from ..inputs.frames import frame_image
+from ..inputs.frames import camera_frame
 from ..inputs.prefetch import prefetch
-from ..machine import available_cores, describe_cpu
+from ..machine import describe_cpu, physical_cores
 from ..output_kinds import CLASSES
 from .cpu_use import cpu_seconds
 from .memory import model_peak_bytes
@@ -44,7 +44,7 @@ from .timing import (
 
 class Jobs:
     def __init__(self, backend: Backend, threads: int | None) -> None:
-        self._backend, self._threads = backend, threads or available_cores()
+        self._backend, self._threads = backend, threads or physical_cores()
 
     def describe(self) -> Iterator[dict[str, Any]]:
         cpu, features = describe_cpu()
@@ -74,23 +74,30 @@ class Jobs:
         if not stages.stays_loaded:
             log.warning(SLOW_TRTEXEC)
         for prepared in prefetch(stages.load, map(Path, files)):
-            outputs, passed_on = stages.run(prepared)
-            said = decode(stages.model, outputs)
+            found = stages.run(prepared)
+            said, outputs = decode(stages.model, found), found.logits
             is_kept = stages.model.output_kind != CLASSES or len(outputs) <= MAX_CLASSES_KEPT
             kept = outputs.tolist() if is_kept else []
-            yield [said["best"], said["score"], said["passed"], passed_on, kept]
+            yield [
+                said["best"],
+                said["score"],
+                said["passed"],
+                found.passed_on,
+                kept,
+                found.novelty,
+            ]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
         stages = self._open(model, 1)
         for prepared in prefetch(stages.load, map(Path, files)):
-            yield stages.logits(prepared).tolist()
+            yield stages.run(prepared).logits.tolist()
 
     def classify_clips(
         self, model: dict[str, Any], files: list[str], stride: int, smooth: int
     ) -> Iterator[dict[str, Any]]:
         stages = self._open(model, 1)
         for file in files:
-            yield from classify_clip(Path(file), stages, stages.logits, stride, smooth)
+            yield from classify_clip(Path(file), stages, stages.run, stride, smooth)
 
     def time(
         self, models: list[dict[str, Any]], batch_size: int, runs: int, per_turn: int
@@ -146,8 +153,8 @@ class Jobs:
         frame = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
 
         def predict() -> None:
-            prepared = stages.prepare(frame_image(frame, "bgr", None))
-            decode(stages.model, stages.logits(prepared))
+            prepared = stages.prepare(camera_frame(frame, "bgr", None))
+            decode(stages.model, stages.run(prepared))
 
         for _ in range(WARMUP_RUNS):
             predict()

@@ -40,7 +40,7 @@ def _profile_onnxruntime(
     from ..backends.onnxruntime_backend import open_session, session_options
 
     with tempfile.TemporaryDirectory() as scratch:
-        options = session_options(threads, model.deployment.for_gpu)
+        options = session_options(threads, model.deployment.for_gpu, model.deployment.full_range)
         options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
         session = open_session(model.file, options)
         for _ in range(RUNS):

@@ -6,6 +6,7 @@ It needs only the standard library, changes no setting, and needs no root.
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import platform
 import re
 import shutil
@@ -16,6 +17,7 @@ from typing import Any
 
 from ..cache import cache_folder
 from ..errors import VitedgeError
+from ..isolation import call_in_subprocess
 from ..machine import describe_cpu, system_file
 from ..versions import parse_version
 
@@ -33,6 +35,7 @@ JETPACKS = (
 )
 GPU_CLOCK_NAME = re.compile(r"gpu|ga10b|gv11b")
 COMMAND_TIMEOUT_SECONDS = 10
+VERSION_PREFIX, CRASHES = "version: ", "(crashes when imported)"
 # Each module, and the name that pip knows it by.
 PACKAGES = {
     "numpy": "numpy",
@@ -44,7 +47,7 @@ PACKAGES = {
 
 
 def require_numpy_and_pillow() -> None:
-    missing = [PACKAGES[name] for name in ("numpy", "PIL") if not _package_version(name)]
+    missing = [PACKAGES[name] for name in ("numpy", "PIL") if not _imported_version(name)]
     if missing:
         raise VitedgeError(
             f"{sys.executable} lacks {' and '.join(missing)}, and vitedge installs nothing. Run "
@@ -160,6 +163,21 @@ def _output_of(name: str, *arguments: str) -> str:
 
 
 def _package_version(name: str) -> str | None:
+    """An engine is imported in a process of its own, as on some boards that aborts."""
+    if name in ("numpy", "PIL"):
+        return _imported_version(name)
+    if not importlib.util.find_spec(name):
+        return None
+    code, output = call_in_subprocess(_print_version, name)
+    found = re.search(VERSION_PREFIX + r"(\d\S*)", output)
+    return CRASHES if code else found and found.group(1)
+
+
+def _print_version(name: str) -> None:
+    print(f"{VERSION_PREFIX}{_imported_version(name)}")
+
+
+def _imported_version(name: str) -> str | None:
     try:
         return str(importlib.import_module(name).__version__)
     except (ImportError, AttributeError):

@@ -14,7 +14,7 @@ from ..inputs.prefetch import prefetch
 from ..inputs.video import Frame, frames
 from ..output_kinds import ONE_CLASS_KINDS, class_logits
 from .predictions import decode
-from .stages import Prepared, Stages
+from .stages import Outputs, Prepared, Stages
 
 MAX_STRIDE, MAX_SMOOTHED = 1_000_000, 10_000
 
@@ -26,12 +26,12 @@ def check_sampling(stride: int, smooth: int = 1) -> None:
 
 
 def classify_clip(
-    path: Path, stages: Stages, run: Callable[[Prepared], np.ndarray], stride: int, smooth: int
+    path: Path, stages: Stages, run: Callable[[Prepared], Outputs], stride: int, smooth: int
 ) -> Iterator[dict[str, Any]]:
     """A record for each frame, from the mean probabilities of the last `smooth`; then the clip's.
 
-    `run` gives one image's logits. The clip passes only if all of those frames do. Of several
-    labels, or of an embedding, it is the outputs themselves that are averaged.
+    The clip passes only if all of those frames do. Of several labels, or of an embedding, it is
+    the outputs themselves that are averaged. A frame has its own novelty, and the clip their mean.
     """
     model = stages.model
     has_one_class = model.output_kind in ONE_CLASS_KINDS
@@ -41,20 +41,23 @@ def classify_clip(
     def prepare(frame: Frame) -> tuple[int, float | None, Prepared]:
         return frame.number, frame.seconds, stages.prepare(frame.image(), str(path))
 
-    def answer(summed: np.ndarray, count: int) -> dict[str, Any]:
-        return decode(model, summed if has_one_class else summed / count)
+    def answer(summed: np.ndarray, count: int, novelty: float | None) -> dict[str, Any]:
+        return decode(model, Outputs(summed if has_one_class else summed / count, novelty))
 
     recent: deque[np.ndarray] = deque(maxlen=smooth)
     started, total, count, all_passed = time.perf_counter(), np.array(add.identity), 0, True
+    novelties = 0.0
     for number, seconds, prepared in prefetch(prepare, frames(path, stride)):
-        outputs = run(prepared).astype(np.float64)
+        found = run(prepared)
+        outputs, novelties = found.logits.astype(np.float64), novelties + (found.novelty or 0)
         recent.append(_log_softmax(class_logits(outputs)) if has_one_class else outputs)
         total, count = add(total, recent[-1]), count + 1
-        said = answer(add.reduce(np.stack(recent)), len(recent))
+        said = answer(add.reduce(np.stack(recent)), len(recent), found.novelty)
         all_passed = all_passed and said["passed"]
         yield {**said, "frame": number, "seconds": seconds}
     fps = count / (time.perf_counter() - started)
-    yield {**answer(total, count), "passed": all_passed, "frames": count, "fps": fps}
+    whole = answer(total, count, novelties / count if model.rejects_unknown else None)
+    yield {**whole, "passed": all_passed, "frames": count, "fps": fps}
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -11,11 +11,13 @@ import numpy as np
 from ..deployable import Deployable
 from ..errors import VitedgeError, printable
 from ..output_kinds import DEFAULT_THRESHOLD, EMBEDDING, MULTI_LABEL, class_logits, sigmoid
+from .stages import Outputs
 
 ANSWERS_KEPT = 5
 # Of a model with more classes, scoring keeps only the likeliest, and not every logit.
 MAX_CLASSES_KEPT = 100
-OF_OTHER_KINDS = "labels", "scores", "embedding"
+# A prediction has these only for some models.
+OPTIONAL_FIELDS = "labels", "scores", "embedding", "known", "novelty"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Prediction:
     `path` is empty for a camera's frame. `passed` is None unless the bundle has a pass/reject
     threshold. A multi-label model also gives the `labels` that reach their thresholds, likeliest
     first, and their `scores`. An embedding model gives only its `embedding`, with an `index` of -1.
+
+    Under `--reject-unknown`, an image whose `novelty` is above 1 is not `known`, and never passes.
     """
 
     path: str
@@ -36,21 +40,25 @@ class Prediction:
     labels: list[str] | None = field(default=None, init=False, hash=False)
     scores: list[float] | None = field(default=None, init=False, hash=False)
     embedding: list[float] | None = field(default=None, init=False, hash=False, repr=False)
+    known: bool | None = field(default=None, init=False)
+    novelty: float | None = field(default=None, init=False)
 
     def as_line(self, as_json: bool) -> str:
-        absent = [name for name in OF_OTHER_KINDS if getattr(self, name) is None]
+        absent = [name for name in OPTIONAL_FIELDS if getattr(self, name) is None]
         absent += [] if self.embedding is None else ["index", "label", "score", "passed"]
         record = {name: value for name, value in asdict(self).items() if name not in absent}
         return json.dumps(record) if as_json else "\t".join(self._cells())
 
     def _cells(self) -> list[str]:
+        unknown = ["unknown"] if self.known is False else []
         if self.embedding is not None:
-            return [printable(self.path), " ".join(f"{value:.6g}" for value in self.embedding)]
+            values = " ".join(f"{value:.6g}" for value in self.embedding)
+            return [printable(self.path), values, *unknown]
         given = [(self.label, self.score)]
         given = given if self.labels is None else list(zip(self.labels, self.scores or []))
         cells = [cell for label, score in given for cell in (printable(label), f"{score:.4f}")]
         decision = {None: [], True: ["pass"], False: ["reject"]}[self.passed]
-        return [printable(self.path), *cells, *decision]
+        return [printable(self.path), *cells, *decision, *unknown]
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,19 @@ def rank(logits: np.ndarray, name: str, count: int = 1) -> tuple[list[int], floa
     return best, 1 / float(np.exp(logits - logits[best[0]]).sum())
 
 
-def decode(model: Deployable, outputs: np.ndarray) -> dict[str, Any]:
+def decode(model: Deployable, outputs: Outputs) -> dict[str, Any]:
     """What one image's outputs say, as a record of JSON values."""
+    return with_novelty(_decode_logits(model, outputs.logits), outputs)
+
+
+def with_novelty(record: dict[str, Any], outputs: Outputs) -> dict[str, Any]:
+    if outputs.novelty is None:
+        return record
+    passed = record["passed"] and outputs.known
+    return {**record, "passed": passed, "known": outputs.known, "novelty": outputs.novelty}
+
+
+def _decode_logits(model: Deployable, outputs: np.ndarray) -> dict[str, Any]:
     _require_finite(outputs, model.name)
     if model.output_kind == EMBEDDING:
         return {"best": [-1], "score": 0.0, "passed": None, "embedding": outputs.tolist()}
@@ -109,7 +128,7 @@ def prediction_from(path: str, record: dict[str, Any], labels: Sequence[str]) ->
     """From a record of `decode`, or of `classify_clip`."""
     rest = dict(record)
     index = rest.pop("best")[0]
-    others = {name: rest.pop(name) for name in OF_OTHER_KINDS if name in rest}
+    others = {name: rest.pop(name) for name in OPTIONAL_FIELDS if name in rest}
     if "labels" in others:
         others["labels"] = [labels[each] for each in others["labels"]]
     kind = (

@@ -6,7 +6,7 @@ import os
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
 import numpy as np
 
@@ -14,14 +14,15 @@ from ..backends.base import Runner
 from ..backends.cuda import Cuda
 from ..backends.registry import find_backend
 from ..deployable import CPU_ENGINE, Deployable, from_bundle, self_test_files
-from ..errors import VitedgeError, log
-from ..inputs.frames import frame_image
+from ..errors import InputError, VitedgeError, log
+from ..inputs.frames import camera_frame
 from ..machine import is_jetson
 from ..manifest import find_bundle, read_manifest
 from .clips import check_sampling, classify_clip
+from .drift import Drift, Familiar, appearance, detect_drift, pixels_of
 from .predictions import Prediction, decode, prediction_from
 from .self_test import Outcome, run_self_test
-from .stages import Prepared, Stages
+from .stages import Outputs, Prepared, Stages
 
 SLOW_TRTEXEC = (
     "This Python cannot import tensorrt, so trtexec starts for each image, which takes seconds. "
@@ -46,6 +47,7 @@ class Predictor:
         folder = find_bundle(bundle) or Path(bundle)
         manifest = read_manifest(folder)
         self._model = from_bundle(folder, manifest)
+        self._familiar = manifest.get("familiar")
         self.labels: list[str] = manifest["labels"]
         self.engine = engine or _engine_for(self._model)
         self._stages = Stages(self._model, lambda stage: self._open(stage, threads, rebuild))
@@ -60,7 +62,7 @@ class Predictor:
 
         `order` is "bgr" for OpenCV. `bits` is for a 10- or 12-bit sensor that fills the low bits.
         """
-        return self._decide("", self.logits(frame, order=order, bits=bits))
+        return self._decide("", self._run(self._stages.prepare(camera_frame(frame, order, bits))))
 
     __call__ = predict
 
@@ -68,7 +70,7 @@ class Predictor:
         self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
     ) -> np.ndarray:
         """The outputs: a logit for each of `labels`, a binary model's one, or an embedding."""
-        return self._run(self._stages.prepare(frame_image(frame, order, bits)))
+        return self._run(self._stages.prepare(camera_frame(frame, order, bits))).logits
 
     def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
         return self._decide(str(path), self._run(self._stages.load(Path(path))))
@@ -80,6 +82,26 @@ class Predictor:
         check_sampling(stride, smooth)
         records = classify_clip(Path(path), self._stages, self._run, stride, smooth)
         return (prediction_from(str(path), record, self.labels) for record in records)
+
+    def drift(
+        self,
+        images: Iterable[np.ndarray | str | os.PathLike[str]],
+        *,
+        order: str = "rgb",
+        bits: int | None = None,
+    ) -> Drift:
+        """Whether frames, files or folders differ from the images that the bundle was made with."""
+        if not self._familiar:
+            raise InputError(
+                f"{self._model.name} keeps nothing of the images that it was made with. Make it "
+                "again with --reject-unknown RATE, such as 0.02."
+            )
+        preprocessing, rows = self._model.preprocessing, []
+        for pixels in pixels_of(images, preprocessing, order, bits):
+            with self._lock:
+                novelty = self._stages.run_stage(-1, pixels).novelty
+            rows.append((novelty, *appearance(pixels, preprocessing)))
+        return detect_drift(np.array(rows), Familiar(**self._familiar))
 
     def self_test(self) -> Outcome:
         """Raise an error unless this device gives the outputs that the bundle stores.
@@ -101,12 +123,12 @@ class Predictor:
 
         return open_bundle_engine(stage.file.parent, stage, rebuild)
 
-    def _run(self, prepared: Prepared) -> np.ndarray:
+    def _run(self, prepared: Prepared) -> Outputs:
         with self._lock:
-            return self._stages.logits(prepared)
+            return self._stages.run(prepared)
 
-    def _decide(self, path: str, logits: np.ndarray) -> Prediction:
-        return prediction_from(path, decode(self._model, logits), self.labels)
+    def _decide(self, path: str, outputs: Outputs) -> Prediction:
+        return prediction_from(path, decode(self._model, outputs), self.labels)
 
 
 def _engine_for(model: Deployable) -> str:

@@ -17,6 +17,7 @@ from ..errors import VitedgeError, escape_unencodable_output, log
 from ..inputs.files import expand_paths, is_clip
 from ..inputs.prefetch import prefetch
 from .clips import check_sampling
+from .drift import DRIFTED
 from .predictions import Prediction
 from .predictor import Predictor
 
@@ -30,9 +31,10 @@ def main(bundle: Path) -> int:
     add("--json", action="store_true", help="print a JSON object for each image")
     add("--stride", type=int, default=1, help="classify every Nth frame of a clip")
     add("--smooth", type=int, default=1, help="average over the last N classified frames")
-    add("--threads", type=int, help="CPU threads (default: all)")
+    add("--threads", type=int, help="CPU threads (default: one for each core)")
     add("--engine", choices=ENGINES, help="what to run on (default: the bundle's own)")
     add("--self-test", action="store_true", help="check this device against the stored outputs")
+    add("--drift", action="store_true", help="say whether the images differ from familiar ones")
     add("--rebuild", action="store_true", help="build the TensorRT engine afresh")
     given = parser.parse_args()
     if not (given.images or given.self_test or given.rebuild):
@@ -43,7 +45,7 @@ def main(bundle: Path) -> int:
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     try:
-        _run(bundle, given)
+        return _run(bundle, given)
     except VitedgeError as error:
         print(error.for_terminal(), file=sys.stderr)
         return error.exit_code
@@ -52,10 +54,9 @@ def main(bundle: Path) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return 0
 
 
-def _run(bundle: Path, given: argparse.Namespace) -> None:
+def _run(bundle: Path, given: argparse.Namespace) -> int:
     check_sampling(given.stride, given.smooth)
     files = expand_paths(given.images)
     predictor = Predictor(bundle, engine=given.engine, threads=given.threads, rebuild=given.rebuild)
@@ -68,8 +69,13 @@ def _run(bundle: Path, given: argparse.Namespace) -> None:
         )
         record = {"passed": True, "engine": predictor.engine, **asdict(outcome)}
         print(json.dumps(record) if given.json else sentence)
+    if given.drift:
+        drift = predictor.drift(files)
+        print(json.dumps(asdict(drift)) if given.json else drift)
+        return DRIFTED if drift.drifted else 0
     for prediction in _predictions(predictor, files, given.stride, given.smooth):
         print(prediction.as_line(given.json), flush=True)
+    return 0
 
 
 def _predictions(

@@ -11,11 +11,14 @@ from ..deployable import Deployable
 from ..errors import BuildError, InputError, VitedgeError
 
 IMAGE, PIXELS, LOGITS = "{}.png", "{}.pixels.f32", "{}.logits.f32"
+NOVELTIES = "novelty.f32"
 STORED_TYPE = "<f4"
 # Two engines that round a value to different sides drift apart by as much as rounding itself costs.
 TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.25, "int8": 0.25, "int4": 0.25, "fp8": 0.25}
 # Pillow's versions may resize differently by one level of 255.
 PIXEL_LEVELS = 1.5
+# A novelty is a small distance over a small threshold, and so moves more than logits do.
+NOVELTY_TOLERANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,17 +50,21 @@ def run_self_test(model: Deployable, runner: Runner, batch_size: int = 1) -> Out
     if not numbers:
         raise InputError(f"{model.name} stores no self-test. Run `vitedge export` on it.")
     files, preprocessing = model.self_test, model.preprocessing
-    levels, found, expected = [], [], []
+    levels, found, expected, novelties = [], [], [], []
     for number in numbers:
         pixels = np.fromfile(files[PIXELS.format(number)], STORED_TYPE)
         pixels = pixels.reshape(1, 3, *preprocessing.size)
         apart = np.abs(preprocessing.load(files[IMAGE.format(number)]) - pixels[0])
         levels.append(255 * float((apart.max(axis=(1, 2)) * preprocessing.std).max()))
-        found.append(runner(pixels.repeat(batch_size, axis=0))[-1])
+        logits, *novelty = runner.outputs(pixels.repeat(batch_size, axis=0))
+        found.append(logits[-1])
+        novelties += [each[-1] for each in novelty]
         expected.append(np.fromfile(files[LOGITS.format(number)], STORED_TYPE))
     distance = logit_distance(np.stack(found), np.stack(expected))
     outcome = Outcome(len(numbers), max(levels), distance, TOLERANCES[model.precision])
     _require_pass(model, outcome)
+    if novelties:
+        _require_novelties(model, np.stack(novelties))
     return outcome
 
 
@@ -75,4 +82,13 @@ def _require_pass(model: Deployable, outcome: Outcome) -> None:
             f"The self-test of {model.name} failed: its logits are "
             f"{gap if np.isfinite(outcome.logit_distance) else 'not finite'}, and "
             f"{outcome.tolerance:.0%} is allowed. Upgrade the engine.{hint}"
+        )
+
+
+def _require_novelties(model: Deployable, found: np.ndarray) -> None:
+    expected = np.fromfile(model.self_test[NOVELTIES], STORED_TYPE)[:, None]
+    if logit_distance(found, expected) > NOVELTY_TOLERANCE:
+        raise BuildError(
+            f"The self-test of {model.name} failed: its novelties are not the stored ones, so it "
+            "would misjudge unknown images. Upgrade the engine, or try --precision fp32."
         )

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable
 
 import numpy as np
-from PIL import Image
 
 from ..backends.base import Runner
 from ..deployable import Deployable
+from ..errors import InputError
+from ..inputs.frames import Picture
 from ..inputs.images import decode
+from ..inputs.preprocessing import SomePicture
 from ..output_kinds import class_logits
+
+# A model's graph gives its novelty in units of its own threshold.
+MAX_KNOWN_NOVELTY = 1.0
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,20 @@ class Prepared:
     """The first stage's input. A cascade keeps the `region`, in case its last stage needs it."""
 
     pixels: np.ndarray
-    region: Image.Image | None
+    region: Picture | None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Of one image. `passed_on` means that they are those of a cascade's last stage."""
+
+    logits: np.ndarray
+    novelty: float | None = None
+    passed_on: bool = False
+
+    @property
+    def known(self) -> bool | None:
+        return None if self.novelty is None else self.novelty <= MAX_KNOWN_NOVELTY
 
 
 def confidence(logits: np.ndarray) -> np.ndarray:
@@ -43,18 +61,27 @@ class Stages:
     def load(self, path: Path) -> Prepared:
         return self.prepare(decode(path), str(path))
 
-    def prepare(self, image: Image.Image, name: str = "A frame") -> Prepared:
+    def prepare(self, image: SomePicture, name: str = "A frame") -> Prepared:
         region = self.model.preprocessing.region(image, name)
         pixels = self.model.stages[0].preprocessing.normalised(region)
         return Prepared(pixels, region if self.model.cascade else None)
 
-    def run(self, prepared: Prepared) -> tuple[np.ndarray, bool]:
-        """The logits, and whether the image was passed on to get them."""
-        logits, cascade = self.runners[0].run_one(prepared.pixels), self.model.cascade
-        if not cascade or confidence(logits) >= cascade.threshold:
-            return logits, False
+    def run(self, prepared: Prepared) -> Outputs:
+        """An image that is unknown to the quick stage is passed on, however sure that is."""
+        found, cascade = self.run_stage(0, prepared.pixels), self.model.cascade
+        if not cascade or (
+            confidence(found.logits) >= cascade.threshold and found.known is not False
+        ):
+            return found
         assert prepared.region is not None
-        return self.runners[-1].run_one(self.model.preprocessing.normalised(prepared.region)), True
+        pixels = self.model.preprocessing.normalised(prepared.region)
+        return replace(self.run_stage(-1, pixels), passed_on=True)
 
-    def logits(self, prepared: Prepared) -> np.ndarray:
-        return self.run(prepared)[0]
+    def run_stage(self, index: int, pixels: np.ndarray) -> Outputs:
+        logits, *novelty = self.runners[index].outputs(pixels[None])
+        if self.model.rejects_unknown and not novelty:
+            raise InputError(
+                f"{self.model.name} rejects unknown images, and this engine runs only its "
+                "checkpoint, which cannot. Use --target tensorrt or onnxruntime-cuda."
+            )
+        return Outputs(logits[0], novelty[0].item() if novelty else None)

@@ -1,6 +1,9 @@
-"""A camera's array as an image."""
+"""A camera's array, which stays where it is until it is resized."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Union
 
 import numpy as np
 from PIL import Image
@@ -8,12 +11,42 @@ from PIL import Image
 from ..errors import InputError
 from .images import to_8_bits
 
-# Pillow's names for the layouts, by order and number of channels. A fourth channel is ignored.
-LAYOUTS = {("rgb", 3): "RGB", ("bgr", 3): "BGR", ("rgb", 4): "RGBX", ("bgr", 4): "BGRX"}
+
+@dataclass(frozen=True)
+class CameraFrame:
+    """It is measured and cropped as a Pillow image is. Of four channels, the last is ignored."""
+
+    levels: np.ndarray
+    is_bgr: bool
+
+    @property
+    def width(self) -> int:
+        return int(self.levels.shape[1])
+
+    @property
+    def height(self) -> int:
+        return int(self.levels.shape[0])
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    def crop(self, box: tuple[int, int, int, int]) -> CameraFrame:
+        left, top, right, bottom = box
+        return replace(self, levels=self.levels[top:bottom, left:right])
+
+    def copied(self) -> Image.Image:
+        """With the channels in the frame's own order. Grey stays grey, which resizes faster."""
+        levels = np.ascontiguousarray(self.levels)
+        if levels.ndim == 2:
+            return Image.fromarray(levels)
+        return Image.frombytes("RGB", self.size, levels, "raw", "RGBX"[: levels.shape[2]])
 
 
-def frame_image(frame: np.ndarray, order: str, bits: int | None) -> Image.Image:
-    """Grey stays grey: it resizes to the same values in a third of the time."""
+Picture = Union[Image.Image, CameraFrame]
+
+
+def camera_frame(frame: np.ndarray, order: str, bits: int | None) -> CameraFrame:
     frame, order = np.asarray(frame), order.lower()
     if frame.ndim == 3 and frame.shape[2] == 1:
         frame = frame[:, :, 0]
@@ -24,11 +57,11 @@ def frame_image(frame: np.ndarray, order: str, bits: int | None) -> Image.Image:
             f"A frame has the shape {frame.shape}. Give one image as height x width, with 1, 3 "
             "or 4 channels last."
         )
-    levels = np.ascontiguousarray(_eight_bit(frame, bits))
-    if levels.ndim == 2:
-        return Image.fromarray(levels)
-    height, width, channels = levels.shape
-    return Image.frombytes("RGB", (width, height), levels, "raw", LAYOUTS[order, channels])
+    levels, is_bgr = _eight_bit(frame, bits), order == "bgr" and frame.ndim == 3
+    # `frame[:, :, ::-1]` is a view, which NumPy would copy byte by byte.
+    if levels.shape[2:] == (3,) and levels.strides[2] < 0:
+        return CameraFrame(levels[:, :, ::-1], not is_bgr)
+    return CameraFrame(levels, is_bgr)
 
 
 def _eight_bit(frame: np.ndarray, bits: int | None) -> np.ndarray:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from .images import MAX_PIXELS, decode, pillow_constant
+from .frames import CameraFrame, Picture
+from .images import MAX_PIXELS, decode
+from .resizing import resized
+
+SomePicture = TypeVar("SomePicture", Image.Image, CameraFrame)
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,10 @@ class Preprocessing:
         """An RGB or grey image as float32, channels first."""
         return self.normalised(self.region(image, "A frame"))
 
-    def region(self, image: Image.Image, name: str) -> Image.Image:
+    def region(self, image: SomePicture, name: str) -> SomePicture:
         """The region of interest, or all of the image."""
-        image = self._cut_out(image, name)
-        width, height = self._resized_width_height(image)
+        image = image.crop(self.region_box(image.size, name)) if self.roi else image
+        width, height = self.resized_width_height(image.size)
         if width * height > MAX_PIXELS:
             raise InputError(
                 f"{name} is {image.width} x {image.height} px, and would be over "
@@ -70,50 +74,56 @@ class Preprocessing:
             )
         return image
 
-    def _cut_out(self, image: Image.Image, name: str) -> Image.Image:
-        if not self.roi:
-            return image
-        least = self.least_width_height
-        if image.width < least[0] or image.height < least[1]:
+    def region_box(self, width_height: tuple[int, int], name: str) -> tuple[int, int, int, int]:
+        """The left, top, right and bottom of the region, in an image of that size."""
+        (wide, high), least = width_height, self.least_width_height
+        if wide < least[0] or high < least[1]:
             raise InputError(
-                f"{name} is {image.width} x {image.height} px, and the region of interest reaches "
+                f"{name} is {wide} x {high} px, and the region of interest reaches "
                 f"to {least[0]} x {least[1]}. Give whole images from the same camera."
             )
-        left, top, width, height = self.roi
-        across, down = image.size if max(self.roi) <= 1 else (1, 1)
-        x, y = min(round(left * across), image.width - 1), min(round(top * down), image.height - 1)
+        left, top, width, height = roi = self.roi or (0, 0, 1, 1)
+        across, down = width_height if max(roi) <= 1 else (1, 1)
+        x, y = min(round(left * across), wide - 1), min(round(top * down), high - 1)
         right, bottom = round((left + width) * across), round((top + height) * down)
-        return image.crop((x, y, max(right, x + 1), max(bottom, y + 1)))
+        return x, y, max(right, x + 1), max(bottom, y + 1)
 
-    def normalised(self, image: Image.Image) -> np.ndarray:
-        """The region of interest as the model's input."""
-        resample = pillow_constant("Resampling", self.interpolation.upper())
-        image = image.resize(self._resized_width_height(image), resample)
+    @property
+    def padding(self) -> tuple[int, ...]:
+        """A crop larger than the resized image is padded with black, as torchvision's is."""
+        return tuple(round(255 * level) if self.mode == "contain" else 0 for level in self.mean)
+
+    def framed(self, region: Picture) -> Image.Image:
+        """The region of interest, resized and cropped."""
+        image = resized(region, self.resized_width_height(region.size), self.interpolation)
         height, width = self.size
-        # A crop larger than the resized image is padded with black, as torchvision's is.
-        padding = self.mean if self.mode == "contain" else (0, 0, 0)
-        frame = Image.new("RGB", (width, height), tuple(round(255 * level) for level in padding))
-        frame.paste(image, (-self._margin(image.width, width), -self._margin(image.height, height)))
-        pixels = np.asarray(frame).transpose(2, 0, 1).astype(np.float32, order="C")
+        frame = Image.new("RGB", (width, height), self.padding)
+        frame.paste(image, (-self.margin(image.width, width), -self.margin(image.height, height)))
+        return frame
+
+    def normalised(self, region: Picture) -> np.ndarray:
+        """The region of interest as the model's input."""
+        pixels = np.asarray(self.framed(region)).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels /= 255
         pixels -= np.array(self.mean, np.float32)[:, None, None]
         pixels /= np.array(self.std, np.float32)[:, None, None]
         return pixels
 
-    def _resized_width_height(self, image: Image.Image) -> tuple[int, int]:
-        height, width = self.resize
+    def resized_width_height(self, width_height: tuple[int, int]) -> tuple[int, int]:
+        (wide, high), (height, width) = width_height, self.resize
         if self.mode == "squash":
             return width, height
         # timm rounds the other side in these two cases, and floors it when covering a square.
         if self.mode == "contain" or height != width:
-            ratios = image.height / height, image.width / width
+            ratios = high / height, wide / width
             ratio = max(ratios) if self.mode == "contain" else min(ratios)
-            return max(1, round(image.width / ratio)), max(1, round(image.height / ratio))
-        if image.width <= image.height:
-            return width, width * image.height // image.width
-        return height * image.width // image.height, height
+            return max(1, round(wide / ratio)), max(1, round(high / ratio))
+        if wide <= high:
+            return width, width * high // wide
+        return height * wide // high, height
 
-    def _margin(self, have: int, want: int) -> int:
+    def margin(self, have: int, want: int) -> int:
+        """How much the crop cuts off before it starts. Below zero, that is padded."""
         if have < want:
             return -((want - have) // 2)
         return (have - want) // 2 if self.floor_crop else round((have - want) / 2)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vitedge.api.options import PathLike
+from vitedge.api.shared.options import PathLike
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.export.foreign import foreign_bundle
 from vitedge.models.foreign import ForeignModel
@@ -18,6 +18,15 @@ from vitedge.targets.target import TORCH_ENGINES
 
 if TYPE_CHECKING:
     from vitedge.models.model import Model
+
+
+def require_bundle(given: PathLike) -> Path:
+    if not (folder := find_bundle(given)):
+        raise InputError(
+            f"{given} is not a bundle: it has no manifest.json. Give the `bundle` folder of a "
+            "run, or make one with `vitedge export MODEL --out DIR`."
+        )
+    return folder
 
 
 def open_bundles(models: Sequence[PathLike]) -> list[Artifact | None]:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Self
 
 from vitedge.analysis.run import RunAnalyser
-from vitedge.api.arguments import (
+from vitedge.api.shared.arguments import (
     Inputs,
     as_path,
     constraints_of,
     give_new_head,
     take_output_of,
 )
-from vitedge.api.options import DataLike, JobOptions, ModelLike, PathLike
+from vitedge.api.shared.options import DataLike, JobOptions, ModelLike, PathLike
 from vitedge.data.classes import class_names, class_warnings
 from vitedge.data.folders import ImageFile, check_readable
 from vitedge.data.labels import knows_most
@@ -40,6 +40,7 @@ from vitedge.pipeline.baselines import (
 from vitedge.pipeline.build import Pipeline, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_run_can_start
+from vitedge.pipeline.unknown_images import FamiliarImages
 from vitedge.recipe_search.accuracy.criterion import criterion_for
 from vitedge.recipe_search.strategies.shrink import shrink
 from vitedge.recipe_search.strategies.sweep import sweep_sizes
@@ -73,7 +74,7 @@ class Request:
     def checked(
         cls, model: ModelLike, data: DataLike, out: PathLike, options: JobOptions, command: str
     ) -> Self:
-        constraints = constraints_of(options)
+        constraints = constraints_of(options, model)
         target = find_target(options["target"], options["precision"])
         inputs = Inputs.of(model, data, options)
         check_run_can_start(as_path(out), inputs.spec.name, command, *inputs.folders)
@@ -101,6 +102,7 @@ class Job:
     lacked_classes: bool = False
     baselines: list[Baseline | ForeignBaseline] = field(default_factory=list)
     baseline_training: BaselineTraining | None = None
+    familiar: FamiliarImages | None = None
 
     @classmethod
     def load(
@@ -160,7 +162,12 @@ class Job:
             class_names(split)
             self.warnings += class_warnings(split)
             images |= dict.fromkeys(split.labelled)
+        if rate := self.constraints.reject_unknown:
+            # Images with no labels may hold classes that the model lacks.
+            self.familiar = FamiliarImages(split.labelled or split.fit, rate, target)
+            images |= dict.fromkeys(self.familiar.drawn(source.card.trained_on))
         check_readable(list(images), source.card.preprocessing)
+        self.warnings += self.familiar.check(source.card.trained_on) if self.familiar else []
         self.warnings += calibration_warnings(split.fit) + scoring_warnings(self.score)
         size_is_known = source.network.has_tokens
         of_framing = self.request.inputs.check_framing(source.card, self.score, size_is_known)
@@ -196,14 +203,16 @@ class Job:
                 sweep = partial(sweep_sizes, estimator=criterion, allowed=criterion.allowed)
             self.baseline_training = BaselineTraining.like(self.source, sweep)
         original = self.pipeline.build(self.source, Recipe(REFERENCE), run.variant(REFERENCE))
-        return Entry(REFERENCE, "reference", original, run.relative(original.folder))
+        return self._with_test(
+            Entry(REFERENCE, "reference", original, run.relative(original.folder))
+        )
 
     def build_baselines(self, run: RunFolder) -> list[Entry]:
-        entries = []
+        entries: list[Entry] = []
         while self.baselines:
             baseline = self.baselines.pop(0)  # so that its weights are freed
             built, trouble = build_baseline(baseline, self.pipeline, run, self.baseline_training)
-            entries += built
+            entries += map(self._with_test, built)
             self.warnings += trouble
         return entries
 
@@ -212,6 +221,7 @@ class Job:
 
         That is the first if it `is_chosen` already, by images that do not score.
         """
+        entries = [self._with_test(entry) for entry in entries]
         measured = measure_variants(entries, self.score, self.harness, self.pipeline.task.metric)
         variants, constraints = measured.variants, self.constraints
         own = [entry for entry in entries if entry.role != "baseline"]
@@ -240,6 +250,14 @@ class Job:
             data=data_used(self.split, self.score, len(fitted)),
             warnings=self.split.warnings + self.warnings + measured.warnings,
         )
+
+    def _with_test(self, entry: Entry) -> Entry:
+        """Any model that is scored may be the one to ship, so each rejects unknown images."""
+        if not (self.familiar and entry.scored):
+            return entry
+        artifact, warnings = self.familiar.add_test(entry.name, entry.artifact)
+        self.warnings += [each for each in warnings if each not in self.warnings]
+        return replace(entry, artifact=artifact)
 
 
 def _load_source(spec: ModelSpec, may_teach: bool) -> Model:

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypedDict, runtime_checkable
 
-from vitedge.api.flags import Flag
+from vitedge.api.shared.flags import Flag
 from vitedge.support import defaults
 from vitedge.support.errors import InputError
 
@@ -75,7 +75,7 @@ class WeightsOptions(TypedDict, total=False):
         int | tuple[int, int] | None,
         Flag("PX|HxW", "The input size. [default: the model's]", typed=str | None, parse=_size),
     ]
-    filter: Annotated[str | None, Flag("NAME", "To resize with, such as bilinear or bicubic.")]
+    filter: Annotated[str | None, Flag("NAME", "To resize with, such as bicubic, fast or opencv.")]
 
 
 class ModelOptions(WeightsOptions, total=False):
@@ -103,7 +103,7 @@ class DeviceOptions(TypedDict, total=False):
 
 
 class ThreadOptions(TypedDict, total=False):
-    threads: Annotated[int | None, Flag("N", "CPU threads to run on. [default: all]", most=1024)]
+    threads: Annotated[int | None, Flag("N", "CPU threads. [default: one a core]", most=1024)]
 
 
 class PrecisionOptions(TypedDict, total=False):
@@ -133,6 +133,9 @@ class TaskOptions(TableOptions, total=False):
         Flag("NAME", "The class of good parts, to pass or reject by.", typed=str | None),
     ]
     max_escape: Annotated[float | None, Flag("RATE", "The share of defects that may pass.")]
+    reject_unknown: Annotated[
+        float | None, Flag("RATE", "Reject unknown images, and this share of familiar ones.")
+    ]
     group_by: Annotated[
         str | None, Flag("folder|REGEX", "What names a part or lot, which no split then cuts.")
     ]
@@ -251,6 +254,12 @@ class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False
     rate: Annotated[float | None, Flag("FPS", "Its frames a second. [default: flat out]")]
     deadline: Annotated[float | None, Flag("MS", "The time allowed a frame. [default: one period]")]
     frame_size: Annotated[tuple[int, int], Flag("WIDTH HEIGHT", "Its frames' size.", (1280, 720))]
+
+
+class PackOptions(TypedDict, total=False):
+    frame_size: Annotated[
+        tuple[int, int] | None, Flag("WIDTH HEIGHT", "For deepstream: the camera's frames.")
+    ]
 
 
 class InspectOptions(WeightsOptions, TableOptions, PrivacyOptions, total=False):

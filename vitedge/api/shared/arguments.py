@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from vitedge.api.options import DataLike, ModelLike, PathLike
+from vitedge.api.shared.options import DataLike, ModelLike, PathLike
 from vitedge.data.folders import ImageFile, require_folder
 from vitedge.data.layouts import Data, Part
 from vitedge.data.roles import Split
@@ -18,6 +18,7 @@ from vitedge.models.framing import Framing
 from vitedge.models.labels import read_as
 from vitedge.models.spec import ModelSpec
 from vitedge.outputs.choosing import check_metric_name, output_named
+from vitedge.runtime.manifest import find_bundle, read_manifest
 from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, MULTI_LABEL
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
@@ -148,8 +149,18 @@ def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
         )
 
 
-def constraints_of(options: Mapping[str, Any]) -> Constraints:
-    return Constraints(**{each.name: options.get(each.name) for each in fields(Constraints)})
+def constraints_of(options: Mapping[str, Any], model: ModelLike | None = None) -> Constraints:
+    """What is made from a bundle that rejects unknown images does so too, unless it is 0."""
+    given = {each.name: options.get(each.name) for each in fields(Constraints)}
+    rate = given["reject_unknown"]
+    given["reject_unknown"] = unknown_rate_of(model) if rate is None else rate or None
+    return Constraints(**given)
+
+
+def unknown_rate_of(model: ModelLike | None) -> float | None:
+    bundle = find_bundle(model) if isinstance(model, PathLike) else None
+    familiar = read_manifest(bundle).get("familiar") if bundle else None
+    return float(familiar["rate"]) if familiar else None
 
 
 def harness_for(

@@ -1,0 +1,101 @@
+"""The pack for C++: a CMake project, a graph that takes bytes, and a self-test of its answers."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitedge.export.artifact import Artifact, Manifest
+from vitedge.export.self_test import pictures, write_novelties
+from vitedge.packs.contents import Packed
+from vitedge.packs.graphs import load_graph, require_same_answers, save_packed, take_bytes
+from vitedge.packs.parts import cascade_warnings, render, tensorrt_target, write_build_script
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession, overflow_switches
+from vitedge.runtime.inference.self_test import (
+    IMAGE,
+    LOGITS,
+    NOVELTY_TOLERANCE,
+    STORED_TYPE,
+    TOLERANCES,
+)
+from vitedge.runtime.inputs.opencv_filters import AREA, DEEPSTREAM, LINEAR, OPENCV
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.manifest import SELF_TEST_FOLDER
+from vitedge.runtime.output_kinds import DEFAULT_THRESHOLD
+from vitedge.runtime.versions import parse_version
+from vitedge.support.errors import InputError, printable
+
+SOURCES = Path(__file__).with_name("templates") / "cpp"
+SETTINGS_VERSION = 1
+OWN_FILTERS = {LINEAR: LINEAR, DEEPSTREAM: LINEAR, AREA: AREA}
+# OpenCV's versions round differently, and that alone moves the outputs by a few percent.
+LEAST_TOLERANCE = 0.1
+# The first that takes uint8, and that has the calls of our C++.
+OLDEST_TENSORRT = (8, 5)
+
+
+def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
+    manifest, target = artifact.manifest, tensorrt_target(artifact)
+    if target and parse_version(target.tensorrt or "") < OLDEST_TENSORRT:
+        raise InputError(
+            f"{artifact.folder} is made for TensorRT {target.tensorrt}, and the C++ needs 8.5 or "
+            "later. Use --for deepstream, or make it again for another --target."
+        )
+    own_filter = OWN_FILTERS.get(manifest.preprocessing.interpolation, OPENCV)
+    framing, model = replace(manifest.preprocessing, interpolation=own_filter), load_graph(artifact)
+    take_bytes(model, framing)
+    file = save_packed(model, artifact, folder, manifest.labels, framing)
+    count = _write_self_test(artifact, file, framing, folder / SELF_TEST_FOLDER)
+    shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
+    labels = "".join(f"{printable(label)}\n" for label in manifest.labels)
+    (folder / "labels.txt").write_text(labels, encoding="utf-8", newline="\n")
+    settings = json.dumps(_settings(manifest, framing) | {"self_test_images": count}, indent=1)
+    (folder / "settings.json").write_text(settings, encoding="utf-8")
+    if is_for_tensorrt := bool(target and manifest.deployment.tensorrt):
+        assert target
+        target.check_graph(file)
+        write_build_script(artifact, target, [1, *framing.size, 3], folder)
+    render("cpp_readme.md", folder / "README.md", tensorrt=is_for_tensorrt, filter=own_filter)
+    return Packed(own_filter, "Its README.md says how to build it.", cascade_warnings(artifact))
+
+
+def _settings(manifest: Manifest, framing: Preprocessing) -> dict[str, Any]:
+    """For OpenCV's reader of JSON, which has no null and no booleans."""
+    made, gate = manifest.deployment, manifest.gate
+    return {
+        "format_version": SETTINGS_VERSION,
+        "size": framing.size,
+        "resize": framing.resize,
+        "mode": framing.mode,
+        "filter": framing.interpolation,
+        "floor_crop": int(framing.floor_crop),
+        "padding": framing.padding,
+        "roi": framing.roi or (0, 0, 1, 1),
+        "output_kind": manifest.output_kind,
+        "thresholds": manifest.thresholds or [DEFAULT_THRESHOLD],
+        "ok_index": gate.index if gate else -1,
+        "ok_threshold": gate.threshold if gate else 0.0,
+        "rejects_unknown": int(bool(manifest.familiar)),
+        "novelty_tolerance": NOVELTY_TOLERANCE,
+        "session_switches": " ".join(overflow_switches(made.for_gpu, made.full_range)),
+        "self_test_tolerance": max(TOLERANCES[manifest.precision], LEAST_TOLERANCE),
+    }
+
+
+def _write_self_test(artifact: Artifact, packed: Path, framing: Preprocessing, folder: Path) -> int:
+    """Its answers are those of the bundle's own graph, which the packed one is checked against."""
+    made, drawn = artifact.manifest.deployment, pictures(framing)
+    own, ours = CpuSession.of(artifact.model_file, made), CpuSession.of(packed, made)
+    expected = np.stack([own.run_one(framing.apply(picture)) for picture in drawn])
+    levels = (np.asarray(framing.framed(framing.region(each, "A picture"))) for each in drawn)
+    require_same_answers(np.stack([ours.run_one(each) for each in levels]), expected, artifact)
+    folder.mkdir()
+    for number, (picture, outputs) in enumerate(zip(drawn, expected, strict=True)):
+        picture.save(folder / IMAGE.format(number))
+        outputs.astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
+    if artifact.manifest.familiar:
+        write_novelties(folder, framing, own)
+    return len(drawn)

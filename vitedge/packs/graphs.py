@@ -1,0 +1,151 @@
+"""A bundle's graph with other ends: levels of 0 to 255 in and, for DeepStream, chances out."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from vitedge.export.artifact import Artifact, Manifest
+from vitedge.export.graph import Graph, opset_of
+from vitedge.models.graphs.cleanup import rename_value, replace_nodes
+from vitedge.runtime.inference.self_test import TOLERANCES, logit_distance
+from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.manifest import INPUT_NAME, MODEL_FILE, NOVELTY_NAME, external_weights
+from vitedge.runtime.output_kinds import BINARY
+from vitedge.support.errors import VitedgeError
+from vitedge.version import __version__
+
+PROBABILITIES = "probabilities"
+
+
+@dataclass(frozen=True)
+class Window:
+    """The graph takes `size`, keeps `box` of that, and pads it by `padding`.
+
+    The size is a height and a width. The others are left, top, right and bottom.
+    """
+
+    size: tuple[int, int]
+    box: tuple[int, int, int, int]
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+
+
+def load_graph(artifact: Artifact) -> onnx.ModelProto:
+    return onnx.load(artifact.model_file, load_external_data=False)
+
+
+def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:
+    """It then takes uint8 RGB with the channels last, as a camera or a decoder gives it."""
+    graph = _graph_for(model, "input")
+    levels = graph.transpose(graph.op("Cast", INPUT_NAME, to=TensorProto.FLOAT), 0, 3, 1, 2)
+    pixels = _normalised(graph, levels, framing)
+    _prepend(model, graph, pixels, TensorProto.UINT8, [*framing.size, 3])
+
+
+def take_levels(model: onnx.ModelProto, framing: Preprocessing, window: Window) -> None:
+    """It then takes float32 RGB from 0 to 255, with the channels first."""
+    graph, levels = _graph_for(model, "input"), INPUT_NAME
+    left, top, right, bottom = window.box
+    if window.box != (0, 0, *window.size[::-1]):
+        levels = graph.op("Slice", levels, [top, left], [bottom, right], [2, 3])
+    if any(window.padding):
+        left, top, right, bottom = window.padding
+        colour = _by_channel(framing.padding)
+        padded = graph.op(
+            "Pad", graph.op("Sub", levels, colour), [0, 0, top, left, 0, 0, bottom, right]
+        )
+        levels = graph.op("Add", padded, colour)
+    pixels = _normalised(graph, levels, framing)
+    _prepend(model, graph, pixels, TensorProto.FLOAT, [3, *window.size])
+
+
+def give_probabilities(model: onnx.ModelProto, manifest: Manifest) -> None:
+    """Its one output. If it rejects unknown images, those get all of one further class."""
+    graph, logits = _graph_for(model, "output"), model.graph.output[0].name
+    if manifest.output_kind == BINARY:
+        logits = graph.op("Mul", logits, np.array([[-0.5, 0.5]], np.float32))
+    chances, classes = graph.op("Softmax", logits, axis=1), len(manifest.labels)
+    if manifest.familiar:
+        is_above = graph.op("Greater", NOVELTY_NAME, MAX_KNOWN_NOVELTY)
+        unknown = graph.op("Cast", is_above, to=TensorProto.FLOAT)
+        known = graph.op("Mul", chances, graph.op("Sub", 1.0, unknown))
+        chances, classes = graph.op("Concat", known, unknown, axis=1), classes + 1
+    graph.rename(chances, PROBABILITIES)
+    model.graph.node.extend(graph.nodes)
+    model.graph.initializer.extend(graph.initializers)
+    del model.graph.output[:]
+    shape = [batch_of(model), classes]
+    model.graph.output.append(
+        helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, shape)
+    )
+
+
+def save_packed(
+    model: onnx.ModelProto,
+    artifact: Artifact,
+    folder: Path,
+    labels: list[str],
+    framing: Preprocessing,
+) -> Path:
+    """With what a reader needs as metadata, so that the file is of use by itself."""
+    manifest = artifact.manifest
+    # The graph has taken these over.
+    preprocessing = asdict(framing) | {"mean": [0, 0, 0], "std": [1, 1, 1], "levels": [0, 255]}
+    facts = {
+        "labels": labels,
+        "preprocessing": preprocessing,
+        "output_kind": manifest.output_kind,
+        "thresholds": manifest.thresholds,
+        "gate": manifest.gate and asdict(manifest.gate),
+        "made_for": manifest.target,
+        "source_sha256": artifact.sha256,
+        "vitedge_version": __version__,
+    }
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
+    (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+    for weights in external_weights(artifact.model_file):
+        shutil.copyfile(weights, folder / weights.name)
+    return folder / MODEL_FILE
+
+
+def require_same_answers(found: np.ndarray, expected: np.ndarray, artifact: Artifact) -> None:
+    if logit_distance(found, expected) > TOLERANCES[artifact.manifest.precision]:
+        raise VitedgeError(
+            f"The packed graph of {artifact.folder} answers differently from the bundle's own. "
+            "Use --for python."
+        )
+
+
+def _graph_for(model: onnx.ModelProto, end: str) -> Graph:
+    graph = Graph(opset_of(model))
+    graph.scope = f"packed_{end}"
+    return graph
+
+
+def _by_channel(values: tuple[float, ...]) -> np.ndarray:
+    return np.array(values, np.float32).reshape(1, 3, 1, 1)
+
+
+def _normalised(graph: Graph, levels: str, framing: Preprocessing) -> str:
+    centred = graph.op("Sub", levels, 255 * _by_channel(framing.mean))
+    return graph.op("Mul", centred, 1 / (255 * _by_channel(framing.std)))
+
+
+def batch_of(model: onnx.ModelProto) -> str | int:
+    batch = model.graph.input[0].type.tensor_type.shape.dim[0]
+    return str(batch.dim_param) or int(batch.dim_value)
+
+
+def _prepend(
+    model: onnx.ModelProto, graph: Graph, pixels: str, kind: int, shape: list[int]
+) -> None:
+    given = helper.make_tensor_value_info(INPUT_NAME, kind, [batch_of(model), *shape])
+    rename_value(model.graph, INPUT_NAME, pixels)
+    model.graph.initializer.extend(graph.initializers)
+    replace_nodes(model.graph, [*graph.nodes, *model.graph.node])
+    model.graph.input[0].CopyFrom(given)

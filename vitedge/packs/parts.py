@@ -1,0 +1,74 @@
+"""What the packs for C++ and for DeepStream share."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vitedge.export.artifact import Artifact
+from vitedge.packs.graphs import batch_of, load_graph
+from vitedge.runtime.backends.tensorrt_build import PLAN_FILE, Build
+from vitedge.runtime.backends.trtexec import Trtexec
+from vitedge.runtime.manifest import MODEL_FILE
+from vitedge.support.errors import InputError
+from vitedge.targets import USUAL_TENSORRT, Target, find_target
+
+BUILD_SCRIPT = "build_engine.sh"
+# The smallest board that a pack is for has room for this.
+WORKSPACE_MIB = 1024
+
+
+def cascade_warnings(artifact: Artifact) -> list[str]:
+    if not artifact.quick:
+        return []
+    return [
+        f"{artifact.folder} is a cascade, and this pack has only its last stage. That is slower, "
+        "and has an accuracy of its own. Only --for python carries both stages."
+    ]
+
+
+def tensorrt_target(artifact: Artifact) -> Target | None:
+    """The one that it was made for. A float file for another engine is also built as it is."""
+    manifest = artifact.manifest
+    if manifest.deployment.tensorrt:
+        return find_target(f"tensorrt@{manifest.deployment.tensorrt}")
+    is_float = manifest.precision in ("fp32", "fp16", "bf16")
+    return find_target(f"tensorrt@{USUAL_TENSORRT}") if is_float else None
+
+
+def require_tensorrt(artifact: Artifact) -> Target:
+    if not (target := tensorrt_target(artifact)):
+        raise InputError(
+            f"{artifact.folder} is quantized for {artifact.manifest.target}, which TensorRT cannot "
+            "run. Make it again with your board as --target, such as jetson-orin-nano."
+        )
+    return target
+
+
+def write_build_script(artifact: Artifact, target: Target, shape: list[int], folder: Path) -> str:
+    """Give its trtexec line, which has the flags that the Python bundle builds with."""
+    assert target.tensorrt
+    model = artifact.deployable("", with_self_test=False)
+    job = Build.of(model, ".", "timings.cache", WORKSPACE_MIB, 1)
+    flags = Trtexec("trtexec", target.tensorrt).building_flags(
+        replace(job, onnx=MODEL_FILE, shape=shape)
+    )
+    # trtexec refuses shapes for a graph that has them all fixed, as one from another tool may.
+    is_fixed = isinstance(batch_of(load_graph(artifact)), int)
+    line = shlex.join(["trtexec", *(x for x in flags if not (is_fixed and "Shapes=" in x))])
+    render(BUILD_SCRIPT, folder / BUILD_SCRIPT, line=line, version=target.tensorrt, plan=PLAN_FILE)
+    (folder / BUILD_SCRIPT).chmod(0o755)
+    return line
+
+
+def render(template: str, destination: Path, **facts: Any) -> None:
+    templates = Environment(
+        loader=PackageLoader("vitedge.packs"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    text = templates.get_template(template).render(**facts)
+    destination.write_text(text, encoding="utf-8", newline="\n")

@@ -1,0 +1,59 @@
+// Classifying frames with the model in a pack.
+#pragma once
+
+#include <memory>
+#include <opencv2/core.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine.h"
+#include "framing.h"
+
+namespace vitedge {
+
+struct Answer {
+  int index = -1;
+  std::string label;
+  float score = 0;  // its chance
+};
+
+// The likeliest class. An embedding model has none, and gives only its outputs.
+struct Prediction : Answer {
+  std::vector<float> outputs;  // the logits, or the embedding
+  // The labels to act on, likeliest first: that class, or each that reaches its threshold.
+  std::vector<Answer> answers;
+  std::optional<bool> passed;  // if the model has a pass/reject threshold
+  std::optional<bool> known;   // if it rejects unknown images, which never pass
+  std::optional<float> novelty;
+};
+
+class Classifier {
+ public:
+  // With 0 threads the engine chooses.
+  explicit Classifier(const std::string& folder, int threads = 0);
+
+  // The frame is 8-bit BGR, BGRA or grey, of any size.
+  Prediction predict(const cv::Mat& frame);
+  Prediction predict_file(const std::string& path);
+  // Throws unless the pack's pictures get their stored answers. Gives the relative error.
+  double self_test();
+  const std::vector<std::string>& labels() const { return labels_; }
+
+ private:
+  void read_one_class(Prediction& found) const;
+  void read_labels(Prediction& found) const;
+
+  std::string folder_;
+  cv::FileStorage settings_;
+  Framing framing_;
+  std::string kind_;
+  std::vector<std::string> labels_;
+  std::vector<float> thresholds_;
+  int ok_index_;
+  double ok_threshold_;
+  bool rejects_unknown_;
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace vitedge

@@ -1,0 +1,73 @@
+#include "framing.h"
+
+#include <algorithm>
+#include <opencv2/imgproc.hpp>
+#include <stdexcept>
+
+namespace vitedge {
+namespace {
+
+cv::Size height_and_width(const cv::FileNode& sides) { return {int(sides[1]), int(sides[0])}; }
+
+}  // namespace
+
+Framing::Framing(const cv::FileNode& settings)
+    : size_(height_and_width(settings["size"])),
+      resize_(height_and_width(settings["resize"])),
+      mode_(settings["mode"].string()),
+      filter_(settings["filter"].string()),
+      floor_crop_(int(settings["floor_crop"])) {
+  settings["roi"] >> roi_;
+  settings["padding"] >> padding_;
+}
+
+cv::Mat Framing::apply(const cv::Mat& frame) const {
+  if (frame.empty() || frame.depth() != CV_8U || frame.channels() == 2 || frame.channels() > 4)
+    throw std::invalid_argument("A frame must be 8-bit BGR, BGRA or grey, and not empty.");
+  const cv::Mat part = frame(region(frame.size()));
+  const cv::Size wanted = resized_size(part.size());
+  const bool shrinks = part.cols >= wanted.width && part.rows >= wanted.height;
+  const bool by_area = filter_ == "opencv-area" || (filter_ == "opencv" && shrinks);
+  cv::Mat resized, rgb;
+  cv::resize(part, resized, wanted, 0, 0, by_area ? cv::INTER_AREA : cv::INTER_LINEAR);
+  cv::cvtColor(resized, rgb, resized.channels() == 1 ? cv::COLOR_GRAY2RGB : cv::COLOR_BGR2RGB, 3);
+  const cv::Point corner(margin(rgb.cols, size_.width), margin(rgb.rows, size_.height));
+  const cv::Rect kept = cv::Rect(corner, size_) & cv::Rect({}, rgb.size());
+  cv::Mat framed(size_, CV_8UC3, cv::Scalar(padding_[0], padding_[1], padding_[2]));
+  rgb(kept).copyTo(framed(kept - corner));
+  return framed;
+}
+
+// It is in shares of the frame if no value is above 1, and else in pixels.
+cv::Rect Framing::region(cv::Size frame) const {
+  const bool in_shares = *std::max_element(roi_.begin(), roi_.end()) <= 1;
+  const double across = in_shares ? frame.width : 1, down = in_shares ? frame.height : 1;
+  const int right = cvRound((roi_[0] + roi_[2]) * across);
+  const int bottom = cvRound((roi_[1] + roi_[3]) * down);
+  if (right > frame.width || bottom > frame.height)
+    throw std::invalid_argument("A frame is too small to hold the region of interest.");
+  const int left = std::min(cvRound(roi_[0] * across), frame.width - 1);
+  const int top = std::min(cvRound(roi_[1] * down), frame.height - 1);
+  return {left, top, std::max(right - left, 1), std::max(bottom - top, 1)};
+}
+
+cv::Size Framing::resized_size(cv::Size region) const {
+  if (mode_ == "squash") return resize_;
+  const double across = double(region.width) / resize_.width;
+  const double down = double(region.height) / resize_.height;
+  if (mode_ == "contain" || resize_.width != resize_.height) {
+    const double ratio = mode_ == "contain" ? std::max(across, down) : std::min(across, down);
+    return {std::max(cvRound(region.width / ratio), 1),
+            std::max(cvRound(region.height / ratio), 1)};
+  }
+  const int side = resize_.width, shorter = std::min(region.width, region.height);
+  return {side * region.width / shorter, side * region.height / shorter};
+}
+
+// How much the crop cuts off before it starts. Below zero, that is padded.
+int Framing::margin(int have, int want) const {
+  if (have < want) return -((want - have) / 2);
+  return floor_crop_ ? (have - want) / 2 : cvRound((have - want) / 2.0);
+}
+
+}  // namespace vitedge

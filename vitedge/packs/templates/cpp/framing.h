@@ -1,0 +1,28 @@
+// How a frame becomes the model's input: a region of it is resized, and then cropped or padded.
+#pragma once
+
+#include <opencv2/core.hpp>
+#include <string>
+#include <vector>
+
+namespace vitedge {
+
+class Framing {
+ public:
+  explicit Framing(const cv::FileNode& settings);
+  cv::Size size() const { return size_; }
+  // From 8-bit BGR, BGRA or grey to RGB at size().
+  cv::Mat apply(const cv::Mat& frame) const;
+
+ private:
+  cv::Rect region(cv::Size frame) const;
+  cv::Size resized_size(cv::Size region) const;
+  int margin(int have, int want) const;
+
+  cv::Size size_, resize_;
+  std::string mode_, filter_;
+  bool floor_crop_;
+  std::vector<double> roi_, padding_;
+};
+
+}  // namespace vitedge
