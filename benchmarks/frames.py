@@ -15,7 +15,7 @@ import vitedge
 from vitedge.export.artifact import open_artifact
 from vitedge.runtime.device.timing import Workload, time_in_turns
 
-MODEL, FRAME, RUNS = "mobilenetv3_large_100", (1920, 1080), 400
+MODEL, FRAME, RUNS = "mobilenetv3_large_100", (1920, 1080), 300
 # The most that each filter may add, as a multiple of its peer.
 GOALS = {"bicubic": 1.2, "bilinear": 1.2, "fast": 0.5}
 

@@ -9,10 +9,23 @@ from PIL import Image
 
 import vitedge
 from vitedge.models.loading import load_model
+from vitedge.runtime.inputs import resizing
 from vitedge.runtime.inputs.frames import camera_frame
-from vitedge.runtime.inputs.resizing import FILTERS, PILLOW_FILTERS, resized
+from vitedge.runtime.inputs.resizing import FILTERS, PILLOW_FILTERS
 
 sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_bands():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resizing, "MANY_PIXELS", 1000)
+        patch.setattr(resizing, "BAND_ROWS", 50)
+        yield
+
+
+def resized(picture, size, name):
+    return resizing.resized(picture, size, name, (0, 0, *size))
 
 
 def noise(size):
@@ -50,10 +63,18 @@ def test_opencvs_filters_are_within_a_level_of_opencv(size, wanted):
 
 
 def test_the_fast_filter_is_bilinear_up_to_twice_the_size_and_still_averages_beyond():
-    small, large = Image.fromarray(noise((64, 50))), Image.fromarray(noise((640, 360)))
+    small, large = Image.fromarray(noise((64, 50))), Image.fromarray(noise((704, 320)))
     assert resized(small, (32, 32), "fast") == small.resize((32, 32), Image.Resampling.BILINEAR)
-    fast, linear = (np.std(resized(large, (32, 32), x)) for x in ("fast", "opencv-linear"))
-    assert fast < 0.7 * linear
+    samples = cv2.resize(np.asarray(large), (64, 64), interpolation=cv2.INTER_NEAREST_EXACT)
+    means = samples.reshape(32, 2, 32, 2, 3).mean((1, 3))
+    assert np.abs(np.asarray(resized(large, (32, 32), "fast")) - means).max() <= 0.5
+
+
+@pytest.mark.parametrize("name", ["fast", "nearest", "bicubic"])
+@given(size=sizes, left=st.integers(0, 19), top=st.integers(0, 9))
+def test_a_part_is_that_of_the_whole(name, size, left, top):
+    frame, box = camera_frame(noise(size), "bgr", None), (left, top, left + 11, top + 11)
+    assert resizing.resized(frame, (30, 20), name, box) == resized(frame, (30, 20), name).crop(box)
 
 
 def test_a_chosen_filter_is_trained_with_stored_and_given_to_baselines(

@@ -95,10 +95,12 @@ class Preprocessing:
 
     def framed(self, region: Picture) -> Image.Image:
         """The region of interest, resized and cropped."""
-        image = resized(region, self.resized_width_height(region.size), self.interpolation)
-        height, width = self.size
+        (wide, high), (height, width) = self.resized_width_height(region.size), self.size
+        left, top = self.margin(wide, width), self.margin(high, height)
+        kept = max(left, 0), max(top, 0), min(left + width, wide), min(top + height, high)
         frame = Image.new("RGB", (width, height), self.padding)
-        frame.paste(image, (-self.margin(image.width, width), -self.margin(image.height, height)))
+        image = resized(region, (wide, high), self.interpolation, kept)
+        frame.paste(image, (max(-left, 0), max(-top, 0)))
         return frame
 
     def normalised(self, region: Picture) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache
+from typing import Tuple
 
 import numpy as np
 from PIL import Image
@@ -11,57 +11,73 @@ from PIL import Image
 from .frames import CameraFrame, Picture
 from .images import pillow_constant
 from .opencv_filters import OPENCV_FILTERS, resized_as_opencv
+from .prefetch import prefetch
 
 PILLOW_FILTERS = "bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"
 FAST = "fast"
 FILTERS = (*PILLOW_FILTERS, FAST, *OPENCV_FILTERS)
-# The fast filter reads this many pixels, along each side, for each that it writes.
+# The fast filter averages this many pixels, along each side, for each that it writes.
 FAST_SAMPLES = 2
 # A band of this many rows stays in the CPU's cache from its copy to its resize.
-BAND_ROWS = 64
+BAND_ROWS = 135
+# Below this many pixels, starting threads costs more than they save.
+MANY_PIXELS = 250_000
+Box = Tuple[int, int, int, int]
 
 
-def resized(picture: Picture, size: tuple[int, int], name: str) -> Image.Image:
-    """In RGB or grey. A frame gives the very pixels that its file would."""
-    image = _in_own_order(picture, size, name)
+def resized(picture: Picture, size: tuple[int, int], name: str, box: Box) -> Image.Image:
+    """The `box` of the resized picture, in RGB or grey. A frame gives the pixels of its file."""
+    fine = FAST_SAMPLES * size[0], FAST_SAMPLES * size[1]
+    if name == FAST and picture.width > fine[0] and picture.height > fine[1]:
+        left, top, right, bottom = (FAST_SAMPLES * each for each in box)
+        image = _nearest(picture, fine, (left, top, right, bottom)).reduce(FAST_SAMPLES)
+    elif name == "nearest":
+        image = _nearest(picture, size, box)
+    else:
+        image = _filtered(picture, size, "bilinear" if name == FAST else name).crop(box)
     if isinstance(picture, CameraFrame) and picture.is_bgr:
         return Image.merge("RGB", image.split()[::-1])
     return image
 
 
-def _in_own_order(picture: Picture, size: tuple[int, int], name: str) -> Image.Image:
+def _filtered(picture: Picture, size: tuple[int, int], name: str) -> Image.Image:
     if name in OPENCV_FILTERS:
         levels = picture.levels if isinstance(picture, CameraFrame) else np.asarray(picture)
         return CameraFrame(resized_as_opencv(levels, size, name), False).copied()
-    if name == FAST:
-        width, height = (min(own, FAST_SAMPLES * side) for own, side in zip(picture.size, size))
-        sampled = _in_own_order(picture, (width, height), "nearest")
-        return _in_own_order(sampled, size, "bilinear")
     resample = pillow_constant("Resampling", name.upper())
     if not isinstance(picture, CameraFrame):
         return picture.resize(size, resample)
-    if name == "nearest":
-        return _nearest(picture, size).copied()
     # From Pillow 13 on, a tall image has its columns resized first.
-    if 2 * (picture.width - size[0]) <= max(picture.height - size[1], 0):
+    is_tall = 2 * (picture.width - size[0]) <= max(picture.height - size[1], 0)
+    if is_tall or picture.width * picture.height < MANY_PIXELS:
         return picture.copied().resize(size, resample)
     return _narrowed(picture, size[0], resample).resize(size, resample)
 
 
 def _narrowed(frame: CameraFrame, width: int, resample: int) -> Image.Image:
     """Pillow resizes each row first, and rounds it, so doing that by bands changes no pixel."""
-    narrow = Image.new("RGB" if frame.levels.ndim == 3 else "L", (width, frame.height))
-    for top in range(0, frame.height, BAND_ROWS):
+
+    def narrow_band(top: int) -> Image.Image:
         band = frame.crop((0, top, frame.width, top + BAND_ROWS)).copied()
-        narrow.paste(band.resize((width, band.height), resample), (0, top))
+        return band.resize((width, band.height), resample)
+
+    tops = range(0, frame.height, BAND_ROWS)
+    narrow = Image.new("RGB" if frame.levels.ndim == 3 else "L", (width, frame.height))
+    for band, top in zip(prefetch(narrow_band, tops), tops):
+        narrow.paste(band, (0, top))
     return narrow
 
 
-def _nearest(frame: CameraFrame, size: tuple[int, int]) -> CameraFrame:
-    if size == frame.size:
-        return frame
-    rows = frame.levels[_nearest_indices(frame.height, size[1])]
-    return replace(frame, levels=rows.take(_nearest_indices(frame.width, size[0]), axis=1))
+def _nearest(picture: Picture, size: tuple[int, int], box: Box) -> Image.Image:
+    if not isinstance(picture, CameraFrame):
+        return picture.resize(size, pillow_constant("Resampling", "NEAREST")).crop(box)
+    left, top, right, bottom = box
+    rows = picture.levels[_nearest_indices(picture.height, size[1])[top:bottom]]
+    columns, channels = _nearest_indices(picture.width, size[0])[left:right], rows[0, 0].size
+    # NumPy takes single bytes faster than whole pixels.
+    places = (channels * columns[:, None] + np.arange(channels)).ravel()
+    levels = rows.reshape(len(rows), -1).take(places, axis=1)
+    return CameraFrame(levels.reshape(len(rows), len(columns), *rows.shape[2:]), False).copied()
 
 
 @lru_cache(maxsize=16)
