@@ -206,6 +206,14 @@ def test_tokens_near_1400_merge_rightly_in_true_half_precision(with_outliers, un
     assert (found - expected).abs().amax(1).median() < 0.02
 
 
+def test_large_products_of_merging_tokens_are_no_reason_to_refuse(vit, images, tmp_path):
+    """Each token times any other is near a million, as in a pretrained ViT-Tiny."""
+    vit.network.positions[:, 5] = 1000
+    merging = compressed(vit, images, {"reduce_tokens": {"keep": 0.4}})
+    write_onnx(merging, tmp_path / "model.onnx", rules=find_target("tensorrt").rules)
+    assert TensorProto.FLOAT16 in element_types(graph_of(tmp_path)).values()
+
+
 def test_a_model_that_overflows_fp16_is_refused_by_layer(vit, tmp_path):
     vit.network.layers[1].fc2.bias[0] = 1e5
     with pytest.raises(VitedgeError, match=r"cannot run in FP16: at layers.1.fc2 .*fp32"):

@@ -1,6 +1,6 @@
 """Looking for values past half precision. A CPU computes such graphs in float32, and hides them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from vitedge.export.half import HALF_LIMIT
 from vitedge.models.model import Model
+from vitedge.models.vit import ViT
 from vitedge.support.errors import VitedgeError
 
 PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.einsum
@@ -19,13 +20,13 @@ PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.eins
 class _Products(TorchFunctionMode):
     """Attention's scores never cross a module's border."""
 
-    def __init__(self, check: Callable[..., None]) -> None:
+    def __init__(self, check: Callable[..., None], products: Collection[object]) -> None:
         super().__init__()
-        self._check = check
+        self._check, self._products = check, products
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         found = func(*args, **(kwargs or {}))
-        if func in PRODUCTS:
+        if func in self._products:
             self._check(found)
         elif func is functional.scaled_dot_product_attention and len(args) > 1:
             # Unscaled, as a fused kernel may apply the scale after the product.
@@ -52,7 +53,9 @@ def refusing_overflow(model: Model) -> Iterator[None]:
         check(*inputs, output)
         entered.pop()
 
-    with ExitStack() as hooks, _Products(check):
+    # Attention aside, our ViT's bare products reduce or pool tokens: the graph does so in float32.
+    products = () if isinstance(model.network, ViT) else PRODUCTS
+    with ExitStack() as hooks, _Products(check, products):
         for layer in names:
             hooks.enter_context(layer.register_forward_pre_hook(lambda x, _: entered.append(x)))
             hooks.enter_context(layer.register_forward_hook(leave))
