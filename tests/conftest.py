@@ -27,7 +27,9 @@ from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.latency.model import count_work
 from vitedge.recipe_search.latency.sampling import LatencySampler
 from vitedge.recipe_search.pareto import MULTIPLIERS
+from vitedge.runtime.backends import onnxruntime_backend
 from vitedge.runtime.backends.cuda import Cuda
+from vitedge.runtime.device import jobs
 from vitedge.support.errors import VitedgeError
 from vitedge.targets import find_target
 
@@ -58,6 +60,24 @@ def no_timing_warnings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vitedge.measure.timing_noise.BUSY_SHARE", math.inf)
         patch.setattr("vitedge.measure.timing_noise.UNSTEADY", math.inf)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def sharing_the_cores():
+    """An engine's threads spin while they wait for a core that another test has. And the memory
+    of a file, which takes a new process, is measured only once."""
+    peaks, measure = {}, jobs.model_peak_bytes
+
+    def peak_bytes(engine, model, *settings):
+        key = engine, *(stage.sha256 for stage in model.stages), *settings
+        peaks[key] = peaks.get(key) or measure(engine, model, *settings)
+        return peaks[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jobs, "model_peak_bytes", peak_bytes)
+        for module in (jobs, onnxruntime_backend):
+            patch.setattr(module, "physical_cores", lambda: 1)
         yield
 
 

@@ -10,7 +10,8 @@ import yaml
 
 import vitedge
 
-ARCHIVES = sorted((Path(__file__).parent / "formats").glob("*.zip"))
+FORMATS = Path(__file__).parent / "formats"
+ARCHIVES = sorted(FORMATS.glob("*.zip"))
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
@@ -62,13 +63,24 @@ def test_checkpoints_export_to_the_same_answers(stored):
         np.testing.assert_allclose(answers("again"), expected, atol=0.01)
 
 
-@pytest.mark.parametrize("stored", [ARCHIVES[4]], indirect=True)
+@pytest.mark.parametrize("stored", [FORMATS / "version-5.zip"], indirect=True)
 def test_an_embedding_bundle_and_its_checkpoint_give_the_stored_vectors(stored):
     expected = json.loads(Path("embeddings.json").read_text())["embedding"]
     vitedge.export_model("embedding", "again")
     for bundle in ("embedding", "again"):
         found = [each.embedding for each in vitedge.predict(bundle, "colours/val")]
         np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+@pytest.mark.parametrize("stored", [FORMATS / "version-5-devices.zip"], indirect=True)
+def test_a_test_for_unknown_images_gives_its_stored_novelties(stored):
+    found = [each.novelty for each in vitedge.predict("run", "colours/val")]
+    assert found == pytest.approx(json.loads(Path("novelties.json").read_text()), abs=0.1)
+    assert not vitedge.drift("run", "colours/train").drifted
+
+
+def test_bundles_can_be_packed(stored):
+    assert vitedge.pack("run/bundle", "cpp", "pack").size_mb > 0
 
 
 def test_results_keep_every_field(stored):

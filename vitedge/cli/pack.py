@@ -28,5 +28,5 @@ def pack(
         return print_json(made)
     print(printable(f"Packed {made.bundle} into {made.folder}: {made.size_mb:.1f} MB."))
     if made.kind != "python":
-        print(f"To score it with its own resize, give `vitedge evaluate` --filter {made.filter}.")
+        print(f"It resizes as `vitedge evaluate --filter {made.filter}` does, which scores that.")
     return print(made.next_step)

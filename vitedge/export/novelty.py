@@ -54,9 +54,8 @@ def add_novelty_output(
         direction = graph.op("Div", features, graph.op("Sqrt", graph.op("Add", squares, TINY)))
         familiar = nearest(test.prototypes)
         gap = graph.op("Relu", graph.op("Sub", nearest(test.blanks), familiar))
-        distance = graph.op(
-            "Add", graph.op("Sub", 1.0, familiar), graph.op("Mul", gap, BLANK_WEIGHT)
-        )
+        penalty = graph.op("Mul", gap, BLANK_WEIGHT)
+        distance = graph.op("Add", graph.op("Sub", 1.0, familiar), penalty)
         of_pixels = graph.op("Mul", _is_blank(graph, variogram), BLANK_NOVELTY)
         novelty = graph.op("Add", graph.op("Div", distance, test.threshold), of_pixels)
     _append_output(model, graph, novelty, 1)

@@ -70,24 +70,26 @@ def window_for(framing: Preprocessing, frame_size: tuple[int, int] | None) -> Wi
             f"This model {'reads a region of' if framing.roi else 'pads'} each image, and nvinfer "
             "cannot. The graph can, if it is given the camera's --frame-size WIDTH HEIGHT."
         )
-    frame = frame_size or framing.resize[::-1]
-    left, top, right, bottom = framing.region_box(frame, "--frame-size")
-    region = right - left, bottom - top
-    sides = frame, (left, top), region, framing.resized_width_height(region), framing.size[::-1]
-    spans = []
-    for whole, start, length, resized, wanted in zip(*sides, strict=True):
-        scaled = max(round(whole * resized / length), resized)
-        first = min(round(start * resized / length), scaled - resized)
-        cut, kept = framing.margin(resized, wanted), min(resized, wanted)
-        first, before = first + max(cut, 0), max(-cut, 0)
-        spans.append((scaled, first, first + kept, before, wanted - kept - before))
-    (width, height), *corners = zip(*spans, strict=True)
-    if max(width, height) > MAX_SIDE:
+    # Each of these arrays is a pair: across, and then down.
+    frame, wanted = np.array(frame_size or framing.resize[::-1]), np.array(framing.size[::-1])
+    left, top, right, bottom = framing.region_box(_pair(frame), "--frame-size")
+    resized = np.array(framing.resized_width_height((right - left, bottom - top)))
+    scale = resized / (right - left, bottom - top)
+    scaled = np.maximum((frame * scale).round(), resized)
+    if scaled.max() > MAX_SIDE:
         raise InputError(
-            f"For so small a region, nvinfer would have to scale each frame to {width} x {height} "
+            f"For so small a region, nvinfer would have to scale each frame to {scaled.max():.0f} "
             "px. Crop the frames ahead of it, and make the model for those crops."
         )
-    return Window((height, width), (*corners[0], *corners[1]), (*corners[2], *corners[3]))
+    margins, kept = np.array([*map(framing.margin, resized, wanted)]), np.minimum(resized, wanted)
+    start = np.minimum((scale * (left, top)).round(), scaled - resized) + margins.clip(0)
+    before = (-margins).clip(0)
+    box, padding = _pair(start) + _pair(start + kept), _pair(before) + _pair(wanted - kept - before)
+    return Window(_pair(scaled[::-1]), box, padding)
+
+
+def _pair(values: np.ndarray) -> tuple[int, int]:
+    return int(values[0]), int(values[1])
 
 
 def _labels(manifest: Manifest) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,8 @@ def _warn_of_this_cpu(model: Deployable) -> None:
 def _load_gpu_libraries(provider: str) -> None:
     """pip puts them where the system's loader does not look, so they must be loaded first."""
     if hasattr(onnxruntime, "preload_dlls"):  # from 1.21 on
-        onnxruntime.preload_dlls()
+        with contextlib.redirect_stdout(sys.stderr):  # it prints what it misses
+            onnxruntime.preload_dlls()
     if provider == TENSORRT:
         with contextlib.suppress(ImportError):  # a system's own is found without it
             importlib.import_module("tensorrt")
