@@ -174,7 +174,7 @@ def save_and_die(state, path, save=loop.save_state):
         os.kill(os.getpid(), 9)
 
 loop.SECONDS_BETWEEN_CHECKPOINTS, loop.save_state = 0, save_and_die
-vitedge.finetune(*sys.argv[1:4], training=sys.argv[4])
+vitedge.finetune(*sys.argv[1:4], training=sys.argv[4], threads=1)
 """
 
 
@@ -196,7 +196,7 @@ def test_a_killed_and_resumed_run_matches_an_unbroken_one(upgraded, job, tmp_pat
     if upgraded:  # the first release recorded only the inputs
         (tmp_path / ".vitedge/source").unlink()
     with caplog.at_level("INFO", "vitedge"):
-        resumed = vitedge.finetune(model, data, tmp_path, training=training)
+        resumed = vitedge.finetune(model, data, tmp_path, training=training, threads=1)
     assert "Resuming after step 6" in caplog.text
     assert (tmp_path / "previous").exists() == upgraded
     assert resumed.variants[0].sha256 == vitedge.load_results(alone).variants[0].sha256

@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from vitedge.export.half import HALF_LIMIT
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
 from vitedge.support.errors import VitedgeError
 
 PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.einsum
@@ -54,7 +53,7 @@ def refusing_overflow(model: Model) -> Iterator[None]:
         entered.pop()
 
     # Attention aside, our ViT's bare products reduce or pool tokens: the graph does so in float32.
-    products = () if isinstance(model.network, ViT) else PRODUCTS
+    products = PRODUCTS if model.network.is_traced else ()
     with ExitStack() as hooks, _Products(check, products):
         for layer in names:
             hooks.enter_context(layer.register_forward_pre_hook(lambda x, _: entered.append(x)))
