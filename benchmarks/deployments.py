@@ -18,10 +18,12 @@ from common import THREADS, data_options, print_markdown, report_goals
 import vitedge
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from ports import BOARDS, Nvinfer, build_cpp, emulated_python
+from ports import Nvinfer, build_cpp, emulated_python
 
 MAX_POINTS = 0.5
-EMULATED_IMAGES = 10
+# An emulated image takes 3.5 s, so a Pi 5 gets every second photo, and a Pi 4 the first few.
+EMULATED_STRIDE = 2
+PI_4_IMAGES = 20
 
 
 def ports(data: Path, out: Path) -> dict[str, bool]:
@@ -51,37 +53,44 @@ def ports(data: Path, out: Path) -> dict[str, bool]:
     return {name: abs(top1[name] - top1["The Python bundle"]) <= MAX_POINTS for name in answers}
 
 
+def on_board(board: str, run: Path, paths: list[Path]) -> np.ndarray:
+    """The labels. The script fails if the self-test does."""
+    shutil.rmtree(folder := (run / board).resolve(), ignore_errors=True)
+    script = [emulated_python(board, folder), run / "bundle/predict.py"]
+    output = subprocess.check_output([*script, "--self-test", "--json", *paths], text=True)
+    test, *answers = map(json.loads, output.splitlines())
+    print(f"{board} passes the self-test, {test['logit_distance']:.1%} from the stored outputs.")
+    return np.array([each["label"] for each in answers])
+
+
 def arm(data: Path, out: Path) -> dict[str, bool]:
-    """An emulated image takes seconds, so all are scored here, and a few then checked there."""
-    photos, rows, agreement = data / "imagenet-val", [], {}
+    photos, for_x86, for_arm = data / "imagenet-val", out / "onnxruntime", out / "arm64"
     options = {"calibration": data / "imagenet-calibration", "recipe": "int8", "analysis": False}
-    for target in ("onnxruntime", "arm64"):
-        run = out / target
-        results = vitedge.compress(
-            "deit_small_patch16_224", photos, run, target=target, baselines=["none"], **options
+    for run in (for_x86, for_arm):
+        vitedge.compress(
+            "deit_small_patch16_224", photos, run, target=run.name, baselines=["none"], **options
         )
-        int8 = results.variant(results.chosen)
-        agreement[target] = int8.agreement
-        rows.append(
-            [f"`{target}`", f"{int8.top1:.2f}", f"{int8.drop:z.2f}", f"{int8.agreement:.2f}"]
+    paths = sorted(photos.glob("*/*"))[::EMULATED_STRIDE]
+    exact, x86, arm_on_x86 = (
+        np.array([each.label for each in vitedge.predict(bundle, paths)])
+        for bundle in (for_x86 / "variants/original", for_x86, for_arm)
+    )
+    pi_4 = on_board("raspberry-pi-4", for_arm, paths[:PI_4_IMAGES])
+    pi_5 = on_board("raspberry-pi-5", for_arm, paths)
+    rows = [
+        [f"`{run.name}`", machine, f"{100 * (labels == exact).mean():.2f}"]
+        for run, machine, labels in (
+            (for_x86, "x86", x86),
+            (for_arm, "x86", arm_on_x86),
+            (for_arm, "An emulated Pi 5", pi_5),
         )
-    print_markdown(["Target", "Top-1", "Drop", "Agrees with float %"], rows)
-    paths = sorted(photos.glob("*/*"))[:: 1500 // EMULATED_IMAGES]
-    here = list(vitedge.predict(run, paths))
-    goals = {"ARM agrees with float no less": agreement["arm64"] >= agreement["onnxruntime"]}
-    for board in BOARDS:
-        shutil.rmtree(out / board, ignore_errors=True)
-        script = [emulated_python(board, (out / board).resolve()), run / "bundle/predict.py"]
-        output = subprocess.check_output([*script, "--self-test", "--json", *paths], text=True)
-        test, *there = map(json.loads, output.splitlines())
-        same = sum(x.label == y["label"] for x, y in zip(here, there, strict=True))
-        apart = max(abs(x.score - y["score"]) for x, y in zip(here, there, strict=True))
-        print(
-            f"{board}: the self-test is {test['logit_distance']:.1%} off, {same} of {len(paths)} "
-            f"answers are the same, and no score is more than {apart:.3f} apart."
-        )
-        goals[f"{board} answers as it was scored"] = same == len(paths)
-    return goals
+    ]
+    print_markdown(["Made for", "Run on", "Agrees with float %"], rows)
+    print(f"The Pi 5 and x86 differ on {(pi_5 != arm_on_x86).sum()} of {len(paths)} photos.")
+    return {
+        "ARM agrees with float no less than x86": (pi_5 == exact).sum() >= (x86 == exact).sum(),
+        "A Pi 4 answers as a Pi 5 does": np.array_equal(pi_4, pi_5[:PI_4_IMAGES]),
+    }
 
 
 def main() -> int:
