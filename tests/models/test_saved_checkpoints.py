@@ -263,6 +263,8 @@ def test_an_onnx_file_is_timed_scored_and_used_as_a_baseline(vit_folder, colours
     with pytest.raises(InputError, match="can only be timed"):
         vitedge.compress(file, colours, tmp_path / "run")
     vitedge.export_model(file, tmp_path / "named", labels=model.card.labels[::-1], **framing)
+    with pytest.raises(InputError, match="one image at a time"):
+        vitedge.benchmark(tmp_path / "named", batch_size=2)
     options = {
         "recipe": "int8",
         "baselines": [str(file), str(tmp_path / "named")],

@@ -8,7 +8,9 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from boards import write_files
+from tiny import separable
 
 import vitedge
 
@@ -129,6 +131,16 @@ def test_trtexec_alone_builds_checks_and_times(version, building, running, board
     assert timing.latency_ms.p50 == pytest.approx(0.882, abs=0.002)  # as captured
     # The stand-in reports 1,000 runs a second.
     assert timing.power.watts == timing.power.millijoules_per_image == pytest.approx(19.78)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trtexec_gets_no_shapes_for_a_file_with_a_fixed_batch(board, jetson, tmp_path):
+    board.set(TRT_ONLY_TRTEXEC=1)
+    blank, file = (torch.zeros(1, 3, 32, 32),), tmp_path / "theirs.onnx"
+    torch.onnx.export(separable(torch.nn.ReLU).eval(), blank, file, opset_version=17, dynamo=False)
+    [timing] = vitedge.benchmark(file, target=ORIN, device="board", runs=4)
+    [built] = board.events("built")
+    assert timing.built_engine and not any("Shapes" in flag for flag in built["flags"])
 
 
 def test_a_plain_linux_box_answers_as_this_machine_does_and_names_stay_text(

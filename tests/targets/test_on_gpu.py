@@ -65,6 +65,11 @@ def test_timing_names_the_gpu_and_takes_batches(harness, made_for):
     assert timing.power is None or timing.power.watts > 1
 
 
+def test_doctor_tries_the_target_out(harness):
+    found = {each.name: each for each in vitedge.doctor().targets}[harness.target.name]
+    assert found.works, found.detail
+
+
 def test_two_compiled_models_do_not_disturb_each_other(harness, vit_folder, cnn_folder, tmp_path):
     runners = []
     for number, folder in enumerate([vit_folder, cnn_folder]):

@@ -54,7 +54,9 @@ def benchmark(
         for number, (name, artifact) in enumerate(zip(names, bundles, strict=True)):
             if not artifact:
                 folder = Path(scratch, str(number))
-                artifact = export_as_is(_load(specs[number], batch_size), harness.target, folder)
+                artifact = export_as_is(_load(specs[number]), harness.target, folder)
+            if artifact.manifest.deployment.fixed_batch and batch_size != 1:
+                raise InputError(f"{name} takes one image at a time. Drop --batch-size.")
             if notice := cpu_notice(name, artifact, harness.engine):
                 log.warning(notice)
             named.append((name, artifact))
@@ -72,12 +74,8 @@ def benchmark(
     return timings
 
 
-def _load(spec: ModelSpec, batch_size: int) -> "Model | ForeignModel":
-    if not spec.is_onnx:
-        return spec.load(or_architecture=True)
-    if (model := spec.load_onnx()).fixed_batch and batch_size != 1:
-        raise InputError(f"{spec.name} takes one image at a time. Drop --batch-size.")
-    return model
+def _load(spec: ModelSpec) -> "Model | ForeignModel":
+    return spec.load_onnx() if spec.is_onnx else spec.load(or_architecture=True)
 
 
 def _images(options: BenchmarkOptions, bundles: Sequence[Artifact | None]) -> list[ImageFile]:

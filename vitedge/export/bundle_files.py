@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from vitedge.models.card import Card
 from vitedge.quant.rules import GraphRules
-from vitedge.runtime.deployable import Deployment
+from vitedge.runtime.deployable import NEW_SETTINGS, Deployment
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.manifest import (
     FORMAT_VERSION,
@@ -63,7 +63,7 @@ def finish_bundle(folder: Path, card: Card, facts: dict[str, Any]) -> None:
         if not name.startswith("device/"):
             write_text(folder / RUNTIME_PACKAGE / name, source)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    is_new = card.has_deployed_filter or facts["deployment"].get("full_range")
+    is_new = card.has_deployed_filter or any(key in facts["deployment"] for key in NEW_SETTINGS)
     manifest = {
         "format_version": FORMAT_VERSION
         if is_new or card.output_kind != CLASSES

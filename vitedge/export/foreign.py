@@ -22,7 +22,12 @@ def foreign_bundle(model: ForeignModel, destination: Path, target: BundleTarget)
     graph, card = copy.deepcopy(model.graph), model.card
     rename_value(graph.graph, OUTPUT_NAME, output_name(card.output_kind))
     in_float = "fp16" if model.precision == "fp16" else "fp32"
-    deployment = replace(target.deployment([]), float_precision=in_float, weakly_typed=False)
+    deployment = replace(
+        target.deployment([]),
+        float_precision=in_float,
+        weakly_typed=False,
+        fixed_batch=model.fixed_batch,
+    )
     with staged(destination) as folder:
         folder.mkdir()
         save_graph(graph, folder / MODEL_FILE)

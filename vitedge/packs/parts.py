@@ -8,7 +8,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitedge.export.artifact import Artifact
-from vitedge.packs.graphs import batch_of, load_graph
 from vitedge.runtime.backends.tensorrt_build import PLAN_FILE, Build
 from vitedge.runtime.backends.trtexec import Trtexec
 from vitedge.runtime.manifest import MODEL_FILE
@@ -55,9 +54,7 @@ def write_build_script(artifact: Artifact, target: Target, shape: list[int], fol
     flags = Trtexec("trtexec", target.tensorrt).building_flags(
         replace(job, onnx=MODEL_FILE, shape=shape)
     )
-    # trtexec refuses shapes for a graph that has them all fixed, as one from another tool may.
-    is_fixed = isinstance(batch_of(load_graph(artifact)), int)
-    line = shlex.join(["trtexec", *(x for x in flags if not (is_fixed and "Shapes=" in x))])
+    line = shlex.join(["trtexec", *flags])
     render(BUILD_SCRIPT, folder / BUILD_SCRIPT, line=line, version=target.tensorrt, plan=PLAN_FILE)
     (folder / BUILD_SCRIPT).chmod(0o755)
     return line

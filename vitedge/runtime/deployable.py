@@ -24,6 +24,8 @@ from .output_kinds import CLASSES
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
 CPU_ENGINES = CPU_ENGINE, OPENVINO
+# Those of `Deployment` that a manifest of version 3 cannot hold.
+NEW_SETTINGS = "full_range", "fixed_batch"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Deployment:
     `float_precision` is that of the layers that are not quantized. `tensorrt` is the oldest
     version that reads the file. A `weakly_typed` file holds float32 and leaves half precision to
     the builder, which must keep `float32_layers` as they are. A `full_range` file is for ARM: its
-    weights overflow the usual kernels of x86 without VNNI.
+    weights overflow the usual kernels of x86 without VNNI. A file from another tool may have a
+    `fixed_batch` of one image.
     """
 
     engine: str = CPU_ENGINE
@@ -42,10 +45,13 @@ class Deployment:
     weakly_typed: bool = False
     float32_layers: list[str] = field(default_factory=list)
     full_range: bool = False
+    fixed_batch: bool = False
 
     def record(self) -> dict[str, Any]:
         """As earlier releases wrote it, unless it has something new to say."""
-        return {key: value for key, value in asdict(self).items() if key != "full_range" or value}
+        return {
+            key: value for key, value in asdict(self).items() if value or key not in NEW_SETTINGS
+        }
 
     @property
     def for_gpu(self) -> bool:

@@ -28,6 +28,7 @@ class Build:
     weakly_typed: bool
     allow: list[str]
     float32_layers: list[str]
+    fixed_batch: bool
 
     @classmethod
     def of(
@@ -36,7 +37,8 @@ class Build:
         made, shape = model.deployment, list(model.input_shape(batch_size))
         narrow = sorted({made.float_precision, model.precision} - {"fp32"})
         typing = made.weakly_typed, narrow if made.weakly_typed else [], made.float32_layers
-        return cls(str(model.file.resolve()), folder, timing_cache, shape, workspace_mib, *typing)
+        file = str(model.file.resolve())
+        return cls(file, folder, timing_cache, shape, workspace_mib, *typing, made.fixed_batch)
 
 
 def build(settings: dict[str, Any]) -> None:

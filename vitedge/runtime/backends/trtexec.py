@@ -44,11 +44,13 @@ class Trtexec:
     def building_flags(self, job: Build) -> list[str]:
         version = parse_version(self.version)
         shape = f"{INPUT_NAME}:{'x'.join(map(str, job.shape))}"
+        # It refuses shapes for a graph that has them all fixed.
+        bounds = () if job.fixed_batch else ("min", "opt", "max")
         flags = [
             f"--onnx={job.onnx}",
             f"--saveEngine={Path(job.folder, PLAN_FILE)}",
             f"--timingCacheFile={job.timing_cache}",
-            *(f"--{bound}Shapes={shape}" for bound in ("min", "opt", "max")),
+            *(f"--{bound}Shapes={shape}" for bound in bounds),
             f"--memPoolSize=workspace:{job.workspace_mib}",  # 10.3 would read MiB as bytes
             "--profilingVerbosity=detailed",
             "--noTF32",
