@@ -28,7 +28,7 @@ class Build:
     weakly_typed: bool
     allow: list[str]
     float32_layers: list[str]
-    fixed_batch: bool
+    fixed_batch: bool = False
 
     @classmethod
     def of(
