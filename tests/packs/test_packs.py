@@ -265,3 +265,15 @@ def test_what_a_pack_cannot_carry_is_refused_and_nothing_is_lost(
         assert done.code == 2 and said in done.err
     assert run("pack", bundle_of("pad"), "--for", "cpp", "--out", tmp_path / "mine").code == 2
     assert [path.name for path in tmp_path.rglob("*")] == ["mine", "main.cpp"]
+
+
+def test_a_pack_as_a_baseline_gets_a_new_test_for_unknown_images(
+    bundle_of, vit_folder, colours, tmp_path
+):
+    vitedge.pack(bundle_of("line"), "python", pack := tmp_path / "pack")
+    options = QUICK | {"baselines": [str(pack)], "recipe": "int8", "reject_unknown": 0.05}
+    results = vitedge.compress(vit_folder, colours, tmp_path / "run", **options)
+    baseline = results.variants[-1]
+    assert baseline.top1 == vitedge.evaluate(pack, colours).top1
+    predictor = vitedge.Predictor(tmp_path / "run" / baseline.bundle)
+    assert predictor(np.zeros((40, 40, 3), np.uint8)).known is False

@@ -16,6 +16,8 @@ from vitedge.export.artifact import open_artifact
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, load_calibration, load_recipe
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.manifest import find_bundle
 from vitedge.targets import find_target
 from vitedge.training.task import Task
 
@@ -114,3 +116,21 @@ def test_a_cpu_without_vnni_says_so_and_still_answers_rightly(
     pixels = model.card.preprocessing.load(image)[None]
     exact = model.network(torch.from_numpy(pixels))[0]
     np.testing.assert_allclose(json.loads(done.stdout), exact, atol=0.02)
+
+
+def test_a_bare_file_of_the_full_range_is_safe_for_arm_and_else_gets_a_warning(made_for, tmp_path):
+    for_arm, for_x86 = (made_for(each, "int8") for each in ("arm64", "onnxruntime"))
+    for at, (bundle, target, is_safe, is_warned) in enumerate(
+        [
+            (for_arm, "arm64", True, False),
+            (for_arm, "onnxruntime", False, True),
+            (for_x86, "onnxruntime", False, False),
+        ]
+    ):
+        file, out = find_bundle(bundle) / "model.onnx", tmp_path / str(at)
+        warnings = vitedge.export_model(file, out, target=target).warnings
+        assert open_artifact(out / "bundle").manifest.deployment.full_range == is_safe
+        assert any("can overflow on x86" in each for each in warnings) == is_warned
+    pixels = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    own = CpuSession(find_bundle(for_arm) / "model.onnx", full_range=True)(pixels.numpy())
+    np.testing.assert_allclose(vitedge.load_model(tmp_path / "0")(pixels), own, atol=1e-5)

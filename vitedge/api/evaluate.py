@@ -61,7 +61,9 @@ def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions
             images, metric, of_data = _checked_images(
                 given, loaded.card, options, knows_its_size(loaded)
             )
-            artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
+            with recorded_warnings() as of_export:
+                artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
+            of_data += of_export
             del loaded
         card = artifact.manifest
         notice = " ".join(harness.warnings) or cpu_notice(name, artifact, harness.engine)

@@ -23,7 +23,7 @@ from vitedge.report.shown import Results, shown
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.support.progress import log, recorded_warnings
 from vitedge.targets import Target, find_target
 from vitedge.targets.harness import cpu_harness
 from vitedge.targets.target import FLOAT_PRECISIONS
@@ -74,7 +74,9 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
         if earlier := run.finished():
             return shown(earlier)
         if isinstance(source, ForeignModel):
-            artifact = foreign_bundle(source, run.bundle, where)
+            with recorded_warnings() as of_file:
+                artifact = foreign_bundle(source, run.bundle, where)
+            warnings += of_file
         else:
             artifact = Pipeline(images, where).build(source, recipe, run.bundle)
         variant = Entry(recipe.name, "reference", artifact, run.relative(run.bundle)).unmeasured()

@@ -13,10 +13,18 @@ from vitedge.models.graphs.cleanup import rename_value
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.manifest import MODEL_FILE, OUTPUT_NAME, SELF_TEST_FOLDER, output_name
 from vitedge.support.files import staged
+from vitedge.support.progress import log
 
 
 def foreign_bundle(model: ForeignModel, destination: Path, target: BundleTarget) -> Artifact:
     """Made now, unless an interrupted run already finished it. Its work is not counted."""
+    full_range = not target.rules.for_gpu and model.has_full_range
+    if full_range and not target.is_arm:
+        log.warning(
+            "%s has INT8 weights of the full range, which can overflow on x86 without VNNI and "
+            "cost accuracy there. It is run as it is. If it is for ARM, give --target arm64.",
+            model.card.source.name,
+        )
     if destination.exists():
         return open_artifact(destination)
     graph, card = copy.deepcopy(model.graph), model.card
@@ -26,6 +34,7 @@ def foreign_bundle(model: ForeignModel, destination: Path, target: BundleTarget)
         target.deployment([]),
         float_precision=in_float,
         weakly_typed=False,
+        full_range=full_range and target.is_arm,
         fixed_batch=model.fixed_batch,
     )
     with staged(destination) as folder:

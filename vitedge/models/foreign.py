@@ -14,10 +14,11 @@ from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.cleanup import rename_value
 from vitedge.models.graphs.ends import drop_last_activation, set_ends
 from vitedge.models.labels import new_card, read_activation
+from vitedge.quant.rules import X86_WEIGHT_LIMIT
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.hashing import content_key, file_sha256
 from vitedge.runtime.inputs.images import LUMA_SHARES
-from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
+from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME, OUTPUT_NAME
 from vitedge.support.errors import InputError, first_line
 
 INTEGER_OPERATORS = "Quant", "QLinear", "Integer", "Dequant"
@@ -42,9 +43,16 @@ class ForeignModel:
             return "int4"
         if any(word in node.op_type for node in graph.node for word in INTEGER_OPERATORS):
             return "int8"
-        return (
-            "fp16" if any(x.data_type == TensorProto.FLOAT16 for x in graph.initializer) else "fp32"
-        )
+        has_halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in graph.initializer)
+        return "fp16" if has_halves else "fp32"
+
+    @property
+    def has_full_range(self) -> bool:
+        """Its weights can overflow on x86 without VNNI. Those of a depthwise convolution cannot."""
+        signed = (x for x in self.graph.graph.initializer if x.data_type == TensorProto.INT8)
+        summed = (x for x in signed if len(x.dims) == 2 or (len(x.dims) > 2 and x.dims[1] > 1))
+        codes = map(numpy_helper.to_array, summed)
+        return any(np.abs(each, dtype=np.int16).max(initial=0) > X86_WEIGHT_LIMIT for each in codes)
 
     def identity(self) -> str:
         return content_key(self.card.model_dump())
@@ -65,6 +73,7 @@ def load_foreign(
     graph = model.graph
     model.ir_version = max(model.ir_version, 4)  # before that, each weight had to be an input
     batch, size = _take_our_pixels(graph, size, usual_size, path)
+    _drop_novelty(graph)
     activation = _give_rows(graph, path)
     set_ends(graph, size, None, batch)
     try:
@@ -127,6 +136,14 @@ def _take_our_pixels(
             at, helper.make_node(operator, [names[at], *more], [names[at + 1]], **settings)
         )
     return batch or "batch", size
+
+
+def _drop_novelty(graph: onnx.GraphProto) -> None:
+    """The file may be a bundle's. Its test for unknown images would clash with a new one."""
+    if [output.name for output in graph.output[1:]] == [NOVELTY_NAME]:
+        for parts in (graph.node, graph.initializer):
+            while parts and parts[-1].name.startswith(f"{NOVELTY_NAME}/"):
+                del parts[-1]
 
 
 def _give_rows(graph: onnx.GraphProto, path: Path) -> str | None:

@@ -22,6 +22,7 @@ from vitedge.support.errors import InputError, require_utf8, suggestion
 from vitedge.support.progress import log
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
+ONLY_LAST_STAGE = "%s is a cascade, and only its last stage is used here."
 
 
 def load_model(
@@ -124,7 +125,7 @@ def _from_bundle(bundle: Path, has_other_weights: bool) -> Model:
         )
     manifest = read_manifest(bundle)
     if manifest.get("cascade"):
-        log.warning("%s is a cascade, and only its last stage is used here.", bundle)
+        log.warning(ONLY_LAST_STAGE, bundle)
     for name in manifest["hashes"]:
         if name.startswith(f"{CHECKPOINT_FOLDER}/"):
             verified_file(bundle, manifest, name)

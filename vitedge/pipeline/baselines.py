@@ -17,7 +17,7 @@ from vitedge.models.card import Card
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER
 from vitedge.models.foreign import ForeignModel, load_foreign
 from vitedge.models.framing import flag_values
-from vitedge.models.loading import load_model, load_model_or_architecture
+from vitedge.models.loading import ONLY_LAST_STAGE, load_model, load_model_or_architecture
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec, is_onnx_file
 from vitedge.outputs.metrics import TOP_1, Metric
@@ -29,7 +29,7 @@ from vitedge.pipeline.run_folder import RunFolder, free_name
 from vitedge.runtime.manifest import find_bundle
 from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.errors import InputError, VitedgeError
-from vitedge.support.progress import log
+from vitedge.support.progress import log, recorded_warnings
 from vitedge.support.settings import read_yaml
 from vitedge.targets import Target
 from vitedge.training.linear_probe import last_class_weights
@@ -137,6 +137,8 @@ def _foreign(spec: str, source: Model) -> ForeignModel | None:
     """A bare file is taken for the original's kin. Its bundle says what it is."""
     if (bundle := find_bundle(spec)) and not (bundle / CHECKPOINT_FOLDER).is_dir():
         artifact = open_artifact(bundle)
+        if artifact.quick:
+            log.warning(ONLY_LAST_STAGE, bundle)
         model = load_foreign(artifact.model_file)
         model.card = Card.model_validate(artifact.manifest.model_dump())
         return model
@@ -169,8 +171,10 @@ def build_baseline(
     """Its entries at its own size and at each that a sweep tries, and any warnings."""
     if isinstance(baseline, ForeignBaseline):
         name, why, folder = baseline.name, baseline.why_unscored, run.variant(baseline.name)
-        artifact = foreign_bundle(baseline.model, folder, pipeline.target)
-        return [Entry(name, "baseline", artifact, run.relative(folder), not why, note=why)], []
+        with recorded_warnings() as warnings:
+            artifact = foreign_bundle(baseline.model, folder, pipeline.target)
+        entry = Entry(name, "baseline", artifact, run.relative(folder), not why, note=why)
+        return [entry], warnings
     forms: Iterable[Baseline] = [baseline]
     if baseline.learns:
         assert training

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 # Every graph is first written at this opset, in float32.
 OPSET = 17
+# x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 64 still fits.
+X86_WEIGHT_LIMIT = 64
 
 
 @dataclass(frozen=True)

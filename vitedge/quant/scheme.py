@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vitedge.quant.rounding import to_grid
+from vitedge.quant.rules import X86_WEIGHT_LIMIT
 
 SMALLEST_SCALE = 1e-10
 SMALLEST_HALF_SCALE = 2.0**-20
@@ -110,10 +111,9 @@ class Scheme:
         return scale.clamp(min=SMALLEST_SCALE)
 
 
-# x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 64 still fits.
-CPU_SCHEME = Scheme("cpu-u8-s7", weight_limit=64)
+CPU_SCHEME = Scheme("cpu-u8-s7", weight_limit=X86_WEIGHT_LIMIT)
 # The same numbers, but with ranges that are always static.
-OPENVINO_SCHEME = Scheme("openvino-u8-s7", weight_limit=64)
+OPENVINO_SCHEME = Scheme("openvino-u8-s7", weight_limit=X86_WEIGHT_LIMIT)
 # ARM's kernels add in 32 bits, with or without the dot-product instructions.
 ARM_SCHEME = Scheme("arm-u8-s8", weight_limit=127)
 GPU_SCHEMES = {

@@ -47,6 +47,10 @@ class Target:
         return bool(self.board or self.arm or self.named_version)
 
     @property
+    def is_arm(self) -> bool:
+        return self.arm is not None
+
+    @property
     def on_gpu(self) -> bool:
         return self.engine not in CPU_ENGINES
 
