@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -73,9 +73,20 @@ class Graph:
             return self.op(kind, values, [axis])
         return self.op(kind, values, axes=[axis])
 
-    def rename(self, value: str, name: str) -> None:
-        """For a value that no node reads yet."""
-        next(node for node in self.nodes if node.output[0] == value).output[0] = name
+    @classmethod
+    def extending(cls, model: onnx.ModelProto, scope: str) -> Self:
+        """For nodes that are to be added to a finished `model`."""
+        graph = cls(opset_of(model))
+        graph.scope = scope
+        return graph
+
+    def append_to(self, model: onnx.ModelProto, output: str, width: int | None) -> None:
+        """The last node's value becomes one more `output` of the `model`."""
+        self.nodes[-1].output[0] = output
+        model.graph.node.extend(self.nodes)
+        model.graph.initializer.extend(self.initializers)
+        real, shape = onnx.TensorProto.FLOAT, [batch_of(model), width]
+        model.graph.output.append(helper.make_tensor_value_info(output, real, shape))
 
     def finish(self, image_size: tuple[int, int], classes: int) -> onnx.ModelProto:
         """The model whose logits are the last node's output."""
@@ -108,3 +119,8 @@ class Graph:
 
 def opset_of(model: onnx.ModelProto) -> int:
     return int(next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")))
+
+
+def batch_of(model: onnx.ModelProto) -> str | int:
+    batch = model.graph.input[0].type.tensor_type.shape.dim[0]
+    return str(batch.dim_param) or int(batch.dim_value)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from vitedge.calibrate.novelty import BLANK_NOVELTY, BLANK_WEIGHT, TINY, NoveltyTest
 from vitedge.calibrate.variogram import DIFFERENCES, PAIRS, Variogram
-from vitedge.export.graph import Graph, opset_of
+from vitedge.export.graph import Graph
 from vitedge.export.half import float32_layers
 from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME
 from vitedge.runtime.output_kinds import EMBEDDING
@@ -34,15 +34,16 @@ def features_in(graph: onnx.GraphProto) -> str:
 
 
 def add_features_output(model: onnx.ModelProto) -> None:
-    graph = Graph(opset_of(model))
-    _append_output(model, graph, _features(model, graph), None)
+    graph = Graph.extending(model, NOVELTY_NAME)
+    _features(model, graph)
+    graph.append_to(model, NOVELTY_NAME, None)
 
 
 def add_novelty_output(
     model: onnx.ModelProto, test: NoveltyTest, variogram: Variogram
 ) -> list[str]:
     """Give the new layers, which a builder must keep in float32."""
-    graph = Graph(opset_of(model))
+    graph = Graph.extending(model, NOVELTY_NAME)
 
     def nearest(prototypes: np.ndarray) -> str:
         products = graph.op("MatMul", direction, np.ascontiguousarray(prototypes.T, np.float32))
@@ -57,8 +58,8 @@ def add_novelty_output(
         penalty = graph.op("Mul", gap, BLANK_WEIGHT)
         distance = graph.op("Add", graph.op("Sub", 1.0, familiar), penalty)
         of_pixels = graph.op("Mul", _is_blank(graph, variogram), BLANK_NOVELTY)
-        novelty = graph.op("Add", graph.op("Div", distance, test.threshold), of_pixels)
-    _append_output(model, graph, novelty, 1)
+        graph.op("Add", graph.op("Div", distance, test.threshold), of_pixels)
+    graph.append_to(model, NOVELTY_NAME, 1)
     return float32_layers(graph.nodes)
 
 
@@ -77,14 +78,4 @@ def _is_blank(graph: Graph, variogram: Variogram) -> str:
 
 
 def _features(model: onnx.ModelProto, graph: Graph) -> str:
-    graph.scope = NOVELTY_NAME
     return graph.op("Flatten", graph.op("Cast", features_in(model.graph), to=TensorProto.FLOAT))
-
-
-def _append_output(model: onnx.ModelProto, graph: Graph, value: str, width: int | None) -> None:
-    graph.rename(value, NOVELTY_NAME)
-    model.graph.node.extend(graph.nodes)
-    model.graph.initializer.extend(graph.initializers)
-    batch = model.graph.output[0].type.tensor_type.shape.dim[0]
-    shape = [batch.dim_param or batch.dim_value, width]
-    model.graph.output.append(helper.make_tensor_value_info(NOVELTY_NAME, TensorProto.FLOAT, shape))

@@ -38,7 +38,8 @@ OLDEST_TENSORRT = (8, 5)
 
 
 def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
-    manifest, target = artifact.manifest, tensorrt_target(artifact)
+    manifest = artifact.manifest
+    target = tensorrt_target(artifact) if manifest.deployment.tensorrt else None
     if target and parse_version(target.tensorrt or "") < OLDEST_TENSORRT:
         raise InputError(
             f"{artifact.folder} is made for TensorRT {target.tensorrt}, and the C++ needs 8.5 or "
@@ -54,11 +55,10 @@ def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
     (folder / "labels.txt").write_text(labels, encoding="utf-8", newline="\n")
     settings = json.dumps(_settings(manifest, framing) | {"self_test_images": count}, indent=1)
     (folder / "settings.json").write_text(settings, encoding="utf-8")
-    if is_for_tensorrt := bool(target and manifest.deployment.tensorrt):
-        assert target
+    if target:
         target.check_graph(file)
         write_build_script(artifact, target, [1, *framing.size, 3], folder)
-    render("cpp_readme.md", folder / "README.md", tensorrt=is_for_tensorrt, filter=own_filter)
+    render("cpp_readme.md", folder / "README.md", tensorrt=bool(target), filter=own_filter)
     return Packed(own_filter, "Its README.md says how to build it.", cascade_warnings(artifact))
 
 

@@ -19,7 +19,7 @@ from vitedge.packs.graphs import (
     save_packed,
     take_levels,
 )
-from vitedge.packs.parts import cascade_warnings, render, require_tensorrt, write_build_script
+from vitedge.packs.parts import cascade_warnings, render, tensorrt_target, write_build_script
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.backends.tensorrt_build import PLAN_FILE
 from vitedge.runtime.inference.stages import Outputs
@@ -44,7 +44,7 @@ def pack_for_deepstream(
             f"nvinfer gives each frame one class, and the output of {artifact.folder} is "
             f"'{manifest.output_kind}'. Use --for cpp or --for python."
         )
-    target, framing = require_tensorrt(artifact), manifest.preprocessing
+    target, framing = tensorrt_target(artifact), manifest.preprocessing
     window, model, labels = window_for(framing, frame_size), load_graph(artifact), _labels(manifest)
     take_levels(model, framing, window)
     give_probabilities(model, manifest)

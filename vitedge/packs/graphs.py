@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from vitedge.export.artifact import Artifact, Manifest
-from vitedge.export.graph import Graph, opset_of
+from vitedge.export.graph import Graph, batch_of
 from vitedge.models.graphs.cleanup import rename_value, replace_nodes
 from vitedge.runtime.inference.self_test import TOLERANCES, logit_distance
 from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY
@@ -41,7 +41,7 @@ def load_graph(artifact: Artifact) -> onnx.ModelProto:
 
 def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:
     """It then takes uint8 RGB with the channels last, as a camera or a decoder gives it."""
-    graph = _graph_for(model, "input")
+    graph = Graph.extending(model, "packed_input")
     levels = graph.transpose(graph.op("Cast", INPUT_NAME, to=TensorProto.FLOAT), 0, 3, 1, 2)
     pixels = _normalised(graph, levels, framing)
     _prepend(model, graph, pixels, TensorProto.UINT8, [*framing.size, 3])
@@ -49,7 +49,7 @@ def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:
 
 def take_levels(model: onnx.ModelProto, framing: Preprocessing, window: Window) -> None:
     """It then takes float32 RGB from 0 to 255, with the channels first."""
-    graph, levels = _graph_for(model, "input"), INPUT_NAME
+    graph, levels = Graph.extending(model, "packed_input"), INPUT_NAME
     left, top, right, bottom = window.box
     if window.box != (0, 0, *window.size[::-1]):
         levels = graph.op("Slice", levels, [top, left], [bottom, right], [2, 3])
@@ -66,23 +66,17 @@ def take_levels(model: onnx.ModelProto, framing: Preprocessing, window: Window) 
 
 def give_probabilities(model: onnx.ModelProto, manifest: Manifest) -> None:
     """Its one output. If it rejects unknown images, those get all of one further class."""
-    graph, logits = _graph_for(model, "output"), model.graph.output[0].name
+    graph, logits = Graph.extending(model, "packed_output"), model.graph.output[0].name
     if manifest.output_kind == BINARY:
         logits = graph.op("Mul", logits, np.array([[-0.5, 0.5]], np.float32))
-    chances, classes = graph.op("Softmax", logits, axis=1), len(manifest.labels)
+    chances = graph.op("Softmax", logits, axis=1)
     if manifest.familiar:
         is_above = graph.op("Greater", NOVELTY_NAME, MAX_KNOWN_NOVELTY)
         unknown = graph.op("Cast", is_above, to=TensorProto.FLOAT)
         known = graph.op("Mul", chances, graph.op("Sub", 1.0, unknown))
-        chances, classes = graph.op("Concat", known, unknown, axis=1), classes + 1
-    graph.rename(chances, PROBABILITIES)
-    model.graph.node.extend(graph.nodes)
-    model.graph.initializer.extend(graph.initializers)
+        graph.op("Concat", known, unknown, axis=1)
     del model.graph.output[:]
-    shape = [batch_of(model), classes]
-    model.graph.output.append(
-        helper.make_tensor_value_info(PROBABILITIES, TensorProto.FLOAT, shape)
-    )
+    graph.append_to(model, PROBABILITIES, len(manifest.labels) + bool(manifest.familiar))
 
 
 def save_packed(
@@ -121,12 +115,6 @@ def require_same_answers(found: np.ndarray, expected: np.ndarray, artifact: Arti
         )
 
 
-def _graph_for(model: onnx.ModelProto, end: str) -> Graph:
-    graph = Graph(opset_of(model))
-    graph.scope = f"packed_{end}"
-    return graph
-
-
 def _by_channel(values: tuple[float, ...]) -> np.ndarray:
     return np.array(values, np.float32).reshape(1, 3, 1, 1)
 
@@ -134,11 +122,6 @@ def _by_channel(values: tuple[float, ...]) -> np.ndarray:
 def _normalised(graph: Graph, levels: str, framing: Preprocessing) -> str:
     centred = graph.op("Sub", levels, 255 * _by_channel(framing.mean))
     return graph.op("Mul", centred, 1 / (255 * _by_channel(framing.std)))
-
-
-def batch_of(model: onnx.ModelProto) -> str | int:
-    batch = model.graph.input[0].type.tensor_type.shape.dim[0]
-    return str(batch.dim_param) or int(batch.dim_value)
 
 
 def _prepend(

@@ -13,6 +13,7 @@ from vitedge.runtime.backends.trtexec import Trtexec
 from vitedge.runtime.manifest import MODEL_FILE
 from vitedge.support.errors import InputError
 from vitedge.targets import USUAL_TENSORRT, Target, find_target
+from vitedge.targets.target import FLOAT_PRECISIONS
 
 BUILD_SCRIPT = "build_engine.sh"
 # The smallest board that a pack is for has room for this.
@@ -28,22 +29,15 @@ def cascade_warnings(artifact: Artifact) -> list[str]:
     ]
 
 
-def tensorrt_target(artifact: Artifact) -> Target | None:
+def tensorrt_target(artifact: Artifact) -> Target:
     """The one that it was made for. A float file for another engine is also built as it is."""
     manifest = artifact.manifest
-    if manifest.deployment.tensorrt:
-        return find_target(f"tensorrt@{manifest.deployment.tensorrt}")
-    is_float = manifest.precision in ("fp32", "fp16", "bf16")
-    return find_target(f"tensorrt@{USUAL_TENSORRT}") if is_float else None
-
-
-def require_tensorrt(artifact: Artifact) -> Target:
-    if not (target := tensorrt_target(artifact)):
+    if not (manifest.deployment.tensorrt or manifest.precision in FLOAT_PRECISIONS):
         raise InputError(
-            f"{artifact.folder} is quantized for {artifact.manifest.target}, which TensorRT cannot "
-            "run. Make it again with your board as --target, such as jetson-orin-nano."
+            f"{artifact.folder} is quantized for {manifest.target}, which TensorRT cannot run. "
+            "Make it again with your board as --target, such as jetson-orin-nano."
         )
-    return target
+    return find_target(f"tensorrt@{manifest.deployment.tensorrt or USUAL_TENSORRT}")
 
 
 def write_build_script(artifact: Artifact, target: Target, shape: list[int], folder: Path) -> str:
