@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from vitedge.api.shared.arguments import as_path
+from vitedge.api.shared.arguments import input_files
 from vitedge.api.shared.flags import takes_options
 from vitedge.api.shared.options import PathLike, ThreadOptions
 from vitedge.api.shared.running import require_bundle
 from vitedge.runtime.inference.drift import Drift
 from vitedge.runtime.inference.predictor import Predictor
-from vitedge.runtime.inputs.files import expand_paths
 
 
 @takes_options
@@ -18,6 +17,5 @@ def drift(
 ) -> Drift:
     """The bundle must have been made with `reject_unknown`. For frames, see `Predictor.drift`."""
     folder = require_bundle(bundle)
-    given = [images] if isinstance(images, PathLike) else images
-    paths = expand_paths([as_path(path) for path in given])
+    paths = input_files(images)
     return Predictor(folder, threads=options["threads"]).drift(paths)

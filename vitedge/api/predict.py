@@ -8,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from vitedge.api.shared.arguments import as_path, harness_for
+from vitedge.api.shared.arguments import harness_for, input_files
 from vitedge.api.shared.flags import takes_options
 from vitedge.api.shared.options import PathLike, PredictOptions
 from vitedge.api.shared.running import choose_target, cpu_notice, require_bundle
@@ -17,7 +17,7 @@ from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.runtime.inference.clips import check_sampling
 from vitedge.runtime.inference.predictions import Prediction, decode, prediction_from, with_novelty
 from vitedge.runtime.inference.stages import Outputs
-from vitedge.runtime.inputs.files import expand_paths, is_clip
+from vitedge.runtime.inputs.files import is_clip
 from vitedge.support.progress import log
 from vitedge.targets.harness import Harness
 
@@ -35,8 +35,7 @@ def predict(
     check_sampling(stride, smooth)
     artifact = open_artifact(require_bundle(bundle))
     where = choose_target(options, [artifact])
-    given = [images] if isinstance(images, PathLike) else images
-    paths = expand_paths([as_path(path) for path in given])
+    paths = input_files(images)
     if notice := cpu_notice(str(bundle), artifact, where.engine):
         log.warning(notice)
     return _predictions(artifact, paths, harness_for(where, options), stride, smooth)

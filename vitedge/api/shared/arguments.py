@@ -18,6 +18,7 @@ from vitedge.models.framing import Framing
 from vitedge.models.labels import read_as
 from vitedge.models.spec import ModelSpec
 from vitedge.outputs.choosing import check_metric_name, output_named
+from vitedge.runtime.inputs.files import expand_paths
 from vitedge.runtime.manifest import find_bundle, read_manifest
 from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, MULTI_LABEL
 from vitedge.support.constraints import Constraints
@@ -39,6 +40,11 @@ def as_path(given: PathLike | None) -> Path | None:
     if not isinstance(given, str | os.PathLike | None):
         raise InputError(f"A path is given as a {type(given).__name__}. Give text, or a Path.")
     return None if given is None else Path(given).expanduser()
+
+
+def input_files(images: PathLike | Sequence[PathLike]) -> list[Path]:
+    given = [images] if isinstance(images, PathLike) else images
+    return expand_paths([as_path(path) for path in given])
 
 
 def model_spec(model: ModelLike, options: Mapping[str, Any]) -> ModelSpec:

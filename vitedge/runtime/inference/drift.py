@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 
@@ -130,14 +129,23 @@ def pixels_of(
     """A frame is used before the next is taken, as a camera may fill the same array again."""
     if isinstance(images, np.ndarray) and (images.ndim == 2 or images.shape[2:] in ONE_FRAME):
         raise InputError("That is one frame, and drift shows only in many. Give a list of them.")
-    for image in [images] if isinstance(images, (str, os.PathLike)) else images:
-        if not isinstance(image, (str, os.PathLike)):
-            frame = camera_frame(image, order, bits)
-            yield preprocessing.normalised(preprocessing.region(frame, "A frame"))
+    given: Iterable[Any] = [images] if _is_path(images) else images
+    for are_paths, some in groupby(given, _is_path):
+        if are_paths:
+            yield from _pixels_of_files(expand_paths(list(map(Path, some))), preprocessing)
             continue
-        for are_clips, paths in groupby(expand_paths([Path(image)]), is_clip):
-            if not are_clips:
-                yield from prefetch(preprocessing.load, paths)
-                continue
-            for clip in map(partial(frames, stride=CLIP_STRIDE), paths):
-                yield from (preprocessing.apply(each.image()) for each in clip)
+        for frame in (camera_frame(each, order, bits) for each in some):
+            yield preprocessing.normalised(preprocessing.region(frame, "A frame"))
+
+
+def _is_path(given: object) -> bool:
+    return isinstance(given, (str, os.PathLike))
+
+
+def _pixels_of_files(files: list[Path], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+    for are_clips, paths in groupby(files, is_clip):
+        if are_clips:
+            sampled = (frame for path in paths for frame in frames(path, CLIP_STRIDE))
+            yield from (preprocessing.apply(frame.image()) for frame in sampled)
+        else:
+            yield from prefetch(preprocessing.load, paths)
