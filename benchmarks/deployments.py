@@ -34,19 +34,15 @@ def ports(data: Path, out: Path) -> dict[str, bool]:
         shutil.rmtree(out / kind, ignore_errors=True)
         vitedge.pack(run, kind, out / kind)
     command = [build_cpp(out / "cpp"), "--pack", out / "cpp", "--self-test", *paths]
-    lines, nvinfer = (
-        subprocess.check_output(command, text=True).splitlines(),
-        Nvinfer(out / "deepstream"),
-    )
+    lines = subprocess.check_output(command, text=True).splitlines()
+    nvinfer = Nvinfer(out / "deepstream")
     answers = {
         "The Python bundle": [each.label for each in vitedge.predict(run, paths)],
         "C++": [line.split("\t")[1] for line in lines[1:]],
         "nvinfer's arithmetic": [nvinfer.label(cv2.imread(str(path))) for path in paths],
     }
-    truth, own = (
-        np.array([path.parent.name for path in paths]),
-        np.array(answers["The Python bundle"]),
-    )
+    truth = np.array([path.parent.name for path in paths])
+    own = np.array(answers["The Python bundle"])
     top1 = {name: 100 * (truth == said).mean() for name, said in answers.items()}
     rows = [[x, f"{top1[x]:.2f}", f"{100 * (own == answers[x]).mean():.1f}"] for x in answers]
     print_markdown(["Run by", "Top-1", "Agrees %"], rows)

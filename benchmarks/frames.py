@@ -30,10 +30,8 @@ def main() -> int:
             out = given.out / f"{name}-{resize[:4]}"
             vitedge.export_model(MODEL, out, filter=name, resize=resize)
             framing = open_artifact(out / "bundle").manifest.preprocessing
-            size, predictor = (
-                framing.resized_width_height(FRAME),
-                vitedge.Predictor(out, threads=THREADS),
-            )
+            size = framing.resized_width_height(FRAME)
+            predictor = vitedge.Predictor(out, threads=THREADS)
             peer = partial(cv2.resize, frame, size, interpolation=cv2.INTER_AREA)
             if name != "fast":
                 peer = partial(image.resize, size, Image.Resampling[name.upper()])
@@ -41,10 +39,8 @@ def main() -> int:
             runs = [*(partial(predictor, each, order="bgr") for each in (small, frame)), peer]
             rounds = time_in_turns(list(map(Workload, runs)), RUNS)
             alone, whole, theirs = np.median(np.concatenate(list(rounds), axis=1), axis=1)
-            ratio, whose = (
-                (whole - alone) / theirs,
-                "OpenCV's area" if name == "fast" else "Pillow's",
-            )
+            ratio = (whole - alone) / theirs
+            whose = "OpenCV's area" if name == "fast" else "Pillow's"
             times = [f"{each:.1f}" for each in (alone, whole, whole - alone)]
             rows.append(
                 [f"`{resize}`", f"`{name}`", *times, f"{whose}, {theirs:.1f}", f"{ratio:.2f}"]

@@ -57,10 +57,8 @@ class PassAblation:
             between = [artifact for _, artifact in made[1:-1]]
             gmacs = sum(artifact.manifest.gmacs_exported for artifact in between)
             count = min(max(int(STEP_GMACS / (gmacs or 1e-9)), MIN_IMAGES), len(self.images))
-            steps, before = (
-                [_unmeasured(*each) for each in made],
-                self.reference.scored.first(count),
-            )
+            steps = [_unmeasured(*each) for each in made]
+            before = self.reference.scored.first(count)
             for index, (step, (_, artifact)) in enumerate(zip(steps, made, strict=True)):
                 if artifact in (self.reference.artifact, final.artifact):
                     scored = (final if index else self.reference).scored.first(count)

@@ -70,10 +70,8 @@ def _build_all(job: Job, recipes: list[Recipe], keys: list[str], run: RunFolder)
     for recipe, key, name in zip(recipes, keys, folder_names(recipes), strict=True):
         pipeline, folder = job.pipeline, run.bundle
         if len(recipes) > 1:
-            pipeline, folder = (
-                pipeline.with_workspace(run.workspace.within(name)),
-                run.variant(name),
-            )
+            pipeline = pipeline.with_workspace(run.workspace.within(name))
+            folder = run.variant(name)
         run.reuse_bundle(folder, key, recipe.judging_images and job.harness.conditions.key())
         model = job.source if recipe is recipes[-1] else copy.deepcopy(job.source)
         bundle = pipeline.build(model, recipe, folder, shared)

@@ -68,7 +68,9 @@ def _predictions(
                 for image, row in zip(some, answers, strict=True):
                     best, score, passed, _, logits, novelty = row
                     outputs = Outputs(np.array(logits, np.float32), novelty)
-                    record = with_novelty({"best": best, "score": score, "passed": passed}, outputs)
-                    if not artifact.manifest.output.gives_one_class:
+                    if artifact.manifest.output.gives_one_class:
+                        record = {"best": best, "score": score, "passed": passed}
+                        record = with_novelty(record, outputs)
+                    else:
                         record = decode(model, outputs)
                     yield prediction_from(str(image.path), record, labels)

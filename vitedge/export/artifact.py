@@ -72,8 +72,12 @@ class Artifact:
         tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
         settings = made.precision, made.preprocessing, made.deployment
         model = Deployable(name, self.model_file, self.sha256, *settings, tests, made.deployed_gate)
-        model = replace(model, rejects_unknown=made.familiar is not None)
-        return replace(model, output_kind=made.output_kind, thresholds=made.thresholds)
+        return replace(
+            model,
+            output_kind=made.output_kind,
+            thresholds=made.thresholds,
+            rejects_unknown=made.familiar is not None,
+        )
 
     def with_filter(self, name: str) -> "Artifact":
         """The same files, given images that were resized another way. It fails its self-test."""

@@ -65,11 +65,10 @@ def finish_bundle(folder: Path, card: Card, facts: dict[str, Any]) -> None:
         if not name.startswith("device/"):
             write_text(folder / RUNTIME_PACKAGE / name, source)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    is_new = card.has_deployed_filter or any(key in facts["deployment"] for key in NEW_SETTINGS)
+    has_new_settings = any(key in facts["deployment"] for key in NEW_SETTINGS)
+    is_new = has_new_settings or card.has_deployed_filter or card.output_kind != CLASSES
     manifest = {
-        "format_version": FORMAT_VERSION
-        if is_new or card.output_kind != CLASSES
-        else PLAIN_VERSION,
+        "format_version": FORMAT_VERSION if is_new else PLAIN_VERSION,
         "vitedge_version": __version__,
         **facts,
         "hashes": {path.relative_to(folder).as_posix(): file_sha256(path) for path in files},

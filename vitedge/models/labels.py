@@ -90,10 +90,8 @@ def read_as(card: Card, kind: str) -> None:
     elif not width:
         card.require_classifier()
     elif width == 1 and kind != MULTI_LABEL:
-        kind, card.labels = (
-            BINARY,
-            card.labels if card.labels[1:] else binary_labels(card.labels[0]),
-        )
+        kind = BINARY
+        card.labels = card.labels if card.labels[1:] else binary_labels(card.labels[0])
     elif kind == BINARY:
         raise InputError(
             f"--output binary is for one logit, and {card.source.name} gives {width}. Leave it out."

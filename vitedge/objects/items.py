@@ -42,9 +42,8 @@ def as_picture(image: Any) -> Image.Image | None:
     is_levels = isinstance(image, np.ndarray) and image.dtype == np.uint8
     if not is_levels or (levels := channels_first(image)) is None:
         return None
-    return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0)).convert(
-        "RGB"
-    )
+    rows = levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0)
+    return Image.fromarray(rows).convert("RGB")
 
 
 def read_target(target: Any) -> Target:

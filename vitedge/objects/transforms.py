@@ -143,10 +143,8 @@ class Transform:
         assert start.size
         # Of consecutive shapes, so that one has a margin which libraries round differently.
         side = max(start.size) + 37
-        pictures = [_blotches(side + 41 + at, side) for at in range(6)] + [
-            _blotches(side, 2 * side)
-        ]
-        pictures = pictures if has_any_shape else [_blotches(side, side)]
+        oblongs = [*((side + 41 + at, side) for at in range(6)), (side, 2 * side)]
+        pictures = [_blotches(*sides) for sides in (oblongs if has_any_shape else [(side, side)])]
         wanted, base = [self(picture) for picture in pictures], usual_preprocessing(start.size)
 
         def error(framing: Framing, count: int = len(pictures)) -> float:

@@ -28,10 +28,8 @@ class Binary(SingleLabel):
     ) -> list[int]:
         """If the model names only what it detects, the images' one other class is the rest."""
         matches = matching_outputs({image.class_name for image in images}, labels, None)
-        if list(labels) == binary_labels(labels[1]) and sorted(map(list, matches.values())) == [
-            [],
-            [1],
-        ]:
+        has_one_other = sorted(map(list, matches.values())) == [[], [1]]
+        if list(labels) == binary_labels(labels[1]) and has_one_other:
             return [len(matches[image.class_name]) for image in images]
         return super().truth(images, labels, synsets)
 

@@ -149,11 +149,9 @@ def _foreign(spec: str, source: Model) -> ForeignModel | None:
     ours = model.card
     ours.preprocessing = theirs.preprocessing.at_size(*ours.preprocessing.size)
     if theirs.is_embedding or ours.output.head_width(ours.labels) == source.width:
-        ours.labels, ours.synsets, ours.output_kind = (
-            theirs.labels,
-            theirs.synsets,
-            theirs.output_kind,
-        )
+        ours.labels = theirs.labels
+        ours.synsets = theirs.synsets
+        ours.output_kind = theirs.output_kind
     log.warning(
         "%s is taken to have the original's classes and preprocessing: %s. If it has others, give "
         "them to `vitedge export %s`, and that bundle as the --baseline.",

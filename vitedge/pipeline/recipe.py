@@ -86,11 +86,9 @@ class Recipe:
         for step in self.passes:
             try:
                 if other := step.replacement(model):
-                    model, structure, source = (
-                        other,
-                        other.network.structure,
-                        other.card.source.name,
-                    )
+                    model = other
+                    structure = other.network.structure
+                    source = other.card.source.name
                     check_exportable(model)
                 size, structure = structure.image_size, step.check(structure)
                 if structure.image_size != size:

@@ -191,11 +191,9 @@ class _BackboneSearch:
 
         A smaller input turns all embeddings alike, so their divergence overstates what it costs.
         """
-        model, task, found = (
-            self.pool.own.model,
-            self._setup.pipeline.task,
-            _Swept(None, [], math.inf),
-        )
+        model = self.pool.own.model
+        task = self._setup.pipeline.task
+        found = _Swept(None, [], math.inf)
         if not (model.card.is_embedding and task.metric.needs_labels and task.constraints.max_drop):
             return found
         for size in reversed(sweep.input_sizes(model)[:-1]):

@@ -153,10 +153,8 @@ def without_refits(setup: SearchSetup, most_fitting: int) -> tuple[TeacherEstima
 
     Those that judge come last in the draw, and none is a near copy of one that may fit.
     """
-    order, counts = (
-        CalibrationImages(setup.pipeline.images, Calibration()).order,
-        setup.counts(setup.model),
-    )
+    order = CalibrationImages(setup.pipeline.images, Calibration()).order
+    counts = setup.counts(setup.model)
     task = setup.pipeline.task
     # An embedding's recall is judged by labels, wherever the images that fit come from.
     by_labels = setup.model.card.is_embedding and task.metric.needs_labels and bool(task.labelled)

@@ -117,11 +117,9 @@ class StudentPool:
                 "every answer that it changes counts against it. Give --data a train/ folder."
             )
             return
-        answers, card, metric = (
-            estimator.answers(model),
-            original.card,
-            self.setup.pipeline.task.metric,
-        )
+        answers = estimator.answers(model)
+        card = original.card
+        metric = self.setup.pipeline.task.metric
         self.judged_by = [each.card.source.name for each in panel]
 
         def loss() -> Estimate:

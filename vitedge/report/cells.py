@@ -164,11 +164,9 @@ def describe_rails(readings: Iterable[Power | None]) -> list[str]:
 
 def describe_engine(name: str, engine: BuiltEngine) -> str:
     layers = ", ".join(f"{count} {precision}" for precision, count in engine.layers.items())
-    fused = (
-        "" if engine.fused_attention is None else f" and {engine.fused_attention} fused attentions"
-    )
-    counts = f", with {layers} layers{fused}"
-    found = counts if layers else ""
+    found = f", with {layers} layers" if layers else ""
+    if layers and engine.fused_attention is not None:
+        found += f" and {engine.fused_attention} fused attentions"
     return f"The engine of {name} is {engine.size_mb:.1f} MB{found}: {engine.path}"
 
 

@@ -134,12 +134,11 @@ class Harness:
 
     def throttling_warnings(self, now: Conditions) -> list[str]:
         before = self.conditions.board
+        moved = now.board.moved_limits(before) if before and now.board else []
         return [
             f"The limit of the {clock.upper()} clock went from {was:.0f} to {limit:.0f} MHz "
             "during this run, as it does when a board is too hot. The times include that."
-            for clock, was, limit in (
-                now.board.moved_limits(before) if before and now.board else []
-            )
+            for clock, was, limit in moved
         ]
 
 
@@ -231,10 +230,14 @@ def unlike_arm_target(target: Target, conditions: Conditions) -> str | None:
 
 
 def _warn_of_another_model(target: Target, conditions: Conditions) -> None:
-    is_one_board = target.arm and target.arm.has_dot_product is not None
-    preset = target.arm if is_one_board else target.board
-    model = (conditions.board and conditions.board.model) or (is_one_board and conditions.device)
-    if preset and model and preset.title not in model:
+    model = conditions.board.model if conditions.board else None
+    if target.board:
+        title = target.board.title
+    elif target.arm and target.arm.has_dot_product is not None:  # `arm64` names no one board
+        title, model = target.arm.title, model or conditions.device
+    else:
+        return
+    if model and title not in model:
         log.warning("The target is %s, but the figures will be those of %s.", target.name, model)
 
 

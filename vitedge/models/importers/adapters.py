@@ -99,11 +99,9 @@ def _with_current_names(tensors: State, config: Any, module: Any) -> State:
             targets[name.partition(".lora_")[0]] = old.partition(".lora_")[0]
     if all(new == old for new, old in targets.items()):
         return tensors
-    config.target_modules, config.layers_to_transform, config.layers_pattern = (
-        set(targets),
-        None,
-        None,
-    )
+    config.target_modules = set(targets)
+    config.layers_to_transform = None
+    config.layers_pattern = None
     for setting in ("rank_pattern", "alpha_pattern"):
         given = getattr(config, setting)
         keys = {new: get_pattern_key(given, old) for new, old in targets.items()}

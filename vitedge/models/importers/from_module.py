@@ -47,6 +47,7 @@ from vitedge.support.progress import log, silenced
 
 TRIAL_IMAGES = 3
 CLASSIFIER_ENDINGS = "ImageClassification", "WithTeacher"
+TRANSFORMERS_OUTPUTS = {"logits", "last_hidden_state", "image_embeds"}
 # What a library raises when a module is not quite the architecture that it looks like.
 MISFITS = VitedgeError, AttributeError, KeyError, RuntimeError, TypeError, ValueError
 
@@ -109,11 +110,7 @@ class _OnPixels(nn.Module):
 
 def _main_output(found: Any, module: nn.Module) -> Tensor:
     name = type(module).__name__
-    if isinstance(found, Mapping) and found.keys() & {
-        "logits",
-        "last_hidden_state",
-        "image_embeds",
-    }:
+    if isinstance(found, Mapping) and found.keys() & TRANSFORMERS_OUTPUTS:
         return main_output(found, name)
     found = list(found.values()) if isinstance(found, Mapping) else found
     tensors = [
@@ -262,10 +259,10 @@ def _best_form(whole: _OnPixels, known: Any, recording: Recording, name: str) ->
         return with_card(network, name, None, preprocessing, licence)
 
     vits = [part for part in whole.modules() if is_known_vit(part)]
-    ways: list[Callable[[], Model]] = [
-        lambda: carded(as_our_vit(whole, vits[0], recording))
-    ] * bool(vits)
-    for way in (*ways, *_as_its_library_has_it(whole.module, known, preprocessing)):
+    ways = list(_as_its_library_has_it(whole.module, known, preprocessing))
+    if vits:
+        ways.insert(0, lambda: carded(as_our_vit(whole, vits[0], recording)))
+    for way in ways:
         try:
             with silenced():
                 model = way()

@@ -87,9 +87,8 @@ def _with_weights(
     elif size and module.pretrained_cfg.get("fixed_input_size"):
         changed["img_size"] = size
     classes = class_count(tensors, head)
-    if module.num_classes and set(tensors) == {
-        x for x in module.state_dict() if not x.startswith(f"{head}.")
-    }:
+    body = {name for name in module.state_dict() if not name.startswith(f"{head}.")}
+    if module.num_classes and set(tensors) == body:
         log.warning("%s has no classifier, so it is read as a backbone.", origin)
         classes = 0
     if changed or classes not in (None, module.num_classes):

@@ -112,9 +112,8 @@ def _layer(call: Call, width: int) -> Layer:
         shape = NeckLayer(kind="norm", width=width, constant=argument(4, "eps", 1e-5))
         return shape, _or_plain(argument(2, "weight"), argument(3, "bias"), width)
     if name == "leaky_relu":
-        return NeckLayer(
-            kind="leaky_relu", width=width, constant=argument(1, "negative_slope", 0.01)
-        ), ()
+        slope = argument(1, "negative_slope", 0.01)
+        return NeckLayer(kind="leaky_relu", width=width, constant=slope), ()
     if name == "gelu":
         is_tanh = call.options.get("approximate") == "tanh"
         return NeckLayer(kind="gelu_tanh" if is_tanh else "gelu", width=width), ()
@@ -139,9 +138,8 @@ def _linear(weight: Tensor, bias: Tensor | None) -> Layer:
 
 
 def _or_plain(weight: Tensor | None, bias: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
-    return torch.ones(width) if weight is None else weight, torch.zeros(
-        width
-    ) if bias is None else bias
+    weight = torch.ones(width) if weight is None else weight
+    return weight, torch.zeros(width) if bias is None else bias
 
 
 def _assembled(body: ViT, structure: ViTStructure, layers: list[Layer]) -> ViT:

@@ -55,10 +55,8 @@ class AccuracyCriterion(AccuracyEstimator):
     ) -> None:
         card, self._margin, self._metric = model.card, margin, metric
         self.images, self.last_steps = images, list[Pass]([FitHead()])
-        self._truth, self._class_weights = (
-            torch.tensor(card.truth(images)),
-            last_class_weights(card),
-        )
+        self._truth = torch.tensor(card.truth(images))
+        self._class_weights = last_class_weights(card)
         self._constraints, self._output, self._harness = constraints, card.output, harness
         self._ok = None
         self._screening = self
@@ -126,9 +124,8 @@ class AccuracyCriterion(AccuracyEstimator):
         if truth.ndim == 1:
             lost = self._lost(logits, self._reference)
             return [lost[truth == index] for index in truth.unique()]
-        lost = (SOFT_ERROR_SLOPE * self._reference).sigmoid() - (
-            SOFT_ERROR_SLOPE * logits
-        ).sigmoid()
+        before, after = ((SOFT_ERROR_SLOPE * x).sigmoid() for x in (self._reference, logits))
+        lost = before - after
         return [each[is_own] for each, is_own in zip(lost.T, truth.T, strict=True) if is_own.any()]
 
     def _lost(self, logits: Tensor, reference: Tensor) -> Tensor:

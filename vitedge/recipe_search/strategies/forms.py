@@ -53,10 +53,8 @@ def forms_of(start: StartingPoint, setup: SearchSetup) -> Iterator[Form]:
     """From the whole model down."""
     model, own = start.model, start.model.card.preprocessing.size
     if model.network.has_tokens:
-        shapes, latency = (
-            sweep.sizes_and_tokens(model.vit.structure),
-            sweep.fit_latency_model(model, setup.harness),
-        )
+        shapes = sweep.sizes_and_tokens(model.vit.structure)
+        latency = sweep.fit_latency_model(model, setup.harness)
     else:
         shapes = [(size, ()) for size in sweep.input_sizes(model)]
     for size, tokens in reversed(shapes):

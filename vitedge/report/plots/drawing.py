@@ -107,9 +107,8 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
         axes.axhline(accuracy, color=INK, linestyle="--", linewidth=0.9)
     for cost in chart.limits:
         axes.axvline(cost, color=INK, linestyle="--", linewidth=0.9)
-    budgets = [(left, accuracy) for accuracy in chart.floors] + [
-        (cost, top) for cost in chart.limits
-    ]
+    budgets = [(left, accuracy) for accuracy in chart.floors]
+    budgets += [(cost, top) for cost in chart.limits]
     texts = [*map(printable, texts), *["budget"] * len(budgets)]
     style = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
     label_points(axes, [*places, *budgets], texts, _lines(axes, chart), style)

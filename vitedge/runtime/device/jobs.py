@@ -78,14 +78,8 @@ class Jobs:
             said, outputs = decode(stages.model, found), found.logits
             is_kept = stages.model.output_kind != CLASSES or len(outputs) <= MAX_CLASSES_KEPT
             kept = outputs.tolist() if is_kept else []
-            yield [
-                said["best"],
-                said["score"],
-                said["passed"],
-                found.passed_on,
-                kept,
-                found.novelty,
-            ]
+            answer = said["best"], said["score"], said["passed"]
+            yield [*answer, found.passed_on, kept, found.novelty]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
         stages = self._open(model, 1)

@@ -27,10 +27,8 @@ def pad_channels(graph: TracedGraph, layers: Sequence[GraphLayer]) -> None:
             if layer.output in maps:
                 if layer.is_depthwise:
                     next(item for item in layer.node.attribute if item.name == "group").i += extra
-                layer.weight, layer.bias = (
-                    _padded(layer.weight, 0, extra),
-                    _padded(layer.bias, 0, extra),
-                )
+                layer.weight = _padded(layer.weight, 0, extra)
+                layer.bias = _padded(layer.bias, 0, extra)
 
 
 def _maps_with_the_same_channels(

@@ -43,11 +43,9 @@ class Candidates:
         scheme: Scheme,
         calibration: Calibration,
     ) -> None:
-        self._scheme, self._floor, self._limits = (
-            scheme,
-            flat_below(graph, name),
-            _limits(graph, name),
-        )
+        self._scheme = scheme
+        self._floor = flat_below(graph, name)
+        self._limits = _limits(graph, name)
         self._widenings = WIDENINGS if calibration.range == "mse" else WIDENINGS[:1]
         self._made: dict[Rounding, tuple[Tensor, RangeObserver]] = {}
         gains = [None] if gain is None else [None, gain]
