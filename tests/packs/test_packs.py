@@ -157,9 +157,7 @@ def test_a_packed_graph_takes_bytes_and_describes_itself(bundle_of, frames, tmp_
     assert facts["labels"] == ["red", "green", "blue"] and framing["resize"] == [40, 40]
     levels = np.asarray(Image.open(frames[0]).resize(framing["resize"]))
     [[found]] = session.run(None, {"pixels": levels[None, 4:36, 4:36].copy()})
-    np.testing.assert_allclose(
-        found, vitedge.Predictor(bundle_of("crop")).logits(levels), atol=1e-4
-    )
+    np.testing.assert_array_equal(found, vitedge.Predictor(bundle_of("crop")).logits(levels))
     assert not (tmp_path / "build_engine.sh").exists()
 
 

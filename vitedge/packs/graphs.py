@@ -120,8 +120,9 @@ def _by_channel(values: tuple[float, ...]) -> np.ndarray:
 
 
 def _normalised(graph: Graph, levels: str, framing: Preprocessing) -> str:
-    centred = graph.op("Sub", levels, 255 * _by_channel(framing.mean))
-    return graph.op("Mul", centred, 1 / (255 * _by_channel(framing.std)))
+    """In the bundle's own steps, as INT8 would magnify any difference in the last bit."""
+    centred = graph.op("Sub", graph.op("Div", levels, 255.0), _by_channel(framing.mean))
+    return graph.op("Div", centred, _by_channel(framing.std))
 
 
 def _prepend(
