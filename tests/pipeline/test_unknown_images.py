@@ -9,6 +9,7 @@ import av
 import numpy as np
 import onnx
 import onnxruntime
+import openvino
 import pytest
 import torch
 import yaml
@@ -20,7 +21,9 @@ from tiny import COLOURS, compressed, pixels_of, write_colours
 
 import vitedge
 from vitedge.calibrate.novelty import fit_novelty
-from vitedge.export.novelty import add_features_output
+from vitedge.calibrate.variogram import PAIRS, Variogram
+from vitedge.export.graph import Graph
+from vitedge.export.novelty import add_features_output, add_novelty_output
 from vitedge.export.onnx_file import write_graph
 from vitedge.models.loading import load_model
 from vitedge.pipeline.unknown_images import QUANTILES, FamiliarImages
@@ -74,6 +77,24 @@ def test_the_rate_holds_on_new_images_and_other_classes_are_rejected(seed, rate,
     assert (held_out > 1).mean() == pytest.approx(rate, abs=0.004)
     assert (test(drawn(np.arange(6000) % 6)) > 1).mean() == pytest.approx(rate, abs=rate**0.5 / 7)
     assert (test(drawn([6, 7] * 50)) > 1).all()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("spread", [0.03, 0.7])
+def test_openvino_keeps_the_small_distances_of_tight_classes(spread, precision):
+    random, classes = np.random.default_rng(0), np.arange(300) % 6
+    means, folds, is_blank = random.normal(0, 1, (7, 192)), np.arange(300) // 30, classes < 0
+    fitted, new = means[classes] + random.normal(0, spread, (2, 300, 192))
+    test, _ = fit_novelty(fitted, list(map(str, classes)), folds, means[6:], 0.02, is_blank)
+    (graph := Graph()).op("Flatten", "pixels")
+    never_blank = Variogram(np.zeros((3, PAIRS), np.int64), 0.0, False)
+    add_novelty_output(model := graph.finish((8, 8), 192), test, never_blank, precision)
+    core, new = openvino.Core(), np.vstack([new, means[6:]])
+    has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    hint = {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" and has_bf16 else "f32"}
+    compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", hint)
+    found = compiled(new.reshape(-1, 3, 8, 8).astype(np.float32))["novelty"]
+    assert found[:, 0] == pytest.approx(test(new), rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -40,27 +40,42 @@ def add_features_output(model: onnx.ModelProto) -> None:
 
 
 def add_novelty_output(
-    model: onnx.ModelProto, test: NoveltyTest, variogram: Variogram
+    model: onnx.ModelProto, test: NoveltyTest, variogram: Variogram, float_precision: str
 ) -> list[str]:
     """Give the new layers, which a builder must keep in float32."""
     graph = Graph.extending(model, NOVELTY_NAME)
-
-    def nearest(prototypes: np.ndarray) -> str:
-        products = graph.op("MatMul", direction, np.ascontiguousarray(prototypes.T, np.float32))
-        return graph.reduce("ReduceMax", products, 1)
-
+    # OpenVINO narrows every layer to bfloat16, whatever the file says.
+    nearest = _nearest_by_differences if float_precision == "bf16" else _nearest_by_products
     with graph.in_float32():
         features = _features(model, graph)
         squares = graph.reduce("ReduceSum", graph.op("Mul", features, features), 1)
         direction = graph.op("Div", features, graph.op("Sqrt", graph.op("Add", squares, TINY)))
-        familiar = nearest(test.prototypes)
-        gap = graph.op("Relu", graph.op("Sub", nearest(test.blanks), familiar))
-        penalty = graph.op("Mul", gap, BLANK_WEIGHT)
-        distance = graph.op("Add", graph.op("Sub", 1.0, familiar), penalty)
+        familiar = nearest(graph, direction, test.prototypes)
+        gap = graph.op("Relu", graph.op("Sub", familiar, nearest(graph, direction, test.blanks)))
+        distance = graph.op("Add", familiar, graph.op("Mul", gap, BLANK_WEIGHT))
         of_pixels = graph.op("Mul", _is_blank(graph, variogram), BLANK_NOVELTY)
         graph.op("Add", graph.op("Div", distance, test.threshold), of_pixels)
     graph.append_to(model, NOVELTY_NAME, 1)
     return float32_layers(graph.nodes)
+
+
+def _nearest_by_products(graph: Graph, direction: str, prototypes: np.ndarray) -> str:
+    """The least of 1 - d.p, for the direction d and each prototype p."""
+    products = graph.op("MatMul", direction, np.ascontiguousarray(prototypes.T, np.float32))
+    return graph.op("Sub", 1.0, graph.reduce("ReduceMax", products, 1))
+
+
+def _nearest_by_differences(graph: Graph, direction: str, prototypes: np.ndarray) -> str:
+    """The same, as (|d - p|^2 + 1 - |p|^2) / 2, which is slower but keeps small distances.
+
+    Just below 1, bfloat16 has steps of 0.004, and a tight class has a threshold of less.
+    """
+    apart = graph.op("Sub", graph.op("Unsqueeze", direction, [1]), prototypes.astype(np.float32))
+    # With a ReduceSum here, OpenVINO would choose other types for the model's own last layers.
+    ones = np.ones((prototypes.shape[1], 1), np.float32)
+    squares = graph.op("Flatten", graph.op("MatMul", graph.op("Mul", apart, apart), ones))
+    offsets = (1 - np.square(prototypes).sum(1)).astype(np.float32)
+    return graph.op("Mul", graph.reduce("ReduceMin", graph.op("Add", squares, offsets), 1), 0.5)
 
 
 def _is_blank(graph: Graph, variogram: Variogram) -> str:

@@ -167,7 +167,7 @@ def _write_test(
     folder: Path, deployment: Deployment, test: NoveltyTest, variogram: Variogram
 ) -> Deployment:
     model = onnx.load(folder / MODEL_FILE, load_external_data=False)
-    pinned = add_novelty_output(model, test, variogram)
+    pinned = add_novelty_output(model, test, variogram, deployment.float_precision)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
     if not deployment.weakly_typed or deployment.float_precision == "fp32":
         return deployment
