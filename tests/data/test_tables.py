@@ -229,3 +229,50 @@ def test_a_failed_lookup_is_not_taken_for_an_image_with_no_labels(tmp_path):
     (tmp_path / "labels.csv").write_text("file,labels\na.png,cat;dog\nb.png,#N/A")
     with pytest.raises(InputError, match="line 3 has no labels, but only '#N/A'"):
         scoring_images(tmp_path, None, "multi-label")
+
+
+def written(folder, name, text, count):
+    write_greys(folder, *(f"{number}.png" for number in range(count)))
+    (folder / name).write_text(text)
+    return [image.label_names for image in scoring_images(folder)]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [list, lambda row: [*map(bool, row)], lambda row: [*map(float, row)]]
+    + [lambda row, mark=mark: mark.join(map(str, row)) for mark in (" ", ",", ";")]
+    + [lambda row: f"[{'. '.join(map(str, row))}.]"],
+)
+def test_a_list_of_ticks_has_a_label_for_each_place(tmp_path, spell):
+    ticks = [[0, 1, 1], [1, 1, 0], [0, 0, 0], [1, 0, 1], [0, 0, 1]]
+    rows = [{"file_name": f"{at}.png", "labels": spell(row)} for at, row in enumerate(ticks)]
+    found = written(tmp_path, "metadata.jsonl", lines(rows), 5)
+    assert found == [("1", "2"), ("0", "1"), (), ("0", "2"), ("2",)]
+
+
+def test_one_hot_lists_are_classes_that_sort_by_their_place(tmp_path):
+    rows = [{"file": f"{x}.png", "label": [int(x == y) for y in range(11)]} for x in range(11)]
+    found = written(tmp_path, "metadata.jsonl", lines(rows), 11)
+    assert sorted(found) == [(f"{at:02}",) for at in range(11)]
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_a_task_submitted_with_nothing_ticked_has_no_labels(tmp_path, form):
+    ticked = [["dent", "rust"]] * 3 + [["dent"], [], None]
+    tasks = [label_studio_task(at, f"{at}.png", "dent") for at in range(6)]
+    table = "image,annotation_id,annotator,choice"
+    for at, (task, names) in enumerate(zip(tasks, ticked, strict=True)):
+        task["annotations"][0]["result"][0]["value"]["choices"] = names
+        if not names:
+            task["annotations"] = [] if names is None else [{"result": []}]
+        table += f"\n{at}.png,{',' if names is None else '1,1'},{';'.join(names or ())}"
+    found = written(tmp_path, f"export.{form}", json.dumps(tasks) if form == "json" else table, 6)
+    assert found == [("dent", "rust")] * 3 + [("dent",), ()]
+
+
+@pytest.mark.parametrize("cell", ["dent;scratch", "dent|rust", '"dent, scratch"'])
+def test_a_stray_cell_of_two_labels_is_no_class(tmp_path, cell):
+    cells = ["dent", "scratch"] * 3 + [cell]
+    text = "file,label\n" + "\n".join(f"{at}.png,{each}" for at, each in enumerate(cells))
+    with pytest.raises(InputError, match="line 8 has 2 labels"):
+        written(tmp_path, "labels.csv", text, 7)

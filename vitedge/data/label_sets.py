@@ -1,10 +1,26 @@
 """Telling a table of several labels for each image from one of classes with a stray row."""
 
+import re
 from collections.abc import Sequence
 
 SEPARATORS = ";", "|", ",", " "
 # With fewer rows of several labels, they are more likely slips.
 MIN_ROWS, MIN_SHARE = 3, 0.05
+TICKS = {"0": False, "1": True, "false": False, "true": True}
+
+
+def multi_hot_labels(cells: Sequence[str]) -> dict[str, list[str]] | None:
+    """The labels of each cell, if all are lists of ticks, such as [0, 1, 0].
+
+    A label is named by its place. Zeros pad those, so that the names sort as the ticks stand.
+    """
+    words = {cell: re.findall(r"[^\s,;|\[\]()'\"]+", cell.lower()) for cell in cells if cell}
+    ticks = {cell: [TICKS.get(re.sub(r"\.0*$", "", x)) for x in words[cell]] for cell in words}
+    lengths = {len(row) for row in ticks.values()}
+    if len(lengths) != 1 or min(lengths) < 2 or any(None in row for row in ticks.values()):
+        return None
+    digits = len(str(min(lengths) - 1))
+    return {c: [f"{at:0{digits}}" for at, x in enumerate(row) if x] for c, row in ticks.items()}
 
 
 def separator_in(rows: Sequence[list[str]], is_certain: bool) -> str:
@@ -20,7 +36,10 @@ def separator_in(rows: Sequence[list[str]], is_certain: bool) -> str:
         sets = [set(split_labels([cell], separator)) for cell in cells]
         joined = [each for each in sets if len(each) > 1]
         alone = {name for each in sets if len(each) == 1 for name in each}
-        if joined and is_certain and (separator != " " or any(alone & each for each in joined)):
+        has_known_part = any(alone & each for each in joined)
+        if joined and is_certain and (separator != " " or has_known_part):
+            return separator
+        if separator in ";|" and has_known_part:
             return separator
         if separator != " " and 2 * sum(each <= alone for each in joined) > len(joined):
             return separator

@@ -10,7 +10,13 @@ from pathlib import Path
 
 from vitedge.data import label_studio
 from vitedge.data.folders import Label
-from vitedge.data.label_sets import separator_in, shows_several_labels, split_labels
+from vitedge.data.label_sets import (
+    TICKS,
+    multi_hot_labels,
+    separator_in,
+    shows_several_labels,
+    split_labels,
+)
 from vitedge.data.labels import whole_number_form
 from vitedge.data.named_files import NamedFiles, composed, has_ending
 from vitedge.data.table_files import FIRST_ROWS, Line, TableFile
@@ -27,7 +33,6 @@ ROW_NUMBER_HEADINGS = ("", "unnamed0", "index")
 NO_VALUE = re.compile(
     r"#(N/A|NV|N/D|[A-ZÄÖÜÉ¡¿/0]+[!?])|Err:\d+|[Nn]/[Aa]|NA|<NA>|NaN|nan|NULL|null|\\N|"
 )
-TICKS = {"0": False, "1": True, "false": False, "true": True}
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class _Table:
         rest_of = [at for at in filled if at not in (self.file_column, *given)]
         self.role_column = next(iter(self._under(ROLE_HEADINGS, rest_of)), None)
         self._labels = given or self._label_columns([c for c in rest_of if c != self.role_column])
+        self._multi_hot = multi_hot_labels([line[self._labels[0]] for line in self.lines])
 
     def find_label_sets(self, multi_label: bool | None) -> None:
         if multi_label is not False:
@@ -108,16 +114,15 @@ class _Table:
                 f"{where} has more cells than there are headings. Put quotes around text that "
                 "holds a delimiter, or give that column a heading."
             )
-        found = self._listed(line)
-        if not found and self._is_export:
+        found = split_labels(self._listed(line), self._separator)
+        if not found and self._is_export and not self._was_submitted(line):
             return None
         if any("\n" in name or "\r" in name for name in found):
             raise InputError(f"{where} ends a label of several lines. Look for a stray quote.")
         cell = line[self._labels[0]]
         # An empty cell has no labels, but `#N/A` is a lookup that failed.
         if self._is_multi_label and not (cell and NO_VALUE.fullmatch(cell)):
-            names = split_labels(found, self._separator)
-            return tuple(sorted({self._as_number(composed(name)) for name in names}))
+            return tuple(sorted({self._as_number(composed(name)) for name in found}))
         if len(found) != 1:
             held = f", but only '{line[self._labels[0]]}'" if line[self._labels[0]] else ""
             count = f"{len(found)} labels" if found else f"no labels{held * (not self._labels[1:])}"
@@ -130,7 +135,12 @@ class _Table:
     def _listed(self, line: Line) -> list[str]:
         if len(self._labels) > 1:
             return [self._headings[at] for at in self._labels if TICKS[self._tick(line[at])]]
-        return _choices(line[self._labels[0]])
+        cell = line[self._labels[0]]
+        return self._multi_hot.get(cell, []) if self._multi_hot else _choices(cell)
+
+    def _was_submitted(self, line: Line) -> bool:
+        columns = self._under(label_studio.OF_AN_ANNOTATION, range(len(self._plain)))
+        return any(line[at] for at in columns)
 
     def _as_number(self, cell: str) -> str:
         """Where semicolons part the cells, a comma is the decimal mark."""
