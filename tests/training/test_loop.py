@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.nn import functional
 from transformers import get_cosine_schedule_with_warmup
 
 import vitedge
+from vitedge.models.importers import from_module
 from vitedge.models.loading import load_model
 from vitedge.support.errors import VitedgeError
 from vitedge.training.augmentation import View
@@ -230,3 +232,30 @@ def test_a_faint_row_takes_a_step_in_proportion_to_its_size(model, images):
     settings = {"epochs": 1, "batch_size": 72, "layer_decay": 1, "weight_decay": 0, "clip": 0}
     after = trained(model, images, learning_rate=0.001, **settings)["layers.0.fc2.weight"]
     assert (after - weight)[:2].abs().amax(1).tolist() == pytest.approx([1e-5, 1e-3], rel=0.01)
+
+
+def test_a_traced_module_that_reads_a_shape_trains_in_bfloat16(images):
+    class Flattening(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = torch.nn.Conv2d(3, 8, 8, 8), torch.nn.Linear(128, 3)
+
+        def forward(self, pixels):
+            found = self.conv(pixels).relu()
+            return self.head(found.reshape(found.size(0), -1))
+
+    torch.manual_seed(0)
+    model = from_module.load(Flattening(), None, (32, 32), False)
+    model.card.labels = sorted({image.class_name for image in images})
+    half, full = (trained(model, images, epochs=1, precision=each) for each in ("bf16", "fp32"))
+    assert not torch.equal(half["module.head.bias"], model.head[1].bias)
+    torch.testing.assert_close(half, full, atol=0.01, rtol=0)
+
+
+def test_the_users_accelerator_and_our_training_keep_their_own_precision(model, images):
+    try:
+        alone = trained(model, images, epochs=1)
+        accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        torch.testing.assert_close(trained(model, images, epochs=1), alone, atol=0, rtol=0)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

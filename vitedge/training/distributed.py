@@ -6,14 +6,16 @@ So one process writes, chooses and times, and the others need nothing on disk bu
 import atexit
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
-from torch import distributed
+from accelerate import PartialState
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from vitedge.runtime.machine import cpu_flags
 from vitedge.support.errors import InputError, VitedgeError
@@ -30,15 +32,35 @@ class _Finished:
     result: Any
 
 
-def open_accelerator() -> Accelerator:
-    if distributed.is_initialized() and not _channel():
-        raise InputError(
-            "vitedge cannot train inside another program's process group. Run it as "
-            "`torchrun -m vitedge`, or after that program has ended."
-        )
-    # Quantized layers' buffers hold gradients, and some CNNs have heads that only pretraining used.
-    parallel = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
-    return Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[parallel])
+class Processes:
+    """Those that share a training.
+
+    It is no `Accelerator`, as all of those in a program share one precision, the user's too.
+    """
+
+    def __init__(self) -> None:
+        if distributed.is_initialized() and not _channel():
+            raise InputError(
+                "vitedge cannot train inside another program's process group. Run it as "
+                "`torchrun -m vitedge`, or after that program has ended."
+            )
+        self.rank, self.count, self.device = 0, 1, best_device()
+        if _channel():
+            self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+
+    def parallel(self, module: nn.Module) -> nn.Module:
+        if self.count == 1:
+            return module
+        # Quantized layers' buffers hold gradients, and some CNNs have heads that are never used.
+        return DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+
+    def without_sync(self, parallel: Any) -> AbstractContextManager[None]:
+        return parallel.no_sync() if self.count > 1 else nullcontext()
+
+    def summed(self, values: Tensor) -> Tensor:
+        if self.count > 1:
+            distributed.all_reduce(values)
+        return values
 
 
 def best_device() -> torch.device:

@@ -24,7 +24,7 @@ from vitedge.support.errors import VitedgeError
 from vitedge.support.files import in_the_way, staged
 from vitedge.support.progress import log, track
 from vitedge.training.augmentation import View
-from vitedge.training.distributed import has_fast_bf16, open_accelerator, run_on_workers
+from vitedge.training.distributed import Processes, has_fast_bf16, run_on_workers
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import SmallRowDamping, make_optimiser, schedule_factor
 from vitedge.training.state import State, holds_curves, load_state, save_state, write_curves
@@ -88,21 +88,20 @@ class _Loop:
     ) -> None:
         self._objective, self._settings, self._state = objective, objective.settings, state
         self._decoders, self._files, self._saved_at = decoders, files, time.monotonic()
-        self._accelerator = open_accelerator()
-        self._device = self._accelerator.device
+        self._processes = Processes()
+        self._device = self._processes.device
         groups = objective.to(self._device).groups()
         self._rates = [group["lr"] for group in groups]
         self._weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
         self._optimiser = make_optimiser(groups, self._settings)
         self._damping = SmallRowDamping(objective.network)
-        # Accelerate would fix one precision for the whole process, so it is set here.
         self._half = HALF_TYPES.get(self._precision())
         self._scaler = torch.GradScaler(self._device.type, enabled=self._half is torch.float16)
         if state.weights:
             self._set_weights(state.weights)
             self._optimiser.load_state_dict(state.optimiser)
             self._scaler.load_state_dict(state.scaler or self._scaler.state_dict())
-        self._parallel = self._accelerator.prepare_model(objective)
+        self._parallel = self._processes.parallel(objective)
 
     def run(self, fit: list[ImageFile], held: list[ImageFile]) -> bool:
         state, settings = self._state, self._settings
@@ -137,7 +136,7 @@ class _Loop:
         if self._state.best:
             self._set_weights(self._state.best)
         self._objective.cpu().finish()
-        self._accelerator.free_memory()
+        torch.cuda.empty_cache()
 
     def _precision(self) -> str:
         if self._settings.precision != "auto":
@@ -156,8 +155,7 @@ class _Loop:
 
     def _own_share(self, batch: list[View]) -> list[View]:
         """A process that is left none still has to take part; `_update` then ignores its view."""
-        rank, count = self._accelerator.process_index, self._accelerator.num_processes
-        return batch[rank::count] or batch[:1]
+        return batch[self._processes.rank :: self._processes.count] or batch[:1]
 
     def _decoded(self, batches: list[list[View]]) -> Iterator[list[Tensor]]:
         """The next batch decodes while the caller works on this one."""
@@ -168,21 +166,21 @@ class _Loop:
 
     def _update(self, views: list[View], inputs: list[Tensor], count: int, share: float) -> float:
         """One step on a batch of `count` views, of which `views` fall to this process."""
-        accelerator, settings = self._accelerator, self._settings
+        processes, settings = self._processes, self._settings
         # The processes' gradients are averaged, where they should be summed.
-        factor = accelerator.num_processes / count if accelerator.process_index < count else 0.0
+        factor = processes.count / count if processes.rank < count else 0.0
         parts = settings.accumulation or math.ceil(len(views) / AT_ONCE[self._device.type])
         spans = _in_parts(list(range(len(views))), math.ceil(len(views) / parts))
         total = torch.zeros((), device=self._device)
         self._optimiser.zero_grad()
         for span in spans:
-            with nullcontext() if span is spans[-1] else accelerator.no_sync(self._parallel):
+            with nullcontext() if span is spans[-1] else processes.without_sync(self._parallel):
                 with torch.autocast(self._device.type, self._half, self._half is not None):
                     losses = self._parallel([views[at] for at in span], *(x[span] for x in inputs))
                 loss = factor * losses.float().sum()
                 self._scaler.scale(loss).backward()
             total += loss.detach()
-        mean_loss = float(accelerator.reduce(total, "mean"))
+        mean_loss = float(processes.summed(total)) / processes.count
         self._scaler.unscale_(self._optimiser)
         norm = torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
         # With loss scaling, an overflow only means that the scaler skips this step.
@@ -218,15 +216,14 @@ class _Loop:
 
     @torch.no_grad()
     def _validated(self, held: list[ImageFile]) -> Tensor:
-        accelerator, views = self._accelerator, [View(image) for image in held]
+        processes, views = self._processes, [View(image) for image in held]
         batches = _in_parts(self._own_share(views), AT_ONCE[self._device.type])
         loaded = zip(batches, track(self._decoded(batches), "Checking", len(batches)), strict=True)
         own = torch.cat([self._objective.validate(batch, *inputs) for batch, inputs in loaded])
         rows = own.new_zeros(len(held), own.shape[1])
-        if accelerator.process_index < len(held):
-            rows[accelerator.process_index :: accelerator.num_processes] = own
-        summed: Tensor = accelerator.reduce(rows, "sum")
-        return summed.cpu()
+        if processes.rank < len(held):
+            rows[processes.rank :: processes.count] = own
+        return processes.summed(rows).cpu()
 
     @torch.no_grad()
     def _set_weights(self, values: list[Tensor]) -> None:

@@ -126,7 +126,11 @@ def run_node(node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> Sequence[
 
 def _by_reference(node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> list[Tensor]:
     named = zip(node.input, inputs, strict=True)
-    arrays = {name: each.detach().cpu().numpy() for name, each in named if each is not None}
+    given = {name: each.detach().cpu() for name, each in named if each is not None}
+    # NumPy has no bfloat16, and the graph itself is in float32.
+    arrays = {
+        name: (x.float() if x.is_floating_point() else x).numpy() for name, x in given.items()
+    }
     outputs = ReferenceEvaluator(node, opsets={"": OPSET}).run(None, arrays)
     return [torch.from_numpy(np.array(output)) for output in outputs]
 
