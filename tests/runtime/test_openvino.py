@@ -58,3 +58,11 @@ def test_dynamic_ranges_are_refused(run, vit_folder, colours, tmp_path):
 def test_without_the_package_it_says_what_to_install(run, vit_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     assert "pip install openvino" in run("benchmark", vit_folder, "--target", "openvino").err
+
+
+def test_figures_name_the_precision_that_ran(made_for, colours):
+    bundle = made_for("openvino", "bf16")
+    ran = opened(bundle).compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+    found = vitedge.compare(bundle, bundle, colours, threads=1)
+    assert found.new.precision == {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}[ran]
+    assert vitedge.benchmark(bundle, target="onnxruntime", runs=4)[0].precision == "fp32"

@@ -1,8 +1,10 @@
 """`--device`, through a real ssh and sshd. The GPU and its tools are stand-ins."""
 
+import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -77,14 +79,14 @@ def test_without_the_board_there_is_accuracy_and_no_latency(compress, tmp_path, 
     assert "speed was not measured" in (tmp_path / "bundle" / "MODEL_CARD.md").read_text()
 
 
-def test_two_power_modes_are_kept_apart_and_nothing_is_copied_twice(
+def test_two_power_modes_are_kept_apart_and_no_model_is_copied_twice(
     compress, board, jetson, tmp_path
 ):
     board.set(TRT_VERSION="8.5.2")
     assert "Copying" in compress("--device", "board").err
     board.set(POWER_MODE="MAXN_SUPER")
     again = compress("--device", "board")
-    assert "Copying" not in again.err and len(board.events("built")) == 2
+    assert re.findall(r"Copying (\d+)", again.err) == ["30"] and len(board.events("built")) == 2
     runs = (vitedge.load_results(folder) for folder in (tmp_path / "previous" / "1", tmp_path))
     assert [each.conditions.board.power_mode for each in runs] == ["15W", "MAXN_SUPER"]
 
@@ -107,7 +109,7 @@ def test_a_dropped_link_loses_no_finished_stage(compress, board, server, tmp_pat
     assert not (tmp_path / "results.json").exists()
     resumed = compress("--device", "board", "--no-analysis", target="onnxruntime")
     assert resumed.code == 0 and "Scores of original are cached" in resumed.err
-    assert "Pass 1" not in resumed.err and "Copying" not in resumed.err
+    assert "Pass 1" not in resumed.err and resumed.err.count("Copying") == 1  # only the images
 
 
 @pytest.mark.parametrize(
@@ -248,3 +250,15 @@ def test_doctor_says_what_works_on_the_board(run, board, jetson):
     assert working == {"onnxruntime", "tensorrt", ORIN, "jetson-orin-nx", "jetson-agx-orin"}
     assert (found["packages"]["tensorrt"], found["board"]["l4t"]) == ("10.3.0", "35.3.1")
     assert "GPU 306 to 625 MHz" in run("doctor", "--device", "board").out
+
+
+def test_no_image_stays_on_the_device(run, board, made_for, colours):
+    own = {file.read_bytes() for file in colours.rglob("*.png")}
+    # What a killed agent and an earlier release left.
+    for folder in (board.cache / "files" / "images-of-4194305", board.cache / "files"):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / hashlib.sha256(min(own)).hexdigest()[:16]).write_bytes(min(own))
+    done = run("evaluate", made_for("onnxruntime"), "--data", colours, "--device", "board")
+    assert done.code == 0 and "Copying 30 files" in done.err
+    left = {file.read_bytes() for file in board.folder.rglob("*") if file.is_file()}
+    assert (made_for("onnxruntime") / "model.onnx").read_bytes() in left and not left & own

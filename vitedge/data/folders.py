@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,16 +10,23 @@ from PIL import Image
 
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_clip, is_hidden
-from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.images import (
+    DECODING_ERRORS,
+    as_stored,
+    bits_needed,
+    decode,
+    has_16_bits,
+)
 from vitedge.runtime.inputs.own_outputs import holds_own_images, is_run, is_run_picture
 from vitedge.runtime.inputs.prefetch import prefetch
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.inputs.video import frames
 from vitedge.support.errors import InputError, first_line, require_utf8
-from vitedge.support.progress import track
+from vitedge.support.progress import log, track
 
 DIGEST_LENGTH = 16
 NO_LABELS = "(none)"
+DEEP_SUFFIXES = ".png", ".tif", ".tiff"
 
 
 @dataclass(frozen=True)
@@ -122,12 +130,31 @@ def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | N
     needs_size = preprocessing and preprocessing.least_width_height > (1, 1)
 
     def check(image: ImageFile) -> None:
-        picture = first_picture(image, at_least=None if needs_size else 1)
+        read = preprocessing.decode if preprocessing else decode
+        at_least = None if needs_size else 1
+        picture = first_picture(image) if is_clip(image.path) else read(image.path, at_least)
         if preprocessing:
             preprocessing.region(picture, str(image.path))
 
     for _ in track(prefetch(check, images), "Checking images", len(images)):
         pass
+
+
+def with_bit_depth(preprocessing: Preprocessing, images: Sequence[ImageFile]) -> Preprocessing:
+    """Unless it has one: the least depth that holds all of the 16-bit files among these."""
+    deep = [image.path for image in images if image.path.suffix.lower() in DEEP_SUFFIXES]
+    if preprocessing.bits or not (bits := max(filter(None, prefetch(_bits, deep)), default=None)):
+        return preprocessing
+    if bits < 16:
+        log.info("The 16-bit files fill only %d bits, and are read so. --bits changes that.", bits)
+    return replace(preprocessing, bits=bits)
+
+
+def _bits(path: Path) -> int | None:
+    """An 8-bit file is not decoded. `check_readable` names one that cannot be."""
+    with suppress(*DECODING_ERRORS, Image.DecompressionBombError), Image.open(path) as header:
+        return bits_needed(as_stored(path)) if has_16_bits(header) else None
+    return None
 
 
 def _digest(path: Path) -> str:

@@ -47,7 +47,7 @@ def compare_models(
     """`inputs` have labels or none at all. A clip is judged by its middle frame."""
     images, measured = clips_as_frames(inputs, 1), Measured(harness.conditions)
     for entry in entries:
-        measured.variants.append(variant := entry.unmeasured())
+        measured.variants.append(variant := entry.unmeasured(harness))
         variant.built_engine = harness.prepare(entry.name, entry.artifact)
     if classes:
         same, changed = _compare_classes(

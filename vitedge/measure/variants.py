@@ -41,13 +41,14 @@ class Entry:
     float_twin: str | None = None
     note: str | None = None
 
-    def unmeasured(self) -> Variant:
+    def unmeasured(self, harness: Harness | None = None) -> Variant:
+        """With a `harness`, its precision is the one that it runs in there."""
         manifest = self.artifact.manifest
         return Variant(
             name=self.name,
             role=self.role,
             bundle=self.bundle,
-            precision=manifest.precision,
+            precision=(harness.as_run(self.name, self.artifact) if harness else manifest).precision,
             target=manifest.target,
             parameters=manifest.parameters,
             gmacs=manifest.gmacs or None,
@@ -119,7 +120,7 @@ def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> 
 
 def _prepare(measured: Measured, entry: Entry, harness: Harness) -> bool:
     """Build its engine and add its variant. An INT8 baseline that fails to build is skipped."""
-    variant = entry.unmeasured()
+    variant = entry.unmeasured(harness)
     try:
         variant.built_engine = built = harness.prepare(entry.name, entry.artifact)
     except BuildError as error:

@@ -127,6 +127,7 @@ class Card(BaseModel):
         """For a model that keeps its head, and so the framing that it learned the classes with."""
         if not self.preprocessing.roi:
             self.preprocessing = replace(self.preprocessing, roi=other.preprocessing.roi)
+        self.preprocessing = replace(self.preprocessing, bits=other.preprocessing.bits)
         self._take_deployed_filter(other)
 
     def _take_deployed_filter(self, other: "Card") -> None:

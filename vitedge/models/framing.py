@@ -29,6 +29,7 @@ class Framing:
     std: Sequence[float] | None = None
     size: tuple[int, int] | None = None
     filter: str | None = None
+    bits: int | None = None
     resized_to: tuple[int, int] | None = None
     floor_crop: bool | None = None
     is_grey: bool | None = None
@@ -41,6 +42,8 @@ class Framing:
             )
         if self.filter not in (None, *FILTERS):
             raise InputError(f"--filter is '{self.filter}'. Give one of {', '.join(FILTERS)}.")
+        if self.bits is not None and not 8 <= self.bits <= 16:
+            raise InputError(f"--bits is {self.bits}. Give 8 to 16, such as 12.")
         if self.size and not (
             len(self.size) == 2 and 1 <= min(self.size) <= max(self.size) <= MAX_SIDE
         ):
@@ -80,6 +83,7 @@ class Framing:
             mean=_by_channel(self.mean) or own.mean,
             std=_by_channel(self.std) or own.std,
             interpolation=self.filter or own.interpolation,
+            bits=self.bits or own.bits,
             floor_crop=own.floor_crop if self.floor_crop is None else self.floor_crop,
         )
 

@@ -31,7 +31,7 @@ class LoadedModel(nn.Module):
         return outputs
 
     def transform(self, image: Image.Image) -> Tensor:
-        return torch.from_numpy(self._preprocessing.apply(to_rgb(image)))
+        return torch.from_numpy(self._preprocessing.apply(to_rgb(image, self._preprocessing.bits)))
 
 
 class _OnnxFile(nn.Module):

@@ -29,7 +29,7 @@ SECTIONS = {
     "frames": "frames taken from clips",
     "datasets": "images of data sets that were given from Python",
     "engines": "TensorRT engines",
-    "files": "models and images that --device copied here",
+    "files": "models that --device copied here",
     "runtimes": "the code that --device copied here",
 }
 # Nothing else is counted or deleted, in case the root is a folder that holds the user's files.

@@ -29,7 +29,10 @@ class Board(BaseModel):
 
 
 class Conditions(BaseModel):
-    """`device` is the processor that ran the model. `host` is set if it was reached by ssh."""
+    """`device` is the processor that ran the model. `host` is set if it was reached by ssh.
+
+    `bf16_runs_as` is what OpenVINO computes in there, for a file that allows it bfloat16.
+    """
 
     target: str
     engine: str
@@ -40,6 +43,7 @@ class Conditions(BaseModel):
     host: str | None = None
     capability: str | None = None
     tensorrt: str | None = None
+    bf16_runs_as: str | None = None
     board: Board | None = None
     temperature_c: float | None = None
 

@@ -62,6 +62,8 @@ class Harness:
         model = artifact.deployable(name, with_self_test)
         if self.engine in TORCH_ENGINES and model.precision in FLOAT_PRECISIONS:
             return replace(model, precision=self.target.float_precision)
+        if model.precision == "bf16" and not model.deployment.for_gpu:
+            return replace(model, precision=self.conditions.bf16_runs_as or "fp32")
         return model
 
     def place(self, name: str, artifact: Artifact, with_self_test: bool = False) -> dict[str, Any]:
@@ -118,7 +120,7 @@ class Harness:
         return self.call("classify_clips", files=files, model=model, stride=stride, smooth=smooth)
 
     def place_images(self, images: Sequence[ImageFile]) -> list[str]:
-        there = self.host.place({image.digest: image.path for image in images})
+        there = self.host.place({image.digest: image.path for image in images}, keep=False)
         return [there[image.digest] for image in images]
 
     def conditions_now(self) -> Conditions:

@@ -27,7 +27,7 @@ class LocalHost:
         else:
             yield from getattr(Jobs(local_backend(engine), threads), job)(**arguments)
 
-    def place(self, files: Mapping[str, Path]) -> dict[str, str]:
+    def place(self, files: Mapping[str, Path], keep: bool = True) -> dict[str, str]:
         return {name: str(path) for name, path in files.items()}
 
 

@@ -39,6 +39,7 @@ LOADER = "import sys; given = sys.stdin.buffer; exec(given.read(int(given.readli
 ERRORS = {kind.__name__: kind for kind in (VitedgeError, InputError, BuildError)}
 SSH_FAILED, NO_SUCH_COMMAND = 255, 127
 LINES_SHOWN = 6
+SECONDS_TO_TIDY = 60
 
 
 class SshHost:
@@ -52,7 +53,7 @@ class SshHost:
         # The remote command starts in the home folder.
         self._python = (python or "python3").removeprefix("~/")
         self._process: subprocess.Popen[bytes] | None = None
-        self._has_answered = False
+        self._has_answered = self._is_idle = False
 
     def call(
         self, job: str, engine: str = "", threads: int | None = None, **arguments: Any
@@ -60,14 +61,17 @@ class SshHost:
         request = {"job": job, "engine": engine, "threads": threads, "arguments": arguments}
         return self._exchange(request, [])
 
-    def place(self, files: Mapping[str, Path]) -> dict[str, str]:
-        """Copy those that the device lacks. Each is named by its hash. Give their paths there."""
+    def place(self, files: Mapping[str, Path], keep: bool = True) -> dict[str, str]:
+        """Copy those that the device lacks. Each is named by its hash. Give their paths there.
+
+        Unless it is to `keep` them, they go when the link ends.
+        """
         sizes = {name: path.stat().st_size for name, path in files.items()}
-        [found] = self.call("missing", sizes=sizes)
+        [found] = self.call("missing", sizes=sizes, keep=keep)
         if missing := {name: sizes[name] for name in found["names"]}:
             megabytes = sum(missing.values()) / 1e6
             log.info("Copying %d files, %.0f MB, to %s.", len(missing), megabytes, self.name)
-            request = {"job": "receive", "arguments": {"sizes": missing}}
+            request = {"job": "receive", "arguments": {"sizes": missing, "keep": keep}}
             list(self._exchange(request, track([files[name] for name in missing], "Copying")))
         return {name: f"{found['folder']}/{name}" for name in files}
 
@@ -75,23 +79,26 @@ class SshHost:
         """The agent ends when its input does. A build that is under way goes on, and is kept."""
         process, self._process = self._process, None
         if process:
+            # An idle agent deletes the images at once, and a busy one when it has done its step.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=SECONDS_TO_TIDY if self._is_idle else 0)
             with _unless_far_end_stopped(), process:
                 process.terminate()
             self._stderr.close()
 
     def _exchange(self, request: dict[str, Any], files: Iterable[Path]) -> Iterator[Any]:
-        is_idle = False
+        self._is_idle = False
         try:
             if not self._process or self._process.poll() is not None:
                 self._connect()
             self._send(json.dumps(request, default=str).encode() + b"\n", files)
             yield from self._answers()
-            is_idle = True
+            self._is_idle = True
         except _Refused as refusal:
-            is_idle = self._has_answered and request["job"] != "receive"
+            self._is_idle = self._has_answered and request["job"] != "receive"
             raise refusal.error from None
         finally:
-            if not is_idle:
+            if not self._is_idle:
                 self.close()
 
     def _connect(self) -> None:

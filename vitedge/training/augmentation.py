@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from PIL import Image, ImageEnhance
 
 from vitedge.data.folders import ImageFile
-from vitedge.runtime.inputs.images import decode
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.training.settings import Augmentation, Training
 
@@ -34,7 +33,7 @@ class View:
 
     def picture(self, preprocessing: Preprocessing, settings: Training) -> Image.Image:
         """The region of interest, augmented."""
-        region = preprocessing.region(decode(self.image.path), str(self.image.path))
+        region = preprocessing.region(preprocessing.decode(self.image.path), str(self.image.path))
         if not self.number:
             return region
         return _augmented(region, settings.augment, random.Random(f"{settings.seed}-{self.name}"))

@@ -89,6 +89,7 @@ class ModelOptions(WeightsOptions, total=False):
     ]
     mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
     std: Annotated[Numbers, _list("R,G,B", "What they are then divided by.")]
+    bits: Annotated[int | None, Flag("N", "How many a 16-bit file fills. [default: as found]")]
     output: Annotated[str | None, Flag("KIND", _OUTPUTS)]
     transform: Annotated[Callable[..., Any] | None, Flag("", "", only_in_python=True)]
 

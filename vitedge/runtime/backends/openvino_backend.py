@@ -11,6 +11,8 @@ from ..errors import BuildError, InputError, VitedgeError, first_line, log
 from ..machine import is_arm, may_overflow_full_range, physical_cores
 from .base import Runner
 
+FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+
 
 def import_openvino() -> Any:
     try:
@@ -29,7 +31,8 @@ class OpenVino:
         self._openvino = import_openvino()
 
     def describe(self) -> dict[str, Any]:
-        return {"engine": f"OpenVINO {self._openvino.__version__.partition('-')[0]}"}
+        version = self._openvino.__version__.partition("-")[0]
+        return {"engine": f"OpenVINO {version}", "bf16_runs_as": self._narrowest_float()}
 
     def build(self, model: Deployable, batch_size: int) -> None:
         return None
@@ -42,12 +45,14 @@ class OpenVino:
     ) -> Any:
         core, size = self._openvino.Core(), model.preprocessing.size
         _check_this_cpu(model)
-        capabilities = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        may_narrow = model.deployment.float_precision == "bf16"
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads or physical_cores(),
             # Left to itself, OpenVINO would narrow float32 wherever the CPU can.
-            "INFERENCE_PRECISION_HINT": _float_type(model, capabilities),
+            "INFERENCE_PRECISION_HINT": FLOAT_TYPES[
+                self._narrowest_float() if may_narrow else "fp32"
+            ],
             # Pinned threads would stay so for whatever the process runs next.
             "ENABLE_CPU_PINNING": False,
             "PERF_COUNT": profiled,
@@ -62,12 +67,11 @@ class OpenVino:
                 "Export it for this engine, with --target openvino."
             ) from error
 
-
-def _float_type(model: Deployable, capabilities: list[str]) -> str:
-    """ARM has no bfloat16 in OpenVINO, and takes half precision in its place."""
-    capability, narrow = ("FP16", "f16") if is_arm() else ("BF16", "bf16")
-    may_narrow = model.deployment.float_precision == "bf16"
-    return narrow if may_narrow and capability in capabilities else "f32"
+    def _narrowest_float(self) -> str:
+        """ARM has no bfloat16 in OpenVINO, and takes half precision in its place."""
+        capabilities = self._openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        narrow = "fp16" if is_arm() else "bf16"
+        return narrow if narrow.upper() in capabilities else "fp32"
 
 
 def _check_this_cpu(model: Deployable) -> None:

@@ -11,12 +11,15 @@ import hashlib
 import json
 import logging
 import os
+import re
+import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator
 
-from ..cache import cache_folder, disk_full_error, require_space
+from ..cache import cache_folder, cache_root, disk_full_error, require_space
 from ..errors import VitedgeError, first_line, log
 from ..hashing import file_sha256
 from .system_info import require_numpy_and_pillow, system_info
@@ -24,11 +27,22 @@ from .system_info import require_numpy_and_pillow, system_info
 # Starts each of our lines, to tell them from whatever a login script prints.
 REPLY_PREFIX = "@vitedge "
 CHUNK_BYTES = 1 << 20
+IMAGES = "images-of-"
 # Each job asks for its files again, and a board is slow to hash them.
 _verified: set[Path] = set()
 
 
 def serve() -> None:
+    """The user's images are deleted however it ends, or else by the next agent."""
+    for ending in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(ending, lambda *_: sys.exit(1))
+    try:
+        _answer_requests()
+    finally:
+        _delete_images()
+
+
+def _answer_requests() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # so that what native libraries print cannot mix with the replies
 
@@ -87,13 +101,35 @@ def _handle(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
             yield from getattr(jobs, job)(**arguments)
 
 
-def _missing_files(sizes: dict[str, int]) -> dict[str, Any]:
+def _missing_files(sizes: dict[str, int], keep: bool) -> dict[str, Any]:
     """Files are named by their hash, so each is copied once."""
-    folder = cache_folder("files")
+    folder = _folder_for_files(keep)
     names = [name for name in sizes if not _is_stored(folder / name)]
     if names:
         require_space(sum(sizes[name] for name in names))
     return {"folder": str(folder.resolve()), "names": names}
+
+
+def _folder_for_files(keep: bool) -> Path:
+    return cache_folder("files") if keep else cache_folder("files", f"{IMAGES}{os.getpid()}")
+
+
+def _delete_images() -> None:
+    """Those of this agent and of any that was killed, and those that earlier releases left."""
+    for path in (cache_root() / "files").glob("*"):
+        owner = re.fullmatch(rf"{IMAGES}(\d+)", path.name)
+        if owner and (int(owner[1]) == os.getpid() or not _is_running(int(owner[1]))):
+            shutil.rmtree(path, ignore_errors=True)
+        elif re.fullmatch(r"[\da-f]{16}", path.name) and file_sha256(path).startswith(path.name):
+            path.unlink()
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _is_stored(file: Path) -> bool:
@@ -107,8 +143,8 @@ def _hash_in(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _receive_files(stream: IO[bytes], sizes: dict[str, int]) -> None:
-    folder = cache_folder("files")
+def _receive_files(stream: IO[bytes], sizes: dict[str, int], keep: bool) -> None:
+    folder = _folder_for_files(keep)
     for name, remaining in sizes.items():
         digest = hashlib.sha256()
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:

@@ -134,7 +134,7 @@ def pixels_of(
         if are_paths:
             yield from _pixels_of_files(expand_paths(list(map(Path, some))), preprocessing)
             continue
-        for frame in (camera_frame(each, order, bits) for each in some):
+        for frame in (camera_frame(each, order, bits, preprocessing.bits) for each in some):
             yield preprocessing.normalised(preprocessing.region(frame, "A frame"))
 
 

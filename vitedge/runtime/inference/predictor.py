@@ -60,9 +60,10 @@ class Predictor:
     ) -> Prediction:
         """Classify height x width (x channels) of uint8 or uint16.
 
-        `order` is "bgr" for OpenCV. `bits` is for a 10- or 12-bit sensor that fills the low bits.
+        `order` is "bgr" for OpenCV. `bits` is for a 10- or 12-bit sensor that fills the low bits,
+        and is by default that of the files which the bundle was made with.
         """
-        return self._decide("", self._run(self._stages.prepare(camera_frame(frame, order, bits))))
+        return self._decide("", self._run(self._prepare(frame, order, bits)))
 
     __call__ = predict
 
@@ -70,7 +71,7 @@ class Predictor:
         self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
     ) -> np.ndarray:
         """The outputs: a logit for each of `labels`, a binary model's one, or an embedding."""
-        return self._run(self._stages.prepare(camera_frame(frame, order, bits))).logits
+        return self._run(self._prepare(frame, order, bits)).logits
 
     def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
         return self._decide(str(path), self._run(self._stages.load(Path(path))))
@@ -122,6 +123,10 @@ class Predictor:
         from ..backends.bundle_engine import open_bundle_engine
 
         return open_bundle_engine(stage.file.parent, stage, rebuild)
+
+    def _prepare(self, frame: np.ndarray, order: str, bits: int | None) -> Prepared:
+        usual_bits = self._model.preprocessing.bits
+        return self._stages.prepare(camera_frame(frame, order, bits, usual_bits))
 
     def _run(self, prepared: Prepared) -> Outputs:
         with self._lock:

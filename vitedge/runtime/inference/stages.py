@@ -12,7 +12,6 @@ from ..backends.base import Runner
 from ..deployable import Deployable
 from ..errors import InputError
 from ..inputs.frames import Picture
-from ..inputs.images import decode
 from ..inputs.preprocessing import SomePicture
 from ..output_kinds import class_logits
 
@@ -59,7 +58,7 @@ class Stages:
         return self.runners[0].stays_loaded
 
     def load(self, path: Path) -> Prepared:
-        return self.prepare(decode(path), str(path))
+        return self.prepare(self.model.preprocessing.decode(path), str(path))
 
     def prepare(self, image: SomePicture, name: str = "A frame") -> Prepared:
         region = self.model.preprocessing.region(image, name)

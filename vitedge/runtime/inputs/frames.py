@@ -46,7 +46,10 @@ class CameraFrame:
 Picture = Union[Image.Image, CameraFrame]
 
 
-def camera_frame(frame: np.ndarray, order: str, bits: int | None) -> CameraFrame:
+def camera_frame(
+    frame: np.ndarray, order: str, bits: int | None, usual_bits: int | None = None
+) -> CameraFrame:
+    """`usual_bits` are those of a 16-bit frame that comes with no `bits`."""
     frame, order = np.asarray(frame), order.lower()
     if frame.ndim == 3 and frame.shape[2] == 1:
         frame = frame[:, :, 0]
@@ -57,25 +60,19 @@ def camera_frame(frame: np.ndarray, order: str, bits: int | None) -> CameraFrame
             f"A frame has the shape {frame.shape}. Give one image as height x width, with 1, 3 "
             "or 4 channels last."
         )
-    levels, is_bgr = _eight_bit(frame, bits), order == "bgr" and frame.ndim == 3
+    levels, is_bgr = _eight_bit(frame, bits, usual_bits), order == "bgr" and frame.ndim == 3
     # `frame[:, :, ::-1]` is a view, which NumPy would copy byte by byte.
     if levels.shape[2:] == (3,) and levels.strides[2] < 0:
         return CameraFrame(levels[:, :, ::-1], not is_bgr)
     return CameraFrame(levels, is_bgr)
 
 
-def _eight_bit(frame: np.ndarray, bits: int | None) -> np.ndarray:
+def _eight_bit(frame: np.ndarray, bits: int | None, usual_bits: int | None) -> np.ndarray:
     stored = 8 * frame.dtype.itemsize
     if frame.dtype.kind != "u" or stored > 16:
         raise InputError(
             f"A frame holds {frame.dtype}, whose range is unknown. Give uint8 or uint16."
         )
-    bits = stored if bits is None else bits
-    if not 8 <= bits <= stored:
+    if bits is not None and not 8 <= bits <= stored:
         raise InputError(f"`bits` is {bits} for a {frame.dtype} frame. Give 8 to {stored}.")
-    if bits < stored and int(frame.max()) >> bits:
-        raise InputError(
-            f"A frame holds {frame.max()}, which {bits} bits cannot. If the camera fills the high "
-            "bits, leave `bits` out."
-        )
-    return frame if stored == 8 else to_8_bits(frame, bits)
+    return frame if stored == 8 else to_8_bits(frame, bits or usual_bits, "A frame")

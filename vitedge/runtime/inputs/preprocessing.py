@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..errors import InputError
 from .frames import CameraFrame, Picture
-from .images import MAX_PIXELS, decode
+from .images import MAX_PIXELS, as_stored, to_rgb
 from .resizing import resized
 
 SomePicture = TypeVar("SomePicture", Image.Image, CameraFrame)
@@ -24,6 +24,7 @@ class Preprocessing:
     Sizes are (height, width). `mode` is "squash" (both sides become `resize`), "cover" (keep the
     shape and fill `resize`) or "contain" (keep the shape, fit inside, pad with the mean). `roi`
     is left, top, width and height: shares of the image if none is above 1, and else pixels.
+    `bits` is how many of its bits a 16-bit image fills.
     """
 
     size: tuple[int, int]
@@ -35,6 +36,7 @@ class Preprocessing:
     # An odd margin is split differently: timm and torchvision round, Hugging Face floors.
     floor_crop: bool = False
     roi: tuple[float, ...] | None = None
+    bits: int | None = None
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Preprocessing:
@@ -56,8 +58,11 @@ class Preprocessing:
         left, top, width, height = map(int, self.roi)
         return left + width, top + height
 
+    def decode(self, path: Path, at_least: int | None = None) -> Image.Image:
+        return to_rgb(as_stored(path, at_least), self.bits, str(path))
+
     def load(self, path: Path) -> np.ndarray:
-        return self.normalised(self.region(decode(path), str(path)))
+        return self.normalised(self.region(self.decode(path), str(path)))
 
     def apply(self, image: Image.Image) -> np.ndarray:
         """An RGB or grey image as float32, channels first."""
