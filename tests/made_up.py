@@ -3,7 +3,7 @@
 import numpy as np
 
 from vitedge.measure.budget import check_budget
-from vitedge.measure.recommendation import recommend
+from vitedge.measure.recommendation import best_baseline, confirm, pick
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
 from vitedge.measure.verdict import verdict
 from vitedge.outputs.class_metrics import class_figures, paired_drop, top_k
@@ -52,8 +52,10 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
             size_mb=1.5 * median,
             sha256=f"{name} {median}",
             target="onnxruntime",
+            source="a/model",
             accuracy_source="measured",
             **top_k(said[:, None], truth) | {"top5": None},
+            images=images,
             drop=drop,
             drop_ci=interval,
             latency_ms=Latency(p50=median, p90=1.1 * median, p99=1.3 * median, mean=median),
@@ -62,20 +64,34 @@ def made_up(models=USUAL, labels="abc", images=1500, max_drop=1, **changes):
             classes=class_figures(said, truth, labels, was_right),
         )
         variants.append(variant)
-    constraints, chosen = Constraints(max_drop), variants[1]
-    budget, best = check_budget(chosen, constraints), recommend(variants, chosen, constraints)
-    results = Results(
-        model="a/model",
-        verdict=verdict(variants, chosen, budget, best),
-        reference=variants[0].name,
-        chosen=chosen.name,
-        recommended=best.name,
-        budget=budget,
-        variants=variants,
-        conditions=CPU,
-        data=DataUsed(description="Made up.", scoring_images=images, fitting_images=0, digest="d1"),
+    results = judged(variants, Constraints(max_drop))
+    results.data = DataUsed(
+        description="Made up.", scoring_images=images, fitting_images=0, digest="d1"
     )
     return results.model_copy(update=changes)
+
+
+def judged(variants, limits, validation=None):
+    """The second is the run's own. By default validation gave the same figures as scoring."""
+    rows = [each for each in validation or variants if each.accuracy is not None]
+    choice = pick(rows, rows[1], limits)
+    choice.baseline = (baseline := best_baseline(rows, limits)) and baseline.name
+    [picked] = (each for each in variants if each.name == choice.picked)
+    decision, recommended = confirm(picked, variants[0], choice, limits)
+    results = Results(
+        model="a/model",
+        verdict="",
+        reference=variants[0].name,
+        chosen=variants[1].name,
+        recommended=recommended.name,
+        decision=decision,
+        choice=choice,
+        budget=check_budget(variants[1], limits),
+        variants=variants,
+        conditions=CPU,
+    )
+    results.verdict = verdict(results)
+    return results
 
 
 def with_hostile_names():

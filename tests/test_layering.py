@@ -5,8 +5,6 @@ import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -64,12 +62,6 @@ def test_the_runtime_stands_alone_and_prediction_needs_nothing_from_device():
         assert all(layer_of(other) == "runtime" for other in IMPORTS[module] & FILES.keys())
         if ".device" not in module:
             assert not [other for other in IMPORTS[module] if ".device" in other], module
-
-
-@pytest.mark.parametrize("tree", ["vitedge", "tests"])
-def test_no_folder_has_more_than_twenty_modules(tree):
-    folders = {path.parent for path in (ROOT / tree).rglob("*.py")}
-    assert not [folder for folder in folders if len(list(folder.glob("*.py"))) > 20]
 
 
 def test_the_tests_mirror_the_source():

@@ -77,17 +77,21 @@ def test_flips_are_the_images_that_predict_answers_otherwise(compress, ruin, col
         ]
         assert said == [flip.before, flip.after] and flip.file.startswith(f"{flip.truth}/")
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert page.count("data:image/jpeg") == len(list((out / "pictures").iterdir()))
+    private = (out / "report.private.html").read_text(encoding="utf-8")
+    pictures = len(list((out / "pictures").iterdir()))
+    assert page.count('src="pictures/') == private.count("data:image/jpeg") == pictures
+    assert f"These are {len(analysis.flips)} of the {analysis.lost + analysis.gained}." in page
+    assert flip.file in private and flip.file not in page
     assert "<code>quantize</code> changed most answers" in page
 
-    vitedge.write_report(out, tmp_path / "private.html", images=False)
-    vitedge.write_report(out, tmp_path / "private.json", images=False)
+    vitedge.write_report(out, tmp_path / "sent.html")
+    vitedge.write_report(out, tmp_path / "sent.json")
     (out / analysis.flips[0].picture).write_bytes(b"torn")
     with pytest.raises(vitedge.InputError, match=r"flip-1-1\.jpg is missing or damaged"):
-        vitedge.write_report(out, tmp_path / "again.html")
+        vitedge.write_report(out, tmp_path / "again.html", images=True)
     assert compress(ruin, images=False).variant("ruin").analysis.lost == analysis.lost
-    assert not (out / "pictures").exists()
-    for file in (*tmp_path.glob("private.*"), out / "report.html", out / "results.json"):
+    assert not (out / "pictures").exists() and not (out / "report.private.html").exists()
+    for file in (*tmp_path.glob("sent.*"), out / "report.html", out / "results.json"):
         text = file.read_text(encoding="utf-8")
         assert "data:image" not in text and ".png" not in text
 

@@ -100,7 +100,7 @@ defaults:
     std: null
     analysis: true
     images: true
-  write_report: {runs: required, out: required, images: true}
+  write_report: {runs: required, out: required, images: false}
 flags:
   compress: [--data, --out, --calibration, --recipe, --target, --device, --device-python, --precision,
     --baseline, --max-drop, --max-class-drop, --ok-class, --max-escape, --group-by, --limit, --threads,

@@ -60,12 +60,13 @@ def test_the_figures_are_those_of_the_two_files(run, pair, colours, tmp_path):
         assert [each["old_recall"], each["new_recall"]] == pytest.approx(recalls)
     medians = [found[side]["latency_ms"]["p50"] for side in ("old", "new")]
     assert found["speedup"] == pytest.approx(medians[0] / medians[1])
-    assert page.read_text("utf-8").count("<img") == len(changed)
+    assert page.with_name("page.private.html").read_text("utf-8").count("<img") == len(changed)
+    assert "<img" not in (sent := page.read_text("utf-8")) and str(tmp_path.parent) not in sent
 
 
 def test_a_gain_is_a_drop_below_zero_and_the_terminal_names_the_images(run, pair, colours):
     done = run("compare", *pair[::-1], "--data", colours, "--max-drop", 0)
-    assert done.code == 0 and "NEW keeps to the budget. Its top-1 drop is -" in done.said
+    assert done.code == 0 and "NEW keeps to the budget. NEW gains 33.33 points" in done.said
     assert "val/green/0.png: gained" in done.out
 
 

@@ -1,11 +1,14 @@
 import json
 import shutil
 from html.parser import HTMLParser
+from itertools import product
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from filelock import FileLock
+from PIL import Image
 from tiny import TARGET, pixels_of, timm_vit
 
 import vitedge
@@ -60,7 +63,7 @@ def test_the_run_folder_holds_what_scripts_expect(finished):
     for name in ("model.onnx", "manifest.json", "predict.py", "checkpoint"):
         assert (out / "bundle" / name).exists()
     stored = json.loads((out / "results.json").read_text())
-    assert stored["format_version"] == 1
+    assert stored["format_version"] == 3
     assert (stored["reference"], stored["chosen"]) == ("original", "balanced")
     assert stored["budget"]["met"] is None
     roles = [variant["role"] for variant in stored["variants"]]
@@ -108,12 +111,15 @@ def test_the_page_shows_the_results_and_needs_no_network(finished):
     page = Page((out / "report.html").read_text(encoding="utf-8"))
     assert results.verdict in page.texts and "svg" in page.tags
     assert f"{results.variant('balanced').top1:.2f}" in page.texts
-    assert all(link.startswith(("#", "data:")) for link in page.links)
+    assert all(
+        link.startswith(("#", "data:", "pictures/", "report.private")) for link in page.links
+    )
 
 
 def test_names_stay_text_in_the_page(finished):
     results = finished[1].model_copy(deep=True)
     results.model = results.variants[2].name = "<script>$x^$ 划痕</script>"
+    results.recommended = results.choice.picked = results.choice.baseline = results.model
     page = Page(render_page(results))
     assert "script" not in page.tags
     assert sum(results.model in text for text in page.texts) >= 4
@@ -172,7 +178,7 @@ def test_an_interrupted_run_keeps_its_bundle_and_resumes(compress, tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("vitedge.api.shared.job.measure_variants", interrupt)
+        patch.setattr("vitedge.api.shared.flow.measure_variants", interrupt)
         assert compress().code == 130
     assert not (tmp_path / "out" / "results.json").exists()
     done = compress()
@@ -233,3 +239,66 @@ def test_a_weightless_baseline_shows_its_published_figure_on_imagenet(monkeypatc
     source = from_timm.convert(timm_vit(num_classes=1000), "tiny")
     [baseline] = load_baselines(["mobilenetv3_small_100"], source, None, [], TARGET)
     assert baseline.published_top1 == 67.64 and "Only timed" in baseline.why_unscored
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_the_normalisation_of_bare_weights_is_found_on_images_that_do_not_score(apart, tmp_path):
+    """The shades differ only in brightness, so no other normalisation tells them apart."""
+    random, shades = np.random.default_rng(0), {"dark": 140, "dull": 170, "pale": 200}
+    for side, (name, level), number in product(("train", "val"), shades.items(), range(12)):
+        (folder := tmp_path / "data" / side / name).mkdir(parents=True, exist_ok=True)
+        levels = (level + random.normal(0, 8, (32, 32, 3))).astype(np.uint8)
+        Image.fromarray(levels).save(folder / f"{number}.png")
+    module = torch.nn.Sequential(
+        torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 3)
+    )
+    centres = torch.tensor([*shades.values()]) / 127.5 - 1  # with a mean and std of 0.5
+    module[2].weight.data, module[2].bias.data = (
+        400 * centres[:, None].repeat(1, 3) / 3,
+        -200 * centres**2,
+    )
+    data, more = tmp_path / "data", {"labels": [*shades], "size": 32, "analysis": False}
+    more |= {"calibration": data / "train"} if apart else {}
+    (recipe := tmp_path / "plain.yaml").write_text("passes: []")
+    results = vitedge.compress(
+        module,
+        data / "val" if apart else data,
+        tmp_path / "out",
+        recipe=recipe,
+        baselines=["none"],
+        **more,
+    )
+    stored = json.loads((tmp_path / "out/bundle/manifest.json").read_text())["preprocessing"]
+    assert stored["mean"] == stored["std"] == [0.5] * 3 and results.variants[0].top1 == 100
+    assert results.data.scoring_images + apart * results.data.validation_images == 36
+
+
+def test_warnings_are_recorded_even_if_none_is_shown(vit_folder, colours, tmp_path, caplog):
+    caplog.set_level("ERROR", "vitedge")
+    caplog.handler.setLevel("WARNING")
+    results = vitedge.finetune(
+        vit_folder, colours, tmp_path, mode="probe", ok_class="red", max_escape=0.01
+    )
+    assert "it takes 299" in results.warnings[0] and not caplog.messages
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_scoring_images_that_favour_a_ruined_recipe_do_not_put_it_in_the_bundle(
+    has_labels, vit_folder, colours, photos, tmp_path
+):
+    (ruin := tmp_path / "ruin.yaml").write_text(
+        "calibration: {range: percentile, percentile: 50.01}\n"
+        "passes: [resize: {size: 16}, quantize: {float_layers: [], bias_correction: false}]"
+    )
+    quick = {"baselines": ["none"], "analysis": False, "max_drop": 5}
+    quick |= {} if has_labels else {"calibration": photos}
+    vitedge.compress(vit_folder, colours, tmp_path / "alone", recipe=ruin, **quick)
+    data = tmp_path / "data"
+    if has_labels:
+        shutil.copytree(colours / "train", data / "train")
+    for at, said in enumerate(vitedge.predict(tmp_path / "alone", colours / "val")):
+        (data / "val" / said.label).mkdir(parents=True, exist_ok=True)
+        shutil.copy(said.path, data / "val" / said.label / f"{at}.png")
+    results = vitedge.compress(vit_folder, data, tmp_path / "out", recipe=[ruin, "int8"], **quick)
+    assert results.variant("ruin").top1 > results.variant("int8").top1 + 20
+    assert results.chosen == "int8" and results.recommended != "ruin"

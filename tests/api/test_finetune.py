@@ -17,6 +17,7 @@ from tiny import VIT, pixels_of, save_timm, timm_vit
 
 import vitedge
 from vitedge.data.folders import ImageFile
+from vitedge.data.groups import Grouping
 from vitedge.data.roles import hold_out, inseparable, split_images
 from vitedge.models.framing import Framing
 from vitedge.models.labels import read_labels
@@ -138,12 +139,12 @@ def test_no_split_cuts_a_part_or_takes_a_whole_class(parts, share):
     assert len(inseparable(images)) == len(parts)
 
 
-def test_parts_are_read_from_names_and_kept_off_the_scoring_side(data):
-    lone = split_images(data / "train", group_by=r"(\d)\.png")
+def test_parts_are_read_from_names_and_kept_off_the_scoring_side(data, caplog):
+    lone = split_images(data / "train", grouping=Grouping(r"(\d)\.png"))
     assert len(lone.score) == pytest.approx(0.3 * 72, abs=4.5)  # a part is 6 or 9 images
     assert not {image.path.stem[-1] for image in lone.fit} & {each.group for each in lone.score}
-    given = split_images(data, group_by=r"\d+")
-    assert len(given.fit) == 3 * 14 and "The part '0' has photos on both sides" in given.warnings[0]
+    given = split_images(data, grouping=Grouping(r"\d+"))
+    assert len(given.fit) == 3 * 14 and "The part '0' has photos on both sides" in caplog.text
 
 
 @given(

@@ -122,7 +122,8 @@ def test_the_command_looks_inside_a_compressed_model(run, made_for, colours, tmp
     in_blocks = sum(block["gmacs"] for block in found["blocks"])
     assert in_blocks == pytest.approx(found["gmacs_exported"] - outside / 1e9)
     assert all((colours / "train" / each["file"]).exists() for each in found["rollouts"])
-    assert (tmp_path / "inspection.html").read_text("utf-8").count("data:image/jpeg") == 16
+    assert (tmp_path / "inspection.private.html").read_text("utf-8").count("image/jpeg") == 16
+    assert "image/jpeg" not in (tmp_path / "inspection.html").read_text("utf-8")
 
     done = run("inspect", bundle, "--data", colours, "--out", tmp_path, "--no-images")
     assert "worst outliers" in done.said and max(map(len, done.out.splitlines()[:-1])) <= 80

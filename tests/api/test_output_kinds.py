@@ -97,7 +97,7 @@ def test_it_is_compressed_scored_shipped_and_reported(
     assert title in done.said and f">{title}<" in (tmp_path / "report.html").read_text()
     [output] = onnx.load(bundle / "model.onnx").graph.output
     assert output.name == ("embedding" if kind == "embedding" else "logits")
-    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 4
+    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 5
     vitedge.write_report(tmp_path, tmp_path / "all.csv")
     rows = csv.DictReader((tmp_path / "all.csv").open(encoding="utf-8-sig"))
     assert [float(row["accuracy"]) for row in rows] == [x.accuracy for x in results.variants]
@@ -141,7 +141,7 @@ def test_a_search_follows_its_metric(kind, trained, data, tmp_path, steady_searc
     options = {"max_drop": 5, "metric": metric, "students": ["none"], "time_budget": 0.05}
     results = vitedge.search(trained, data[kind], tmp_path, **options, **QUICK)
     original, winner = results.variants
-    assert (results.metric, results.format_version) == (metric, 2)
+    assert (results.metric, results.format_version) == (metric, 3)
     assert winner.gmacs_exported < original.gmacs_exported and results.search.winner.drop_bound <= 5
     assert winner.drop == pytest.approx(original.metrics[metric] - winner.metrics[metric])
     if kind == "embedding":
@@ -187,7 +187,9 @@ def test_a_probe_improves_an_embedding(backbone, colours, tmp_path):
     results = vitedge.finetune(backbone, colours, tmp_path, output="embedding", mode="probe")
     before = vitedge.evaluate(backbone, colours, resize="squash")
     assert results.variants[0].accuracy >= before.accuracy
-    assert load_model(tmp_path).card.steps == [{"whiten": {"images": 72}}]
+    assert load_model(tmp_path).card.steps == [
+        {"whiten": {"images": 72 - results.data.validation_images}}
+    ]
 
 
 def test_a_table_says_that_a_model_of_bare_logits_has_several_labels(data, tmp_path):

@@ -32,7 +32,9 @@ def test_every_argument_keeps_its_place_and_its_default(name):
 @pytest.mark.parametrize("name", RELEASED["flags"])
 def test_every_flag_is_still_taken(name):
     command = typer.main.get_command(app).commands[name]
-    assert set(RELEASED["flags"][name]) <= {flag for each in command.params for flag in each.opts}
+    assert set(RELEASED["flags"][name]) <= {
+        flag for x in command.params for flag in x.opts + x.secondary_opts
+    }
 
 
 def test_a_misspelt_argument_is_refused():

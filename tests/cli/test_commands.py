@@ -61,9 +61,11 @@ def test_evaluate_counts_what_predict_says(run, bundle, colours, tmp_path):
     assert "on 7 images" in run("evaluate", bundle, "--data", data, "--limit", 7).out
 
 
-def test_scoring_on_calibration_images_warns_once(run, bundle, colours):
+def test_calibration_images_never_score(run, bundle, colours):
     done = run("evaluate", bundle, "--data", colours / "train")
-    assert done.err.count("were used to fit this model") == 1
+    fitted = len(json.loads((bundle / "manifest.json").read_text())["fitted_on"])
+    assert done.err.count(f"{fitted} of the 72 images do not score") == 1
+    assert f"on {72 - fitted} images" in done.said
 
 
 def test_a_score_at_chance_warns(run, vit_folder, colours, tmp_path):

@@ -12,8 +12,8 @@ from tiny import write_colours
 import vitedge
 from vitedge.data.classes import class_names
 from vitedge.data.folders import unlabelled_images
-from vitedge.data.roles import scoring_images, split_images
-from vitedge.data.variety import calibration_warnings, scoring_warnings
+from vitedge.data.roles import split_images
+from vitedge.data.variety import check_calibration
 from vitedge.support.errors import InputError
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9")
@@ -34,17 +34,19 @@ def write_levels(folder, pictures):
 
 
 @pytest.mark.parametrize("ending", ["bmp", "tiff"])
-def test_the_same_pixels_in_another_format_only_score(data, ending):
+def test_the_same_pixels_in_another_format_only_score(data, ending, caplog):
     Image.open(data / "val/red/0.png").save(data / f"train/red/copy.{ending}")
     split = split_images(data)
-    assert len(split.fit) == 18 and f"copy.{ending} is the same image as" in split.warnings[0]
+    assert len(split.fit) == 18 and f"copy.{ending} is the same image as" in caplog.text
 
 
 @pytest.mark.parametrize(("ending", "side"), [("jpg", 40), ("webp", 40), ("png", 64)])
-def test_a_copy_that_was_compressed_or_resized_is_named(data, ending, side):
+def test_a_copy_that_was_compressed_or_resized_is_left_out(data, ending, side, caplog):
     Image.open(data / "val/red/0.png").resize((side, side)).save(data / f"train/red/copy.{ending}")
     for calibration in (None, data / "train"):
-        [warning] = split_images(data, calibration).warnings
+        caplog.clear()
+        assert len(split_images(data, calibration).fit) == 18
+        [warning] = caplog.messages
         assert f"copy.{ending} looks like a copy of {data / 'val/red/0.png'}" in warning
 
 
@@ -53,7 +55,7 @@ def test_frames_of_a_fixed_camera_are_no_copies(tmp_path):
     scene = np.kron(random.uniform(30, 220, (8, 8)), np.ones((8, 8)))
     for side in ("train", "val"):
         write_levels(tmp_path / side / "ok", scene + random.normal(0, 6, (20, 64, 64)))
-    assert not split_images(tmp_path).warnings
+    assert len(split_images(tmp_path).fit) == 20
 
 
 @pytest.mark.parametrize(
@@ -67,30 +69,29 @@ def test_frames_of_a_fixed_camera_are_no_copies(tmp_path):
         ("val/red/fitted", "../../train/red"),
     ],
 )
-def test_a_link_back_into_the_data_is_named_and_changes_nothing(data, link, target):
+def test_a_link_back_into_the_data_is_named_and_changes_nothing(data, link, target, caplog):
     clean = split_images(data)
     (data / link).symlink_to(target)
     linked = split_images(data)
     assert (linked.fit, linked.score) == (clean.fit, clean.score)
-    assert f"{link} leads back into the data" in linked.warnings[0]
+    assert f"{link} leads back into the data" in caplog.text
 
 
-def test_blank_or_repeated_images_are_named_and_varied_ones_are_not(data, tmp_path):
+def test_blank_or_repeated_images_do_not_calibrate_unless_the_parts_look_so(data, tmp_path):
     random = np.random.default_rng(0)
     covered = write_levels(tmp_path / "covered", random.normal(8, 2, (12, 256, 256)))
     frozen = write_levels(tmp_path / "frozen", [random.uniform(0, 255, (32, 32))] * 12)
-    assert "12 of 12 are blank" in calibration_warnings(unlabelled_images(covered))[0]
-    assert "only 1 of" in calibration_warnings(unlabelled_images(frozen))[0]
-    assert not calibration_warnings(unlabelled_images(data))
-    assert not scoring_warnings(scoring_images(data))
-    shutil.copy(data / "val/red/0.png", data / "val/red/again.png")
-    assert "1 of the 10 scoring images repeat" in scoring_warnings(scoring_images(data))[0]
+    varied = unlabelled_images(data)
+    for folder, fault in ((covered, "12 of 12 are blank"), (frozen, "only 1 of")):
+        with pytest.raises(vitedge.InputError, match=fault):
+            check_calibration(unlabelled_images(folder), varied)
+    check_calibration(varied, varied), check_calibration(*[unlabelled_images(covered)] * 2)
 
 
-def test_blank_calibration_is_in_the_results(vit_folder, tmp_path):
+def test_an_export_on_blank_images_is_refused(vit_folder, tmp_path):
     blank = write_levels(tmp_path / "blank", [np.full((32, 32), level) for level in range(8)])
-    results = vitedge.export_model(vit_folder, tmp_path / "a", precision="int8", calibration=blank)
-    assert "8 of 8 are blank" in results.warnings[0]
+    with pytest.raises(vitedge.InputError, match="8 of 8 are blank"):
+        vitedge.export_model(vit_folder, tmp_path / "a", precision="int8", calibration=blank)
 
 
 def test_a_single_class_gets_the_remedy_for_its_cause(data, tmp_path):

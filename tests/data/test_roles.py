@@ -9,7 +9,7 @@ from PIL import Image
 
 from vitedge.data.duplicates import lookalike_groups
 from vitedge.data.folders import labelled_images, unlabelled_images
-from vitedge.data.roles import draw, hold_out, overlap_warning, scoring_images, split_images
+from vitedge.data.roles import draw, hold_out, scoring_images, split_images
 from vitedge.support.errors import InputError
 
 
@@ -138,9 +138,3 @@ def test_a_draw_depends_on_the_seed_and_not_on_the_order(data):
     images = labelled_images(data)
     assert draw(images, 10) == draw(images[::-1], 10) == draw(images, None)[:10]
     assert digests(draw(images, 10)) != digests(draw(images, 10, seed=1))
-
-
-def test_scoring_on_fitted_images_gives_a_warning(data):
-    split = split_images(data)
-    assert overlap_warning(split.score, digests(split.fit)) is None
-    assert overlap_warning(scoring_images(data), digests(split.fit)).startswith("35 of the 50")

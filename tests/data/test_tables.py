@@ -160,9 +160,10 @@ def test_every_spelling_of_a_side_is_used(tmp_path_factory, sides):
     assert (len(split.fit), len(split.score)) == (training, len(sides) - training)
 
 
-def test_test_rows_beside_validation_rows_are_named(folder):
+def test_test_rows_beside_validation_rows_are_named(folder, caplog):
     (folder / "a.csv").write_text("file,label,split\n1.png,a,train\n2.png,a,val\n3.png,a,test")
-    [warning] = split_images(folder).warnings
+    split_images(folder)
+    [warning] = caplog.messages
     assert "the test rows of" in warning and "are not used" in warning
 
 

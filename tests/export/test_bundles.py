@@ -146,7 +146,7 @@ def test_the_manifest_records_where_the_model_came_from(made, vit_folder):
     manifest = json.loads((made[1] / "manifest.json").read_text())
     assert manifest["labels"] == ["red", "green", "blue"]
     assert manifest["preprocessing"]["size"] == [32, 24]
-    assert (manifest["source"]["name"], manifest["source"]["licence"]) == (str(vit_folder), "mit")
+    assert (manifest["source"]["name"], manifest["source"]["licence"]) == (vit_folder.name, "mit")
     assert [name for step in manifest["steps"] for name in step] == [
         name for step in [*PRUNED, STATIC] for name in step
     ]

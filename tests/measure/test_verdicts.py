@@ -1,16 +1,19 @@
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up import judged
 from statsmodels.stats.proportion import proportion_confint
 
 from vitedge.measure.budget import check_budget
 from vitedge.measure.latency import summarise, throughput
-from vitedge.measure.recommendation import recommend
+from vitedge.measure.recommendation import confirm, pick, pick_recipe
 from vitedge.measure.results import Variant
-from vitedge.measure.verdict import verdict
 from vitedge.outputs.class_metrics import class_figures, paired_drop, top_k
-from vitedge.outputs.figures import Scores
+from vitedge.outputs.figures import Outcomes, Scores
+from vitedge.outputs.metrics import BALANCED, TOP_1
 from vitedge.support.constraints import Constraints
 
 
@@ -18,7 +21,8 @@ def variant(name, milliseconds, drop, role="compressed", gmacs=1.0, **others):
     fields = {"bundle": None, "precision": "int8", "parameters": 1, "size_mb": 1, "sha256": ""}
     fields |= {"gmacs": gmacs, "gmacs_exported": gmacs, "accuracy_source": "measured"}
     if drop is not None:
-        fields |= {"top1": 80 - drop, "drop": drop, "drop_ci": (drop - 1, drop + 1)}
+        fields |= {"top1": 80 - drop, "drop": drop, "drop_ci": (drop - 0.1, drop + 0.1)}
+        fields |= {"images": 5000}
     latency = summarise([milliseconds])
     return Variant(
         name=name, role=role, latency_ms=latency, speedup=10 / milliseconds, **fields | others
@@ -29,17 +33,103 @@ ORIGINAL = variant("original", 10, 0, "reference", speedup_ci=(1, 1))
 
 
 def sentence(*variants, max_drop=None):
-    everything, chosen = [ORIGINAL, *variants], variants[0]
-    best = recommend(everything, chosen, Constraints(max_drop))
-    return verdict(everything, chosen, check_budget(chosen, Constraints(max_drop)), best)
+    return judged([ORIGINAL, *variants], Constraints(max_drop)).verdict
 
 
-def scored(lost, gained, images):
+def scored(lost, gained, images, name="a", milliseconds=1, role="compressed"):
     counts = [lost, gained, images - lost - gained]
     was_right, right = (np.repeat(np.array(each, bool), counts) for each in ([1, 0, 1], [0, 1, 1]))
-    classes = class_figures((~right).astype(int), np.zeros(images, int), "ab", was_right)
+    truth = np.arange(images) % 2
+    classes = class_figures(truth ^ ~right, truth, "ab", was_right)
     drop, interval = paired_drop(was_right, right)
-    return variant("a", 1, drop, drop_ci=interval, classes=classes)
+    figures = {"drop_ci": interval, "classes": classes, "images": images}
+    return variant(name, milliseconds, drop, role, **figures)
+
+
+@functools.cache
+def row(lost, gained, images, at):
+    """Each is faster than the one before."""
+    return scored(lost, gained, images, str(at), 9 - at / 4, "baseline" if at else "compressed")
+
+
+def recommended_drops(true_drops, budget, noise, validation_images, draws=400):
+    """Each row also wins and loses `noise` points of answers by chance. 0 is the original."""
+    random, limits, found = np.random.default_rng(0), Constraints(budget), []
+
+    def measured(at, images):
+        lost, gained = noise + true_drops[at], noise
+        counts = random.multinomial(images, np.array([lost, gained, 100 - lost - gained]) / 100)
+        return row(*counts[:2].tolist(), images, at)
+
+    for _ in range(draws):
+        rows = [ORIGINAL, *(measured(at, validation_images) for at in range(len(true_drops)))]
+        choice = pick(rows, rows[1], limits)
+        picked = ORIGINAL if choice.picked == "original" else measured(int(choice.picked), 100)
+        _, best = confirm(picked, ORIGINAL, choice, limits)
+        found.append(None if best is ORIGINAL else true_drops[int(best.name)])
+    return found
+
+
+@pytest.mark.parametrize("validation_images", [100, 300])
+@pytest.mark.parametrize(("budget", "noise"), [(1, 1), (3, 2)])
+def test_of_thirty_noisy_rows_none_that_is_far_past_the_budget_is_recommended(
+    budget, noise, validation_images
+):
+    bad, setting = budget + 3, (budget, noise, validation_images)
+    assert recommended_drops([bad] * 30, *setting).count(bad) <= 0.05 * 400
+    found = recommended_drops([0, *[bad] * 29], *setting)  # the run's own is sound, and slowest
+    assert found.count(bad) <= 0.05 * 400 and found.count(0) > 0.5 * 400
+    # To find one sound baseline among the rest takes more validation images.
+    found = recommended_drops([*[bad] * 15, 0, *[bad] * 14], *setting)
+    assert found.count(bad) <= 0.05 * 400 and (
+        found.count(0) > 0.5 * 400 or validation_images < 300
+    )
+
+
+def test_a_pick_that_fails_on_the_scoring_images_gives_way_to_no_other():
+    ours = scored(0, 0, 1000, "ours", 5)
+    validation = [ORIGINAL, ours, scored(0, 0, 1000, "cnn", 1, "baseline")]
+    results = judged(
+        [ORIGINAL, ours, scored(100, 0, 1000, "cnn", 1, "baseline")], Constraints(1), validation
+    )
+    assert (results.decision, results.recommended) == ("ship-nothing", "original")
+    assert results.verdict.startswith("Ship nothing yet. cnn misses the budget. It was picked")
+
+
+def test_the_scoring_images_never_promote_a_model():
+    ours, lucky = scored(0, 0, 1000, "ours", 5), scored(0, 9, 1000, "cnn", 1, "baseline")
+    validation = [ORIGINAL, ours, scored(50, 0, 1000, "cnn", 1, "baseline")]
+    assert judged([ORIGINAL, ours, lucky], Constraints(1), validation).recommended == "ours"
+    rows = [
+        scored(30, 0, 1000, "fast", 1),
+        scored(2, 0, 1000, "mild", 4),
+        scored(0, 0, 1000, "slow", 8),
+    ]
+    assert [pick_recipe(rows, Constraints(x)).name for x in (5, 1, 0)] == ["fast", "mild", "slow"]
+
+
+@pytest.mark.parametrize(
+    ("lost", "images", "max_drop", "opening", "recommended"),
+    [
+        (0, 280, 1, "Ship a.", "a"),
+        (0, 100, 1, "100 scoring images are too few to tell whether a keeps to the budget.", "a"),
+        (0, 20, 1, "20 scoring images are too few to tell", "original"),
+        (1, 20, 1, "Keep the original: 20 scoring images are too few to tell", "original"),
+        (30, 1000, 1, "Keep the original. a misses the budget.", "original"),
+        (5, 1000, None, "Ship a.", "a"),
+        (
+            22,
+            1000,
+            None,
+            "1,000 scoring images are too few to tell whether a loses more than 2",
+            "a",
+        ),
+        (40, 1000, None, "Keep the original. a clearly loses over 2 points.", "original"),
+    ],
+)
+def test_it_says_ship_only_where_the_images_show_it(lost, images, max_drop, opening, recommended):
+    results = judged([ORIGINAL, scored(lost, 0, images)], Constraints(max_drop))
+    assert results.verdict.startswith(opening) and results.recommended == recommended
 
 
 @given(st.integers(20, 60), st.integers(0, 8))
@@ -56,9 +146,9 @@ def test_so_many_images_with_the_same_mistakes_would_prove_the_budget(gained, mo
 def test_twenty_images_meet_a_budget_and_do_not_prove_it():
     said = sentence(scored(0, 0, 20), max_drop=1)
     # With no answer changed, the interval reaches 196 * sqrt(2) / (images + 2) points.
-    assert said.endswith("met but not proved: that would take about 280 scoring images.")
+    assert said.endswith("it would take about 280 to prove it.")
     assert sentence(scored(0, 0, 280), max_drop=1).endswith("The budget is proved.")
-    assert "no number of images" in sentence(scored(10, 0, 1000), max_drop=1)
+    assert "nothing to spare" in sentence(scored(10, 0, 1000), max_drop=1)
     assert check_budget(scored(20, 0, 1000), Constraints(1)).proved is False
     assert check_budget(scored(0, 0, 20), Constraints()).proved is None
 
@@ -72,7 +162,10 @@ def test_a_time_within_the_noise_of_its_limit_is_not_proved():
 
 def test_int8_that_takes_12_ms_against_10_is_called_slower():
     said = sentence(variant("int8", 12, 0.1))
-    assert said.startswith("Keep the original. int8 runs at 0.83x") and "slower" in said
+    assert (
+        said.startswith("Keep the original. int8, which is in bundle/, runs at 0.83x")
+        and "slower" in said
+    )
 
 
 def test_a_speedup_within_the_noise_wins_nothing():
@@ -81,7 +174,7 @@ def test_a_speedup_within_the_noise_wins_nothing():
     ours = variant("balanced", 5, 0.5, speedup_ci=(1.8, 2.2))
     for low, best in ((2.1, "balanced"), (2.21, "cnn")):
         cnn = variant("cnn", 4.5, 0.5, "baseline", speedup_ci=(low, 2.4))
-        assert sentence(ours, cnn, max_drop=1).startswith(f"Ship {best}.")
+        assert sentence(ours, cnn, max_drop=1).startswith(f"Ship {best}")
 
 
 def test_a_model_that_lost_most_of_its_accuracy_is_never_shipped():
@@ -91,8 +184,7 @@ def test_a_model_that_lost_most_of_its_accuracy_is_never_shipped():
 
 def test_nothing_is_shipped_if_all_miss_the_budget():
     chosen, limits = variant("int8", 5, 0.1), Constraints(max_latency=2)
-    best = recommend([ORIGINAL, chosen], chosen, limits)
-    said = verdict([ORIGINAL, chosen], chosen, check_budget(chosen, limits), best)
+    said = judged([ORIGINAL, chosen], limits).verdict
     assert said.startswith("Ship nothing yet. int8 misses the budget.")
 
 
@@ -102,28 +194,33 @@ def test_nothing_is_shipped_if_all_miss_the_budget():
     ),
     max_drop=st.none() | st.floats(0, 5),
 )
-def test_a_slower_variant_that_is_no_more_accurate_is_never_recommended(figures, max_drop):
-    variants = [variant(str(ms), ms, drop, gmacs=gmacs) for ms, drop, gmacs in figures]
-    best = recommend([ORIGINAL, *variants], variants[0], Constraints(max_drop))
+def test_a_slower_variant_that_is_no_more_accurate_is_never_picked(figures, max_drop):
+    variants = [
+        variant(str(at), ms, drop, gmacs=gmacs) for at, (ms, drop, gmacs) in enumerate(figures)
+    ]
+    results = judged([ORIGINAL, *variants], Constraints(max_drop))
+    best = results.picked
     for other in [ORIGINAL, *variants]:
-        assert not (other.latency_ms.p50 < best.latency_ms.p50 and other.drop <= best.drop)
+        is_better = other.latency_ms.p50 < best.latency_ms.p50 and other.drop <= best.drop
+        assert not is_better or other.drop > (2 if max_drop is None else max_drop)
 
 
 def test_a_cnn_that_wins_is_recommended():
     said = sentence(variant("balanced", 5, 0.5), variant("cnn", 1, 0.8, "baseline"), max_drop=1)
-    assert said.startswith("Ship cnn. It runs at 10.00x") and "balanced, which is in" in said
+    assert said.startswith("Ship cnn, a small CNN that served as a baseline. It runs at 10.00x")
+    assert "balanced, which is in" in said
 
 
 def test_no_win_is_claimed_over_a_collapsed_baseline():
     collapsed = variant("cnn-int8", 1, 30, "baseline", collapsed=True)
     said = sentence(variant("balanced", 5, 0.5), collapsed, variant("cnn", 2, 4, "baseline"))
-    assert "baseline, cnn, runs at 5.00x with a drop of 4.00 points" in said
+    assert "baselines, cnn runs at 5.00x and loses 4.00 points" in said
 
 
 def test_a_published_figure_never_enters_the_verdict():
     cnn = variant("cnn", 1, None, "baseline", accuracy_source="published", published_top1=99)
     said = sentence(variant("balanced", 5, 0.5), cnn, max_drop=1)
-    assert "cnn" not in said and "No baseline's accuracy could be measured" in said
+    assert "cnn" not in said and "No small CNN could be scored" in said
 
 
 def test_a_drop_of_exactly_the_budget_meets_it():
@@ -154,3 +251,23 @@ def test_the_paired_interval_holds_the_true_drop_95_times_in_100(count, lost, ga
         assert drop == pytest.approx(100 * ((kinds == 0).mean() - (kinds == 1).mean()))
         held += low <= 100 * (lost - gained) <= high
     assert 0.935 < held / 2000 < 0.97
+
+
+def test_an_interval_over_groups_holds_where_one_over_images_would_not():
+    """The six photos of a part are lost or gained together."""
+    random, groups, held = np.random.default_rng(0), np.arange(360) // 6, np.zeros(2)
+    for _ in range(400):
+        kinds = random.choice(3, 60, p=[0.1, 0.05, 0.85])[groups]
+        for at, given_groups in enumerate([groups, None]):
+            _, (low, high) = paired_drop(kinds != 1, kinds != 0, given_groups)
+            held[at] += low <= 5 <= high
+    assert held[0] / 400 > 0.93 and held[1] / 400 < 0.7
+
+
+@pytest.mark.parametrize("metric", [TOP_1, BALANCED])
+def test_more_photos_of_the_same_parts_narrow_no_interval(metric):
+    def interval(photos):
+        parts = np.arange(40).repeat(photos)
+        return metric.interval(Outcomes(parts % 2, parts % 2 ^ (parts < 5), parts, groups=parts))
+
+    assert interval(6) == pytest.approx(interval(1))

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from vitedge.data.folders import image_file
-from vitedge.measure.weak_scores import weak_score_warning
+from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.models.loading import load_model
 from vitedge.outputs.figures import Answers
 
@@ -12,18 +12,18 @@ GUESSES = np.arange(90) // 3 % 3
 
 
 @pytest.fixture
-def warning(vit_folder, tmp_path):
+def warning(vit_folder, tmp_path, caplog):
     card = load_model(vit_folder).card
 
     def of(said, truth, side=40, is_derived=False):
         Image.new("L", (side, side)).save(tmp_path / "a.png")
-        answers = Answers(
-            said[:, None], np.ones(len(said)), *np.zeros((2, len(said)), bool), np.eye(3)[said]
-        )
+        answers = Answers.from_rows([([x], 1, None, False, np.eye(3)[x], None, 0, 0) for x in said])
         metrics = card.output.figures(
             answers, card.output.scored(answers, truth, None), card.labels
         )
-        return weak_score_warning("m", metrics, card, [image_file(tmp_path / "a.png")], is_derived)
+        caplog.clear()
+        warn_of_weak_score("m", metrics, card, [image_file(tmp_path / "a.png")], is_derived)
+        return caplog.text
 
     return of
 

@@ -49,7 +49,7 @@ def test_the_fisher_direction_has_the_hessian_of_the_divergence_as_its_covarianc
 def test_a_device_decodes_as_training_does_and_the_metrics_follow(seed):
     logits, _, truth = drawn(seed)
     answers = Answers.from_rows(
-        [(*rank(row.numpy(), "model", 5), None, False, [], None) for row in logits]
+        [(*rank(row.numpy(), "model", 5), None, False, [], None, 0, False) for row in logits]
     )
     assert answers.predicted.tolist() == SINGLE_LABEL.decode(logits).tolist()
     found = SINGLE_LABEL.figures(

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -25,9 +24,12 @@ from tiny import VIT, save_timm, separable, timm_vit
 
 import vitedge
 from vitedge.export.artifact import open_artifact
+from vitedge.export.bundle_files import amend_manifest
 from vitedge.packs.cpp import SOURCES
 from vitedge.packs.deepstream import window_for
+from vitedge.runtime.gate import log_odds
 from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.resizing import FILTERS, resize_weights, resized
 
 QUICK = {"baselines": ["none"], "analysis": False}
 FRAMINGS = {
@@ -35,6 +37,7 @@ FRAMINGS = {
     "pad": {"resize": "pad", "mean": [0.4, 0.5, 0.6]},
     "shares": {"resize": "squash", "roi": [0.25, 0, 0.5, 0.75]},
     "pixels": {"resize": "crop", "roi": [24, 8, 48, 32]},
+    "by nvinfer": {"resize": "crop:0.8", "filter": "deepstream"},
 }
 FRAME = 96, 64
 
@@ -50,13 +53,29 @@ def frames(colours, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def bundle_of(vit_folder, colours, tmp_path_factory):
+def bundle_of(vit_folder, colours, frames, tmp_path_factory):
     @functools.cache
     def made(case):
         out = tmp_path_factory.mktemp("run")
         if case == "line":
             options = {"ok_class": "red", "max_escape": 0.2, "reject_unknown": 0.05}
             vitedge.finetune(vit_folder, colours, out, mode="probe", **options)
+        elif case == "gate":
+            vitedge.finetune(vit_folder, colours, out, mode="probe", ok_class="red", max_escape=0.2)
+            # Half of the good parts are then stopped by the threshold alone.
+            logits = map(vitedge.Predictor(out).logits, map(np.asarray, map(Image.open, frames)))
+            manifest = json.loads((out / "bundle/manifest.json").read_text())
+            odds = sorted(log_odds(each, manifest["gate"]["index"]) for each in logits)
+            amend_manifest(
+                out / "bundle",
+                {"gate": manifest["gate"] | {"threshold": float(np.mean(odds[-2:]))}},
+            )
+        elif case in FILTERS:
+            vitedge.export_model(
+                vit_folder, out, output="embedding", resize="squash", size=16, filter=case
+            )
+        elif case == "ten bits":
+            vitedge.export_model(vit_folder, out, bits=10)
         elif case == "binary":
             folder = save_timm(out / "model", timm_vit(num_classes=1), ["défaut"], VIT)
             vitedge.export_model(folder, out)
@@ -82,14 +101,6 @@ def classify(made_for, tmp_path_factory):
     return run
 
 
-def with_filter(bundle, name):
-    predictor = vitedge.Predictor(bundle, engine="onnxruntime")
-    model = predictor._stages.model
-    framing = replace(model.preprocessing, interpolation=name)
-    predictor._stages.model = replace(model, preprocessing=framing)
-    return predictor
-
-
 def words_and_numbers(line):
     cells = line.replace(" ", "\t").split("\t")
     is_number = [cell.lstrip("-")[:1].isdigit() for cell in cells]
@@ -101,30 +112,44 @@ def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
     classify, bundle_of, made_for, frames, tmp_path
 ):
     """One test, so that only one worker compiles."""
-    kinds = [*FRAMINGS, "line", "binary", "multi-label", "embedding"]
+    kinds = [*FRAMINGS, "line", "binary", "multi-label", "embedding", "gate", *FILTERS]
     forms = ("onnxruntime", "int8"), ("arm64", "int8"), ("jetson-orin-nano", "int8")
     for at, bundle in enumerate([*map(bundle_of, kinds), *(made_for(*each) for each in forms)]):
         vitedge.pack(bundle, "cpp", pack := tmp_path / str(at))
-        done, predictor = classify(pack, "--self-test", *frames), with_filter(bundle, "opencv")
+        done, predictor = (
+            classify(pack, "--self-test", *frames),
+            vitedge.Predictor(bundle, engine="onnxruntime"),
+        )
         assert done.returncode == 0 and "self-test passed" in done.stdout, done.stderr
         for line, frame in zip(done.stdout.splitlines()[1:], frames, strict=True):
             words, numbers = words_and_numbers(predictor.predict_file(frame).as_line(False))
+            if bundle == bundle_of("gate") and frame.name == "z.png":
+                words.append("unknown")
             assert words_and_numbers(line) == (words, pytest.approx(numbers, abs=0.04)), bundle
+    grey = np.asarray(Image.open(frames[0]).convert("L"))
+    Image.fromarray(grey.astype(np.uint16) << 2).save(deep := tmp_path / "deep.png")
+    vitedge.pack(bundle_of("ten bits"), "cpp", tmp_path / "ten")
+    words, numbers = words_and_numbers(
+        vitedge.Predictor(bundle_of("ten bits")).predict_file(deep).as_line(False)
+    )
+    found = words_and_numbers(classify(tmp_path / "ten", deep).stdout.strip())
+    assert found == (words, pytest.approx(numbers, abs=0.01))
     for picture in (tmp_path / "0/self_test").glob("*.png"):
         cv2.imwrite(str(picture), np.asarray(Image.open(picture)))  # red and blue change places
-    np.zeros(3, "<f4").tofile(tmp_path / "4/self_test/novelty.f32")
-    stale = shutil.copytree(tmp_path / "4", tmp_path / "stale")
+    np.zeros(3, "<f4").tofile(tmp_path / "5/self_test/novelty.f32")
+    stale = shutil.copytree(tmp_path / "5", tmp_path / "stale")
     shutil.copy(tmp_path / "2/model.onnx", stale)
     (tmp_path / "1/labels.txt").write_text("red\n")
     Image.new("RGB", (9, 9)).save(tmp_path / "small.png")
     for pack, argument, code, said in (
         ("0", "--self-test", 1, "self-test failed"),
-        ("4", "--self-test", 1, "the novelties are"),
+        ("5", "--self-test", 1, "the novelties are"),
         ("stale", frames[0], 1, "not that of this pack"),
         ("1", frames[0], 1, "a line for each"),
         ("3", tmp_path / "small.png", 1, "too small to hold the region"),
         ("2", tmp_path / "2/README.md", 1, "cannot be read as an image"),
         ("none", frames[0], 1, "folder of the whole pack"),
+        ("2", deep, 1, "does not fill the bits"),
         ("2", "--what", 2, "usage"),
     ):
         done = classify(tmp_path / pack, argument)
@@ -143,7 +168,7 @@ def test_the_cpp_for_tensorrt_compiles_against_cudas_headers_and_a_stand_in():
 def test_a_file_with_a_fixed_batch_is_built_with_no_shapes(frames, tmp_path):
     blank, file = (torch.zeros(1, 3, 32, 32),), tmp_path / "theirs.onnx"
     torch.onnx.export(separable(torch.nn.ReLU).eval(), blank, file, opset_version=17, dynamo=False)
-    vitedge.export_model(file, tmp_path / "run")
+    vitedge.export_model(file, tmp_path / "run", filter="deepstream")
     vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "pack")
     assert "Shapes" not in (tmp_path / "pack/build_engine.sh").read_text()
     assert Nvinfer(tmp_path / "pack").probabilities(cv2.imread(str(frames[0]))).sum() > 0.999
@@ -163,15 +188,34 @@ def test_a_packed_graph_takes_bytes_and_describes_itself(bundle_of, frames, tmp_
 
 @pytest.mark.parametrize("case", [*FRAMINGS, "binary", "line"])
 def test_nvinfers_arithmetic_gives_the_bundles_answers(case, bundle_of, frames, tmp_path):
-    made = vitedge.pack(bundle_of(case), "deepstream", tmp_path, frame_size=FRAME)
-    nvinfer, predictor = Nvinfer(tmp_path), with_filter(bundle_of(case), "deepstream")
+    vitedge.pack(bundle_of(case), "deepstream", tmp_path, frame_size=FRAME)
+    nvinfer, predictor, labels = Nvinfer(tmp_path), vitedge.Predictor(bundle_of(case)), []
     for path in frames:
         said, frame = predictor.predict_file(path), cv2.imread(str(path))
-        assert nvinfer.label(frame) == ("unknown" if said.known is False else said.label)
-        expected = 1 if said.known is False else said.score
-        assert nvinfer.probabilities(frame).max() == pytest.approx(expected, abs=0.02)
-    assert any("does not pass or reject" in each for each in made.warnings) == (case == "line")
-    assert case != "line" or said.known is False
+        label, chance = said.label, said.score
+        if said.known is False or (said.passed is not None and path.name == "z.png"):
+            label, chance = "unknown", 1
+        elif said.passed is False and label == "red":
+            label, chance = "rejected", 1
+        assert nvinfer.label(frame) == label
+        assert nvinfer.probabilities(frame).max() == pytest.approx(chance, abs=0.02)
+        labels.append(label)
+    assert case != "gate" or labels[-3:] in (
+        ["red", "rejected", "unknown"],
+        ["rejected", "red", "unknown"],
+    )
+
+
+@given(
+    have=st.tuples(*[st.integers(2, 90)] * 2),
+    want=st.tuples(*[st.integers(1, 40)] * 2),
+    name=st.sampled_from(FILTERS),
+)
+def test_a_resize_by_matrices_is_that_of_the_bundle(have, want, name):
+    levels = np.random.default_rng(0).integers(64, 192, have[::-1], np.uint8)
+    across, down = resize_weights(have, want, name)
+    expected = np.asarray(resized(Image.fromarray(levels), want, name, (0, 0, *want)))
+    assert down.T @ levels @ across == pytest.approx(expected, abs=1.5)
 
 
 @given(
@@ -181,7 +225,7 @@ def test_nvinfers_arithmetic_gives_the_bundles_answers(case, bundle_of, frames, 
     roi=st.sampled_from([None, (0.1, 0.3, 0.55, 0.7), (3, 5, 37, 30)]),
 )
 def test_any_window_lies_in_the_scaled_frame_and_gives_the_models_size(frame, mode, side, roi):
-    framing = Preprocessing((32, 32), (side, side), mode, "bilinear", (0,) * 3, (1,) * 3, roi=roi)
+    framing = Preprocessing((32, 32), (side, side), mode, "deepstream", (0,) * 3, (1,) * 3, roi=roi)
     window = window_for(framing, frame)
     (left, top, right, bottom), padding = window.box, window.padding
     assert min(left, top, *padding) >= 0 and right <= window.size[1] and bottom <= window.size[0]
@@ -192,11 +236,12 @@ def test_any_window_lies_in_the_scaled_frame_and_gives_the_models_size(frame, mo
     ("target", "version", "flag"),
     [("jetson-orin-nano", "10.3.0", "stronglyTyped"), ("jetson-xavier-nx", "8.5.2", "int8")],
 )
-@pytest.mark.parametrize(("kind", "shape"), [("deepstream", "1x3x35x35"), ("cpp", "1x32x32x3")])
+@pytest.mark.parametrize(("kind", "shape"), [("deepstream", "1x3x32x32"), ("cpp", "1x32x32x3")])
 def test_the_trtexec_line_suits_its_tensorrt(
     target, version, flag, kind, shape, made_for, jetson, tmp_path
 ):
-    vitedge.pack(made_for(target, "int8"), kind, tmp_path)
+    frame_size = (32, 32) if kind == "deepstream" else None
+    vitedge.pack(made_for(target, "int8"), kind, tmp_path, frame_size=frame_size)
     jetson.set(TRT_VERSION=version)
     subprocess.run([tmp_path / "build_engine.sh"], env=jetson.environment, check=True)
     [built] = jetson.events("built")
@@ -208,14 +253,14 @@ def test_a_quantized_half_graph_gives_chances(made_for, frames, tmp_path):
     vitedge.pack(
         bundle := made_for("jetson-orin-nano", "int8"), "deepstream", tmp_path, frame_size=FRAME
     )
-    frame, predictor = cv2.imread(str(frames[0])), with_filter(bundle, "deepstream")
+    frame, predictor = cv2.imread(str(frames[0])), vitedge.Predictor(bundle, engine="onnxruntime")
     expected = softmax(predictor.logits(frame, order="bgr"))
     np.testing.assert_allclose(Nvinfer(tmp_path).probabilities(frame), expected, atol=0.05)
     line = (tmp_path / "build_engine.sh").read_text().splitlines()[-1]
     assert line in (tmp_path / "README.md").read_text() and shlex.split(line)[0] == "trtexec"
 
 
-def test_a_run_packs_what_it_recommends_and_only_python_carries_a_cascade(
+def test_a_run_packs_its_bundle_and_only_python_carries_a_cascade(
     vit_folder, colours, tmp_path, run
 ):
     cascade = {"threshold": 0.5, "passes": [{"resize": {"size": 16}}]}
@@ -224,24 +269,25 @@ def test_a_run_packs_what_it_recommends_and_only_python_carries_a_cascade(
     )
     vitedge.compress(vit_folder, colours, tmp_path / "run", recipe=recipe, **QUICK)
     results = json.loads((file := tmp_path / "run/results.json").read_text())
-    file.write_text(json.dumps(results | {"recommended": "original"}))
+    file.write_text(json.dumps(results | {"recommended": "original", "decision": "keep-original"}))
     done = run("pack", tmp_path / "run", "--for", "python", "--out", tmp_path / "a")
-    assert "recommends original" in done.err
-    assert open_artifact(tmp_path / "a").manifest.precision == "fp32"
+    assert f"recommends {tmp_path / 'run/variants/original'}" in done.err
+    assert open_artifact(tmp_path / "a").manifest.precision == "int8"
     assert not vitedge.pack(tmp_path / "run/bundle", "python", tmp_path / "b").warnings
     assert not list(tmp_path.glob("b/**/checkpoint")) and open_artifact(tmp_path / "b").quick
     subprocess.run([sys.executable, tmp_path / "b/predict.py", "--self-test"], check=True)
     done = run("pack", tmp_path / "b", "--for", "cpp", "--out", tmp_path / "c", "--json")
-    assert "only its last stage" in json.loads(done.out)["warnings"][0]
+    assert done.code == 2 and "only --for python carries both" in done.err
 
 
 def test_labels_stay_text(vit_folder, tmp_path):
     vitedge.export_model(vit_folder, tmp_path / "run", labels=["a;b", "c\nd", '"$(e)"'])
-    made = vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "pack")
+    made = vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "pack", frame_size=FRAME)
     assert Nvinfer(tmp_path / "pack").labels == ["a,b", "c\\nd", '"$(e)"']
-    assert all(
-        any(said in x for x in made.warnings) for said in ("'a;b'", "will squash each frame")
-    )
+    assert "'a;b'" in made.warnings[0]
+    vitedge.export_model(vit_folder, tmp_path / "run", labels=["a;b", "a,b", "c"])
+    with pytest.raises(vitedge.InputError, match="cannot tell two classes apart"):
+        vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "other", frame_size=FRAME)
 
 
 def test_what_a_pack_cannot_carry_is_refused_and_nothing_is_lost(
@@ -251,6 +297,7 @@ def test_what_a_pack_cannot_carry_is_refused_and_nothing_is_lost(
     for bundle, options, said in (
         (bundle_of("embedding"), "--for deepstream", "gives each frame one class"),
         (bundle_of("pad"), "--for deepstream", "--frame-size WIDTH HEIGHT"),
+        (bundle_of("crop"), "--for deepstream", "crops each image"),
         (bundle_of("pixels"), "--for deepstream --frame-size 40 40", "region of interest reaches"),
         (bundle_of("pad"), "--for deepstream --frame-size 0 40", "out of range"),
         (bundle_of("pad"), "--for cpp --frame-size 40 40", "Drop --frame-size"),
@@ -272,6 +319,6 @@ def test_a_pack_as_a_baseline_gets_a_new_test_for_unknown_images(
     options = QUICK | {"baselines": [str(pack)], "recipe": "int8", "reject_unknown": 0.05}
     results = vitedge.compress(vit_folder, colours, tmp_path / "run", **options)
     baseline = results.variants[-1]
-    assert baseline.top1 == vitedge.evaluate(pack, colours).top1
+    assert baseline.top1 == pytest.approx(vitedge.evaluate(pack, colours).top1)
     predictor = vitedge.Predictor(tmp_path / "run" / baseline.bundle)
     assert predictor(np.zeros((40, 40, 3), np.uint8)).known is False

@@ -1,5 +1,4 @@
 import copy
-import json
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vitedge
 from vitedge.calibrate.statistics import Covariance
-from vitedge.models.checkpoint import save_checkpoint
 from vitedge.models.importers import from_timm
 from vitedge.passes.pruning import factoring
 from vitedge.pipeline.build import Pipeline
@@ -100,14 +98,6 @@ def test_factors_are_smoothed_exactly_and_quantized(vit, images, mode, tmp_path)
     assert error(exported(model, tmp_path)(pixels), expected) < 0.1
     model.dequantize()
     assert error(model.network(pixels), expected) < 1e-4
-
-
-def test_only_a_checkpoint_with_ranks_needs_the_later_version(vit, images, tmp_path):
-    save_checkpoint(vit, tmp_path / "whole")
-    save_checkpoint(compressed(vit, images, {"low_rank": {"ranks": RANKS}}), tmp_path / "split")
-    whole, split = ((tmp_path / name / "structure.json").read_text() for name in ("whole", "split"))
-    assert "ranks" not in whole
-    assert [json.loads(text)["format_version"] for text in (whole, split)] == [3, 4]
 
 
 @pytest.mark.parametrize(

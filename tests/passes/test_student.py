@@ -3,16 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import TARGET, VIT, compressed, pixels_of, save_timm, timm_vit
+from tiny import VIT, compressed, pixels_of, save_timm, timm_vit
 
 from vitedge.calibrate.images import Calibration, CalibrationImages
 from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.models.loading import load_model
 from vitedge.passes.student import Student
-from vitedge.pipeline.build import Pipeline
-from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.runtime.gate import Gate
-from vitedge.support.constraints import Constraints
+from vitedge.pipeline.recipe import load_recipe
 from vitedge.support.errors import InputError
 from vitedge.training.linear_probe import fit_head
 from vitedge.training.task import Task
@@ -87,10 +84,10 @@ def test_images_past_its_count_teach_it_nothing_even_with_labels(teacher, backbo
     assert set(student.card.fitted_on) == {image.digest for image in first}
 
 
-def test_a_class_that_no_image_shows_is_named(teacher, backbone, photos, caplog):
+def test_a_class_that_no_image_shows_is_refused(teacher, backbone, photos):
     pool = [each for each in unlabelled_images(photos) if each.path.parent.name != "blue"]
-    compressed(teacher, pool, {"student": {"model": backbone}})
-    assert "No image shows the student 'blue'" in caplog.text
+    with pytest.raises(InputError, match="No image shows the student 'blue'"):
+        compressed(teacher, pool, {"student": {"model": backbone}})
 
 
 def test_its_own_distillation_reads_no_labelled_image(teacher, backbone, photos, images, colours):
@@ -128,19 +125,6 @@ def test_distillation_after_it_learns_from_the_original(teacher, backbone, photo
     steps = {"student": {"model": backbone}}, {"distill": {"epochs": 1, "images": 40}}
     student = compressed(teacher, unlabelled_images(photos), *steps)
     assert student.card.steps[-1]["distill"]["by"] == "logits" and top1(student, colours) > 90
-
-
-def test_a_cnn_student_in_int8_gets_a_threshold(teacher, cnn_folder, images):
-    task = Task(images, Constraints(ok_class="red", max_escape=0.1))
-    steps = {"student": {"model": str(cnn_folder)}}, {"quantize": {}}
-    student = compressed(teacher, images, *steps, task=task)
-    assert student.card.gate.ok_class == "red" and student.precision == "int8"
-
-
-def test_the_teacher_s_threshold_is_not_lost_in_silence(teacher, backbone, images):
-    teacher.card.gate = Gate("red", 0, 0.01, 1.0)
-    with pytest.raises(InputError, match="threshold of its own"):
-        Pipeline(images, TARGET).check_task(teacher, Recipe("test", (Student(model=backbone),)))
 
 
 def test_later_passes_are_checked_against_the_student(teacher, cnn_folder, images):

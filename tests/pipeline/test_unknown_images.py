@@ -21,13 +21,14 @@ from tiny import COLOURS, compressed, pixels_of, write_colours
 
 import vitedge
 from vitedge.calibrate.novelty import fit_novelty
-from vitedge.calibrate.variogram import PAIRS, Variogram
 from vitedge.export.graph import Graph
 from vitedge.export.novelty import add_features_output, add_novelty_output
 from vitedge.export.onnx_file import write_graph
+from vitedge.models.framing import usual_preprocessing
 from vitedge.models.loading import load_model
 from vitedge.pipeline.unknown_images import QUANTILES, FamiliarImages
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.blank import BlankTest
 from vitedge.runtime.inference.drift import MEASURES, Familiar, detect_drift
 from vitedge.targets import find_target
 
@@ -87,8 +88,8 @@ def test_openvino_keeps_the_small_distances_of_tight_classes(spread, precision):
     fitted, new = means[classes] + random.normal(0, spread, (2, 300, 192))
     test, _ = fit_novelty(fitted, list(map(str, classes)), folds, means[6:], 0.02, is_blank)
     (graph := Graph()).op("Flatten", "pixels")
-    never_blank = Variogram(np.zeros((3, PAIRS), np.int64), 0.0, False)
-    add_novelty_output(model := graph.finish((8, 8), 192), test, never_blank, precision)
+    never_blank = BlankTest(-1, 0, (-1e4,) * 3, (1e4,) * 3), usual_preprocessing((8, 8))
+    add_novelty_output(model := graph.finish((8, 8), 192), test, *never_blank, precision)
     core, new = openvino.Core(), np.vstack([new, means[6:]])
     has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     hint = {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" and has_bf16 else "f32"}
@@ -131,7 +132,9 @@ def test_every_model_of_the_run_rejects_what_is_blank_or_noise_and_passes_none_o
             said = predictor(frame)
             assert (said.known, said.passed, said.novelty > 1) == (False, False, True), variant.name
         assert np.mean([predictor.predict_file(x).known for x in more.rglob("*.png")]) > 0.85
-        assert variant.unknown.total == 30 and variant.unknown.count <= 5 and variant.top1 >= 90
+        assert variant.unknown.total == results.data.scoring_images == 15
+        assert sum(each.unknown for each in variant.classes) == variant.unknown.count
+        assert variant.unknown.count <= 5 and variant.top1 >= 90
     assert "unknown" in (out / "report.html").read_text()
     assert "novelty" in (out / "bundle/MODEL_CARD.md").read_text()
 
@@ -203,19 +206,22 @@ def test_a_cascade_passes_on_what_its_sure_quick_stage_does_not_know(
     assert both(flat(0)).known is False and both(flat(0)).novelty != quick(flat(0)).novelty
 
 
-def test_what_is_made_from_the_bundle_keeps_the_test_or_says_that_it_does_not(
-    vit_folder, colours, tmp_path
-):
+def test_what_is_made_from_the_bundle_keeps_the_test_or_is_refused(vit_folder, colours, tmp_path):
     first = vitedge.finetune(vit_folder, colours, tmp_path / "a", reject_unknown=0.01, epochs=1)
     assert any("it takes 99 to hold a rate of 0.01" in each for each in first.warnings)
     vitedge.compress(tmp_path / "a", colours, tmp_path / "b", **QUICK)
     assert vitedge.Predictor(tmp_path / "b")(flat(0)).known is False
-    [warning] = vitedge.export_model(tmp_path / "a", tmp_path / "c").warnings
-    assert "this export of it does not" in warning
+    for source, options in ((tmp_path / "a", {}), (tmp_path / "a", {"size": 16, "data": colours})):
+        vitedge.export_model(source, tmp_path / "c", **options)
+        assert vitedge.Predictor(tmp_path / "c")(flat(0)).known is False
+    with pytest.raises(vitedge.InputError, match="unknown images holds for one file only"):
+        vitedge.export_model(tmp_path / "a", tmp_path / "c", size=16)
+    vitedge.compress(vitedge.load_model(tmp_path / "a"), colours, tmp_path / "b", **QUICK)
+    assert vitedge.Predictor(tmp_path / "b")(flat(0)).known is False
     vitedge.compress(tmp_path / "a", colours, tmp_path / "d", reject_unknown=0, **QUICK)
     compared = vitedge.compare(tmp_path / "b", tmp_path / "d", colours)
-    assert "OLD rejects unknown images, and NEW does not" in " ".join(compared.warnings)
-    assert (compared.old.unknown.total, compared.new.unknown) == (30, None)
+    assert "no test for unknown images" in compared.verdict and compared.budget.met is False
+    assert (compared.old.unknown.total, compared.new.unknown) == (compared.images, None)
 
 
 def test_a_recipe_that_trains_leaves_few_images_and_says_so(vit_folder, colours, tmp_path):
@@ -269,8 +275,9 @@ def test_what_cannot_work_is_refused_first(run, vit_folder, colours, images, tmp
     with pytest.raises(vitedge.InputError, match="which cuda does not run"):
         FamiliarImages(images, 0.02, find_target("cuda"))
     familiar = FamiliarImages(images, 0.02, find_target("onnxruntime"))
+    (card := load_model(vit_folder).card).trained_on = [image.digest for image in images]
     with pytest.raises(vitedge.InputError, match="neither score nor trained"):
-        familiar.check([image.digest for image in images])
+        familiar.check(card)
 
 
 @pytest.mark.parametrize(
@@ -297,9 +304,9 @@ def test_drift_is_named_here_and_on_the_device(change, cause, made, more, tmp_pa
     assert vitedge.Predictor(made[0]).drift(frames, order="bgr").causes == found["causes"]
 
 
-def test_scoring_images_that_are_mostly_unknown_get_a_warning(made, colours, tmp_path):
+def test_scoring_images_that_are_mostly_unknown_get_a_warning(made, more, tmp_path):
     (tmp_path / "red").mkdir()
-    for path in (colours / "val/red").iterdir():
+    for path in (more / "red").glob("?.png"):
         ImageEnhance.Brightness(Image.open(path)).enhance(0.2).save(tmp_path / "red" / path.name)
     assert "rejects 10 of the 10 scoring images" in vitedge.evaluate(made[0], tmp_path).warnings[-1]
     assert not any("as unknown" in each for each in made[1].warnings)

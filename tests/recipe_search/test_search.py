@@ -51,7 +51,7 @@ def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
     assert results.search.judged_by == "answers" and "distill" in pass_names(out / "recipe.yaml")
     assert vitedge.load_results(out) == results
     assert results.budget.proved is False and results.budget.images_to_prove > 30
-    assert f"would take about {results.budget.images_to_prove} scoring images" in results.verdict
+    assert f"would take about {results.budget.images_to_prove} to prove" in results.verdict
 
 
 def test_compress_replays_the_recipe_to_the_same_file(

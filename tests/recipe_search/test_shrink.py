@@ -82,14 +82,14 @@ def test_a_baseline_learns_the_same_images_and_framing_and_is_searched(inspected
 def test_every_size_that_a_baseline_was_tried_at_is_built_though_it_missed(
     inspected, colours, tmp_path
 ):
-    source, split = load_model(inspected[0] / "probe"), split_images(colours, None, None, True)
+    source, split = load_model(inspected[0] / "probe"), split_images(colours, needs_labels=True)
     target = replace(find_target(TARGET), precisions=("fp32",))
     [cnn] = load_baselines([str(inspected[0] / "cnn")], source, split, [], target)
     missed_by = {(32, 32): 9, (64, 64): 5, (96, 96): 1}
     training = BaselineTraining.like(source, lambda _: missed_by)
     with open_run(tmp_path / "out", "key", "inspect") as run:
         pipeline = Pipeline(split.fit, target, Task(split.labelled))
-        entries, _ = build_baseline(cnn, pipeline, run, training)
+        entries = build_baseline(cnn, pipeline, run, training)
     assert [each.artifact.manifest.preprocessing.size[0] for each in entries] == [96, 64, 32]
     assert [each.name.removeprefix(cnn.name) for each in entries] == ["", "@64", "@32"]
 
@@ -139,7 +139,9 @@ def test_a_task_of_fine_detail_keeps_its_resolution(tmp_path):
 def test_each_constraint_bounds_the_shrinking(vit_folder, images, constraints, is_accepted):
     """Of 72 images, one blue is taken for red, more surely than any red one is."""
     model = load_model(vit_folder)
-    criterion = AccuracyCriterion(model, images, Constraints(**constraints), cpu_harness(1))
+    criterion = AccuracyCriterion(
+        model, images, Constraints(**constraints).inheriting(None, None), cpu_harness(1)
+    )
     logits = 8 * torch.eye(3)[model.card.truth(images)]
     logits[0] = torch.tensor([12, 0, 0])
     assert (criterion.excess(logits) <= 0) == is_accepted

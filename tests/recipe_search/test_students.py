@@ -58,10 +58,10 @@ def test_a_faster_student_wins_and_is_said_to_be_one(taught, vit_folder):
     out, results = taught
     original, winner = results.variants
     assert results.budget.met and winner.is_student and not original.is_student
-    assert (winner.source, winner.licence) == (str(vit_folder), "mit")
+    assert (winner.source, winner.licence) == (vit_folder.name, "mit")
     assert load_model(out).vit.structure.width == VIT["embed_dim"]
     for file in ("report.html", "bundle/MODEL_CARD.md"):
-        assert f"those of {vit_folder} (licence: mit)" in (out / file).read_text()
+        assert f"those of {vit_folder.name} (licence: mit)" in (out / file).read_text()
     assert "What each block keeps" not in (out / "report.html").read_text()
     assert winner.analysis.steps[1].passes == ["student"]
     assert all(pass_names(out / each.recipe)[0] == "student" for each in results.search.front)
@@ -191,7 +191,9 @@ def test_labels_too_few_for_refits_still_judge_a_student(
     caplog.set_level("INFO", "vitedge")
     results = vitedge.search(wide, colours, tmp_path, students=[small_backbone], **QUICK)
     assert f"By the labels, {small_backbone} loses" in caplog.text
-    assert "from 36 labels" in caplog.text and results.search.judging_images == 36
+    half = (72 - results.data.validation_images) / 2
+    assert f"from {math.ceil(half)} labels" in caplog.text
+    assert results.search.judging_images == math.floor(half)
 
 
 def test_a_student_that_nearly_holds_is_distilled(
@@ -223,8 +225,8 @@ def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(
 def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.strategies.sweep.predicted_ms", lambda *_: 1e6)
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
-    assert results.budget.met and results.variant("search").source == str(cnn_folder)
-    assert "Would a baseline have done?" in (tmp_path / "report.html").read_text()
+    assert results.budget.met and results.variant("search").source == cnn_folder.name
+    assert "Would another small CNN have done?" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -266,16 +268,16 @@ def test_screening_keeps_enough_images_of_each_class_that_it_takes(classes, each
     assert len(names) == min(400, len(pool)) and min(map(names.count, set(names))) >= 10
 
 
-def test_listed_students_are_tried_only_if_they_are_smaller(vit_folder, monkeypatch):
+def test_listed_students_are_tried_only_if_they_are_smaller(vit_folder, monkeypatch, caplog):
     """Nothing can be downloaded here, so each that is tried is skipped by name."""
     teacher = load_model(vit_folder)
-    assert students.load_students(["auto"], teacher, TARGET) == ([], [])
+    assert not students.load_students(["auto"], teacher, TARGET) and not caplog.messages
     monkeypatch.setattr(Model, "gmacs", lambda *_: 0.4)
     skipped = (
         "The student mobilenetv3_large_100.ra_in1k was skipped, as it could not be downloaded."
     )
-    assert students.load_students(["auto"], teacher, TARGET) == ([], [skipped])
-    assert students.load_students(["none"], teacher, TARGET) == ([], [])
+    for name in ("auto", "none"):
+        assert not students.load_students([name], teacher, TARGET) and caplog.messages == [skipped]
 
 
 LISTED = {entry["model"]: entry for entry in read_yaml(students.LIST_FILE)}

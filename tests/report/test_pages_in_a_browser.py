@@ -20,13 +20,14 @@ SHOWN_TEXTS = """() => [...document.querySelectorAll('svg text')]
 # For each point of each plot in view: its middle, its label's box, and the ends of its leader.
 LABELLED_POINTS = """() => [...document.querySelectorAll('svg')]
     .filter(svg => svg.getBoundingClientRect().width)
-    .flatMap(svg => [...svg.querySelectorAll('[id^=point-]')].map(point => {
-        const own = kind => svg.querySelector(`[id=${point.id.replace('point', kind)}] > *`);
-        const line = own('leader'), box = point.getBoundingClientRect();
-        const ends = [0, line.getTotalLength()].map(at =>
-            line.getPointAtLength(at).matrixTransform(line.getScreenCTM()));
-        return [[box.x + box.width / 2, box.y + box.height / 2],
-            own('label').getBoundingClientRect(), ends.map(end => [end.x, end.y])];
+    .flatMap(svg => [...svg.querySelectorAll('[id^=point-]')]
+      .filter(point => svg.querySelector(`[id=${point.id.replace('point', 'label')}]`)).map(point =>
+      { const own = kind => svg.querySelector(`[id=${point.id.replace('point', kind)}] > *`); const
+      line = own('leader'), box = point.getBoundingClientRect(); const ends = [0,
+      line.getTotalLength()].map(at =>
+      line.getPointAtLength(at).matrixTransform(line.getScreenCTM())); return [[box.x + box.width /
+      2, box.y + box.height / 2], own('label').getBoundingClientRect(), ends.map(end => [end.x,
+      end.y])];
     }))"""
 
 
@@ -38,10 +39,12 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def pages(vit_folder, cnn_folder, colours, tmp_path_factory):
+def pages(vit_folder, blind_folder, cnn_folder, colours, tmp_path_factory):
     out = tmp_path_factory.mktemp("pages")
     options = {"recipe": ["fast", "int8"], "baselines": [str(cnn_folder)], "max_drop": 50}
     vitedge.compress(vit_folder, colours, out / "real", threads=1, **options)
+    gate = {"ok_class": "red", "max_escape": 0.1}
+    vitedge.finetune(blind_folder, colours, out / "line", mode="probe", **gate)
     vitedge.inspect_model(out / "real", data=colours, out=out, limit=4)
     hostile = with_hostile_names()
     published, timed = hostile.variants[-2:]
@@ -72,7 +75,8 @@ def opened(request, browser, pages):
         address, events = (pages / name).as_uri(), []
         for kind in ("console", "pageerror", "dialog"):
             page.on(kind, lambda event: events.append(event))
-        page.on("request", lambda each: each.url == address or events.append(each.url))
+        own = address, ((pages / name).parent / "pictures").as_uri()
+        page.on("request", lambda each: each.url.startswith(own) or events.append(each.url))
         page.goto(address)
         yield page
         page.close()
@@ -90,8 +94,9 @@ def overlap(one, other):
     "name",
     [
         *(f"{run}/report.html" for run in ("real", "hostile", "crowded", "forty")),
+        "line/report.html",
         "compared.html",
-        "new.html",
+        "new.private.html",
         "inspection.html",
     ],
 )
@@ -108,15 +113,33 @@ def test_nothing_overlaps_overflows_or_is_requested(opened, name):
                 assert frame["left"] - 1 <= box["left"] and box["right"] <= frame["right"] + 1
 
 
-@pytest.mark.parametrize(("run", "count"), [("real", 5), ("crowded", 10), ("forty", 40)])
+@pytest.mark.parametrize(("run", "count"), [("real", 5), ("crowded", 10), ("forty", 3)])
 def test_a_leader_joins_every_point_to_its_own_label(opened, run, count):
     with opened(f"{run}/report.html") as page:
         found = page.evaluate(LABELLED_POINTS)
+        boxes = [each.bounding_box() for each in page.locator("[id^=point-]:visible").all()]
     assert len(found) == count
     for middle, label, (start, end) in found:
         across = max(label["left"] - start[0], start[0] - label["right"], 0)
         down = max(label["top"] - start[1], start[1] - label["bottom"], 0)
         assert math.dist(middle, end) < 2 and math.hypot(across, down) < 10
+        for box in boxes:  # no label lies against any point
+            edges = {"left": box["x"] - 3, "right": box["x"] + box["width"] + 3}
+            assert not overlap(
+                label, edges | {"top": box["y"] - 3, "bottom": box["y"] + box["height"] + 3}
+            )
+
+
+def test_pointing_at_a_model_names_it_and_the_table_shows_what_is_plotted(browser, pages):
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    page.goto((pages / "forty/report.html").as_uri())
+    for number, name in ((1, "original"), (40, "cnn 37")):
+        page.locator(f"[id=point-{number}]:visible").hover()
+        assert page.locator("g:hover > title").last.text_content().startswith(f"{name}: ")
+    for heading in ("top-1", "95% interval", "p50 ms", "file MB", "RAM MB"):
+        box = page.get_by_role("columnheader", name=heading, exact=True).first.bounding_box()
+        assert box["x"] + box["width"] <= 1280
+    page.close()
 
 
 @pytest.mark.parametrize("name", ["forty/report.html", "compared.html"])
@@ -148,6 +171,7 @@ def test_the_figures_are_those_of_the_results(opened, pages):
             shown = [float(cells[key].rstrip("x")) for key in ("top-1", "drop", "speed", "p50 ms")]
             exact = [variant[key] for key in ("top1", "drop", "speedup")]
             assert shown == pytest.approx([*exact, variant["latency_ms"]["p50"]], abs=0.0501)
+    with opened("real/report.private.html") as page:
         assert stored["command"] in page.inner_text(".facts")
 
 
@@ -165,6 +189,21 @@ def test_the_first_screen_holds_the_decision_and_the_cost_can_be_swapped(opened)
             page.get_by_text(title, exact=True).click()
             [shown] = (text for text, *_ in page.evaluate(SHOWN_TEXTS) if "log scale" in text)
             assert shown.startswith(axis)
+
+
+def test_the_first_screen_gives_both_errors_and_the_mistakes_are_shown(opened, pages):
+    gate = vitedge.load_results(pages / "line").variants[0].gate
+    with opened("line/report.html") as page:
+        for title, rate in (
+            ("Missed defects", gate.escapes),
+            ("Rejected good", gate.false_rejects),
+        ):
+            answer = page.locator(".answers > div", has_text=title)
+            assert f"{rate.count} of {rate.total}" in answer.inner_text()
+            assert answer.bounding_box()["y"] < page.viewport_size["height"]
+        assert page.locator("[id=threshold]:visible").count() == 1
+        assert page.locator("img").count() == gate.escapes.count + gate.false_rejects.count > 0
+        assert "`" not in page.inner_text("body")
 
 
 def test_names_stay_text_and_dark_mode_reaches_the_plot(opened):

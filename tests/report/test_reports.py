@@ -59,7 +59,8 @@ def test_devices_power_modes_and_data_are_kept_apart(report):
     ]
     labels = [group["label"] for group in groups]
     assert "mode 7W" in labels[1] and "d2" in labels[2] and "mode 15W" in labels[3]
-    assert groups[0]["runs"][0]["variants"] == runs[0].model_dump(mode="json")["variants"]
+    stored = runs[0].model_dump(mode="json", exclude={"variants": {"__all__": {"mistakes"}}})
+    assert groups[0]["runs"][0]["variants"] == stored["variants"]
     for ending in ("md", "svg", "csv"):
         text = report(ending, *runs[:5]).read_text("utf-8")
         assert "mode 7W" in text and "mode 15W" in text
@@ -113,7 +114,7 @@ def test_the_summary_fits_80_columns_with_no_escape_code(setting, capsys, monkey
         ((6, 0.07), "balanced", "No"),
         ((6, 0.017), "balanced", "Not on these images"),
         ((6, 0.002), "cnn", "Yes"),
-        ((90, 0.002), "balanced", "As accurate, but not better"),
+        ((90, 0.002), "balanced", "As accurate, but no faster"),
     ],
 )
 def test_the_first_screen_says_whether_a_cnn_would_have_done(cnn, ship, said):
@@ -152,12 +153,12 @@ def test_no_pass_is_blamed_within_the_noise():
 def test_the_page_is_about_the_recommended_model(report):
     results = made_up([USUAL[0], ("ours", "compressed", 60, 0.2), ("cnn", "baseline", 6, 0.002)])
     page = report("html", results).read_text("utf-8")
-    assert results.verdict.startswith("Ship cnn.") and "What changed: cnn" in page
-    assert "What changed: ours" not in page and "was missed" not in page
+    assert results.verdict.startswith("Ship cnn, a small CNN") and "What changed: cnn" in page
+    assert "What changed: ours, which is not recommended" in page and "was missed" not in page
 
 
 def test_what_misses_its_budget_is_not_headed_ship():
-    results = made_up(recommended="efficientnet_b0")
+    results = made_up(recommended="efficientnet_b0", choice=None, decision=None)
     assert (answers(results)[0].question, run_command(results)) == ("Decision", None)
 
 
@@ -188,7 +189,7 @@ def test_a_comparison_of_runs_says_which_wins_or_why_it_cannot(report, other, ma
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9), st.booleans()), min_size=1))
 def test_the_front_is_the_measured_points_that_none_beats(given):
-    points = [Point("", "baseline", *each[:2], None, each[2], False, False) for each in given]
+    points = [Point("", "", "baseline", *each[:2], None, each[2], *[False] * 3) for each in given]
     measured = {(cost, top1) for cost, top1, is_measured in given if is_measured}
     beaten = {a for a in measured for b in measured if a != b and b[0] <= a[0] and b[1] >= a[1]}
     assert Chart(LATENCY, points, [], []).front == sorted(measured - beaten)
@@ -206,7 +207,7 @@ def test_a_thousand_classes_make_a_small_page(report):
         (lambda text: None, "has not finished"),
         (lambda text: text[:200], "damaged"),
         (lambda text: "[]", "damaged"),
-        (lambda text: text.replace('"format_version":1', '"format_version":3'), "Upgrade vitedge"),
+        (lambda text: text.replace('"format_version":3', '"format_version":4'), "Upgrade vitedge"),
         (lambda text: text.replace('"chosen":"balanced"', '"chosen":"x"'), "lacks 'x'"),
         (lambda text: text.replace('"p50":60.0', '"p50":"soon"'), "variants.1.latency_ms.p50"),
         (

@@ -123,9 +123,12 @@ def test_a_damaged_quick_stage_is_refused(made, tmp_path):
         vitedge.benchmark(bundle)
 
 
-def test_as_a_model_it_is_its_last_stage_and_says_so(made, run, tmp_path):
-    assert "only its last stage is used" in run("export", made[0], "--out", tmp_path).err
-    assert open_artifact(tmp_path / "bundle").sha256 == open_artifact(made[0] / "bundle").sha256
+def test_it_is_exported_whole_or_not_at_all(made, run, tmp_path):
+    assert run("export", made[0], "--out", tmp_path).code == 0
+    before, after = (open_artifact(each / "bundle") for each in (made[0], tmp_path))
+    assert (after.sha256, after.quick.sha256) == (before.sha256, before.quick.sha256)
+    done = run("export", made[0], "--precision", "fp32", "--size", 16, "--out", tmp_path / "other")
+    assert done.code == 2 and "could change only its last stage" in done.err
 
 
 def test_one_threshold_passes_or_rejects_for_both_stages(
@@ -138,18 +141,17 @@ def test_one_threshold_passes_or_rejects_for_both_stages(
         vitedge.Predictor(tmp_path / "out"),
         open_artifact(tmp_path / "out/bundle").manifest,
     )
-    gate = manifest.cascade.gate
-    assert results.variant("two").gate.threshold == gate.threshold != manifest.gate.threshold
+    gate = manifest.gate
+    assert (
+        results.variant("two").gate.threshold
+        == gate.threshold
+        != results.variants[0].gate.threshold
+    )
     for image in images:
         frame = np.asarray(Image.open(image.path))
         passed = predictor(frame).passed
-        assert passed == (log_odds(predictor.logits(frame), gate.index) > gate.threshold)
+        assert passed == (log_odds(predictor.logits(frame), gate.index) > max(gate.threshold, 0))
         assert not passed or image.class_name == "red"
-
-
-def test_only_a_recipe_with_a_cascade_has_the_newer_format(made):
-    files = made[0] / "recipe.yaml", made[0].parent / "quick/recipe.yaml"
-    assert [yaml.safe_load(file.read_text())["format_version"] for file in files] == [2, 1]
 
 
 @given(st.lists(st.floats(-30, 30), min_size=2, max_size=6))

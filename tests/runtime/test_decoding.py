@@ -1,11 +1,13 @@
 import io
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import vitedge
 from vitedge.runtime.inputs.files import expand_paths, find_inputs
 from vitedge.runtime.inputs.images import decode
 from vitedge.support.errors import InputError
@@ -142,3 +144,37 @@ def test_a_missing_path_or_an_empty_folder_is_refused(tmp_path):
         expand_paths([tmp_path / "absent.png"])
     with pytest.raises(InputError, match="holds no images"):
         expand_paths([tmp_path])
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_a_cameras_depth_is_found_stored_and_applied(bits, vit_folder, colours, tmp_path):
+    for file in colours.glob("*/*/[0-4].png"):
+        grey = np.asarray(Image.open(file))[..., 0]
+        for name, levels in (
+            ("8", grey),
+            ("16", (grey / 255 * (2**bits - 1)).round().astype("u2")),
+        ):
+            (path := tmp_path / name / file.relative_to(colours)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            Image.fromarray(levels).save(path)
+    for name in ("8", "16"):
+        vitedge.finetune(vit_folder, tmp_path / name, tmp_path / f"run{name}", mode="probe")
+    shallow, deep = (vitedge.Predictor(tmp_path / name) for name in ("run8", "run16"))
+    file = tmp_path / "16/val/red/0.png"
+    expected = shallow.predict_file(tmp_path / "8/val/red/0.png").score
+    assert deep.predict_file(file).score == deep(np.asarray(Image.open(file))).score
+    assert deep.predict_file(file).score == pytest.approx(expected, abs=1e-3)
+    scores = (vitedge.evaluate(tmp_path / "run8", tmp_path / name).top1 for name in ("8", "16"))
+    assert len(set(scores)) == 1
+    if bits <= 12:
+        with pytest.raises(InputError, match="camera of 10 or 12 bits"):
+            shallow.predict_file(file)
+        with pytest.raises(InputError, match=f"which {bits} bits cannot"):
+            deep(np.full((8, 8), 2**bits, np.uint16))
+
+
+def test_colour_that_fills_few_of_its_16_bits_is_refused(tmp_path):
+    cv2.imwrite(str(tmp_path / "a.png"), np.full((8, 8, 3), 1000, np.uint16))
+    with pytest.raises(InputError, match="fills at most 12 of its 16 bits"):
+        decode(tmp_path / "a.png")

@@ -138,7 +138,8 @@ def test_clips_calibrate_and_the_bundle_remembers_them(vit_folder, colours, clip
     fitted_on = json.loads((tmp_path / "bundle/manifest.json").read_text())["fitted_on"]
     assert results.data.fitting_images == len(fitted_on) - 12 > 12
     assert results.variant("balanced").agreement > 90
-    assert "12 of the 12" in vitedge.evaluate(tmp_path, clips).warnings[0]
+    with pytest.raises(vitedge.InputError, match="fitted on all 12 of the images"):
+        vitedge.evaluate(tmp_path, clips)
 
 
 def test_no_clip_is_on_both_sides_and_one_frame_of_each_scores(clips):

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import onnxruntime
+import openvino
 import pytest
 from boards import write_files
 from tiny import compressed, timm_vit, wrapped
@@ -122,10 +123,13 @@ def test_attention_scores_that_overflow_fp16_are_found(is_ours, tmp_path):
 
 def test_openvino_on_arm_warns_of_int8_and_takes_half_precision(made_for, monkeypatch, caplog):
     model = open_artifact(made_for("openvino", "int8")).deployable("model", False)
-    assert openvino_backend._float_type(model, ["FP32", "FP16"]) == "f32"
+    engine, ask = openvino_backend.OpenVino(), openvino.Core.get_property
+    with_half = {"OPTIMIZATION_CAPABILITIES": ["FP32", "FP16"]}
+    monkeypatch.setattr(openvino.Core, "get_property", lambda *x: with_half.get(x[-1]) or ask(*x))
+    assert engine.describe()["bf16_runs_as"] == "fp32"
     monkeypatch.setattr(openvino_backend, "is_arm", lambda: True)
-    assert openvino_backend._float_type(model, ["FP32", "FP16"]) == "f16"
-    openvino_backend.OpenVino().open(model, 1, 1)
+    assert engine.describe()["bf16_runs_as"] == "fp16"
+    engine.open(model, 1, 1)
     assert "runs quantized layers in float" in caplog.text
 
 

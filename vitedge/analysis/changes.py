@@ -9,11 +9,12 @@ import torch
 from vitedge.analysis.pictures import as_seen, save_picture, thumbnail, token_picture
 from vitedge.data.folders import ImageFile
 from vitedge.measure.accuracy import Scored
-from vitedge.measure.analysis_schema import Flip, TokenMap, TokenView
+from vitedge.measure.analysis_schema import Flip, Mistake, TokenMap, TokenView
 from vitedge.models.model import Model
 from vitedge.support.errors import printable
 
 MAX_LOST, MAX_GAINED = 12, 6
+MAX_ESCAPES, MAX_FALSE_REJECTS = 24, 12
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
 
 
@@ -36,6 +37,32 @@ def flips(before: Scored, after: Scored, run: Path, number: int) -> list[Flip]:
                 picture=save_picture(thumbnail(images[at].path), run, name),
             )
             found.append(flip)
+    return found
+
+
+def mistakes(scored: Scored, run: Path, number: int) -> list[Mistake]:
+    """Of a model that passes or rejects: the missed defects, and then the rejected good parts.
+
+    Those that are furthest from the threshold come first.
+    """
+    if not (gate := scored.card.gate):
+        return []
+    answers, is_good, found = scored.answers, scored.outcomes.truth == gate.index, list[Mistake]()
+    order = np.argsort(-abs(answers.odds - gate.threshold), kind="stable")
+    for is_wrong, most in (
+        (answers.passed & ~is_good, MAX_ESCAPES),
+        (is_good & ~answers.passed, MAX_FALSE_REJECTS),
+    ):
+        for at in order[is_wrong[order]][:most]:
+            image, name = scored.images[at], f"mistake-{number}-{len(found) + 1}"
+            mistake = Mistake(
+                file=short_name(image),
+                truth=scored.true(at),
+                label=scored.said(at),
+                passed=answers.passed[at],
+                picture=save_picture(thumbnail(image.path), run, name),
+            )
+            found.append(mistake)
     return found
 
 

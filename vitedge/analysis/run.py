@@ -55,7 +55,7 @@ class RunAnalyser:
                 self._add_changes(analysis, entries[variant.name], number)
                 self._add_breakdown(analysis, entries[variant.name], variant, number)
             except VitedgeError as error:
-                self.measured.warnings.append(f"The analysis of {variant.name} is partial. {error}")
+                log.warning("The analysis of %s is partial. %s", variant.name, error)
 
     def _scored(self, entry: Entry, variant: Variant) -> ScoredModel:
         return ScoredModel(entry.artifact, self.measured.scored[entry.name], variant)

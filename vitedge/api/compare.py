@@ -1,10 +1,11 @@
 """`compare`: a new model against an old one, as CI needs it after retraining."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from vitedge.api.shared.arguments import as_path, constraints_of, harness_for
+from vitedge.api.shared.arguments import as_path, harness_for
 from vitedge.api.shared.flags import command_line, takes_options
 from vitedge.api.shared.options import CompareOptions, PathLike
 from vitedge.api.shared.running import (
@@ -21,10 +22,11 @@ from vitedge.data.folders import (
     require_folder,
     subfolders,
     unlabelled_images,
+    with_bit_depth,
 )
+from vitedge.data.groups import Grouping, with_groups
 from vitedge.data.layouts import Part, parts_of
-from vitedge.data.roles import draw
-from vitedge.data.variety import scoring_warnings
+from vitedge.data.roles import draw, never_seen
 from vitedge.export.artifact import Artifact
 from vitedge.measure.comparison import NAMES, compare_models
 from vitedge.measure.comparison_schema import Comparison
@@ -33,8 +35,9 @@ from vitedge.measure.shared_classes import SharedClasses, shared_classes
 from vitedge.measure.variants import Entry
 from vitedge.models.spec import ModelSpec
 from vitedge.outputs.choosing import check_metric_name
-from vitedge.report.comparison_page import COMPARISON_FORMATS
+from vitedge.report.comparison_page import COMPARISON_FORMATS, comparison_files
 from vitedge.report.out_file import check_out_file, write_out_file
+from vitedge.report.privacy import private_twin
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log, recorded_warnings
@@ -50,7 +53,11 @@ def compare(
     `out` is a page or a JSON file to write. A missed budget is no error: see `budget.met`.
     """
     command = command_line("compare", compare, [old, new], {"data": data, **options})
-    out, constraints, models = as_path(options["out"]), constraints_of(options), [old, new]
+    out, constraints, models = (
+        as_path(options["out"]),
+        Constraints(options["max_drop"], options["max_class_drop"]),
+        [old, new],
+    )
     check_metric_name(options["metric"])
     if out:
         check_out_file(out, COMPARISON_FORMATS, [*map(Path, models)])
@@ -70,22 +77,21 @@ def compare(
         if out:
             tables = [each.table for each in (train, part) if each and each.table]
             check_out_file(out, COMPARISON_FORMATS, tables)
-        images = draw(
-            _images(part, classes, constraints) if classes else part.read(), options["limit"]
-        )
-        for card in cards:
-            check_readable(images, card.preprocessing)
-        of_classes = classes.warnings() if classes else []
-        for warning in (*harness.warnings, *of_classes, *scoring_warnings(images)):
+        grouping = Grouping.of(options["group_by"], cards[1].group_by or cards[0].group_by)
+        images = _images(part, classes, constraints) if classes else part.read()
+        images = never_seen(with_groups(images, part.folder, grouping), [x.history for x in cards])
+        images = draw(images, options["limit"])
+        entries = [_reading(entry, images) for entry in entries]
+        for warning in (*harness.warnings, *(classes.warnings() if classes else ())):
             log.warning(warning)
         found = compare_models(
             entries, classes, images, harness, constraints, command, options["metric"]
         )
-        for warning in found.warnings:
-            log.warning(warning)
     found = Comparison(**dict(found) | {"warnings": warnings})
     if out:
-        write_out_file(out, COMPARISON_FORMATS[out.suffix.lower()](found, options["images"]))
+        private_twin(out).unlink(missing_ok=True)
+        for file, content in comparison_files(found, out, options["images"]).items():
+            write_out_file(file, content)
     return found
 
 
@@ -103,6 +109,11 @@ def _entry(
         log.warning("%s is made for %s, and is timed here on %s.", model, made_for, harness.engine)
     role: Role = "compressed" if side else "reference"
     return Entry(NAMES[side], role, artifact, str(bundle.folder) if bundle else None)
+
+
+def _reading(entry: Entry, images: list[ImageFile]) -> Entry:
+    check_readable(images, framing := with_bit_depth(entry.artifact.manifest.preprocessing, images))
+    return replace(entry, artifact=entry.artifact.reading(bits=framing.bits))
 
 
 def _images(part: Part, classes: SharedClasses, constraints: Constraints) -> list[ImageFile]:

@@ -1,9 +1,10 @@
 """`evaluate`. A bundle's own file is run; any other model is exported first."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from vitedge.api.shared.arguments import Inputs, harness_for, take_output_of
 from vitedge.api.shared.flags import takes_options
@@ -17,34 +18,40 @@ from vitedge.api.shared.running import (
     open_bundles,
 )
 from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import ImageFile, check_readable
+from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
+from vitedge.data.groups import Grouping
 from vitedge.data.labels import is_nameless
-from vitedge.data.roles import draw, overlap_warning, scoring_images
-from vitedge.data.variety import scoring_warnings
-from vitedge.measure.accuracy import Scored, metric_for
+from vitedge.data.layouts import parts_of
+from vitedge.data.roles import draw, never_seen, scoring_images
+from vitedge.measure.accuracy import Scored, metric_for, warn_of_unknown
 from vitedge.measure.results import Evaluation
 from vitedge.measure.scoring import answers_of, score_clips
-from vitedge.measure.unknown_rate import unknown_rate_warning
-from vitedge.measure.weak_scores import weak_score_warning
+from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.models.card import Card
+from vitedge.models.foreign import ForeignModel
 from vitedge.outputs.metrics import METRICS, Metric
 from vitedge.runtime.inference.clips import check_sampling
 from vitedge.runtime.inputs.files import is_clip
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log, recorded_warnings
+from vitedge.support.progress import log, recorded_warnings, silenced
+
+if TYPE_CHECKING:
+    from vitedge.models.model import Model
 
 
 @takes_options
 def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions]) -> Evaluation:
     """Score on `data/val`, or on the whole of `data` if it is not split.
 
-    A clip is one answer, from every `stride`-th frame.
+    Whatever the model was fitted on is left out. A clip is one answer, from every `stride`-th
+    frame.
     """
     check_sampling(options["stride"])
     given = Inputs.of(model, data, options)
     spec, name = given.spec, given.spec.name
-    # A bundle's own file is scored with another filter, as a port would run it.
-    unfiltered = replace(spec, framing=replace(spec.framing, filter=None))
+    # A bundle's own file is scored with another filter or depth, as a port would run it.
+    unfiltered = replace(spec, framing=replace(spec.framing, filter=None, bits=None))
     [artifact] = [None] if unfiltered.is_changed else open_bundles([name])
     if (
         artifact
@@ -53,50 +60,61 @@ def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions
     ):
         given = replace(given, spec=replace(spec, classes=()))  # so targets go by their numbers
     opening = harness_for(choose_target(options, [artifact]), options, allow_accuracy_only=True)
-    with opening as harness, TemporaryDirectory() as scratch:
+    with recorded_warnings() as warnings, opening as harness, TemporaryDirectory() as scratch:
         if artifact:
-            images, metric, of_data = _checked_images(given, artifact.manifest, options, True)
+            images, metric, framing = _checked_images(given, artifact.manifest, options, True)
         else:
             loaded = load_runnable(spec)
-            images, metric, of_data = _checked_images(
-                given, loaded.card, options, knows_its_size(loaded)
-            )
-            with recorded_warnings() as of_export:
-                artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
-            of_data += of_export
+            if not isinstance(loaded, ForeignModel):
+                _settle_framing(given, loaded, options)
+            card, size_is_known = loaded.card, knows_its_size(loaded)
+            images, metric, framing = _checked_images(given, card, options, size_is_known)
+            artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
             del loaded
-        card = artifact.manifest
-        notice = " ".join(harness.warnings) or cpu_notice(name, artifact, harness.engine)
-        known = [overlap_warning(images, card.fitted_on), *scoring_warnings(images), notice]
-        for warning in filter(None, known):
-            log.warning(warning)
+        if notice := " ".join(harness.warnings) or cpu_notice(name, artifact, harness.engine):
+            log.warning(notice)
         harness.prepare(name, artifact)
-        if spec.framing.filter:
-            artifact = artifact.with_filter(spec.framing.filter)
+        filtered = {"interpolation": spec.framing.filter} if spec.framing.filter else {}
+        card = (artifact := artifact.reading(bits=framing.bits, **filtered)).manifest
         if is_clip(images[0].path):
             truth, stride = card.truth(images), options["stride"]
             answers, video = score_clips(name, artifact, images, truth, harness, stride)
         else:
             answers, video = answers_of(name, artifact, images, harness), None
-    measured = Scored(card, images, answers).figures(metric)
-    weak = weak_score_warning(name, measured, card, images)
-    of_scores = list(filter(None, [weak, unknown_rate_warning(name, card, measured.unknown)]))
-    for warning in of_scores:
-        log.warning(warning)
-    where, warnings = harness.conditions, list(filter(None, [*of_data, *known, *of_scores]))
-    passed_on = float(answers.passed_on.mean()) if artifact.quick and not video else None
+        measured = Scored(card, images, answers).figures(metric)
+        warn_of_weak_score(name, measured, card, images)
+        warn_of_unknown(name, card, measured)
     return Evaluation(
-        **dict(measured), conditions=where, warnings=warnings, video=video, passed_on=passed_on
+        **dict(measured),
+        conditions=harness.conditions,
+        warnings=given.warnings + warnings,
+        video=video,
+        passed_on=float(answers.passed_on.mean()) if artifact.quick and not video else None,
     )
+
+
+def _settle_framing(given: Inputs, model: "Model", options: EvaluateOptions) -> None:
+    """On the training side, if there is one."""
+    from vitedge.training.guessed_framing import is_open, settle_framing  # it needs torch
+
+    card, framing = model.card, given.spec.framing
+    if not is_open(model, framing):
+        return
+    with silenced(), suppress(InputError):
+        train, _ = parts_of(given.data(card), options["label_column"], card.stated_output)
+        if train and (images := clips_as_frames(train.read())):
+            take_output_of(images, card)
+            card.preprocessing = with_bit_depth(card.preprocessing, images)
+            settle_framing(model, framing, images)
 
 
 def _checked_images(
     given: Inputs, card: Card, options: EvaluateOptions, size_is_known: bool
-) -> tuple[list[ImageFile], Metric, list[str]]:
-    """With the metric, and the warnings that were logged."""
-    with recorded_warnings() as warnings:
-        found = scoring_images(given.data(card), options["label_column"], card.stated_output)
-    take_output_of(images := draw(found, options["limit"]), card)
+) -> tuple[list[ImageFile], Metric, Preprocessing]:
+    """With the metric, and how they are to be read."""
+    grouping = Grouping.of(options["group_by"], card.group_by)
+    found = scoring_images(given.data(card), options["label_column"], card.stated_output, grouping)
+    take_output_of(images := draw(never_seen(found, [card.history]), options["limit"]), card)
     metric = metric_for(card, images, options["metric"])
     if not metric.needs_labels:
         raise InputError(
@@ -106,5 +124,7 @@ def _checked_images(
     # Whole clips keep only their likeliest classes.
     if not card.output.gives_one_class or metric.name not in METRICS:
         images = clips_as_frames(images, 1)
-    check_readable(images, card.preprocessing)
-    return images, metric, warnings + given.check_framing(card, images, size_is_known)
+    framing = replace(card.preprocessing, bits=given.spec.framing.bits or card.preprocessing.bits)
+    check_readable(images, framing := with_bit_depth(framing, images))
+    given.check_framing(card, images, size_is_known)
+    return images, metric, framing

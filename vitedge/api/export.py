@@ -1,31 +1,45 @@
-"""`export`: a bundle, with nothing measured."""
+"""`export`: a model as a bundle, which is measured only if there are images for that."""
 
+import shutil
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Unpack
 
-from vitedge.api.shared.arguments import Inputs, as_path, unknown_rate_of
+from vitedge.api.shared.arguments import harness_for, take_output_of
 from vitedge.api.shared.flags import command_line, takes_options
+from vitedge.api.shared.flow import Plan, execute
 from vitedge.api.shared.options import ExportOptions, ModelLike, PathLike
+from vitedge.api.shared.problem import Problem, Request, pose
 from vitedge.api.shared.running import knows_its_size, load_runnable
 from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import ImageFile, check_readable
+from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
 from vitedge.data.layouts import unlabelled_part
-from vitedge.data.variety import calibration_warnings
+from vitedge.data.roles import Split
+from vitedge.data.variety import check_calibration
+from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.export.bundle_files import amend_manifest, copy_bundle
 from vitedge.export.foreign import foreign_bundle
 from vitedge.measure.variants import Entry
+from vitedge.models.card import Card
 from vitedge.models.foreign import ForeignModel
 from vitedge.models.model import Model
 from vitedge.passes.quantize import Quantize
-from vitedge.pipeline.build import Pipeline, check_model_and_recipe
+from vitedge.pipeline.build import check_model_and_recipe
+from vitedge.pipeline.last_step import validation_need
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.pipeline.run_folder import check_run_can_start, open_run
-from vitedge.report.run_files import finish_run
-from vitedge.report.shown import Results, shown
-from vitedge.runtime.hashing import content_key
+from vitedge.pipeline.run_folder import RunFolder
+from vitedge.report.shown import Results
+from vitedge.runtime.manifest import BUNDLE_FOLDER, find_bundle
 from vitedge.runtime.output_kinds import CLASSES
+from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log, recorded_warnings
+from vitedge.support.files import staged
+from vitedge.support.progress import log
 from vitedge.targets import Target, find_target
-from vitedge.targets.harness import cpu_harness
+from vitedge.targets.harness import Harness, cpu_harness
 from vitedge.targets.target import FLOAT_PRECISIONS
 
 WITHOUT_IMAGES = Quantize(mode="dynamic", smoothing=False, bias_correction=False, float_layers=[])
@@ -36,61 +50,125 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
     """Write `model` as a bundle in `out`, quantized if it is, and else in the target's float.
 
     "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
-    rounds, which ONNX Runtime on a CPU alone allows.
+    rounds, which ONNX Runtime on a CPU alone allows. A new file needs thresholds of its own, which
+    are set on `data`.
     """
     command = command_line("export", export_model, model, {"out": out, **options})
-    out, where = as_path(out), find_target(options["target"])
+    where = find_target(options["target"])
     precision = options["precision"] and options["precision"].lower()
     if precision in FLOAT_PRECISIONS:
         where = where.in_float(precision)
     elif precision:
         where.require(precision)
-    given, images = Inputs.of(model, None, options), list[ImageFile]()
-    check_run_can_start(out, given.spec.name, command, *given.folders)
-    if given.calibration:
-        images = clips_as_frames(unlabelled_part(given.calibration, "--calibration").read())
-    source = load_runnable(given.spec)
+    request = Request.checked(command, model, options["data"], out, options)
+    if options["data"] is not None:
+        opening = harness_for(where, options, allow_accuracy_only=True)
+    elif options["device"]:
+        raise InputError(
+            "--device is where the images in --data are scored. Give both, or neither."
+        )
+    else:
+        opening = nullcontext(replace(cpu_harness(), target=where, accuracy_only=True))
+    with TemporaryDirectory() as scratch:
+        if kept := _as_it_is(request, precision, where):
+            return execute(request, opening, partial(_plan_copy, request, kept, Path(scratch)))
+        return execute(request, opening, partial(_plan, request, precision))
+
+
+def _plan(request: Request, precision: str | None, harness: Harness) -> Plan:
+    inputs, target = request.inputs, harness.target
+    source = load_runnable(inputs.spec)
     if isinstance(source, ForeignModel):
-        if precision not in (None, source.precision) or images:
-            raise InputError(f"{model} is exported as it is. Drop --precision and --calibration.")
+        if precision not in (None, source.precision) or inputs.calibration:
+            raise InputError(
+                f"{inputs.spec.name} is exported as it is. Drop --precision and --calibration."
+            )
         recipe = Recipe(source.precision)
     else:
-        recipe = _recipe(source, precision, bool(images), where)
-        check_model_and_recipe(source, recipe, where)
-    check_readable(images, source.card.preprocessing)
-    warnings = calibration_warnings(images)
-    if unknown_rate_of(model):
-        warnings.append(
-            f"{model} rejects unknown images, and this export of it does not, as the test is "
-            "fitted to each file. `vitedge compress` fits it again."
-        )
-    for warning in warnings:
-        log.warning(warning)
-    if source.card.stated_output is None and source.card.output_kind == CLASSES:
+        recipe = _recipe(source, precision, bool(inputs.calibration), target)
+        check_model_and_recipe(source, recipe, target)
+    card, size_is_known = source.card, knows_its_size(source)
+    if request.options["data"] is None:
+        problem = _without_data(request, card, size_is_known)
+    else:
+        split = request.split(True, card, card.stated_output)
+        take_output_of(split.score, card)
+        model = None if isinstance(source, ForeignModel) else source
+        problem = pose(request, card, split, False, size_is_known, model)
+    if card.stated_output is None and card.output_kind == CLASSES:
         log.info("Each image gets one class, by a softmax. If that is wrong, give --output.")
-    warnings += given.check_framing(source.card, images, knows_its_size(source))
-    inputs = source.identity(), recipe.record(), sorted(image.digest for image in images)
-    with open_run(out, content_key("export", inputs, where.key()), command) as run:
-        if earlier := run.finished():
-            return shown(earlier)
+
+    def make(run: RunFolder) -> list[Entry]:
+        folder = run.variant(recipe.name)
         if isinstance(source, ForeignModel):
-            with recorded_warnings() as of_file:
-                artifact = foreign_bundle(source, run.bundle, where)
-            warnings += of_file
+            artifact = foreign_bundle(source, folder, target)
         else:
-            artifact = Pipeline(images, where).build(source, recipe, run.bundle)
-        variant = Entry(recipe.name, "reference", artifact, run.relative(run.bundle)).unmeasured()
-        results = Results.of_one(
-            variant,
-            model=given.spec.name,
-            target=where.name,
-            verdict=f"The {variant.precision.upper()} file is {variant.size_mb:.1f} MB; its "
-            "accuracy and speed were not measured, which `vitedge evaluate` and "
-            "`vitedge benchmark` do.",
-            conditions=cpu_harness().conditions,
-            warnings=warnings,
+            artifact = problem.pipeline(harness).build(source, recipe, folder)
+        return [Entry(recipe.name, "reference", artifact, run.relative(folder))]
+
+    return Plan(problem, ("export", source.identity(), recipe.record(), target.key()), make)
+
+
+def _without_data(request: Request, card: Card, size_is_known: bool) -> Problem:
+    inputs, constraints, images = request.inputs, request.constraints(card), list[ImageFile]()
+    if inputs.calibration:
+        images = clips_as_frames(unlabelled_part(inputs.calibration, "--calibration").read())
+    if need := validation_need(card, constraints):
+        raise InputError(
+            f"{need.what} holds for one file only, and this is a new one. Give --data with "
+            f"{need.such} that the model has not learned, such as the folder that it was made with."
         )
-        return finish_run(run, results, artifact.manifest.recipe, command)
+    if constraints.reject_unknown and not images:
+        raise InputError(
+            "A test for unknown images holds for one file only, and this is a new one. Give --data "
+            "to fit it again, or --reject-unknown 0 to go without."
+        )
+    card.preprocessing = with_bit_depth(card.preprocessing, images)
+    check_readable(images, card.preprocessing)
+    check_calibration(images, [])
+    inputs.check_framing(card, images, size_is_known)
+    return Problem(card, Split(images, [], [], "", {}, group_by=card.group_by), constraints)
+
+
+def _as_it_is(request: Request, precision: str | None, target: Target) -> Artifact | None:
+    """The bundle, if it is to stay the same model and has what a new file would lose."""
+    inputs, spec = request.inputs, request.inputs.spec
+    if spec.module is not None or not (bundle := find_bundle(spec.name)):
+        return None
+    made, wanted = (artifact := open_artifact(bundle)).manifest, target.deployment([])
+    # Where none is stored, the depth of 16-bit files changes no answer that it has given.
+    framing = replace(spec.framing, bits=made.preprocessing.bits and spec.framing.bits)
+    is_same = (
+        not (replace(spec, framing=framing).is_changed or inputs.objects or inputs.folders)
+        and request.limits == Constraints()
+        and precision in (None, made.precision)
+        and (made.target, made.deployment.tensorrt) == (target.name, wanted.tensorrt)
+    )
+    if artifact.quick and not is_same:
+        raise InputError(
+            f"{bundle} is a cascade, and `export` could change only its last stage. To make it "
+            "again, give its run's recipe.yaml to `vitedge compress`, with the original model."
+        )
+    has_more = artifact.quick or made.gate or made.familiar or made.thresholds
+    return artifact if is_same and has_more else None
+
+
+def _plan_copy(request: Request, kept: Artifact, scratch: Path, harness: Harness) -> Plan:
+    """It is copied at once, as the run may be about to move it aside."""
+    made, bits = kept.manifest, request.inputs.spec.framing.bits
+    copy_bundle(kept.folder, copy := scratch / BUNDLE_FOLDER)
+    if bits:
+        amend_manifest(copy, {"preprocessing": asdict(replace(made.preprocessing, bits=bits))})
+
+    def make(run: RunFolder) -> list[Entry]:
+        if not (folder := run.variant(made.precision)).exists():
+            with staged(folder) as staging:
+                shutil.copytree(copy, staging)
+        found = open_artifact(folder), run.relative(folder)
+        return [Entry(made.precision, "reference", *found, is_finished=True)]
+
+    problem = Problem(made, Split([], [], [], "", {}), Constraints())
+    return Plan(problem, ("export", made.model_dump(), bits), make)
 
 
 def _recipe(model: Model, precision: str | None, has_images: bool, target: Target) -> Recipe:

@@ -1,6 +1,7 @@
 """`inspect`: what a model holds, and what goes on inside it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -19,13 +20,15 @@ from vitedge.api.shared.flags import takes_options
 from vitedge.api.shared.options import InspectOptions, PathLike
 from vitedge.data.batches import batches
 from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import ImageFile, check_readable
+from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
 from vitedge.data.layouts import unscored_side
 from vitedge.data.roles import draw
 from vitedge.measure.inspection_schema import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
+from vitedge.models.card import public_name
 from vitedge.models.model import Model
 from vitedge.pipeline.run_folder import check_out
 from vitedge.report.inspection_page import render_inspection
+from vitedge.report.privacy import private_twin
 from vitedge.support.errors import VitedgeError
 from vitedge.support.files import write_text
 
@@ -37,7 +40,7 @@ BATCH_SIZE = 2
 def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspection:
     """With `data`, also run it on `limit` of those images. With `out`, write a page and JSON there.
 
-    Without `images`, neither shows or names any of them.
+    A private twin of the page shows some of them. Without `images`, no file does.
     """
     data, out = as_path(options["data"]), as_path(options["out"])
     if out:
@@ -47,6 +50,7 @@ def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspect
     loaded = (spec := model_spec(model, options)).load(or_architecture=not (data or out))
     if drawn:
         spec.warn_of_assumed(loaded.card, loaded.network.has_tokens)
+    loaded.card.preprocessing = with_bit_depth(loaded.card.preprocessing, drawn)
     check_readable(drawn, loaded.card.preprocessing)
     found, network = _counted(loaded), loaded.network
     if not (data or out):
@@ -63,8 +67,13 @@ def inspect_model(model: PathLike, **options: Unpack[InspectOptions]) -> Inspect
     found.rollouts = found.rollouts if options["images"] else []
     if out:
         seen = [as_seen(image.path, found.preprocessing) for image in drawn[: len(found.rollouts)]]
-        page = render_inspection(found, None if filters is None else filters.numpy(), seen)
-        write_text(out / INSPECTION_PAGE, page)
+        render = partial(render_inspection, filters=None if filters is None else filters.numpy())
+        source = found.source.model_copy(update={"name": public_name(found.source.name)})
+        shared = found.model_copy(update={"rollouts": [], "source": source})
+        write_text(out / INSPECTION_PAGE, render(shared, seen=[]))
+        private_twin(out / INSPECTION_PAGE).unlink(missing_ok=True)
+        if seen:
+            write_text(private_twin(out / INSPECTION_PAGE), render(found, seen=seen))
         write_text(out / INSPECTION_FILE, found.model_dump_json() + "\n")
     return found
 

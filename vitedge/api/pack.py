@@ -10,11 +10,13 @@ from vitedge.api.shared.flags import takes_options
 from vitedge.api.shared.options import PackOptions, PathLike
 from vitedge.api.shared.running import require_bundle
 from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.measure.recommendation import obstacle
 from vitedge.measure.results import RESULTS_FILE, load_results
 from vitedge.packs.contents import Pack, Packed, pack_for_python
 from vitedge.packs.cpp import pack_for_cpp
 from vitedge.packs.deepstream import pack_for_deepstream
 from vitedge.pipeline.run_folder import check_out
+from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.errors import InputError, suggestion
 from vitedge.support.files import staged
 from vitedge.support.progress import log
@@ -26,7 +28,8 @@ MAX_FRAME_SIDE = 16_384
 def pack(bundle: PathLike, kind: str, out: PathLike, **options: Unpack[PackOptions]) -> Pack:
     """Write `out` for one `kind` of program: "python", "cpp" or "deepstream".
 
-    Of a run folder, it takes the model that the verdict recommends. `out` must be new, or empty.
+    A run folder stands for its `bundle/`, unless that must not be shipped. `out` must be new, or
+    empty.
     """
     frame_size, out = options["frame_size"], as_path(out)
     for_deepstream = partial(pack_for_deepstream, frame_size=frame_size)
@@ -43,12 +46,18 @@ def pack(bundle: PathLike, kind: str, out: PathLike, **options: Unpack[PackOptio
         raise InputError(f"--for {kind} takes frames of any size. Drop --frame-size.")
     if frame_size and not 1 <= min(frame_size) <= max(frame_size) <= MAX_FRAME_SIDE:
         raise InputError(f"--frame-size is out of range. Give sides of 1 to {MAX_FRAME_SIDE} px.")
-    source = _recommended(as_path(bundle))
+    source, doubts = require_bundle(as_path(bundle)), _doubts_of_run(as_path(bundle))
     _check_out(out, source)
     artifact = open_artifact(source)
+    if artifact.quick and kind != "python":
+        raise InputError(
+            f"{source} is a cascade, and only --for python carries both of its stages. For {kind}, "
+            "pack a single model, such as the run's variants/search-single."
+        )
     with staged(out.resolve()) as folder:
         folder.mkdir()
         packed = writers[kind](artifact, folder)
+        packed.warnings.extend(doubts)
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         if out.exists():
             out.resolve().rmdir()
@@ -57,14 +66,23 @@ def pack(bundle: PathLike, kind: str, out: PathLike, **options: Unpack[PackOptio
     return Pack(kind=kind, bundle=str(source), folder=str(out), size_mb=size / 1e6, **vars(packed))
 
 
-def _recommended(given: Path) -> Path:
+def _doubts_of_run(given: Path) -> list[str]:
+    """Refuse a run whose verdict is against its model. Naming the bundle overrules that."""
     if not (given / RESULTS_FILE).is_file():
-        return require_bundle(given)
+        return []
     results = load_results(given)
-    best = results.variant(results.recommended)
-    if best.bundle and best.name != results.chosen:
-        log.info("The run recommends %s. For %s, give its bundle/.", best.name, results.chosen)
-    return require_bundle(given / (best.bundle or ""))
+    chosen, best = results.variant(results.chosen), results.variant(results.recommended)
+    why = obstacle(chosen, results.budget) if chosen.accuracy is not None else None
+    is_other = best is not chosen and results.decision not in ("ship-nothing", "unproved")
+    is_other = is_other and not obstacle(best, results.budget)
+    other = [f"The run recommends {given / best.bundle}."] if is_other and best.bundle else []
+    if why or results.decision == "ship-nothing":
+        fault = f"its model {why}" if why else "it says to ship nothing yet"
+        way_out = f"To pack its model all the same, give {given / BUNDLE_FOLDER}."
+        raise InputError(" ".join([f"{given} is not to be shipped, as {fault}.", *other, way_out]))
+    if results.decision == "unproved":
+        return [f"The scoring images of {given} were too few to tell whether to ship it.", *other]
+    return other
 
 
 def _check_out(out: Path, bundle: Path) -> None:

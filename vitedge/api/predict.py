@@ -66,7 +66,7 @@ def _predictions(
             else:
                 answers = harness.classify(name, artifact, some)
                 for image, row in zip(some, answers, strict=True):
-                    best, score, passed, _, logits, novelty = row
+                    best, score, passed, _, logits, novelty, *_ = row
                     outputs = Outputs(np.array(logits, np.float32), novelty)
                     if artifact.manifest.output.gives_one_class:
                         record = {"best": best, "score": score, "passed": passed}

@@ -6,10 +6,10 @@ from typing import Unpack
 
 from vitedge.api.shared.arguments import as_path
 from vitedge.api.shared.flags import takes_options
-from vitedge.api.shared.options import PathLike, PrivacyOptions
+from vitedge.api.shared.options import PathLike, ReportOptions
 from vitedge.measure.results import RESULTS_FILE, load_results
 from vitedge.report.formats import FORMATS
-from vitedge.report.groups import Run
+from vitedge.report.groups import Run, as_sent_on
 from vitedge.report.out_file import check_out_file, write_out_file
 from vitedge.support.errors import InputError
 
@@ -18,11 +18,12 @@ MAX_RUNS = 50
 
 @takes_options
 def write_report(
-    runs: PathLike | Sequence[PathLike], out: PathLike, **options: Unpack[PrivacyOptions]
+    runs: PathLike | Sequence[PathLike], out: PathLike, **options: Unpack[ReportOptions]
 ) -> Path:
     """Write `out` as its ending says: .html, .md, .csv, .json, .png or .svg.
 
-    Each run is a run folder, or its `results.json`. Without `images`, a page shows none of them.
+    Each run is a run folder, or its `results.json`. Only with `images` does the file show any
+    of them, or name a path.
     """
     out = as_path(out)
     paths = [as_path(run) for run in ([runs] if isinstance(runs, PathLike) else runs)]
@@ -32,6 +33,8 @@ def write_report(
     check_out_file(out, FORMATS, list(files))
     paths = list(files.values())
     loaded = [Run(str(each), _results_file(each).parent, load_results(each)) for each in paths]
+    if not options["images"]:
+        loaded = as_sent_on(loaded)
     write_out_file(out, FORMATS[out.suffix.lower()](loaded, options["images"]))
     return out
 

@@ -1,31 +1,44 @@
 """`search`: the recipe that suits a budget, found and measured."""
 
 import math
+from functools import partial
 from typing import Unpack
 
 from vitedge.analysis.run import analysis_cost
 from vitedge.api.shared.arguments import harness_for
 from vitedge.api.shared.flags import command_line, takes_options
-from vitedge.api.shared.job import Job, Request
+from vitedge.api.shared.flow import Plan, execute
 from vitedge.api.shared.options import DataLike, ModelLike, PathLike, SearchOptions
+from vitedge.api.shared.problem import Problem, Request, load_problem
+from vitedge.api.shared.rivals import Rivals
+from vitedge.data.folders import check_readable
 from vitedge.export.artifact import open_artifact
+from vitedge.measure import results as stored
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.variants import Entry
 from vitedge.passes.shrink import JUDGING_IMAGES
-from vitedge.pipeline.run_folder import KEY_VERSION, RunFolder, open_run
+from vitedge.pipeline.run_folder import RunFolder
 from vitedge.recipe_search.context import NAME, SearchSetup, can_refit
-from vitedge.recipe_search.driver import Found, check_searchable, find_winner, warn_if_too_few_score
+from vitedge.recipe_search.driver import (
+    Found,
+    check_searchable,
+    find_winner,
+    warn_if_too_few_score,
+    warn_if_too_little_time,
+)
 from vitedge.recipe_search.students import check_students, load_students
 from vitedge.recipe_search.time_budget import TimeBudget
-from vitedge.report.run_files import finish_run
-from vitedge.report.shown import Results, shown
+from vitedge.report.shown import Results
 from vitedge.runtime.hashing import content_key
-from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.files import discard
+from vitedge.support.progress import log
+from vitedge.targets import find_target
+from vitedge.targets.harness import Harness
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.threshold import check_new_gate
+from vitedge.training.settings import Finetuning
+from vitedge.training.supervised import probe
 
 # The row of the best single model, where a cascade wins.
 SINGLE = f"{NAME}-single"
@@ -44,62 +57,80 @@ def search(
     `time_budget` is in minutes, for the whole call. A missed budget is no error: see `budget.met`.
     """
     command = command_line("search", search, model, {"data": data, "out": out, **options})
-    request = Request.checked(model, data, out, options, command)
-    cascade = options["cascade"]
-    _check_budgets(request.constraints, options["time_budget"], cascade)
+    target = find_target(options["target"], options["precision"])
+    request = Request.checked(command, model, data, out, options)
+    _check_budgets(request.limits, options["time_budget"], options["cascade"])
     given = options["students"]
     wanted = list(map(str, [given] if isinstance(given, PathLike) else given))
     check_students(wanted)
-    time_budget = TimeBudget(60.0 * options["time_budget"])
-    with harness_for(request.target, options) as harness:
-        job = Job.load(request, harness, needs_labels=False, may_teach=True)
-        check_searchable(job.source)
-        by_labels = can_refit(job.source, job.pipeline.task)
-        warn_if_too_few_score(len(job.score), request.constraints)
-        students, skipped = load_students(wanted, job.source, harness.target)
-        job.warnings += skipped
-        if cascade:
-            job.source.card.require_one_class("--cascade")
-            check_new_gate(job.source.card, job.constraints, "A cascade")
-        job.check([NAME, SINGLE], by_labels)
-        key = content_key(job.source.identity(), job.split.key(), *job.pipeline.task.metric.key())
-        tried = cascade, [each.step.sha256 for each in students]
-        inputs = key, harness.target.key(), float(options["time_budget"]), tried
-        run_key = job.key(content_key(NAME, KEY_VERSION, *inputs))
-        with open_run(request.out, run_key, command) as run:
-            if earlier := run.finished():
-                return shown(earlier)
-            # What takes a fixed time is done first, so that the search knows what is left.
-            original = job.begin(run, JUDGING_IMAGES if by_labels else 0)
-            baselines = job.build_baselines(run)
-            for entry in (original, *baselines):
-                if entry.scored and not entry.float_twin:
-                    harness.prepare(entry.name, entry.artifact)
-                    answers_of(entry.name, entry.artifact, job.score, harness)
-            time_budget.scoring = len(job.score)
-            after = analysis_cost(job.source, len(job.score)) if options["analysis"] else 0
-            scratch = run.workspace.scratch / "candidates"
-            setup = SearchSetup(job.source, job.pipeline, harness, time_budget, scratch, key)
-            found = find_winner(setup, students, cascade, after, run.path)
-            job.source.network.to("meta")  # frees the weights before measuring
-            job.warnings += found.warnings
-            made = _entries(found, run)
-            results = job.measure([original, *made, *baselines], run, is_chosen=True)
-            found.record.seconds, found.record.fitted_head = time_budget.spent, job.lacked_classes
-            results.search = found.record
-            if time_budget.spent > time_budget.seconds:
-                results.warnings.append(_overran(time_budget))
-            return finish_run(run, results, made[0].artifact.manifest.recipe, command)
+    plan_for = partial(_plan, request, wanted, TimeBudget(60.0 * options["time_budget"]))
+    return execute(request, harness_for(target, options), plan_for)
+
+
+def _plan(request: Request, wanted: list[str], time_budget: TimeBudget, harness: Harness) -> Plan:
+    options, cascade = request.options, request.options["cascade"]
+    source, problem, lacked_classes = load_problem(request, reads_labels=False, may_teach=True)
+    check_searchable(source)
+    if cascade:
+        source.card.require_one_class("--cascade")
+    by_labels = can_refit(source, problem.pipeline(harness).task)
+    if by_labels:
+        check_readable(problem.split.labelled, source.card.preprocessing)
+    warn_if_too_few_score(len(problem.score), problem.constraints)
+    students = load_students(wanted, source, harness.target)
+    rivals = Rivals.load(options["baselines"], source, problem, harness, [NAME, SINGLE])
+    problem, records = rivals.problem, list[stored.SearchRecord]()
+    key = content_key(source.identity(), problem.split.key(), problem.metric.key())
+
+    def make(run: RunFolder) -> list[Entry]:
+        pipeline, scratch = problem.pipeline(harness, run), run.workspace.scratch / "candidates"
+        setup = SearchSetup(source, pipeline, harness, time_budget, scratch, key)
+        validation = problem.last_step(harness).images
+        time_budget.scoring = len(problem.score) + len(validation)
+        after = analysis_cost(source, len(problem.score)) if options["analysis"] else 0
+        if lacked_classes:
+            probe(source, pipeline.task, Finetuning())
+        warn_if_too_little_time(setup, after)
+        # What takes a fixed time is done first, so that the search knows what is left.
+        built = rivals.build(pipeline, run, JUDGING_IMAGES if by_labels else 0)
+        original, *baselines = (_measured_early(each, problem, harness) for each in built)
+        found = find_winner(setup, students, cascade, after, run.path)
+        source.network.to("meta")  # frees the weights before measuring
+        records.append(found.record)
+        return [original, *_entries(found, run), *baselines]
+
+    def annotate(results: stored.Results) -> None:
+        results.search = record = records[0]
+        record.seconds, record.fitted_head = time_budget.spent, lacked_classes
+        if time_budget.spent > time_budget.seconds:
+            log.warning(_overran(time_budget))
+
+    tried = cascade, [each.step.sha256 for each in students], time_budget.seconds
+    names = [each.step.model for each in students]
+    whole_key = NAME, rivals.key(), harness.target.key(), tried
+    return Plan(problem, whole_key, make, names, is_chosen=True, annotate=annotate)
+
+
+def _measured_early(entry: Entry, problem: Problem, harness: Harness) -> Entry:
+    """Its answers go into the cache, where the flow finds them."""
+    last_step = problem.last_step(harness)
+    finished = last_step.finish(entry)
+    if entry.scored and not entry.float_twin:
+        harness.prepare(entry.name, artifact := finished.entry.artifact)
+        answers_of(entry.name, artifact, problem.score, harness)
+        if last_step.images and not finished.answers:
+            answers_of(entry.name, artifact, last_step.images, harness, "Validating")
+    return finished.entry
 
 
 def _entries(found: Found, run: RunFolder) -> list[Entry]:
     """The winner first."""
-    run.promote(found.winner)
-    entries = [Entry(NAME, "compressed", open_artifact(run.bundle), BUNDLE_FOLDER)]
-    if found.single:
-        discard(folder := run.variant(SINGLE))
-        found.single.rename(folder)
-        entries.append(Entry(SINGLE, "compressed", open_artifact(folder), run.relative(folder)))
+    entries = []
+    for name, bundle in ((NAME, found.winner), (SINGLE, found.single)):
+        if bundle:
+            discard(folder := run.variant(name))
+            bundle.rename(folder)
+            entries.append(Entry(name, "compressed", open_artifact(folder), run.relative(folder)))
     return entries
 
 

@@ -43,7 +43,8 @@ def _parameter(name: str, kind: Any, flag: Flag) -> Parameter:
     if flag.each:
         listed = default if isinstance(default, str) else ", ".join(default)
         kind, default, text = list[str] | None, None, f"{text} [default: {listed}]"
-    option = Option(flag.spelled(name), metavar=flag.metavar or None, help=text)
+    spelled = flag.spelled(name) + f"/--no-{name}" * flag.is_switch
+    option = Option(spelled, metavar=flag.metavar or None, help=text)
     default = False if default is True else default
     annotation = Annotated[kind, option]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

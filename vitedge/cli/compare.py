@@ -26,6 +26,6 @@ def compare(
     if as_json:
         print_json(found)
     else:
-        print_comparison(found, options["out"])
+        print_comparison(found, options["out"], options["images"])
     if found.budget.met is False:
         raise Exit(MISSED_BUDGET)

@@ -22,11 +22,9 @@ def pack(
     as_json: Json = False,
     **options: Unpack[PackOptions],
 ) -> None:
-    """Write just what a device needs of a bundle, or of the model that a run recommends."""
+    """Write just what a device needs of a bundle, or of a run's bundle."""
     made = vitedge.pack(bundle, kind, out, **options)
     if as_json:
         return print_json(made)
     print(printable(f"Packed {made.bundle} into {made.folder}: {made.size_mb:.1f} MB."))
-    if made.kind != "python":
-        print(f"It resizes as `vitedge evaluate --filter {made.filter}` does, which scores that.")
     return print(made.next_step)

@@ -6,7 +6,7 @@ from typing import Annotated, Unpack
 from typer import Argument, Option
 
 import vitedge
-from vitedge.api.shared.options import PrivacyOptions
+from vitedge.api.shared.options import ReportOptions
 from vitedge.cli.arguments import with_flags
 from vitedge.support.errors import printable
 
@@ -17,7 +17,7 @@ def report(
     out: Annotated[
         Path, Option(metavar="FILE", help="Ending in .html, .md, .csv, .json, .png or .svg.")
     ],
-    **options: Unpack[PrivacyOptions],
+    **options: Unpack[ReportOptions],
 ) -> None:
     """Compare finished runs, or write one in another format."""
     print(f"Report: {printable(str(vitedge.write_report(runs, out, **options)))}")

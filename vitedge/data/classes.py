@@ -6,6 +6,7 @@ from vitedge.data.folders import ImageFile, subfolders
 from vitedge.data.labels import wrapper_remedy
 from vitedge.data.roles import Split
 from vitedge.support.errors import InputError, suggestion
+from vitedge.support.progress import log
 
 
 def class_names(split: Split) -> list[str]:
@@ -44,19 +45,18 @@ def _describe_single_class(split: Split) -> str:
     return f"{fault} {remedy} A classifier cannot learn from good parts alone."
 
 
-def class_warnings(split: Split) -> list[str]:
+def warn_of_classes(split: Split) -> None:
     """What training survives, but its figures should be read with."""
-    found = []
     trained = _labels_of(split.labelled)
     if unscored := sorted(trained - _labels_of(split.score)):
         more = f" (as have {len(unscored) - 1} more)" if len(unscored) > 1 else ""
-        found.append(
+        log.warning(
             f"The class '{unscored[0]}' has images to train on but none to score{more}, so its "
             "recall is unknown."
         )
     spellings = {name.casefold(): name for name in sorted(trained)}
     if twins := sorted(trained.difference(spellings.values())):
-        found.append(
+        log.warning(
             f"'{twins[0]}' and '{spellings[twins[0].casefold()]}' are trained as two classes. If "
             "they are one, spell them alike."
         )
@@ -64,11 +64,10 @@ def class_warnings(split: Split) -> list[str]:
     for image in split.labelled:
         copies[image.digest][image.class_name] = image
     if torn := [list(by_class.values()) for by_class in copies.values() if len(by_class) > 1]:
-        found.append(
+        log.warning(
             f"{torn[0][0].path} and {torn[0][1].path} are the same image in two classes "
             f"({len(torn)} such). Remove the wrong one."
         )
-    return found
 
 
 def _labels_of(images: list[ImageFile]) -> set[str]:

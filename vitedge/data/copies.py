@@ -19,7 +19,7 @@ DISTANCES_AT_ONCE = 4_000_000
 
 
 def apart_from(score: Sequence[ImageFile], pool: Sequence[ImageFile]) -> list[ImageFile]:
-    """`pool` without what also scores. An image that only looks like a copy is named, and stays."""
+    """`pool` without what also scores. What was left out is named."""
     scored = {image.digest: image for image in score}
     same = {image: scored[image.digest] for image in pool if image.digest in scored}
     alike = {}
@@ -31,8 +31,7 @@ def apart_from(score: Sequence[ImageFile], pool: Sequence[ImageFile]) -> list[Im
     _warn(same, "%s is the same image as %s (%d such). They only score.")
     _warn(
         alike,
-        "%s looks like a copy of %s, which scores (%d such). If it is one, the score is too good: "
-        "remove it.",
+        "%s looks like a copy of %s, which scores (%d such). It is left out.",
     )
     parts = {image.group for image in score if image.group}
     if shared := sorted(parts.intersection(image.group for image in pool)):
@@ -41,13 +40,14 @@ def apart_from(score: Sequence[ImageFile], pool: Sequence[ImageFile]) -> list[Im
             "out.",
             *(shared[0], len(shared)),
         )
-    return [image for image in pool if image not in same and image.group not in parts]
+    copies = same | alike
+    return [image for image in pool if image not in copies and image.group not in parts]
 
 
 def _lookalikes(
     score: Sequence[ImageFile], pool: Sequence[ImageFile]
 ) -> Iterator[tuple[ImageFile, ImageFile]]:
-    """Images of the pool, each with one that scores, by Lowe's ratio test on their thumbnails."""
+    """Images of the pool, each with one that scores, by their thumbnails."""
     if not pool or is_clip(pool[0].path) or is_clip(score[0].path):
         return
     images = [*pool, *score]
@@ -55,16 +55,24 @@ def _lookalikes(
     patterns = np.concatenate(
         [patterns_of(images[at : at + ROWS_AT_ONCE], antialiased=True) for at in starts]
     )
-    lengths = np.square(patterns).sum(1)
-    step, rank = max(DISTANCES_AT_ONCE // len(images), 1), min(NEIGHBOURS + 1, len(images) - 1)
-    for start in range(len(pool), len(images), step):
-        rows = slice(start, start + step)
-        squares = lengths[rows, None] + lengths - 2 * patterns[rows] @ patterns.T
-        for row in np.flatnonzero(squares[:, : len(pool)].min(1) < MAX_SQUARE).tolist():
-            further = np.partition(squares[row], rank)[rank] / NEARER**2
-            limit = min(MAX_SQUARE, further if len(images) > 2 else MAX_SQUARE)
-            for column in np.flatnonzero(squares[row, : len(pool)] < limit - ROUNDING).tolist():
-                yield pool[column], images[start + row]
+    for earlier, later in near_pairs(patterns, len(pool), MAX_SQUARE, NEARER**2, ROUNDING):
+        yield images[earlier], images[later]
+
+
+def near_pairs(
+    rows: np.ndarray, first: int, max_square: float, ratio: float, slack: float
+) -> Iterator[tuple[int, int]]:
+    """Pairs of one of the `first` rows and a later one, by Lowe's ratio test on their squares."""
+    lengths = np.square(rows).sum(1)
+    step, rank = max(DISTANCES_AT_ONCE // len(rows), 1), min(NEIGHBOURS + 1, len(rows) - 1)
+    for start in range(first, len(rows), step):
+        some = slice(start, start + step)
+        squares = lengths[some, None] + lengths - 2 * rows[some] @ rows.T
+        for row in np.flatnonzero(squares[:, :first].min(1) < max_square).tolist():
+            further = np.partition(squares[row], rank)[rank] / ratio
+            limit = min(max_square, further if len(rows) > 2 else max_square)
+            for column in np.flatnonzero(squares[row, :first] < limit - slack).tolist():
+                yield column, start + row
 
 
 def _has_same_pixels(one: ImageFile, other: ImageFile) -> bool:

@@ -3,18 +3,35 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from vitedge.data.folders import ImageFile
 from vitedge.support.errors import InputError
 
-BY_FOLDER = "folder"
+BY_FOLDER, NONE = "folder", "none"
 
 
-def with_groups(images: Sequence[ImageFile], root: Path, group_by: str | None) -> list[ImageFile]:
-    """`group_by` is `folder`, or a pattern to find in the path below the class folder."""
-    if group_by is None:
+@dataclass(frozen=True)
+class Grouping:
+    """`pattern` is `folder`, or one to find in the path below the class folder.
+
+    One that `is_remembered` came with a bundle, and newer images need not be named by it.
+    """
+
+    pattern: str | None = None
+    is_remembered: bool = False
+
+    @classmethod
+    def of(cls, given: str | None, remembered: str | None) -> Self:
+        if given is None:
+            return cls(remembered, True)
+        return cls(None if given == NONE else given)
+
+
+def with_groups(images: Sequence[ImageFile], root: Path, grouping: Grouping) -> list[ImageFile]:
+    if (group_by := grouping.pattern) is None:
         return list(images)
     try:
         pattern = re.compile("^([^/]+)/" if group_by == BY_FOLDER else group_by)
@@ -32,7 +49,7 @@ def with_groups(images: Sequence[ImageFile], root: Path, group_by: str | None) -
         below = "/".join(parts[parts[0] == image.class_name :])
         found = pattern.search(below)
         group = found and found[min(1, pattern.groups)]
-        if not group and image.class_name:
+        if not group and image.class_name and not grouping.is_remembered:
             raise InputError(
                 f"--group-by '{group_by}' finds no part or lot in {image.path}. Give a pattern "
                 "that every file's name has, or `folder` if each has a subfolder in its class."

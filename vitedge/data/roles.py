@@ -2,34 +2,39 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.copies import apart_from
 from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
-from vitedge.data.groups import with_groups
-from vitedge.data.layouts import Data, Part, parts_of, unlabelled_part
+from vitedge.data.groups import Grouping, with_groups
+from vitedge.data.history import History
+from vitedge.data.layouts import SCORING_NAMES, Data, Part, parts_of, unlabelled_part
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log, recorded_warnings, track
+from vitedge.support.progress import log, silenced, track
 
 SCORING_SHARE = 0.3
 SELECTING_SHARE = 0.2
+UNGROUPED = Grouping()
 
 
 @dataclass(frozen=True)
 class Split:
     """`fit` calibrates, and `labelled` trains: the same images, unless `--calibration` is given.
 
-    `description` says, for the user, how the roles were given. `found_in` has all that each folder
-    of classes holds. `warnings` have been logged already.
+    `validation` sets thresholds and chooses among models. `description` says, for the user, how the
+    roles were given. `found_in` has all that each folder of classes holds. If the scoring side
+    `was_set_apart`, the user did so. If the `validation_is_borrowed`, it came from that side.
     """
 
     fit: list[ImageFile]
@@ -37,28 +42,31 @@ class Split:
     score: list[ImageFile]
     description: str
     found_in: dict[Path, list[ImageFile]]
-    warnings: list[str] = field(default_factory=list)
+    was_set_apart: bool = False
+    validation: list[ImageFile] = field(default_factory=list)
+    validation_is_borrowed: bool = False
+    group_by: str | None = None
 
     def key(self) -> list[object]:
         """All that a model takes from the images that do not score."""
-        parts = self.fit, self.labelled
+        parts = self.fit, self.labelled, self.validation
         return [sorted((each.digest, each.class_name, each.group) for each in p) for p in parts]
 
 
 def split_images(
     data: Data,
     calibration: Path | Part | None = None,
-    group_by: str | None = None,
+    grouping: Grouping = UNGROUPED,
     needs_labels: bool = False,
     label_column: str | None = None,
     output: str | None = None,
 ) -> Split:
     """Beside `calibration`, a train/ folder may be huge, and is read only if it `needs_labels`."""
-    with recorded_warnings() as warnings:
-        parts = parts_of(data, label_column, output)
-        extra = unlabelled_part(calibration, "--calibration") if calibration else None
-        split = _split(*parts, extra, group_by, needs_labels)
-    split = replace(split, labelled=[x for x in split.labelled if x.class_name], warnings=warnings)
+    parts = parts_of(data, label_column, output)
+    extra = unlabelled_part(calibration, "--calibration") if calibration else None
+    split = _split(*parts, extra, grouping, needs_labels)
+    labelled = [image for image in split.labelled if image.class_name]
+    split = replace(split, labelled=labelled, group_by=grouping.pattern)
     if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
         return split
     frames = " Frames stand for clips, and only the middle one of a clip scores."
@@ -72,17 +80,18 @@ def _split(
     train: Part | None,
     scored: Part,
     calibration: Part | None,
-    group_by: str | None,
+    grouping: Grouping,
     needs_labels: bool,
 ) -> Split:
     found_in = dict[Path, list[ImageFile]]()
 
     def read(part: Part) -> list[ImageFile]:
-        images = with_groups(part.read(), part.folder, group_by)
+        images = with_groups(part.read(), part.folder, grouping)
         found_in.update({part.folder: images} if part.has_class_folders else {})
         return images
 
     score, scoring = read(scored), scored.name
+    is_grouped = any(image.group for image in score)
     pool = read(train) if train and (needs_labels or not calibration) else []
     fit = labelled = apart_from(score, pool)
     fitting = (calibration and calibration.name) or (train and train.name)
@@ -92,35 +101,60 @@ def _split(
     if fitting and not fit:
         raise InputError(
             f"Every image in {fitting} is also scored, in {scoring}"
-            f"{', or shows a part that is' if group_by else ''}. Give different images, or a "
+            f"{', or shows a part that is' if is_grouped else ''}. Give different images, or a "
             "single --data folder, which vitedge then splits."
         )
     if fitting:
         description = f"Images in {fitting} fit the model; those in {scoring} score it."
         if both := len(pool) - len(fit):
             description += f" {both} that are in both are kept for scoring only."
-        return Split(fit, labelled, score, description, found_in)
+        was_set_apart = bool(train) or scored.folder.name.lower() in SCORING_NAMES
+        return Split(fit, labelled, score, description, found_in, was_set_apart)
     fit, held = hold_out(score, SCORING_SHARE, "score")
     fit = apart_from(held, fit) if held else fit
     if not fit or not held:
         raise InputError(
-            f"{scoring} holds too few different {'parts' if group_by else 'images'} "
-            f"({len({image.group for image in score}) if group_by else len(score)}) to keep some "
+            f"{scoring} holds too few different {'parts' if is_grouped else 'images'} "
+            f"({len({image.group for image in score}) if is_grouped else len(score)}) to keep some "
             "for scoring. Add images, or give separate ones with --calibration or as train/ and "
             "val/."
         )
     description = (
-        f"{scoring} was split by {'part' if group_by else 'content within each class'}: "
+        f"{scoring} was split by {'part' if is_grouped else 'content within each class'}: "
         f"{len(fit)} images may fit the model and {len(held)} may score it."
     )
     return Split(fit, fit, held, description, found_in)
 
 
 def scoring_images(
-    data: Data, label_column: str | None = None, output: str | None = None
+    data: Data,
+    label_column: str | None = None,
+    output: str | None = None,
+    grouping: Grouping = UNGROUPED,
 ) -> list[ImageFile]:
     """What a command that fits nothing scores: `val/`, or else the whole folder."""
-    return parts_of(data, label_column, output)[1].read()
+    part = parts_of(data, label_column, output)[1]
+    return with_groups(part.read(), part.folder, grouping)
+
+
+def never_seen(images: Sequence[ImageFile], histories: Sequence[History]) -> list[ImageFile]:
+    """Those that may score all of the models."""
+    seen = {image for history in histories for image in history.fitted_among(images)}
+    if not (rest := [image for image in images if image not in seen]):
+        raise InputError(
+            f"The model was fitted on all {len(images)} of the images that would score it, such as "
+            f"{images[0].path}, or on copies or other photos of the same parts. Give --data images "
+            "that it has never seen."
+            + " If their groups only share their names with earlier ones, give --group-by none."
+            * any(image.group and not image.clip for image in images)
+        )
+    if seen:
+        log.warning(
+            "%d of the %d images do not score, as the model was fitted on them, or on copies or "
+            "other photos of the same parts.",
+            *(len(seen), len(images)),
+        )
+    return rest
 
 
 def hold_out(
@@ -171,6 +205,14 @@ def inseparable(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     return list(sets.values())
 
 
+@lru_cache(maxsize=4)  # each model of a run is scored on the same images
+def group_numbers(images: tuple[ImageFile, ...]) -> np.ndarray:
+    """For each image, which of `inseparable` it is in."""
+    with silenced():
+        numbers = {image: at for at, some in enumerate(inseparable(images)) for image in some}
+    return np.array([numbers[image] for image in images])
+
+
 def draw(images: Sequence[ImageFile], count: int | None, seed: int = 0) -> list[ImageFile]:
     """A random sample that depends on the images' content, not on their names or order."""
     return sorted(images, key=lambda image: content_key(seed, image.digest))[:count]
@@ -178,17 +220,6 @@ def draw(images: Sequence[ImageFile], count: int | None, seed: int = 0) -> list[
 
 def scoring_digest(score: Sequence[ImageFile]) -> str:
     return content_key(sorted((image.digest, image.class_name) for image in score))[:16]
-
-
-def overlap_warning(score: Sequence[ImageFile], fitted_on: Collection[str]) -> str | None:
-    fitted = set(fitted_on)
-    count = sum(image.digest in fitted or image.clip in fitted for image in score)
-    if not count:
-        return None
-    return (
-        f"{count} of the {len(score)} scoring images were used to fit this model, so its accuracy "
-        "here is too high. Score it on other images."
-    )
 
 
 def _lookalikes_by_class(images: Sequence[ImageFile]) -> Iterator[list[list[ImageFile]]]:

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ValidationError
 
 from vitedge.models.card import Card
 from vitedge.runtime.deployable import Deployable, Deployment, self_test_files
-from vitedge.runtime.gate import Gate
 from vitedge.runtime.inference.drift import Familiar
 from vitedge.runtime.manifest import (
     MANIFEST_FILE,
@@ -22,13 +21,12 @@ from vitedge.support.errors import InputError
 
 
 class CascadeRecord(BaseModel):
-    """`gate` is for the answers of both stages. The manifest's own is for the last one alone."""
-
     threshold: float
-    gate: Gate | None = None
 
 
 class Manifest(Card):
+    """`image_size` is the width and height of the images that it was made with, if all had one."""
+
     target: str
     precision: str
     parameters: int
@@ -40,10 +38,7 @@ class Manifest(Card):
     deployment: Deployment = Deployment()
     cascade: CascadeRecord | None = None
     familiar: Familiar | None = None
-
-    @property
-    def deployed_gate(self) -> Gate | None:
-        return self.cascade.gate if self.cascade else self.gate
+    image_size: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Artifact:
         made = self.manifest
         tests = self_test_files(self.folder, made.hashes) if with_self_test else {}
         settings = made.precision, made.preprocessing, made.deployment
-        model = Deployable(name, self.model_file, self.sha256, *settings, tests, made.deployed_gate)
+        model = Deployable(name, self.model_file, self.sha256, *settings, tests, made.gate)
         return replace(
             model,
             output_kind=made.output_kind,
@@ -79,11 +74,14 @@ class Artifact:
             rejects_unknown=made.familiar is not None,
         )
 
-    def with_filter(self, name: str) -> "Artifact":
-        """The same files, given images that were resized another way. It fails its self-test."""
-        preprocessing = replace(self.manifest.preprocessing, interpolation=name)
-        manifest = self.manifest.model_copy(update={"preprocessing": preprocessing})
-        return replace(self, manifest=manifest, quick=self.quick and self.quick.with_filter(name))
+    def reading(self, **changes: Any) -> "Artifact":
+        """The same files, with those changes to their preprocessing. It may fail its self-test."""
+        changed = self.altered(preprocessing=replace(self.manifest.preprocessing, **changes))
+        return replace(changed, quick=self.quick and self.quick.reading(**changes))
+
+    def altered(self, **facts: Any) -> "Artifact":
+        """Only in memory."""
+        return replace(self, manifest=self.manifest.model_copy(update=facts))
 
 
 def open_artifact(bundle: Path) -> Artifact:

@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from vitedge.export.artifact import CascadeRecord
-from vitedge.export.bundle_files import BundleTarget, finish_bundle
+from vitedge.export.bundle_files import (
+    BundleTarget,
+    card_of_a_new_file,
+    finish_bundle,
+    without_paths,
+)
 from vitedge.export.onnx_file import write_onnx
 from vitedge.export.self_test import write_self_test
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
@@ -37,19 +42,20 @@ def write_bundle(
         distance, deployment = written.distance, target.deployment(written.float32_layers)
         del written  # its engine is as large as the model
         checks = {"logit_distance": distance, **target.check_graph(folder / MODEL_FILE)}
-        save_checkpoint(model, folder / CHECKPOINT_FOLDER)
+        card = card_of_a_new_file(model.card)
+        save_checkpoint(replace(model, card=card), folder / CHECKPOINT_FOLDER)
         if cascade:
             shutil.move(cascade[0], folder / QUICK_FOLDER)
         facts = {
             "target": target.name,
             "precision": model.precision if model.scheme else deployment.float_precision,
-            "deployment": replace(deployment, full_range=model.has_full_range).record(),
+            "deployment": asdict(replace(deployment, full_range=model.has_full_range)),
             "scheme": model.scheme and asdict(model.scheme),
             "parameters": model.parameters,
             "gmacs": model.gmacs(),
             "gmacs_exported": model.gmacs(trimmed=True),
             "checks": checks,
-            "recipe": recipe,
+            "recipe": without_paths(recipe),
             **({"cascade": cascade[1].model_dump(mode="json")} if cascade else {}),
         }
-        finish_bundle(folder, model.card, facts)
+        finish_bundle(folder, card, facts)

@@ -1,11 +1,11 @@
 """A bundle around an ONNX file from another tool. It has no checkpoint, so it can only be run."""
 
 import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.export.bundle_files import BundleTarget, finish_bundle
+from vitedge.export.bundle_files import BundleTarget, card_of_a_new_file, finish_bundle
 from vitedge.export.large_files import save_graph
 from vitedge.export.self_test import write_self_test
 from vitedge.models.foreign import ForeignModel
@@ -27,7 +27,7 @@ def foreign_bundle(model: ForeignModel, destination: Path, target: BundleTarget)
         )
     if destination.exists():
         return open_artifact(destination)
-    graph, card = copy.deepcopy(model.graph), model.card
+    graph, card = copy.deepcopy(model.graph), card_of_a_new_file(model.card)
     rename_value(graph.graph, OUTPUT_NAME, output_name(card.output_kind))
     in_float = "fp16" if model.precision == "fp16" else "fp32"
     deployment = replace(
@@ -45,7 +45,7 @@ def foreign_bundle(model: ForeignModel, destination: Path, target: BundleTarget)
         facts = {
             "target": target.name,
             "precision": model.precision,
-            "deployment": deployment.record(),
+            "deployment": asdict(deployment),
         }
         counts = {"parameters": model.parameters, "gmacs": 0, "gmacs_exported": 0, "checks": {}}
         recipe = {"format_version": 1, "name": "as-given", "passes": []}

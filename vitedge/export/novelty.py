@@ -5,9 +5,11 @@ import onnx
 from onnx import TensorProto
 
 from vitedge.calibrate.novelty import BLANK_NOVELTY, BLANK_WEIGHT, TINY, NoveltyTest
-from vitedge.calibrate.variogram import DIFFERENCES, PAIRS, Variogram
 from vitedge.export.graph import Graph
 from vitedge.export.half import float32_layers
+from vitedge.models.graphs.cleanup import rename_value
+from vitedge.runtime.blank import DIFFERENCES, PAIRS, BlankTest, sample_points
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME
 from vitedge.runtime.output_kinds import EMBEDDING
 
@@ -40,7 +42,11 @@ def add_features_output(model: onnx.ModelProto) -> None:
 
 
 def add_novelty_output(
-    model: onnx.ModelProto, test: NoveltyTest, variogram: Variogram, float_precision: str
+    model: onnx.ModelProto,
+    test: NoveltyTest,
+    blank: BlankTest,
+    framing: Preprocessing,
+    float_precision: str,
 ) -> list[str]:
     """Give the new layers, which a builder must keep in float32."""
     graph = Graph.extending(model, NOVELTY_NAME)
@@ -53,7 +59,7 @@ def add_novelty_output(
         familiar = nearest(graph, direction, test.prototypes)
         gap = graph.op("Relu", graph.op("Sub", familiar, nearest(graph, direction, test.blanks)))
         distance = graph.op("Add", familiar, graph.op("Mul", gap, BLANK_WEIGHT))
-        of_pixels = graph.op("Mul", _is_blank(graph, variogram), BLANK_NOVELTY)
+        of_pixels = graph.op("Mul", _is_blank(graph, blank, framing), BLANK_NOVELTY)
         graph.op("Add", graph.op("Div", distance, test.threshold), of_pixels)
     graph.append_to(model, NOVELTY_NAME, 1)
     return float32_layers(graph.nodes)
@@ -78,19 +84,47 @@ def _nearest_by_differences(graph: Graph, direction: str, prototypes: np.ndarray
     return graph.op("Mul", graph.reduce("ReduceMin", graph.op("Add", squares, offsets), 1), 0.5)
 
 
-def _is_blank(graph: Graph, variogram: Variogram) -> str:
-    """1 if the ratio is below the limit. One product takes both means, and weighs them."""
-    values = graph.op("Gather", graph.op("Flatten", INPUT_NAME), variogram.points, axis=1)
+def add_blank_novelty(
+    model: onnx.ModelProto, blank: BlankTest, framing: Preprocessing
+) -> list[str]:
+    """A blank frame then has a novelty above 1. Give the layers to keep in float32."""
+    graph, earlier = Graph.extending(model, "blank"), f"{NOVELTY_NAME}/of_features"
+    with graph.in_float32():
+        novelty = graph.op("Mul", _is_blank(graph, blank, framing), BLANK_NOVELTY)
+        if model.graph.output[1:]:
+            del model.graph.output[1:]
+            rename_value(model.graph, NOVELTY_NAME, earlier)
+            graph.op("Add", earlier, novelty)
+    graph.append_to(model, NOVELTY_NAME, 1)
+    return float32_layers(graph.nodes)
+
+
+def _is_blank(graph: Graph, blank: BlankTest, framing: Preprocessing) -> str:
+    """1 or 0, as `runtime/blank.py` has it. Products take the means, and weigh them."""
+    points, steps = sample_points(framing.size), 255 * np.repeat(framing.std, PAIRS)
+    values = graph.op("Gather", graph.op("Flatten", INPUT_NAME), points, axis=1)
+    values = graph.op("Mul", values, steps.astype(np.float32))
     apart = graph.op("Abs", graph.op("MatMul", DIFFERENCES, values))
-    if variogram.is_padded:
+    if framing.mode == "contain":
         least = graph.reduce("ReduceMin", graph.op("Abs", values), 1)
-        counts = graph.op("Cast", graph.op("Greater", least, variogram.level), to=TensorProto.FLOAT)
-        apart = graph.op("Mul", apart, counts)
-    weights = np.repeat([-variogram.limit / PAIRS, 1 / PAIRS], PAIRS).astype(np.float32)
-    excess = graph.op("MatMul", graph.op("Flatten", apart), weights[:, None])
-    is_below = graph.op("Less", excess, variogram.limit * variogram.level)
-    return graph.op("Cast", is_below, to=TensorProto.FLOAT)
+        apart = graph.op("Mul", apart, _as_float(graph, graph.op("Greater", least, 1.0)))
+    samples = graph.op("Flatten", graph.op("Concat", apart, graph.slice(values, 1, 0, 1), axis=1))
+    counts = np.array([3, 3, 1, 1, 1]) * PAIRS
+    means = graph.op("MatMul", samples, np.repeat(np.eye(5) / counts, counts, 0).astype(np.float32))
+    offsets = np.concatenate([[0, 0], 255 * np.array(framing.mean)])
+
+    def holds_any(weights: np.ndarray, limits: np.ndarray) -> str:
+        sides = graph.op("MatMul", means, np.ascontiguousarray(weights.T, np.float32))
+        is_below = graph.op("Less", sides, (limits - weights @ offsets).astype(np.float32))
+        return graph.reduce("ReduceMax", _as_float(graph, is_below), 1)
+
+    is_void, is_plain, is_off_colour = (holds_any(*each) for each in blank.inequalities())
+    return graph.op("Max", is_void, graph.op("Mul", is_plain, is_off_colour))
+
+
+def _as_float(graph: Graph, values: str) -> str:
+    return graph.op("Cast", values, to=TensorProto.FLOAT)
 
 
 def _features(model: onnx.ModelProto, graph: Graph) -> str:
-    return graph.op("Flatten", graph.op("Cast", features_in(model.graph), to=TensorProto.FLOAT))
+    return graph.op("Flatten", _as_float(graph, features_in(model.graph)))

@@ -1,7 +1,7 @@
 """A model's answers, set against the labels and against the reference model's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -9,12 +9,15 @@ import numpy as np
 from scipy.spatial import distance
 
 from vitedge.data.folders import ImageFile
+from vitedge.data.roles import group_numbers
 from vitedge.export.artifact import Manifest
-from vitedge.measure.unknown_rate import unknown_rate
+from vitedge.measure.results import Variant
 from vitedge.models.card import Card
 from vitedge.outputs.choosing import MetricFunction, choose_metric
+from vitedge.outputs.class_metrics import Groups, effective_images, rate_of
 from vitedge.outputs.figures import Answers, Metrics, Outcomes
 from vitedge.outputs.metrics import Metric
+from vitedge.support.progress import log
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Scored:
     @cached_property
     def outcomes(self) -> Outcomes:
         truth = np.array(self.card.truth(self.images))
-        return self.card.output.scored(self.answers, truth, self.original)
+        found = self.card.output.scored(self.answers, truth, self.original)
+        return replace(found, groups=group_numbers(tuple(self.images)))
 
     @cached_property
     def labels(self) -> list[str]:
@@ -53,10 +57,8 @@ class Scored:
 
     def figures(self, metric: Metric, reference: Self | None = None) -> Metrics:
         output, before = self.card.output, reference.outcomes if reference else None
-        found = output.figures(
-            self.answers, self.outcomes, self.labels, self.card.deployed_gate, before
-        )
-        found.unknown = unknown_rate(self.answers)
+        found = output.figures(self.answers, self.outcomes, self.labels, self.card.gate, before)
+        add_unknown_rate(found, self.card, self.answers, self.outcomes.groups)
         return with_metrics(found, self.outcomes, metric, output.metrics)
 
     def agrees_with(self, reference: Self) -> np.ndarray:
@@ -76,7 +78,26 @@ def with_metrics(
     usable = (each for each in (*others, metric) if each.can_score(outcomes))
     found.metric, found.metrics = metric.name, {each.name: each.points(outcomes) for each in usable}
     found.metric_ci = metric.interval(outcomes)
+    found.effective_images = effective_images(outcomes.groups, np.ones(len(outcomes), bool))
     return found
+
+
+def add_unknown_rate(
+    found: Metrics | Variant, card: Manifest, answers: Answers, groups: Groups
+) -> None:
+    if card.familiar and answers.is_unknown is not None:
+        found.unknown = unknown = rate_of(answers.is_unknown, groups)
+        count = round(unknown.effective_images or 0)
+        found.too_many_unknown = card.familiar.is_exceeded(unknown.rate or 0, count)
+
+
+def warn_of_unknown(name: str, card: Manifest, found: Metrics | Variant) -> None:
+    if found.too_many_unknown and found.unknown and card.familiar:
+        log.warning(
+            "%s rejects %d of the %d scoring images as unknown, against a rate of %g. They differ "
+            "from those that it was made with. Its accuracy does not show that.",
+            *(name, found.unknown.count, found.unknown.total, card.familiar.rate),
+        )
 
 
 def metric_for(

@@ -65,6 +65,16 @@ class Flip(BaseModel):
     picture: Picture
 
 
+class Mistake(BaseModel):
+    """A defect that `passed`, or a good part that did not."""
+
+    file: str
+    truth: str
+    label: str
+    passed: bool
+    picture: Picture
+
+
 class TokenView(BaseModel):
     """`block` is null for the image as it enters."""
 

@@ -7,14 +7,14 @@ from scipy.optimize import brentq
 
 from vitedge.measure.results import Budget, Variant, typical_ms
 from vitedge.outputs.class_metrics import drop_interval, rate_bound
-from vitedge.outputs.figures import ClassFigures
+from vitedge.outputs.figures import ClassFigures, Rate
 from vitedge.outputs.metrics import METRICS
 from vitedge.support.constraints import Constraints
 
 # Absorbs the float error in a drop that is exactly the budget.
 TOLERANCE = 1e-9
 MAX_IMAGES_TO_PROVE = 10**8
-LIMITS = "max_drop", "max_class_drop", "max_escape", "max_latency"
+LIMITS = "max_drop", "max_class_drop", "max_escape", "max_false_rejects", "max_latency"
 Limits = Constraints | Budget
 
 
@@ -23,7 +23,7 @@ def check_budget(variant: Variant, limits: Limits) -> Budget:
     if all(limit is None for limit in given.values()):
         return Budget()
     met = meets(variant, limits)
-    proved = met and _accuracy_is_proved(variant, limits) and latency_is_proved(variant, limits)
+    proved = met and accuracy_is_proved(variant, limits) and latency_is_proved(variant, limits)
     needed = _images_to_prove(variant, limits) if met and not proved else None
     return Budget(**given, met=met, proved=proved, images_to_prove=needed)
 
@@ -33,7 +33,18 @@ def meets(variant: Variant, limits: Limits) -> bool:
     return (
         is_within(variant.drop, limits.max_drop)
         and is_within(worst.drop if worst else 0, limits.max_class_drop)
-        and is_within(variant.gate.escapes.rate if variant.gate else None, limits.max_escape)
+        and all(is_within(x.rate if x else None, limit) for x, limit in _rates(variant, limits))
+        and is_within(worst_ms(variant), limits.max_latency)
+    )
+
+
+def clearly_misses(variant: Variant, limits: Limits) -> bool:
+    """So that more scoring images would not change it."""
+    by_class = (each.drop_ci[0] for each in variant.classes if each.drop_ci)
+    return not (
+        is_within(variant.drop_ci[0] if variant.drop_ci else 0, limits.max_drop)
+        and is_within(max(by_class, default=0), limits.max_class_drop)
+        and all(is_within(_least(x) if x else None, limit) for x, limit in _rates(variant, limits))
         and is_within(worst_ms(variant), limits.max_latency)
     )
 
@@ -56,7 +67,7 @@ def worst_ms(variant: Variant) -> float | None:
     return variant.cascade.worst_ms if variant.cascade else typical_ms(variant)
 
 
-def _accuracy_is_proved(variant: Variant, limits: Limits) -> bool:
+def accuracy_is_proved(variant: Variant, limits: Limits) -> bool:
     return max(_excesses(variant, limits, 1), default=0) <= TOLERANCE
 
 
@@ -67,7 +78,7 @@ def _images_to_prove(variant: Variant, limits: Limits) -> int | None:
     def excess(log_times: float) -> float:
         return max(_excesses(variant, limits, math.exp(log_times)))
 
-    if _accuracy_is_proved(variant, limits) or not images:
+    if accuracy_is_proved(variant, limits) or not images:
         return None
     if excess(most := math.log(MAX_IMAGES_TO_PROVE / images)) >= 0:
         return None
@@ -78,17 +89,36 @@ def _images_to_prove(variant: Variant, limits: Limits) -> int | None:
 
 def _excesses(variant: Variant, limits: Limits, times: float) -> Iterator[float]:
     """How far each interval would reach past its limit, with so many `times` the images."""
-    counts = [(c.lost or 0, c.gained or 0, c.images) for c in variant.classes if c.drop is not None]
+    compared = [each for each in variant.classes if each.drop is not None]
+    counts = [
+        (c.lost or 0, c.gained or 0, c.images, c.effective_images or c.images) for c in compared
+    ]
     counts_right = variant.metric in METRICS and METRICS[variant.metric].counts_right
     if limits.max_drop is not None and not counts_right and variant.drop_ci:
         margin = variant.drop_ci[1] - (drop := variant.drop or 0)
         yield drop + margin / math.sqrt(times) - limits.max_drop
     elif limits.max_drop is not None and counts:
-        totals = (times * sum(column) for column in zip(*counts, strict=True))
-        yield drop_interval(*totals)[1] - limits.max_drop
+        lost, gained, images, _ = (sum(column) for column in zip(*counts, strict=True))
+        effective = variant.effective_images or images
+        yield drop_interval(lost, gained, images, times * effective)[1] - limits.max_drop
     if limits.max_class_drop is not None:
-        for own in set(counts):
-            yield drop_interval(*(times * each for each in own))[1] - limits.max_class_drop
-    if limits.max_escape is not None and variant.gate:
-        escapes = variant.gate.escapes
-        yield rate_bound(times * escapes.count, times * escapes.total) - limits.max_escape
+        for lost, gained, images, effective in set(counts):
+            yield drop_interval(lost, gained, images, times * effective)[1] - limits.max_class_drop
+    for rate, limit in _rates(variant, limits):
+        if rate and limit is not None:
+            effective = times * (rate.effective_images or rate.total)
+            yield rate_bound((rate.rate or 0) * effective, effective) - limit
+
+
+def _rates(variant: Variant, limits: Limits) -> list[tuple[Rate | None, float | None]]:
+    """The two errors of a pass/reject decision, each with its limit."""
+    gate = variant.gate
+    return [
+        (gate.escapes if gate else None, limits.max_escape),
+        (gate.false_rejects if gate else None, limits.max_false_rejects),
+    ]
+
+
+def _least(rate: Rate) -> float:
+    effective = rate.effective_images or rate.total
+    return 1 - rate_bound((1 - (rate.rate or 0)) * effective, effective)

@@ -1,28 +1,38 @@
 """A new model against an old one, on the same images and in the same timing."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile
-from vitedge.data.roles import overlap_warning
-from vitedge.measure.accuracy import metric_for, with_metrics
+from vitedge.data.roles import group_numbers
+from vitedge.export.artifact import Manifest
+from vitedge.measure.accuracy import add_unknown_rate, metric_for, warn_of_unknown, with_metrics
 from vitedge.measure.budget import check_budget
 from vitedge.measure.comparison_schema import Change, ClassChange, Comparison
 from vitedge.measure.results import Budget, Variant
 from vitedge.measure.scoring import answers_of
 from vitedge.measure.shared_classes import SharedClasses
-from vitedge.measure.unknown_rate import unknown_rate, unknown_rate_warning
-from vitedge.measure.variants import Entry, Measured, add_accuracy, add_metrics, add_timings
+from vitedge.measure.variants import (
+    Entry,
+    Measured,
+    add_accuracy,
+    add_metrics,
+    add_timings,
+    warn_of_scores,
+)
 from vitedge.measure.verdict import (
     describe_cosine,
     describe_drop,
+    describe_errors,
     describe_interval,
     describe_limits,
     describe_speed,
+    describe_too_few,
 )
-from vitedge.measure.weak_scores import weak_score_warning
+from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.outputs.choosing import MetricFunction, choose_metric
 from vitedge.outputs.class_metrics import wilson_interval
 from vitedge.outputs.figures import Answers, Interval
@@ -55,13 +65,18 @@ def compare_models(
         )
     else:
         same, changed = _compare_outputs(measured, entries, inputs, images, harness, metric)
-    _add_unknown_rates(measured, entries)
+    groups = group_numbers(tuple(images))
+    for entry, variant in zip(entries, measured.variants, strict=True):
+        add_unknown_rate(variant, entry.artifact.manifest, measured.answers[entry.name], groups)
+        warn_of_unknown(entry.name, entry.artifact.manifest, variant)
     add_timings(measured, entries, images, harness)
     old, new = measured.variants
-    old.agreement, new.agreement = 100, 100 * same / len(images)
-    interval, budget = wilson_interval(same, len(images)), check_budget(new, constraints)
+    old.agreement, new.agreement = 100, 100 * float(same.mean())
+    interval, budget = wilson_interval(same, groups), check_budget(new, _held_to(old, constraints))
+    if losses := list(_lost_safeguards(*(entry.artifact.manifest for entry in entries))):
+        budget.met, budget.proved, budget.images_to_prove = False, False, None
     return Comparison(
-        verdict=" ".join(_verdict(new, budget, len(images), interval)),
+        verdict=" ".join([*losses, *_verdict(old, new, budget, len(images), interval)]),
         drop=new.drop,
         drop_ci=new.drop_ci,
         agreement=new.agreement,
@@ -75,21 +90,31 @@ def compare_models(
         classes=list(_class_changes(old, new)),
         changed=changed,
         conditions=measured.conditions,
-        warnings=measured.warnings,
+        warnings=[],
         command=command,
     )
 
 
-def _add_unknown_rates(measured: Measured, entries: Sequence[Entry]) -> None:
-    for entry, variant in zip(entries, measured.variants, strict=True):
-        variant.unknown = unknown_rate(measured.answers[entry.name])
-        warning = unknown_rate_warning(entry.name, entry.artifact.manifest, variant.unknown)
-        measured.warnings += [warning] if warning and warning not in measured.warnings else []
-    old, new = measured.variants
-    if old.unknown and not new.unknown:
-        measured.warnings.append(
-            "OLD rejects unknown images, and NEW does not. Make it with --reject-unknown."
-        )
+def _held_to(old: Variant, constraints: Constraints) -> Constraints:
+    """NEW may make each error as often as OLD is allowed to, or as often as it does."""
+    if not (gate := old.gate):
+        return constraints
+    escapes = max(gate.max_escape, gate.escapes.rate or 0)
+    rejects = max(gate.max_false_rejects, gate.false_rejects.rate or 0)
+    return replace(
+        constraints,
+        max_escape=escapes if gate.escapes.total and escapes < 1 else None,
+        max_false_rejects=rejects if gate.false_rejects.total else None,
+    )
+
+
+def _lost_safeguards(old: Manifest, new: Manifest) -> Iterator[str]:
+    if old.gate and not new.gate:
+        yield "NEW cannot replace OLD, as it has no pass/reject threshold."
+    elif old.gate and new.gate and old.gate.ok_class.casefold() != new.gate.ok_class.casefold():
+        yield f"NEW cannot replace OLD: it passes '{new.gate.ok_class}', not '{old.gate.ok_class}'."
+    if old.familiar and not new.familiar:
+        yield "NEW cannot replace OLD, as it has no test for unknown images."
 
 
 def _compare_classes(
@@ -100,8 +125,8 @@ def _compare_classes(
     harness: Harness,
     classes: SharedClasses,
     given: str | MetricFunction | None,
-) -> tuple[int, list[Change]]:
-    """How many images get the same answer, and those that do not."""
+) -> tuple[np.ndarray, list[Change]]:
+    """Which images get the same answer, and those that do not."""
     truth, metric = classes.truth(inputs) if inputs[0].class_name else None, TOP_1
     old, new = (entry.artifact.manifest for entry in entries)
     if callable(given) and old.labels != new.labels:
@@ -113,8 +138,7 @@ def _compare_classes(
     answers = [classes.translated(measured.answers[e.name], at) for at, e in enumerate(entries)]
     if truth:
         _add_accuracy(measured, entries, images, answers, np.array(truth), classes, metric)
-    same = int((answers[0].predicted == answers[1].predicted).sum())
-    return same, _changes(inputs, answers, truth, classes)
+    return answers[0].predicted == answers[1].predicted, _changes(inputs, answers, truth, classes)
 
 
 def _compare_outputs(
@@ -124,7 +148,7 @@ def _compare_outputs(
     images: Sequence[ImageFile],
     harness: Harness,
     given: str | MetricFunction | None,
-) -> tuple[int, list[Change]]:
+) -> tuple[np.ndarray, list[Change]]:
     """The same for several labels, or for embeddings."""
     metric = metric_for(entries[0].artifact.manifest, images, given)
     widths = {answers_of(e.name, e.artifact, images, harness).outputs.shape[1] for e in entries}
@@ -133,6 +157,7 @@ def _compare_outputs(
             "The two embeddings differ in length, so they have no cosine. Label the images."
         )
     add_accuracy(measured, entries, images, harness, metric)
+    warn_of_scores(measured, entries)
     old, new = (measured.scored[entry.name] for entry in entries)
     agrees, lost = new.agrees_with(old), old.outcomes.right.astype(int) - new.outcomes.right
     differing = np.flatnonzero(~agrees).tolist() if old.outcomes.is_labelled else []
@@ -148,7 +173,7 @@ def _compare_outputs(
         )
         for at in sorted(differing, key=lambda at: (lost[at] <= 0, lost[at] == 0))
     ]
-    return int(agrees.sum()), changed
+    return agrees, changed
 
 
 def _add_accuracy(
@@ -160,7 +185,8 @@ def _add_accuracy(
     classes: SharedClasses,
     metric: Metric,
 ) -> None:
-    outcomes = [SINGLE_LABEL.scored(each, truth, None) for each in answers]
+    groups = group_numbers(tuple(images))
+    outcomes = [replace(SINGLE_LABEL.scored(x, truth, None), groups=groups) for x in answers]
     measured.variants[1].drop, measured.variants[1].drop_ci = metric.drop(*outcomes)
     for side, reference in enumerate([None, outcomes[0]]):
         card, gate = entries[side].artifact.manifest, classes.gate(side)
@@ -171,10 +197,7 @@ def _add_accuracy(
             measured.variants[side],
             with_metrics(metrics, outcomes[side], metric, SINGLE_LABEL.metrics),
         )
-        overlap = overlap_warning(images, card.fitted_on)
-        weak = weak_score_warning(NAMES[side], metrics, card, images)
-        new = filter(None, [overlap and f"For {NAMES[side]}, {overlap}", weak])
-        measured.warnings += [each for each in new if each not in measured.warnings]
+        warn_of_weak_score(NAMES[side], metrics, card, images)
 
 
 def _class_changes(old: Variant, new: Variant) -> Iterator[ClassChange]:
@@ -213,18 +236,23 @@ def _changes(
     ]
 
 
-def _verdict(new: Variant, budget: Budget, images: int, agreement_ci: Interval) -> Iterator[str]:
+def _verdict(
+    old: Variant, new: Variant, budget: Budget, images: int, agreement_ci: Interval
+) -> Iterator[str]:
     if new.drop_ci:
         low, high = new.drop_ci
-        if budget.met is not None:
+        if budget.met and not budget.proved:
+            yield f"{describe_too_few(new, 'NEW', budget)}."
+        elif budget.met is not None:
             yield f"NEW {'keeps to' if budget.met else 'misses'} the budget."
         elif low > 0 or high < 0:
             yield f"NEW is {'less' if low > 0 else 'more'} accurate than OLD."
         else:
             yield "These images show no clear difference in accuracy."
-        yield describe_drop(new, budget, "NEW's" if budget.met is None else "Its")
+        yield describe_drop(new, budget, "NEW")
         yield from describe_cosine(new)
         yield from describe_limits(new, budget)
+        yield from [f"OLD {describe_errors(old.gate)}."] if old.gate else []
     yield (
         f"The two agree on {new.agreement:.2f}% of {images:,} images "
         f"({describe_interval(agreement_ci)})."

@@ -9,7 +9,7 @@ from vitedge.outputs.figures import Interval
 from vitedge.targets.conditions import Conditions
 from vitedge.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Change(BaseModel):

@@ -1,57 +1,108 @@
-"""Which model to ship. Only measured figures are used, and no difference within the noise."""
+"""Which model to ship. It is picked on validation images, and scoring images only confirm that.
+
+Only measured figures are used, and no difference in speed that is within the noise.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from vitedge.measure.budget import Limits, is_within, meets
-from vitedge.measure.results import Variant, typical_ms
+from scipy.special import ndtri
+
+from vitedge.measure.budget import LIMITS, Limits, check_budget, clearly_misses, is_within, meets
+from vitedge.measure.results import Choice, Decision, Variant, typical_ms
 from vitedge.measure.timing_noise import differ
-from vitedge.outputs.class_metrics import commonest_share, is_near_chance
+from vitedge.outputs.class_metrics import (
+    NORMAL_QUANTILE,
+    commonest_share,
+    drop_interval,
+    is_near_chance,
+)
+from vitedge.outputs.figures import CONFIDENCE
 from vitedge.support.constraints import Constraints
 
+# The points that may be lost where the user has set no limit on that.
+USUAL_DROP = 2.0
+# Few images can prove a budget. But none is recommended unless they rule out so many points more.
+FAR_PAST = 3.0
+# An accuracy whose interval is wider says too little to ship by.
+WIDEST_INTERVAL = 20.0
 
-def choose(compressed: Sequence[Variant], constraints: Constraints) -> Variant:
-    """Of several recipes' models, the fastest within the budget, or else the most accurate.
 
-    With no budget it is the first.
+def with_usual_drop(limits: Limits) -> Constraints:
+    """Under a latency budget, the user has accepted whatever that costs."""
+    given = Constraints(**{name: getattr(limits, name) for name in LIMITS})
+    is_open = given.max_drop is None and given.max_latency is None
+    return replace(given, max_drop=USUAL_DROP) if is_open else given
+
+
+def pick(rows: Sequence[Variant], own: Variant, limits: Limits) -> Choice:
+    """Among `rows` of validation figures, the first of which is the original's.
+
+    The best of many owes much to luck. So another row displaces the run's `own` model only if its
+    bound holds with Bonferroni's correction for their number, or if that model fails.
     """
-    if constraints == Constraints():
-        return compressed[0]
-    if within := [variant for variant in compressed if meets(variant, constraints)]:
-        sound = [each for each in within if not has_lost_most(each)] or within
-        return min(sound, key=lambda each: typical_ms(each) or each.gmacs_exported or 0)
-    return min(compressed, key=lambda each: each.drop or 0)
+    original, others, wanted = rows[0], rows[1:], with_usual_drop(limits)
+    if limits.max_drop is None and wanted.max_drop:
+        wanted = replace(wanted, max_drop=min(max(own.drop or 0, 0), wanted.max_drop))
+    within = [each for each in others if not obstacle(each, wanted)]
+    if wanted.max_drop is None:
+        better = [
+            x for x in within if _bound(x, len(others)) < (own.drop or 0) or own not in within
+        ]
+        field = [*better, *(x for x in (own, original) if not obstacle(x, wanted))]
+        best = min(field, key=_most_accurate, default=own)
+        return Choice(picked=best.name, rows=len(others), images=own.images or 0)
+    safe = [each for each in within if _holds_among(each, wanted, len(others))]
+    # It was made for this budget, so a miss within the noise is left to the scoring images.
+    has_chance = not obstacle(
+        own, replace(wanted, max_drop=min(wanted.max_drop + _error(own), 100))
+    )
+    field = [*safe, *[own] * has_chance] or [min(within, key=_most_accurate, default=own)]
+    best = against_original(_fastest(field, own), original, limits)
+    is_sure = best in within and _rules_out_far_past(best, wanted, len(others))
+    return Choice(picked=best.name, rows=len(others), images=own.images or 0, is_sure=is_sure)
 
 
-def recommend(variants: Sequence[Variant], chosen: Variant, constraints: Constraints) -> Variant:
-    """The fastest within the budget or, with no `max_drop`, of those as accurate as `chosen`.
+def pick_recipe(rows: Sequence[Variant], limits: Limits) -> Variant:
+    """For `bundle/`: the fastest within the budget, or else the most accurate."""
+    wanted = with_usual_drop(limits)
+    within = [each for each in rows if not obstacle(each, wanted)]
+    safe = [each for each in within if _holds_among(each, wanted, len(rows))]
+    return min(safe, key=_ms) if safe else min(within or rows, key=_most_accurate)
 
-    Under `max_latency` alone it is the most accurate. Where nothing was timed, no baseline can be
-    called better.
-    """
-    original = variants[0]
-    fit = [each for each in comparable(variants) if not obstacle(each, constraints)]
-    if not chosen.latency_ms:
-        return chosen if chosen in fit else original
-    if constraints.max_latency is not None and constraints.max_drop is None:
-        return min(fit, key=lambda each: (round(each.drop or 0, 6), _ms(each)), default=chosen)
-    # Any model can meet an escape rate by rejecting everything, so false rejects are limited too.
-    max_drop, max_rejects = constraints.max_drop, 0.0
-    if max_drop is None and has_lost_most(chosen):
-        max_drop = 0
-    elif max_drop is None:
-        max_drop, max_rejects = max(chosen.drop or 0, 0), _false_reject_percent(chosen)
-    max_rejects = max(max_rejects, _false_reject_percent(original) + max_drop)
-    within = [
-        each
-        for each in fit
-        if meets(each, replace(constraints, max_drop=max_drop))
-        and (each is chosen or is_within(_false_reject_percent(each), max_rejects))
-    ]
-    fastest = min(within, key=_ms, default=original)
-    as_fast = (each for each in within if not differ(each.speedup_ci, fastest.speedup_ci))
-    return next((each for each in as_fast if each is original or each is chosen), fastest)
+
+def best_baseline(rows: Sequence[Variant], limits: Limits) -> Variant | None:
+    """The fastest within the budget, or else the most accurate."""
+    baselines = [each for each in rows if each.role == "baseline" and each.accuracy is not None]
+    within = [each for each in baselines if not obstacle(each, with_usual_drop(limits))]
+    return min(within, key=_ms) if within else min(baselines, key=_most_accurate, default=None)
+
+
+def against_original(model: Variant, original: Variant, limits: Limits) -> Variant:
+    """The original stays unless the model is faster beyond the noise, or it is too slow itself."""
+    if not model.latency_ms or not is_within(_ms(original), limits.max_latency):
+        return model
+    is_faster = _ms(model) < _ms(original) and differ(model.speedup_ci, original.speedup_ci)
+    fails = original.gate is not None and not meets(original, limits)
+    wants_speed = limits.max_latency is None or limits.max_drop is not None
+    return model if fails or (is_faster and wants_speed) else original
+
+
+def confirm(
+    picked: Variant, original: Variant, choice: Choice, limits: Limits
+) -> tuple[Decision, Variant]:
+    """What the scoring images say of the pick, and the model to recommend. It is never a third."""
+    wanted = with_usual_drop(limits)
+    if obstacle(picked, limits):
+        can_keep = picked.role == "compressed" and not (picked.gate or obstacle(original, limits))
+        return "keep-original" if can_keep else "ship-nothing", original
+    if picked is original and choice.rows and not picked.gate:
+        return "keep-original", original
+    if check_budget(picked, wanted).proved and not _is_unmeasurable(picked):
+        return "keep-original" if picked is original and choice.rows else "ship", picked
+    is_safe = _rules_out_far_past(picked, wanted, 1) or (choice.is_sure and meets(picked, wanted))
+    return "unproved", picked if is_safe else original
 
 
 def obstacle(variant: Variant, limits: Limits) -> str | None:
@@ -60,9 +111,59 @@ def obstacle(variant: Variant, limits: Limits) -> str | None:
         return "lost most of its accuracy"
     if not meets(variant, limits):
         return "misses the budget"
+    if clearly_misses(variant, with_usual_drop(limits)):
+        return f"clearly loses over {USUAL_DROP:g} points"
     if _has_learned_nothing(variant):
         return "is no better than always giving the commonest class"
+    if variant.too_many_unknown:
+        return "rejects far more images as unknown than it was set to"
     return None
+
+
+def _holds_among(variant: Variant, limits: Limits, rows: int) -> bool:
+    """Even a row that changes no answer has a bound, which only more images would lower.
+
+    So much is forgiven, or few validation images could never pick anything.
+    """
+    images = variant.effective_images or variant.images
+    unchanged = drop_interval(0, 0, 1, images)[1] / NORMAL_QUANTILE if images else 0
+    forgiven = min(_quantile(rows) * unchanged, FAR_PAST)
+    return is_within(_bound(variant, rows) - forgiven, limits.max_drop)
+
+
+def _rules_out_far_past(variant: Variant, limits: Limits, rows: int) -> bool:
+    return limits.max_drop is None or _bound(variant, rows) <= limits.max_drop + FAR_PAST
+
+
+def _bound(variant: Variant, rows: int) -> float:
+    """On the drop. It is the upper end of 95% intervals that hold for so many `rows` at once."""
+    return (variant.drop or 0) + _quantile(rows) * _error(variant)
+
+
+def _quantile(rows: int) -> float:
+    return -float(ndtri((1 - CONFIDENCE) / 2 / rows))
+
+
+def _error(variant: Variant) -> float:
+    """The standard error of its drop."""
+    return (variant.drop_ci[1] - (variant.drop or 0)) / NORMAL_QUANTILE if variant.drop_ci else 0
+
+
+def _fastest(field: Sequence[Variant], own: Variant) -> Variant:
+    """Where nothing was timed, no other model can be called better."""
+    fastest = min(field, key=_ms)
+    is_as_fast = not own.latency_ms or not differ(own.speedup_ci, fastest.speedup_ci)
+    return own if own in field and is_as_fast else fastest
+
+
+def _most_accurate(variant: Variant) -> tuple[float, float]:
+    return round(variant.drop or 0, 6), _ms(variant)
+
+
+def _is_unmeasurable(variant: Variant) -> bool:
+    """The scoring images are of one class, or say little even of its accuracy."""
+    low, high = variant.accuracy_ci or (0, 0)
+    return (len(variant.classes) == 1 and variant.top1 is not None) or high - low > WIDEST_INTERVAL
 
 
 def has_lost_most(variant: Variant) -> bool:
@@ -76,12 +177,6 @@ def has_lost_most(variant: Variant) -> bool:
     )
 
 
-def comparable(variants: Sequence[Variant]) -> list[Variant]:
-    """Those whose accuracy was measured here, and did not collapse under INT8."""
-    measured = (variant for variant in variants if variant.accuracy_source == "measured")
-    return [variant for variant in measured if not variant.collapsed]
-
-
 def _has_learned_nothing(variant: Variant) -> bool:
     """Where defects are rare, a useful model may score below the commonest class's share."""
     if variant.top1 is None or len(variant.classes) < 2:
@@ -91,9 +186,6 @@ def _has_learned_nothing(variant: Variant) -> bool:
     return is_no_better and is_near_chance(recall, len(variant.classes))
 
 
-def _false_reject_percent(variant: Variant) -> float:
-    return 100 * (variant.gate.false_rejects.rate or 0) if variant.gate else 0
-
-
 def _ms(variant: Variant) -> float:
-    return typical_ms(variant) or 0
+    """Where nothing was timed, its work stands in."""
+    return typical_ms(variant) or variant.gmacs_exported or 0

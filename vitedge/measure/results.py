@@ -2,21 +2,23 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from vitedge.measure.analysis_schema import Analysis
-from vitedge.outputs.figures import TOP1, ClassFigures, GateFigures, Interval, Metrics, Rate, Scores
+from vitedge.measure.analysis_schema import Analysis, Mistake
+from vitedge.outputs.figures import ClassFigures, GateFigures, Interval, Metrics, Rate, Scores
 from vitedge.runtime.deployable import CPU_ENGINE
+from vitedge.runtime.gate import MAX_FALSE_REJECTS
 from vitedge.runtime.manifest import read_versioned_json
 from vitedge.support.errors import InputError, encodable
 from vitedge.targets.conditions import BuiltEngine, Conditions
 from vitedge.version import __version__
 
-# Only results whose drop is not of top-1 are written as version 2, so older releases read the rest.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS_FILE = "results.json"
+# The scoring images confirm the pick, are too few to, or refute it. Or it is the original.
+Decision = Literal["ship", "unproved", "ship-nothing", "keep-original"]
 Role = Literal["reference", "compressed", "baseline"]
 # It may quote a file's name, which need not be UTF-8.
 Text = Annotated[str, BeforeValidator(lambda text: encodable(text) if type(text) is str else text)]
@@ -170,6 +172,8 @@ class Variant(Scores):
     calibration_error: float | None = None
     gate: GateFigures | None = None
     unknown: Rate | None = None
+    too_many_unknown: bool = False
+    mistakes: list[Mistake] = Field(default_factory=list)
     classes: list[ClassFigures] = Field(default_factory=list)
     analysis: Analysis | None = None
 
@@ -183,6 +187,7 @@ class Budget(BaseModel):
     max_drop: float | None = None
     max_class_drop: float | None = None
     max_escape: float | None = None
+    max_false_rejects: float | None = None
     max_latency: float | None = None
     met: bool | None = None
     proved: bool | None = None
@@ -196,6 +201,22 @@ class DataUsed(BaseModel):
     scoring_images: int
     fitting_images: int
     digest: str | None = None
+    validation_images: int = 0
+    group_by: str | None = None
+
+
+class Choice(BaseModel):
+    """The model that was `picked` among so many `rows`, on `images` that do not score.
+
+    It `is_sure` if those showed, allowing for that number, that it is not far past the budget.
+    `baseline` is the one that did best there.
+    """
+
+    picked: str
+    rows: int = 1
+    images: int = 0
+    is_sure: bool = False
+    baseline: str | None = None
 
 
 class Candidate(BaseModel):
@@ -236,11 +257,11 @@ class Results(BaseModel):
     """`reference`, `chosen` and `recommended` are names of variants.
 
     `chosen` is the model in `bundle/`. `recommended` is the one that the verdict favours, which
-    may be a baseline or the original. `target` is what the models were made for, and
-    `conditions` where they were measured.
+    may be a baseline, and is the original where no other is. `target` is what the models were made
+    for, and `conditions` where they were measured.
     """
 
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     vitedge_version: str = __version__
     model: str
     target: str = CPU_ENGINE
@@ -248,6 +269,8 @@ class Results(BaseModel):
     reference: str
     chosen: str
     recommended: str
+    decision: Decision | None = None
+    choice: Choice | None = None
     budget: Budget = Budget()
     variants: list[Variant]
     conditions: Conditions
@@ -268,27 +291,23 @@ class Results(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _fill_targets(self) -> Self:
-        """Earlier releases recorded only the run's."""
+    def _upgrade(self) -> Self:
+        """Earlier releases recorded only the run's target, and had no limit on false rejects."""
         for variant in self.variants:
             variant.target = variant.target or self.target
+        if self.budget.max_escape and not self.budget.max_false_rejects:
+            self.budget.max_false_rejects = MAX_FALSE_REJECTS
         return self
 
-    @model_validator(mode="after")
-    def _set_version(self) -> Self:
-        self.format_version = 1 if self.metric == TOP1 else FORMAT_VERSION
-        return self
+    @property
+    def picked(self) -> Variant:
+        """What the verdict is about."""
+        return self.variant(self.choice.picked if self.choice else self.recommended)
 
     @property
     def metric(self) -> str:
         """What drops and the budget are in points of."""
         return self.variant(self.reference).metric
-
-    @classmethod
-    def of_one(cls, variant: Variant, **fields: Any) -> Self:
-        """For a run with one model, and so nothing to choose."""
-        name = variant.name
-        return cls(reference=name, chosen=name, recommended=name, variants=[variant], **fields)
 
     def variant(self, name: str) -> Variant:
         return {variant.name: variant for variant in self.variants}[name]

@@ -17,7 +17,11 @@ SECONDS_BETWEEN_SAVES = 20
 
 
 def answers_of(
-    name: str, artifact: Artifact, images: Sequence[ImageFile], harness: Harness
+    name: str,
+    artifact: Artifact,
+    images: Sequence[ImageFile],
+    harness: Harness,
+    doing: str = "Scoring",
 ) -> Answers:
     """The model's predictions. Progress is cached, so an interrupted scoring resumes."""
     model = asdict(harness.as_run(name, artifact)) | {"name": None, "file": None}
@@ -27,11 +31,11 @@ def answers_of(
     if not (remaining := images[len(rows) :]):
         log.info("Scores of %s are cached.", name)
         return Answers.from_rows(rows)
-    log.info("Scoring %s on %d images.", name, len(remaining))
+    log.info("%s %s on %d images.", doing, name, len(remaining))
     saved = time.monotonic()
     try:
         new_rows = harness.classify(name, artifact, remaining)
-        for row in track(new_rows, f"Scoring {name}", len(remaining)):
+        for row in track(new_rows, f"{doing} {name}", len(remaining)):
             rows.append(row)
             if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
                 cache.put("answers", json.dumps(rows).encode())
@@ -60,7 +64,7 @@ def score_clips(
     frames = sum(clip["frames"] for clip in per_clip)
     seconds = sum(clip["frames"] / clip["fps"] for clip in per_clip)
     rows = [
-        (clip["best"], clip["score"], clip["passed"], False, (), clip.get("novelty"))
+        (clip["best"], clip["score"], clip["passed"], False, (), clip.get("novelty"), 0, False)
         for clip in per_clip
     ]
     fps = None if harness.accuracy_only else frames / seconds

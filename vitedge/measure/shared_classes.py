@@ -49,7 +49,7 @@ class SharedClasses:
         return replace(answers, best=self._places[side][answers.best])
 
     def gate(self, side: int) -> Gate | None:
-        gate = self._cards[side].deployed_gate
+        gate = self._cards[side].gate
         return gate and replace(gate, index=int(self._places[side][gate.index]))
 
     def warnings(self) -> list[str]:

@@ -1,51 +1,101 @@
 """The verdict: what to ship, and then why, in short sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from vitedge.measure.budget import (
+    accuracy_is_proved,
     check_budget,
+    clearly_misses,
     is_within,
-    latency_is_proved,
+    meets,
     worst_class,
     worst_ms,
 )
-from vitedge.measure.recommendation import comparable, has_lost_most, obstacle
-from vitedge.measure.results import Budget, Variant, typical_ms
-from vitedge.outputs.figures import TOP1, Interval, Scores
+from vitedge.measure.recommendation import USUAL_DROP, obstacle, with_usual_drop
+from vitedge.measure.results import Budget, Results, Variant, typical_ms
+from vitedge.outputs.figures import GateFigures, Interval, Rate, Scores
 from vitedge.outputs.metrics import COSINE, title_of
 
 # Below this cosine, in points, queries should not be looked up among the original's embeddings.
 SAME_SPACE = 98
 
 
-def verdict(variants: Sequence[Variant], chosen: Variant, budget: Budget, best: Variant) -> str:
-    if why := obstacle(best, budget):
-        name = "The original" if best.role == "reference" else best.name
-        said = [f"Ship nothing yet. {name} {why}."]
-    elif best.role == "reference":
-        said = ["Keep the original."]
-    else:
-        said = [f"Ship {best.name}{'' if best.latency_ms else ', once it is timed'}."]
-    subject = chosen if best.role == "reference" else best
-    said += _describe(subject, budget, "It" if subject is best else subject.name)
-    if subject is not chosen:
-        said += _describe_runner_up(chosen, budget)
-    elif subject is best and best.latency_ms and not why:
-        said += _describe_baselines(variants, best)
+def verdict(results: Results) -> str:
+    picked, chosen, budget = results.picked, results.variant(results.chosen), results.budget
+    if picked.accuracy is None:
+        return (
+            f"The {picked.precision.upper()} file is {picked.size_mb:.1f} MB. Its accuracy and "
+            "speed were not measured: the commands evaluate and benchmark do that."
+        )
+    said = [*_opening(results)]
+    if len(results.variants) == 1:
+        said.append(f"It scores {describe_accuracy(picked)} on images that it was not trained on.")
+        said += [f"It takes {describe_ms(typical_ms(picked) or 0)} ms."] * bool(picked.latency_ms)
+    elif picked.role != "reference":
+        said += _describe(picked, budget, "It")
+    if picked.role != "reference" or picked.gate:
+        said += describe_limits(picked, budget)
+    if picked is not chosen:
+        said += _describe_own(chosen, budget, in_full=picked.role == "reference")
+    if (rival := rival_baseline(results)) and rival is not picked:
+        said.append(_in_brief(f"Of the small CNNs that serve as baselines, {rival.name}", rival))
+    elif not rival and any(variant.role == "baseline" for variant in results.variants):
+        said.append("No small CNN could be scored as a baseline.")
     return " ".join(said)
 
 
-def lone_verdict(variant: Variant, images: int, budget: Budget) -> str:
-    """For a run with one model, and so nothing to compare."""
-    why = obstacle(variant, budget)
-    said = [
-        f"Ship nothing yet. {variant.name} {why}."
-        if why
-        else f"Ship {variant.name}, or compress it.",
-        f"It scores {describe_accuracy(variant)} on {images} images that it was not trained on.",
-        f"It takes {describe_ms(typical_ms(variant) or 0)} ms.",
-    ]
-    return " ".join([*said, *describe_limits(variant, budget)])
+def rival_baseline(results: Results) -> Variant | None:
+    """The best on validation. Without that it is only described, so the most accurate will do."""
+    if results.choice and results.choice.baseline:
+        return results.variant(results.choice.baseline)
+    scored = [x for x in results.variants if x.role == "baseline" and x.accuracy is not None]
+    return min(scored, key=lambda x: (round(x.drop or 0, 6), typical_ms(x) or 0), default=None)
+
+
+def _opening(results: Results) -> Iterator[str]:
+    picked, budget, is_alone = results.picked, results.budget, len(results.variants) == 1
+    name = "the original" if picked.role == "reference" and not is_alone else picked.name
+    subject, why = name.replace("the original", "The original"), obstacle(picked, budget)
+    where = f", from {picked.bundle}/" if picked.bundle and picked.name != results.chosen else ""
+    if why:
+        advice = "Keep the original" if results.decision == "keep-original" else "Ship nothing yet"
+        if meets(picked, budget) or clearly_misses(picked, budget):
+            yield f"{advice}. {subject} {why}."
+        else:
+            yield f"{advice}: {describe_too_few(picked, name, budget)}. On these, it {why}."
+        if results.choice and results.choice.rows > 1:
+            yield (
+                f"It was picked among {results.choice.rows} models on {results.choice.images:,} "
+                "validation images, and the scoring images pick no other."
+            )
+    elif results.decision == "unproved":
+        is_timing = budget.max_latency is not None and accuracy_is_proved(picked, budget)
+        lack = f"The timing cannot tell whether {name} keeps to the budget"
+        yield f"{lack if is_timing else describe_too_few(picked, name, budget)}."
+        if results.recommended != picked.name:
+            yield "It may lose far more, so keep the original until you have scored more."
+        elif not is_alone:
+            yield f"It is the model to try{where}."
+    elif results.decision == "keep-original":
+        yield f"Keep the original{where if picked.gate else ''}."
+    elif is_alone:
+        yield f"Ship {name}, or compress it."
+    else:
+        kind = ", a small CNN that served as a baseline" * (picked.role == "baseline")
+        yield f"Ship {name}{kind}{where}{'' if picked.latency_ms else ', once it is timed'}."
+
+
+def describe_too_few(variant: Variant, name: str, budget: Budget) -> str:
+    images, effective = variant.images or 0, round(variant.effective_images or variant.images or 0)
+    counted = f", which count as {effective:,} independent ones," * (effective < 0.95 * images)
+    question = f"whether {name} keeps to the budget"
+    if budget.met is None and variant.role != "reference":
+        question = f"whether {name} loses more than {USUAL_DROP:g} points"
+    elif budget.met is None or check_budget(variant, with_usual_drop(budget)).proved:
+        question = f"how good {name} is"
+    if len(variant.classes) == 1 and variant.top1 is not None:
+        return f"{images:,} scoring images of a single class are too few to tell {question}"
+    return f"{images:,} scoring images{counted} are too few to tell {question}"
 
 
 def describe_interval(interval: Interval) -> str:
@@ -79,14 +129,23 @@ def describe_speed(variant: Variant, subject: str, against: str = "the original'
     return f"{subject} runs at {speedup:.2f}x {against} speed{interval}, in {time}.{remark}"
 
 
-def describe_drop(variant: Variant, budget: Budget, owner: str = "Its") -> str:
+def describe_change(points: float) -> str:
+    """Of a drop, which is a gain below zero."""
+    return f"{'gains' if round(points, 2) < 0 else 'loses'} {abs(points):.2f} points"
+
+
+def describe_change_interval(interval: Interval) -> str:
+    best, worst = (f"a {'gain' if round(x, 2) < 0 else 'loss'} of {abs(x):.2f}" for x in interval)
+    return f"95% interval: from {best} to {worst}"
+
+
+def describe_drop(variant: Variant, budget: Budget, subject: str = "It") -> str:
     assert variant.drop is not None and variant.drop_ci is not None
-    title, interval = title_of(variant.metric), describe_interval(variant.drop_ci)
-    drop = f"{title} drop" if variant.metric == TOP1 else f"drop in {title}"
-    said = f"{owner} {drop} is {variant.drop:z.2f} points ({interval})"
+    said = f"{subject} {describe_change(variant.drop)} of {title_of(variant.metric)}"
+    said += f" ({describe_change_interval(variant.drop_ci)})"
     if (limit := budget.max_drop) is not None:
         said += f", {_within_or_over(variant.drop, limit)} the {limit:g}-point budget"
-    return f"{said}.{' A drop below zero is a gain.' if round(variant.drop, 2) < 0 else ''}"
+    return f"{said}."
 
 
 def describe_limits(variant: Variant, budget: Budget) -> Iterator[str]:
@@ -97,60 +156,94 @@ def describe_limits(variant: Variant, budget: Budget) -> Iterator[str]:
         drop = worst.drop or 0
         loss = f"'{worst.label}' loses most, {drop:.1f} points" if drop > 0 else "No class loses"
         yield f"{loss}, {_within_or_over(drop, limit)} the {limit:g} allowed."
-    if (limit := budget.max_escape) is not None and variant.gate:
-        escapes = variant.gate.escapes
-        side = _within_or_over(escapes.rate, limit) if escapes.total else "which says nothing of"
-        missed = f"{escapes.count} of {escapes.total} defects"
-        yield f"It misses {missed}, {side} the {100 * limit:g}% allowed."
+    if gate := variant.gate:
+        missed = _against_limit(gate.escapes, "defects", budget.max_escape)
+        rejected = _against_limit(gate.false_rejects, "good parts", budget.max_false_rejects)
+        yield f"It misses {missed}, and rejects {rejected}."
+        yield from _describe_conflict(gate, budget.max_escape or 1, budget.max_false_rejects or 1)
     own = check_budget(variant, budget)
+    if budget.met is False and own.met:
+        return
     if own.proved:
         yield "The budget is proved."
+    elif own.images_to_prove:
+        yield (
+            "The budget is met on these images, and it would take about "
+            f"{own.images_to_prove:,} to prove it."
+        )
+    elif own.met and not accuracy_is_proved(variant, budget):
+        yield "The budget is met with nothing to spare, so only a better model could prove it."
     elif own.met:
-        yield f"The budget is met but not proved: {_describe_lack(variant, own)}."
+        yield "The budget is met but not proved, as the time is within the noise of its limit."
 
 
-def _describe_lack(variant: Variant, budget: Budget) -> str:
-    if budget.images_to_prove:
-        return f"that would take about {budget.images_to_prove:,} scoring images"
-    if not latency_is_proved(variant, budget):
-        return "the time is within the noise of its limit"
-    return "it is used up, so no number of images would do"
+def describe_errors(gate: GateFigures) -> str:
+    missed, rejected = gate.escapes, gate.false_rejects
+    return (
+        f"misses {missed.count} of {missed.total} defects and rejects {rejected.count} of "
+        f"{rejected.total} good parts"
+    )
+
+
+def _against_limit(rate: Rate, what: str, limit: float | None) -> str:
+    if limit is None:
+        return f"{rate.count} of {rate.total} {what}"
+    side = _within_or_over(rate.rate, limit) if rate.total else "which says nothing of"
+    return f"{rate.count} of {rate.total} {what}, {side} the {100 * limit:.3g}% allowed"
+
+
+def _describe_conflict(gate: GateFigures, max_escape: float, max_rejects: float) -> Iterator[str]:
+    """What each limit would cost, where the threshold does not hold both."""
+    defects, goods = gate.escapes.total, gate.false_rejects.total
+    holds = is_within(gate.escapes.rate, max_escape) and is_within(
+        gate.false_rejects.rate, max_rejects
+    )
+    if holds or not (defects and goods and gate.curve):
+        return
+    points = [(missed / defects, rejected / goods) for missed, rejected in gate.curve]
+    rejects = min(rejected for missed, rejected in points if is_within(missed, max_escape))
+    if is_within(rejects, max_rejects):
+        yield "Another threshold might hold both, and more training images would help to find it."
+        return
+    said = (
+        f"No threshold holds both limits. To miss at most {100 * max_escape:.3g}% of the defects, "
+        f"it would reject {rejects:.0%} of the good parts."
+    )
+    if misses := [missed for missed, rejected in points if is_within(rejected, max_rejects)]:
+        yield f"{said} To reject at most {100 * max_rejects:.3g}%, it would miss {min(misses):.0%}."
+    else:
+        yield (
+            f"{said} At the laxest threshold it still rejects {points[0][1]:.0%}, which it does "
+            f"not take for good, and misses {points[0][0]:.0%}."
+        )
 
 
 def _describe(variant: Variant, budget: Budget, subject: str) -> Iterator[str]:
     if variant.latency_ms:
         yield describe_speed(variant, subject)
-    yield describe_drop(
-        variant, budget, "Its" if variant.latency_ms or subject == "It" else f"{subject}'s"
-    )
+    yield describe_drop(variant, budget, "It" if variant.latency_ms else subject)
     yield from describe_cosine(variant)
-    if subject != "It" and has_lost_most(variant):
-        yield "That is most of its accuracy."
-    yield from describe_limits(variant, budget)
     if not variant.latency_ms:
         yield "Its speed is unknown until it is measured with --device."
 
 
-def _describe_runner_up(chosen: Variant, budget: Budget) -> Iterator[str]:
-    """It is the model in `bundle/`, and so the one that the exit code is about."""
-    yield (
-        f"{chosen.name}, which is in bundle/, runs at {chosen.speedup:.2f}x with a drop of "
-        f"{chosen.drop:z.2f} points."
-    )
+def _describe_own(chosen: Variant, budget: Budget, in_full: bool) -> Iterator[str]:
+    """It is the model in `bundle/`, which every other command takes for the run."""
+    subject, own = f"{chosen.name}, which is in bundle/,", check_budget(chosen, budget)
+    if in_full:
+        yield from (*_describe(chosen, budget, subject), *describe_limits(chosen, budget))
+    else:
+        yield _in_brief(subject, chosen)
     if why := obstacle(chosen, budget):
         yield f"It {why}."
+    elif own.met and not in_full:
+        yield f"Its budget is {'proved' if own.proved else 'met, but not proved'}."
 
 
-def _describe_baselines(variants: Sequence[Variant], best: Variant) -> Iterator[str]:
-    baselines = [variant for variant in variants if variant.role == "baseline"]
-    if scored := comparable(baselines):
-        rival = min(scored, key=lambda each: (round(each.drop or 0, 6), typical_ms(each)))
-        yield (
-            f"The most accurate baseline, {rival.name}, runs at {rival.speedup:.2f}x with a drop "
-            f"of {rival.drop:z.2f} points."
-        )
-    elif baselines:
-        yield "No baseline's accuracy could be measured."
+def _in_brief(subject: str, variant: Variant) -> str:
+    speed = f"runs at {variant.speedup:.2f}x and " if variant.speedup else ""
+    said = f"{subject} {speed}{describe_change(variant.drop or 0)}."
+    return f"{said} It {describe_errors(variant.gate)}." if variant.gate else said
 
 
 def _within_or_over(value: float | None, limit: float) -> str:

@@ -10,8 +10,9 @@ from scipy.stats import binomtest
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.models.card import Card
 from vitedge.outputs.class_metrics import commonest_share, is_near_chance
-from vitedge.outputs.figures import CONFIDENCE, TOP1, Metrics
+from vitedge.outputs.figures import CONFIDENCE, REJECTED, TOP1, Metrics
 from vitedge.outputs.metrics import BALANCED, MAP
+from vitedge.support.progress import log
 
 # From here on, a feature of a few pixels is lost.
 MUCH_SHRUNK = 4
@@ -25,10 +26,18 @@ NEAR_CHANCE = 0.1
 RENAMED_SHARE, RENAMED_IMAGES = 0.8, 2
 
 
-def weak_score_warning(
+def warn_of_weak_score(
     name: str, measured: Metrics, card: Card, images: Sequence[ImageFile], is_derived: bool = False
-) -> str | None:
+) -> bool:
     """It `is_derived` if the original does well on these images, which are then not at fault."""
+    if weakness := _weakness(name, measured, card, images, is_derived):
+        log.warning(weakness)
+    return bool(weakness)
+
+
+def _weakness(
+    name: str, measured: Metrics, card: Card, images: Sequence[ImageFile], is_derived: bool
+) -> str | None:
     top1, classes = measured.top1, measured.classes
     if top1 is None:
         return _of_neighbours(measured) if card.is_embedding else _of_labels(name, measured)
@@ -124,7 +133,7 @@ def _remedy(measured: Metrics, card: Card, images: Sequence[ImageFile], is_deriv
 def _renamed_class(measured: Metrics) -> tuple[str, str] | None:
     """A class and the name that the model gives it, if renaming would make most answers right."""
     classes = measured.classes
-    answers = sorted({answer for each in classes for answer in each.confusion})
+    answers = sorted({answer for each in classes for answer in each.confusion} - {REJECTED})
     if len(classes) < 2 or measured.images < RENAMED_IMAGES * len(classes):
         return None
     counts = np.array([[each.confusion.get(answer, 0) for answer in answers] for each in classes])

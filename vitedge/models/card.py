@@ -1,19 +1,22 @@
 """What must travel with a network's weights."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from vitedge.data.folders import ImageFile
+from vitedge.data.history import History, Mark
 from vitedge.outputs.choosing import output_named
 from vitedge.outputs.embedding import classes_in
 from vitedge.outputs.kind import OutputKind
 from vitedge.runtime.gate import Gate
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
-from vitedge.runtime.manifest import with_output_kind
+from vitedge.runtime.manifest import BUNDLE_FOLDER, with_output_kind
 from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, OUTPUT_KINDS
 from vitedge.support.errors import InputError
 
@@ -27,6 +30,15 @@ class Source(BaseModel):
     pretrained: bool = True
 
 
+def public_name(name: str) -> str:
+    """A hub's id as it is, and of a path only its last telling part."""
+    path = PureWindowsPath(name)  # which takes either kind of slash
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists():
+        return name
+    telling = [part for part in path.parts if part not in (BUNDLE_FOLDER, "checkpoint", "..")]
+    return telling[-1] if telling and re.search(r"[/\\]", name) else name
+
+
 class Card(BaseModel):
     """`synsets` is set for ImageNet-1k models. `fitted_on` holds digests of images.
 
@@ -36,8 +48,14 @@ class Card(BaseModel):
     which are its teacher's answers, and are not stored. For an embedding they are the teacher's
     embeddings, of the labelled images too.
 
-    `thresholds` are those of a multi-label model. The `output_is_assumed` if only its width is
-    known, and the `framing_is_assumed` if it did not come with these very weights.
+    `marks` tell those images again, and `group_by` is how they were grouped. A model that
+    `was_trained_elsewhere` on its classes may have learned any image before vitedge had it.
+
+    `gate`, `unknown_rate` and a multi-label model's `thresholds` are those of the bundle that it
+    came from. They belong to that one file, and a new file gets its own.
+
+    The `output_is_assumed` if only its width is known, and the `framing_is_assumed` if it did not
+    come with these very weights.
     """
 
     labels: list[str]
@@ -48,12 +66,13 @@ class Card(BaseModel):
     steps: list[dict[str, Any]] = []
     trained_on: list[str] = []
     probed_on: list[str] = []
+    marks: dict[str, Mark] = Field({}, repr=False)
+    group_by: str | None = None
+    was_trained_elsewhere: bool = True
     gate: Gate | None = None
-    # Left out at their defaults, as the keys of runs hold the rest in its released form.
-    output_kind: Annotated[str, Field(pattern=f"^({'|'.join(OUTPUT_KINDS)})$")] = Field(
-        CLASSES, exclude_if=lambda kind: kind == CLASSES
-    )
-    thresholds: list[float] | None = Field(None, exclude_if=lambda given: given is None)
+    unknown_rate: float | None = None
+    output_kind: Annotated[str, Field(pattern=f"^({'|'.join(OUTPUT_KINDS)})$")] = CLASSES
+    thresholds: list[float] | None = None
     output_is_assumed: bool = Field(False, exclude=True, repr=False)
     framing_is_assumed: bool = Field(False, exclude=True, repr=False)
     is_regression: bool = Field(False, exclude=True, repr=False)
@@ -65,11 +84,21 @@ class Card(BaseModel):
         return with_output_kind(record) if isinstance(record, dict) else record
 
     @model_validator(mode="after")
-    def _from_format_2(self) -> Self:
-        """Before format 3, a probe's images were only among `fitted_on`."""
-        if "probed_on" not in self.model_fields_set and any("probe" in step for step in self.steps):
+    def _from_earlier_formats(self) -> Self:
+        """Their steps show what they did not record."""
+        stored, steps = self.model_fields_set, {name for step in self.steps for name in step}
+        if "probed_on" not in stored and "probe" in steps:
             self.probed_on = list(self.fitted_on)
+        if "was_trained_elsewhere" not in stored and steps & {"probe", "finetune"}:
+            self.was_trained_elsewhere = False
         return self
+
+    @property
+    def history(self) -> History:
+        """Weights for ImageNet, or for no classes, are taken to be public, and so to be new to
+        the user's images."""
+        is_whole = not (self.was_trained_elsewhere and self.labels and not self.synsets)
+        return History(self.fitted_on, [*self.trained_on, *self.probed_on], self.marks, is_whole)
 
     @property
     def output(self) -> OutputKind:
@@ -78,11 +107,6 @@ class Card(BaseModel):
     @property
     def is_embedding(self) -> bool:
         return self.output_kind == EMBEDDING
-
-    @property
-    def has_deployed_filter(self) -> bool:
-        """One that was chosen for the device, and did not come with the weights."""
-        return self.preprocessing.interpolation not in PILLOW_FILTERS
 
     @property
     def stated_output(self) -> str | None:
@@ -131,7 +155,8 @@ class Card(BaseModel):
         self._take_deployed_filter(other)
 
     def _take_deployed_filter(self, other: "Card") -> None:
-        if other.has_deployed_filter:
+        """One that was chosen for the device, and did not come with the weights."""
+        if other.preprocessing.interpolation not in PILLOW_FILTERS:
             chosen = other.preprocessing.interpolation
             self.preprocessing = replace(self.preprocessing, interpolation=chosen)
 

@@ -14,10 +14,9 @@ from vitedge.models.structure import Record, Structure
 from vitedge.models.vit import ViT, assemble, linear_from
 from vitedge.models.wrapped import Wrapped, build_module
 from vitedge.runtime.manifest import read_versioned_json
-from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.errors import InputError, first_line
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 CHECKPOINT_FOLDER = "checkpoint"
 STRUCTURE_FILE = "structure.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -34,9 +33,7 @@ class _Description(Record):
 def save_checkpoint(model: Model, folder: Path) -> None:
     folder.mkdir()
     network, structure = model.network, model.network.structure
-    description = _Description(
-        format_version=_least_version(model), network=structure, card=model.card
-    )
+    description = _Description(format_version=FORMAT_VERSION, network=structure, card=model.card)
     (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
     tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
     try:
@@ -49,16 +46,6 @@ def save_checkpoint(model: Model, folder: Path) -> None:
         (folder / BODY_FILE).write_bytes(network.module.body)
     if network.is_traced and network.quantized_graph:
         (folder / GRAPH_FILE).write_bytes(network.quantized_graph)
-
-
-def _least_version(model: Model) -> int:
-    """So that earlier releases can read whatever has nothing that is new to them."""
-    structure = model.network.structure
-    card = model.card
-    is_new = card.has_deployed_filter or model.has_full_range or structure.has_own_layers
-    if is_new or card.output_kind != CLASSES:
-        return 5
-    return 4 if any(block.ranks for block in structure.blocks) else 3
 
 
 def load_checkpoint(folder: Path) -> Model:

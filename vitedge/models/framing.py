@@ -12,6 +12,13 @@ from vitedge.support.errors import InputError
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}
 RESIZE_PATTERN = r"pad|(squash|crop)(:(0?\.[1-9]\d*|1(\.0*)?))?"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+USUAL_LEVELS = (
+    ((0.0,), (1.0,)),
+    ((0.5,), (0.5,)),
+    (IMAGENET_MEAN, IMAGENET_STD),
+    (CLIP_MEAN, CLIP_STD),
+)
 MAX_SIDE = 2048
 MAX_REGION_END = 16_384
 

@@ -99,7 +99,7 @@ def read_as(card: Card, kind: str) -> None:
     else:
         card.labels = card.labels[-width:]
     if kind != card.output_kind:
-        card.gate, card.synsets, card.thresholds = None, None, None
+        card.synsets, card.thresholds = None, None
     card.output_kind, card.output_is_assumed, card.is_regression = kind, False, False
 
 

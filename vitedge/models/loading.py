@@ -4,6 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from vitedge.models.card import Card
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
 from vitedge.models.framing import Framing
 from vitedge.models.importers.adapters import (
@@ -129,7 +132,17 @@ def _from_bundle(bundle: Path, has_other_weights: bool) -> Model:
     for name in manifest["hashes"]:
         if name.startswith(f"{CHECKPOINT_FOLDER}/"):
             verified_file(bundle, manifest, name)
-    return load_checkpoint(bundle / CHECKPOINT_FOLDER)
+    model = load_checkpoint(bundle / CHECKPOINT_FOLDER)
+    # A run's last step adds these to the manifest, after the checkpoint is written.
+    names = "fitted_on", "marks", "group_by", "gate", "unknown_rate", "thresholds"
+    added = {name: manifest[name] for name in names if name in manifest}
+    try:
+        return Model(model.network, Card.model_validate(model.card.model_dump() | added))
+    except ValidationError as error:
+        raise InputError(
+            f"{bundle / MANIFEST_FILE} has no usable `{error.errors()[0]['loc'][0]}`. Copy or make "
+            "the bundle again."
+        ) from error
 
 
 def _from_config(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from vitedge.data.labels import is_nameless
+from vitedge.data.labels import is_nameless, knows_most
 from vitedge.models.card import Card
 from vitedge.models.framing import Framing
 from vitedge.models.labels import read_as
@@ -104,7 +104,11 @@ class Model:
                 "and then compress it, or start from `vitedge export BUNDLE --precision fp32`."
             )
         self.network.reset_classifier(width or output_named(kind).head_width(labels))
-        card.labels, card.synsets, card.gate, card.probed_on = labels, None, None, []
+        had_them = knows_most(labels, card.labels, None) or (
+            is_nameless(card.labels) and len(card.labels) == len(labels)
+        )
+        card.was_trained_elsewhere = had_them and not card.history.is_whole
+        card.labels, card.synsets, card.probed_on = labels, None, []
         card.pseudo_labels, card.thresholds = {}, None
         card.output_kind, card.output_is_assumed = kind, False
 

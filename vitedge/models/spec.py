@@ -9,7 +9,7 @@ from vitedge.data.labels import is_nameless
 from vitedge.models.card import Card
 from vitedge.models.framing import Framing
 from vitedge.models.labels import check_labels, name_outputs, read_as, read_labels
-from vitedge.runtime.manifest import find_bundle
+from vitedge.runtime.manifest import find_bundle, read_manifest
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
@@ -41,6 +41,14 @@ class ModelSpec:
         if self.module is None:
             return find_bundle(self.name) is not None
         return isinstance(getattr(self.module, "card", None), Card)
+
+    @property
+    def remembered_grouping(self) -> str | None:
+        """The --group-by that a bundle was made with."""
+        if self.module is not None:
+            return self.module.card.group_by if self.is_bundle else None
+        bundle = find_bundle(self.name)
+        return read_manifest(bundle).get("group_by") if bundle else None
 
     @property
     def is_onnx(self) -> bool:

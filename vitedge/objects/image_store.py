@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vitedge.models.framing import IMAGENET_MEAN, IMAGENET_STD, Framing, usual_preprocessing
+from vitedge.models.framing import (
+    USUAL_LEVELS,
+    Framing,
+    usual_preprocessing,
+)
 from vitedge.runtime.cache import cache_folder
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES, is_clip
 from vitedge.runtime.inputs.images import decode
@@ -20,8 +24,6 @@ from vitedge.support.errors import InputError
 from vitedge.support.files import staged
 from vitedge.support.progress import log
 
-CLIP_LEVELS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-USUAL_LEVELS = ((0.0,), (1.0,)), ((0.5,), (0.5,)), (IMAGENET_MEAN, IMAGENET_STD), CLIP_LEVELS
 # How deep in a data set's attributes its paths are sought, and how many for each of its items.
 MAX_DEPTH, MAX_PATHS_PER_ITEM = 3, 20
 

@@ -11,6 +11,7 @@ from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.models import loading
 from vitedge.models.card import Card
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER
+from vitedge.models.model import weights_sha256
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.images import to_rgb
 from vitedge.runtime.manifest import find_bundle
@@ -22,7 +23,7 @@ class LoadedModel(nn.Module):
 
     def __init__(self, artifact: Artifact, network: nn.Module, card: Card | None = None) -> None:
         super().__init__()
-        self.card = card
+        self.card, self.loaded_sha256 = card, card and weights_sha256(network)
         self.network, self.labels = network, list(artifact.manifest.labels)
         self._preprocessing = artifact.manifest.preprocessing
 

@@ -128,7 +128,9 @@ class Embedding(OutputKind):
     ) -> Metrics:
         was_right, classes = reference.right if reference else None, []
         if outcomes.is_labelled:
-            classes = class_figures(outcomes.predicted, outcomes.truth, labels, was_right)
+            classes = class_figures(
+                outcomes.predicted, outcomes.truth, labels, was_right, outcomes.groups
+            )
         return Metrics(images=len(outcomes), classes=classes)
 
 

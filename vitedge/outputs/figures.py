@@ -7,9 +7,13 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, Field
 
+from vitedge.runtime.gate import MAX_FALSE_REJECTS
+from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY
+
 CONFIDENCE = 0.95
 TOP1 = "top1"
 UNLABELLED = -1
+REJECTED = "(rejected)"
 Interval = tuple[float, float]
 
 
@@ -19,7 +23,8 @@ class Answers:
 
     `passed` is all false if the model has no pass/reject threshold. `passed_on` marks the images
     that a cascade's last stage answered. `outputs` has no columns if they were too many to keep.
-    `novelty` is there if the model rejects unknown images.
+    `novelty` is there if the model rejects unknown images. With a threshold, `odds` are the
+    log-odds of a good part, and an image `may_pass` if only the threshold could stop it.
     """
 
     best: np.ndarray
@@ -27,17 +32,24 @@ class Answers:
     passed: np.ndarray
     passed_on: np.ndarray
     outputs: np.ndarray
-    novelty: np.ndarray | None = None
+    novelty: np.ndarray | None
+    odds: np.ndarray
+    may_pass: np.ndarray
 
     @classmethod
     def from_rows(cls, rows: Sequence[Sequence[Any]]) -> Self:
-        best, scores, passed, passed_on, outputs, novelty = map(np.array, zip(*rows, strict=True))
+        columns = map(np.array, zip(*rows, strict=True))
+        best, scores, passed, passed_on, outputs, novelty, odds, may_pass = columns
         found = best, scores, passed.astype(bool), passed_on, outputs.astype(np.float32)
-        return cls(*found, None if novelty[0] is None else novelty)
+        return cls(*found, None if novelty[0] is None else novelty, odds, may_pass)
 
     @property
     def predicted(self) -> np.ndarray:
         return self.best[:, 0]
+
+    @property
+    def is_unknown(self) -> np.ndarray | None:
+        return None if self.novelty is None else ~(self.novelty <= MAX_KNOWN_NOVELTY)
 
     def first(self, count: int) -> Self:
         columns: Any = (None if each is None else each[:count] for each in vars(self).values())
@@ -50,7 +62,8 @@ class Outcomes:
 
     `truth` and `predicted` are classes or, with several labels, a tick for each. An embedding
     predicts the class of the image that is its nearest neighbour. `scores` are probabilities, or
-    the embeddings themselves. `cosines` are to the original's embeddings.
+    the embeddings themselves. `cosines` are to the original's embeddings. Images that show one part
+    or lot have the same number in `groups`.
     """
 
     truth: np.ndarray
@@ -58,6 +71,7 @@ class Outcomes:
     scores: np.ndarray
     neighbours: np.ndarray | None = None
     cosines: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -89,7 +103,8 @@ class Scores(BaseModel):
     """Percentages. Intervals hold 95%.
 
     `metric` names the one of `metrics` that a budget is in points of, and `metric_ci` is that one's
-    interval. Only a model that gives each image one class has a `top1`.
+    interval. Only a model that gives each image one class has a `top1`. Intervals are those of
+    `effective_images` independent ones, here and below.
     """
 
     top1: float | None = None
@@ -98,6 +113,7 @@ class Scores(BaseModel):
     metric: str = TOP1
     metrics: dict[str, float] = {}
     metric_ci: Interval | None = None
+    effective_images: float | None = None
 
     @property
     def accuracy(self) -> float | None:
@@ -114,6 +130,9 @@ class ClassFigures(BaseModel):
 
     `lost` and `gained` count its right answers against the reference's. One of several labels has
     no `confusion`, but an `average_precision`, and an `f1` at its `threshold`, a share of 1.
+
+    Where parts pass or fail, the good class's column has only the images that `passed`, and the
+    others that were labelled good are under `REJECTED`. `unknown` counts images too.
     """
 
     label: str
@@ -129,6 +148,9 @@ class ClassFigures(BaseModel):
     average_precision: float | None = None
     f1: float | None = None
     threshold: float | None = None
+    passed: int | None = None
+    unknown: int | None = None
+    effective_images: float | None = None
 
 
 class Rate(BaseModel):
@@ -138,23 +160,33 @@ class Rate(BaseModel):
     total: int
     rate: float | None
     upper_bound: float
+    effective_images: float | None = None
 
 
 class GateFigures(BaseModel):
-    """`escapes` are defects that passed, and `false_rejects` good parts that did not."""
+    """`escapes` are defects that passed, and `false_rejects` good parts that did not.
+
+    `curve` has the counts of both at other thresholds, from the one that passes most.
+    """
 
     ok_class: str
     threshold: float
     max_escape: float
     escapes: Rate
     false_rejects: Rate
+    max_false_rejects: float = MAX_FALSE_REJECTS
+    curve: list[tuple[int, int]] = Field(default_factory=list, repr=False)
 
 
 class Metrics(Scores):
-    """`unknown` counts the images that were rejected as unknown. Their answers still count."""
+    """`unknown` counts the images that were rejected as unknown. Their answers still count.
+
+    `too_many_unknown` means significantly more than the test was set for.
+    """
 
     images: int
     unknown: Rate | None = None
+    too_many_unknown: bool = False
     calibration_error: float | None = None
     gate: GateFigures | None = None
     classes: list[ClassFigures] = Field(default_factory=list, repr=False)

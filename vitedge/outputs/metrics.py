@@ -7,7 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vitedge.outputs.class_metrics import drop_interval, paired_drop, wilson_interval
+from vitedge.outputs.class_metrics import (
+    drop_interval,
+    effective_images,
+    paired_drop,
+    wilson_interval,
+)
 from vitedge.outputs.figures import CONFIDENCE, TOP1, Interval, Outcomes
 
 RESAMPLES = 400
@@ -32,8 +37,7 @@ class Metric:
     fingerprint: object = None
 
     def key(self) -> list[object]:
-        """For the keys of runs, which keep their released form for top-1."""
-        return [] if self.name == TOP1 else [self.name, self.fingerprint]
+        return [self.name, self.fingerprint]
 
     def can_score(self, outcomes: Outcomes) -> bool:
         return outcomes.is_labelled if self.needs_labels else outcomes.cosines is not None
@@ -43,7 +47,7 @@ class Metric:
 
     def interval(self, outcomes: Outcomes) -> Interval:
         if self.counts_right:
-            return wilson_interval(int(outcomes.right.sum()), len(outcomes))
+            return wilson_interval(outcomes.right, outcomes.groups)
         drawn = [self.points(outcomes[rows]) for rows in _resamples(outcomes)]
         low, high = self._around(self.points(outcomes), drawn, outcomes)
         return low, min(high, 100)
@@ -51,7 +55,7 @@ class Metric:
     def drop(self, reference: Outcomes, outcomes: Outcomes) -> tuple[float, Interval]:
         """Points lost on the same images. Unless it `counts_right`, by a paired bootstrap."""
         if self.counts_right:
-            return paired_drop(reference.right, outcomes.right)
+            return paired_drop(reference.right, outcomes.right, outcomes.groups)
         drop = self.points(reference) - self.points(outcomes)
         drawn = [
             self.points(reference[at]) - self.points(outcomes[at]) for at in _resamples(outcomes)
@@ -62,22 +66,29 @@ class Metric:
         """A bootstrap sees no error that did not occur, so room for one each way is added."""
         tail = (1 - CONFIDENCE) / 2
         low, middle, high = np.nanquantile(drawn, [tail, 0.5, 1 - tail]).tolist()
-        unseen = drop_interval(0, 0, self.effective_images(outcomes))[1] * self.needs_labels
+        unseen = drop_interval(0, 0, 1, self.effective_images(outcomes))[1] * self.needs_labels
         return value - math.hypot(middle - low, unseen), value + math.hypot(high - middle, unseen)
 
     def effective_images(self, outcomes: Outcomes) -> float:
         """Kish's effective sample size, which a rare class lowers if it counts as much as any."""
+        whole = effective_images(outcomes.groups, np.ones(len(outcomes), bool))
         if not self.weighs_classes:
-            return len(outcomes)
-        counts = _counts(outcomes)[1]
-        counts = counts[counts > 0]
-        return min(len(counts) ** 2 / float((1 / counts).sum() or 1), len(outcomes))
+            return whole
+        truth = outcomes.truth
+        ticks = truth.T if truth.ndim == 2 else [truth == each for each in np.unique(truth)]
+        counts = np.array([effective_images(outcomes.groups, x) for x in ticks if x.any()])
+        return min(len(counts) ** 2 / float((1 / counts).sum() or 1), whole)
 
 
 def _resamples(outcomes: Outcomes) -> Iterator[np.ndarray]:
+    """Of whole groups."""
     count = min(max(RESAMPLED_VALUES // outcomes.truth.size, MIN_RESAMPLES), RESAMPLES)
     random = np.random.default_rng(0)
-    return (random.integers(len(outcomes), size=len(outcomes)) for _ in range(count))
+    own = np.arange(len(outcomes)) if outcomes.groups is None else outcomes.groups
+    names, groups = np.unique(own, return_inverse=True)
+    for _ in range(count):
+        times = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
+        yield np.arange(len(outcomes)).repeat(times[groups])
 
 
 def _counts(outcomes: Outcomes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ class MultiLabel(OutputKind):
         for at, precision in zip(np.flatnonzero(truth.any(0)).tolist(), precisions, strict=True):
             is_own, is_said = truth[:, at], predicted[:, at]
             was_right = reference.predicted[:, at] if reference else None
-            own = label_figures(labels[at], is_own, is_said, was_right)
+            own = label_figures(labels[at], is_own, is_said, was_right, outcomes.groups)
             own.average_precision, own.threshold = 100 * float(precision), float(thresholds[at])
             own.f1 = 200 * float((is_own & is_said).sum() / (is_own.sum() + is_said.sum()))
             found.append(own)

@@ -13,6 +13,7 @@ from vitedge.data.labels import class_indices
 from vitedge.outputs.class_metrics import (
     calibration_error,
     class_figures,
+    follow_threshold,
     gate_figures,
     top_k,
 )
@@ -121,13 +122,20 @@ class SingleLabel(OutputKind):
         reference: Outcomes | None = None,
     ) -> Metrics:
         was_right = reference.right if reference else None
-        return Metrics(
-            **top_k(answers.best, outcomes.truth),
+        truth, groups = outcomes.truth, outcomes.groups
+        found = Metrics(
+            **top_k(answers.best, truth, groups),
             images=len(outcomes),
-            calibration_error=calibration_error(answers, outcomes.truth),
-            gate=gate_figures(answers, outcomes.truth, gate),
-            classes=class_figures(outcomes.predicted, outcomes.truth, labels, was_right),
+            calibration_error=calibration_error(answers, truth),
+            classes=class_figures(outcomes.predicted, truth, labels, was_right, groups),
         )
+        for own, index in zip(found.classes, np.unique(truth), strict=True):
+            if gate:
+                follow_threshold(own, answers.passed[truth == index], gate, labels)
+            if (is_unknown := answers.is_unknown) is not None:
+                own.unknown = int(is_unknown[truth == index].sum())
+        found.gate = gate_figures(answers, truth, gate, groups) if gate else None
+        return found
 
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:

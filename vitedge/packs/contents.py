@@ -1,19 +1,20 @@
 """What was packed, and the pack for Python."""
 
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from vitedge.export.artifact import Artifact
-from vitedge.models.checkpoint import CHECKPOINT_FOLDER
-from vitedge.runtime.manifest import SELF_TEST_FOLDER, read_manifest, verified_file
-from vitedge.support.files import UNFINISHED
+from vitedge.export.bundle_files import copy_bundle
+from vitedge.models.card import public_name
+from vitedge.pipeline.run_entries import MODEL_CARD_FILE
+from vitedge.runtime.manifest import SELF_TEST_FOLDER
+from vitedge.support.files import write_text
 
 
 class Pack(BaseModel):
-    """`filter` is the one that it resizes with. `warnings` name what it does not carry."""
+    """`filter` is the one that it resizes with."""
 
     kind: str
     bundle: str
@@ -34,12 +35,11 @@ class Packed:
 
 
 def pack_for_python(artifact: Artifact, folder: Path) -> Packed:
-    manifest = read_manifest(artifact.folder)
-    for name in manifest["hashes"]:
-        if CHECKPOINT_FOLDER not in Path(name).parts:
-            verified_file(artifact.folder, manifest, name)
-    unwanted = shutil.ignore_patterns(CHECKPOINT_FOLDER, "__pycache__", f"{UNFINISHED}*")
-    shutil.copytree(artifact.folder, folder, ignore=unwanted, dirs_exist_ok=True)
+    copy_bundle(artifact.folder, folder, with_checkpoint=False)
+    if (card := artifact.folder / MODEL_CARD_FILE).is_file():
+        # Earlier releases wrote the model's whole path there.
+        name, text = artifact.manifest.source.name, card.read_text(encoding="utf-8")
+        write_text(folder / MODEL_CARD_FILE, text.replace(name, public_name(name)))
     own_filter = artifact.manifest.preprocessing.interpolation
     argument = "--self-test" if (folder / SELF_TEST_FOLDER).exists() else "IMAGE"
     return Packed(own_filter, f"On the device, run `python predict.py {argument}` in it.")

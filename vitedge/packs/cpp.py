@@ -2,26 +2,33 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vitedge.export.artifact import Artifact, Manifest
-from vitedge.export.self_test import pictures, write_novelties
+from vitedge.export.self_test import pictures
 from vitedge.packs.contents import Packed
-from vitedge.packs.graphs import load_graph, require_same_answers, save_packed, take_bytes
-from vitedge.packs.parts import cascade_warnings, render, tensorrt_target, write_build_script
+from vitedge.packs.graphs import (
+    bundle_outputs,
+    has_novelty,
+    load_graph,
+    reject_blanks,
+    require_same_answers,
+    save_packed,
+    take_bytes,
+)
+from vitedge.packs.parts import render, tensorrt_target, write_build_script
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession, overflow_switches
 from vitedge.runtime.inference.self_test import (
     IMAGE,
     LOGITS,
+    NOVELTIES,
     NOVELTY_TOLERANCE,
     STORED_TYPE,
     TOLERANCES,
 )
-from vitedge.runtime.inputs.opencv_filters import AREA, DEEPSTREAM, LINEAR, OPENCV
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import SELF_TEST_FOLDER
 from vitedge.runtime.output_kinds import DEFAULT_THRESHOLD
@@ -29,9 +36,8 @@ from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import InputError, printable
 
 SOURCES = Path(__file__).with_name("templates") / "cpp"
-SETTINGS_VERSION = 1
-OWN_FILTERS = {LINEAR: LINEAR, DEEPSTREAM: LINEAR, AREA: AREA}
-# OpenCV's versions round differently, and that alone moves the outputs by a few percent.
+SETTINGS_VERSION = 2
+# A resize may round otherwise there, and that alone moves the outputs by a few percent.
 LEAST_TOLERANCE = 0.1
 # The first that takes uint8, and that has the calls of our C++.
 OLDEST_TENSORRT = (8, 5)
@@ -45,8 +51,8 @@ def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
             f"{artifact.folder} is made for TensorRT {target.tensorrt}, and the C++ needs 8.5 or "
             "later. Use --for deepstream, or make it again for another --target."
         )
-    own_filter = OWN_FILTERS.get(manifest.preprocessing.interpolation, OPENCV)
-    framing, model = replace(manifest.preprocessing, interpolation=own_filter), load_graph(artifact)
+    framing, model = manifest.preprocessing, load_graph(artifact)
+    in_float32 = reject_blanks(model, manifest)
     take_bytes(model, framing)
     file = save_packed(model, artifact, folder, manifest.labels, framing)
     count = _write_self_test(artifact, file, framing, folder / SELF_TEST_FOLDER)
@@ -57,9 +63,9 @@ def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
     (folder / "settings.json").write_text(settings, encoding="utf-8")
     if target:
         target.check_graph(file)
-        write_build_script(artifact, target, [1, *framing.size, 3], folder)
-    render("cpp_readme.md", folder / "README.md", tensorrt=bool(target), filter=own_filter)
-    return Packed(own_filter, "Its README.md says how to build it.", cascade_warnings(artifact))
+        write_build_script(artifact, target, [1, *framing.size, 3], in_float32, folder)
+    render("cpp_readme.md", folder / "README.md", tensorrt=bool(target))
+    return Packed(framing.interpolation, "Its README.md says how to build it.")
 
 
 def _settings(manifest: Manifest, framing: Preprocessing) -> dict[str, Any]:
@@ -71,6 +77,7 @@ def _settings(manifest: Manifest, framing: Preprocessing) -> dict[str, Any]:
         "resize": framing.resize,
         "mode": framing.mode,
         "filter": framing.interpolation,
+        "bits": framing.bits or 0,
         "floor_crop": int(framing.floor_crop),
         "padding": framing.padding,
         "roi": framing.roi or (0, 0, 1, 1),
@@ -78,7 +85,7 @@ def _settings(manifest: Manifest, framing: Preprocessing) -> dict[str, Any]:
         "thresholds": manifest.thresholds or [DEFAULT_THRESHOLD],
         "ok_index": gate.index if gate else -1,
         "ok_threshold": gate.threshold if gate else 0.0,
-        "rejects_unknown": int(bool(manifest.familiar)),
+        "rejects_unknown": int(has_novelty(manifest)),
         "novelty_tolerance": NOVELTY_TOLERANCE,
         "session_switches": " ".join(overflow_switches(made.for_gpu, made.full_range)),
         "self_test_tolerance": max(TOLERANCES[manifest.precision], LEAST_TOLERANCE),
@@ -89,13 +96,14 @@ def _write_self_test(artifact: Artifact, packed: Path, framing: Preprocessing, f
     """Its answers are those of the bundle's own graph, which the packed one is checked against."""
     made, drawn = artifact.manifest.deployment, pictures(framing)
     own, ours = CpuSession.of(artifact.model_file, made), CpuSession.of(packed, made)
-    expected = np.stack([own.run_one(framing.apply(picture)) for picture in drawn])
+    answers = [bundle_outputs(own, artifact.manifest, framing.apply(each)) for each in drawn]
+    expected = np.stack([each.logits for each in answers])
     levels = (np.asarray(framing.framed(framing.region(each, "A picture"))) for each in drawn)
     require_same_answers(np.stack([ours.run_one(each) for each in levels]), expected, artifact)
     folder.mkdir()
     for number, (picture, outputs) in enumerate(zip(drawn, expected, strict=True)):
         picture.save(folder / IMAGE.format(number))
         outputs.astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
-    if artifact.manifest.familiar:
-        write_novelties(folder, framing, own)
+    if has_novelty(artifact.manifest):
+        np.array([each.novelty for each in answers], STORED_TYPE).tofile(folder / NOVELTIES)
     return len(drawn)

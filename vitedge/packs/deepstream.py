@@ -1,11 +1,12 @@
 """The pack for DeepStream's nvinfer, which only scales a whole frame, and reads only chances."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from scipy.special import expit, softmax
+from scipy.special import softmax
 
 from vitedge.export.artifact import Artifact, Manifest
 from vitedge.export.self_test import pictures
@@ -13,22 +14,26 @@ from vitedge.packs.contents import Packed
 from vitedge.packs.graphs import (
     PROBABILITIES,
     Window,
+    bundle_outputs,
     give_probabilities,
+    has_novelty,
     load_graph,
+    reject_blanks,
     require_same_answers,
     save_packed,
     take_levels,
 )
-from vitedge.packs.parts import cascade_warnings, render, tensorrt_target, write_build_script
+from vitedge.packs.parts import render, tensorrt_target, write_build_script
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.backends.tensorrt_build import PLAN_FILE
-from vitedge.runtime.inference.stages import Outputs
-from vitedge.runtime.inputs.opencv_filters import DEEPSTREAM
+from vitedge.runtime.inputs.opencv_filters import DEEPSTREAM, LINEAR
 from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.resizing import resize_weights
 from vitedge.runtime.output_kinds import class_logits
 from vitedge.support.errors import InputError, printable
+from vitedge.support.progress import log
 
-UNKNOWN = "unknown"
+REJECTED, UNKNOWN = "rejected", "unknown"
 NETWORK_MODES = {"fp32": 0, "bf16": 0, "int8": 1}
 HALF_MODE = 2
 MAX_SIDE = 8192
@@ -45,9 +50,11 @@ def pack_for_deepstream(
             f"'{manifest.output_kind}'. Use --for cpp or --for python."
         )
     target, framing = tensorrt_target(artifact), manifest.preprocessing
+    frame_size = _frame_size(manifest, frame_size)
     window, model, labels = window_for(framing, frame_size), load_graph(artifact), _labels(manifest)
+    in_float32 = reject_blanks(model, manifest)
     take_levels(model, framing, window)
-    give_probabilities(model, manifest)
+    in_float32 += give_probabilities(model, manifest)
     whole = replace(framing, size=window.size, resize=window.size, mode="squash", roi=None)
     file = save_packed(model, artifact, folder, labels, replace(whole, interpolation=DEEPSTREAM))
     target.check_graph(file)
@@ -56,36 +63,70 @@ def pack_for_deepstream(
     mode = NETWORK_MODES.get(manifest.precision, HALF_MODE)
     facts = {"size": window.size, "mode": mode, "plan": PLAN_FILE, "output": PROBABILITIES}
     render("nvinfer.txt", folder / "nvinfer.txt", **facts)
-    line = write_build_script(artifact, target, [1, 3, *window.size], folder)
-    warnings = cascade_warnings(artifact) + _warnings(manifest, labels, frame_size)
-    told = {"line": line, "frame_size": frame_size, "unknown": manifest.familiar and labels[-1]}
-    render("deepstream_readme.md", folder / "README.md", **told)
-    return Packed(DEEPSTREAM, "DeepStream itself has never run it. See its README.md.", warnings)
+    line = write_build_script(artifact, target, [1, 3, *window.size], in_float32, folder)
+    render(
+        "deepstream_readme.md",
+        folder / "README.md",
+        line=line,
+        frame_size=frame_size,
+        graph_resizes=not _nvinfer_resizes(framing),
+        labels=labels,
+        good=labels[manifest.gate.index] if manifest.gate else None,
+        unknown=has_novelty(manifest),
+    )
+    next_step = "DeepStream itself has never run it. See its README.md."
+    return Packed(framing.interpolation, next_step, _warnings(manifest, labels))
+
+
+def _frame_size(manifest: Manifest, given: tuple[int, int] | None) -> tuple[int, int] | None:
+    """Only a model that squashes whole frames, with nvinfer's own filter, needs none."""
+    framing = manifest.preprocessing
+    squashes = framing.mode == "squash" and not framing.roi
+    if given or (squashes and _nvinfer_resizes(framing)):
+        return given
+    if squashes and manifest.image_size:
+        log.info("It is made for frames of %d x %d px, as its images were.", *manifest.image_size)
+        return manifest.image_size
+    what = {"cover": "crops", "contain": "pads", "squash": "smooths"}[framing.mode]
+    raise InputError(
+        f"This model {'reads a region of' if framing.roi else what} each image, and nvinfer "
+        f"cannot. Its accuracy{' and its threshold' * bool(manifest.gate)} would not hold. The "
+        "graph can, if it is given the camera's --frame-size WIDTH HEIGHT."
+    )
+
+
+def _nvinfer_resizes(framing: Preprocessing) -> bool:
+    return framing.interpolation in (DEEPSTREAM, LINEAR)
 
 
 def window_for(framing: Preprocessing, frame_size: tuple[int, int] | None) -> Window:
-    """nvinfer scales the frame so that the region gets its size. The graph then cuts it out."""
-    if not frame_size and (framing.roi or framing.mode == "contain"):
-        raise InputError(
-            f"This model {'reads a region of' if framing.roi else 'pads'} each image, and nvinfer "
-            "cannot. The graph can, if it is given the camera's --frame-size WIDTH HEIGHT."
-        )
+    """The graph takes the whole frame, and resizes it just as the bundle does.
+
+    If that has nvinfer's filter, nvinfer scales the frame so that the region gets its size.
+    """
     # Each of these arrays is a pair: across, and then down.
     frame, wanted = np.array(frame_size or framing.resize[::-1]), np.array(framing.size[::-1])
-    left, top, right, bottom = framing.region_box(_pair(frame), "--frame-size")
-    resized = np.array(framing.resized_width_height((right - left, bottom - top)))
-    scale = resized / (right - left, bottom - top)
-    scaled = np.maximum((frame * scale).round(), resized)
-    if scaled.max() > MAX_SIDE:
+    left, top, right, bottom = box = framing.region_box(_pair(frame), "--frame-size")
+    resized = np.array(framing.resized_width_height(region := (right - left, bottom - top)))
+    scale = resized / region
+    taken = np.maximum((frame * scale).round(), resized) if _nvinfer_resizes(framing) else frame
+    if taken.max() > MAX_SIDE:
         raise InputError(
-            f"For so small a region, nvinfer would have to scale each frame to {scaled.max():.0f} "
-            "px. Crop the frames ahead of it, and make the model for those crops."
+            f"nvinfer would have to give the graph frames of {taken.max():.0f} px. Crop the frames "
+            "ahead of it, and make the model for those crops."
         )
     margins, kept = np.array([*map(framing.margin, resized, wanted)]), np.minimum(resized, wanted)
-    start = np.minimum((scale * (left, top)).round(), scaled - resized) + margins.clip(0)
-    before = (-margins).clip(0)
-    box, padding = _pair(start) + _pair(start + kept), _pair(before) + _pair(wanted - kept - before)
-    return Window(_pair(scaled[::-1]), box, padding)
+    before, skipped = (-margins).clip(0), margins.clip(0)
+    size, padding = _pair(taken[::-1]), _pair(before) + _pair(wanted - kept - before)
+    if _nvinfer_resizes(framing):
+        start = np.minimum((scale * (left, top)).round(), taken - resized) + skipped
+        return Window(size, _pair(start) + _pair(start + kept), padding)
+    both = resize_weights(region, _pair(resized), framing.interpolation)
+    across, down = (
+        None if len(weights) == new == count else weights[:, first : first + count].copy()
+        for weights, new, first, count in zip(both, resized, skipped, kept, strict=True)
+    )
+    return Window(size, box, padding, across, down)
 
 
 def _pair(values: np.ndarray) -> tuple[int, int]:
@@ -95,25 +136,18 @@ def _pair(values: np.ndarray) -> tuple[int, int]:
 def _labels(manifest: Manifest) -> list[str]:
     """Its file parts them with semicolons, and has no way to quote one."""
     labels = [printable(label).replace(";", ",") for label in manifest.labels]
-    unknown = UNKNOWN if UNKNOWN not in labels else f"{UNKNOWN} image"
-    return labels + [unknown] * bool(manifest.familiar)
+    if twins := [label for label, count in Counter(labels).items() if count > 1]:
+        raise InputError(
+            f"nvinfer's labels cannot tell two classes apart, as both would be '{twins[0]}'. "
+            "Rename one with `vitedge export --labels`."
+        )
+    for extra in [REJECTED] * bool(manifest.gate) + [UNKNOWN] * has_novelty(manifest):
+        labels.append(extra if extra not in labels else f"{extra} image")
+    return labels
 
 
-def _warnings(
-    manifest: Manifest, labels: list[str], frame_size: tuple[int, int] | None
-) -> list[str]:
+def _warnings(manifest: Manifest, labels: list[str]) -> list[str]:
     warnings = []
-    if not frame_size and manifest.preprocessing.mode == "cover":
-        warnings.append(
-            "This model keeps an image's shape and crops it, and nvinfer will squash each frame "
-            "instead. Give the camera's --frame-size WIDTH HEIGHT, and the graph crops it rightly."
-        )
-    if gate := manifest.gate:
-        warnings.append(
-            "nvinfer gives the likeliest class, and does not pass or reject. To keep the escape "
-            f"rate, pass a part only if the chance of '{gate.ok_class}', which is at index "
-            f"{gate.index} of the output tensor, is above {expit(gate.threshold):.9g}."
-        )
     if changed := [old for old, new in zip(manifest.labels, labels, strict=False) if old != new]:
         warnings.append(f"nvinfer's labels cannot hold all of '{changed[0]}'. See labels.txt.")
     if not manifest.deployment.tensorrt:
@@ -128,16 +162,17 @@ def _verify(artifact: Artifact, packed: Path, window: Window) -> None:
     framing, made = artifact.manifest.preprocessing, artifact.manifest.deployment
     own, ours = CpuSession.of(artifact.model_file, made), CpuSession.of(packed, made)
     as_it_is = replace(framing, resize=framing.size, mode="squash", roi=None)
-    found, expected = [], []
+    found, expected, gate = [], [], artifact.manifest.gate
     for picture in pictures(framing):
         frame = picture.resize(window.size[::-1])
         seen = Image.new("RGB", framing.size[::-1], framing.padding)
         seen.paste(frame.crop(window.box), window.padding[:2])
-        logits, *novelty = own.outputs(as_it_is.apply(seen)[None])
-        chances = softmax(class_logits(logits[0]))
-        if novelty:
-            is_known = bool(Outputs(logits, novelty[0].item()).known)
-            chances = np.append(chances * is_known, not is_known)
+        pixels = as_it_is.apply(seen) if _nvinfer_resizes(framing) else framing.apply(frame)
+        outputs = bundle_outputs(own, artifact.manifest, pixels)
+        chances, logits = softmax(class_logits(outputs.logits)), outputs.logits
+        overruling = [gate.is_labelled_good(logits) and not gate.passes(logits)] if gate else []
+        for is_overruled in overruling + [not outputs.known] * has_novelty(artifact.manifest):
+            chances = np.append(chances * (not is_overruled), is_overruled)
         expected.append(chances)
         found.append(ours.run_one(np.asarray(frame, np.float32).transpose(2, 0, 1).copy()))
     require_same_answers(np.stack(found), np.stack(expected), artifact)

@@ -9,11 +9,17 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from vitedge.calibrate.novelty import BLANK_NOVELTY
 from vitedge.export.artifact import Artifact, Manifest
 from vitedge.export.graph import Graph, batch_of
+from vitedge.export.half import float32_layers
+from vitedge.export.novelty import add_blank_novelty
 from vitedge.models.graphs.cleanup import rename_value, replace_nodes
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.blank import measure
+from vitedge.runtime.gate import Gate
 from vitedge.runtime.inference.self_test import TOLERANCES, logit_distance
-from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY
+from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY, Outputs
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import INPUT_NAME, MODEL_FILE, NOVELTY_NAME, external_weights
 from vitedge.runtime.output_kinds import BINARY
@@ -25,18 +31,40 @@ PROBABILITIES = "probabilities"
 
 @dataclass(frozen=True)
 class Window:
-    """The graph takes `size`, keeps `box` of that, and pads it by `padding`.
+    """The graph takes `size`, keeps `box` of that, resizes it, and pads it by `padding`.
 
-    The size is a height and a width. The others are left, top, right and bottom.
+    The size is a height and a width. The others are left, top, right and bottom. `across` and
+    `down` are the weights of a resize, as (old, new) pixels.
     """
 
     size: tuple[int, int]
     box: tuple[int, int, int, int]
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    across: np.ndarray | None = None
+    down: np.ndarray | None = None
 
 
 def load_graph(artifact: Artifact) -> onnx.ModelProto:
     return onnx.load(artifact.model_file, load_external_data=False)
+
+
+def reject_blanks(model: onnx.ModelProto, manifest: Manifest) -> list[str]:
+    """A bundle's runtime does that, so a pack's graph must. Give the layers to keep in float32."""
+    gate = manifest.gate
+    return add_blank_novelty(model, gate.blank, manifest.preprocessing) if gate else []
+
+
+def has_novelty(manifest: Manifest) -> bool:
+    return bool(manifest.familiar or manifest.gate)
+
+
+def bundle_outputs(session: CpuSession, manifest: Manifest, pixels: np.ndarray) -> Outputs:
+    """What a packed graph is held to. A blank frame has a novelty there."""
+    logits, *others = session.outputs(pixels[None])
+    novelty, gate = sum(each.item() for each in others), manifest.gate
+    if gate and gate.blank.is_blank(measure(pixels, manifest.preprocessing)):
+        novelty += BLANK_NOVELTY
+    return Outputs(logits[0], novelty)
 
 
 def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:
@@ -53,6 +81,10 @@ def take_levels(model: onnx.ModelProto, framing: Preprocessing, window: Window) 
     left, top, right, bottom = window.box
     if window.box != (0, 0, *window.size[::-1]):
         levels = graph.op("Slice", levels, [top, left], [bottom, right], [2, 3])
+    if window.across is not None:
+        levels = _whole_levels(graph, graph.op("MatMul", levels, window.across))
+    if window.down is not None:
+        levels = _whole_levels(graph, graph.op("MatMul", window.down.T.copy(), levels))
     if any(window.padding):
         left, top, right, bottom = window.padding
         colour = _by_channel(framing.padding)
@@ -64,19 +96,50 @@ def take_levels(model: onnx.ModelProto, framing: Preprocessing, window: Window) 
     _prepend(model, graph, pixels, TensorProto.FLOAT, [3, *window.size])
 
 
-def give_probabilities(model: onnx.ModelProto, manifest: Manifest) -> None:
-    """Its one output. If it rejects unknown images, those get all of one further class."""
+def give_probabilities(model: onnx.ModelProto, manifest: Manifest) -> list[str]:
+    """Its one output. Give the layers to keep in float32.
+
+    A part that only the threshold stops gets all of one further class. So does an unknown or blank
+    frame, of the last.
+    """
     graph, logits = Graph.extending(model, "packed_output"), model.graph.output[0].name
-    if manifest.output_kind == BINARY:
-        logits = graph.op("Mul", logits, np.array([[-0.5, 0.5]], np.float32))
-    chances = graph.op("Softmax", logits, axis=1)
-    if manifest.familiar:
-        is_above = graph.op("Greater", NOVELTY_NAME, MAX_KNOWN_NOVELTY)
-        unknown = graph.op("Cast", is_above, to=TensorProto.FLOAT)
-        known = graph.op("Mul", chances, graph.op("Sub", 1.0, unknown))
-        graph.op("Concat", known, unknown, axis=1)
+    with graph.in_float32():
+        if manifest.output_kind == BINARY:
+            logits = graph.op("Mul", logits, np.array([[-0.5, 0.5]], np.float32))
+        chances = graph.op("Softmax", logits, axis=1)
+        if gate := manifest.gate:
+            chances = _overruled(graph, chances, _is_stopped(graph, logits, gate, manifest))
+        if has_novelty(manifest):
+            _overruled(graph, chances, _is_above(graph, NOVELTY_NAME, MAX_KNOWN_NOVELTY))
     del model.graph.output[:]
-    graph.append_to(model, PROBABILITIES, len(manifest.labels) + bool(manifest.familiar))
+    width = len(manifest.labels) + bool(gate) + has_novelty(manifest)
+    graph.append_to(model, PROBABILITIES, width)
+    return float32_layers(graph.nodes)
+
+
+def _is_stopped(graph: Graph, logits: str, gate: Gate, manifest: Manifest) -> str:
+    """1 where the good class is the likeliest, and its log-odds are not above the threshold."""
+    others = np.delete(np.arange(len(manifest.labels)), gate.index)
+    own = graph.slice(logits, 1, gate.index, gate.index + 1)
+    gaps = graph.op("Sub", graph.op("Gather", logits, others, axis=1), own)
+    is_outranked = _is_above(graph, graph.reduce("ReduceMax", gaps, 1), 0.0)
+    odds = graph.op("Neg", graph.op("Log", graph.reduce("ReduceSum", graph.op("Exp", gaps), 1)))
+    return graph.op(
+        "Sub", 1.0, graph.op("Max", is_outranked, _is_above(graph, odds, gate.threshold))
+    )
+
+
+def _is_above(graph: Graph, values: str, limit: float) -> str:
+    return graph.op("Cast", graph.op("Greater", values, float(limit)), to=TensorProto.FLOAT)
+
+
+def _overruled(graph: Graph, chances: str, by: str) -> str:
+    return graph.op("Concat", graph.op("Mul", chances, graph.op("Sub", 1.0, by)), by, axis=1)
+
+
+def _whole_levels(graph: Graph, levels: str) -> str:
+    """As Pillow leaves them after each side."""
+    return graph.op("Clip", graph.op("Floor", graph.op("Add", levels, 0.5)), 0.0, 255.0)
 
 
 def save_packed(

@@ -20,15 +20,6 @@ BUILD_SCRIPT = "build_engine.sh"
 WORKSPACE_MIB = 1024
 
 
-def cascade_warnings(artifact: Artifact) -> list[str]:
-    if not artifact.quick:
-        return []
-    return [
-        f"{artifact.folder} is a cascade, and this pack has only its last stage. That is slower, "
-        "and has an accuracy of its own. Only --for python carries both stages."
-    ]
-
-
 def tensorrt_target(artifact: Artifact) -> Target:
     """The one that it was made for. A float file for another engine is also built as it is."""
     manifest = artifact.manifest
@@ -40,10 +31,16 @@ def tensorrt_target(artifact: Artifact) -> Target:
     return find_target(f"tensorrt@{manifest.deployment.tensorrt or USUAL_TENSORRT}")
 
 
-def write_build_script(artifact: Artifact, target: Target, shape: list[int], folder: Path) -> str:
-    """Give its trtexec line, which has the flags that the Python bundle builds with."""
+def write_build_script(
+    artifact: Artifact, target: Target, shape: list[int], in_float32: list[str], folder: Path
+) -> str:
+    """Give its trtexec line, which has the flags that the Python bundle builds with.
+
+    The pack has added the layers `in_float32`.
+    """
     assert target.tensorrt
     model = artifact.deployable("", with_self_test=False)
+    model = replace(model, deployment=model.deployment.keeping_in_float32(in_float32))
     job = Build.of(model, ".", "timings.cache", WORKSPACE_MIB, 1)
     flags = Trtexec("trtexec", target.tensorrt).building_flags(
         replace(job, onnx=MODEL_FILE, shape=shape)

@@ -46,9 +46,7 @@ class Distill(Pass, DistillConfig):
             return self.without("by", "logits", reason).apply(model, context)
         pool = draw(task.labelled, None, self.seed) if self.labels else context.images.order
         pool = pool[: self.images]
-        # A pass/reject threshold will need all the images that can be spared.
-        most = len(pool) if task.constraints.ok_class else MAX_HELD_OUT
-        fit, held = hold_out_to_select(pool, min(SELECTING_SHARE, most / max(len(pool), 1)))
+        fit, held = hold_out_to_select(pool, min(SELECTING_SHARE, MAX_HELD_OUT / max(len(pool), 1)))
         is_graph = model.network.is_traced and model.scheme
         objective = (GraphQat if is_graph else Distillation)(model, teacher, self, pool)
         earlier = sum(self.name in step for step in card.steps)

@@ -26,7 +26,6 @@ from vitedge.training.linear_probe import fit_head, last_class_weights
 from vitedge.training.settings import ClassWeights
 from vitedge.training.task import Task
 from vitedge.training.teacher import Teacher
-from vitedge.training.threshold import check_new_gate
 
 MAX_UNLABELLED = 2000
 
@@ -69,7 +68,6 @@ class Student(Pass):
     def check_task(self, model: Model, task: Task) -> None:
         model.card.truth(task.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
-        check_new_gate(model.card, task.constraints, "A student")
         if self.distill and self.distill.labels:
             raise InputError(
                 "The `distill` inside `student` reads no labels. For those, add a `distill` pass."
@@ -82,6 +80,7 @@ class Student(Pass):
             allowed = {image.digest for image in context.images.order[: self.images]}
             labelled = [image for image in labelled if image.digest in allowed]
         card.fitted_on = sorted({*card.fitted_on, *model.card.fitted_on})
+        card.marks = card.marks | model.card.marks
         weights = self.class_weights or last_class_weights(model.card)
         if not knows_classes:
             card.pseudo_labels = pseudo_labels(model, unlabelled, labelled)
@@ -112,9 +111,9 @@ class Student(Pass):
             *(self.model, 0 if card.is_embedding else len(labelled), len(card.pseudo_labels)),
         )
         if unseen := classes_not_shown(card, labelled):
-            log.warning(
-                "No image shows the student '%s' (%d such classes), so it will never answer that.",
-                *(unseen[0], len(unseen)),
+            raise InputError(
+                f"No image shows the student '{unseen[0]}' ({len(unseen)} such classes), so it "
+                "could never answer that. Give images of every class."
             )
 
     def load(self, original: Model) -> tuple[Model, bool]:
@@ -132,7 +131,7 @@ class Student(Pass):
             raise InputError(f"{self.model} is already quantized. Name the model before that.")
         if not (knows_classes := card.has_classes_of(teacher) and not teacher.is_embedding):
             student.reset_head(teacher.labels, teacher.output_kind, original.width)
-        card.labels, card.synsets, card.gate = teacher.labels, teacher.synsets, None
+        card.labels, card.synsets = teacher.labels, teacher.synsets
         if self.size is not None:
             student.resize(Resize(size=self.size).image_size(student.network.structure))
         (card.take_region if knows_classes else card.frame_like)(teacher)

@@ -13,10 +13,10 @@ from vitedge.data.roles import Split
 from vitedge.export.artifact import open_artifact
 from vitedge.export.foreign import foreign_bundle
 from vitedge.measure.variants import Entry
-from vitedge.models.card import Card
+from vitedge.models.card import Card, public_name
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER
 from vitedge.models.foreign import ForeignModel, load_foreign
-from vitedge.models.framing import flag_values
+from vitedge.models.framing import Framing, flag_values
 from vitedge.models.loading import ONLY_LAST_STAGE, load_model, load_model_or_architecture
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec, is_onnx_file
@@ -29,9 +29,10 @@ from vitedge.pipeline.run_folder import RunFolder, free_name
 from vitedge.runtime.manifest import find_bundle
 from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.errors import InputError, VitedgeError
-from vitedge.support.progress import log, recorded_warnings
+from vitedge.support.progress import log
 from vitedge.support.settings import read_yaml
 from vitedge.targets import Target
+from vitedge.training.guessed_framing import is_open, settle_framing
 from vitedge.training.linear_probe import last_class_weights
 from vitedge.training.settings import ClassWeights, Finetuning
 from vitedge.training.supervised import default_mode, probe, settings_used, train_fully
@@ -126,8 +127,10 @@ def load_baselines(
             model.card.take_region(source.card)
         is_published = metric == TOP_1 and source.card.synsets and not model.card.source.pretrained
         if not (why or learns):
+            if split.labelled and is_open(model, Framing()):
+                settle_framing(model, Framing(), split.labelled)
             ModelSpec(spec).warn_of_assumed(model.card, model.network.has_tokens)
-        name = free_name(given.removeprefix("timm/"), names)
+        name = free_name(public_name(given).removeprefix("timm/"), names)
         published = _published(given) if is_published else None
         baselines.append(Baseline(name, model, why, published, learns))
     return baselines
@@ -165,20 +168,18 @@ def build_baseline(
     pipeline: Pipeline,
     run: RunFolder,
     training: BaselineTraining | None,
-) -> tuple[list[Entry], list[str]]:
-    """Its entries at its own size and at each that a sweep tries, and any warnings."""
+) -> list[Entry]:
+    """Its entries at its own size, and at each that a sweep tries."""
     if isinstance(baseline, ForeignBaseline):
         name, why, folder = baseline.name, baseline.why_unscored, run.variant(baseline.name)
-        with recorded_warnings() as warnings:
-            artifact = foreign_bundle(baseline.model, folder, pipeline.target)
-        entry = Entry(name, "baseline", artifact, run.relative(folder), not why, note=why)
-        return [entry], warnings
+        artifact = foreign_bundle(baseline.model, folder, pipeline.target)
+        return [Entry(name, "baseline", artifact, run.relative(folder), not why, note=why)]
     forms: Iterable[Baseline] = [baseline]
     if baseline.learns:
         assert training
         forms = _trained(baseline, run, pipeline.task, training)
     pipeline = replace(pipeline, task=Task()) if baseline.why_unscored else pipeline
-    entries, warnings = [], []
+    entries = []
     for form in forms:
         entries.append(_entry(form, Recipe(form.name), pipeline, run))
         if form.model.scheme or "int8" not in pipeline.target.precisions:
@@ -186,9 +187,8 @@ def build_baseline(
         try:
             entries.append(_entry(form, _int8_recipe(form), pipeline, run))
         except VitedgeError as error:
-            log.warning("%s has no INT8 row.", form.name)
-            warnings.append(f"{form.name} has no INT8 row. {error}")
-    return entries, warnings
+            log.warning("%s has no INT8 row. %s", form.name, error)
+    return entries
 
 
 def _trained(

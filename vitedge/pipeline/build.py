@@ -18,25 +18,15 @@ from vitedge.export.onnx_file import CHECK_IMAGES, check_exportable
 from vitedge.models.model import Model
 from vitedge.passes import Context, Pass
 from vitedge.passes.base import Search
-from vitedge.passes.fit_head import FitHead
 from vitedge.passes.student import MAX_UNLABELLED, pseudo_labels
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.shared_passes import SharedPasses
 from vitedge.runtime.manifest import QUICK_FOLDER
-from vitedge.runtime.output_kinds import MULTI_LABEL
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets import Target
 from vitedge.training.task import Task, Workspace
 from vitedge.training.teacher import Teacher
-from vitedge.training.threshold import (
-    cascade_gate,
-    check_gate,
-    check_new_gate,
-    head_has_learned,
-    set_gate,
-    set_label_thresholds,
-)
 
 
 def check_model_and_recipe(model: Model, recipe: Recipe, target: Target) -> None:
@@ -61,19 +51,20 @@ class Pipeline:
     search: Search | None = None
 
     def check_task(self, model: Model, recipe: Recipe) -> None:
-        """Refuse, before any work, labelled images that the recipe or a threshold cannot use."""
-        check_gate(model.card, self.task.labelled, self.task.constraints)
-        for step in self._with_refit(model, recipe):
+        """Refuse, before any work, labelled images that the recipe cannot use."""
+        for step in recipe.passes:
             step.check_task(model, self.task)
         if recipe.cascade:
             model.card.require_one_class("A cascade")
-            check_new_gate(model.card, self.task.constraints, "A cascade")
             self.check_task(model, recipe.cascade.recipe)
 
     def build(
         self, model: Model, recipe: Recipe, destination: Path, shared: SharedPasses | None = None
     ) -> Artifact:
-        """The bundle at `destination`, made now unless an interrupted run already finished it."""
+        """The bundle at `destination`, made now unless an interrupted run already finished it.
+
+        It has no threshold and no test for unknown images until a run's `LastStep`.
+        """
         if not destination.exists():
             quick = copy.deepcopy(model) if recipe.cascade else None
             resolved = self.apply(model, recipe, shared)
@@ -87,7 +78,7 @@ class Pipeline:
 
     def apply(self, model: Model, recipe: Recipe, shared: SharedPasses | None = None) -> Recipe:
         """Change the model in place, and give the recipe with every choice written in."""
-        context, passes = self.context(model, recipe), self._with_refit(model, recipe)
+        context, passes = self.context(model, recipe), recipe.passes
         resolved, shared = [], shared or SharedPasses()
         self.keep_embeddings(model, passes)
         for number, step in enumerate(passes, start=1):
@@ -102,15 +93,6 @@ class Pipeline:
             if step.renews_teacher and context.teacher:
                 context = replace(context, teacher=Teacher(model))
         model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
-        if model.card.output_kind == MULTI_LABEL and (passes or not model.card.thresholds):
-            set_label_thresholds(model, self.task.labelled)
-        if self.task.constraints.ok_class is not None:
-            set_gate(model, self.task.labelled, self.task.constraints)
-        elif model.card.gate and passes:
-            log.warning(
-                "The pass/reject threshold was set for the model before this recipe. To set it "
-                "anew, run `vitedge compress` with labelled training images."
-            )
         return replace(recipe, passes=tuple(resolved))
 
     def keep_embeddings(self, model: Model, passes: Sequence[Pass]) -> None:
@@ -130,13 +112,12 @@ class Pipeline:
         """`quick` is the model that a cascade in the recipe made."""
         if not (quick and resolved.cascade):
             return self._write(model, resolved, destination)
-        threshold, gate = resolved.cascade.threshold, None
-        if self.task.constraints.ok_class is not None:
-            gate = cascade_gate(quick, model, threshold, self.task.labelled)
         with TemporaryDirectory() as scratch:
             self._write(quick, resolved.cascade.recipe, folder := Path(scratch, QUICK_FOLDER))
-            model.card.fitted_on = sorted({*model.card.fitted_on, *quick.card.fitted_on})
-            record = CascadeRecord(threshold=threshold, gate=gate)
+            card, theirs = model.card, quick.card
+            card.fitted_on = sorted({*card.fitted_on, *theirs.fitted_on})
+            card.probed_on = sorted({*card.probed_on, *theirs.probed_on, *theirs.trained_on})
+            record = CascadeRecord(threshold=resolved.cascade.threshold)
             return self._write(model, resolved, destination, (folder, record))
 
     def _write(
@@ -147,9 +128,6 @@ class Pipeline:
         cascade: tuple[Path, CascadeRecord] | None = None,
     ) -> None:
         log.info("Exporting %s.", resolved.name)
-        fitted = set(model.card.fitted_on)
-        clips = {image.clip for image in self.images if image.clip and image.digest in fitted}
-        model.card.fitted_on = sorted(fitted | clips)
         some = CalibrationImages(self.images, resolved.calibration).order[:CHECK_IMAGES]
         pixels = [model.card.preprocessing.load(image.path) for image in some]
         sample = np.stack(pixels) if len(pixels) > 1 else None
@@ -162,13 +140,3 @@ class Pipeline:
 
     def with_workspace(self, workspace: Workspace | None) -> Self:
         return replace(self, task=replace(self.task, workspace=workspace))
-
-    def _with_refit(self, model: Model, recipe: Recipe) -> tuple[Pass, ...]:
-        """A threshold needs held-out answers, which fitting a head anew gives for every image."""
-        passes = recipe.passes
-        if self.task.constraints.ok_class is None or not passes or passes[-1].fits_head:
-            return passes
-        is_probed = head_has_learned(model.card, self.task.labelled)
-        is_probed = is_probed or any(step.fits_head for step in passes)
-        is_traced = (passes[0].replacement(model) or model).network.is_traced
-        return (*passes, FitHead()) if is_probed and not is_traced else passes

@@ -16,7 +16,6 @@ from vitedge.support.errors import InputError, encodable, suggestion
 from vitedge.support.settings import Settings, find_file, parse, read_yaml
 from vitedge.targets import Target
 
-# Only a recipe with a cascade is written as version 2, so older releases still read the rest.
 FORMAT_VERSION = 2
 MAX_PASSES = 100
 
@@ -105,7 +104,7 @@ class Recipe:
     def record(self) -> dict[str, Any]:
         """Everything spelled out, so that it means the same when presets or defaults change."""
         return {
-            "format_version": FORMAT_VERSION if self.cascade else 1,
+            "format_version": FORMAT_VERSION,
             "name": self.name,
             "calibration": self.calibration.model_dump(mode="json"),
             "passes": [step.record() for step in self.passes],

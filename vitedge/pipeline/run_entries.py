@@ -21,12 +21,12 @@ from vitedge.support.files import in_the_way, write_text
 from vitedge.training.state import holds_curves
 
 RECIPE_FILE = "recipe.yaml"
-REPORT_FILE = "report.html"
+REPORT_FILE, PRIVATE_REPORT_FILE = "report.html", "report.private.html"
 MODEL_CARD_FILE = "MODEL_CARD.md"
 VARIANTS_FOLDER = "variants"
 CURVES_FOLDER = "curves"
 FRONT_FOLDER = "front"
-RUN_FILES = RESULTS_FILE, REPORT_FILE, RECIPE_FILE
+RUN_FILES = RESULTS_FILE, REPORT_FILE, PRIVATE_REPORT_FILE, RECIPE_FILE
 # The user may keep files of their own in these.
 SHARED_FOLDERS = VARIANTS_FOLDER, CURVES_FOLDER, FRONT_FOLDER, PICTURES_FOLDER
 CHECKSUMS = f"{STATE_FOLDER}/checksums.json"

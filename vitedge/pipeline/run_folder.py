@@ -32,9 +32,7 @@ from vitedge.training.task import Workspace
 
 PREVIOUS_FOLDER = "previous"
 LOCK_FILE = ".vitedge.lock"
-BUILDS, COMMAND = ".builds", ".command"
-# Part of the stored form of a run's key. It does not follow the release.
-KEY_VERSION = "0.1.0"
+BUILDS, COMMAND, PROMOTED = ".builds", ".command", ".promoted"
 
 
 @dataclass(frozen=True)
@@ -80,15 +78,22 @@ class RunFolder:
                 with staged(destination) as staging:
                     shutil.copytree(earlier, staging)
 
-    def promote(self, bundle: Path) -> None:
-        """Make one of the run's bundles its `bundle/`."""
-        if bundle == self.bundle:
-            return
-        discard(self.bundle)
-        bundle.rename(self.bundle)
+    def promote(self, variant: Path) -> None:
+        """Make it the run's `bundle/`. That comes last, so no unfinished model is ever there."""
+        write_text(self.scratch(PROMOTED), variant.name)
+        self._rename(variant, self.bundle)
+
+    def demote(self) -> None:
+        """For a run that is to be finished again."""
+        if self.bundle.exists() and (name := self.scratch(PROMOTED)).is_file():
+            self._rename(self.bundle, self.variant(name.read_text(encoding="utf-8")))
+
+    def _rename(self, bundle: Path, destination: Path) -> None:
+        discard(destination)
+        os.renames(bundle, destination)
         for stamp in self.scratch(BUILDS).glob("*"):
             if _holds(stamp, self.relative(bundle)):
-                write_text(stamp, BUNDLE_FOLDER)
+                write_text(stamp, self.relative(destination))
 
 
 def free_name(wanted: str, taken: Sequence[str]) -> str:
@@ -126,10 +131,7 @@ def check_run_can_start(out: Path, model: str, command: str, *inputs: Path | Non
 
 @contextmanager
 def open_run(out: Path, key: str, command: str) -> Iterator[RunFolder]:
-    """`key` stands for the run's inputs. Another vitedge redoes the run, but resumes its training.
-
-    So the key of a run that can train must keep its form from release to release.
-    """
+    """`key` stands for the run's inputs. A newer vitedge redoes it, but resumes its training."""
     lock = FileLock(out / LOCK_FILE, blocking=False)
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 
 from vitedge.calibrate.novelty import FOLDS, IMAGES_PER_PROTOTYPE, NoveltyTest, fit_novelty
-from vitedge.calibrate.variogram import Variogram
 from vitedge.data.blanks import blank_frames
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw, inseparable
@@ -19,11 +18,12 @@ from vitedge.export.artifact import Artifact, Manifest, open_artifact
 from vitedge.export.bundle_files import amend_manifest
 from vitedge.export.novelty import add_features_output, add_novelty_output
 from vitedge.export.self_test import write_novelties
+from vitedge.models.card import Card
 from vitedge.outputs.class_metrics import rate_bound
+from vitedge.runtime import blank
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.inference.drift import MEASURES, Familiar, appearance
-from vitedge.runtime.inference.self_test import NOVELTIES
 from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY
 from vitedge.runtime.inputs.prefetch import prefetch
 from vitedge.runtime.inputs.preprocessing import Preprocessing
@@ -45,11 +45,15 @@ QUANTILES = (np.arange(200) + 0.5) / 200
 
 @dataclass(frozen=True)
 class FamiliarImages:
-    """None of the `pool` scores. The share `rate` of images like those is to be rejected."""
+    """None of the `pool` scores. The share `rate` of images like those is to be rejected.
+
+    Where the model's own record cannot say, only those that are `unseen` are known to be new to it.
+    """
 
     pool: Sequence[ImageFile]
     rate: float
     target: Target
+    unseen: Sequence[ImageFile] | None = None
 
     def __post_init__(self) -> None:
         if self.target.engine in TORCH_ENGINES:
@@ -58,19 +62,19 @@ class FamiliarImages:
                 "not run. Use --target tensorrt or onnxruntime-cuda, or give --reject-unknown 0."
             )
 
-    def drawn(self, trained_on: Sequence[str]) -> list[ImageFile]:
+    def drawn(self, card: Card) -> list[ImageFile]:
         """Those that the model has not learned come first, as only they set the threshold."""
-        classes, learned = len({image.class_name for image in self.pool}), set(trained_on)
+        classes, learned = len({image.class_name for image in self.pool}), self._learned(card)
         wanted = max(USUAL_IMAGES, IMAGES_PER_PROTOTYPE * classes, math.ceil(IN_TAIL / self.rate))
-        ordered = sorted(draw(self.pool, None), key=lambda image: image.digest in learned)
+        ordered = sorted(draw(self.pool, None), key=lambda image: image in learned)
         return ordered[: min(wanted, MAX_IMAGES)]
 
-    def check(self, trained_on: Sequence[str]) -> list[str]:
-        """Refuse images that could set no threshold. Give any warning."""
-        return self._of_few(int((_folds(self.drawn(trained_on), trained_on) >= 0).sum()))
+    def check(self, card: Card) -> None:
+        """Refuse images that could set no threshold."""
+        self._warn_if_few(int((_folds(self.drawn(card), self._learned(card)) >= 0).sum()))
 
-    def add_test(self, name: str, artifact: Artifact) -> tuple[Artifact, list[str]]:
-        """The bundle with its test, and any warnings. An interrupted run may have added it."""
+    def add_test(self, name: str, artifact: Artifact) -> Artifact:
+        """An interrupted run may have added it."""
         if not artifact.manifest.familiar:
             log.info("Fitting the test for unknown images of %s.", name)
             with staged(artifact.folder) as folder:
@@ -81,65 +85,71 @@ class FamiliarImages:
                 discard(artifact.folder)
         amended = open_artifact(artifact.folder)
         stages = [each.manifest for each in (amended.quick, amended) if each]
-        warnings = self._of_few(min(each.familiar.images for each in stages if each.familiar))
+        self._warn_if_few(min(each.familiar.images for each in stages if each.familiar))
         if known := max(each.checks[KNOWN_BLANKS] or 0 for each in stages):
-            warnings.append(
-                f"{name} takes {known} of our blank or noisy test frames for familiar, as some of "
-                "the familiar images look like them. It may not notice a covered lens."
+            log.warning(
+                "%s takes %d of our blank or noisy test frames for familiar, as some of the "
+                "familiar images look like them. It may not notice a covered lens.",
+                *(name, known),
             )
-        return amended, warnings
+        return amended
 
-    def _of_few(self, count: int) -> list[str]:
-        if count >= (needed := math.ceil(1 / self.rate) - 1):
-            return []
-        return [
-            f"A test for unknown images rests on {count} images that trained no more than a head, "
-            f"and it takes {needed} to hold a rate of {self.rate:g}. It may reject up to "
-            f"{rate_bound(0, count):.0%} of familiar images. Add more."
-        ]
+    def _learned(self, card: Card) -> set[ImageFile]:
+        """The test reads what goes into the head, so what only the head learned is still new."""
+        found = replace(card.history, learned=card.trained_on).learned_among(self.pool)
+        return found if self.unseen is None else found | set(self.pool).difference(self.unseen)
+
+    def _warn_if_few(self, count: int) -> None:
+        if count < (needed := math.ceil(1 / self.rate) - 1):
+            log.warning(
+                "A test for unknown images rests on %d images that trained no more than a head, "
+                "and it takes %d to hold a rate of %g. It may reject up to %.0f%% of familiar "
+                "images. Add more.",
+                *(count, needed, self.rate, 100 * rate_bound(0, count)),
+            )
 
     def _amend(self, folder: Path, manifest: Manifest) -> None:
-        images, framing = self.drawn(manifest.trained_on), manifest.preprocessing
-        folds, variogram = _folds(images, manifest.trained_on), Variogram.of(framing)
-        measure = partial(_measured, _features_session(folder, manifest), framing, variogram)
+        images, framing = self.drawn(manifest), manifest.preprocessing
+        folds = _folds(images, self._learned(manifest))
+        measure = partial(_measured, _features_session(folder, manifest), framing)
         loaded = prefetch(framing.load, (image.path for image in images))
-        features, ratios, *appearances = measure(track(loaded, "Reading features", len(images)))
-        blanks, blank_ratios, *_ = measure(map(framing.apply, blank_frames(framing)))
-        variogram = variogram.sparing(ratios, self.rate * BLANK_SHARE)
+        features, textures, *appearances = measure(track(loaded, "Reading features", len(images)))
+        blanks, blank_textures, *_ = measure(map(framing.apply, blank_frames(framing)))
+        by_pixels = blank.BlankTest.sparing(textures, self.rate * BLANK_SHARE)
         # Sets of labels would make nearly every image a class of its own.
         classes = [image.class_name if image.labels is None else "" for image in images]
-        is_blank = ratios < variogram.limit
+        is_blank = by_pixels.is_blank(textures)
         test, novelties = fit_novelty(features, classes, folds, blanks, self.rate, is_blank)
         quantiles = {
             name: np.quantile(values, QUANTILES).tolist()
             for name, values in zip(MEASURES, (novelties, *appearances), strict=True)
         }
-        deployment = _write_test(folder, manifest.deployment, test, variogram)
+        deployment = _write_test(folder, manifest, test, by_pixels)
         engine = CpuSession.of(folder / MODEL_FILE, deployment)
         write_novelties(folder / SELF_TEST_FOLDER, framing, engine)
         # A file from another tool has had no checks, and gets none now.
         checks = manifest.checks and self.target.check_graph(folder / MODEL_FILE)
-        is_known = (test(blanks) <= MAX_KNOWN_NOVELTY) & (blank_ratios >= variogram.limit)
+        is_known = (test(blanks) <= MAX_KNOWN_NOVELTY) & ~by_pixels.is_blank(blank_textures)
         facts = {
             "familiar": asdict(Familiar(self.rate, len(novelties), quantiles)),
-            "deployment": deployment.record(),
+            "unknown_rate": self.rate,
+            "deployment": asdict(deployment),
             "checks": {**manifest.checks, **checks, KNOWN_BLANKS: int(is_known.sum())},
             "fitted_on": sorted({*manifest.fitted_on, *(image.digest for image in images)}),
         }
-        amend_manifest(folder, facts, f"{SELF_TEST_FOLDER}/{NOVELTIES}")
+        amend_manifest(folder, facts, files_changed=True)
 
 
-def _folds(images: Sequence[ImageFile], trained_on: Sequence[str]) -> np.ndarray:
+def _folds(images: Sequence[ImageFile], learned: set[ImageFile]) -> np.ndarray:
     """Copies of a picture, and photos of one part, share a fold. A learned image has -1."""
-    learned = set(trained_on)
-    sets = [some for some in inseparable(images) if any(x.digest not in learned for x in some)]
+    sets = [some for some in inseparable(images) if not learned.issuperset(some)]
     if len(sets) < 2:
         raise InputError(
             "--reject-unknown needs images of several parts or scenes that neither score nor "
             "trained the model. Add some to train/, or to --calibration."
         )
     folds = {image: at % FOLDS for at, some in enumerate(sets) for image in some}
-    return np.array([-1 if image.digest in learned else folds[image] for image in images])
+    return np.array([-1 if image in learned else folds[image] for image in images])
 
 
 def _features_session(folder: Path, manifest: Manifest) -> CpuSession:
@@ -153,22 +163,25 @@ def _features_session(folder: Path, manifest: Manifest) -> CpuSession:
 
 
 def _measured(
-    session: CpuSession, framing: Preprocessing, variogram: Variogram, inputs: Iterable[np.ndarray]
+    session: CpuSession, framing: Preprocessing, inputs: Iterable[np.ndarray]
 ) -> list[np.ndarray]:
-    """Their features, their variograms' ratios, and each measure of their appearance."""
+    """Their features, what tells a blank frame, and each measure of their appearance."""
     rows = [
-        (session.outputs(pixels[None])[1][0], variogram.ratio(pixels), *appearance(pixels, framing))
+        (
+            session.outputs(pixels[None])[1][0],
+            blank.measure(pixels, framing),
+            *appearance(pixels, framing),
+        )
         for pixels in inputs
     ]
     return [np.array(column) for column in zip(*rows, strict=True)]
 
 
 def _write_test(
-    folder: Path, deployment: Deployment, test: NoveltyTest, variogram: Variogram
+    folder: Path, manifest: Manifest, test: NoveltyTest, by_pixels: blank.BlankTest
 ) -> Deployment:
+    deployment, framing = manifest.deployment, manifest.preprocessing
     model = onnx.load(folder / MODEL_FILE, load_external_data=False)
-    pinned = add_novelty_output(model, test, variogram, deployment.float_precision)
+    pinned = add_novelty_output(model, test, by_pixels, framing, deployment.float_precision)
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
-    if not deployment.weakly_typed or deployment.float_precision == "fp32":
-        return deployment
-    return replace(deployment, float32_layers=[*deployment.float32_layers, *pinned])
+    return deployment.keeping_in_float32(pinned)

@@ -66,6 +66,18 @@ def warn_if_too_few_score(images: int, constraints: Constraints) -> None:
         )
 
 
+def warn_if_too_little_time(setup: SearchSetup, passes_after: float) -> None:
+    """Before the long work, as measuring the original and a winner cannot be cut short."""
+    budget, each = setup.time_budget, ONE_AT_A_TIME * setup.speed(setup.model).in_float
+    passes = (1 + SCORING_COST) * budget.scoring + TIMING_COST + passes_after
+    if (least := budget.spent + each * passes) > budget.seconds:
+        log.warning(
+            "This cannot keep to a --time-budget of %g minutes: measuring alone takes about %.1f. "
+            "Give more time, a --limit, or --no-analysis.",
+            *(budget.seconds / 60, least / 60),
+        )
+
+
 @dataclass(frozen=True)
 class Found:
     """The bundles are among the scratch files. `single` is the model that a cascade beat."""
@@ -73,7 +85,6 @@ class Found:
     winner: Path
     single: Path | None
     record: SearchRecord
-    warnings: list[str]
 
 
 def find_winner(
@@ -100,14 +111,14 @@ def find_winner(
         time_budget.kept -= for_cascade
         outcome = search_cascade(pool, single, constraints.max_latency) or single
     count = len(pool.own.estimator.images)
-    warnings = pool.warnings + _too_few_to_judge(count, constraints)
+    _warn_if_too_few_judge(count, constraints)
     if not outcome.file.meets_budget and constraints.max_drop is not None:
-        warnings.append(
+        log.warning(
             "No candidate was shown to be safely within the budget. The closest may lose up to "
             f"{outcome.file.estimate.bound:.2f} points on new images."
         )
     if cascade and outcome is single:
-        warnings.append("No cascade beat the best single model, so the bundle holds that.")
+        log.warning("No cascade beat the best single model, so the bundle holds that.")
     record = SearchRecord(
         winner=outcome.forecast.as_candidate(RECIPE_FILE),
         front=list(_written(outcome.front, run)),
@@ -119,7 +130,7 @@ def find_winner(
         seconds=time_budget.spent,
     )
     beaten = None if outcome is single else single.file.artifact.folder
-    return Found(outcome.file.artifact.folder, beaten, record, warnings)
+    return Found(outcome.file.artifact.folder, beaten, record)
 
 
 def _with_refits(setup: SearchSetup, students: Sequence[Backbone]) -> StudentPool:
@@ -157,14 +168,12 @@ def _written(front: Sequence[Forecast], run: Path) -> Iterator[Candidate]:
         yield forecast.as_candidate(file)
 
 
-def _too_few_to_judge(images: int, constraints: Constraints) -> list[str]:
+def _warn_if_too_few_judge(images: int, constraints: Constraints) -> None:
     if constraints.max_drop == 0:
-        return ["No number of images can show a drop of exactly 0. Allow a little."]
-    needed = math.ceil(TO_JUDGE / (constraints.max_drop or math.inf))
-    if images >= needed:
-        return []
-    return [
-        f"{images} images judge candidates, and it takes about {needed} to resolve a budget of "
-        f"{constraints.max_drop:g} points. Give more that do not score, and the --time-budget to "
-        "use them."
-    ]
+        log.warning("No number of images can show a drop of exactly 0. Allow a little.")
+    elif images < (needed := math.ceil(TO_JUDGE / (constraints.max_drop or math.inf))):
+        log.warning(
+            "%d images judge candidates, and it takes about %d to resolve a budget of %g points. "
+            "Give more that do not score, and the --time-budget to use them.",
+            *(images, needed, constraints.max_drop),
+        )

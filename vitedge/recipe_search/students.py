@@ -41,20 +41,18 @@ def check_students(given: Sequence[str]) -> None:
         raise InputError("--student is empty. Give auto, none, or the name of a model.")
 
 
-def load_students(
-    given: Sequence[str], teacher: Model, target: Target
-) -> tuple[list[Backbone], list[str]]:
-    """From the least work to the most, and a warning for each that cannot be downloaded."""
+def load_students(given: Sequence[str], teacher: Model, target: Target) -> list[Backbone]:
+    """From the least work to the most."""
     most = MAX_SHARE * teacher.gmacs() if given and NONE not in given else 0
     listed = [each["model"] for each in read_yaml(LIST_FILE) if each["gmacs"] <= most]
-    named, found, warnings = _named(given), dict[str, Backbone](), []
+    named, found = _named(given), dict[str, Backbone]()
     for name in dict.fromkeys([*named, *listed]):
         try:
             student, knows_classes = Student(model=name).load(teacher)
             check_model_and_recipe(student, Recipe(name), target)
             _check_uncut(student)
         except WeightsUnavailableError:
-            warnings.append(f"The student {name} was skipped, as it could not be downloaded.")
+            log.warning("The student %s was skipped, as it could not be downloaded.", name)
         except InputError as error:
             if name in named:
                 raise InputError(f"--student {name} cannot be used. {error}") from error
@@ -64,7 +62,7 @@ def load_students(
             step = Student(model=name, sha256=sha256)
             backbone = Backbone(step, student.network.has_tokens, knows_classes, student.gmacs())
             found.setdefault(sha256, backbone)
-    return sorted(found.values(), key=lambda each: each.gmacs), warnings
+    return sorted(found.values(), key=lambda each: each.gmacs)
 
 
 def _check_uncut(student: Model) -> None:

@@ -41,7 +41,6 @@ class StudentPool:
     own: StartingPoint
     students: list[Backbone]
     judged_by: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     _taught: dict[str, StartingPoint] = field(default_factory=dict)
 
     def taught(self, student: Backbone, size: tuple[int, int] | None = None) -> StartingPoint:
@@ -112,7 +111,7 @@ class StudentPool:
             return
         panel = [] if has_labels else judges.load_judges(original, model)
         if not (has_labels or panel):
-            self.warnings.append(
+            log.warning(
                 f"There are neither labels nor independent judges for the student {name}, so "
                 "every answer that it changes counts against it. Give --data a train/ folder."
             )

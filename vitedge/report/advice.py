@@ -7,7 +7,8 @@ from itertools import pairwise
 from scipy.stats import binomtest
 
 from vitedge.measure.analysis_schema import Analysis
-from vitedge.measure.results import Results, Variant
+from vitedge.measure.budget import meets
+from vitedge.measure.results import Budget, Results, Variant
 from vitedge.outputs.figures import CONFIDENCE, TOP1
 from vitedge.outputs.metrics import METRICS
 from vitedge.report.classes import answers_lost
@@ -29,25 +30,34 @@ LAYER_SHARE, MIN_DIVERGENCE, TOKEN_SHARE = 0.25, 1e-3, 0.12
 
 
 def advised_model(results: Results) -> Variant:
-    """The recommended one. Where that is the original, it is the one that failed to replace it."""
-    best = results.variant(results.recommended)
+    """The picked one. Where that is the original, it is the one that failed to replace it."""
+    best = results.picked
     return results.variant(results.chosen) if best.role == "reference" else best
 
 
 def advice(results: Results) -> list[str]:
     model = advised_model(results)
     if model.role == "reference":
-        return []
+        return [*_on_errors(results, model)]
     analysis = model.analysis or Analysis()
     is_over = (model.drop or 0) > (results.budget.max_drop or math.inf)
     has_lost = is_over or bool(model.drop_ci and model.drop_ci[0] > 0)
     return [
+        *_on_errors(results, model),
         *_on_budget(results, model),
         *_on_speed(analysis),
         *(_on_changed_answers(analysis) if has_lost else ()),
         *_on_layers(analysis),
         *_on_classes(results, model),
     ]
+
+
+def _on_errors(results: Results, model: Variant) -> Iterator[str]:
+    budget = results.budget
+    limits = Budget(max_escape=budget.max_escape, max_false_rejects=budget.max_false_rejects)
+    if not meets(model, limits):
+        yield "Look for wrong labels in the mistakes below, and in any image that a warning names."
+        yield "Small defects need `--roi` or a larger `--size`, and subtle ones `--mode full`."
 
 
 def _on_budget(results: Results, model: Variant) -> Iterator[str]:

@@ -2,7 +2,14 @@
 
 from vitedge.measure.analysis_schema import Analysis, BlockSummary, Step
 from vitedge.measure.results import Results, Variant
-from vitedge.report.cells import ABSENT, describe_range, describe_ranks, figure, milliseconds
+from vitedge.report.cells import (
+    ABSENT,
+    describe_drop,
+    describe_range,
+    describe_ranks,
+    figure,
+    milliseconds,
+)
 from vitedge.report.tables import Cell, Table, share
 
 MAX_OPERATORS = 8
@@ -55,7 +62,7 @@ def _step_row(step: Step, reference: str, fastest: float, most: float) -> list[s
         Cell(figure(step.speedup, "{:.2f}x"), bar=share(step.speedup, fastest)),
         describe_range(step.speedup_ci if step.passes else None),
         Cell(figure(changed, "{:.1f}"), bar=share(changed, most)),
-        figure(step.drop, "{:z.2f}"),
+        describe_drop(step.drop),
         describe_range(step.drop_ci),
         f"{step.gmacs:.2f}",
         f"{step.size_mb:.1f}",

@@ -30,6 +30,13 @@ def milliseconds(value: float | None) -> str:
     return ABSENT if value is None else describe_ms(value)
 
 
+def describe_drop(points: float | None, digits: int = 2) -> str:
+    """A drop below zero is a riddle."""
+    if points is not None and round(points, digits) < 0:
+        return f"gain {-points:.{digits}f}"
+    return figure(points, f"{{:z.{digits}f}}")
+
+
 def describe_range(interval: Interval | None, digits: int = 2) -> str:
     return f"{interval[0]:z.{digits}f} to {interval[1]:z.{digits}f}" if interval else ABSENT
 
@@ -81,19 +88,19 @@ COLUMNS: dict[str, Callable[[Any], str]] = {
     "top-1": _top1,
     **{heading: _metric(name) for name, heading in METRIC_HEADINGS.items()},
     OWN_METRIC: lambda row: figure(None if row.metric in METRICS else row.accuracy, "{:.2f}"),
-    "drop": lambda row: figure(row.drop, "{:z.2f}"),
+    "drop": lambda row: describe_drop(row.drop),
     "95% interval": _drop_interval,
     "missed": lambda row: _count(row.gate.escapes if row.gate else None),
     "rejected": lambda row: _count(row.gate.false_rejects if row.gate else None),
     "unknown": lambda row: _count(row.unknown),
     "p50 ms": _typical_latency,
     "speed": lambda row: figure(row.speedup, "{:.2f}x"),
-    "speed interval": _speed_interval,
     "file MB": lambda row: figure(row.size_mb, "{:.1f}"),
     "RAM MB": lambda row: figure(row.peak_memory_mb, "{:.0f}"),
     "GPU MB": lambda row: figure(row.gpu_memory_mb, "{:.0f}"),
     "watts": lambda row: figure(row.power and row.power.watts, "{:.1f}"),
     "mJ/image": lambda row: figure(row.power and row.power.millijoules_per_image, "{:.1f}"),
+    "speed interval": _speed_interval,
     "target": lambda row: row.target or ABSENT,
     "agrees %": lambda row: figure(row.agreement, "{:.1f}"),
     "top-5": lambda row: figure(row.top5, "{:.2f}"),
@@ -122,6 +129,8 @@ def has_top5(figures: Variant | Metrics) -> bool:
 
 def models_table(variants: list[Variant], marked: int | None = None) -> Table:
     shown = filled_columns(variants)
+    if len({each.target for each in variants}) == 1 and "target" in shown:
+        shown.remove("target")
     rows = [[each.name, *(COLUMNS[name](each) for name in shown)] for each in variants]
     return Table(["model", *shown], rows, marked=marked)
 
@@ -145,10 +154,10 @@ def describe_cascades(rows: Sequence[Variant | Timing]) -> list[str]:
     for row in rows:
         if not (cascade := row.cascade):
             continue
+        passed_on = "some" if cascade.passed_on is None else f"{cascade.passed_on:.0%}"
         line = (
             f"{row.name} is a cascade. Its quick stage, made from {cascade.quick_source} (licence: "
-            f"{cascade.quick_licence or 'unknown'}), passes on {cascade.passed_on:.0%} of the "
-            "images."
+            f"{cascade.quick_licence or 'unknown'}), passes on {passed_on} of the images."
         )
         if cascade.worst_ms:
             worst = milliseconds(cascade.worst_ms)

@@ -1,12 +1,20 @@
 """Each class's figures and the pass/reject counts, written the same in every view."""
 
 from collections import Counter
+from collections.abc import Callable
 
-from vitedge.outputs.figures import ClassFigures, GateFigures, Rate
-from vitedge.report.cells import figure
+from vitedge.outputs.figures import REJECTED, ClassFigures, GateFigures, Rate
+from vitedge.report.cells import describe_drop, figure
 from vitedge.report.tables import Cell, Table, share
 
 MAX_LISTED = 12
+CLASS_COLUMNS: dict[str, Callable[[ClassFigures], str]] = {
+    "recall": lambda each: f"{each.recall:.1f}",
+    "precision": lambda each: figure(each.precision, "{:.1f}"),
+    "drop": lambda each: describe_drop(each.drop, 1),
+    "passed %": lambda each: f"{100 * (each.passed or 0) / each.images:.1f}",
+    "unknown %": lambda each: f"{100 * (each.unknown or 0) / each.images:.1f}",
+}
 
 
 def class_table(classes: list[ClassFigures], most: int) -> Table:
@@ -19,18 +27,32 @@ def class_table(classes: list[ClassFigures], most: int) -> Table:
     if len(classes) > most:
         caption = f"The {most} of {len(classes)} classes that fare worst. The JSON has them all."
         classes, answers = sorted(classes, key=lambda c: (-(c.drop or 0), c.recall))[:most], []
-    others = [each.images - sum(each.confusion.get(to, 0) for to in answers) for each in classes]
-    has_others = bool(answers) and any(others)
-    kinds = ["recall", "precision", "drop"] if has_drops else ["recall", "precision"]
+    has_gate = any(each.passed is not None for each in classes)
+    extras = {"rejected": [each.confusion.get(REJECTED, 0) for each in classes]} if has_gate else {}
+    listed = [*answers, REJECTED]
+    extras["other"] = [x.images - sum(x.confusion.get(to, 0) for to in listed) for x in classes]
+    extras = {name: counts for name, counts in extras.items() if answers and any(counts)}
+    if "rejected" in extras:
+        caption += " One that was labelled good, but did not pass, is under rejected."
+    kinds = ["passed %"] if has_gate else ["recall", "precision"]
+    kinds += ["drop"] * has_drops + ["unknown %"] * any(x.unknown is not None for x in classes)
     counted = [str(number) for number in range(1, len(answers) + 1)] or ["images"]
     rows: list[list[str | Cell]] = []
-    for number, (each, other) in enumerate(zip(classes, others, strict=True), start=1):
-        counts = [each.confusion.get(to, 0) for to in answers] + ([other] if has_others else [])
+    for at, each in enumerate(classes):
+        counts = [*(each.confusion.get(to, 0) for to in answers), *(x[at] for x in extras.values())]
         shaded = [Cell(str(count), shade=share(count, each.images) ** 0.4) for count in counts]
-        name = f"{number} {each.label}" if answers else each.label
-        figures = (figure(getattr(each, kind), "{:z.1f}") for kind in kinds)
+        name = f"{at + 1} {each.label}" if answers else each.label
+        figures = (CLASS_COLUMNS[kind](each) for kind in kinds)
         rows.append([name, *figures, *(shaded or [Cell(str(each.images))])])
-    return Table(["class", *kinds, *counted, *(["other"] if has_others else [])], rows, caption)
+    return Table(["class", *kinds, *counted, *extras], rows, caption)
+
+
+def unknown_table(classes: list[ClassFigures]) -> Table | None:
+    """For where the classes are too many to list."""
+    worst = sorted((x for x in classes if x.unknown), key=lambda x: -(x.unknown or 0) / x.images)
+    rows = [[x.label, CLASS_COLUMNS["unknown %"](x), str(x.images)] for x in worst[:MAX_LISTED]]
+    caption = f"{len(rows)} of the {len(worst)} classes that have unknown images. The JSON has all."
+    return Table(["class", "unknown %", "images"], rows, caption) if rows else None
 
 
 def has_several_labels(classes: list[ClassFigures]) -> bool:
@@ -112,4 +134,6 @@ def _mistakes(classes: list[ClassFigures]) -> Counter[tuple[str, str]]:
 
 
 def _rate(rate: Rate, what: str) -> str:
-    return f"{rate.count} of {rate.total} {what} (at most {rate.upper_bound:.2%})"
+    effective = round(rate.effective_images or rate.total)
+    counted = f", as they count as {effective} independent ones" * (effective < 0.95 * rate.total)
+    return f"{rate.count} of {rate.total} {what} (at most {rate.upper_bound:.2%}{counted})"

@@ -1,25 +1,34 @@
 """What `vitedge compare` shows of a new model against an old one."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from PIL import ImageOps
 
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.measure.comparison_schema import Change, Comparison
-from vitedge.report.cells import describe_conditions, describe_range, models_table, notes
+from vitedge.report.cells import (
+    describe_conditions,
+    describe_drop,
+    describe_range,
+    models_table,
+    notes,
+)
 from vitedge.report.classes import describe_gate, describe_unknown
 from vitedge.report.html import data_address, render
+from vitedge.report.privacy import Censor, private_twin
 from vitedge.report.tables import Table
 from vitedge.report.terms import terms_in
 
 # Of each kind of change.
 MAX_PICTURES = 24
 SIDE = 196
+COMPARISON_FORMATS = ".html", ".json"
 LOST, GAINED, WRONG, CHANGED = "Lost", "Gained", "Wrong in both", "Changed"
 
 
-def render_comparison(found: Comparison, with_images: bool) -> str:
+def render_comparison(found: Comparison, is_private: bool) -> str:
+    """Only a private page has pictures and paths."""
+    found = found if is_private else _public(found)
     kinds = {kind: list[Change]() for kind in (LOST, GAINED, WRONG, CHANGED)}
     for change in found.changed:
         kinds[kind_of(change)].append(change)
@@ -31,12 +40,26 @@ def render_comparison(found: Comparison, with_images: bool) -> str:
         notes=comparison_notes(found),
         classes=classes,
         kinds={kind: some for kind, some in kinds.items() if some},
-        most=MAX_PICTURES if with_images else 0,
+        most=MAX_PICTURES if is_private else 0,
         picture=_picture,
         answer=describe_answer,
         conditions=describe_conditions(found.conditions, 1),
         terms=terms_in([models, classes]),
     )
+
+
+def _public(found: Comparison) -> Comparison:
+    censor = Censor(found.command, [found.old, found.new])
+    old, new = (censor.variant(each) for each in (found.old, found.new))
+    old.bundle, new.bundle = (x.bundle and censor.model(x.bundle) for x in (old, new))
+    changes = {
+        "old": old,
+        "new": new,
+        "command": censor.command,
+        "warnings": [*map(censor.text, found.warnings)],
+        "conditions": censor.conditions(found.conditions),
+    }
+    return found.model_copy(update=changes)
 
 
 def comparison_notes(found: Comparison) -> list[str]:
@@ -56,7 +79,7 @@ def class_changes(found: Comparison, most: int | None = None) -> Table | None:
     rows = [
         [
             *(each.label, str(each.images), f"{each.old_recall:.1f}", f"{each.new_recall:.1f}"),
-            *(f"{each.drop:z.1f}", describe_range(each.drop_ci, 1)),
+            *(describe_drop(each.drop, 1), describe_range(each.drop_ci, 1)),
         ]
         for each in ranked[:most]
     ]
@@ -80,12 +103,9 @@ def _picture(change: Change) -> str:
     return data_address(ImageOps.contain(picture, (SIDE, SIDE)))
 
 
-def _json(found: Comparison, with_images: bool) -> bytes:
-    shown = found if with_images else found.model_copy(update={"changed": []})
-    return shown.model_dump_json(indent=1).encode() + b"\n"
-
-
-COMPARISON_FORMATS: dict[str, Callable[[Comparison, bool], bytes]] = {
-    ".html": lambda found, with_images: render_comparison(found, with_images).encode(),
-    ".json": _json,
-}
+def comparison_files(found: Comparison, out: Path, with_images: bool) -> dict[Path, bytes]:
+    if out.suffix.lower() == ".json":
+        shown = found if with_images else found.model_copy(update={"changed": []})
+        return {out: shown.model_dump_json(indent=1).encode() + b"\n"}
+    pages = {out: False, private_twin(out): True} if with_images else {out: False}
+    return {page: render_comparison(found, each).encode() for page, each in pages.items()}

@@ -11,7 +11,7 @@ from vitedge.measure.results import Variant
 from vitedge.outputs.metrics import COSINE
 from vitedge.report.groups import Group, Run, describe_differences, grouped
 from vitedge.report.plots.figure_file import figure_file
-from vitedge.report.run_page import render_page, render_runs
+from vitedge.report.run_page import embedded_from, render_page, render_runs
 from vitedge.support.errors import printable
 from vitedge.version import __version__
 
@@ -24,7 +24,7 @@ MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|$&~#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=
 def _html(runs: Sequence[Run], images: bool) -> bytes:
     if len(runs) > 1:
         return render_runs(grouped(runs)).encode()
-    return render_page(runs[0].results, runs[0].folder if images else None).encode()
+    return render_page(runs[0].results, embedded_from(runs[0].folder) if images else None).encode()
 
 
 def _markdown(runs: Sequence[Run], images: bool) -> bytes:
@@ -90,7 +90,10 @@ def _row(number: int, group: Group, run: Run, variant: Variant) -> dict[str, Any
     row |= {"speedup_low": low, "speedup_high": high, "metric": variant.metric}
     low, high = variant.accuracy_ci or (None, None)
     row |= {"accuracy": variant.accuracy, "accuracy_low": low, "accuracy_high": high}
-    return row | {"cosine": variant.metrics.get(COSINE.name)}
+    row["cosine"], gate = variant.metrics.get(COSINE.name), variant.gate
+    row["escape_rate"] = gate.escapes.rate if gate else None
+    row["false_reject_rate"] = gate.false_rejects.rate if gate else None
+    return row | {"decision": results.decision}
 
 
 def _inert(value: Any) -> Any:
@@ -102,7 +105,9 @@ def _inert(value: Any) -> Any:
 
 
 def _json(runs: Sequence[Run], images: bool) -> bytes:
-    pictured = {"variants": {"__all__": {"analysis": {"flips", "token_maps"}}}}
+    pictured: Any = {
+        "variants": {"__all__": {"analysis": {"flips", "token_maps"}, "mistakes": True}}
+    }
     left_out = None if images else pictured
     groups = [
         {

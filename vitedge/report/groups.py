@@ -8,6 +8,7 @@ from pathlib import Path
 from vitedge.measure.results import Results
 from vitedge.report.cells import COLUMNS, describe_board, describe_threads, filled_columns, notes
 from vitedge.report.plots.points import Chart, charts
+from vitedge.report.privacy import public
 from vitedge.report.tables import Table
 from vitedge.report.winner import describe_winner
 from vitedge.runtime.hashing import content_key
@@ -69,6 +70,15 @@ class Group:
     def notes(self) -> list[str]:
         lines = (note for run in self.runs for note in notes(run.results.variants))
         return list(dict.fromkeys(lines))
+
+
+def as_sent_on(runs: Sequence[Run]) -> list[Run]:
+    """Each goes by the name of its folder alone, and a number if another has that too."""
+    short = [run.folder.resolve().name for run in runs]
+    return [
+        Run(f"{name} {at + 1}" if short.count(name) > 1 else name, run.folder, public(run.results))
+        for at, (name, run) in enumerate(zip(short, runs, strict=True))
+    ]
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:

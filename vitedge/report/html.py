@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,9 @@ from markupsafe import Markup, escape
 from PIL import Image
 
 from vitedge.support.errors import printable
+
+# A longer name would not fit a phone.
+LONGEST_UNBROKEN = 36
 
 
 def render(template: str, **values: Any) -> str:
@@ -32,12 +36,21 @@ def _pages() -> Environment:
         trim_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    pages.filters["with_code"] = _with_code
+    pages.filters.update(with_code=_with_code, unbroken=_unbroken)
     return pages
 
 
 def _with_code(text: str) -> Markup:
     """What stands between backticks is set as code."""
-    parts = enumerate(printable(text).split("`"))
+    parts = enumerate(re.split(r"`([^`]+)`", printable(text)))
     code = Markup("<code>{}</code>")
     return Markup().join(code.format(part) if at % 2 else escape(part) for at, part in parts)
+
+
+def _unbroken(text: str) -> Markup:
+    """No name is parted at a hyphen."""
+    parts = enumerate(
+        re.split(rf"(?<!\S)(?=\S*-)(\S{{2,{LONGEST_UNBROKEN}}})(?!\S)", printable(text))
+    )
+    name = Markup('<span class="unbroken">{}</span>')
+    return Markup().join(name.format(part) if at % 2 else escape(part) for at, part in parts)

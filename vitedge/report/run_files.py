@@ -10,13 +10,22 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitedge.export.artifact import Manifest, open_artifact
+from vitedge.measure.recommendation import obstacle
 from vitedge.measure.results import RESULTS_FILE, Results, Variant
 from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_entries import MODEL_CARD_FILE, RECIPE_FILE, REPORT_FILE, record_checksums
+from vitedge.pipeline.run_entries import (
+    MODEL_CARD_FILE,
+    PRIVATE_REPORT_FILE,
+    RECIPE_FILE,
+    REPORT_FILE,
+    record_checksums,
+)
 from vitedge.pipeline.run_folder import RunFolder
 from vitedge.report import shown
 from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
-from vitedge.report.run_page import render_page
+from vitedge.report.classes import describe_gate
+from vitedge.report.privacy import public
+from vitedge.report.run_page import embedded_from, linked, render_page
 from vitedge.support.errors import printable
 from vitedge.support.files import write_text
 from vitedge.support.sources import package_versions
@@ -25,17 +34,20 @@ LABELS_SHOWN = 20
 
 
 def finish_run(
-    run: RunFolder, results: Results, recipe: dict[str, Any], command: str
+    run: RunFolder, results: Results, recipe: dict[str, Any], command: str, images: bool
 ) -> shown.Results:
     results.command, results.finished = command, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     results.packages = {"Python": platform.python_version(), **package_versions()}
-    for variant in results.variants:
+    shared = public(results)
+    for variant in shared.variants:
         if variant.bundle:
             bundle = run.path / variant.bundle
-            card = render_model_card(open_artifact(bundle).manifest, variant, results)
+            card = render_model_card(open_artifact(bundle).manifest, variant, shared)
             write_text(bundle / MODEL_CARD_FILE, card)
     write_text(run.path / RECIPE_FILE, as_yaml(recipe))
-    write_text(run.path / REPORT_FILE, render_page(results, run.path))
+    write_text(run.path / REPORT_FILE, render_page(shared, linked if images else None))
+    if images:
+        write_text(run.path / PRIVATE_REPORT_FILE, render_page(results, embedded_from(run.path)))
     write_text(run.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
     record_checksums(run.path)
     shutil.rmtree(run.workspace.scratch, ignore_errors=True)
@@ -62,6 +74,9 @@ def render_model_card(manifest: Manifest, variant: Variant, results: Results) ->
             if heading != "target"
         },
         notes=notes([variant]),
+        errors=variant.gate and describe_gate(variant.gate),
+        obstacle=variant.accuracy is not None and obstacle(variant, results.budget),
+        is_unproved=results.decision == "unproved" and variant is results.picked,
         conditions=describe_conditions(results.conditions, results.batch_size),
     )
 

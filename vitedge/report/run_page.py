@@ -1,7 +1,7 @@
-"""`report.html`, and the page that compares runs. Each is one file, with no script or request."""
+"""`report.html`, and the page that compares runs. They have no script, and need no network."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from markupsafe import Markup
 from PIL import Image
 
-from vitedge.measure.analysis_schema import Analysis
+from vitedge.measure.analysis_schema import Analysis, Mistake
 from vitedge.measure.results import Results, Variant
 from vitedge.report import classes, headline
 from vitedge.report.advice import advice, advised_model
@@ -18,6 +18,7 @@ from vitedge.report.cells import notes
 from vitedge.report.groups import Group, describe_differences
 from vitedge.report.html import data_address, render
 from vitedge.report.plots.drawing import KEY, NARROW, WIDE, inline_svg
+from vitedge.report.plots.error_curve import error_curve_svg
 from vitedge.report.plots.points import Chart, charts
 from vitedge.report.summary import condition_rows, describe_search, front_table, variant_table
 from vitedge.report.tables import Table
@@ -37,7 +38,16 @@ class View:
     wide: Markup
     narrow: Markup
     labels: list[str]
-    always_numbered: bool
+    caption: str
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """`shown` are pictures of some of `total` mistakes."""
+
+    title: str
+    total: int
+    shown: list[Mistake]
 
 
 @dataclass(frozen=True)
@@ -48,20 +58,23 @@ class ClassSection:
     name: str
     changes: Analysis | None
     pictured: Analysis
+    galleries: list[Gallery]
     gate: str | None
     losers: Table | None
+    unknown: Table | None
     matrix: Table | None
     matrix_title: str
 
 
-def render_page(results: Results, folder: Path | None = None) -> str:
-    """The pictures are in `folder`. Without it, no image is shown or named."""
-    best, advised = results.variant(results.recommended), advised_model(results)
+def render_page(results: Results, picture: Callable[[str], str] | None = None) -> str:
+    """`picture` gives the address of one of the run's. Without it, none is shown."""
+    best, advised = results.picked, advised_model(results)
     compressed = [each for each in results.variants if each.role == "compressed"]
     compressed.sort(key=lambda each: each is not advised)
     breakdowns = [(each.name, found) for each in compressed if (found := breakdown(results, each))]
-    shown = [best] if advised is best else [best, advised]
-    sections = [_class_section(results, each, with_images=bool(folder)) for each in shown]
+    shown = {each.name: each for each in (best, advised, results.variant(results.chosen))}.values()
+    sections = [_class_section(results, each, with_images=bool(picture)) for each in shown]
+    bars = " against the original, on the same images" * (len(results.variants) > 1)
     variants, front = variant_table(results), front_table(results)
     tables = [variants, front, *(table for _, some in breakdowns for table in some.values())]
     return render(
@@ -69,8 +82,7 @@ def render_page(results: Results, folder: Path | None = None) -> str:
         results=results,
         answers=headline.answers(results),
         command=headline.run_command(results),
-        views=_views(charts([("", results)]), "run"),
-        key=KEY,
+        views=[*_error_views(best, results), *_views(charts([("", results)]), "run", bars)],
         variants=variants,
         notes=[*notes(results.variants), *describe_search(results)],
         advised=advised.name,
@@ -80,7 +92,8 @@ def render_page(results: Results, folder: Path | None = None) -> str:
         sections=[
             each for each in sections if each.matrix or each.changes or each.pictured.token_maps
         ],
-        picture=partial(_picture, folder or Path()),
+        picture=picture,
+        is_linked=picture is linked,
         conditions=condition_rows(results),
         terms=terms_in([*tables, *(each.matrix for each in sections)], OF_A_RUN),
     )
@@ -88,12 +101,18 @@ def render_page(results: Results, folder: Path | None = None) -> str:
 
 def render_runs(groups: Sequence[Group]) -> str:
     most = None if len(groups) <= MAX_WITH_ALL_PLOTS else 1
-    views = [_views(group.charts[:most], f"group-{at}") for at, group in enumerate(groups)]
+    views = [
+        _views(
+            x.charts[:most],
+            f"group-{at}",
+            ", each model's own" if x.runs[1:] else " against the original",
+        )
+        for at, x in enumerate(groups)
+    ]
     return render(
         "runs.html",
         groups=list(zip(groups, views, strict=True)),
         differences=describe_differences(groups),
-        key=KEY,
         terms=terms_in([group.table for group in groups], OF_A_RUN),
     )
 
@@ -110,22 +129,64 @@ def _class_section(results: Results, model: Variant, with_images: bool) -> Class
         name=model.name,
         changes=changes if model.classes else None,
         pictured=changes if changes and with_images else Analysis(),
+        galleries=_galleries(model) if with_images else [],
         gate=classes.describe_gate(model.gate) if model.gate else None,
         losers=classes.losers_table(model.classes),
+        unknown=classes.unknown_table(model.classes) if len(model.classes) > MAX_CLASSES else None,
         matrix=matrix,
         matrix_title="Each label" if classes.has_several_labels(model.classes) else "Confusion",
     )
 
 
-def _views(some: Sequence[Chart], key: str) -> list[View]:
+def _galleries(model: Variant) -> list[Gallery]:
+    if not (gate := model.gate):
+        return []
+    kinds = (
+        ("Missed defects", gate.escapes, True),
+        ("Rejected good parts", gate.false_rejects, False),
+    )
+    return [
+        Gallery(title, rate.count, shown)
+        for title, rate, passed in kinds
+        if (shown := [each for each in model.mistakes if each.passed == passed])
+    ]
+
+
+def _views(some: Sequence[Chart], key: str, bars: str) -> list[View]:
     views = []
     for chart in some:
         wide, narrow = (
             Markup(inline_svg(chart, canvas, key + chart.cost.title)) for canvas in (WIDE, NARROW)
         )
-        labels = [point.label for point in chart.points]
-        views.append(View(chart.cost.title, wide, narrow, labels, WIDE.numbers(chart)))
+        caption = (
+            f"{KEY}. Up and to the left is better, and the steps are the Pareto front. Bars are "
+            f"95% intervals{bars}. Point at a model for its name and figures, which the table has "
+            "too."
+        )
+        labels = [point.label for point in chart.labelled]
+        views.append(View(chart.cost.title, wide, narrow, labels, caption))
     return views
+
+
+def _error_views(model: Variant, results: Results) -> list[View]:
+    gate = model.gate
+    if not (gate and gate.curve and gate.escapes.total and gate.false_rejects.total):
+        return []
+    wide, narrow = (Markup(error_curve_svg(gate, results.budget, x)) for x in (WIDE, NARROW))
+    caption = (
+        f"What each threshold would give {model.name} on the scoring images. Its own is ringed, "
+        "and was set on other images. Both limits hold within the shaded corner."
+    )
+    return [View("Pass or reject", wide, narrow, [], caption)]
+
+
+def linked(name: str) -> str:
+    """For a page in the run folder, which then shows no picture anywhere else."""
+    return name
+
+
+def embedded_from(folder: Path) -> Callable[[str], str]:
+    return partial(_picture, folder)
 
 
 def _picture(folder: Path, name: str) -> str:
@@ -135,6 +196,6 @@ def _picture(folder: Path, name: str) -> str:
     except OSError as error:
         raise InputError(
             f"{folder / name} is missing or damaged ({first_line(error)}). Copy the whole run "
-            "folder, run its command again, or give --no-images."
+            "folder, run its command again, or leave out --images."
         ) from error
     return data_address(stored)

@@ -22,7 +22,7 @@ class Results(stored.Results):
     def _repr_html_(self) -> str:
         """The plot is a picture of its own, as notebooks strip inline SVG from saved outputs."""
         records = variant_records(self.variants)
-        marked = [each.name for each in self.variants].index(self.recommended)
+        marked = [each.name for each in self.variants].index(self.picked.name)
         table = Table(list(records[0]), [list(each.values()) for each in records], marked=marked)
         svgs = (inline_svg(chart, WIDE, "shown").encode() for chart in charts([("", self)])[:1])
         plots = [data_address(svg, "svg+xml") for svg in svgs]

@@ -2,9 +2,11 @@
 
 from vitedge.measure.inspection_schema import Inspection
 from vitedge.measure.results import Results
+from vitedge.measure.verdict import describe_change
 from vitedge.outputs.metrics import title_of
 from vitedge.report.cells import (
     describe_board,
+    describe_drop,
     describe_engine,
     describe_ranks,
     figure,
@@ -21,7 +23,7 @@ FRONT_CAPTION = (
 
 
 def variant_table(results: Results) -> Table:
-    marked = [each.name for each in results.variants].index(results.recommended)
+    marked = [each.name for each in results.variants].index(results.picked.name)
     return models_table(results.variants, marked)
 
 
@@ -45,8 +47,9 @@ def condition_rows(results: Results) -> dict[str, str]:
         ),
         "Data": data
         and f"{data.description} {data.scoring_images} images were scored, and "
-        f"{data.fitting_images} were used to fit the model. Drop is in points of "
-        f"{title_of(results.metric)} against {results.reference}, on the same images.",
+        f"{data.fitting_images} were used to fit the model, {data.validation_images} of them only "
+        f"to validate. Drop is in points of {title_of(results.metric)} against "
+        f"{results.reference}, on the same images.",
         "Data digest": data and data.digest,
         "Versions": ", ".join(f"{name} {version}" for name, version in packages.items()),
         "Finished": results.finished,
@@ -90,8 +93,8 @@ def front_table(results: Results) -> Table | None:
             each.recipe,
             milliseconds(each.latency_ms),
             figure(each.divergence, "{:.4f}"),
-            figure(each.drop, "{:z.2f}"),
-            figure(each.drop_bound, "{:z.2f}"),
+            describe_drop(each.drop),
+            describe_drop(each.drop_bound),
             figure(each.agreement, "{:.1f}"),
         ]
         for each in (results.search.front if results.search else [])
@@ -110,7 +113,8 @@ def describe_search(results: Results) -> list[str]:
     said = [fitted] * search.fitted_head + [
         f"The search took {search.seconds / 60:.1f} minutes. It expected "
         f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} images that do "
-        f"not score, a drop of {winner.drop:z.2f} points (at most {winner.drop_bound:z.2f})."
+        f"not score, that its winner {describe_change(winner.drop or 0)}, and at worst "
+        f"{describe_change(winner.drop_bound or 0)}."
     ]
     if search.judges and results.variant(results.chosen).is_student:
         said.append(

@@ -21,6 +21,7 @@ from vitedge.report import cells
 from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
 from vitedge.report.classes import class_table, describe_gate, describe_unknown
 from vitedge.report.comparison_page import class_changes, comparison_notes, describe_answer, kind_of
+from vitedge.report.privacy import private_twin
 from vitedge.report.summary import block_table, describe_model, describe_search
 from vitedge.support.errors import printable
 
@@ -75,7 +76,7 @@ def print_wrapped(*paragraphs: str) -> None:
 
 
 def print_results(results: Results, out: Path) -> None:
-    variants, best = results.variants, results.variant(results.recommended)
+    variants, best = results.variants, results.picked
     if len(best.classes) <= MAX_CLASSES or results.budget.max_class_drop is not None:
         _print_classes(best.classes, f"These are the classes in {best.name}.")
     _print_variants(variants)
@@ -90,19 +91,20 @@ def print_results(results: Results, out: Path) -> None:
         print_wrapped(f"{results.data.scoring_images} images scored. {where}")
     print_wrapped(*describe_search(results))
     print_text(f"Bundle: {out / 'bundle'}")
-    if best.role != "reference" and best.name != results.chosen and best.bundle:
+    is_worth_naming = best.name == results.recommended and (best.role != "reference" or best.gate)
+    if is_worth_naming and best.name != results.chosen and best.bundle:
         print_text(f"Recommended: {out / best.bundle}")
-    print_text(f"Report: {out / 'report.html'}")
+    _print_page("Report", out / "report.html")
     print_wrapped("", results.verdict)
 
 
-def print_comparison(found: Comparison, out: Path | str | None) -> None:
+def print_comparison(found: Comparison, out: Path | str | None, names_images: bool) -> None:
     if table := class_changes(found, MAX_CLASSES):
         print_table(table.headings, table.texts)
         print_wrapped(*filter(None, [table.caption]), "")
     if found.changed:
         print_wrapped(f"Changed answers: {len(found.changed)}.")
-        for each in found.changed[:MAX_CHANGES]:
+        for each in found.changed[: MAX_CHANGES * names_images]:
             old = describe_answer(each.old, each.old_passed)
             new = describe_answer(each.new, each.new_passed)
             print_text(f"  {each.path}: {kind_of(each).lower()}, {old} -> {new}")
@@ -112,8 +114,14 @@ def print_comparison(found: Comparison, out: Path | str | None) -> None:
     print_text("", *comparison_notes(found))
     print_wrapped(cells.describe_conditions(found.conditions, 1))
     if out:
-        print_text(f"Report: {out}")
+        _print_page("Report", Path(out))
     print_wrapped("", found.verdict)
+
+
+def _print_page(title: str, page: Path) -> None:
+    print_text(f"{title}: {page}")
+    if (twin := private_twin(page)).exists():
+        print_text(f"With your images and paths: {twin}")
 
 
 def print_inspection(found: Inspection, out: Path | None) -> None:
@@ -129,7 +137,8 @@ def print_inspection(found: Inspection, out: Path | None) -> None:
             f"{worst.ratio:.0f} times its root mean square.",
         )
     if out:
-        print_text("", f"Page: {out / INSPECTION_PAGE}")
+        print_text("")
+        _print_page("Page", out / INSPECTION_PAGE)
 
 
 def print_evaluation(evaluation: Evaluation) -> None:

@@ -20,12 +20,14 @@ TERMS = {
     "cosine": "The mean cosine of the model's embeddings to the original's, times 100.",
     "your metric": "The function that was given as the metric, times 100.",
     "top-5": "The percentage whose class was among its five likeliest answers.",
-    "drop": "The percentage points of accuracy lost on the same images. Below zero it is a gain.",
-    "95% interval": "The range of true values that the measurements allow. A drop whose interval "
-    "holds 0 may be none at all. A budget is proved if the whole interval is within it.",
+    "drop": "The percentage points of accuracy lost against the original, on the same images.",
+    "95% interval": "The range of true values that the measurements allow. For a drop, below "
+    "zero is a gain. A budget is proved if the whole interval is within it.",
     "agrees %": "The percentage of images that get the same answer from both models.",
     "missed": "Defects that passed as good parts.",
     "rejected": "Good parts that did not pass.",
+    "passed %": "The percentage of a class's images that passed as good parts.",
+    "unknown %": "The percentage of a class's images that were rejected as unknown.",
     "unknown": "Scoring images that were rejected as unlike those that the model was made with.",
     "score error": "How many points the model's stated chance is, on average, from how often it is "
     "right: the expected calibration error.",
@@ -51,6 +53,9 @@ OF_A_RUN = {
     **KL_DIVERGENCE,
     "original": "The model that you gave, before any compression.",
     "baseline": "A small convolutional network (CNN) that you might ship instead.",
+    "scoring images": "Those that give every figure here. They train and choose nothing.",
+    "validation images": "Others that the models did not learn. They set thresholds, and pick "
+    "the model to ship.",
     "bundle": "The folder that holds a model and all that a device needs to run it.",
     "Pareto front": "The models that no other beats in both accuracy and cost.",
 }

@@ -15,14 +15,14 @@ MIN_RATIO = 1.25
 
 @dataclass(frozen=True)
 class _Entrant:
-    """A run stands for the model that it recommends."""
+    """A run stands for the model in its `bundle/`."""
 
     run: str
     results: Results
 
     @property
     def model(self) -> Variant:
-        return self.results.variant(self.results.recommended)
+        return self.results.variant(self.results.chosen)
 
     @property
     def milliseconds(self) -> float:
@@ -53,9 +53,11 @@ def describe_winner(names: Sequence[str], runs: Sequence[Results]) -> str:
     if unmeasured := [e.run for e in entrants if e.model.accuracy is None or not e.milliseconds]:
         return f"No winner can be named, as {unmeasured[0]} was not both scored and timed."
     faults = {each.run: obstacle(each.model, each.results.budget) for each in entrants}
-    excluded = [f"{run} is out, as its best model {why}." for run, why in faults.items() if why]
+    excluded = [f"{run} is out, as its model {why}." for run, why in faults.items() if why]
     fit = sorted((e for e in entrants if not faults[e.run]), key=lambda each: each.milliseconds)
-    return " ".join([_among(fit) if fit else "No run wins.", *excluded])
+    # The best of several was chosen by the scoring images, which therefore flatter it.
+    doubts = ["Confirm that on new images before you ship it."] * (len(fit) > 1)
+    return " ".join([_among(fit) if fit else "No run wins.", *doubts, *excluded])
 
 
 def _among(entrants: list[_Entrant]) -> str:
@@ -64,7 +66,7 @@ def _among(entrants: list[_Entrant]) -> str:
     if not others:
         return f"The winner is {fastest}."
     if not (rivals := [each for each in others if each.model.sha256 != fastest.model.sha256]):
-        return f"The runs tie, as all recommend the same file: {fastest}."
+        return f"The runs tie, as all hold the same file: {fastest}."
     has_one_budget = len({each.goal for each in entrants}) == 1
     most_accurate = max(entrants, key=lambda each: each.accuracy)
     if has_one_budget and fastest.results.budget.max_drop is not None:

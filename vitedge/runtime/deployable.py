@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,6 @@ from .output_kinds import CLASSES
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
 CPU_ENGINES = CPU_ENGINE, OPENVINO
-# Those of `Deployment` that a manifest of version 3 cannot hold.
-NEW_SETTINGS = "full_range", "fixed_batch"
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,11 @@ class Deployment:
     full_range: bool = False
     fixed_batch: bool = False
 
-    def record(self) -> dict[str, Any]:
-        """As earlier releases wrote it, unless it has something new to say."""
-        return {
-            key: value for key, value in asdict(self).items() if value or key not in NEW_SETTINGS
-        }
+    def keeping_in_float32(self, layers: list[str]) -> Deployment:
+        """Only a builder that chooses the precision itself has to be told."""
+        if not self.weakly_typed or self.float_precision == "fp32":
+            return self
+        return replace(self, float32_layers=[*self.float32_layers, *layers])
 
     @property
     def for_gpu(self) -> bool:
@@ -110,7 +108,7 @@ class Deployable:
             Preprocessing.from_dict(record["preprocessing"]),
             Deployment(**record["deployment"]),
             {name: Path(path) for name, path in record["self_test"].items()},
-            record["gate"] and Gate(**record["gate"]),
+            record["gate"] and Gate.from_dict(record["gate"]),
             cascade and Cascade(cls.from_dict(cascade["quick"]), cascade["threshold"]),
             record["output_kind"],
             record["thresholds"],
@@ -130,7 +128,7 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
         if record:
             quick = quick_bundle(bundle, manifest)
             cascade = Cascade(from_bundle(quick, read_manifest(quick)), float(record["threshold"]))
-        gate = (record or manifest).get("gate")
+        gate = manifest.get("gate")
         return Deployable(
             str(bundle),
             verified_model(bundle, manifest),
@@ -139,7 +137,7 @@ def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
             Preprocessing.from_dict(manifest["preprocessing"]),
             Deployment(**manifest.get("deployment", {})),
             {},
-            Gate(**gate) if gate else None,
+            Gate.from_dict(gate) if gate else None,
             cascade,
             manifest.get("output_kind", CLASSES),
             manifest.get("thresholds"),

@@ -11,9 +11,7 @@ from .errors import InputError, first_line, require_utf8
 from .hashing import file_sha256
 from .output_kinds import BINARY, EMBEDDING, binary_labels
 
-FORMAT_VERSION = 4
-# A bundle that uses nothing that version 4 added is written so that earlier releases can read it.
-PLAIN_VERSION = 3
+FORMAT_VERSION = 5
 BUNDLE_FOLDER = "bundle"
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -64,7 +62,17 @@ def read_manifest(bundle: Path) -> dict[str, Any]:
     for key, kind in (("labels", list), ("preprocessing", dict), ("hashes", dict)):
         if not isinstance(manifest.get(key), kind):
             raise InputError(f"{path} lacks usable `{key}`. Copy or make the bundle again.")
-    return with_output_kind(manifest)
+    return upgrade(manifest)
+
+
+def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
+    """One of any version, as the newest has it."""
+    manifest = with_output_kind(manifest)
+    if manifest["format_version"] < 5:
+        manifest["unknown_rate"] = (manifest.get("familiar") or {}).get("rate")
+        if manifest.get("cascade"):  # the manifest's own gate was that of the last stage alone
+            manifest["gate"] = manifest["cascade"].pop("gate", None)
+    return manifest
 
 
 def with_output_kind(card: dict[str, Any]) -> dict[str, Any]:

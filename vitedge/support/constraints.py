@@ -1,19 +1,24 @@
 """What the user asks of a model."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import Self
 
+from vitedge.runtime.gate import MAX_FALSE_REJECTS, Gate
 from vitedge.support.errors import InputError
 
 # The most images that a test is fitted on hold no lower rate.
 LEAST_UNKNOWN_RATE = 0.0002
+# As --ok-class, with no --max-escape, it takes a bundle's threshold away.
+NO_CLASS = "none"
 
 
 @dataclass(frozen=True)
 class Constraints:
-    """Drops are in points against the model as given. `max_escape` is a share of the defects.
+    """Drops are in points against the model as given. The rest are shares of 1.
 
-    `reject_unknown` is the share of familiar images that may be rejected as unknown.
+    `max_escape` is of the defects, `max_false_rejects` of the good parts, and `reject_unknown` of
+    familiar images, which may be rejected as unknown.
     """
 
     max_drop: float | None = None
@@ -21,7 +26,8 @@ class Constraints:
     ok_class: str | None = None
     max_escape: float | None = None
     max_latency: float | None = None
-    reject_unknown: float | None = field(default=None, repr=False)
+    reject_unknown: float | None = None
+    max_false_rejects: float | None = None
 
     def __post_init__(self) -> None:
         # A run is keyed by these, and 1 from a script must resume 1.0 from the command line.
@@ -36,22 +42,45 @@ class Constraints:
                 f"--max-escape is {self.max_escape:g}. Give a share between 0 and 1, such as 0.01 "
                 "for one defect in a hundred."
             )
+        if self.max_false_rejects is not None and not 0 < self.max_false_rejects <= 1:
+            raise InputError(
+                f"--max-false-rejects is {self.max_false_rejects:g}. Give a share above 0 and up "
+                "to 1, such as 0.05 for five good parts in a hundred."
+            )
         if self.max_latency is not None and not 0 < self.max_latency < math.inf:
             raise InputError(
                 f"--max-latency is {self.max_latency:g}. Give milliseconds above 0, such as 40."
             )
-        if self.reject_unknown is not None and not LEAST_UNKNOWN_RATE <= self.reject_unknown < 0.5:
+        if self.reject_unknown and not LEAST_UNKNOWN_RATE <= self.reject_unknown < 0.5:
             raise InputError(
                 f"--reject-unknown is {self.reject_unknown:g}. Give the share of familiar images "
                 f"that may be rejected, from {LEAST_UNKNOWN_RATE} to below 0.5, such as 0.02 for "
                 "two in a hundred. 0 turns the test off."
             )
-        if (self.ok_class is None) != (self.max_escape is None):
+
+    def inheriting(self, gate: Gate | None, unknown_rate: float | None) -> Self:
+        """Whatever the model came with holds on, unless it is given anew or turned off."""
+        ok_class, escapes, rejects = self.ok_class, self.max_escape, self.max_false_rejects
+        if ok_class == NO_CLASS and escapes is None:
+            ok_class = None
+        elif gate:
+            ok_class, escapes = ok_class or gate.ok_class, escapes or gate.max_escape
+            rejects = rejects or gate.max_false_rejects
+        if (ok_class is None) != (escapes is None):
             raise InputError(
                 "--ok-class and --max-escape go together: the class of good parts, and the share "
                 "of defects that may pass, such as 0.01."
             )
-
-    def key(self) -> str:
-        """As run folders have stored it since the first release."""
-        return repr(self).replace("Constraints", "Demands", 1) + str(self.reject_unknown or "")
+        if rejects and not escapes:
+            raise InputError(
+                "--max-false-rejects goes with --ok-class and --max-escape. Give those."
+            )
+        rate = unknown_rate if self.reject_unknown is None else self.reject_unknown
+        rejects = escapes and (rejects or MAX_FALSE_REJECTS)
+        return replace(
+            self,
+            ok_class=ok_class,
+            max_escape=escapes,
+            max_false_rejects=rejects,
+            reject_unknown=rate or None,
+        )

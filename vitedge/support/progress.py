@@ -29,18 +29,20 @@ def is_worker() -> bool:
 
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """Those logged within the block, for the results to hold as well."""
-    warnings = list[str]()
+    """Those logged within the block, for the results to hold, even if the user shows none."""
+    warnings, own_level, shown = list[str](), log.level, log.getEffectiveLevel()
 
     def record(entry: logging.LogRecord) -> bool:
         if entry.levelno >= logging.WARNING and entry.getMessage() not in warnings:
             warnings.append(entry.getMessage())
-        return True
+        return entry.levelno >= shown
 
-    log.addFilter(record)
+    log.filters.insert(0, record)
+    log.setLevel(own_level if shown <= logging.WARNING else logging.WARNING)
     try:
         yield warnings
     finally:
+        log.setLevel(own_level)
         log.removeFilter(record)
 
 

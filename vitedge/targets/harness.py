@@ -99,7 +99,7 @@ class Harness:
 
     def classify(
         self, name: str, artifact: Artifact, images: Sequence[ImageFile]
-    ) -> Iterator[tuple[list[int], float, bool | None, bool, list[float], float | None]]:
+    ) -> Iterator[list[Any]]:
         """For each image, a row of `Answers`."""
         return self.call(
             "classify", files=self.place_images(images), model=self.place(name, artifact)

@@ -77,7 +77,7 @@ class Target:
 
     def key(self) -> list[object]:
         """All that a bundle takes from its target."""
-        return [self.name, asdict(self.rules), self.deployment([]).record()]
+        return [self.name, asdict(self.rules), asdict(self.deployment([]))]
 
     def require(self, precision: str) -> None:
         if precision in self.precisions:

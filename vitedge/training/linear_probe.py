@@ -61,7 +61,8 @@ def whiten_within_classes(model: Model, images: Sequence[ImageFile]) -> None:
     floor = levels.mean() * max(features.shape[1] / len(images), MIN_SHRINKAGE) + 1e-12
     weight = axes * (floor / (levels.clamp(min=0) + floor)).sqrt() @ axes.T
     model.set_head(weight.float(), (-weight @ features.mean(0)).float())
-    model.card.fitted_on = sorted({*model.card.fitted_on, *(image.digest for image in images)})
+    model.card.probed_on = sorted({image.digest for image in images})
+    model.card.fitted_on = sorted({*model.card.fitted_on, *model.card.probed_on})
 
 
 def solve_head(
@@ -99,12 +100,13 @@ def require_labels(images: Sequence[ImageFile], card: Card, what: str) -> None:
         )
 
 
-def small_class_warning(images: Sequence[ImageFile], card: Card) -> list[str]:
-    return [
-        f"The class '{label}' has too few different training images or parts to hold any out, so "
-        "nothing checked how well it is learned. Add more."
-        for label in _small_classes(images, card)[:1]
-    ]
+def warn_of_small_classes(images: Sequence[ImageFile], card: Card) -> None:
+    for label in _small_classes(images, card)[:1]:
+        log.warning(
+            "The class '%s' has too few different training images or parts to hold any out, so "
+            "nothing checked how well it is learned. Add more.",
+            label,
+        )
 
 
 def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:

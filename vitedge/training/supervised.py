@@ -49,7 +49,9 @@ def train_fully(model: Model, task: Task, settings: Finetuning, name: str) -> No
         train_fully(model, task, settings, name)
         model.reset_head([], EMBEDDING)
         return
-    card, (fit, held) = model.card, hold_out_to_select(task.labelled)
+    card, fit, held = model.card, task.labelled, task.validation
+    if not held:
+        fit, held = hold_out_to_select(fit)
     start = fit_head(model, fit, settings.class_weights)
     _scale_temperature(model, start.held_out, fit, settings.label_smoothing or None)
     card.trained_on, card.probed_on = sorted({*card.trained_on, *card.probed_on}), []

@@ -23,9 +23,13 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Task:
-    """None of `labelled` scores. Without a `workspace` nothing is kept, and nothing resumes."""
+    """None of these images scores, and nothing may learn those for `validation`.
+
+    Without a `workspace` nothing is kept, and nothing resumes.
+    """
 
     labelled: Sequence[ImageFile] = ()
     constraints: Constraints = field(default_factory=Constraints)
     workspace: Workspace | None = None
     metric: Metric = TOP_1
+    validation: Sequence[ImageFile] = ()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -19,11 +19,9 @@ from vitedge.models.labels import read_as
 from vitedge.models.spec import ModelSpec
 from vitedge.outputs.choosing import check_metric_name, output_named
 from vitedge.runtime.inputs.files import expand_paths
-from vitedge.runtime.manifest import find_bundle, read_manifest
 from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, MULTI_LABEL
-from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log, recorded_warnings
+from vitedge.support.progress import log
 from vitedge.targets import Target
 from vitedge.targets.harness import Harness, open_harness
 
@@ -132,17 +130,20 @@ class Inputs:
         assert found
         return found
 
+    @property
+    def warnings(self) -> list[str]:
+        """Those that were logged while the objects were read."""
+        return self.objects.warnings if self.objects else []
+
     def check_framing(
         self, card: Card, images: Sequence[ImageFile], size_is_known: bool = True
-    ) -> list[str]:
-        """Refuse one that is not the user's own. Give the warnings, which are also logged now."""
-        with recorded_warnings() as warnings:
-            if self.objects and self.keeps_framing:
-                self.objects.reading.warn_if_unlike(card.preprocessing)
-            elif self.objects:
-                self.objects.reading.check(card.preprocessing, images)
-            self.spec.warn_of_assumed(card, size_is_known)
-        return [*(self.objects.warnings if self.objects else ()), *warnings]
+    ) -> None:
+        """Refuse one that is not the user's own."""
+        if self.objects and self.keeps_framing:
+            self.objects.reading.warn_if_unlike(card.preprocessing)
+        elif self.objects:
+            self.objects.reading.check(card.preprocessing, images)
+        self.spec.warn_of_assumed(card, size_is_known)
 
 
 def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
@@ -154,20 +155,6 @@ def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
         raise InputError(
             "Some images have no label, and only an embedding is scored without. Label them."
         )
-
-
-def constraints_of(options: Mapping[str, Any], model: ModelLike | None = None) -> Constraints:
-    """What is made from a bundle that rejects unknown images does so too, unless it is 0."""
-    given = {each.name: options.get(each.name) for each in fields(Constraints)}
-    rate = given["reject_unknown"]
-    given["reject_unknown"] = unknown_rate_of(model) if rate is None else rate or None
-    return Constraints(**given)
-
-
-def unknown_rate_of(model: ModelLike | None) -> float | None:
-    bundle = find_bundle(model) if isinstance(model, PathLike) else None
-    familiar = read_manifest(bundle).get("familiar") if bundle else None
-    return float(familiar["rate"]) if familiar else None
 
 
 def harness_for(

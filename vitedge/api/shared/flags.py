@@ -25,7 +25,8 @@ class Flag:
     """A default of True gives a `--no-` flag. One that is repeated for a list has its `each`.
 
     `typed` is what the command line reads, where that is not the argument's own type, and `parse`
-    makes the argument of that. A count runs from 1 to its `most`.
+    makes the argument of that. A count runs from 1 to its `most`. One that `is_switch` may also be
+    given with `--no-`.
     """
 
     metavar: str
@@ -36,6 +37,7 @@ class Flag:
     each: str | None = None
     most: float | None = None
     only_in_python: bool = False
+    is_switch: bool = False
 
     def spelled(self, name: str) -> str:
         return f"--{'no-' if self.default is True else ''}{self.each or name}".replace("_", "-")

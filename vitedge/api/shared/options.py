@@ -128,17 +128,24 @@ class TableOptions(TypedDict, total=False):
     label_column: Annotated[str | None, Flag("NAME", "The column of a table that has the labels.")]
 
 
-class TaskOptions(TableOptions, total=False):
+class DataOptions(TableOptions, total=False):
+    group_by: Annotated[
+        str | None,
+        Flag("folder|REGEX|none", "What names a part or lot. [default: a bundle's own]"),
+    ]
+
+
+class TaskOptions(DataOptions, total=False):
     ok_class: Annotated[
         str | int | None,
         Flag("NAME", "The class of good parts, to pass or reject by.", typed=str | None),
     ]
     max_escape: Annotated[float | None, Flag("RATE", "The share of defects that may pass.")]
+    max_false_rejects: Annotated[
+        float | None, Flag("RATE", "The share of good parts that may be rejected. [default: 0.05]")
+    ]
     reject_unknown: Annotated[
         float | None, Flag("RATE", "Reject unknown images, and this share of familiar ones.")
-    ]
-    group_by: Annotated[
-        str | None, Flag("folder|REGEX", "What names a part or lot, which no split then cuts.")
     ]
 
 
@@ -152,7 +159,13 @@ class DropOptions(MetricOptions, total=False):
 
 
 class PrivacyOptions(TypedDict, total=False):
-    images: Annotated[bool, Flag("", "Show and name none of your images.", True)]
+    images: Annotated[bool, Flag("", "Write no picture of your images, and no private page.", True)]
+
+
+class ReportOptions(TypedDict, total=False):
+    images: Annotated[
+        bool, Flag("", "Put in pictures of your images, and your paths.", False, is_switch=True)
+    ]
 
 
 class ClipOptions(TypedDict, total=False):
@@ -212,7 +225,9 @@ class SearchOptions(JobOptions, total=False):
     ]
 
 
-class FinetuneOptions(TaskOptions, MetricOptions, ThreadOptions, ModelOptions, total=False):
+class FinetuneOptions(
+    TaskOptions, MetricOptions, ThreadOptions, ModelOptions, PrivacyOptions, total=False
+):
     mode: Annotated[str, Flag("auto|probe|full", _MODES, "auto")]
     epochs: Annotated[int | None, Flag("N", "At most so many. [default: 10]")]
     batch_size: Annotated[int | None, Flag("N", "Images in each update. [default: 32]")]
@@ -221,14 +236,23 @@ class FinetuneOptions(TaskOptions, MetricOptions, ThreadOptions, ModelOptions, t
     training: Annotated[OptionalPath | Mapping[str, Any], _path("FILE", "More settings, in YAML.")]
 
 
-class ExportOptions(BuildOptions, ModelOptions, total=False):
+class ExportOptions(
+    BuildOptions,
+    ModelOptions,
+    TaskOptions,
+    DeviceOptions,
+    ThreadOptions,
+    PrivacyOptions,
+    total=False,
+):
+    data: Annotated[DataLike | None, _path("DIR", "Labelled images, to set thresholds and score.")]
     precision: Annotated[str | None, Flag("fp32|fp16|bf16|int8|fp8", _OWN_PRECISION)]
 
 
 class EvaluateOptions(
     RunOptions,
     PrecisionOptions,
-    TableOptions,
+    DataOptions,
     LimitOptions,
     ModelOptions,
     MetricOptions,
@@ -238,7 +262,7 @@ class EvaluateOptions(
 
 
 class CompareOptions(
-    DropOptions, RunOptions, TableOptions, LimitOptions, PrivacyOptions, total=False
+    DropOptions, RunOptions, DataOptions, LimitOptions, PrivacyOptions, total=False
 ):
     out: Annotated[OptionalPath, _path("FILE", "A page with pictures (.html), or .json, to write.")]
 

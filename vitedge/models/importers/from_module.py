@@ -35,7 +35,7 @@ from vitedge.models.importers.state_files import Weights, origin_of, read_weight
 from vitedge.models.importers.transformers_vits import as_pair, main_output
 from vitedge.models.importers.weights import fill, with_prefix_of
 from vitedge.models.labels import as_backbone, read_activation, read_as
-from vitedge.models.model import Model
+from vitedge.models.model import Model, weights_sha256
 from vitedge.models.reparameterisation import fused
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
@@ -64,6 +64,7 @@ def load(
             fill(module, tensors, origin_of(weights))
         module = _made_plain(module)
         if isinstance(card := getattr(module, "card", None), Card):  # it came from `load_model`
+            card.was_trained_elsewhere |= weights_sha256(module.network) != module.loaded_sha256
             return Model(module.network, card)
         name, known = _name_of(module), _known_part(module)
         sizes = [each for each in dict.fromkeys([size, _own_size(known or module)]) if each]

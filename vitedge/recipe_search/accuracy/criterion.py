@@ -11,6 +11,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.data.labels import ok_index
 from vitedge.data.roles import draw
 from vitedge.export.artifact import Artifact
+from vitedge.measure.thresholds import pick_threshold
 from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.outputs.kind import SOFT_ERROR_SLOPE
@@ -31,7 +32,6 @@ from vitedge.targets.harness import Harness
 from vitedge.training.features import head_inputs
 from vitedge.training.linear_probe import last_class_weights, solve_head, with_pseudo_labelled
 from vitedge.training.task import Task
-from vitedge.training.threshold import pick_threshold
 
 # With no budget, the errors may about double, within these points.
 MIN_DROP, MAX_DROP = 0.5, 1.0
@@ -134,10 +134,11 @@ class AccuracyCriterion(AccuracyEstimator):
 
     def _rejects(self, logits: Tensor) -> Tensor:
         """Which good parts are rejected, at the threshold that these answers would be given."""
-        assert self._ok is not None and self._constraints.max_escape is not None
+        assert self._ok is not None
         odds, is_good = log_odds(logits.numpy(), self._ok), (self._truth == self._ok).numpy()
-        threshold = pick_threshold(odds, is_good, self._constraints.max_escape)
-        return torch.from_numpy((odds[is_good] <= threshold).astype(np.float32))
+        may_pass = (self._output.decode(logits) == self._ok).numpy()
+        passed = may_pass & (odds > pick_threshold(odds, may_pass, is_good, self._constraints))
+        return torch.from_numpy((~passed[is_good]).astype(np.float32))
 
 
 def screening_images(labelled: Sequence[ImageFile]) -> list[ImageFile]:

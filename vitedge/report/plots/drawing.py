@@ -1,5 +1,6 @@
 """Drawing accuracy against a cost."""
 
+import html
 import io
 import math
 import warnings
@@ -23,9 +24,10 @@ from vitedge.support.errors import printable
 INK, FAINT, GRID, PAPER = "#1a1a1a", "#6b6b6b", "#e4e4e4", "#ffffff"
 # Okabe and Ito's colours, and a shape as well, so that no reader depends on colour.
 STYLES = {"reference": (FAINT, "s"), "compressed": ("#0072b2", "o"), "baseline": ("#d55e00", "^")}
-KEY = "■ original   ● compressed   ▲ CNN   hollow: published   ringed: recommended"
+KEY = (
+    "■ original   ● compressed   ▲ baseline, a small CNN   hollow: published   ringed: recommended"
+)
 FONT_SIZE = 12
-MAX_NAMED = 12
 # In square points, for a number and its marker.
 LABEL_AREA = 1800
 # Points further below the best than this sit on the axis, so that the rest can be told apart.
@@ -44,11 +46,8 @@ class Canvas:
 
     def for_chart(self, chart: Chart) -> "Canvas":
         """Taller, if its labels need that."""
-        needed = len(chart.points) * LABEL_AREA // (self.width - LEFT - EDGE) + BOTTOM + EDGE
+        needed = len(chart.labelled) * LABEL_AREA // (self.width - LEFT - EDGE) + BOTTOM + EDGE
         return replace(self, height=max(self.height, needed))
-
-    def numbers(self, chart: Chart) -> bool:
-        return not self.has_room_for_names or len(chart.points) > MAX_NAMED
 
 
 WIDE, NARROW = Canvas("wide", 680, 380, True), Canvas("narrow", 360, 270, False)
@@ -60,7 +59,16 @@ def inline_svg(chart: Chart, canvas: Canvas, key: str) -> str:
     with drawing({"svg.hashsalt": f"{key}-{canvas.name}"}):
         figure = new_figure(canvas.width, canvas.height)
         draw_chart(figure, chart, canvas, 0)
-        svg = saved(figure, "svg").decode()
+        hints = {f"point-{at}": chart.describe(x) for at, x in enumerate(chart.points, start=1)}
+        return as_inline_svg(figure, hints)
+
+
+def as_inline_svg(figure: Figure, hints: dict[str, str]) -> str:
+    """`hints` show when the pointer rests on the part with that id."""
+    svg = saved(figure, "svg").decode()
+    for name, hint in hints.items():
+        group = f'<g id="{name}">'
+        svg = svg.replace(group, f"{group}<title>{html.escape(printable(hint))}</title>")
     return svg[svg.index("<svg") :]
 
 
@@ -99,9 +107,10 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
         axes.step(costs, accuracies, where="post", color=FAINT, linewidth=1)
     places = [(point.cost, max(point.accuracy or floor, floor)) for point in chart.points]
     for number, (point, place) in enumerate(zip(chart.points, places, strict=True), start=1):
-        _mark(axes, point, place, f"point-{number}")
-    numbers = map(str, range(1, len(places) + 1))
-    texts = list(numbers if canvas.numbers(chart) else (each.label for each in chart.points))
+        _mark(axes, point, place, f"point-{number}", has_bar=point in chart.labelled)
+    named = [at for at, point in enumerate(chart.points) if point in chart.labelled]
+    numbers = map(str, range(1, len(named) + 1))
+    texts = [chart.points[at].label for at in named] if canvas.has_room_for_names else [*numbers]
     (left, _), (_, top) = axes.get_xlim(), axes.get_ylim()
     for accuracy in chart.floors:
         axes.axhline(accuracy, color=INK, linestyle="--", linewidth=0.9)
@@ -111,7 +120,9 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
     budgets += [(cost, top) for cost in chart.limits]
     texts = [*map(printable, texts), *["budget"] * len(budgets)]
     style = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
-    label_points(axes, [*places, *budgets], texts, _lines(axes, chart), style)
+    labelled = {str(at + 1): places[at] for at in named}
+    labelled |= {f"budget-{at}": place for at, place in enumerate(budgets)}
+    label_points(axes, labelled, texts, places, _lines(axes, chart), style)
 
 
 def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
@@ -154,13 +165,13 @@ def _log_ticks(low: float, high: float, most: int) -> list[float]:
     return next((marks for marks in inside if 1 < len(marks) <= most + 1), inside[-1][::2])
 
 
-def _mark(axes: Axes, point: Point, place: Place, name: str) -> None:
+def _mark(axes: Axes, point: Point, place: Place, name: str, has_bar: bool) -> None:
     colour, shape = STYLES[point.role]
     if point.accuracy is None:
         axes.axvline(point.cost, color=colour, linestyle=":", linewidth=1)
         axes.plot(*place, ".", color=colour, gid=name)
         return
-    if point.interval:
+    if point.interval and has_bar:
         axes.plot([point.cost] * 2, point.interval, "_-", color=colour, linewidth=1, markersize=5)
     fill, is_cut_off = colour if point.measured else PAPER, place[1] != point.accuracy
     shape = "v" if is_cut_off else shape
@@ -172,7 +183,9 @@ def _mark(axes: Axes, point: Point, place: Place, name: str) -> None:
 def _lines(axes: Axes, chart: Chart) -> list[tuple[Place, Place]]:
     """The bars, the front and the budgets, which a label had better not cross."""
     left, right = axes.get_xlim()
-    ends = [((p.cost, p.interval[0]), (p.cost, p.interval[1])) for p in chart.points if p.interval]
+    ends = [
+        ((p.cost, p.interval[0]), (p.cost, p.interval[1])) for p in chart.labelled if p.interval
+    ]
     ends += [((left, floor), (right, floor)) for floor in chart.floors]
     for cheaper, dearer in zip(chart.front, chart.front[1:], strict=False):
         ends += [(cheaper, (dearer[0], cheaper[1])), ((dearer[0], cheaper[1]), dearer)]

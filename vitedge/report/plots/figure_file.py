@@ -38,8 +38,9 @@ def figure_file(groups: Sequence[Group], kind: str) -> bytes:
     panels = []
     for group, chart in plotted:
         points = [replace(point, label=legible(point.label)) for point in chart.points]
-        key = [f"{number} {point.label}" for number, point in enumerate(points, start=1)]
-        below = [*_wrapped(";  ".join(key)), KEY] if WIDE.numbers(chart) else [KEY]
+        unnamed = [x for x in chart.points if x not in chart.labelled]
+        key = legible(";  ".join(map(chart.describe, unnamed)))
+        below = [*(_wrapped(key) if key else ()), KEY]
         panels.append((_wrapped(legible(group.label)), replace(chart, points=points), below))
     top = sum(
         WIDE.for_chart(chart).height + LINE * (len(above) + len(below) + 2)

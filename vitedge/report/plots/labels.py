@@ -2,7 +2,7 @@
 
 import io
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -11,22 +11,24 @@ import textalloc
 from matplotlib.axes import Axes
 
 Place = tuple[float, float]
-# In the figure's points: a marker's radius, and the space around a label.
-MARKER, SPACE = 7, 2.5
+# In the figure's points: a marker's radius, the room around it, and the space around a label.
+MARKER, CLEARANCE, SPACE = 7, 16, 2.5
 _TIDY = {"avoid_label_lines_overlap": True, "avoid_crossing_label_lines": True}
-# Past this many labels no tidy layout fits, and seeking one is slow.
-MAX_TIDY = 30
 
 
 def label_points(
     axes: Axes,
-    places: Sequence[Place],
+    labelled: Mapping[str, Place],
     texts: Sequence[str],
+    points: Sequence[Place],
     lines: Sequence[tuple[Place, Place]],
     style: dict[str, Any],
 ) -> None:
-    """Each try gives up more, until all labels have room. The first keeps them off `lines`."""
-    xs, ys = np.array(places).T
+    """Each try gives up more, until all labels have room. The first keeps them off `lines`.
+
+    A label stays well clear of all `points`, so that only its leader says whose it is.
+    """
+    (xs, ys), avoided_points = np.array([*labelled.values()]).T, np.array(points).T
     avoided = {
         "x_lines": [[a[0], b[0]] for a, b in lines],
         "y_lines": [[a[1], b[1]] for a, b in lines],
@@ -38,13 +40,14 @@ def label_points(
     crowded: list[dict[str, Any]] = [
         {"max_distance": 1, "nbr_candidates": count} for count in (2000, 12_000)
     ]
-    sizes: Any = np.full(len(places), MARKER - SPACE)
-    for settings in [*(tidy if len(places) <= MAX_TIDY else []), *crowded]:
+    for settings in [*tidy, *crowded]:
+        clearance = MARKER if settings is crowded[-1] else CLEARANCE
+        sizes: Any = np.full(len(points), clearance - SPACE)
         with redirect_stdout(io.StringIO()):  # it prints when it can place none
             placed: tuple[Any, ...] = textalloc.allocate(
                 *(axes, xs, ys, list(map(_as_wide_as_shown, texts))),
-                x_scatter=xs,
-                y_scatter=ys,
+                x_scatter=avoided_points[0],
+                y_scatter=avoided_points[1],
                 scatter_sizes=sizes,
                 min_distance=(MARKER + SPACE) / axes.bbox.width,
                 margin=SPACE / axes.bbox.width,
@@ -57,10 +60,10 @@ def label_points(
             break
         for artist in filter(None, [*labels, *leaders]):
             artist.remove()
-    for number, (label, leader, text) in enumerate(zip(labels, leaders, texts, strict=True), 1):
+    for name, label, leader, text in zip(labelled, labels, leaders, texts, strict=True):
         if label and leader:
-            label.set(text=text, gid=f"label-{number}")
-            leader.set(gid=f"leader-{number}")
+            label.set(text=text, gid=f"label-{name}")
+            leader.set(gid=f"leader-{name}")
 
 
 def is_wide(char: str) -> bool:

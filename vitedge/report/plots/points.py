@@ -4,33 +4,46 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from vitedge.measure.recommendation import obstacle
 from vitedge.measure.results import Results, Role, Variant, typical_ms
+from vitedge.measure.verdict import rival_baseline
 from vitedge.outputs.figures import TOP1, Interval
+from vitedge.outputs.metrics import title_of
+
+MAX_LABELLED = 12
 
 
 @dataclass(frozen=True)
 class Cost:
     title: str
     axis: str
+    unit: str
     of: Callable[[Variant], float | None]
 
 
-LATENCY = Cost("Latency", "Median latency in ms", typical_ms)
+LATENCY = Cost("Latency", "Median latency in ms", "ms", typical_ms)
 COSTS = (
     LATENCY,
-    Cost("Size", "File size in MB", lambda v: v.size_mb),
-    Cost("Memory", "Peak RAM in MB", lambda v: v.peak_memory_mb),
-    Cost("GPU memory", "GPU memory in MB", lambda v: v.gpu_memory_mb),
+    Cost("Size", "File size in MB", "MB", lambda v: v.size_mb),
+    Cost("Memory", "Peak RAM in MB", "MB", lambda v: v.peak_memory_mb),
+    Cost("GPU memory", "GPU memory in MB", "MB", lambda v: v.gpu_memory_mb),
     Cost(
-        "Energy", "Millijoules an image", lambda v: getattr(v.power, "millijoules_per_image", None)
+        "Energy",
+        "Millijoules an image",
+        "mJ",
+        lambda v: getattr(v.power, "millijoules_per_image", None),
     ),
 )
 
 
 @dataclass(frozen=True)
 class Point:
-    """With no `accuracy` it was only timed. One that is not `measured` has a published figure."""
+    """With no `accuracy` it was only timed. One that is not `measured` has a published figure.
 
+    The verdict speaks of one that `is_key`.
+    """
+
+    name: str
     label: str
     role: Role
     cost: float
@@ -39,6 +52,7 @@ class Point:
     measured: bool
     collapsed: bool
     recommended: bool
+    is_key: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,18 @@ class Chart:
     floors: list[float]
     limits: list[float]
     metric: str = TOP1
+
+    @property
+    def labelled(self) -> list[Point]:
+        """Among many points a label would sit by the wrong one, so only the key ones get any."""
+        key = sorted((x for x in self.points if x.is_key), key=lambda each: not each.recommended)
+        return self.points if len(self.points) <= MAX_LABELLED else key[:MAX_LABELLED]
+
+    def describe(self, point: Point) -> str:
+        accuracy = (
+            "" if point.accuracy is None else f"{point.accuracy:.2f}% {title_of(self.metric)}, "
+        )
+        return f"{point.name}: {accuracy}{point.cost:.3g} {self.cost.unit}"
 
     @property
     def front(self) -> list[tuple[float, float]]:
@@ -99,15 +125,23 @@ def _point(prefix: str, variant: Variant, cost: float, results: Results, is_pair
             before = accuracy + (variant.drop or 0)
             interval = max(before - variant.drop_ci[1], 0), min(before - variant.drop_ci[0], 100)
     is_measured = accuracy is not None
-    remark = " (collapsed)" if variant.collapsed else ""
+    remark = " (hurt by INT8)" if variant.collapsed else ""
     remark += " (mean)" if variant.cascade else ""
     if not is_measured:
         accuracy = variant.published_top1
         remark = " (not scored)" if accuracy is None else " (published)"
-    name = shortened(prefix + variant.name) + remark
-    is_best = variant.name == results.recommended
+    is_fit = results.decision != "ship-nothing" and not obstacle(variant, results.budget)
     return Point(
-        name, variant.role, cost, accuracy, interval, is_measured, variant.collapsed, is_best
+        name=prefix + variant.name + remark,
+        label=shortened(prefix + variant.name) + remark,
+        role=variant.role,
+        cost=cost,
+        accuracy=accuracy,
+        interval=interval,
+        measured=is_measured,
+        collapsed=variant.collapsed,
+        recommended=variant.name == results.recommended and is_fit,
+        is_key=variant.role != "baseline" or variant in (results.picked, rival_baseline(results)),
     )
 
 

@@ -71,7 +71,7 @@ class TensorRT:
 
     def cached_engine(self, model: Deployable, batch_size: int) -> Path:
         """The folder that holds this engine, or will."""
-        key = content_key(self.identity(model, batch_size), model.deployment.record())
+        key = content_key(self.identity(model, batch_size), asdict(model.deployment))
         return cache_folder("engines") / key[:KEY_LENGTH]
 
     def build(self, model: Deployable, batch_size: int) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ..backends.base import Backend
 from ..backends.registry import ENGINES
 from ..deployable import Deployable
 from ..errors import VitedgeError, log
+from ..gate import log_odds
 from ..inference.clips import classify_clip
 from ..inference.predictions import MAX_CLASSES_KEPT, decode
 from ..inference.predictor import SLOW_TRTEXEC
@@ -79,7 +80,10 @@ class Jobs:
             is_kept = stages.model.output_kind != CLASSES or len(outputs) <= MAX_CLASSES_KEPT
             kept = outputs.tolist() if is_kept else []
             answer = said["best"], said["score"], said["passed"]
-            yield [*answer, found.passed_on, kept, found.novelty]
+            gate = stages.model.gate
+            may_pass = bool(gate and gate.is_labelled_good(outputs) and not found.is_barred)
+            odds = float(log_odds(outputs, gate.index)) if gate else 0.0
+            yield [*answer, found.passed_on, kept, found.novelty, odds, may_pass]
 
     def logits(self, model: dict[str, Any], files: list[str]) -> Iterator[list[float]]:
         stages = self._open(model, 1)

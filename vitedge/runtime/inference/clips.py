@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -30,8 +31,9 @@ def classify_clip(
 ) -> Iterator[dict[str, Any]]:
     """A record for each frame, from the mean probabilities of the last `smooth`; then the clip's.
 
-    The clip passes only if all of those frames do. Of several labels, or of an embedding, it is
-    the outputs themselves that are averaged. A frame has its own novelty, and the clip their mean.
+    A frame passes only if it also does alone, or its neighbours would hide a defect. A clip passes
+    only if all of those frames do. Of several labels, or of an embedding, it is the outputs
+    themselves that are averaged. A frame has its own novelty, and the clip their mean.
     """
     model = stages.model
     has_one_class = model.output_kind in ONE_CLASS_KINDS
@@ -41,8 +43,8 @@ def classify_clip(
     def prepare(frame: Frame) -> tuple[int, float | None, Prepared]:
         return frame.number, frame.seconds, stages.prepare(frame.image(), str(path))
 
-    def answer(summed: np.ndarray, count: int, novelty: float | None) -> dict[str, Any]:
-        return decode(model, Outputs(summed if has_one_class else summed / count, novelty))
+    def answer(summed: np.ndarray, count: int, frame: Outputs) -> dict[str, Any]:
+        return decode(model, replace(frame, logits=summed if has_one_class else summed / count))
 
     recent: deque[np.ndarray] = deque(maxlen=smooth)
     started, total, count, all_passed = time.perf_counter(), np.array(add.identity), 0, True
@@ -52,11 +54,14 @@ def classify_clip(
         outputs, novelties = found.logits.astype(np.float64), novelties + (found.novelty or 0)
         recent.append(_log_softmax(class_logits(outputs)) if has_one_class else outputs)
         total, count = add(total, recent[-1]), count + 1
-        said = answer(add.reduce(np.stack(recent)), len(recent), found.novelty)
+        said = answer(add.reduce(np.stack(recent)), len(recent), found)
+        said["passed"] = said["passed"] and decode(model, found)["passed"]
         all_passed = all_passed and said["passed"]
         yield {**said, "frame": number, "seconds": seconds}
     fps = count / (time.perf_counter() - started)
-    whole = answer(total, count, novelties / count if model.rejects_unknown else None)
+    whole = answer(
+        total, count, Outputs(total, novelties / count if model.rejects_unknown else None)
+    )
     yield {**whole, "passed": all_passed, "frames": count, "fps": fps}
 
 

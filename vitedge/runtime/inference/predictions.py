@@ -94,14 +94,15 @@ def rank(logits: np.ndarray, name: str, count: int = 1) -> tuple[list[int], floa
 
 def decode(model: Deployable, outputs: Outputs) -> dict[str, Any]:
     """What one image's outputs say, as a record of JSON values."""
-    return with_novelty(_decode_logits(model, outputs.logits), outputs)
+    record = _decode_logits(model, outputs.logits)
+    record["passed"] = record["passed"] and not outputs.is_barred
+    return with_novelty(record, outputs)
 
 
 def with_novelty(record: dict[str, Any], outputs: Outputs) -> dict[str, Any]:
     if outputs.novelty is None:
         return record
-    passed = record["passed"] and outputs.known
-    return {**record, "passed": passed, "known": outputs.known, "novelty": outputs.novelty}
+    return {**record, "known": outputs.known, "novelty": outputs.novelty}
 
 
 def _decode_logits(model: Deployable, outputs: np.ndarray) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Callable
 import numpy as np
 
 from ..backends.base import Runner
+from ..blank import measure
 from ..deployable import Deployable
 from ..errors import InputError
 from ..inputs.frames import Picture
@@ -29,15 +30,24 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Outputs:
-    """Of one image. `passed_on` means that they are those of a cascade's last stage."""
+    """Of one image. `passed_on` means that they are those of a cascade's last stage.
+
+    Only a model that passes or rejects looks whether it `is_blank`.
+    """
 
     logits: np.ndarray
     novelty: float | None = None
     passed_on: bool = False
+    is_blank: bool = False
 
     @property
     def known(self) -> bool | None:
         return None if self.novelty is None else self.novelty <= MAX_KNOWN_NOVELTY
+
+    @property
+    def is_barred(self) -> bool:
+        """From passing, whatever its logits are."""
+        return self.is_blank or self.known is False
 
 
 def confidence(logits: np.ndarray) -> np.ndarray:
@@ -66,6 +76,13 @@ class Stages:
         return Prepared(pixels, region if self.model.cascade else None)
 
     def run(self, prepared: Prepared) -> Outputs:
+        found, gate = self._answer(prepared), self.model.gate
+        if not gate:
+            return found
+        measures = measure(prepared.pixels, self.model.stages[0].preprocessing)
+        return replace(found, is_blank=bool(gate.blank.is_blank(measures)))
+
+    def _answer(self, prepared: Prepared) -> Outputs:
         """An image that is unknown to the quick stage is passed on, however sure that is."""
         found, cascade = self.run_stage(0, prepared.pixels), self.model.cascade
         if not cascade or (

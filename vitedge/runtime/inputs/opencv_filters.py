@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Callable
 
 import numpy as np
 
-# `opencv` is INTER_AREA where no side grows, and else INTER_LINEAR, as in the pack for C++.
+# `opencv` is INTER_AREA where no side grows, and else INTER_LINEAR.
 OPENCV, LINEAR, AREA = "opencv", "opencv-linear", "opencv-area"
 # nvinfer's bilinear filter is taken to be the same as OpenCV's, which does not antialias.
 DEEPSTREAM = "deepstream"
@@ -15,18 +16,20 @@ OPENCV_FILTERS = OPENCV, LINEAR, AREA, DEEPSTREAM
 
 def resized_as_opencv(levels: np.ndarray, size: tuple[int, int], name: str) -> np.ndarray:
     width, height = size
-    shrinks = levels.shape[0] >= height and levels.shape[1] >= width
-    taps = _linear_taps
-    if name in (OPENCV, AREA) and shrinks:
-        taps = _area_taps
-    elif name == AREA:
-        taps = _growing_area_taps
+    taps = taps_of(name, shrinks=levels.shape[0] >= height and levels.shape[1] >= width)
     for want in (height, width):
         indices, weights = taps(len(levels), want)
         weights = weights.astype(np.float32).reshape(*weights.shape, *[1] * (levels.ndim - 1))
         parts = (levels[at.clip(0, len(levels) - 1)] * each for at, each in zip(indices, weights))
         levels = np.asarray(sum(parts)).swapaxes(0, 1)
     return np.asarray(levels + 0.5, np.uint8)
+
+
+def taps_of(name: str, shrinks: bool) -> Callable[[int, int], tuple[np.ndarray, np.ndarray]]:
+    """An image `shrinks` if neither of its sides grows."""
+    if name in (OPENCV, AREA) and shrinks:
+        return _area_taps
+    return _growing_area_taps if name == AREA else _linear_taps
 
 
 def _linear_taps(have: int, want: int) -> tuple[np.ndarray, np.ndarray]:

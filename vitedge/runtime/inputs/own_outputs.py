@@ -10,7 +10,7 @@ from ..manifest import BUNDLE_FOLDER, MANIFEST_FILE, MODEL_FILE, RUNTIME_PACKAGE
 
 STATE_FOLDER = ".vitedge"
 PICTURES_FOLDER = "pictures"
-PICTURE_NAME = re.compile(r"(flip|tokens)(-\d+)+\.jpg")
+PICTURE_NAME = re.compile(r"(flip|tokens|mistake)(-\d+)+\.jpg")
 
 
 def is_bundle(folder: Path) -> bool:

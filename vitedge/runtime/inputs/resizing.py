@@ -10,7 +10,7 @@ from PIL import Image
 
 from .frames import CameraFrame, Picture
 from .images import pillow_constant
-from .opencv_filters import OPENCV_FILTERS, resized_as_opencv
+from .opencv_filters import OPENCV_FILTERS, resized_as_opencv, taps_of
 from .prefetch import prefetch
 
 PILLOW_FILTERS = "bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"
@@ -38,6 +38,29 @@ def resized(picture: Picture, size: tuple[int, int], name: str, box: Box) -> Ima
     if isinstance(picture, CameraFrame) and picture.is_bgr:
         return Image.merge("RGB", image.split()[::-1])
     return image
+
+
+def resize_weights(have: tuple[int, int], want: tuple[int, int], name: str) -> list[np.ndarray]:
+    """The same resize as two matrices of (old, new) pixels: across, and then down."""
+    sides = list(zip(have, want))
+    if name in OPENCV_FILTERS:
+        taps = taps_of(name, shrinks=all(old >= new for old, new in sides))
+        return [_of_taps(old, *taps(old, new)) for old, new in sides]
+    if name == FAST and all(old > FAST_SAMPLES * new for old, new in sides):
+        fine = (_of_pillow(old, FAST_SAMPLES * new, "nearest") for old, new in sides)
+        return [each.reshape(len(each), -1, FAST_SAMPLES).mean(2) for each in fine]
+    return [_of_pillow(old, new, "bilinear" if name == FAST else name) for old, new in sides]
+
+
+def _of_pillow(old: int, new: int, name: str) -> np.ndarray:
+    each_alone = Image.fromarray(np.eye(old, dtype=np.float32))
+    return np.asarray(each_alone.resize((new, old), pillow_constant("Resampling", name.upper())))
+
+
+def _of_taps(old: int, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    matrix = np.zeros((old, indices.shape[1]), np.float32)
+    np.add.at(matrix, (indices.clip(0, old - 1), np.arange(indices.shape[1])), weights)
+    return matrix
 
 
 def _filtered(picture: Picture, size: tuple[int, int], name: str) -> Image.Image:

@@ -12,7 +12,7 @@ foreach(part core imgproc imgcodecs)
   find_library(OPENCV_${part} opencv_${part})
 endforeach()
 
-add_library(classifier classifier.cpp framing.cpp engine_${ENGINE}.cpp)
+add_library(classifier classifier.cpp framing.cpp resize.cpp engine_${ENGINE}.cpp)
 target_compile_features(classifier PUBLIC cxx_std_17)
 target_include_directories(classifier PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(classifier SYSTEM PUBLIC ${OPENCV_INCLUDE})

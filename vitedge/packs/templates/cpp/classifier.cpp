@@ -11,6 +11,7 @@ namespace {
 
 using Floats = std::vector<float>;
 constexpr float kMaxKnownNovelty = 1;
+constexpr int kColourAsDeepAsStored = cv::IMREAD_COLOR | cv::IMREAD_ANYDEPTH;
 
 std::ifstream opened(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
@@ -94,7 +95,8 @@ Prediction Classifier::predict(const cv::Mat& frame) {
 }
 
 Prediction Classifier::predict_file(const std::string& path) {
-  const cv::Mat image = std::ifstream(path) ? cv::imread(path, cv::IMREAD_COLOR) : cv::Mat();
+  const cv::Mat image =
+      std::ifstream(path) ? cv::imread(path, kColourAsDeepAsStored) : cv::Mat();
   if (image.empty()) throw std::runtime_error(path + " cannot be read as an image.");
   return predict(image);
 }
@@ -109,7 +111,7 @@ void Classifier::read_one_class(Prediction& found) const {
   if (ok_index_ < 0) return;
   const float ok = logits.at(ok_index_);
   logits.erase(logits.begin() + ok_index_);
-  found.passed = ok - log_sum_exp(logits) > ok_threshold_;
+  found.passed = found.index == ok_index_ && ok - log_sum_exp(logits) > ok_threshold_;
 }
 
 void Classifier::read_labels(Prediction& found) const {

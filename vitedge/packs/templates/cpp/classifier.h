@@ -24,7 +24,7 @@ struct Prediction : Answer {
   // The labels to act on, likeliest first: that class, or each that reaches its threshold.
   std::vector<Answer> answers;
   std::optional<bool> passed;  // if the model has a pass/reject threshold
-  std::optional<bool> known;   // if it rejects unknown images, which never pass
+  std::optional<bool> known;   // false for a blank or unknown image, which never passes
   std::optional<float> novelty;
 };
 
@@ -33,7 +33,7 @@ class Classifier {
   // With 0 threads the engine chooses.
   explicit Classifier(const std::string& folder, int threads = 0);
 
-  // The frame is 8-bit BGR, BGRA or grey, of any size.
+  // The frame is BGR, BGRA or grey, of 8 or 16 bits and of any size.
   Prediction predict(const cv::Mat& frame);
   Prediction predict_file(const std::string& path);
   // Throws unless the pack's pictures get their stored answers. Gives the relative error.

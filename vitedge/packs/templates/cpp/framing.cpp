@@ -4,6 +4,8 @@
 #include <opencv2/imgproc.hpp>
 #include <stdexcept>
 
+#include "resize.h"
+
 namespace vitedge {
 namespace {
 
@@ -16,26 +18,35 @@ Framing::Framing(const cv::FileNode& settings)
       resize_(height_and_width(settings["resize"])),
       mode_(settings["mode"].string()),
       filter_(settings["filter"].string()),
-      floor_crop_(int(settings["floor_crop"])) {
+      floor_crop_(int(settings["floor_crop"])),
+      bits_(settings["bits"]) {
   settings["roi"] >> roi_;
   settings["padding"] >> padding_;
 }
 
 cv::Mat Framing::apply(const cv::Mat& frame) const {
-  if (frame.empty() || frame.depth() != CV_8U || frame.channels() == 2 || frame.channels() > 4)
-    throw std::invalid_argument("A frame must be 8-bit BGR, BGRA or grey, and not empty.");
-  const cv::Mat part = frame(region(frame.size()));
-  const cv::Size wanted = resized_size(part.size());
-  const bool shrinks = part.cols >= wanted.width && part.rows >= wanted.height;
-  const bool by_area = filter_ == "opencv-area" || (filter_ == "opencv" && shrinks);
-  cv::Mat resized, rgb;
-  cv::resize(part, resized, wanted, 0, 0, by_area ? cv::INTER_AREA : cv::INTER_LINEAR);
+  const bool is_integer = frame.depth() == CV_8U || frame.depth() == CV_16U;
+  if (frame.empty() || !is_integer || frame.channels() == 2 || frame.channels() > 4)
+    throw std::invalid_argument("A frame must be BGR, BGRA or grey, of 8 or 16 bits.");
+  const cv::Mat part = eight_bit(frame(region(frame.size())));
+  const cv::Mat resized = resize(part, resized_size(part.size()), filter_);
+  cv::Mat rgb;
   cv::cvtColor(resized, rgb, resized.channels() == 1 ? cv::COLOR_GRAY2RGB : cv::COLOR_BGR2RGB, 3);
   const cv::Point corner(margin(rgb.cols, size_.width), margin(rgb.rows, size_.height));
   const cv::Rect kept = cv::Rect(corner, size_) & cv::Rect({}, rgb.size());
   cv::Mat framed(size_, CV_8UC3, cv::Scalar(padding_[0], padding_[1], padding_[2]));
   rgb(kept).copyTo(framed(kept - corner));
   return framed;
+}
+
+cv::Mat Framing::eight_bit(const cv::Mat& frame) const {
+  if (frame.depth() == CV_8U) return frame;
+  const double most = cv::norm(frame, cv::NORM_INF), full = (1 << (bits_ ? bits_ : 16)) - 1;
+  if (most > full || (!bits_ && most > 0 && most < 1 << 12))
+    throw std::invalid_argument("A frame does not fill the bits that the model was made for.");
+  cv::Mat scaled;
+  frame.convertTo(scaled, CV_8U, 255 / full);
+  return scaled;
 }
 
 // It is in shares of the frame if no value is above 1, and else in pixels.

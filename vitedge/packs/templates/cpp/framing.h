@@ -11,10 +11,11 @@ class Framing {
  public:
   explicit Framing(const cv::FileNode& settings);
   cv::Size size() const { return size_; }
-  // From 8-bit BGR, BGRA or grey to RGB at size().
+  // From BGR, BGRA or grey to 8-bit RGB at size().
   cv::Mat apply(const cv::Mat& frame) const;
 
  private:
+  cv::Mat eight_bit(const cv::Mat& frame) const;
   cv::Rect region(cv::Size frame) const;
   cv::Size resized_size(cv::Size region) const;
   int margin(int have, int want) const;
@@ -22,6 +23,7 @@ class Framing {
   cv::Size size_, resize_;
   std::string mode_, filter_;
   bool floor_crop_;
+  int bits_;  // that a 16-bit frame fills, or 0 if that is not known
   std::vector<double> roi_, padding_;
 };
 

@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,13 +7,11 @@ from scipy.stats import norm
 from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
 
-import vitedge
-from vitedge.models.loading import load_model
+from vitedge.measure.thresholds import defects_needed, forcing_defects, pick_threshold
 from vitedge.outputs.class_metrics import calibration_error, class_figures, gate_figures
 from vitedge.outputs.figures import Answers
 from vitedge.runtime.gate import Gate, log_odds
 from vitedge.support.constraints import Constraints
-from vitedge.training.threshold import defects_needed, pick_threshold, set_gate
 
 LABELS = ["good", "dent", "<b>|=1", "rust"]
 
@@ -42,21 +37,53 @@ def test_each_classes_figures_are_those_of_scikit_learn(pairs):
 
 
 def test_the_calibration_error_is_the_gap_between_scores_and_accuracy():
-    answers = Answers(np.zeros((20, 1)), np.repeat([1.0, 0.6], 10), None, None, None)
+    answers = Answers(np.zeros((20, 1)), np.repeat([1.0, 0.6], 10), *[None] * 6)
     assert calibration_error(answers, [0] * 8 + [1] * 2 + [0] * 7 + [1] * 3) == pytest.approx(15)
 
 
 def test_missed_defects_and_false_rejects_have_one_sided_bounds():
     truth, passed = [0] * 100 + [1] * 299, np.arange(399) < 97
-    found = gate_figures(
-        Answers(None, None, passed, None, None), np.array(truth), Gate("good", 0, 0.01, 0)
-    )
+    answers = Answers(None, None, passed, None, None, None, passed * 1.0, passed)
+    found = gate_figures(answers, np.array(truth), Gate("good", 0, 0.01, 0), None)
     assert (found.escapes.count, found.escapes.total, found.false_rejects.rate) == (0, 299, 0.03)
     assert found.escapes.upper_bound == pytest.approx(1 - 0.05 ** (1 / 299))
     assert found.false_rejects.upper_bound == pytest.approx(
         proportion_confint(3, 100, 0.1, "beta")[1]
     )
     assert defects_needed(0.01) == 299
+    by_part = gate_figures(
+        answers, np.array(truth), Gate("good", 0, 0.01, 0), (np.arange(399) + 4) // 13
+    )
+    assert by_part.escapes.upper_bound == pytest.approx(1 - 0.05 ** (1 / 23))
+
+
+@given(st.lists(st.tuples(st.integers(-5, 5), st.booleans()), min_size=2, max_size=30))
+def test_the_curve_of_the_two_errors_is_that_of_scikit_learn(images):
+    odds, is_good = map(np.array, zip(*images, (0, True), (0, False), strict=True))
+    answers = Answers(None, None, odds > 0, None, None, None, odds, np.ones_like(is_good))
+    curve = gate_figures(answers, 1 - is_good, Gate("good", 0, 0.1, 0), None).curve
+    escapes, passing, _ = metrics.roc_curve(is_good, odds, drop_intermediate=False)
+    counts = (escapes * (~is_good).sum()).round(), ((1 - passing) * is_good.sum()).round()
+    assert dict(curve) == dict(zip(*counts, strict=True))
+
+
+def test_a_part_that_is_labelled_defective_never_passes():
+    gate = Gate("good", 0, 0.5, threshold=-5)
+    assert gate.passes(np.float32([1, 0.9, 0.9])) and not gate.passes(np.float32([1, 1.1, -9]))
+
+
+def picked(odds, is_good, max_escape, max_false_rejects=1):
+    limits = Constraints(max_escape=max_escape, max_false_rejects=max_false_rejects)
+    return pick_threshold(odds, np.ones_like(is_good), is_good, limits)
+
+
+def test_one_misfiled_image_gives_way_where_the_limit_allows_and_else_is_found():
+    is_good = np.arange(80) < 40
+    odds = np.random.default_rng(0).normal(np.where(is_good, 5, -5))
+    odds[-1] = 9
+    assert abs(picked(odds, is_good, 0.05, 0.05)) < 2 and picked(odds, is_good, 0.01, 0.05) > 9
+    limits = Constraints(max_false_rejects=0.05)
+    assert forcing_defects(odds, np.ones_like(is_good), is_good, limits).tolist() == [79]
 
 
 def test_log_odds_are_those_of_the_softmax_and_do_not_saturate():
@@ -67,7 +94,7 @@ def test_log_odds_are_those_of_the_softmax_and_do_not_saturate():
 
 def test_the_threshold_holds_new_defects_to_the_rate_in_19_of_20_draws():
     random, is_good = np.random.default_rng(0), np.arange(2200) < 2000
-    thresholds = [pick_threshold(random.normal(2 * is_good), is_good, 0.05) for _ in range(400)]
+    thresholds = [picked(random.normal(2 * is_good), is_good, 0.05) for _ in range(400)]
     escapes = norm.sf(thresholds)
     assert np.mean(escapes > 0.05) <= 0.06 and np.median(escapes) > 0.02
 
@@ -78,54 +105,6 @@ def test_the_threshold_holds_new_defects_to_the_rate_in_19_of_20_draws():
 )
 def test_with_few_defects_it_rejects_them_all_and_no_good_part_needlessly(good, defects):
     odds = np.array(good + defects, float)
-    threshold = pick_threshold(odds, np.arange(len(odds)) < len(good), 0.01)
+    threshold = picked(odds, np.arange(len(odds)) < len(good), 0.01)
     assert threshold > max(defects)
     assert all((each > threshold) == (each > max(defects)) for each in good)
-
-
-def test_images_that_trained_the_model_never_set_its_threshold(vit_folder, images):
-    def threshold(images, learned):
-        model = load_model(vit_folder)
-        model.card.trained_on = [image.digest for image in learned]
-        set_gate(model, images, Constraints(ok_class="red", max_escape=0.1))
-        return model.card.gate.threshold
-
-    few = images[::12]
-    learned = [image for image in images if image not in few]
-    assert threshold(images, learned) == pytest.approx(threshold(few, []), abs=1e-5)
-    assert threshold(images, learned) != pytest.approx(threshold(images, []), abs=1e-3)
-
-
-@pytest.fixture(scope="module")
-def gated(vit_folder, colours, tmp_path_factory):
-    out = tmp_path_factory.mktemp("gated")
-    return out, vitedge.finetune(
-        vit_folder, colours, out, mode="probe", ok_class="Red", max_escape=0.1
-    )
-
-
-def test_the_bundle_decides_as_it_was_scored(gated, colours, run):
-    out, results = gated
-    gate, predictor = results.variants[0].gate, vitedge.Predictor(out)
-    assert (gate.escapes.count, gate.false_rejects.count, results.budget.met) == (0, 0, True)
-    assert "met but not proved" in results.verdict
-    for line in map(json.loads, run("predict", out, colours / "val", "--json").out.splitlines()):
-        assert (
-            line["passed"]
-            == ("/red/" in line["path"])
-            == predictor.predict_file(line["path"]).passed
-        )
-    assert run("predict", out, colours / "val" / "blue" / "0.png").out.endswith("\treject\n")
-    assert vitedge.evaluate(out, colours).gate == gate
-
-
-def test_compressing_sets_the_threshold_anew_and_an_escape_exits_3(gated, colours, run, tmp_path):
-    data = shutil.copytree(colours, tmp_path / "data")
-    for number in range(4):
-        (data / "val" / "red" / f"{number}.png").rename(data / "val" / "blue" / f"red{number}.png")
-    done = run("compress", gated[0], "--data", data, "--baseline", "none", "--out", tmp_path)
-    original, balanced = vitedge.load_results(tmp_path).variants
-    assert done.code == 3 and "misses 4 of 24 defects, over the 10% allowed" in done.said
-    assert original.gate.threshold == pytest.approx(gated[1].variants[0].gate.threshold)
-    assert balanced.gate.threshold != original.gate.threshold
-    assert "fit_head" in load_model(tmp_path).card.steps[-1]

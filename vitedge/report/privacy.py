@@ -1,0 +1,111 @@
+"""What a page that is sent on may hold: nothing that names the user's files, folders or machines.
+
+Its private twin has all of that, and the pictures.
+"""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from vitedge.measure.results import Results, Variant
+from vitedge.models.card import public_name
+from vitedge.runtime.hashing import content_key
+from vitedge.runtime.inputs.files import INPUT_SUFFIXES
+from vitedge.targets.conditions import Conditions
+
+# The flags that take a path or a host. Some also take a name, which is no secret.
+PLACES = "data", "calibration", "out", "weights", "labels", "training", "device", "device-python"
+NAMES_OR_PLACES = "recipe", "baseline", "student"
+_ENDING = "|".join(map(re.escape, (*INPUT_SUFFIXES, ".csv", ".tsv", ".json", ".jsonl")))
+_FILE = rf"(?i:{_ENDING})\b"
+_REST = r"[^\s,;]*[^\s,;.:)]"
+
+
+def private_twin(page: Path) -> Path:
+    return page.with_suffix(f".private{page.suffix}")
+
+
+class Censor:
+    """It knows the user's paths from the `command` that they ran, which need not be stored."""
+
+    def __init__(self, command: str | None, variants: Sequence[Variant]) -> None:
+        # A bundle keeps the name of its weights only if that is no path.
+        self._public = {x.source for x in variants if x.source == public_name(x.source or "")}
+        self._words, self._variables = _words_of(command or ""), dict[int, str]()
+        for at, word in enumerate(self._words[2:], start=2):
+            flag = self._words[at - 1].removeprefix("--")
+            is_model = not any(each.startswith("--") for each in self._words[: at + 1])
+            is_named = flag in NAMES_OR_PLACES and re.search(r"[/\\=]|\.(ya?ml|onnx)$", word)
+            if (is_model or is_named or flag in PLACES) and word not in self._public:
+                name = "MODEL" if is_model else flag.upper().replace("-", "_")
+                earlier = sum(
+                    each.rstrip("0123456789") == name for each in self._variables.values()
+                )
+                self._variables[at] = f"{name}{earlier + 1}" if earlier else name
+
+    @property
+    def command(self) -> str | None:
+        """With a shell variable for each path, so that it still runs once those are set."""
+        names = self._variables
+        words = (
+            f'"${names[at]}"' if at in names else shlex.quote(x) for at, x in enumerate(self._words)
+        )
+        return " ".join(words) or None
+
+    def text(self, said: str) -> str:
+        places = {self._words[at].rstrip("/"): name for at, name in self._variables.items()}
+        for place in sorted(filter(None, places), key=len, reverse=True):
+            start = rf"(?<![\w./-]){re.escape(place)}"
+            said = re.sub(rf"{start}/.*?{_FILE}", "a file", said)
+            # A folder that is named by a plain word cannot be told from prose.
+            below = rf"/{_REST}" if place.isalpha() else rf"(/{_REST})?(?![\w-])"
+            said = re.sub(start + below, f"${places[place]}", said)
+        said = re.sub(rf"(?<![\w'`])(?:~|\.\.?|[A-Z]:)?[/\\]\w.*?{_FILE}", "a file", said)
+        said = re.sub(rf"\S*[/\\]\S*{_FILE}", "a file", said)
+        return re.sub(rf"(?<![\w'`])(?:~|\.\.?|[A-Z]:)?[/\\]{_REST}", "a folder", said)
+
+    def model(self, name: str) -> str:
+        return name if name in self._public else public_name(f"./{name}")
+
+    def conditions(self, where: Conditions) -> Conditions:
+        """Two hosts must still differ, as their times are never set side by side."""
+        host = where.host and f"the device {content_key(where.host)[:4]}"
+        return where.model_copy(update={"host": host})
+
+    def variant(self, given: Variant) -> Variant:
+        variant = given.model_copy(deep=True)
+        variant.source = variant.source and public_name(variant.source)
+        variant.note = variant.note and self.text(variant.note)
+        if variant.cascade:
+            variant.cascade.quick_source = public_name(variant.cascade.quick_source)
+        if variant.built_engine:
+            variant.built_engine.path = "in the device's cache"
+        analysis = variant.analysis
+        for each in (
+            *variant.mistakes,
+            *(analysis.flips + analysis.token_maps if analysis else ()),
+        ):
+            each.file = ""
+        return variant
+
+
+def public(results: Results) -> Results:
+    censor = Censor(results.command, results.variants)
+    data = results.data and results.data.model_copy(update={"description": ""})
+    changes = {
+        "model": censor.model(results.model),
+        "command": censor.command,
+        "warnings": [*map(censor.text, results.warnings)],
+        "variants": [*map(censor.variant, results.variants)],
+        "conditions": censor.conditions(results.conditions),
+        "data": data,
+    }
+    return results.model_copy(update=changes)
+
+
+def _words_of(command: str) -> list[str]:
+    try:
+        return shlex.split(command, comments=True)
+    except ValueError:  # it was edited
+        return []
