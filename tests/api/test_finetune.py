@@ -83,6 +83,11 @@ def leave_one_image_each(data):
             "",
             "'Red ' has images to score but none to train on",
         ),
+        (
+            lambda data: (data / "train" / "blue").rename(data / "train" / "Red"),
+            "",
+            "'Red' and 'red' would be trained as two classes",
+        ),
         (leave_one_image_each, "--mode full", "too few different images"),
         (None, "--mode probe --epochs 2", "has no `epochs`"),
         (None, "--epochs 0", "'epochs' is 0"),

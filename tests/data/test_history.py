@@ -12,7 +12,7 @@ from tiny import write_colours
 import vitedge
 from vitedge.data.folders import labelled_images
 from vitedge.data.history import History, marks_of
-from vitedge.data.roles import split_images
+from vitedge.data.roles import inseparable, split_images
 from vitedge.data.validation import Need, with_validation
 
 QUICK = {"baselines": ["none"], "analysis": False, "recipe": "int8"}
@@ -36,6 +36,18 @@ def test_a_copy_is_told_by_its_fingerprint_but_not_in_another_class(
     assert {x.path for x in history_of(images).fitted_among(new)} == {
         tmp_path / name / f"copy.{ending}" for name in ("blue", "red")
     }
+
+
+@pytest.mark.parametrize("turn", list(Image.Transpose))
+def test_a_mirrored_or_turned_copy_never_scores_and_never_trains(images, colours, tmp_path, turn):
+    shutil.copytree(colours, data := tmp_path / "data")
+    copy = data / "val" / images[0].class_name / "copy.jpg"
+    Image.open(images[0].path).transpose(turn).save(copy, quality=95)
+    scored = labelled_images(data / "val")
+    assert [x.path for x in history_of(images).fitted_among(scored)] == [copy]
+    assert {x.digest for x in split_images(data).fit} == {x.digest for x in images[1:]}
+    [pair] = [some for some in inseparable([*images, *scored]) if some[1:]]
+    assert {x.path for x in pair} == {copy, images[0].path}
 
 
 def test_new_frames_of_a_fixed_camera_are_no_copies(tmp_path):

@@ -167,7 +167,7 @@ def test_test_rows_beside_validation_rows_are_named(folder, caplog):
     assert "the test rows of" in warning and "are not used" in warning
 
 
-def test_metadata_outranks_folders_and_any_other_table_that_differs_is_named(tmp_path, caplog):
+def test_metadata_outranks_folders_and_any_other_table_that_differs_is_refused(tmp_path):
     write_greys(tmp_path, "day 1/1.png", "day 1/2.png", "day 2/3.png")
     rows = [
         {"file_name": str(path.relative_to(tmp_path)), "label": TRUTH[path.name]}
@@ -176,7 +176,8 @@ def test_metadata_outranks_folders_and_any_other_table_that_differs_is_named(tmp
     (tmp_path / "metadata.jsonl").write_text(lines(rows))
     assert labels(tmp_path) == TRUTH
     (tmp_path / "metadata.jsonl").rename(tmp_path / "other.jsonl")
-    assert labels(tmp_path)["3.png"] == "day 2" and "not those in" in caplog.text
+    with pytest.raises(InputError, match="otherwise than their folders"):
+        labels(tmp_path)
 
 
 SETS = [("cat",), ("dog",), ("cat", "dog"), ("bird", "cat"), ("bird", "cat", "dog"), ("bird",), ()]

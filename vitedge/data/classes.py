@@ -21,6 +21,13 @@ def class_names(split: Split) -> list[str]:
     names = sorted(_labels_of(split.labelled))
     if len(names) < 2:
         raise InputError(_describe_single_class(split))
+    # Single letters may well be the characters that a model is to read.
+    spellings = {name.casefold() if name[1:] else name: name for name in names}
+    if twins := sorted(set(names).difference(spellings.values())):
+        raise InputError(
+            f"'{twins[0]}' and '{spellings[twins[0].casefold()]}' would be trained as two classes. "
+            "If they are one, spell them alike, and otherwise rename one."
+        )
     if unseen := sorted(_labels_of(split.score).difference(names)):
         raise InputError(
             f"The class '{unseen[0]}' has images to score but none to train on."
@@ -53,12 +60,6 @@ def warn_of_classes(split: Split) -> None:
         log.warning(
             f"The class '{unscored[0]}' has images to train on but none to score{more}, so its "
             "recall is unknown."
-        )
-    spellings = {name.casefold(): name for name in sorted(trained)}
-    if twins := sorted(trained.difference(spellings.values())):
-        log.warning(
-            f"'{twins[0]}' and '{spellings[twins[0].casefold()]}' are trained as two classes. If "
-            "they are one, spell them alike."
         )
     copies = defaultdict[str, dict[str, ImageFile]](dict)
     for image in split.labelled:

@@ -4,7 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vitedge.data.duplicates import MIN_CORRELATION, ROWS_AT_ONCE, patterns_of, thumbnails_of
+from vitedge.data.duplicates import (
+    MIN_CORRELATION,
+    ROWS_AT_ONCE,
+    orientations,
+    patterns_of,
+    thumbnails_of,
+)
 from vitedge.data.folders import ImageFile
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.runtime.inputs.images import decode
@@ -29,10 +35,7 @@ def apart_from(score: Sequence[ImageFile], pool: Sequence[ImageFile]) -> list[Im
         elif image.class_name in ("", other.class_name) and not thumbnails_of([image])[0].is_blank:
             alike[image] = other
     _warn(same, "%s is the same image as %s (%d such). They only score.")
-    _warn(
-        alike,
-        "%s looks like a copy of %s, which scores (%d such). It is left out.",
-    )
+    _warn(alike, "%s looks like a copy of %s, which scores (%d such). It is left out.")
     parts = {image.group for image in score if image.group}
     if shared := sorted(parts.intersection(image.group for image in pool)):
         log.warning(
@@ -52,18 +55,18 @@ def _lookalikes(
         return
     images = [*pool, *score]
     starts = track(range(0, len(images), ROWS_AT_ONCE), "Looking for copies")
-    patterns = np.concatenate(
-        [patterns_of(images[at : at + ROWS_AT_ONCE], antialiased=True) for at in starts]
-    )
-    for earlier, later in near_pairs(patterns, len(pool), MAX_SQUARE, NEARER**2, ROUNDING):
-        yield images[earlier], images[later]
+    patterns = np.concatenate([patterns_of(images[at : at + ROWS_AT_ONCE]) for at in starts])
+    for turned, leeway in orientations(patterns[len(pool) :]):
+        pairs = near_pairs(patterns[: len(pool)], turned, leeway * MAX_SQUARE, NEARER**2, ROUNDING)
+        yield from ((pool[one], score[other]) for one, other in pairs)
 
 
 def near_pairs(
-    rows: np.ndarray, first: int, max_square: float, ratio: float, slack: float
+    known: np.ndarray, new: np.ndarray, max_square: float, ratio: float, slack: float
 ) -> Iterator[tuple[int, int]]:
-    """Pairs of one of the `first` rows and a later one, by Lowe's ratio test on their squares."""
-    lengths = np.square(rows).sum(1)
+    """The places of a `known` row and of a `new` one, by Lowe's ratio test on their squares."""
+    rows = np.concatenate([known, new])
+    lengths, first = np.square(rows).sum(1), len(known)
     step, rank = max(DISTANCES_AT_ONCE // len(rows), 1), min(NEIGHBOURS + 1, len(rows) - 1)
     for start in range(first, len(rows), step):
         some = slice(start, start + step)
@@ -72,7 +75,7 @@ def near_pairs(
             further = np.partition(squares[row], rank)[rank] / ratio
             limit = min(max_square, further if len(rows) > 2 else max_square)
             for column in np.flatnonzero(squares[row, :first] < limit - slack).tolist():
-                yield column, start + row
+                yield column, start + row - first
 
 
 def _has_same_pixels(one: ImageFile, other: ImageFile) -> bool:

@@ -1,7 +1,7 @@
-"""Grouping copies of one picture: resized, saved again, or slightly brighter."""
+"""Grouping copies of one picture: resized, saved again, slightly brighter, mirrored or turned."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,6 +16,8 @@ from vitedge.runtime.inputs.prefetch import prefetch
 
 THUMBNAIL_SIDE = 16
 MIN_CORRELATION = 0.995
+# Turning gives seven more chances of a false match, so those get this share of the leeway.
+TURNED_LEEWAY = 0.2
 # A covered lens leaves only the sensor's noise. A standard deviation, in levels of 255.
 MIN_CONTRAST = 1.5
 ROWS_AT_ONCE = 256
@@ -36,18 +38,18 @@ def lookalike_groups(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     patterns = patterns_of([group[0] for group in copies])
     linked = DisjointSet(range(len(copies)))
     for start in range(0, len(copies), ROWS_AT_ONCE):
-        alike = patterns[start : start + ROWS_AT_ONCE] @ patterns.T >= MIN_CORRELATION
-        for row, column in np.argwhere(alike).tolist():
-            linked.merge(start + row, column)
+        for turned, leeway in orientations(patterns[start : start + ROWS_AT_ONCE]):
+            alike = turned @ patterns[start:].T >= 1 - leeway * (1 - MIN_CORRELATION)
+            for row, column in np.argwhere(alike).tolist():
+                linked.merge(start + row, start + column)
     return [[image for at in sorted(subset) for image in copies[at]] for subset in linked.subsets()]
 
 
 @dataclass(frozen=True)
 class Thumbnail:
-    """Grey. `antialiased` varies less with an image's size, but `levels` decides stored splits."""
+    """Grey, and antialiased, so that it varies little with an image's size."""
 
     levels: bytes
-    antialiased: bytes
     is_blank: bool
 
 
@@ -55,23 +57,26 @@ def thumbnails_of(images: Sequence[ImageFile]) -> list[Thumbnail]:
     return list(prefetch(_thumbnail, images))
 
 
-def patterns_of(images: Sequence[ImageFile], antialiased: bool = False) -> np.ndarray:
+def patterns_of(images: Sequence[ImageFile]) -> np.ndarray:
     """Thumbnails of zero mean and unit length, or shorter for a featureless image."""
-    levels = (each.antialiased if antialiased else each.levels for each in thumbnails_of(images))
+    levels = (each.levels for each in thumbnails_of(images))
     rows = np.frombuffer(b"".join(levels), np.uint8).reshape(len(images), -1).astype(np.float32)
     rows -= rows.mean(1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=THUMBNAIL_SIDE)
     return rows
 
 
+def orientations(patterns: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """As they are, and then as augmentation mirrors and turns them. Each comes with its leeway."""
+    squares = patterns.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+    for at in range(8):
+        turned = np.rot90(squares if at < 4 else squares[:, ::-1], at, (1, 2))
+        yield turned.reshape(patterns.shape), TURNED_LEEWAY if at else 1
+
+
 @lru_cache(maxsize=THUMBNAILS_KEPT)
 def _thumbnail(image: ImageFile) -> Thumbnail:
     grey = decode(image.path, at_least=8 * THUMBNAIL_SIDE).convert("L")
-    small, larger = (
-        grey.resize((side, side), Image.Resampling.BOX)
-        for side in (THUMBNAIL_SIDE, 4 * THUMBNAIL_SIDE)
-    )
-    antialiased = grey.resize(small.size, Image.Resampling.LANCZOS)
-    return Thumbnail(
-        small.tobytes(), antialiased.tobytes(), bool(np.asarray(larger).std() < MIN_CONTRAST)
-    )
+    small = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.LANCZOS)
+    larger = grey.resize((4 * THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+    return Thumbnail(small.tobytes(), bool(np.asarray(larger).std() < MIN_CONTRAST))

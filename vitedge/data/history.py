@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vitedge.data.copies import NEARER, near_pairs
-from vitedge.data.duplicates import THUMBNAIL_SIDE, patterns_of, thumbnails_of
+from vitedge.data.duplicates import THUMBNAIL_SIDE, orientations, patterns_of, thumbnails_of
 from vitedge.data.folders import ImageFile
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import is_clip
@@ -57,37 +57,36 @@ class History:
 
 
 def marks_of(images: Sequence[ImageFile]) -> dict[str, Mark]:
-    return {
-        image.digest: Mark(fingerprint, _key(image.class_name), _key(image.group))
-        for image, fingerprint in zip(images, _fingerprints(images), strict=True)
-    }
+    prints = {}
+    if some := _with_looks(images):
+        rows = np.packbits(_bits(patterns_of(some)), axis=1)
+        prints = {x: base64.b64encode(row).decode() for x, row in zip(some, rows, strict=True)}
+    return {x.digest: Mark(prints.get(x, ""), _key(x.class_name), _key(x.group)) for x in images}
 
 
 def _near_copies(images: Sequence[ImageFile], marks: Sequence[Mark]) -> set[ImageFile]:
     """A defect may look just like a good part, so one of another class is no copy."""
     marks = [mark for mark in marks if mark.fingerprint]
-    prints = dict(zip(images, _fingerprints(images), strict=True)) if marks else {}
-    if not (images := [image for image, fingerprint in prints.items() if fingerprint]):
+    if not (marks and (images := _with_looks(images))):
         return set()
-    texts = [*(mark.fingerprint for mark in marks), *(prints[image] for image in images)]
-    packed = np.frombuffer(b"".join(map(base64.b64decode, texts)), np.uint8)
-    bits = np.unpackbits(packed).reshape(len(texts), -1).astype(np.float32)
-    pairs = (
-        (marks[earlier].label, images[later - len(marks)])
-        for earlier, later in near_pairs(bits, len(marks), MAX_DIFFERING_BITS + 1, NEARER, 1)
-    )
-    return {x for label, x in pairs if not (label and x.class_name) or label == _key(x.class_name)}
+    packed = np.frombuffer(b"".join(base64.b64decode(mark.fingerprint) for mark in marks), np.uint8)
+    known, pairs = np.unpackbits(packed).reshape(len(marks), -1).astype(np.float32), []
+    for turned, leeway in orientations(patterns_of(images)):
+        most = round(MAX_DIFFERING_BITS * leeway**0.5)
+        pairs += near_pairs(known, _bits(turned).astype(np.float32), most + 1, NEARER, 1)
+    found = ((marks[one].label, images[other]) for one, other in pairs)
+    return {x for label, x in found if not (label and x.class_name) or label == _key(x.class_name)}
 
 
-def _fingerprints(images: Sequence[ImageFile]) -> list[str]:
+def _with_looks(images: Sequence[ImageFile]) -> list[ImageFile]:
+    """A clip has no fingerprint, and neither has a blank frame."""
+    images = [image for image in images if not is_clip(image.path)]
+    return [x for x, small in zip(images, thumbnails_of(images), strict=True) if not small.is_blank]
+
+
+def _bits(patterns: np.ndarray) -> np.ndarray:
     """SimHash (Charikar, 2002): the side of each of some fixed planes that a thumbnail lies on."""
-    if not images or is_clip(images[0].path):
-        return [""] * len(images)
-    signs = np.packbits(patterns_of(images, antialiased=True) @ _planes() > 0, axis=1)
-    return [
-        "" if thumbnail.is_blank else base64.b64encode(row).decode()
-        for row, thumbnail in zip(signs, thumbnails_of(images), strict=True)
-    ]
+    return np.asarray(patterns @ _planes() > 0)
 
 
 @cache

@@ -166,7 +166,7 @@ class _Layout:
         return _of_class_folders(folder, other_sides)
 
     def _beside_class_folders(self, folder: Path) -> _Listing | None:
-        """The folders give the labels, unless a table is meant to. One that differs is named."""
+        """The folders give the labels, unless a table is meant to. One that differs is refused."""
         tables = _tables_in(folder)
         if self.label_column is not None and (table := _only(tables)):
             return self._listing(table, folder)
@@ -182,6 +182,12 @@ class _Layout:
                 continue
             if is_metadata:
                 return listing
+            if pairs:
+                raise InputError(
+                    f"{table} labels these images otherwise than their folders do. To use the "
+                    "table, give it as --data, or give --label-column. To use the folders, move "
+                    "the table away."
+                )
             log.warning(
                 "The labels are the folders' names, and not those in %s. To use the table, give it "
                 "as --data.",
