@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 import vitedge
 
@@ -77,6 +78,28 @@ def test_a_test_for_unknown_images_gives_its_stored_novelties(stored):
     found = [each.novelty for each in vitedge.predict("run", "colours/val")]
     assert found == pytest.approx(json.loads(Path("novelties.json").read_text()), abs=0.1)
     assert not vitedge.drift("run", "colours/train").drifted
+
+
+@pytest.mark.parametrize(
+    "stored", [FORMATS / "version-5-gates.zip", FORMATS / "version-6.zip"], indirect=True
+)
+@pytest.mark.parametrize("bundle", ["run/bundle", "cascade"])
+def test_a_threshold_passes_the_stored_parts_and_no_covered_lens(stored, bundle):
+    expected = json.loads(Path("passed.json").read_text())[bundle]
+    vitedge.export_model(bundle, "again")
+    vitedge.pack(bundle, "python", "pack")
+    for each in (bundle, "again", "pack"):
+        assert [said.passed for said in vitedge.predict(each, "colours/val")] == expected
+        assert not vitedge.Predictor(each)(np.full((40, 40, 3), (170, 90, 90), np.uint8)).passed
+
+
+@pytest.mark.parametrize("stored", [FORMATS / "version-6.zip"], indirect=True)
+def test_stored_fingerprints_still_tell_a_copy(stored):
+    unused = vitedge.evaluate("run", "colours/train").images
+    for file in Path("colours/train").glob("*/*.png"):
+        Image.open(file).save(file.with_suffix(".jpg"), quality=95)
+        file.unlink()
+    assert vitedge.evaluate("run", "colours/train").images == unused == 6
 
 
 def test_bundles_can_be_packed(stored):
