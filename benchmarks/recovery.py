@@ -16,7 +16,7 @@ import vitedge
 from vitedge.data.roles import Split, draw, split_images
 from vitedge.measure.scoring import answers_of
 from vitedge.models.loading import load_model
-from vitedge.outputs.class_metrics import accuracy, paired_drop
+from vitedge.outputs.class_metrics import paired_drop
 from vitedge.passes.distill import Distill
 from vitedge.pipeline.build import Pipeline
 from vitedge.pipeline.recipe import Recipe, load_recipe
@@ -85,7 +85,7 @@ def _compare(
         best = answers_of(recipe.name, built, images, harness).best
         answers.append(best[:, 0])
         hits.append(best[:, 0] == truth)
-        scores.append(accuracy(best, truth).top1)
+        scores.append(100 * float(hits[-1].mean()))
         agrees = 100 * np.mean(answers[-1] == answers[0])
         figures = scores[-1], agrees, built.model_file.stat().st_size / 1e6, minutes
         rows.append([recipe.name, _drop(hits[0], hits[-1]), *(f"{x:.2f}" for x in figures)])

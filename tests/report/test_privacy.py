@@ -53,7 +53,7 @@ def test_no_bundle_pack_or_page_holds_a_path_or_an_image(home, tmp_path):
     vitedge.inspect_model(home / "vit", data=home / "data", out=home / "inside", limit=2)
     sent_on = [*home.glob("*/bundle"), *home.glob("*/variants"), *home.glob("*/report.html")]
     assert not leaks(tmp_path, *sent_on, home / "changes.html", home / "inside/inspection.html")
-    assert "is the same image as a file" in (home / "tuned/report.html").read_text()
+    assert "is the same image as [file]" in (home / "tuned/report.html").read_text()
     assert len(leaks(*home.glob("*/*.private.html"), home / "changes.private.html")) == 5
     assert str(home / "cnn") in " ".join((home / "small/recipe.yaml").read_text().split())
 
@@ -70,17 +70,17 @@ def test_a_traced_module_leaves_no_path_of_its_source(tmp_path):
     [
         (
             "my data/a b/c.PNG is the same image as my data/d.png (1 such).",
-            "a file is the same image as a file (1 such).",
+            "[file] is the same image as [file] (1 such).",
         ),
         (
             "The link my data/up leads back, to /srv/acme, and",
-            "The link $DATA leads back, to a folder, and",
+            "The link $DATA leads back, to [folder], and",
         ),
         (
             "On me@board: it is hot. Give a train/ folder.",
             "On $DEVICE: it is hot. Give a train/ folder.",
         ),
-        (r"C:\acme\x.jpg is left out, of 3/4 parts.", "a file is left out, of 3/4 parts."),
+        (r"C:\acme\x.jpg is left out, of 3/4 parts.", "[file] is left out, of 3/4 parts."),
     ],
 )
 def test_a_warning_keeps_its_sense_without_its_paths(said, shown):

@@ -213,8 +213,8 @@ def _describe_conflict(gate: GateFigures, max_escape: float, max_rejects: float)
         yield f"{said} To reject at most {100 * max_rejects:.3g}%, it would miss {min(misses):.0%}."
     else:
         yield (
-            f"{said} At the laxest threshold it still rejects {points[0][1]:.0%}, which it does "
-            f"not take for good, and misses {points[0][0]:.0%}."
+            f"{said} Even the laxest one rejects {points[0][1]:.0%} of those, and it misses "
+            f"{points[0][0]:.0%} of the defects."
         )
 
 

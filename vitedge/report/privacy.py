@@ -17,6 +17,7 @@ from vitedge.targets.conditions import Conditions
 # The flags that take a path or a host. Some also take a name, which is no secret.
 PLACES = "data", "calibration", "out", "weights", "labels", "training", "device", "device-python"
 NAMES_OR_PLACES = "recipe", "baseline", "student"
+HIDDEN_FILE, HIDDEN_FOLDER = "[file]", "[folder]"
 _ENDING = "|".join(map(re.escape, (*INPUT_SUFFIXES, ".csv", ".tsv", ".json", ".jsonl")))
 _FILE = rf"(?i:{_ENDING})\b"
 _REST = r"[^\s,;]*[^\s,;.:)]"
@@ -57,13 +58,13 @@ class Censor:
         places = {self._words[at].rstrip("/"): name for at, name in self._variables.items()}
         for place in sorted(filter(None, places), key=len, reverse=True):
             start = rf"(?<![\w./-]){re.escape(place)}"
-            said = re.sub(rf"{start}/.*?{_FILE}", "a file", said)
+            said = re.sub(rf"{start}/.*?{_FILE}", HIDDEN_FILE, said)
             # A folder that is named by a plain word cannot be told from prose.
             below = rf"/{_REST}" if place.isalpha() else rf"(/{_REST})?(?![\w-])"
             said = re.sub(start + below, f"${places[place]}", said)
-        said = re.sub(rf"(?<![\w'`])(?:~|\.\.?|[A-Z]:)?[/\\]\w.*?{_FILE}", "a file", said)
-        said = re.sub(rf"\S*[/\\]\S*{_FILE}", "a file", said)
-        return re.sub(rf"(?<![\w'`])(?:~|\.\.?|[A-Z]:)?[/\\]{_REST}", "a folder", said)
+        said = re.sub(rf"(?<![\w'`])(?:~|\.\.?|[A-Z]:)?[/\\]\w.*?{_FILE}", HIDDEN_FILE, said)
+        said = re.sub(rf"\S*[/\\]\S*{_FILE}", HIDDEN_FILE, said)
+        return re.sub(rf"(?<![\w'`])(?:~|\.\.?|[A-Z]:)?[/\\]{_REST}", HIDDEN_FOLDER, said)
 
     def model(self, name: str) -> str:
         return name if name in self._public else public_name(f"./{name}")

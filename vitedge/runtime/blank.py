@@ -19,7 +19,7 @@ CLOSE_PIXELS = 2
 DIFFERENCES = np.array([[1, -1, 0], [1, 0, -1]], np.float32)
 # Contrasts are mean differences between far pixels, in levels of 255. Noise has a ratio of 1.
 FLAT_CONTRAST, BLANK_CONTRAST, LOW_CONTRAST, NOISE_RATIO = 1.0, 6.0, 16.0, 1.25
-COLOUR_MARGIN = 20.0
+COLOUR_MARGIN, RATIO_MARGIN = 20.0, 0.9
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class BlankTest:
         margin = COLOUR_MARGIN + (high - low)[2:] / 2
         return cls(
             min(BLANK_CONTRAST, float(low[0]) / 2),
-            min(NOISE_RATIO, 0.8 * float(low[1])),
+            min(NOISE_RATIO, RATIO_MARGIN * float(low[1])),
             tuple((low[2:] - margin).tolist()),
             tuple((high[2:] + margin).tolist()),
         )

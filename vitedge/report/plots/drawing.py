@@ -139,7 +139,9 @@ def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
     title = "Top-1" if chart.metric == TOP1 else printable(title_of(chart.metric))
     axes.set(xscale="log", xlabel=f"{chart.cost.axis} (log scale)", ylabel=f"{title} in %")
     axes.set(xlim=(min(costs) / spare, max(costs) * spare), ylim=(low - margin, high + margin))
-    marks = _log_ticks(*axes.get_xlim(), ticks)
+    left, right = axes.get_xlim()
+    # The text of a tick at the very end would be cut off.
+    marks = _log_ticks(left, right / (right / left) ** (0.2 / ticks), ticks)
     axes.set_xticks(marks, [f"{mark:g}" for mark in marks])
     axes.xaxis.set_minor_locator(NullLocator())
     levels = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(*axes.get_ylim())

@@ -47,7 +47,8 @@ def error_curve_svg(gate: GateFigures, budget: Budget, canvas: Canvas) -> str:
         axes.plot(
             *own, "o", color=INK, fillstyle="none", markersize=15, clip_on=False, gid="threshold"
         )
-        is_right, is_high = own[0] > right / 2, own[1] > top / 2
+        # The curve falls, so above the point's right is clear of it.
+        is_right, is_high = own[0] > 0.7 * right, own[1] > 0.9 * top
         offset = -12 if is_right else 12, -20 if is_high else 12
         side = "right" if is_right else "left"
         axes.annotate("threshold", own, offset, textcoords="offset points", ha=side)
