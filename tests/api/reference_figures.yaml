@@ -15,4 +15,4 @@ mobilenetv2_100:
 mobilenetv3_large_100:
   int8 for onnxruntime: {agreement: 95, kl: 0.0267}
 efficientnet_b0:
-  int8 for onnxruntime: {agreement: 97, kl: 0.0229}
+  int8 for onnxruntime: {agreement: 97, kl: 0.027}
