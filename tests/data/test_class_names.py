@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torchvision.models import ResNet18_Weights
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.labels import class_indices
+from vitedge.data.labels import class_indices, matching_outputs
 from vitedge.models.labels import imagenet_classes, name_classes
 from vitedge.support.errors import InputError
 
@@ -76,3 +76,8 @@ def test_another_librarys_spelling_of_imagenet_gets_its_synsets():
 def test_a_thousand_other_classes_are_not_taken_for_imagenet():
     names = [f"part {number}" for number in range(1000)]
     assert name_classes(1000, names) == (names, None)
+
+
+@pytest.mark.parametrize(("name", "label"), [("-1", "1"), ("A-", "A"), ("x²", "x2")])
+def test_a_name_is_not_taken_for_another_that_is_nearly_like_it(name, label):
+    assert matching_outputs([name], [label, "7"], None) == {name: set()}

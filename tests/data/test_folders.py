@@ -42,9 +42,9 @@ def test_loose_images_are_refused_only_where_labels_are_needed(tmp_path):
     ],
 )
 def test_a_split_data_set_is_told_from_class_folders(tmp_path, names, expected):
-    for name in names:
-        (tmp_path / name).mkdir()
-    assert layouts.train_and_val(tmp_path) == tuple(name and tmp_path / name for name in expected)
+    sides = layouts.side_folders(write_greys(tmp_path, *(f"{name}/1.png" for name in names)))
+    found = sides.get("train"), sides.get("val") or sides.get("test")
+    assert found == tuple(name and tmp_path / name for name in expected)
 
 
 def test_a_broken_link_is_refused_by_name(tmp_path):
@@ -78,7 +78,7 @@ def test_the_demo_task_is_a_repeatable_split_data_set(tmp_path, monkeypatch):
 
     def digests(folder):
         synthetic.write_shapes(folder)
-        parts = [folders.labelled_images(part) for part in layouts.train_and_val(folder)]
+        parts = [part.read() for part in layouts.parts_of(folder)]
         assert {image.class_name for image in parts[1]} == set(synthetic.OUTLINES)
         return [image.digest for part in parts for image in part]
 

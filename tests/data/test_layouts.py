@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tiny import write_greys
 
 import vitedge
+from vitedge.data.layouts import parts_of
 from vitedge.data.named_files import NamedFiles
 from vitedge.data.roles import scoring_images, split_images
 from vitedge.data.tables import read_table
@@ -49,6 +50,10 @@ REFUSED = {
     "2 columns that could hold": b"file,kind,colour\n001.png,a,b\n",
     "line 2 has 2 labels": b"file,a,b\n001.png,1,1\n",
     "names none of the images": b"",
+    "line 2 has a cell that holds more rows": b'f,label,note\n001.png,a,"x\n002.png,b,\n',
+    "line 1 has a cell that holds more": b'f,label,"note\n001.png,a,x"\n002.png,b,\n',
+    "'valid' ticks most rows": b"file,label,valid\n001,a,1\n002,b,1\n003,b,0\n",
+    "'a b' could be one class, or several": "f,y\n001,a\n002,b\ncafé 3,a b\n".encode(),
     "'odd' in the column that splits": b"file,label,split\n001.png,a,odd\n",
 }
 
@@ -109,6 +114,7 @@ def test_any_bytes_give_rows_or_a_plain_error(tmp_path_factory, content):
 
 TRAIN, VAL = "f,y\n1.png,a\n2.png,b\n", "f,y\n3.png,a\n"
 FLAT = "train/1.png", "train/2.png", "val/3.png"
+IMAGES, CLASSES = [f"images/{n}.png" for n in "123"], ["a/1.png", "b/2.png", "a/3.png"]
 SPLIT = {
     "any case": (["TRAIN/a/1.png", "TRAIN/b/x/2.png", "Validation/a/3.png"], {}),
     "long names": (["training/a/1.png", "training/b/2.png", "testing/a/3.png"], {}),
@@ -117,6 +123,46 @@ SPLIT = {
     "tables beside": (FLAT, {"train_labels.csv": TRAIN, "val.csv": VAL}),
     "one table": (FLAT, {"labels.csv": "train/1.png,a\ntrain/2.png,b\nval\\3.png,a"}),
     "two tables": ([f"images/{n}.png" for n in "123"], {"train.csv": TRAIN, "test.csv": VAL}),
+    **{
+        f"{train} and {val}": ([f"{train}/a/1.png", f"{train}/b/2.png", f"{val}/a/3.png"], {})
+        for train, val in [
+            ("training_set/training_set", "test_set/test_set"),
+            ("seg_train/seg_train", "seg_test/seg_test"),
+            ("TrainImages", "ValImages"),
+            ("trainset", "testset"),
+            ("train2017", "val2017"),
+            ("Training Data", "hold-out"),
+            ("trainval", "public_test"),
+            ("train", "dev"),
+            ("训练集", "测试集"),
+        ]
+    },
+    **{
+        f"the column {heading}": (IMAGES, {"all.csv": f"f,{heading},y\n1,{x},a\n2,{x},b\n3,{y},a"})
+        for heading, x, y in [
+            ("is_valid", False, True),
+            ("isTrain", 1, 0),
+            ("is_test", "no", "yes"),
+            ("valid", "", "x"),
+            ("Usage", "Training", "PublicTest"),
+            ("data set", "train", "validation"),
+            ("is_train,is_val", "1,0", "0,1"),
+        ]
+    },
+    "a contest's tables": (
+        ["train_images/1.png", "train_images/2.png", "val_images/3.png"],
+        {"trainLabels.csv": TRAIN, "labels_val.csv": VAL, "sample_submission.csv": "f,y\n3,b"},
+    ),
+    "classes, and a split column": (CLASSES, {"x.csv": "f,split\n1,train\n2,train\n3,val"}),
+    "classes, and two tables": (CLASSES, {"train.csv": "f,y\n1,0\n2,1", "val.csv": "f,y\n3,0"}),
+    "classes, and two lists": (
+        CLASSES,
+        {"train.txt": "a/1.png 0\nb/2.png 1", "test.txt": "a/3.png"},
+    ),
+    "images in pieces": (
+        ["part_1/1.png", "part_1/2.png", "part_2/3.png"],
+        {"meta.csv": "f,phase,dx\n1,train,a\n2,train,b\n3,test,a"},
+    ),
     "a split column": (
         [f"images/{n}.png" for n in "123"],
         {"all.csv": "f,Split,y\n1,Train,a\n2,train,b\n3,val,a"},
@@ -136,6 +182,94 @@ def test_each_split_layout_gives_the_same_roles(tmp_path, layout, caplog):
         {"3.png": "a"},
     )
     assert not caplog.records
+
+
+def laid_out(folder, files, tables):
+    write_greys(folder, *files)
+    for name, text in tables.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_each_class_may_have_a_split_of_its_own(tmp_path):
+    write_greys(tmp_path, "a/train/1.png", "b/train/2.png", "a/val/3.png", "b/val/4.png")
+    train, val = (labels(part.read()) for part in parts_of(tmp_path))
+    assert (train, val) == ({"1.png": "a", "2.png": "b"}, {"3.png": "a", "4.png": "b"})
+
+
+CONTEST = "train_images/1.png", "train_images/2.png", "test_images/3.png"
+BLIND = {
+    "ids alone": (CONTEST, {"train.csv": TRAIN, "test.csv": "f\n3", "sample_submission.csv": VAL}),
+    "other columns": (
+        CONTEST,
+        {"train.csv": "f,age,label\n1,7,a\n2,8,b", "test.csv": "f,age\n3,9"},
+    ),
+    "no table": (CONTEST, {"train.csv": TRAIN}),
+    "a shared table": (CONTEST, {"labels.csv": TRAIN}),
+    "one folder": (IMAGES, {"train.csv": TRAIN, "test.csv": "f\n3"}),
+    "class folders": (["train/a/1.png", "train/b/2.png", "test1/3.png"], {}),
+    "a dummy class": (["train/a/1.png", "train/b/2.png", "test/unknown/3.png"], {}),
+}
+
+
+@pytest.mark.parametrize("layout", BLIND)
+def test_a_test_set_without_labels_is_named_and_left_out(tmp_path, layout, caplog):
+    train, rest = parts_of(laid_out(tmp_path, *BLIND[layout]))
+    assert train is None and labels(rest.read()) == {"1.png": "a", "2.png": "b"}
+    assert "has no labels, so it is left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ("a/1 b/2 test_images/3", "test_images could be one side of a split, or a class like 'a'"),
+        ("a/1 b/2 val/a/3 val/b/4", "val could be one side"),
+        ("train/a/1 train/b/2 new/a/3 new/b/4", "train could be one side"),
+        ("train/1 test/2 car/3", "test could be one side"),
+        ("train_a/1 train_b/2 test_a/3 test_b/4", "two parts of the train side, or two different"),
+        ("fold1/a/1 fold1/b/2 fold2/a/3 fold2/b/4", "outer folders, such as 'fold1', or the inner"),
+        ("nut/ok/1 nut/ng/2 bolt/ok/3 bolt/ng/4", "outer folders, such as 'bolt', or the inner"),
+        ("x/train/a/1 x/test/a/2 y/train/a/3 y/test/a/4", "a data set of its own, or one class"),
+    ],
+)
+def test_a_layout_with_two_readings_is_refused_with_both(tmp_path, files, said):
+    with pytest.raises(InputError, match=said):
+        scoring_images(write_greys(tmp_path, *(f"{name}.png" for name in files.split())))
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "train car",
+        "valid invalid",
+        "bullet_train test_tube boat",
+        "ok/lot1 ok/lot2 ng/lot1 ng/lot2",
+        "part_1 part_2",
+        "ok/top ok/side ng/top ng/side",
+    ],
+)
+def test_classes_that_only_sound_like_something_else_stay_classes(tmp_path, folders):
+    write_greys(tmp_path, *(f"{name}/1.png" for name in folders.split()))
+    found = {image.class_name for image in scoring_images(tmp_path)}
+    assert found == {name.partition("/")[0] for name in folders.split()}
+
+
+def test_it_says_what_it_understood_and_names_every_image_that_it_leaves(tmp_path, caplog):
+    write_greys(tmp_path, "train/a/1.png", "train/b/2.png", "val/a/3.png", "more/4.png", "5.png")
+    write_greys(tmp_path, "train/a/6.tga", "train/b/7.png")
+    (tmp_path / "train/b/7.png").rename(tmp_path / "train/b/7")
+    (tmp_path / "train/b/notes.txt").write_text("Not an image.")
+    with caplog.at_level("INFO", "vitedge"):
+        said = split_images(tmp_path).understood
+    assert said[1] == f"Read 2 images in {tmp_path}/train, with 2 classes from their folders: a, b."
+    for said in ("more is not used", "5.png is on no side", "6.tga is left out (2 such)"):
+        assert said in caplog.text
+
+
+def test_labels_that_never_stand_alone_are_still_several(tmp_path):
+    table = "f,y\n1,day|rust\n2,night|rust\n3,day|dent"
+    found = scoring_images(laid_out(tmp_path, IMAGES, {"labels.csv": table}))
+    assert [x.labels for x in found] == [("day", "rust"), ("night", "rust"), ("day", "dent")]
 
 
 def test_linked_classes_count_and_what_is_left_out_is_named(tmp_path, caplog):

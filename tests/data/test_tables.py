@@ -168,7 +168,7 @@ def test_test_rows_beside_validation_rows_are_named(folder, caplog):
 
 
 def test_metadata_outranks_folders_and_any_other_table_that_differs_is_refused(tmp_path):
-    write_greys(tmp_path, "day 1/1.png", "day 1/2.png", "day 2/3.png")
+    write_greys(tmp_path, "left/1.png", "left/2.png", "right/3.png")
     rows = [
         {"file_name": str(path.relative_to(tmp_path)), "label": TRUTH[path.name]}
         for path in tmp_path.rglob("*.png")

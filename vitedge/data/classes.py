@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from vitedge.data.folders import ImageFile, subfolders
 from vitedge.data.labels import wrapper_remedy
+from vitedge.data.named_files import composed
 from vitedge.data.roles import Split
 from vitedge.support.errors import InputError, suggestion
 from vitedge.support.progress import log
@@ -13,7 +14,7 @@ def class_names(split: Split) -> list[str]:
     """Sorted. Classes that cannot be learned or scored are refused."""
     for folder, images in split.found_in.items():
         filled = {image.class_name for image in images}
-        if empty := [path for path in subfolders(folder) if path.name not in filled]:
+        if empty := [path for path in subfolders(folder) if composed(path.name) not in filled]:
             raise InputError(
                 f"The class '{empty[0].name}' is empty: {empty[0]} holds no images. Add some, or "
                 "remove the folder."

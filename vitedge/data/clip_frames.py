@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vitedge.data.folders import ImageFile, image_file
+from vitedge.runtime.cache import keep_in_use, marked
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.runtime.inputs.video import count_frames, frames
@@ -36,8 +37,9 @@ def clips_as_frames(inputs: Sequence[ImageFile], each: int | None = None) -> lis
 
 def _frame_files(clip: ImageFile, count: int) -> list[ImageFile]:
     """They are cached, in a folder with the clip's name for a report to show."""
+    keep_in_use("frames")
     cache = Cache("frames", clip.digest, clip.path.name, count)
-    folder = cache.folder / clip.path.name
+    folder = marked(cache.folder) / clip.path.name
 
     def listed() -> tuple[list[ImageFile], bytes]:
         paths = sorted(folder.glob("[0-9]*.png"), key=lambda path: int(path.stem))

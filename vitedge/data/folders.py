@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from vitedge.data.named_files import composed
 from vitedge.runtime.hashing import file_sha256
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_clip, is_hidden
 from vitedge.runtime.inputs.images import (
@@ -26,7 +27,7 @@ from vitedge.support.progress import log, track
 
 DIGEST_LENGTH = 16
 NO_LABELS = "(none)"
-DEEP_SUFFIXES = ".png", ".tif", ".tiff"
+DEEP_SUFFIXES = ".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm"
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,13 @@ def labelled_images(folder: Path, other_sides: Sequence[Path] = ()) -> list[Imag
         )
     for name in {parts[0] for parts in classes.values()}:
         require_utf8(name, folder / name)
-    return indexed({path: parts[0] for path, parts in classes.items()})
+    return indexed({path: composed(parts[0]) for path, parts in classes.items()})
+
+
+def images_of_classes(classes: Mapping[str, Path]) -> list[ImageFile]:
+    for name, folder in classes.items():
+        require_utf8(name, folder)
+    return indexed({x: composed(name) for name in classes for x in find_inputs(classes[name])})
 
 
 def unlabelled_images(folder: Path) -> list[ImageFile]:

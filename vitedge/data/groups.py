@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from vitedge.data.folders import ImageFile
+from vitedge.data.named_files import composed
 from vitedge.support.errors import InputError
 
 BY_FOLDER, NONE = "folder", "none"
@@ -46,7 +47,7 @@ def with_groups(images: Sequence[ImageFile], root: Path, grouping: Grouping) -> 
     grouped = []
     for image in images:
         parts = image.path.relative_to(root).parts
-        below = "/".join(parts[parts[0] == image.class_name :])
+        below = "/".join(parts[composed(parts[0]) == image.class_name :])
         found = pattern.search(below)
         group = found and found[min(1, pattern.groups)]
         if not group and image.class_name and not grouping.is_remembered:

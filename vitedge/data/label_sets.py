@@ -39,11 +39,28 @@ def separator_in(rows: Sequence[list[str]], is_certain: bool) -> str:
         has_known_part = any(alone & each for each in joined)
         if joined and is_certain and (separator != " " or has_known_part):
             return separator
-        if separator in ";|" and has_known_part:
+        recurs = len(set().union(*joined)) < sum(map(len, joined))
+        if separator in ";|" and (has_known_part or recurs):
             return separator
         if separator != " " and 2 * sum(each <= alone for each in joined) > len(joined):
             return separator
     return ""
+
+
+def doubtful_list(rows: Sequence[list[str]]) -> str | None:
+    """A cell with commas or spaces, if such cells look like the combinations of a few labels."""
+    cells = sorted({row[0] for row in rows if len(row) == 1})
+    for separator in ", " if all(len(row) < 2 for row in rows) else "":
+        sets = {cell: set(split_labels([cell], separator)) for cell in cells}
+        joined = [cell for cell in cells if len(sets[cell]) > 1]
+        of_known = [cell for cell in joined if sets[cell] <= sets.keys()]
+        has_few_parts = len(set().union(*sets.values())) < len(cells)
+        # In classes such as "dent, deep" and "scratch, light", each word keeps its place.
+        placed = {x for cell in joined for x in enumerate(split_labels([cell], separator))}
+        words_move = len(placed) > len({word for _, word in placed})
+        if joined and ((has_few_parts and words_move) or 2 * len(of_known) > len(joined)):
+            return (of_known or joined)[0]
+    return None
 
 
 def split_labels(listed: list[str], separator: str) -> list[str]:

@@ -112,8 +112,9 @@ def whole_number_form(name: str) -> str:
 
 
 def _plain(name: str) -> str:
-    spaced = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", whole_number_form(name)))
-    return spaced.strip().casefold()
+    """A sign at either end is part of the name, as in -1 or A-."""
+    name = unicodedata.normalize("NFC", whole_number_form(name.strip()))
+    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", name).casefold()
 
 
 def _lookups(labels: Sequence[str], synsets: Sequence[str] | None) -> list[dict[str, set[int]]]:

@@ -1,47 +1,62 @@
-"""The ways that people keep a data set, each read as a part that may train and one that scores."""
+"""The one reader of a data set's layout: what is a side of its split, a class, or a table.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+It gives a part that may train and one that scores. What could be read in two ways is refused.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from vitedge.data import folders
 from vitedge.data.folders import ImageFile, subfolders
-from vitedge.data.named_files import NamedFiles
-from vitedge.data.table_files import CSV_SUFFIXES, TABLE_SUFFIXES, is_table
-from vitedge.data.tables import Row, has_label_heading, one_to_one, read_table
-from vitedge.runtime.inputs.files import INPUT_SUFFIXES, inputs_below, is_hidden
-from vitedge.runtime.output_kinds import EMBEDDING, MULTI_LABEL
+from vitedge.data.parts import Listing, Part, Sides, unlabelled_part
+from vitedge.data.side_names import (
+    HOLDERS,
+    TEST,
+    TRAIN,
+    UNLABELLED,
+    VAL,
+    side_name,
+    side_of,
+    sides_among,
+    words_of,
+)
+from vitedge.data.split_columns import SPLIT_HEADINGS
+from vitedge.data.table_files import CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, is_table
+from vitedge.data.tables import Row, has_label_heading, headings_of, lacks_labels, one_to_one
+from vitedge.runtime.inputs.files import holds_inputs, is_hidden, is_input_name
+from vitedge.runtime.output_kinds import EMBEDDING
 from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.support.progress import log, silenced
 
-TRAINING_NAMES = ("train", "training")
-VALIDATION_NAMES, TEST_NAMES = ("val", "valid", "validation"), ("test", "testing")
-SCORING_NAMES = VALIDATION_NAMES + TEST_NAMES
-# A lone folder of such a name is not a class.
-HOLDERS = ("images", "image", "imgs", "img", "photos", "clips", "videos", "data", "dataset")
 # In a Hugging Face image folder this table gives the labels, whatever folders there are.
 METADATA = "metadata"
-
-
-@dataclass(frozen=True)
-class Part:
-    """`name` is for messages. `read` gives its labelled images, which are sought in `folder`."""
-
-    name: str
-    folder: Path
-    read: Callable[[], list[ImageFile]]
-    has_class_folders: bool = False
-    table: Path | None = None
-
+# Names of sides that are as often those of classes.
+ALSO_CLASSES = ("train", "training", "valid", "dev")
+# Numbered, they are the pieces that images came in.
+PIECES = {
+    *HOLDERS,
+    "part",
+    "batch",
+    "shard",
+    "archive",
+    "fold",
+    "set",
+    "day",
+    "lot",
+    "camera",
+    "cam",
+}
+VERDICTS = {"ok", "good", "pass", "normal", "ng", "nok", "bad", "fail", "defect", "defective"}
 
 # Where the images are. Those of a user's data sets are already in parts.
-Data = Path | tuple[Part | None, Part]
+Data = Path | Sides
 
 
-def parts_of(
-    data: Data, label_column: str | None = None, output: str | None = None
-) -> tuple[Part | None, Part]:
+def parts_of(data: Data, label_column: str | None = None, output: str | None = None) -> Sides:
     """The training part, if it is set apart, and the part that scores or is yet to be split.
 
     `output` is the model's kind, where that is known. It says how many labels an image may have.
@@ -49,7 +64,7 @@ def parts_of(
     if not isinstance(data, Path):
         return data
     train, rest = _Layout(label_column, output).parts(data)
-    if label_column is not None and rest.has_class_folders:
+    if label_column is not None and not rest.table:
         raise InputError(
             f"--label-column names a column of a label table, and {rest.folder} has none. Give the "
             "table as --data, or drop --label-column."
@@ -57,62 +72,22 @@ def parts_of(
     return train, rest
 
 
-def unlabelled_part(images: Path | Part, flag: str) -> Part:
-    if isinstance(images, Part):
-        return images
-    folders.require_folder(images, flag)
-    return Part(str(images), images, partial(folders.unlabelled_images, images))
-
-
 def unscored_side(data: Path, label_column: str | None = None) -> list[ImageFile]:
     """The training part if there is one, and else all. They need no labels."""
-    if data.is_dir() and not any(train_and_val(_unwrapped(data))) and not _tables_in(data):
+    if data.is_dir() and not side_folders(_unwrapped(data)) and not _tables_in(data):
         return folders.unlabelled_images(data)
     train, rest = parts_of(data, label_column)
     part = train or rest
     return folders.unlabelled_images(part.folder) if part.has_class_folders else part.read()
 
 
-def train_and_val(data: Path) -> tuple[Path | None, Path | None]:
-    """The training and scoring folders of a data set that is already split."""
-    named = {path.name.lower(): path for path in subfolders(data)}
-    train, val = _first(named, TRAINING_NAMES), _first(named, SCORING_NAMES)
-    if not train and not set(named) <= set(SCORING_NAMES):
-        return None, None
-    if not val and len(named) > 1:
-        return None, None  # "train" is one class among others, such as "car" and "boat"
-    return train, val
-
-
-@dataclass(frozen=True)
-class _Listing:
-    """A table, and the folder below which its images are sought."""
-
-    table: Path
-    base: Path
-    label_column: str | None
-    output: str | None
-
-    @cached_property
-    def rows(self) -> list[Row]:
-        files = NamedFiles(self.base, lambda: self.files)
-        multi_label = None if self.output in (None, EMBEDDING) else self.output == MULTI_LABEL
-        return read_table(self.table, files, self.label_column, multi_label)
-
-    @cached_property
-    def files(self) -> list[Path]:
-        return inputs_below(self.base)
-
-    def warn_of_unlisted(self, folder: Path) -> None:
-        listed = {row.path for row in self.rows}
-        if not any(path.is_relative_to(folder) for path in listed):
-            return  # the table is kept apart from its images
-        unlisted = [
-            each for each in self.files if each not in listed and each.is_relative_to(folder)
-        ]
-        if unlisted:
-            first, count = unlisted[0], len(unlisted)
-            log.warning("%s has no row in %s, and is left out (%d such).", first, self.table, count)
+def side_folders(data: Path) -> dict[str, Path]:
+    """Those of a data set that is already split. `train` alone among others may be a class."""
+    inner = [x for x in subfolders(data) if holds_inputs(x) or _is_bare_side(x.name)]
+    sides = sides_among(inner)
+    has_both = TRAIN in sides and (VAL in sides or TEST in sides)
+    has_only_sides = all(side_name(each.name) for each in inner) and sides.keys() - {UNLABELLED}
+    return sides if has_both or (has_only_sides and not _has_loose_images(data)) else {}
 
 
 @dataclass(frozen=True)
@@ -120,125 +95,268 @@ class _Layout:
     label_column: str | None
     output: str | None
 
-    def parts(self, data: Path) -> tuple[Part | None, Part]:
+    def parts(self, data: Path) -> Sides:
         if data.is_file() and data.suffix.lower() in TABLE_SUFFIXES:
-            return _of_table(self._listing(data, data.parent))
+            return self._listing(data, data.parent).sides()
         folders.require_folder(data, "--data")
         data = _unwrapped(data)
-        train, val = train_and_val(data)
-        if scoring := val or train:
-            sides = [side for side in (train, val) if side]
-            _name_unused(subfolders(data), sides)
-            set_apart = self._of_side(train, sides) if train and val else None
-            return set_apart, self._of_side(scoring, sides)
-        if not _is_flat(data):
-            listing = self._beside_class_folders(data)
-            return _of_table(listing) if listing else (None, _of_class_folders(data))
-        tables = {table.stem.lower(): table for table in _tables_in(data)}
-        train, val = _first(tables, TRAINING_NAMES), _first(tables, SCORING_NAMES)
-        if train and val:
-            _name_unused([*tables.values()], [train, val])
-            return _of_rows(self._listing(train, data)), _of_rows(self._listing(val, data))
-        table = _only([*tables.values()])
-        return _of_table(self._listing(table, data)) if table else (None, self._of_flat(data))
+        if sides := side_folders(data):
+            return self._of_side_folders(data, sides)
+        tables = _tables_in(data)
+        if found := self._of_side_tables(data, tables) or _of_split_classes(data):
+            return found
+        listing = self._table_for(data, tables)
+        return listing.sides() if listing else (None, self._of_folders(data))
 
-    def _listing(self, table: Path, base: Path) -> _Listing:
-        return _Listing(table, base, self.label_column, self.output)
+    def _listing(self, table: Path, base: Path) -> Listing:
+        return Listing(table, base, self.label_column, self.output)
 
-    def _of_side(self, side: Path, sides: list[Path]) -> Part:
-        """A flat one has its table inside, or beside it under its name, or shares one."""
-        folder, others = _unwrapped(side), [each for each in sides if each != side]
+    def _of_side_folders(self, data: Path, sides: dict[str, Path]) -> Sides:
+        train, scoring = sides.get(TRAIN), sides.get(VAL) or sides.get(TEST)
+        used = [side for side in (train, scoring) if side]
+        listings = {side: self._listing_of_side(side) for side in used}
+        others = [x for x in _image_folders(data) if not side_name(x.name)]
+        if train and others and not listings[train] and _is_flat(_unwrapped(train)):
+            raise _side_or_class(used[-1], others[0])
+        if train and scoring and VAL not in sides and self._is_blind(scoring, train, listings):
+            log.warning("%s has no labels, so it is left out, and only %s is used.", scoring, train)
+            _name_unused([x for x in _image_folders(data) if x != scoring], used := [train])
+        else:
+            _name_unused(_image_folders(data), used)
+        if loose := [path for path in data.iterdir() if is_input_name(path.name)]:
+            log.warning("%s is on no side, and is left out (%d such).", min(loose), len(loose))
+        if len(used) == 1 and (listing := listings[used[0]]) and any(x.side for x in listing.rows):
+            return listing.sides()
+        *fitting, scored = (self._of_side(side, listings[side], used) for side in used)
+        return next(iter(fitting), None), scored
+
+    def _listing_of_side(self, side: Path) -> Listing | None:
+        """Its table is inside it, or beside it under the name of the same side, or is shared."""
+        folder, beside = _unwrapped(side), _tables_in(side.parent)
+        own = [table for table in beside if side_of(table.stem) == side_of(side.name)]
         if not _is_flat(folder):
-            listing = self._beside_class_folders(folder)
-            return _of_rows(listing, folder) if listing else _of_class_folders(folder, others)
-        beside = _tables_in(side.parent)
-        own = [table for table in beside if table.stem.lower().startswith(side.name.lower())]
+            return self._table_for(folder, _tables_in(folder) or own)
         if table := _only(_tables_in(folder) or own):
-            return _of_rows(self._listing(table, folder), folder)
-        if table := _only(beside):
-            return _of_shared_table(self._listing(table, side.parent), folder, sides)
-        return self._of_flat(folder, others)
+            return self._listing(table, folder)
+        table = _only([table for table in beside if not side_name(table.stem)])
+        return self._listing(table, side.parent) if table else None
 
-    def _of_flat(self, folder: Path, other_sides: Sequence[Path] = ()) -> Part:
+    def _is_blind(self, test: Path, train: Path, listings: dict[Path, Listing | None]) -> bool:
+        """A contest keeps the labels of its test set to itself."""
+        own, theirs, folder = listings[test], listings[train], _unwrapped(test)
+        if own and not own.base.is_relative_to(test):
+            return not any(row.path.is_relative_to(test) for row in own.rows)
+        if own:
+            return bool(theirs and lacks_labels(own.table, theirs.table, self.label_column))
+        if not theirs and _is_flat(_unwrapped(train)):
+            return False
+        names = {each.name.lower() for each in subfolders(folder)}
+        return not names or names <= {*HOLDERS, "unknown", "unlabeled", "unlabelled"}
+
+    def _of_side(self, side: Path, listing: Listing | None, sides: list[Path]) -> Part:
+        folder = _unwrapped(side)
+        if not listing:
+            return self._of_folders(folder, [each for each in sides if each != side])
+        if listing.base.is_relative_to(side):
+            return listing.covering(folder)
+        return listing.part(folder, partial(_rows_within, listing, folder, sides), folder)
+
+    def _of_side_tables(self, data: Path, tables: list[Path]) -> Sides | None:
+        """A `train.csv` beside a `val.csv`."""
+        sides = sides_among(tables)
+        if not (train := sides.get(TRAIN)) or not (scoring := sides.get(VAL) or sides.get(TEST)):
+            return None
+        if not (fitting := self._table_for(data, [train], is_a_side=True)):
+            return None
+        _name_unused([each for each in tables if side_name(each.stem)], [train, scoring])
+        is_blind = not fitting.by_folder and lacks_labels(scoring, train, self.label_column)
+        if is_blind and VAL not in sides:
+            log.warning("%s has no labels, so it is left out, and only %s is used.", scoring, train)
+            return fitting.sides()
+        scored = self._table_for(data, [scoring], is_a_side=True) if fitting.by_folder else None
+        scored = scored or replace(fitting, table=scoring)
+        fitting.warn_of_unlisted(data, scored)
+        return fitting.part(train, fitting.rows.copy), scored.part(scoring, scored.rows.copy)
+
+    def _of_folders(self, folder: Path, other_sides: Sequence[Path] = ()) -> Part:
         """With no table. Only an embedding can be scored without labels."""
         if self.output == EMBEDDING and not subfolders(folder):
             return unlabelled_part(folder, "--data")
-        return _of_class_folders(folder, other_sides)
 
-    def _beside_class_folders(self, folder: Path) -> _Listing | None:
-        """The folders give the labels, unless a table is meant to. One that differs is refused."""
-        tables = _tables_in(folder)
-        if self.label_column is not None and (table := _only(tables)):
-            return self._listing(table, folder)
-        for table in filter(has_label_heading, tables):
-            listing, is_metadata = self._listing(table, folder), table.stem.lower() == METADATA
-            try:
-                pairs = [(_top_folder(row.path, folder), row.label) for row in listing.rows]
-            except InputError:
-                if is_metadata:
-                    raise
-                pairs = []
-            if pairs and one_to_one(pairs):
-                continue
-            if is_metadata:
+        def read() -> list[ImageFile]:
+            _check_are_classes(folder)
+            return folders.labelled_images(folder, other_sides)
+
+        return Part(str(folder), folder, read, has_class_folders=True, labelled_by="their folders")
+
+    def _table_for(
+        self, folder: Path, tables: list[Path], is_a_side: bool = False
+    ) -> Listing | None:
+        """Class folders give the labels, unless a table is meant to. It may still split them."""
+        if _is_flat(folder) or self.label_column is not None:
+            return self._listing(table, folder) if (table := _only(tables)) else None
+        found = (self._beside_classes(self._listing(x, folder), is_a_side) for x in tables)
+        return next(filter(None, found), None)
+
+    def _beside_classes(self, listing: Listing, is_a_side: bool) -> Listing | None:
+        table, by_folder = listing.table, replace(listing, label_column=None, by_folder=True)
+        is_headed, is_listed = has_label_heading(table), _is_readable(by_folder)
+        leads = is_headed and table.stem.lower() == METADATA
+        leads = leads or (is_listed and _are_pieces(_image_folders(listing.base)))
+        if leads or _is_readable(listing):
+            pairs = [(listing.folder_of(row), row.label) for row in listing.rows]
+            has_classes = is_headed or 2 * len({label for _, label in pairs}) <= len(pairs)
+            is_one_folder = len(dict(pairs)) == 1
+            if leads and (is_one_folder or not one_to_one(pairs)):
                 return listing
-            if pairs:
+            if has_classes and not one_to_one(pairs):
                 raise InputError(
                     f"{table} labels these images otherwise than their folders do. To use the "
                     "table, give it as --data, or give --label-column. To use the folders, move "
                     "the table away."
                 )
+        elif is_headed:
             log.warning(
                 "The labels are the folders' names, and not those in %s. To use the table, give it "
                 "as --data.",
                 table,
             )
+        has_sides = is_listed and (is_a_side or any(row.side for row in by_folder.rows))
+        return by_folder if has_sides or headings_of(table) & set(SPLIT_HEADINGS[:1]) else None
+
+
+def _of_split_classes(data: Path) -> Sides | None:
+    """Each class has a `train/` and a `val/` of its own."""
+    classes = {each: side_folders(each) for each in _image_folders(data)}
+    scoring = VAL if all(VAL in sides for sides in classes.values()) else TEST
+    if not classes or not all({TRAIN, scoring} <= sides.keys() for sides in classes.values()):
         return None
+    for folder, sides in classes.items():
+        if not _is_flat(sides[TRAIN]) or _tables_in(folder) or _has_loose_images(data):
+            raise InputError(
+                f"{folder} is split. It could be a data set of its own, or one class of {data}. "
+                "Give it as --data, or else put the classes inside one train/ and one val/."
+            )
+        _name_unused(_image_folders(folder), [sides[TRAIN], sides[scoring]])
+
+    def part(side: str) -> Part:
+        own = {folder.name: sides[side] for folder, sides in classes.items()}
+        read = partial(folders.images_of_classes, own)
+        return Part(str(data / "*" / side), data, read, labelled_by="their folders")
+
+    return part(TRAIN), part(scoring)
 
 
-def _top_folder(image: Path, folder: Path) -> str:
-    return image.relative_to(folder).parts[0] if image.is_relative_to(folder) else ""
+def _check_are_classes(folder: Path) -> None:
+    """Refuse folders that may as well be the sides of a split, or lie around the real classes."""
+    outer = _image_folders(folder)
+    inner = {each: {x.name for x in _image_folders(each)} for each in outer}
+    for each in outer if outer[1:] else ():
+        name, others = side_name(each.name), [x for x in outer if x != each]
+        shared = {x for other in others for x in (other.name, *inner[other])} & inner[each]
+        holds_classes = len(shared) > 1 and not _are_numbered(shared)
+        is_common = name and name.is_bare and name.word in ALSO_CLASSES and not holds_classes
+        if name and not name.rest and not is_common:
+            raise _side_or_class(each, others[0])
+    shared = set.intersection(*inner.values()) if outer[1:] else set()
+    has_verdicts = VERDICTS.intersection(map(str.lower, shared))
+    are_wrappers = _are_pieces(outer) or (
+        has_verdicts and not any(VERDICTS.intersection(words_of(each.name)) for each in outer)
+    )
+    if len(shared) > 1 and are_wrappers and not _are_numbered(shared):
+        raise InputError(
+            f"The classes in {folder} could be the outer folders, such as '{outer[0].name}', or "
+            f"the inner ones, such as '{min(shared)}'. Give one outer folder as --data, or put the "
+            "classes outermost, or add a table of labels."
+        )
 
 
-def _first(named: dict[str, Path], names: tuple[str, ...]) -> Path | None:
-    return next((named[name] for name in names if name in named), None)
+def _side_or_class(folder: Path, other: Path) -> InputError:
+    return InputError(
+        f"{folder} could be one side of a split, or a class like '{other.name}'. If it is a class, "
+        "rename it. If not, keep only train/ and val/ there, each with its class folders."
+    )
+
+
+def _are_numbered(names: Sequence[str] | set[str]) -> bool:
+    return all(re.search(r"\d", name) for name in names)
+
+
+def _are_pieces(inner: list[Path]) -> bool:
+    """Whether these folders only hold images, and say nothing of what those show."""
+    words = {tuple(words_of(each.name)) for each in inner}
+    is_series = _are_numbered([each.name for each in inner]) and len(words) == 1
+    only_hold = all(x.name.lower() in HOLDERS or side_of(x.name) for x in inner)
+    return only_hold or (is_series and not PIECES.isdisjoint(*words))
+
+
+def _is_readable(listing: Listing) -> bool:
+    with suppress(InputError), silenced():
+        return bool(replace(listing).rows)
+    return False
+
+
+def _is_bare_side(name: str) -> bool:
+    return bool((found := side_name(name)) and found.is_bare)
+
+
+def _rows_within(listing: Listing, folder: Path, sides: Sequence[Path]) -> list[Row]:
+    """Of a table that the `sides` share."""
+    if not (rows := [row for row in listing.rows if row.path.is_relative_to(folder)]):
+        raise InputError(f"{listing.table} labels no image in {folder}. Add their rows.")
+    listing.warn_of_unlisted(folder)
+    if left := [row for row in listing.rows if not any(map(row.path.is_relative_to, sides))]:
+        log.warning(
+            "The row for %s in %s is not used, as that is not in %s (%d such).",
+            *(left[0].path, listing.table, " or ".join(map(str, sides)), len(left)),
+        )
+    return rows
 
 
 def _name_unused(paths: Sequence[Path], used: Sequence[Path]) -> None:
-    """A test set beside a validation set is usual. Two of one kind are not."""
+    """A test set beside a validation set is usual. Anything else is not."""
     for path in (each for each in paths if each not in used):
-        name, is_test_set = path.stem.lower(), used[-1].stem.lower() not in TEST_NAMES
-        if name in TRAINING_NAMES + SCORING_NAMES:
-            say = log.info if is_test_set and name in TEST_NAMES else log.warning
-            say("%s is not used, but only %s.", path, " and ".join(map(str, used)))
+        is_usual = side_of(path.stem) == TEST and side_of(used[-1].stem) == VAL
+        say = log.info if is_usual else log.warning
+        say("%s is not used, but only %s.", path, " and ".join(map(str, used)))
 
 
 def _unwrapped(folder: Path) -> Path:
     """Unpacking an archive often leaves a folder that holds nothing but another."""
     while len(inner := subfolders(folder)) == 1 and not _has_loose_images(folder):
-        name, is_split = inner[0].name.lower(), all(train_and_val(inner[0]))
-        is_wrapper = is_split or name == folder.name.lower() or name in HOLDERS
-        has_table = _tables_in(folder) and not is_split
-        if not is_wrapper or has_table or folder.resolve().is_relative_to(inner[0].resolve()):
+        if folder.resolve().is_relative_to(inner[0].resolve()):
+            break
+        name, is_split = inner[0].name.lower(), len(side_folders(inner[0])) > 1
+        is_holder = name in (folder.name.lower(), *HOLDERS) or bool(_tables_in(inner[0]))
+        if not (is_split or (is_holder and not side_name(name)) or name == folder.name.lower()):
+            break
+        if _tables_in(folder) and not is_split:
             break
         folder = inner[0]
     return folder
 
 
+def _image_folders(folder: Path) -> list[Path]:
+    return list(filter(holds_inputs, subfolders(folder)))
+
+
 def _has_loose_images(folder: Path) -> bool:
-    names = (path.name.lower() for path in folder.iterdir())
-    return any(name.endswith(INPUT_SUFFIXES) and not is_hidden(name) for name in names)
+    return any(is_input_name(path.name) for path in folder.iterdir())
 
 
 def _is_flat(folder: Path) -> bool:
-    names = [path.name.lower() for path in subfolders(folder)]
+    names = [path.name.lower() for path in _image_folders(folder)]
     return not names or _has_loose_images(folder) or (len(names) == 1 and names[0] in HOLDERS)
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    """JSON counts only where there is no CSV file."""
-    tables = sorted(p for p in folder.iterdir() if not is_hidden(p.name) and is_table(p))
-    return [table for table in tables if table.suffix.lower() in CSV_SUFFIXES] or tables
+    """CSV comes before JSON, and that before lists. A contest's sample answers are no labels."""
+    shown = (path for path in sorted(folder.iterdir()) if not is_hidden(path.name))
+    tables = [path for path in shown if is_table(path) and "submission" not in path.stem.lower()]
+    by_kind = (
+        [x for x in tables if x.suffix.lower() in kind] for kind in (CSV_SUFFIXES, JSON_SUFFIXES)
+    )
+    return next(filter(None, by_kind), tables)
 
 
 def _only(tables: list[Path]) -> Path | None:
@@ -249,63 +367,3 @@ def _only(tables: list[Path]) -> Path | None:
             "--data, or move the other."
         )
     return tables[0] if tables else None
-
-
-def _of_class_folders(folder: Path, other_sides: Sequence[Path] = ()) -> Part:
-    read = partial(folders.labelled_images, folder, other_sides)
-    return Part(str(folder), folder, read, has_class_folders=True)
-
-
-def _of_rows(listing: _Listing, whole_of: Path | None = None) -> Part:
-    """All of a table's rows. They may be meant to cover the `whole_of` a folder."""
-
-    def read() -> list[ImageFile]:
-        if whole_of:
-            listing.warn_of_unlisted(whole_of)
-        return _images_of(listing.rows)
-
-    return Part(str(whole_of or listing.table), listing.base, read, table=listing.table)
-
-
-def _of_shared_table(listing: _Listing, folder: Path, sides: Sequence[Path]) -> Part:
-    def read() -> list[ImageFile]:
-        rows = [row for row in listing.rows if row.path.is_relative_to(folder)]
-        if not rows:
-            raise InputError(f"{listing.table} labels no image in {folder}. Add their rows.")
-        listing.warn_of_unlisted(folder)
-        if left := [row for row in listing.rows if not any(map(row.path.is_relative_to, sides))]:
-            log.warning(
-                "The row for %s in %s is not used, as that is not in %s (%d such).",
-                *(left[0].path, listing.table, " or ".join(map(str, sides)), len(left)),
-            )
-        return _images_of(rows)
-
-    return Part(str(folder), folder, read, table=listing.table)
-
-
-def _of_table(listing: _Listing) -> tuple[Part | None, Part]:
-    """Its `split` column, if it has one, gives the roles."""
-    table, rows = listing.table, listing.rows
-    listing.warn_of_unlisted(listing.base)
-    roles = {row.role for row in rows}
-    if roles != {""} and (odd := roles.difference(TRAINING_NAMES, SCORING_NAMES)):
-        raise InputError(
-            f"{table} has '{min(odd)}' in the column that splits it. Give train, val or test in "
-            "every row, or rename that column."
-        )
-
-    def part(names: tuple[str, ...]) -> Part | None:
-        own, spellings = [row for row in rows if row.role in names], sorted(roles & set(names))
-        name = f"the {' and '.join(spellings)} rows of {table}"
-        return Part(name, listing.base, partial(_images_of, own), table=table) if own else None
-
-    train, val, test = map(part, (TRAINING_NAMES, VALIDATION_NAMES, TEST_NAMES))
-    if val and test:
-        log.warning("Only %s score, and %s are not used.", val.name, test.name)
-    if scoring := val or test:
-        return train, scoring
-    return None, Part(str(table), listing.base, partial(_images_of, rows), table=table)
-
-
-def _images_of(rows: list[Row]) -> list[ImageFile]:
-    return folders.indexed({row.path: row.label for row in rows})

@@ -17,7 +17,9 @@ from vitedge.data.duplicates import identical_groups, lookalike_groups
 from vitedge.data.folders import ImageFile
 from vitedge.data.groups import Grouping, with_groups
 from vitedge.data.history import History
-from vitedge.data.layouts import SCORING_NAMES, Data, Part, parts_of, unlabelled_part
+from vitedge.data.layouts import Data, parts_of
+from vitedge.data.parts import Part, unlabelled_part
+from vitedge.data.side_names import TEST, VAL, side_of
 from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.support.errors import InputError
@@ -33,8 +35,9 @@ class Split:
     """`fit` calibrates, and `labelled` trains: the same images, unless `--calibration` is given.
 
     `validation` sets thresholds and chooses among models. `description` says, for the user, how the
-    roles were given. `found_in` has all that each folder of classes holds. If the scoring side
-    `was_set_apart`, the user did so. If the `validation_is_borrowed`, it came from that side.
+    roles were given, and `understood` what was read in each part. `found_in` has all that each
+    folder of classes holds. If the scoring side `was_set_apart`, the user did so. If the
+    `validation_is_borrowed`, it came from that side.
     """
 
     fit: list[ImageFile]
@@ -46,6 +49,7 @@ class Split:
     validation: list[ImageFile] = field(default_factory=list)
     validation_is_borrowed: bool = False
     group_by: str | None = None
+    understood: Sequence[str] = ()
 
     def key(self) -> list[object]:
         """All that a model takes from the images that do not score."""
@@ -83,10 +87,11 @@ def _split(
     grouping: Grouping,
     needs_labels: bool,
 ) -> Split:
-    found_in = dict[Path, list[ImageFile]]()
+    found_in, understood = dict[Path, list[ImageFile]](), list[str]()
 
     def read(part: Part) -> list[ImageFile]:
         images = with_groups(part.read(), part.folder, grouping)
+        understood.append(part.describe(images))
         found_in.update({part.folder: images} if part.has_class_folders else {})
         return images
 
@@ -108,8 +113,10 @@ def _split(
         description = f"Images in {fitting} fit the model; those in {scoring} score it."
         if both := len(pool) - len(fit):
             description += f" {both} that are in both are kept for scoring only."
-        was_set_apart = bool(train) or scored.folder.name.lower() in SCORING_NAMES
-        return Split(fit, labelled, score, description, found_in, was_set_apart)
+        was_set_apart = bool(train) or side_of(scored.folder.name) in (VAL, TEST)
+        return Split(
+            fit, labelled, score, description, found_in, was_set_apart, understood=understood
+        )
     fit, held = hold_out(score, SCORING_SHARE, "score")
     fit = apart_from(held, fit) if held else fit
     if not fit or not held:
@@ -123,7 +130,7 @@ def _split(
         f"{scoring} was split by {'part' if is_grouped else 'content within each class'}: "
         f"{len(fit)} images may fit the model and {len(held)} may score it."
     )
-    return Split(fit, fit, held, description, found_in)
+    return Split(fit, fit, held, description, found_in, understood=understood)
 
 
 def scoring_images(
@@ -134,7 +141,8 @@ def scoring_images(
 ) -> list[ImageFile]:
     """What a command that fits nothing scores: `val/`, or else the whole folder."""
     part = parts_of(data, label_column, output)[1]
-    return with_groups(part.read(), part.folder, grouping)
+    log.info(part.describe(images := part.read()))
+    return with_groups(images, part.folder, grouping)
 
 
 def never_seen(images: Sequence[ImageFile], histories: Sequence[History]) -> list[ImageFile]:

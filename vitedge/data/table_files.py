@@ -4,23 +4,26 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 from vitedge.data import label_studio
+from vitedge.data.side_names import side_name
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES
 from vitedge.support.errors import InputError, first_line
 from vitedge.support.files import read_text
 
 CSV_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+LIST_SUFFIX = ".txt"
 TABLE_SUFFIXES = CSV_SUFFIXES + JSON_SUFFIXES
 MAX_TABLE_BYTES = 200_000_000
 DELIMITERS = ",;\t"
 # These rows show the delimiter, and which column names the files.
 FIRST_ROWS = 100
+LISTED = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, INPUT_SUFFIXES))}))[\s,;]+(.*)", re.I)
 
 
 @dataclass(frozen=True)
@@ -40,25 +43,43 @@ class TableFile:
     def __init__(self, path: Path) -> None:
         self.path, self.is_json = path, path.suffix.lower() in JSON_SUFFIXES
         self._text = re.sub(r'\A"?sep=."?(?=[\r\n])', "", read_text(path, MAX_TABLE_BYTES))
-        self._records = self._json_lines() if self.is_json else []
+        self._records = self._json_lines() if self.is_json else None
+        if path.suffix.lower() == LIST_SUFFIX:
+            self._records = self._listed_lines()
 
     @property
     def delimiters(self) -> str:
-        return DELIMITERS[:1] if self.is_json else DELIMITERS
+        return DELIMITERS if self._records is None else DELIMITERS[:1]
 
     def lines(self, delimiter: str, most: int | None = None) -> list[Line]:
-        if self.is_json:
+        if self._records is not None:
             return self._records[:most]
         text = io.StringIO(self._text, newline="")
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-        lines = (Line(f"line {reader.line_num}", [*map(str.strip, cells)]) for cells in reader)
+
+        def filled() -> Iterator[Line]:
+            before = 0
+            for cells in reader:
+                if any(stripped := [*map(str.strip, cells)]):
+                    yield Line(f"line {before + 1}", stripped)
+                before = reader.line_num
+
         try:
-            return list(dropwhile(_is_title, islice((x for x in lines if any(x.cells)), most)))
+            return list(dropwhile(_is_title, islice(filled(), most)))
         except csv.Error as error:
             raise InputError(
                 f"{self.path}, line {reader.line_num} is not valid CSV ({error}). Look for a stray "
                 "quote."
             ) from error
+
+    def _listed_lines(self) -> list[Line]:
+        """A path on each line, and perhaps a label after it. The path may have spaces."""
+        lines = enumerate(map(str.strip, re.split(r"\r\n?|\n", self._text)), start=1)
+        parted = ((at, LISTED.fullmatch(line), line) for at, line in lines if line)
+        return [
+            Line(f"line {at}", [*filter(None, found.groups())] if found else [line])
+            for at, found, line in parted
+        ]
 
     def _json_lines(self) -> list[Line]:
         records = {}
@@ -107,6 +128,8 @@ class TableFile:
 def is_table(path: Path) -> bool:
     """A JSON file that holds no list is more likely settings, or our own results."""
     suffix = path.suffix.lower()
+    if suffix == LIST_SUFFIX:
+        return path.is_file() and bool((name := side_name(path.stem)) and not name.rest)
     # Excel marks an open file with another, whose name starts with ~$.
     if suffix not in TABLE_SUFFIXES or path.name.startswith("~$") or not path.is_file():
         return False

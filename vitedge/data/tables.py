@@ -12,6 +12,7 @@ from vitedge.data import label_studio
 from vitedge.data.folders import Label
 from vitedge.data.label_sets import (
     TICKS,
+    doubtful_list,
     multi_hot_labels,
     separator_in,
     shows_several_labels,
@@ -19,6 +20,8 @@ from vitedge.data.label_sets import (
 )
 from vitedge.data.labels import whole_number_form
 from vitedge.data.named_files import NamedFiles, composed, has_ending
+from vitedge.data.side_names import TEST, UNLABELLED
+from vitedge.data.split_columns import SplitColumns
 from vitedge.data.table_files import FIRST_ROWS, Line, TableFile
 from vitedge.support.errors import InputError, suggestion
 from vitedge.support.progress import log
@@ -27,7 +30,7 @@ FILE_HEADING = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|url|
 LABEL_HEADINGS = (
     *("label", "class", "labelname", "classname", "category", "labels", "target", "choice"),
 )
-ROLE_HEADINGS = ("split", "set", "subset")
+FOLD_HEADINGS = ("fold", "kfold", "foldid", "cvfold")
 ROW_NUMBER_HEADINGS = ("", "unnamed0", "index")
 # What spreadsheets, pandas, R and SQL write for no value. "None" is a class wherever defects are.
 NO_VALUE = re.compile(
@@ -37,27 +40,37 @@ NO_VALUE = re.compile(
 
 @dataclass(frozen=True)
 class Row:
-    """`role` is its cell in a `split` column, in lower case."""
+    """It has a `side` if the table is split."""
 
     path: Path
     label: Label
-    role: str = ""
+    side: str = ""
 
 
 def read_table(
-    path: Path, files: NamedFiles, label_column: str | None = None, multi_label: bool | None = None
+    path: Path,
+    files: NamedFiles,
+    label_column: str | None = None,
+    multi_label: bool | None = None,
+    has_labels: bool = True,
 ) -> list[Row]:
-    """One row for each image that the table names. By default it says if it is `multi_label`."""
-    table = _Table(TableFile(path), files, label_column)
-    table.find_label_sets(multi_label)
+    """One row for each image that the table names. By default it says if it is `multi_label`.
+
+    Unless it `has_labels`, it only lists the images, and perhaps their sides.
+    """
+    table = _Table(TableFile(path), files, label_column, has_labels)
+    table.find_label_sets(multi_label if has_labels else False)
     files.note_folders([line[table.file_column] for line in table.lines])
+    table.check_cells(table.headings, f"{path}, {table.headings.place}")
     rows, skipped = dict[Path, tuple[Line, Row]](), []
     for line in table.lines:
         where, cell = f"{path}, {line.place}", line[table.file_column]
-        if (label := table.label(line, where)) is None:
+        table.check_cells(line, where)
+        side = table.split.side(line, where)
+        if (label := table.label(line, where, side) if has_labels else "") is None:
             skipped.append(where)
             continue
-        row = Row(files.one(cell, where), label, line[table.role_column].lower())
+        row = Row(files.one(cell, where), label, side)
         earlier, other = rows.setdefault(row.path, (line, row))
         if other != row:
             raise InputError(
@@ -71,51 +84,93 @@ def read_table(
     return [rows[image][1] for image in sorted(rows)]
 
 
-def has_label_heading(path: Path) -> bool:
+def headings_of(path: Path) -> set[str]:
+    """In plain letters, under the delimiter that gives the most. A lone column has none."""
     with suppress(InputError):
         file = TableFile(path)
         first = (line for each in file.delimiters for line in file.lines(each, FIRST_ROWS)[:1])
-        return any(_plain(cell) in LABEL_HEADINGS for line in first for cell in line.cells)
-    return False
+        return max(({*map(_plain, line.cells)} for line in first), key=len, default=set())
+    return set()
+
+
+def has_label_heading(path: Path) -> bool:
+    return not headings_of(path).isdisjoint(LABEL_HEADINGS)
+
+
+def lacks_labels(table: Path, like: Path, label_column: str | None) -> bool:
+    """Whether it is `like` another table but for the labels, as that of a contest's test set is."""
+    own, wanted = headings_of(table), {_plain(label_column)} if label_column else LABEL_HEADINGS
+    return len(own) < 2 or (own < headings_of(like) and own.isdisjoint(wanted))
 
 
 class _Table:
     """Which column of a file holds what."""
 
-    def __init__(self, file: TableFile, files: NamedFiles, label_column: str | None) -> None:
+    def __init__(
+        self, file: TableFile, files: NamedFiles, label_column: str | None, has_labels: bool
+    ) -> None:
         self._path, self._files = file.path, files
         self._is_multi_label, self._separator = False, ""
         self._delimiter = _delimiter(file, files)
         first, *rest = file.lines(self._delimiter)
         has_headings = file.is_json or _is_headings(first, rest, files)
-        self._headings = first if has_headings else Line("", [])
+        self.headings = first if has_headings else Line("", [])
         self.lines = rest if has_headings else [first, *rest]
-        self._plain = [_plain(heading) for heading in self._headings.cells]
+        self._plain = [_plain(heading) for heading in self.headings.cells]
         self._is_export = label_studio.is_export(self._plain)
         filled = sorted({at for line in self.lines for at, cell in enumerate(line.cells) if cell})
         given = [] if label_column is None else [self._headed(label_column)]
         self.file_column = self._file_column([at for at in filled if at not in given])
         rest_of = [at for at in filled if at not in (self.file_column, *given)]
-        self.role_column = next(iter(self._under(ROLE_HEADINGS, rest_of)), None)
-        self._labels = given or self._label_columns([c for c in rest_of if c != self.role_column])
-        self._multi_hot = multi_hot_labels([line[self._labels[0]] for line in self.lines])
+        headed = self._under(LABEL_HEADINGS, rest_of)
+        others, is_labelled = [at for at in rest_of if at not in headed], given or headed
+        self.split = SplitColumns.find(
+            self._path, self.headings, self.lines, others, bool(is_labelled) or not has_labels
+        )
+        rest_of = [at for at in rest_of if at not in self.split.columns]
+        if (folds := self._under(FOLD_HEADINGS, rest_of)) and (given or rest_of[1:]):
+            rest_of.remove(folds[0])
+            if not self.split.columns:
+                log.warning(
+                    "The folds under %s in %s are not followed, as nothing says which is to score. "
+                    "To choose, add a column `split`.",
+                    *(self._named(folds[:1]), self._path),
+                )
+        if has_labels:
+            self._labels = given or self._label_columns(rest_of)
+            self._multi_hot = multi_hot_labels([line[self._labels[0]] for line in self.lines])
 
     def find_label_sets(self, multi_label: bool | None) -> None:
         if multi_label is not False:
             listed = [self._listed(line) for line in self.lines]
             self._separator = separator_in(listed, is_certain=bool(multi_label))
+            if not (self._separator or multi_label) and (cell := doubtful_list(listed)):
+                raise InputError(
+                    f"In {self._path}, '{cell}' could be one class, or several labels. Say which, "
+                    "with --output classes or --output multi-label."
+                )
             sets = [split_labels(each, self._separator) for each in listed]
             self._is_multi_label = multi_label or shows_several_labels(sets)
 
-    def label(self, line: Line, where: str) -> Label | None:
-        """None for a task that Label Studio exported before anyone had labelled it."""
-        if self._headings.cells and any(line.cells[len(self._headings.cells) :]):
+    def check_cells(self, line: Line, where: str) -> None:
+        """A quote that is never closed takes the rows after it into one cell."""
+        later = (part for cell in line.cells for part in re.split(r"[\r\n]+", cell)[1:])
+        for row in (Line("", part.split(self._delimiter)) for part in later):
+            if row.cells[1:] and self._files.matches(row[self.file_column].strip(' "')):
+                raise InputError(
+                    f"{where} has a cell that holds more rows. Look for a stray quote."
+                )
+        if self.headings.cells and any(line.cells[len(self.headings.cells) :]):
             raise InputError(
                 f"{where} has more cells than there are headings. Put quotes around text that "
                 "holds a delimiter, or give that column a heading."
             )
+
+    def label(self, line: Line, where: str, side: str) -> Label | None:
+        """None for a task that nobody submitted in Label Studio, or a row of a blind test set."""
         found = split_labels(self._listed(line), self._separator)
-        if not found and self._is_export and not self._was_submitted(line):
+        is_blind = side == UNLABELLED or (side == TEST and not self._is_multi_label)
+        if not found and (is_blind or (self._is_export and not self._was_submitted(line))):
             return None
         if any("\n" in name or "\r" in name for name in found):
             raise InputError(f"{where} ends a label of several lines. Look for a stray quote.")
@@ -134,7 +189,7 @@ class _Table:
 
     def _listed(self, line: Line) -> list[str]:
         if len(self._labels) > 1:
-            return [self._headings[at] for at in self._labels if TICKS[self._tick(line[at])]]
+            return [self.headings[at] for at in self._labels if TICKS[self._tick(line[at])]]
         cell = line[self._labels[0]]
         return self._multi_hot.get(cell, []) if self._multi_hot else _choices(cell)
 
@@ -158,10 +213,10 @@ class _Table:
         return self._plain[column] if column < len(self._plain) else ""
 
     def _named(self, columns: Sequence[int]) -> str:
-        return ", ".join(f"'{self._headings[at] or f'column {at + 1}'}'" for at in columns[:10])
+        return ", ".join(f"'{self.headings[at] or f'column {at + 1}'}'" for at in columns[:10])
 
     def _headed(self, name: str) -> int:
-        headings = list(map(composed, self._headings.cells))
+        headings = list(map(composed, self.headings.cells))
         name, columns = composed(name), range(len(headings))
         exact = [at for at in columns if headings[at] == name]
         found = exact or [at for at in columns if headings[at].casefold() == name.casefold()]
@@ -201,7 +256,7 @@ class _Table:
         ignored = {*ROW_NUMBER_HEADINGS, *(label_studio.BOOKKEEPING if self._is_export else ())}
         if self._plain:
             among = [at for at in among if not has_ending(self.lines[0][at])]
-            worded = [at for at in among if self._heading(at) or self._headings[at]]
+            worded = [at for at in among if self._heading(at) or self.headings[at]]
             among = [at for at in worded if self._heading(at) not in ignored - {""}] or among
         headed = self._under(LABEL_HEADINGS, among)
         if headed and all(self._say_the_same(headed[0], other) for other in headed):
@@ -249,7 +304,7 @@ def _delimiter(file: TableFile, files: NamedFiles) -> str:
     merits = {}
     for delimiter in file.delimiters:
         lines = file.lines(delimiter, FIRST_ROWS)
-        if lines and len(lines[0].cells) > 1:
+        if lines and (len(lines[0].cells) > 1 or has_ending(lines[0][0])):
             columns = range(len(lines[0].cells))
             merits[delimiter] = max(merit([line[at] for line in lines]) for at in columns)
     if not any(count for _, count in merits.values()):
