@@ -62,7 +62,7 @@ class HuggingFace(Family):
         if processor in ("Bit", "CLIP", "ConvNext", "Levit", "MobileNetV2", "MobileViT"):
             sizes = {"size": {"shortest_edge": SIDE}, "crop_size": sizes["size"]}
         getattr(transformers, f"{processor}ImageProcessor")(**sizes).save_pretrained(folder)
-        tower = module.get_image_features if self.name == "CLIPModel" else module
+        tower = module.get_image_features if self.name in ("CLIPModel", "SiglipModel") else module
 
         def output(pixels):
             found = tower(pixels.flip(1) if processor == "MobileViT" else pixels)
@@ -125,6 +125,7 @@ SHAPE |= {"intermediate_size": 64, "image_size": SIDE, "patch_size": 8}
 DINO = SHAPE | {"image_size": 48, "processor": "Bit"}
 TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 CLIP = {"vision_config": SHAPE, "text_config": TEXT, "processor": "CLIP"}
+SIGLIP = {"vision_config": SHAPE, "text_config": TEXT, "processor": "Siglip"}
 SWIN = {"embed_dim": 8, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1], "processor": "ConvNext"}
 EFFICIENT = {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320}
@@ -166,6 +167,8 @@ FAMILIES = [
     HuggingFace("DINOv2 with registers", "vit", "Dinov2WithRegistersModel", DINO),
     Timm("CLIP image tower", "vit", "vit_base_patch32_clip_quickgelu_224"),
     HuggingFace("CLIP image tower", "vit", "CLIPModel", CLIP),
+    Timm("SigLIP image tower", "vit", "vit_base_patch16_siglip_224"),
+    HuggingFace("SigLIP image tower", "vit", "SiglipModel", SIGLIP),
     Timm("Average-pooled ViT", "vit", "vit_tiny_patch16_224", {"global_pool": "avg"}),
     HuggingFace("Average-pooled ViT", "vit", "CLIPForImageClassification", CLIP),
     Timm("ViT with no class token", "vit", "vit_medium_patch16_gap_256"),

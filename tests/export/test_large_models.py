@@ -16,8 +16,8 @@ from vitedge.models.importers import from_timm
 
 @pytest.fixture
 def low_limit(monkeypatch):
-    for module in ("large_files", "onnx_file"):
-        monkeypatch.setattr(f"vitedge.export.{module}.MAX_FILE_BYTES", 10_000)
+    for module in ("models.graphs.files", "export.onnx_file"):
+        monkeypatch.setattr(f"vitedge.{module}.MAX_FILE_BYTES", 10_000)
 
 
 def scores(bundle, colours, **options):

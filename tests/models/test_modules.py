@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from tiny import SIDE, compressed, error, exported, pixels_of, scrambled, timm_vit
+from tiny import SIDE, compressed, error, exported, pixels_of, scrambled, separable, timm_vit
 from torch import nn
 from torch.nn import functional
 
@@ -16,6 +16,9 @@ from vitedge import InputError
 from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.importers import from_module
 from vitedge.models.importers.colours import LUMA
+from vitedge.pipeline.build import check_model_and_recipe
+from vitedge.pipeline.recipe import Recipe
+from vitedge.targets import find_target
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import train_fully
 from vitedge.training.task import Task
@@ -284,3 +287,10 @@ def test_weights_and_adapters_are_applied_to_the_copy():
 def test_what_cannot_be_taken_is_refused_by_name(module, size, said):
     with pytest.raises(InputError, match=said):
         from_module.load(module, None, size)
+
+
+@pytest.mark.parametrize("target", ["cuda", "torch-tensorrt"])
+def test_a_traced_module_is_refused_where_it_would_be_captured(target):
+    model = from_module.load(separable(nn.ReLU), None, (SIDE, SIDE))
+    with pytest.raises(InputError, match="Use --target onnxruntime-cuda"):
+        check_model_and_recipe(model, Recipe("none"), find_target(target))

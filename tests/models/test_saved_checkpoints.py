@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 import transformers
+from huggingface_hub.errors import GatedRepoError
 from onnxruntime import quantization
 from safetensors.torch import load_file, save_file
 from tiny import SIDE, VIT, error, save_timm, scrambled, timm_vit
@@ -304,3 +305,29 @@ def test_a_timm_model_that_transformers_saved_keeps_its_problem_type(
     saved.save_pretrained(tmp_path)
     card = load_model(tmp_path).card
     assert (card.output_kind, card.is_regression) == (kind, problem == "regression")
+
+
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_a_cached_adapter_of_the_hub_loads_offline_even_beside_a_config(file, tmp_path):
+    repository, commit = tmp_path / "no-models/models--me--lora", "0" * 40
+    base, snapshot = tmp_path / "base", repository / "snapshots" / commit
+    module = adapted(hugging_face(base), snapshot, base)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    tensors = load_file(stored := snapshot / "adapter_model.safetensors")
+    if file != stored.name:
+        stored.unlink(), torch.save(tensors, snapshot / file)
+        (snapshot / "config.json").write_bytes((base / "config.json").read_bytes())
+    assert_same(load_model("me/lora"), module)
+
+
+def test_a_gated_model_and_one_that_its_library_fails_on_are_told_of(monkeypatch, architecture):
+    def gated(*_):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
+    with pytest.raises(InputError, match="Accept its terms"):
+        load_model("me/gated")
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: {}["part"])
+    with pytest.raises(InputError, match=r"cannot be imported \(KeyError"):
+        load_model(architecture)

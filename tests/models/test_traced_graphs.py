@@ -31,6 +31,7 @@ FUNCTIONS = [
     lambda x: functional.hardswish(4 * x) + functional.hardsigmoid(4 * x) + functional.silu(x),
     lambda x: functional.relu6(4 * x) + functional.leaky_relu(x, 0.2) + x.relu() + x.clamp(max=1),
     lambda x: (-x).exp() - (x.abs() + 1).sqrt().reciprocal() + x**2 + x.softmax(2),
+    lambda x: (x.abs() + 1).log(),
     lambda x: x.maximum(ROWS) + x.minimum(ROWS) + torch.where(ROWS > 0, x, ROWS),
     lambda x: torch.cat([x[:, :, 1::2], x.flip(2)[:, :, :-3], x.roll(3, 2)], 2),
     lambda x: (

@@ -11,6 +11,7 @@ import pytest
 from tiny import compressed, timm_vit
 
 from vitedge.export.onnx_file import write_graph
+from vitedge.models.graphs.files import read_graph
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.targets import find_target
@@ -63,7 +64,7 @@ def test_the_graph_is_the_golden_one(name, cnn_folder, images, tmp_path):
     model = load_model(cnn_folder) if "cnn" in name else from_timm.convert(timm_vit(depth=2), "vit")
     model = compressed(model, images, step, calibration={"images": 4}, target=target)
     write_graph(model, tmp_path / "model.onnx", target.rules)
-    found = outline(onnx.load(tmp_path / "model.onnx").graph)
+    found = outline(read_graph(tmp_path / "model.onnx").graph)
     golden = Path(__file__).with_name("golden") / f"{name}.txt"
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text(found)

@@ -11,6 +11,7 @@ from torch import nn
 
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
+from vitedge.models.graphs.files import read_graph
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.quant.linear import LayerQuantization, QuantLinear
@@ -51,7 +52,7 @@ def test_every_layer_runs_on_an_integer_kernel_and_stays_close(vit, images, unse
 @pytest.mark.parametrize("mode", MODES)
 def test_the_residual_stream_layernorm_and_softmax_stay_in_float(vit, images, mode, tmp_path):
     exported(compressed(vit, images, quantize(mode=mode)), tmp_path)
-    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    nodes = read_graph(tmp_path / "model.onnx").graph.node
     makers = {output: node for node in nodes for output in node.output}
     streams = {node.input[0] for node in nodes if node.op_type == "LayerNormalization"}
     rounded = {node.input[0] for node in nodes if node.op_type.endswith("QuantizeLinear")}
@@ -66,7 +67,7 @@ def test_the_residual_stream_layernorm_and_softmax_stay_in_float(vit, images, mo
 def test_no_pair_of_products_can_overflow_16_bits(request, folder, images, tmp_path):
     """A depthwise kernel adds no pairs, as `test_traced_quantization.py` shows."""
     exported(compressed(load_model(request.getfixturevalue(folder)), images, quantize()), tmp_path)
-    tensors = map(numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
+    tensors = map(numpy_helper.to_array, read_graph(tmp_path / "model.onnx").graph.initializer)
     paired = (each for each in tensors if each.ndim < 4 or each.shape[1] > 1)
     largest = max(np.abs(each.astype(int)).max() for each in paired if each.dtype == np.int8)
     assert 63 <= largest <= (2**15 - 1) / (2 * 255)
@@ -161,3 +162,10 @@ def test_a_file_whose_int8_would_run_in_float_is_refused(tmp_path):
     onnx.save(graph.finish((2, 2), 12), tmp_path / "model.onnx")
     with pytest.raises(VitedgeError, match="only 0 of the 1 quantized layers"):
         find_target("onnxruntime").check_graph(tmp_path / "model.onnx")
+
+
+def test_an_images_answer_does_not_depend_on_the_rest_of_its_batch(vit, images, unseen, tmp_path):
+    steps = {"reduce_tokens": {"keep": 0.4}}, {"quantize": {"mode": "dynamic"}}
+    run = exported(compressed(vit, images, *steps), tmp_path)
+    batch = torch.cat([unseen[:3], 50 * unseen[3:4]])
+    assert torch.equal(run(batch), torch.cat([run(image[None]) for image in batch]))

@@ -56,7 +56,7 @@ def test_the_bundle_holds_4_bit_weights_and_reloads_to_the_same_answers(images, 
     model = rounded(images, group=32)
     artifact = Pipeline(images, TARGET).build(model, Recipe("small"), tmp_path / "bundle")
     assert artifact.manifest.precision == "int4"
-    assert artifact.manifest.checks["integer_kernels"] == 26
+    assert artifact.manifest.checks["integer_kernels"] == 28  # each 8-bit end is two halves
     stored = [numpy_helper.to_array(t) for t in onnx.load(artifact.model_file).graph.initializer]
     ends = model.network.embed.weight.numel() + model.network.head.weight.numel()
     inner = sum(layer.weight.numel() for _, layer in model.network.linears()) - ends

@@ -21,6 +21,7 @@ from vitedge.models.importers import from_module
 from vitedge.models.loading import load_model
 from vitedge.support.errors import VitedgeError
 from vitedge.training.augmentation import View
+from vitedge.training.distributed import has_usable_gpu
 from vitedge.training.loop import train
 from vitedge.training.optimiser import ORDINARY_WEIGHT, parameter_groups, schedule_factor
 from vitedge.training.settings import Finetuning
@@ -259,3 +260,30 @@ def test_the_users_accelerator_and_our_training_keep_their_own_precision(model, 
         torch.testing.assert_close(trained(model, images, epochs=1), alone, atol=0, rtol=0)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_gpu_that_is_full_takes_fewer_images_and_trains_the_same(model, images, monkeypatch):
+    expected, forward = trained(model, images[:16], epochs=1), Scripted.forward
+
+    def within(most):
+        def limited(self, views, *inputs):
+            if len(views) > most:
+                raise torch.OutOfMemoryError
+            return forward(self, views, *inputs)
+
+        return limited
+
+    monkeypatch.setattr(Scripted, "forward", within(3))
+    torch.testing.assert_close(trained(model, images[:16], epochs=1), expected, atol=2e-4, rtol=0)
+    monkeypatch.setattr(Scripted, "forward", within(0))
+    with pytest.raises(VitedgeError, match="ran out of memory"):
+        trained(model, images[:16], epochs=1)
+
+
+def test_a_gpu_that_runs_no_kernel_leaves_the_work_to_the_cpu(monkeypatch, caplog):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    assert not has_usable_gpu.__wrapped__() and "no kernel image" in caplog.text

@@ -14,6 +14,7 @@ from vitedge.export.bundle_files import (
     finish_bundle,
     without_paths,
 )
+from vitedge.export.linear import FIRST_WITH_8_BITS
 from vitedge.export.onnx_file import write_onnx
 from vitedge.export.self_test import write_self_test
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER, save_checkpoint
@@ -40,6 +41,8 @@ def write_bundle(
         written = write_onnx(model, folder / MODEL_FILE, sample, target.rules)
         write_self_test(folder / SELF_TEST_FOLDER, model.card.preprocessing, written.engine)
         distance, deployment = written.distance, target.deployment(written.float32_layers)
+        if model.scheme and model.scheme.group and model.scheme.bits == 8:
+            deployment = replace(deployment, onnxruntime=FIRST_WITH_8_BITS)
         del written  # its engine is as large as the model
         checks = {"logit_distance": distance, **target.check_graph(folder / MODEL_FILE)}
         card = card_of_a_new_file(model.card)

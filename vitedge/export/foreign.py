@@ -6,10 +6,10 @@ from pathlib import Path
 
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.export.bundle_files import BundleTarget, card_of_a_new_file, finish_bundle
-from vitedge.export.large_files import save_graph
 from vitedge.export.self_test import write_self_test
 from vitedge.models.foreign import ForeignModel
 from vitedge.models.graphs.cleanup import rename_value
+from vitedge.models.graphs.files import save_graph
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.manifest import MODEL_FILE, OUTPUT_NAME, SELF_TEST_FOLDER, output_name
 from vitedge.support.files import staged

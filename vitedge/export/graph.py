@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
+from vitedge.models.graphs.ends import batch_of, opset_of
 from vitedge.quant.rules import OPSET
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 from vitedge.version import __version__
@@ -21,10 +22,14 @@ ORT_DOMAIN = "com.microsoft"
 
 
 class Graph:
-    """`scope` starts the names of new nodes, so that a profile or an error shows the layer."""
+    """`scope` starts the names of new nodes, so that a profile or an error shows the layer.
 
-    def __init__(self, opset: int = OPSET) -> None:
-        self.scope, self._opset = "", opset
+    If it `has_only_4_bits`, grouped weights of 8 are written as two halves, which older engines
+    run.
+    """
+
+    def __init__(self, opset: int = OPSET, has_only_4_bits: bool = False) -> None:
+        self.scope, self._opset, self.has_only_4_bits = "", opset, has_only_4_bits
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self._uses = Counter[str]()
@@ -115,12 +120,3 @@ class Graph:
         name = f"{self.scope}/{kind}"
         self._uses[name] += 1
         return f"{name}_{self._uses[name]}"
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    return int(next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")))
-
-
-def batch_of(model: onnx.ModelProto) -> str | int:
-    batch = model.graph.input[0].type.tensor_type.shape.dim[0]
-    return str(batch.dim_param) or int(batch.dim_value)

@@ -15,10 +15,11 @@ def write_packed(graph: Graph, codes: np.ndarray) -> str:
     rows = len(codes)
     even = np.concatenate([codes + 8, np.zeros_like(codes[: rows % 2])]).astype(np.uint8)
     low, high = np.split(even, 2)
-    pairs, sixteen = graph.value(low + 16 * high), np.array(16, np.uint8)
+    # In 32 bits, as ONNX Runtime has no 8-bit Div or Sub before 1.21.
+    pairs, sixteen = graph.op("Cast", low + 16 * high, to=TensorProto.INT32), np.array(16, np.int32)
     halves = graph.op("Mod", pairs, sixteen), graph.op("Div", pairs, sixteen)
     spread = graph.slice(graph.op("Concat", *halves, axis=0), 0, 0, rows)
-    return graph.op("Sub", graph.op("Cast", spread, to=TensorProto.INT8), np.array(8, np.int8))
+    return graph.op("Cast", graph.op("Sub", spread, np.array(8, np.int32)), to=TensorProto.INT8)
 
 
 def pack_weights(graph: Graph, node: onnx.NodeProto, constants: Constants) -> str | None:

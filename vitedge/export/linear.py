@@ -12,6 +12,8 @@ from vitedge.quant.linear import QuantLinear
 
 # MatMulNBits may then round its input to INT8 by groups, which is faster than float.
 INT8_KERNEL = 4
+# The first ONNX Runtime whose MatMulNBits takes 8 bits.
+FIRST_WITH_8_BITS = "1.22"
 CODE_TYPES = {"uint8": TensorProto.UINT8, "int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
 
 
@@ -87,22 +89,31 @@ def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, z
 
 def _grouped_product(graph: Graph, layer: GroupedLinear, values: str) -> str:
     """Standard operators would have the weights unpacked to float, and so save no memory."""
-    bits, groups = layer.quantization.scheme.bits, layer.scales.shape[1]
-    codes = functional.pad(layer.codes, (0, groups * layer.group - layer.in_features))
-    product = graph.op(
-        "MatMulNBits",
-        values,
-        _packed(codes, bits).reshape(layer.out_features, groups, -1),
-        layer.scales,
-        _packed(layer.zero_points, bits),
-        domain=ORT_DOMAIN,
-        K=layer.in_features,
-        N=layer.out_features,
-        bits=bits,
-        block_size=layer.group,
-        accuracy_level=INT8_KERNEL,
-    )
-    return graph.op("Add", product, layer.bias + layer.bias_shift)
+    bits, codes, zeros = layer.quantization.scheme.bits, layer.codes, layer.zero_points
+
+    def product(codes: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> str:
+        groups = scales.shape[1]
+        codes = functional.pad(codes, (0, groups * layer.group - layer.in_features))
+        return graph.op(
+            "MatMulNBits",
+            values,
+            _packed(codes, bits).reshape(layer.out_features, groups, -1),
+            scales,
+            _packed(zeros, bits),
+            domain=ORT_DOMAIN,
+            K=layer.in_features,
+            N=layer.out_features,
+            bits=bits,
+            block_size=layer.group,
+            accuracy_level=INT8_KERNEL,
+        )
+
+    if bits == 8 and graph.has_only_4_bits:
+        high = product(codes // 16, 16 * layer.scales, zeros // 16, 4)
+        whole = graph.op("Add", high, product(codes % 16, layer.scales, zeros % 16, 4))
+    else:
+        whole = product(codes, layer.scales, zeros, bits)
+    return graph.op("Add", whole, layer.bias + layer.bias_shift)
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:

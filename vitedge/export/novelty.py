@@ -8,7 +8,7 @@ from vitedge.calibrate.novelty import BLANK_NOVELTY, BLANK_WEIGHT, TINY, Novelty
 from vitedge.export.graph import Graph
 from vitedge.export.half import float32_layers
 from vitedge.models.graphs.cleanup import rename_value
-from vitedge.runtime.blank import DIFFERENCES, PAIRS, BlankTest, sample_points
+from vitedge.runtime.blank import DIFFERENCES, PAIRS, BlankTest, bar_levels, sample_points
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME
 from vitedge.runtime.output_kinds import EMBEDDING
@@ -106,7 +106,8 @@ def _is_blank(graph: Graph, blank: BlankTest, framing: Preprocessing) -> str:
     values = graph.op("Mul", values, steps.astype(np.float32))
     apart = graph.op("Abs", graph.op("MatMul", DIFFERENCES, values))
     if framing.mode == "contain":
-        least = graph.reduce("ReduceMin", graph.op("Abs", values), 1)
+        from_bars = graph.op("Abs", graph.op("Sub", values, bar_levels(framing)))
+        least = graph.reduce("ReduceMin", from_bars, 1)
         apart = graph.op("Mul", apart, _as_float(graph, graph.op("Greater", least, 1.0)))
     samples = graph.op("Flatten", graph.op("Concat", apart, graph.slice(values, 1, 0, 1), axis=1))
     counts = np.array([3, 3, 1, 1, 1]) * PAIRS

@@ -10,12 +10,12 @@ import torch
 
 from vitedge.export.half import float32_layers
 from vitedge.export.int4 import pack_weights
-from vitedge.export.large_files import MAX_FILE_BYTES, save_graph
 from vitedge.export.lowering import lower, rewrite_nodes
 from vitedge.export.overflow import refusing_overflow
 from vitedge.export.self_test import pictures
 from vitedge.export.vit_graph import vit_graph
 from vitedge.models.graphs.cleanup import rename_value
+from vitedge.models.graphs.files import MAX_FILE_BYTES, save_graph
 from vitedge.models.model import Model
 from vitedge.quant.rules import CPU_RULES, GraphRules
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession

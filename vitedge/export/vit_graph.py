@@ -9,7 +9,7 @@ from vitedge.export.attention import attend_plainly, attend_tokens_first
 from vitedge.export.graph import Graph
 from vitedge.export.linear import write_linear
 from vitedge.export.token_reduction import write_reduction
-from vitedge.models.neck import NeckModule
+from vitedge.models.neck import AttentionPool, NeckModule
 from vitedge.models.structure import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
 from vitedge.models.vit import SPREAD_EPS, ViT
 from vitedge.runtime.manifest import INPUT_NAME
@@ -17,7 +17,8 @@ from vitedge.runtime.manifest import INPUT_NAME
 
 def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
     attend = attend_plainly if plain_attention else attend_tokens_first
-    structure, graph = network.structure, Graph()
+    structure = network.structure
+    graph = Graph(has_only_4_bits=bool(structure.scheme and structure.scheme.bits == 4))
     tokens, sizes = _embed(graph, network), None
     counts = structure.token_counts()
     for index, block in enumerate(network.blocks):
@@ -40,7 +41,9 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
     graph.scope = "head"
     if structure.readout not in OF_RAW_TOKENS:
         tokens = _normalise(graph, network.norm, tokens)
-    if structure.readout != "tokens":
+    if network.pool:
+        tokens = _pool_by_attention(graph, network.pool, structure, tokens, sizes)
+    elif structure.readout != "tokens":
         tokens = _pool(graph, structure, tokens, sizes)
     if structure.readout == "mean_then_norm":
         tokens = _normalise(graph, network.norm, tokens)
@@ -94,6 +97,21 @@ def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None)
         if reads_leading and structure.readout_tokens:
             parts.insert(0, graph.slice(tokens, 1, 0, structure.readout_tokens))
         return graph.op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+
+
+def _pool_by_attention(
+    graph: Graph, pool: AttentionPool, structure: ViTStructure, tokens: str, sizes: str | None
+) -> str:
+    with graph.in_float32():
+        logits = graph.op("MatMul", tokens, pool.scorers.T.contiguous())
+        logits = graph.op("Add", logits, graph.op("Log", sizes)) if sizes else logits
+        attention = graph.op("Softmax", graph.transpose(logits, 0, 2, 1), axis=-1)
+        means = graph.op("Reshape", graph.op("MatMul", attention, tokens), [0, 0, 1, -1])
+        mixed = graph.op("Reshape", graph.op("MatMul", means, pool.values), [0, 1, -1])
+        pooled = _neck_layer(graph, pool.proj, mixed)
+        hidden = _neck_layer(graph, pool.fc1, _neck_layer(graph, pool.norm, pooled))
+        hidden = _gelu(graph, hidden, structure.activation)
+        return graph.op("Add", pooled, _neck_layer(graph, pool.fc2, hidden))
 
 
 def _neck_layer(graph: Graph, layer: NeckModule, values: str) -> str:

@@ -75,6 +75,7 @@ class Card(BaseModel):
     thresholds: list[float] | None = None
     output_is_assumed: bool = Field(False, exclude=True, repr=False)
     framing_is_assumed: bool = Field(False, exclude=True, repr=False)
+    ended_in_activation: bool = Field(False, exclude=True, repr=False)
     is_regression: bool = Field(False, exclude=True, repr=False)
     pseudo_labels: dict[ImageFile, Any] = Field({}, exclude=True, repr=False)
 

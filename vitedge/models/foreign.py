@@ -13,6 +13,7 @@ from vitedge.models.card import Card, Source
 from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.cleanup import rename_value
 from vitedge.models.graphs.ends import drop_last_activation, set_ends
+from vitedge.models.graphs.files import read_graph
 from vitedge.models.labels import new_card, read_activation
 from vitedge.quant.rules import X86_WEIGHT_LIMIT
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
@@ -65,7 +66,7 @@ def load_foreign(
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check its path.")
     try:
-        model = onnx.load(path)
+        model = read_graph(path, with_large_weights=True)
     except Exception as error:  # protobuf's errors and ONNX's share no base class
         raise InputError(
             f"{path} cannot be read as ONNX ({first_line(error)}). Export it again."

@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Letterbox, Preprocessing
 from vitedge.runtime.inputs.resizing import FILTERS
 from vitedge.support.errors import InputError
 
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}
-RESIZE_PATTERN = r"pad|(squash|crop)(:(0?\.[1-9]\d*|1(\.0*)?))?"
+RESIZE_PATTERN = r"pad(:(1?\d?\d|2[0-4]\d|25[0-5]))?|(squash|crop)(:(0?\.[1-9]\d*|1(\.0*)?))?"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 USUAL_LEVELS = (
@@ -27,7 +27,7 @@ MAX_REGION_END = 16_384
 class Framing:
     """What the user says of their images. Whatever is None stays as the model has it.
 
-    `resize` may be `crop:SHARE`. Only a transform gives `resized_to`, `floor_crop` and `is_grey`.
+    `resize` may be `crop:SHARE` or `pad:LEVEL`. Only a transform gives the last four.
     """
 
     roi: Sequence[float] | None = None
@@ -39,13 +39,15 @@ class Framing:
     bits: int | None = None
     resized_to: tuple[int, int] | None = None
     floor_crop: bool | None = None
+    letterbox: Letterbox | None = None
     is_grey: bool | None = None
 
     def __post_init__(self) -> None:
         if self.resize is not None and not re.fullmatch(RESIZE_PATTERN, self.resize):
             raise InputError(
                 f"--resize is '{self.resize}'. Give {', '.join(RESIZE_MODES)}, or crop with the "
-                "share of the side that it keeps, as in crop:0.875."
+                "share of the side that it keeps, as in crop:0.875, or pad with a grey level of 0 "
+                "to 255, as in pad:0."
             )
         if self.filter not in (None, *FILTERS):
             raise InputError(f"--filter is '{self.filter}'. Give one of {', '.join(FILTERS)}.")
@@ -82,6 +84,9 @@ class Framing:
         own = own.at_size(*self.size) if self.size else own
         if self.resize:
             mode, _, share = self.resize.partition(":")
+            if mode == "pad":
+                bars = replace(self.letterbox or Letterbox(), level=int(share) if share else None)
+                own, share = replace(own, letterbox=bars), ""
             height, width = (math.floor(side / float(share or 1)) for side in own.size)
             own = replace(own, mode=RESIZE_MODES[mode], resize=self.resized_to or (height, width))
         return replace(
@@ -114,6 +119,8 @@ def flag_values(used: Preprocessing) -> dict[str, str]:
         if used.resize == used.size
         else f":{math.floor(1e4 * used.size[0] / used.resize[0]) / 1e4:g}"
     )
+    if mode == "pad" and used.letterbox.level is not None:
+        share = f":{used.letterbox.level}"
     levels = {"mean": _listed(used.mean), "std": _listed(used.std)}
     return {
         "size": "{}x{}".format(*used.size),

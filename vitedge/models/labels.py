@@ -112,6 +112,7 @@ def as_backbone(card: Card) -> None:
 def read_activation(card: Card, activation: str | None) -> None:
     """A model that ended in a softmax or a sigmoid has said what its outputs are."""
     if activation and card.labels:
+        card.ended_in_activation = True
         has_several = activation == "sigmoid" and card.output_kind != BINARY
         read_as(card, MULTI_LABEL if has_several else CLASSES)
 

@@ -21,7 +21,7 @@ from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.labels import read_problem_type
 from vitedge.models.model import Model
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
-from vitedge.support.errors import InputError, require_utf8, suggestion
+from vitedge.support.errors import InputError, VitedgeError, first_line, require_utf8, suggestion
 from vitedge.support.progress import log
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
@@ -39,7 +39,15 @@ def load_model(
         weights = None
     elif adapter := adapter_in(Path(name)):
         name = base_of(adapter)
-    loaded = _load(name, weights, framing or Framing(), adapter)
+    try:
+        loaded = _load(name, weights, framing or Framing(), adapter)
+    except (VitedgeError, OSError):
+        raise
+    except Exception as error:  # each library fails in ways of its own
+        raise InputError(
+            f"{name} cannot be imported ({type(error).__name__}: {first_line(error)}). Choose a "
+            "model of a family that vitedge takes, or build it in Python and give the module."
+        ) from error
     loaded.card.framing_is_assumed |= weights is not None
     return loaded
 
@@ -172,17 +180,28 @@ def _from_config(
 
 
 def _download_config(name: str) -> Path:
-    """That of the model or, with the files beside it, of an adapter."""
+    """That of an adapter, with its other files beside it, or else that of the model."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
+
+    def fetch(file: str) -> Path | None:
+        with suppress(EntryNotFoundError):  # offline, that is any file which is not in the cache
+            return Path(hf_hub_download(name, file))
+        return None
 
     try:
-        with suppress(RemoteEntryNotFoundError):
+        if not (adapter := fetch(ADAPTER_CONFIG)):
             return Path(hf_hub_download(name, "config.json"))
-        hf_hub_download(name, ADAPTER_FILES[0])
-        with suppress(RemoteEntryNotFoundError):
-            hf_hub_download(name, "preprocessor_config.json")
-        return Path(hf_hub_download(name, ADAPTER_CONFIG))
+        if not any(map(fetch, ADAPTER_FILES)):
+            raise InputError(f"The adapter {name} has no {' and no '.join(ADAPTER_FILES)}.")
+        for file in ("config.json", "preprocessor_config.json"):
+            fetch(file)
+        return adapter
+    except GatedRepoError as error:
+        raise InputError(
+            f"{name} is a gated model. Accept its terms on its page at huggingface.co, and then "
+            "log in with `hf auth login`."
+        ) from error
     except (OSError, ValueError) as error:
         raise InputError(
             f"Unknown model '{name}': there is no such folder, and huggingface.co did not serve "

@@ -115,6 +115,14 @@ class Model:
     def require_classifier(self) -> None:
         self.card.require_classifier()
 
+    def require_capturable(self, engine: str) -> None:
+        """A user's traced graph reads shapes back from the GPU, which no CUDA graph allows."""
+        if self.network.is_traced and self.network.structure.has_own_layers:
+            raise InputError(
+                f"{self.card.source.name} is kept as its traced graph, which {engine} cannot run. "
+                "Use --target onnxruntime-cuda or tensorrt."
+            )
+
     def read_output_as(self, kind: str) -> None:
         """A head of named classes is dropped for an embedding. Any other is its projection."""
         card = self.card

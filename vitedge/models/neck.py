@@ -1,4 +1,4 @@
-"""The layers of a user's own head, between a ViT's readout and its last linear layer."""
+"""What may lie between a ViT's tokens and its last linear layer: a pool, or a user's layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.models.structure import NeckLayer
+from vitedge.models.structure import NeckLayer, PoolStructure
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -41,6 +41,32 @@ class NeckModule(nn.Module):
         if kind == "leaky_relu":
             return functional.leaky_relu(values, constant)
         return ACTIVATIONS[kind](values)
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's multihead attention pooling (Zhai et al., 2022), whose one query is a constant.
+
+    So the keys fold into `scorers`, and only each head's mean of the tokens needs projecting.
+    """
+
+    def __init__(self, shape: PoolStructure, width: int, eps: float, activation: nn.Module) -> None:
+        super().__init__()
+
+        def linear(inputs: int, outputs: int) -> NeckModule:
+            return NeckModule(NeckLayer(kind="linear", width=outputs), inputs)
+
+        self.scorers = nn.Parameter(torch.zeros(shape.heads, width))
+        self.values = nn.Parameter(torch.zeros(shape.heads, width, width // shape.heads))
+        self.proj, self.activation = linear(width, width), activation
+        self.norm = NeckModule(NeckLayer(kind="norm", width=width, constant=eps), width)
+        self.fc1, self.fc2 = linear(width, shape.mlp_width), linear(shape.mlp_width, width)
+
+    def forward(self, tokens: Tensor, sizes: Tensor | None) -> Tensor:
+        logits = functional.linear(tokens, self.scorers).mT
+        logits = logits if sizes is None else logits + sizes.log()[:, None].to(logits.dtype)
+        means = logits.softmax(-1) @ tokens
+        pooled: Tensor = self.proj((means[:, :, None] @ self.values).flatten(1))
+        return torch.add(pooled, self.fc2(self.activation(self.fc1(self.norm(pooled)))))
 
 
 def build_neck(shapes: Sequence[NeckLayer], inputs: int) -> nn.Sequential:

@@ -1,9 +1,9 @@
 """A model as the user names it: with their own weights, class names, kind of output and framing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from vitedge.data.labels import is_nameless
 from vitedge.models.card import Card
@@ -15,6 +15,7 @@ from vitedge.support.progress import log
 
 if TYPE_CHECKING:
     from vitedge.models.foreign import ForeignModel
+    from vitedge.models.importers.recorded import Recorded
     from vitedge.models.model import Model
 
 
@@ -29,6 +30,7 @@ class ModelSpec:
     output: str | None = None
     module: Any = None
     classes: Sequence[str] = ()
+    recorded: "Recorded | None" = None
 
     @property
     def is_changed(self) -> bool:
@@ -61,12 +63,29 @@ class ModelSpec:
             read_labels(self.labels) if isinstance(self.labels, Path) else check_labels(self.labels)
         )
 
+    def with_recorded(self) -> Self:
+        """With what its file of weights says, wherever the user has not."""
+        weights = self.weights
+        if weights is None or self.recorded or self.module is not None or self.is_onnx:
+            return self
+        from vitedge.models.importers.adapters import adapter_in
+        from vitedge.models.importers.recorded import recorded
+        from vitedge.models.importers.state_files import origin_of
+
+        if adapter_in(weights) or self.is_bundle:
+            return self
+        found = recorded(weights)
+        return replace(
+            self, framing=found.beneath(self.framing, origin_of(weights)), recorded=found
+        )
+
     def load(self, or_architecture: bool = False) -> "Model":
-        model = self.load_as_given(or_architecture)
-        if self.output:
-            model.read_output_as(self.output)
-        self._name_outputs(model.card)
-        model.take_framing(self.framing)
+        spec = self.with_recorded()
+        model = spec.load_as_given(or_architecture)
+        if spec.output:
+            model.read_output_as(spec.output)
+        spec._name_outputs(model.card)
+        model.take_framing(spec.framing)
         return model
 
     def load_as_given(self, or_architecture: bool = False) -> "Model":
@@ -110,6 +129,9 @@ class ModelSpec:
             name_outputs(
                 card, names, str(self.labels) if isinstance(self.labels, Path) else "`labels`"
             )
+        elif self.recorded and self.recorded.labels and card.labels:
+            if self.recorded.labels != card.synsets:
+                name_outputs(card, check_labels(self.recorded.labels), "The file of weights")
         elif len(self.classes) == len(card.labels) and is_nameless(card.labels):
             card.labels = list(self.classes)
 

@@ -13,7 +13,9 @@ ReductionMethod = Literal["merge", "prune"]
 Factorable = Literal["qkv", "fc1", "fc2"]
 FACTORABLE: tuple[Factorable, ...] = get_args(Factorable)
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
-Readout = Literal["tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean"]
+Readout = Literal[
+    "tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean", "attention"
+]
 NeckKind = Literal[
     "linear",
     "norm",
@@ -35,6 +37,7 @@ READOUT_PARTS: dict[Readout, tuple[bool, int]] = {
     "mean": (False, 1),
     "mean_then_norm": (False, 1),
     "raw_mean": (False, 1),
+    "attention": (False, 1),
 }
 # These average the tokens as the last block left them, and the rest once they are normalised.
 OF_RAW_TOKENS = "mean_then_norm", "raw_mean"
@@ -95,6 +98,11 @@ class NeckLayer(Record):
     constant: float = 0
 
 
+class PoolStructure(Record):
+    heads: int
+    mlp_width: int
+
+
 class ViTStructure(Record):
     """Prefix tokens (class, distillation, registers) come first and are never reduced.
 
@@ -102,6 +110,7 @@ class ViTStructure(Record):
     the mean and the spread of the patch tokens, which say more than those in a shallow model.
 
     Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
+    The readout `attention` is that of a `pool`.
     A `neck` lies between the readout and the head, and goes when a new head is fitted.
     """
 
@@ -123,6 +132,7 @@ class ViTStructure(Record):
     has_embed_norm: bool = False
     quantized: dict[str, LayerQuantization] = {}
     neck: tuple[NeckLayer, ...] = Field((), exclude_if=lambda layers: not layers)
+    pool: PoolStructure | None = Field(None, exclude_if=lambda pool: not pool)
 
     @property
     def has_own_layers(self) -> bool:
@@ -189,6 +199,9 @@ class ViTStructure(Record):
         `trimmed` counts the last block as it runs: only for the tokens that the classifier reads.
         """
         total = self.patches * 3 * self.patch_size**2 * self.width
+        if self.pool and self.readout == "attention":
+            mixing = self.pool.heads * self.token_counts()[-1]
+            total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
         return total + self.head_inputs * self.classes + sum(self.block_macs(trimmed))
 
     def block_macs(self, trimmed: bool) -> list[int]:
@@ -222,6 +235,7 @@ class WrappedStructure(Record):
     classes: int
     image_size: tuple[int, int]
     arguments: dict[str, Any] = Field(default_factory=dict)
+    is_fused: bool = Field(False, exclude_if=lambda is_fused: not is_fused)
     scheme: Scheme | None = None
     blocks: tuple[BlockStructure, ...] = ()
     layer_names: list[str] = Field([], exclude=True, repr=False)

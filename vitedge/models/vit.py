@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.models.neck import NeckModule, build_neck
+from vitedge.models.neck import AttentionPool, NeckModule, build_neck
 from vitedge.models.network import Network
 from vitedge.models.structure import (
     FACTORABLE,
@@ -44,6 +44,11 @@ class QuickGelu(nn.Module):
         return values * torch.sigmoid(QUICK_GELU_SLOPE * values)
 
 
+def _activation(model: ViTStructure) -> nn.Module:
+    exact = nn.GELU("tanh" if model.activation == "gelu_tanh" else "none")
+    return QuickGelu() if model.activation == "quick_gelu" else exact
+
+
 class Block(nn.Module):
     def __init__(self, shape: BlockStructure, model: ViTStructure, origin: int = 0) -> None:
         super().__init__()
@@ -65,8 +70,7 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(model.width, model.norm_eps)
         self.fc1_basis = basis("fc1_basis")
         self.fc1 = nn.Linear(*sizes["fc1"])
-        exact = nn.GELU("tanh" if model.activation == "gelu_tanh" else "none")
-        self.activation = QuickGelu() if model.activation == "quick_gelu" else exact
+        self.activation = _activation(model)
         self.fc2 = nn.Linear(*sizes["fc2"])
         self.fc2_basis = basis("fc2_basis")
 
@@ -144,6 +148,8 @@ class ViT(Network):
         blocks = (Block(shape, structure, index) for index, shape in enumerate(structure.blocks))
         self.layers = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width, eps)
+        pool = structure.pool if structure.readout == "attention" else None
+        self.pool = pool and AttentionPool(pool, width, eps, _activation(structure))
         self.neck, classes = build_neck(structure.neck, structure.features), structure.classes
         self.head = nn.Linear(structure.head_inputs, classes) if classes else None
         for name, quantization in structure.quantized.items():
@@ -170,6 +176,7 @@ class ViT(Network):
             update={
                 "image_size": self.image_size,
                 "readout": self.readout,
+                "pool": self.pool and self._built_as.pool,
                 "classes": self.head.out_features if self.head else 0,
                 "blocks": tuple(block.structure for block in self.blocks),
                 "quantized": quantized,
@@ -180,7 +187,7 @@ class ViT(Network):
     def change_readout(self, readout: Readout) -> None:
         """The head then reads other features, and is blank until it is fitted."""
         if readout != self.readout:
-            self.readout = readout
+            self.readout, self.pool = readout, None
             self.reset_classifier(self.structure.classes)
 
     def macs(self, trimmed: bool) -> int:
@@ -209,7 +216,7 @@ class ViT(Network):
             part, _, rest = name.partition(".")
             if part == "layers":
                 return len(self.layers) - int(rest.partition(".")[0])
-            return {"head": 0, "neck": 0, "norm": 1}.get(part, len(self.layers) + 1)
+            return {"head": 0, "neck": 0, "pool": 1, "norm": 1}.get(part, len(self.layers) + 1)
 
         return {name: depth(name) for name, _ in self.named_parameters()}
 
@@ -254,6 +261,9 @@ class ViT(Network):
 
     def read_out(self, tokens: Tensor, sizes: Tensor | None, readout: Readout) -> Tensor:
         """What a classifier would read, if the model ended with these tokens."""
+        if self.pool and readout == "attention":
+            pooled: Tensor = self.pool(self.norm(tokens), sizes)
+            return pooled
         (reads_leading, moments), prefix = READOUT_PARTS[readout], len(self.prefix)
         wanted = self._built_as.readout_tokens if reads_leading else 0
         parts: list[Tensor] = [self.norm(tokens[:, :wanted])] if wanted else []

@@ -180,7 +180,7 @@ def trace(module: nn.Module, size: tuple[int, int], name: str) -> onnx.ModelProt
                 opset_version=OPSET,
                 dynamo=False,  # the newer exporter cannot write opset 17
             )
-    except RuntimeError as error:
+    except Exception as error:  # the exporter and the traced code may raise anything
         raise VitedgeError(
             f"{name} cannot be written as ONNX ({first_line(error)}). Choose another architecture."
         ) from error
@@ -223,7 +223,7 @@ def build_module(structure: WrappedStructure) -> nn.Module:
         raise InputError(f"The installed {library} has no '{name}'. Upgrade it.")
     if structure.blocks:
         cut_to(module, structure.blocks)
-    return module
+    return fused(module) if structure.is_fused else module
 
 
 def transformers_classifiers() -> dict[str, tuple[str, ...]]:

@@ -5,8 +5,8 @@ So one process writes, chooses and times, and the others need nothing on disk bu
 
 import atexit
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, wraps
@@ -18,7 +18,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from vitedge.runtime.machine import cpu_flags
-from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.errors import InputError, VitedgeError, first_line
 from vitedge.support.progress import is_worker, log
 
 Arguments = ParamSpec("Arguments")
@@ -64,12 +64,40 @@ class Processes:
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if has_usable_gpu() else "cpu")
+
+
+@cache
+def has_usable_gpu() -> bool:
+    """PyTorch also counts a GPU that is too old for any of its kernels."""
+    if not torch.cuda.is_available():
+        return False
+    try:
+        torch.ones(2, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}").sum().item()
+    except RuntimeError as error:
+        log.warning(
+            "PyTorch %s cannot use this GPU (%s), so the CPU does the work. Install a build that "
+            "supports it, or hide it with CUDA_VISIBLE_DEVICES=.",
+            *(torch.__version__, first_line(error)),
+        )
+        return False
+    return True
+
+
+@contextmanager
+def within_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise VitedgeError(
+            "The GPU ran out of memory. Free some, use a smaller --size, raise the training "
+            "setting `accumulation`, or work on the CPU with CUDA_VISIBLE_DEVICES=."
+        ) from error
 
 
 def has_fast_bf16() -> bool:
     """Where the hardware lacks it, bfloat16 is slower than float32."""
-    if torch.cuda.is_available():
+    if has_usable_gpu():
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return "avx512_bf16" in cpu_flags()
 
@@ -100,7 +128,7 @@ def _channel() -> Any:
     # A script with a process group of its own may call vitedge from one of its processes alone.
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or distributed.is_initialized():
         return None
-    PartialState(cpu=not torch.cuda.is_available(), timeout=LONGEST_WAIT)
+    PartialState(cpu=not has_usable_gpu(), timeout=LONGEST_WAIT)
     atexit.register(distributed.destroy_process_group)
     return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
 

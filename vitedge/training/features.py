@@ -12,7 +12,7 @@ from vitedge.models.model import Model, weights_sha256
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.cache import Cache
 from vitedge.support.errors import VitedgeError
-from vitedge.training.distributed import best_device
+from vitedge.training.distributed import best_device, within_gpu_memory
 
 # Small images go in larger batches, as each batch has to load all of the weights.
 PIXELS_AT_ONCE = 6 * 224**2
@@ -30,11 +30,14 @@ def outputs(
 ) -> Iterator[Tensor]:
     """What `run`, which uses the model's network, gives for each image."""
     device, preprocessing = best_device(), model.card.preprocessing
-    model.network.to(device)
     try:
+        with within_gpu_memory():
+            model.network.to(device)
         for pixels in batches(images, preprocessing, images_at_once(preprocessing), description):
             # Convolutions are far faster with the channels last.
-            rows = run(torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)).cpu()
+            with within_gpu_memory():
+                given = torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)
+                rows = run(given).cpu()
             if not rows.isfinite().all():
                 raise VitedgeError(
                     f"{model.card.source.name} gives NaN or infinite values. Check its weights."

@@ -24,7 +24,7 @@ from vitedge.support.errors import VitedgeError
 from vitedge.support.files import in_the_way, staged
 from vitedge.support.progress import log, track
 from vitedge.training.augmentation import View
-from vitedge.training.distributed import Processes, has_fast_bf16, run_on_workers
+from vitedge.training.distributed import Processes, has_fast_bf16, run_on_workers, within_gpu_memory
 from vitedge.training.objective import Objective
 from vitedge.training.optimiser import SmallRowDamping, make_optimiser, schedule_factor
 from vitedge.training.state import State, holds_curves, load_state, save_state, write_curves
@@ -75,7 +75,8 @@ def train(
 
 def _run(objective: Objective, images: _FitAndHeld, state: State, files: _Files | None) -> bool:
     """False if the loss stopped being finite."""
-    with ThreadPoolExecutor(min(available_cores(), 8)) as decoders, torch.enable_grad():
+    decoding = ThreadPoolExecutor(min(available_cores(), 8))
+    with decoding as decoders, torch.enable_grad(), within_gpu_memory():
         loop = _Loop(objective, state, decoders, files)
         stayed_finite = loop.run(*images)
         loop.finish()
@@ -101,6 +102,8 @@ class _Loop:
             self._set_weights(state.weights)
             self._optimiser.load_state_dict(state.optimiser)
             self._scaler.load_state_dict(state.scaler or self._scaler.state_dict())
+        is_told = self._settings.accumulation
+        self._most_at_once = self._settings.batch_size if is_told else AT_ONCE[self._device.type]
         self._parallel = self._processes.parallel(objective)
 
     def run(self, fit: list[ImageFile], held: list[ImageFile]) -> bool:
@@ -169,17 +172,8 @@ class _Loop:
         processes, settings = self._processes, self._settings
         # The processes' gradients are averaged, where they should be summed.
         factor = processes.count / count if processes.rank < count else 0.0
-        parts = settings.accumulation or math.ceil(len(views) / AT_ONCE[self._device.type])
-        spans = _in_parts(list(range(len(views))), math.ceil(len(views) / parts))
-        total = torch.zeros((), device=self._device)
-        self._optimiser.zero_grad()
-        for span in spans:
-            with nullcontext() if span is spans[-1] else processes.without_sync(self._parallel):
-                with torch.autocast(self._device.type, self._half, self._half is not None):
-                    losses = self._parallel([views[at] for at in span], *(x[span] for x in inputs))
-                loss = factor * losses.float().sum()
-                self._scaler.scale(loss).backward()
-            total += loss.detach()
+        while (total := self._gradients(views, inputs, factor)) is None:
+            torch.cuda.empty_cache()
         mean_loss = float(processes.summed(total)) / processes.count
         self._scaler.unscale_(self._optimiser)
         norm = torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
@@ -194,6 +188,34 @@ class _Loop:
             self._scaler.step(self._optimiser)
         self._scaler.update()
         return mean_loss
+
+    def _gradients(self, views: list[View], inputs: list[Tensor], factor: float) -> Tensor | None:
+        """Give the loss, or None if they must be found again from fewer images at a time."""
+        processes, parts = self._processes, self._settings.accumulation
+        at_once = min(math.ceil(len(views) / parts) if parts else len(views), self._most_at_once)
+        spans = _in_parts(
+            list(range(len(views))), math.ceil(len(views) / math.ceil(len(views) / at_once))
+        )
+        total = torch.zeros((), device=self._device)
+        self._optimiser.zero_grad()
+        try:
+            for span in spans:
+                with nullcontext() if span is spans[-1] else processes.without_sync(self._parallel):
+                    with torch.autocast(self._device.type, self._half, self._half is not None):
+                        losses = self._parallel(
+                            [views[i] for i in span], *(x[span] for x in inputs)
+                        )
+                    loss = factor * losses.float().sum()
+                    self._scaler.scale(loss).backward()
+                total += loss.detach()
+        except torch.OutOfMemoryError:
+            # The other processes would wait for gradients that never come.
+            if len(spans[0]) == 1 or processes.count > 1:
+                raise
+            self._most_at_once = len(spans[0]) // 2
+            log.info("The GPU's memory is full, so it now takes %d at a time.", self._most_at_once)
+            return None
+        return total
 
     def _end_epoch(self, epoch: int, held: list[ImageFile]) -> bool:
         state, settings = self._state, self._settings
@@ -217,7 +239,9 @@ class _Loop:
     @torch.no_grad()
     def _validated(self, held: list[ImageFile]) -> Tensor:
         processes, views = self._processes, [View(image) for image in held]
-        batches = _in_parts(self._own_share(views), AT_ONCE[self._device.type])
+        batches = _in_parts(
+            self._own_share(views), min(self._most_at_once, AT_ONCE[self._device.type])
+        )
         loaded = zip(batches, track(self._decoded(batches), "Checking", len(batches)), strict=True)
         own = torch.cat([self._objective.validate(batch, *inputs) for batch, inputs in loaded])
         rows = own.new_zeros(len(held), own.shape[1])

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from vitedge.models.model import Model
 from vitedge.models.vit import BlockOutput
-from vitedge.runtime.cache import cache_folder
+from vitedge.runtime.cache import existing_root
 from vitedge.support.cache import Cache
 from vitedge.training.augmentation import View
 
@@ -39,7 +39,7 @@ class Teacher:
         """`inputs` decide what it is shown and asked. A training that is cut short keeps them."""
         self._cache = cache = Cache("teacher", self.model.identity(), inputs)
         with suppress(OSError):
-            self._room = min(MAX_CACHED_BYTES, shutil.disk_usage(cache_folder()).free / 2)
+            self._room = min(MAX_CACHED_BYTES, shutil.disk_usage(existing_root()).free / 2)
         yield
         self._cache = None
         shutil.rmtree(cache.folder, ignore_errors=True)

@@ -41,3 +41,12 @@ def drop_last_activation(graph: onnx.GraphProto) -> str | None:
 def _replace(node: onnx.NodeProto, operator: str, inputs: int) -> None:
     node.op_type, node.domain = operator, ""
     del node.input[inputs:], node.attribute[:]
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return int(next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")))
+
+
+def batch_of(model: onnx.ModelProto) -> str | int:
+    batch = model.graph.input[0].type.tensor_type.shape.dim[0]
+    return str(batch.dim_param) or int(batch.dim_value)

@@ -79,6 +79,7 @@ def split_head(model: onnx.ModelProto) -> tuple[bytes, nn.Module]:
 
 def _holder(weight: Tensor, bias: Tensor) -> nn.Module:
     """It never runs, but gives the layer a name and parameters."""
+    weight, bias = weight.clone(), bias.clone()  # the tracer stores equal tensors only once
     layer = linear_from(weight.flatten(1), bias)
     if weight.ndim == 2:
         return layer

@@ -172,6 +172,7 @@ OPERATORS: dict[str, Operator] = {
     ),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "Log": torch.log,
     "MatMul": torch.matmul,
     "Max": lambda *parts: reduce(torch.maximum, parts),
     "MaxPool": _max_pool,

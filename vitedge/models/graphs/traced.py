@@ -119,7 +119,8 @@ class TracedGraph:
 
 def run_node(node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
     if node.op_type not in OPERATORS:
-        return _by_reference(node, inputs)
+        device = next(each.device for each in inputs if each is not None)
+        return [each.to(device) for each in _by_reference(node, inputs)]
     found = OPERATORS[node.op_type](*inputs, **attributes(node))
     return [found] if isinstance(found, Tensor) else found
 

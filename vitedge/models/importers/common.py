@@ -9,7 +9,7 @@ from torch import Tensor
 from vitedge.models.card import Source
 from vitedge.models.labels import new_card
 from vitedge.models.model import Model, weights_sha256
-from vitedge.models.structure import BlockStructure, ViTStructure
+from vitedge.models.structure import BlockStructure, PoolStructure, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.preprocessing import Preprocessing
@@ -54,6 +54,23 @@ class ViTTensors:
         self._tensors |= {"prefix": tokens, "prefix_positions": prefix_positions}
         self._tensors["positions"] = positions[-patches:].clone()
 
+    def attention_pool(
+        self, query: Tensor, keys: Tensor, values: Tensor, value_bias: Tensor | None, **layers: Any
+    ) -> None:
+        """`query` has a row for each head. The keys' bias changes no softmax."""
+        by_head, proj = (*query.shape, -1), layers["proj"]
+        scorers = (query[:, None] @ keys.reshape(by_head))[:, 0] * query.shape[1] ** -0.5
+        self._tensors["pool.scorers"] = scorers
+        self._tensors["pool.values"] = values.reshape(by_head).mT.contiguous()
+        bias = proj.bias if value_bias is None else proj.bias + proj.weight @ value_bias
+        self.put("pool.proj", proj.weight, bias)
+        for name, layer in (
+            ("norm", layers["norm"]),
+            ("fc1", layers["mlp"].fc1),
+            ("fc2", layers["mlp"].fc2),
+        ):
+            self.layer(f"pool.{name}", layer)
+
     def heads(self, heads: list[Any]) -> None:
         """A distilled model averages two classifiers; that is one over both tokens."""
         weight = torch.cat([head.weight for head in heads], dim=1) / len(heads)
@@ -65,7 +82,7 @@ class ViTTensors:
 
     def build(self, head_width: int, readout: str = "tokens", **facts: Any) -> ViT:
         tensors = {name: tensor.detach().float() for name, tensor in self._tensors.items()}
-        depth = sum(name.endswith("fc1.bias") for name in tensors)
+        depth = sum(name.endswith("query.bias") for name in tensors)
         blocks = tuple(
             BlockStructure(
                 heads=len(tensors[f"layers.{index}.query.bias"]) // head_width,
@@ -76,6 +93,9 @@ class ViTTensors:
         )
         prefix_tokens, width = tensors["prefix"].shape
         head = tensors.get("head.weight", torch.empty(0, width))
+        if readout == "attention":
+            heads, hidden = len(tensors["pool.scorers"]), len(tensors["pool.fc1.bias"])
+            facts["pool"] = PoolStructure(heads=heads, mlp_width=hidden)
         structure = ViTStructure(
             width=width,
             classes=len(head),

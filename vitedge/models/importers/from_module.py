@@ -7,6 +7,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -46,6 +47,8 @@ from vitedge.support.errors import InputError, VitedgeError, first_line
 from vitedge.support.progress import log, silenced
 
 TRIAL_IMAGES = 3
+# Half precision can still hold it.
+LEAST_CHANCE = 1e-6
 CLASSIFIER_ENDINGS = "ImageClassification", "WithTeacher"
 TRANSFORMERS_OUTPUTS = {"logits", "last_hidden_state", "image_embeds"}
 # What a library raises when a module is not quite the architecture that it looks like.
@@ -57,12 +60,7 @@ def load(
 ) -> Model:
     """It is taken at its own size if it cannot run at that `size`."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        module = _private_copy(given)
-        if weights is not None:
-            wanted = module.state_dict()
-            tensors = with_prefix_of(read_weights(weights, wanted.keys()), wanted)
-            fill(module, tensors, origin_of(weights))
-        module = _made_plain(module)
+        module = plain_copy(given, weights)
         if isinstance(card := getattr(module, "card", None), Card):  # it came from `load_model`
             card.was_trained_elsewhere |= weights_sha256(module.network) != module.loaded_sha256
             return Model(module.network, card)
@@ -73,6 +71,17 @@ def load(
     _read_outputs(model, module, known, recording)
     model.card.framing_is_assumed = True
     return model
+
+
+def plain_copy(given: nn.Module, weights: Weights | None) -> Any:
+    """In evaluation mode, on the CPU, and with those `weights`."""
+    module = _private_copy(given)
+    if weights is not None:
+        wanted = module.state_dict()
+        fill(
+            module, with_prefix_of(read_weights(weights, wanted.keys()), wanted), origin_of(weights)
+        )
+    return _made_plain(module)
 
 
 def _read_outputs(model: Model, module: nn.Module, known: Any, recording: Recording) -> None:
@@ -86,17 +95,23 @@ def _read_outputs(model: Model, module: nn.Module, known: Any, recording: Record
         from_timm.take_classes(model, known)
     if recording.last and recording.last.name == "normalize":
         read_as(model.card, EMBEDDING)
-    elif is_headless or type(module).__name__ in ("CLIPModel", from_transformers.TOWER):
+    elif is_headless or type(module).__name__ in (
+        *from_transformers.TOWERS,
+        *from_transformers.TOWERS.values(),
+    ):
         as_backbone(model.card)
     read_activation(model.card, recording.activation)
 
 
-class _OnPixels(nn.Module):
-    """The module as one from RGB pixels to a row of values for each image."""
+class OnPixels(nn.Module):
+    """The module as one from RGB pixels to a row of values for each image.
 
-    def __init__(self, module: nn.Module, takes_grey: bool) -> None:
+    Where it gives chances, `undone` is the activation that would make those again of this row.
+    """
+
+    def __init__(self, module: nn.Module, takes_grey: bool, undone: str | None = None) -> None:
         super().__init__()
-        self.module, self.takes_grey = module, takes_grey
+        self.module, self.takes_grey, self.undone = module, takes_grey, undone
 
     def forward(self, pixels: Tensor) -> Tensor:
         module: Any = self.module
@@ -106,7 +121,11 @@ class _OnPixels(nn.Module):
         outputs = _main_output(
             (module.get_image_features if has_towers else module)(pixels), module
         )
-        return outputs if outputs.ndim == 2 else outputs.unsqueeze(-1).flatten(1)
+        outputs = outputs if outputs.ndim == 2 else outputs.unsqueeze(-1).flatten(1)
+        if not self.undone:
+            return outputs
+        logits = (outputs + LEAST_CHANCE).log()
+        return logits - (1 - outputs + LEAST_CHANCE).log() if self.undone == "sigmoid" else logits
 
 
 def _main_output(found: Any, module: nn.Module) -> Tensor:
@@ -133,7 +152,14 @@ def _main_output(found: Any, module: nn.Module) -> Tensor:
 def _private_copy(given: Any) -> Any:
     given = _unwrapped(given)
     try:
-        return copy.deepcopy(given).to("cpu", torch.float32).eval()
+        # Such as a pruned layer's masked weight. Only the leaves of autograd can be copied.
+        held = (each for part in given.modules() for each in vars(part).values())
+        derived = {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
+        module = copy.deepcopy(given, derived)
+        # A user's own `train` or `to` may return nothing.
+        module.to("cpu", torch.float32)
+        module.eval()
+        return module
     except Exception as error:  # it is the user's code
         raise InputError(
             f"{type(given).__name__} cannot be copied ({first_line(error)}), and vitedge works on "
@@ -210,7 +236,7 @@ def _published_preprocessing(known: Any) -> Preprocessing | None:
 
 def _recorded(
     module: nn.Module, sizes: list[tuple[int, int]], is_grey: bool, name: str
-) -> tuple[_OnPixels, Recording]:
+) -> tuple[OnPixels, Recording]:
     """At the first size at which it runs, in colour or else in grey."""
     if not sizes:
         raise InputError(
@@ -218,7 +244,7 @@ def _recorded(
         )
     errors = []
     for size, takes_grey in product(sizes, [True] if is_grey else [False, True]):
-        whole, generator = _OnPixels(module, takes_grey).eval(), torch.Generator().manual_seed(0)
+        whole, generator = OnPixels(module, takes_grey).eval(), torch.Generator().manual_seed(0)
         # A tint for each, as noise alone looks all the same to a model.
         pixels = torch.randn(TRIAL_IMAGES, 3, *size, generator=generator)
         pixels += torch.randn(TRIAL_IMAGES, 3, 1, 1, generator=generator)
@@ -230,6 +256,9 @@ def _recorded(
             errors.append(error)
         else:
             _check_outputs(recording, name)
+            if recording.are_chances:
+                whole.undone = recording.activation
+                recording = replace(record(whole, pixels), activation=whole.undone)
             return whole, recording
     raise InputError(
         f"{name} does not run on a batch of images of {sizes[0][0]} x {sizes[0][1]} px "
@@ -251,7 +280,7 @@ def _check_outputs(recording: Recording, name: str) -> None:
         raise InputError(f"{name} gives NaN or infinite values. Check its weights.")
 
 
-def _best_form(whole: _OnPixels, known: Any, recording: Recording, name: str) -> Model:
+def _best_form(whole: OnPixels, known: Any, recording: Recording, name: str) -> Model:
     size, why = recording.size, None
     preprocessing = (_published_preprocessing(known) or usual_preprocessing(size)).at_size(*size)
     licence = getattr(known, "pretrained_cfg", {}).get("license")
@@ -305,7 +334,7 @@ def _as_its_library_has_it(
         yield lambda: from_transformers.rebuilt(known, preprocessing)
 
 
-def _as_graph(whole: _OnPixels, recording: Recording, name: str) -> Wrapped:
+def _as_graph(whole: OnPixels, recording: Recording, name: str) -> Wrapped:
     size = recording.size
     graph = trace(fused(whole), size, name)
     drop_last_activation(graph.graph)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import timm
 import torch
 from safetensors import SafetensorError
 from timm.layers.attention import Attention
+from timm.layers.attention_pool import AttentionPoolLatent
 from timm.layers.mlp import Mlp
 from timm.layers.patch_embed import PatchEmbed
 from timm.models.deit import VisionTransformerDistilled
@@ -20,16 +22,19 @@ from vitedge.models.importers.adapters import adapter_classes, merged
 from vitedge.models.importers.colours import LUMA, first_convolution, fold_colours
 from vitedge.models.importers.common import ViTTensors, check_logits, with_card
 from vitedge.models.importers.levit import merge_timm_heads
-from vitedge.models.importers.state_files import Weights, origin_of, read_weights
+from vitedge.models.importers.recorded import Recorded, recorded
+from vitedge.models.importers.state_files import State, Weights, is_matrix, origin_of, read_weights
 from vitedge.models.importers.weights import (
     WeightsUnavailableError,
     as_architecture,
     class_count,
     fill,
     size_from_positions,
+    with_prefix_of,
 )
 from vitedge.models.labels import as_backbone, new_card
 from vitedge.models.model import Model
+from vitedge.models.reparameterisation import fused, is_marked_fused
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
@@ -39,6 +44,10 @@ from vitedge.support.progress import log
 
 ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
 PLAIN_TYPES = VisionTransformer, VisionTransformerDistilled
+# With these, timm would read files or build no classifier.
+LOADING_OPTION = re.compile(
+    "pretrained|checkpoint|cache|features_only|scriptable|exportable|num_cl"
+)
 CROP_MODES = {"center": "cover", "squash": "squash", "border": "contain"}
 
 
@@ -75,9 +84,21 @@ def _with_weights(
     name: str, weights: Weights, size: tuple[int, int] | None
 ) -> tuple[Any, dict[str, Any]]:
     """The architecture as these weights have it, and the arguments that changed it."""
-    module, origin = _create(name), origin_of(weights)
-    head, changed = _head_name(module), dict[str, Any]()
-    tensors = as_architecture(read_weights(weights), module, head, origin)
+    module: Any = _create(name)
+    origin, stored = origin_of(weights), read_weights(weights)
+    changed = _variant_in(with_prefix_of(stored, module.state_dict()), module)
+    changed |= _recorded_arguments(recorded(weights), module, origin)
+    module = _create(name, **changed) if changed else module
+    names = with_prefix_of(stored, module.state_dict()).keys()
+    is_fused = len(names - fused(module).state_dict().keys()) < len(
+        names - module.state_dict().keys()
+    )
+    head = _head_name(module)
+    if is_fused:
+        state = (module := fused(module)).state_dict()
+        if module.num_classes and f"{head}.weight" not in state:  # fusing has renamed it
+            head = [x for x in state if is_matrix(x, state[x])][-1].removesuffix(".weight")
+    tensors = as_architecture(stored, module, head, origin)
     own = getattr(module, "pos_embed", None)
     if type(module) in PLAIN_TYPES and own is not None and "pos_embed" in tensors:
         patches = module.patch_embed.num_patches + tensors["pos_embed"].shape[1] - own.shape[1]
@@ -95,8 +116,43 @@ def _with_weights(
         module = _create(
             name, num_classes=module.num_classes if classes is None else classes, **changed
         )
+        module = fused(module) if is_fused else module
     fill(module, tensors, origin)
     return module, changed
+
+
+def _variant_in(tensors: State, module: Any) -> dict[str, Any]:
+    """The arguments with which a plain ViT gets these names, as it does in MAE's fine-tuning."""
+    own, changed = module.state_dict(), dict[str, Any]()
+    if type(module) is not VisionTransformer or "blocks.0.norm1.weight" not in tensors:
+        return changed
+    has_class_token, norms_the_mean = "cls_token" in tensors, "fc_norm.weight" in tensors
+    if norms_the_mean != ("fc_norm.weight" in own):
+        changed |= {"global_pool": "avg" if norms_the_mean else "token", "fc_norm": norms_the_mean}
+    if "cls_token" in own and not has_class_token:
+        changed |= {"class_token": False, "global_pool": "avg", "fc_norm": norms_the_mean}
+    if "blocks.0.ls1.gamma" in tensors and "blocks.0.ls1.gamma" not in own:
+        changed["init_values"] = 1.0
+    return changed
+
+
+def _recorded_arguments(found: Recorded, module: Any, origin: str) -> dict[str, Any]:
+    """Twins may have the same tensors, and yet pad, pool or activate otherwise."""
+    named, own = (found.architecture or "").partition(".")[0], module.pretrained_cfg["architecture"]
+    if named != own and timm.is_model(named):
+        raise InputError(
+            f"{origin} records that it was trained as {named}, and MODEL is {own}. Give "
+            f"{found.architecture} as MODEL."
+        )
+    for key, value in found.arguments.items():
+        if LOADING_OPTION.match(str(key)) or not isinstance(
+            value, str | int | float | list | tuple
+        ):
+            raise InputError(
+                f"{origin} records the model's argument `{key}`, which vitedge does not pass on. "
+                "Give the module itself, from Python."
+            )
+    return dict(found.arguments)
 
 
 def untrained(name: str) -> Model:
@@ -139,6 +195,7 @@ def convert(
             library="timm",
             architecture=config["architecture"],
             classes=module.num_classes,
+            is_fused=is_marked_fused(module),
             image_size=_size(config, arguments or {}),
             arguments={
                 key: value for key, value in (arguments or {}).items() if key != "num_classes"
@@ -213,12 +270,24 @@ def is_plain_vit(module: Any) -> bool:
     return (
         all(isinstance(layer, nn.Identity) for layer in (*absent, block.mlp.norm))
         and type(module.patch_embed) is PatchEmbed
-        and module.global_pool in ("token", "avg")
-        and not module.pool_include_prefix
+        and (module.global_pool in ("token", "avg") or _has_plain_pool(module))
+        and not (module.pool_include_prefix and module.num_prefix_tokens)
         and module.pos_embed is not None
         and isinstance(_last_norm(module), nn.LayerNorm)
         and type(block.mlp.act).__name__ in ACTIVATIONS
         and len(set(module.patch_embed.patch_size)) == 1
+    )
+
+
+def _has_plain_pool(module: Any) -> bool:
+    pool = module.attn_pool
+    return (
+        type(pool) is AttentionPoolLatent
+        and (pool.latent_len, pool.pool) == (1, "token")
+        and pool.pos_embed is None
+        and isinstance(pool.q_norm, nn.Identity)
+        and isinstance(module.fc_norm, nn.Identity)
+        and type(pool.mlp.act) is type(module.blocks[0].mlp.act)
     )
 
 
@@ -240,6 +309,13 @@ def copy_vit(module: Any, with_head: bool = True) -> ViT:
         tensors.block(index, gains, proj=block.attn.proj, fc1=block.mlp.fc1, fc2=block.mlp.fc2)
         tensors.block(index, norm1=block.norm1, norm2=block.norm2)
     tensors.layer("norm", norm := _last_norm(module))
+    if pool := module.attn_pool:
+        keys, values = pool.kv.weight.chunk(2)
+        bias = None if pool.kv.bias is None else pool.kv.bias.chunk(2)[1]
+        query = pool.q(pool.latent).reshape(pool.num_heads, -1)
+        tensors.attention_pool(
+            query, keys, values, bias, proj=pool.proj, norm=pool.norm, mlp=pool.mlp
+        )
     if module.num_classes and with_head:
         distilled = isinstance(module, VisionTransformerDistilled)
         tensors.heads([module.head, module.head_dist] if distilled else [module.head])
@@ -252,5 +328,5 @@ def copy_vit(module: Any, with_head: bool = True) -> ViT:
         patch_size=module.patch_embed.patch_size[0],
         norm_eps=norm.eps,
         activation="gelu_tanh" if is_tanh else ACTIVATIONS[type(act).__name__],
-        readout="tokens" if module.global_pool == "token" else averaged,
+        readout={"token": "tokens", "map": "attention"}.get(module.global_pool, averaged),
     )

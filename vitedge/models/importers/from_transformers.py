@@ -21,7 +21,7 @@ from vitedge.models.importers.common import with_card
 from vitedge.models.importers.levit import merge_transformers_heads
 from vitedge.models.importers.processors import find_processor, preprocessing_of
 from vitedge.models.importers.state_files import State, Weights, origin_of, read_weights
-from vitedge.models.importers.transformers_vits import HEADS, as_pair, copy_vit, is_plain
+from vitedge.models.importers.transformers_vits import HEADS, WITH_TEXT, as_pair, copy_vit, is_plain
 from vitedge.models.importers.weights import (
     class_count,
     refuse_adapter_tensors,
@@ -36,13 +36,14 @@ from vitedge.models.wrapped import ATTENTION, Wrapped, transformers_classifiers
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError, first_line
 
-# All that is loaded of a CLIP model.
+# All that is loaded of an image-and-text model.
 TOWER = "CLIPVisionModelWithProjection"
+TOWERS = {"CLIPModel": TOWER, "SiglipModel": "SiglipVisionModel"}
 UNREADABLE = (OSError, RuntimeError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError)
 # Parts that a checkpoint may have or lack, and that no logit depends on.
 UNUSED_TENSORS = (
     *("pooler.", "mask_token", "num_batches_tracked", "position_ids", "relative_position_index"),
-    *("text_model.", "text_projection", "logit_scale"),
+    *("text_model.", "text_projection", "logit_scale", "logit_bias"),
 )
 PREFIX_POSITIONS = {"vit": 1, "deit": 2, "dinov2": 1, "dinov2_with_registers": 1}
 NOT_SHAPE = ("id2label", "label2id", "architectures", "transformers_version", "dtype")
@@ -62,7 +63,7 @@ def load(
     tensors = {} if weights is None else read_weights(weights)
     classes = _class_count(tensors, adapter)
     is_backbone = named.endswith("Model") or named == TOWER
-    architecture = TOWER if named == "CLIPModel" else named
+    architecture = TOWERS.get(named, named)
     if not is_plain(architecture, config) or (is_backbone and classes):
         architecture = _classifier_for(name, named, str(config.get("model_type")), is_backbone)
     preprocessing, is_bgr, is_own = _preprocessing(name, config, framing, adapter)
@@ -80,7 +81,7 @@ def load(
     source = merged(source, adapter) if adapter else source
     if is_bgr:
         _take_rgb(source, name)
-    if framing.size and not architecture.startswith("CLIP"):
+    if framing.size and not architecture.startswith(WITH_TEXT):
         preprocessing = preprocessing.at_size(*framing.size)
     model = convert(source, name, preprocessing, licence, bool(framing.size))
     if framing.size:
@@ -184,7 +185,7 @@ def _classifier_for(name: str, architecture: str, model_type: str, is_backbone: 
     if not classifiers or not (is_backbone or architecture in classifiers):
         raise InputError(
             f"{name} is a {architecture}, which vitedge cannot import. Give an image classifier, "
-            "its backbone, or a CLIP model."
+            "its backbone, or a CLIP or SigLIP model."
         )
     return classifiers[0] if is_backbone else architecture
 

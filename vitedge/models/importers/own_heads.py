@@ -84,9 +84,11 @@ def _readouts(body: ViT, tokens: Tensor) -> Iterator[tuple[ViTStructure, Tensor,
     normed = body.norm(tokens)
 
     def structure(readout: Readout, leading: int = min(prefix, 1)) -> ViTStructure:
-        changed = {"readout": readout, "readout_tokens": leading}
+        changed = {"readout": readout, "readout_tokens": leading, "pool": None}
         return whole.model_copy(update=changed | {"has_class_token": readout.startswith("tokens")})
 
+    if body.pool:
+        yield whole, body.read_out(tokens, None, "attention"), []
     for leading in range(1, min(prefix, 2) + 1):
         yield structure("tokens", leading), normed[:, :leading].flatten(1), []
     yield structure("mean"), (mean := normed[:, prefix:].mean(1)), []
@@ -152,6 +154,7 @@ def _assembled(body: ViT, structure: ViTStructure, layers: list[Layer]) -> ViT:
         joined.append((shape, tensors))
     names = [f"neck.{at}" for at in range(len(joined))]
     neck, classes, state = [shape for shape, _ in joined], 0, dict(body.state_dict())
+    state = {name: state[name] for name in state if structure.pool or not name.startswith("pool.")}
     if neck and neck[-1].kind == "linear":
         names[-1], classes = "head", neck.pop().width
     for name, (_, tensors) in zip(names, joined, strict=True):

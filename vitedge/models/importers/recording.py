@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 LAST_ACTIVATIONS = "softmax", "log_softmax", "sigmoid"
+LAYERS = "linear", "conv2d", "addmm", "layer_norm", "batch_norm", "scaled_dot_product_attention"
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         # The tensors are held, so that no `id` is used twice.
         self.calls: dict[int, tuple[Tensor, Call | None]] = {}
+        self.since_last_layer: list[str] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        given = args[0] if args else None
+        given, name = args[0] if args else None, getattr(func, "__name__", "").strip("_")
+        self.since_last_layer = [] if name in LAYERS else [*self.since_last_layer[-200:], name]
         if not (isinstance(given, Tensor) and given.is_floating_point() and is_rows(given)):
             return func(*args, **kwargs or {})
         before, earlier = given.clone(), self.last_call(given)
@@ -50,7 +53,6 @@ class _Recorder(TorchFunctionMode):
             is_same = found.numel() == before.numel() and torch.equal(
                 found.flatten(), before.flatten()
             )
-            name = getattr(func, "__name__", "").strip("_")
             is_same = is_same and name not in ("relu", "leaky_relu")
             call = earlier if is_same else Call(name, before, args, kwargs or {}, earlier)
             self.calls[id(found)] = found, call
@@ -66,12 +68,16 @@ def is_rows(tensor: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Recording:
-    """`outputs` are those before any last `activation`, and `last` is the call that gave them."""
+    """`outputs` are those before any last `activation`, and `last` is the call that gave them.
+
+    If they `are_chances`, the module went on after its `activation`, as to average several.
+    """
 
     pixels: Tensor
     outputs: Tensor
     last: Call | None
     activation: str | None
+    are_chances: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -92,6 +98,13 @@ def record(module: nn.Module, pixels: Tensor) -> Recording:
     last = recorder.last_call(outputs)
     if last and last.name in LAST_ACTIVATIONS:
         return Recording(pixels, last.before.reshape(len(pixels), -1), last.earlier, last.name)
+    if outputs.is_floating_point() and outputs.min() >= 0:
+        sums, calls = outputs.sum(1), recorder.since_last_layer
+        sum_to_one = outputs.shape[1] > 1 and torch.allclose(sums, torch.ones_like(sums))
+        if sum_to_one or "softmax" in calls or "log_softmax" in calls:
+            return Recording(pixels, outputs, last, "softmax", True)
+        if "sigmoid" in calls and outputs.max() <= 1:
+            return Recording(pixels, outputs, last, "sigmoid", True)
     return Recording(pixels, outputs, last, None)
 
 

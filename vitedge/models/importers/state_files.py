@@ -1,5 +1,6 @@
 """Finding a model's tensors in the files that training scripts save, without running their code."""
 
+import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
@@ -21,16 +22,26 @@ AVERAGED = ("ema", "model_ema", "ema_model", "state_dict_ema", "ema_state_dict",
 CONTAINERS = ("state_dict", "model_state_dict", "model_state", "weights", *WRAPPERS, *AVERAGED)
 COMPILED, OUTER = "_orig_mod.", "wrapper."
 MAX_NESTING = 6
+# What only training keeps, by the first part of its name.
+OF_TRAINING = re.compile(
+    r"(^|_)(loss(es)?|criterion|metrics?|acc(uracy)?|f1|auc|auroc|confusion|confmat|queue|n_averaged"
+    r"|num_updates|initted|steps?|epochs?|decay|(class|pos|sample)_weights?|opt|optim\w*|sched\w*"
+    r"|scaler|amp|rng|random|seed|callbacks|loops|history|args|hparams|hyper_parameters)(_|\d*$)",
+    re.I,
+)
+LEVELS_NAME = re.compile(r"(?:^|[._])(mean|std)$")
 
 
-class _Inert:
-    """Takes the place of any class or function that a pickle names, and does nothing."""
+class Inert:
+    """Takes the place of any class or function that a pickle names, and only holds its state."""
+
+    state: object = None
 
     def __init__(self, *arguments: object) -> None:
         pass
 
     def __setstate__(self, state: object) -> None:
-        pass
+        self.state = state
 
 
 def read_weights(given: Weights, whole: Collection[str] = ()) -> State:
@@ -43,15 +54,8 @@ def read_weights(given: Weights, whole: Collection[str] = ()) -> State:
             raise InputError("`weights` holds no dictionary of tensors. Give `model.state_dict()`.")
         tensors = found[_choose(found, "", Path(origin_of(given)))]
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    name, _, key = given.name.rpartition("#")
-    path, key = (given.with_name(name), key) if name and not given.exists() else (given, "")
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist. Check its path.")
-    try:
-        found = dict(_copies(_load(path), (), bool(key), whole))
-    except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        raise _refusal(path) from error
-    if not found:
+    path, key = file_and_key(given)
+    if not (found := dict(_copies(read_content(path), (), bool(key), whole))):
         raise _refusal(path)
     chosen = _choose(found, key, path)
     if others := [place for place in found if place != chosen]:
@@ -62,6 +66,26 @@ def read_weights(given: Weights, whole: Collection[str] = ()) -> State:
     elif chosen:
         log.info("The weights are those under '%s' in %s.", chosen, path)
     return found[chosen]
+
+
+def file_and_key(given: Path) -> tuple[Path, str]:
+    name, _, key = given.name.rpartition("#")
+    return (given.with_name(name), key) if name and not given.exists() else (given, "")
+
+
+def read_content(path: Path, is_lazy: bool = False) -> Any:
+    """If it `is_lazy`, a tensor is read only when it is used."""
+    if not path.is_file():
+        raise InputError(f"The weights file {path} does not exist. Check its path.")
+    try:
+        return _load(path, is_lazy)
+    except Exception as error:  # unpickling damaged bytes can raise nearly anything
+        raise _refusal(path) from error
+
+
+def is_level(name: str, tensor: Tensor) -> bool:
+    """Whether it is the mean or the deviation that a module normalises its own pixels with."""
+    return bool(LEVELS_NAME.search(name)) and "running_" not in name and tensor.numel() in (1, 3)
 
 
 def origin_of(weights: Weights) -> str:
@@ -75,16 +99,16 @@ def _refusal(path: Path) -> InputError:
     )
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, is_lazy: bool) -> Any:
     if path.suffix.lower() == ".safetensors":
         return load_file(path)
     named = ["argparse.Namespace"]
-    if zipfile.is_zipfile(path):
+    if is_zipped := zipfile.is_zipfile(path):
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     # Lightning's saved arguments are a kind of dictionary, which the pickle goes on to fill.
-    stand_ins = [(OrderedDict if name.endswith("Dict") else _Inert, name) for name in named]
+    stand_ins = [(OrderedDict if name.endswith("Dict") else Inert, name) for name in named]
     with torch.serialization.safe_globals(list(stand_ins)):
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_lazy and is_zipped)
 
 
 def _copies(
@@ -92,36 +116,69 @@ def _copies(
 ) -> Iterator[tuple[str, State]]:
     """Each set of weights, with the keys and prefixes that lead to it.
 
-    One that `is_picked` by its key comes without any layers that lie beside it.
+    Whatever lies beside it comes with it, to be used or refused, unless it `is_picked` by its key.
     """
     if not isinstance(content, dict) or len(place) > MAX_NESTING:
         return
     if not content or not all(isinstance(name, str) for name in content):
         return
-    if not all(map(torch.is_tensor, content.values())):
-        known = [key for key in content if key in CONTAINERS]
-        for key in known or [key for key in content if "optim" not in key.lower()]:
-            yield from _copies(content[key], (*place, key), is_picked, whole)
+    of_layers = sum(torch.is_tensor(content[name]) and "." in name for name in content)
+    if 2 * of_layers <= len(content) and not all(map(torch.is_tensor, content.values())):
+        yield from _nested_copies(content, place, is_picked, whole)
         return
-    tensors = {name.replace(COMPILED, ""): tensor for name, tensor in content.items()}
+    tensors = _needed(content, whole)
     firsts = {name.partition(".")[0] for name in tensors}
     wrapped = {first: _under(tensors, first) for first in (*WRAPPERS, *AVERAGED) if first in firsts}
-    # Beside the model, a wrapper may hold a little of its own: a loss's class weights, or a head.
-    if sum(map(len, wrapped.values())) > len(tensors) / 2 and set(tensors) != set(whole):
-        beside = {name for name in tensors if name.partition(".")[0] not in wrapped}
-        heads = {
-            name.partition(".")[0]
-            for name in beside
-            if is_matrix(name, tensors[name]) or name.endswith((".bias", ".running_mean"))
-        }
-        own = {name: tensors[name] for name in sorted(beside) if name.partition(".")[0] in heads}
+    beside = {x: tensors[x] for x in tensors if x.partition(".")[0] not in (*wrapped, "teacher")}
+    if sum(map(len, wrapped.values())) > len(beside) and set(tensors) != set(whole):
         for first, inner in wrapped.items():
-            # Under another name, where the model has a layer of the same one.
-            kept = {f"{OUTER}{name}" if name in inner else name: own[name] for name in own}
-            kept = {} if is_picked or 2 * len(own) >= len(inner) else kept
-            yield from _copies(inner | kept, (*place, first), is_picked, whole)
-    else:
+            joined = inner if is_picked else _joined(inner, beside)
+            yield from _copies(joined, (*place, first), is_picked, whole)
+    elif tensors:
         yield ".".join(place), tensors
+
+
+def _nested_copies(
+    content: dict[str, Any], place: tuple[str, ...], is_picked: bool, whole: Collection[str]
+) -> Iterator[tuple[str, State]]:
+    known = [key for key in content if key in CONTAINERS]
+    others = [key for key in content if key not in known and not OF_TRAINING.search(key)]
+    found = {key: dict(_copies(content[key], (*place, key), is_picked, whole)) for key in known}
+    if is_picked or not any(found.values()):
+        for key in (*known, *others):
+            yield from _copies(content[key], (*place, key), is_picked, whole)
+        return
+    copies, beside = {at: x for each in found.values() for at, x in each.items()}, State()
+    for key in (key for key in others if key != "teacher"):
+        if torch.is_tensor(value := content[key]) and value.ndim and not is_level(key, value):
+            beside[key] = value
+        for at, tensors in _copies(value, (*place, key), is_picked, whole):
+            if any(tensors.keys() == each.keys() for each in copies.values()):
+                copies[at] = tensors
+            else:
+                beside |= {f"{key}.{name}": tensors[name] for name in tensors}
+    yield from ((at, _joined(tensors, beside)) for at, tensors in copies.items())
+
+
+def _needed(content: dict[str, Any], whole: Collection[str]) -> State:
+    """With any pruning masks applied. A normalisation is left to `recorded`, or to the module."""
+    tensors = {x.replace(COMPILED, ""): content[x] for x in content if torch.is_tensor(content[x])}
+    if set(tensors) == set(whole):
+        return tensors
+    for name in [x.removesuffix("_mask") for x in tensors if x.endswith("_mask")]:
+        if f"{name}_orig" in tensors:
+            tensors[name] = tensors.pop(f"{name}_orig") * tensors.pop(f"{name}_mask")
+
+    def is_needed(name: str) -> bool:
+        is_spare = OF_TRAINING.search(name.partition(".")[0])
+        return name in whole or not (is_spare or (not whole and is_level(name, tensors[name])))
+
+    return {name: tensors[name] for name in tensors if is_needed(name)}
+
+
+def _joined(inner: State, beside: State) -> State:
+    """Under another name, where the model has a layer of the same one."""
+    return inner | {f"{OUTER}{name}" if name in inner else name: beside[name] for name in beside}
 
 
 def is_matrix(name: str, tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Copying Hugging Face's ViT, DeiT, DINOv2 and CLIP image towers into our ViT."""
+"""Copying Hugging Face's ViT, DeiT, DINOv2, CLIP and SigLIP image towers into our ViT."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,10 @@ READOUTS = {
     "CLIPVisionModel": "tokens",
     "CLIPVisionModelWithProjection": "tokens",
     "CLIPForImageClassification": "raw_mean",
+    "SiglipVisionModel": "attention",
+    "SiglipForImageClassification": "mean",
 }
+WITH_TEXT = "CLIP", "Siglip"
 HEADS = "classifier", "cls_classifier", "distillation_classifier", "visual_projection"
 
 
@@ -43,7 +46,7 @@ def is_plain(architecture: str, config: dict[str, Any]) -> bool:
 def copy_vit(source: Any, image_size: tuple[int, int], name: str, is_meant: bool = False) -> ViT:
     """A size that `is_meant` may be another than that of its position table."""
     architecture, tensors = type(source).__name__, ViTTensors()
-    is_clip, is_dino = architecture.startswith("CLIP"), architecture.startswith("Dinov2")
+    is_clip, is_dino = architecture.startswith(WITH_TEXT), architecture.startswith("Dinov2")
     body = getattr(source, "vision_model", source) if is_clip else source.base_model
     config = body.config
     trained_size = as_pair(config.image_size)
@@ -58,6 +61,8 @@ def copy_vit(source: Any, image_size: tuple[int, int], name: str, is_meant: bool
     old, new = ((size[0] // patch, size[1] // patch) for size in (trained_size, image_size))
     if is_clip:
         _copy_clip(body, tensors)
+        if READOUTS[architecture] == "attention":
+            _copy_pool(body.head, tensors)
     else:
         _copy_embeddings(body.embeddings, tensors, old, new)
         (_copy_dino_blocks if is_dino else _copy_vit_blocks)(body, tensors)
@@ -84,7 +89,7 @@ def _output_of(source: Any, interpolates: bool) -> Callable[[Tensor], Tensor]:
 
 def main_output(found: Any, architecture: str) -> Tensor:
     """The logits, or else the embedding, among what a model of transformers gives."""
-    is_pooled = architecture.startswith("CLIP") or architecture not in READOUTS
+    is_pooled = architecture.startswith(WITH_TEXT) or architecture not in READOUTS
     for key in ("logits", "image_embeds", *["pooler_output"] * is_pooled):
         if found.get(key) is not None:
             return torch.as_tensor(found[key])
@@ -124,12 +129,24 @@ def _copy_clip(body: Any, tensors: ViTTensors) -> None:
     embeddings = body.embeddings
     positions = embeddings.position_embedding.weight
     tensors.layer("embed", embeddings.patch_embedding)
-    tensors.tokens([embeddings.class_embedding[None, None]], positions, len(positions) - 1)
-    tensors.layer("embed_norm", body.pre_layrnorm)
+    if hasattr(embeddings, "class_embedding"):
+        tensors.tokens([embeddings.class_embedding[None, None]], positions, len(positions) - 1)
+        tensors.layer("embed_norm", body.pre_layrnorm)
+    else:
+        tensors.tokens([], positions, len(positions))
     for index, block in enumerate(body.encoder.layers):
         tensors.block(index, norm1=block.layer_norm1, norm2=block.layer_norm2)
         tensors.block(index, proj=block.self_attn.out_proj, **_linears(block.self_attn, block.mlp))
     tensors.layer("norm", body.post_layernorm)
+
+
+def _copy_pool(head: Any, tensors: ViTTensors) -> None:
+    attention = head.attention
+    queries, keys, values = attention.in_proj_weight.chunk(3)
+    query_bias, _, value_bias = attention.in_proj_bias.chunk(3)
+    query = (queries @ head.probe.flatten() + query_bias).reshape(attention.num_heads, -1)
+    layers = {"proj": attention.out_proj, "norm": head.layernorm, "mlp": head.mlp}
+    tensors.attention_pool(query, keys, values, value_bias, **layers)
 
 
 def _linears(attention: Any, mlp: Any) -> dict[str, Any]:
