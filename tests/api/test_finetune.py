@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from vitedge.models.loading import load_model
 from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
+from vitedge.training import distributed
 from vitedge.training.features import logits_of
 from vitedge.training.supervised import default_mode
 
@@ -51,9 +53,13 @@ def test_full_training_learns_what_a_probe_cannot(run, blind_folder, colours, im
 
 
 def test_the_default_suits_the_hardware(monkeypatch):
+    monkeypatch.setattr(distributed, "has_usable_gpu", distributed.has_usable_gpu.__wrapped__)
     for has_gpu, mode in ((False, "probe"), (True, "full")):
         monkeypatch.setattr(torch.cuda, "is_available", lambda has_gpu=has_gpu: has_gpu)
+        monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
         assert default_mode() == mode
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("no kernel image")))
+    assert default_mode() == "probe"
 
 
 def test_a_larger_size_interpolates_positions_as_timm_does(vit):

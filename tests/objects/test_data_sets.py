@@ -271,7 +271,7 @@ class Noisy(Photos):
             lambda f: (Photos(f, v1.Compose([v1.RandomCrop(SIDE), *END])), {}),
             "augmentation, RandomCrop",
         ),
-        (lambda f: (AsOpenCvReads(f, OWN), {}), "reads its files as BGR"),
+        (lambda f: (AsOpenCvReads(f, OWN), {}), r"reads .*\.png as BGR"),
         (
             lambda f: ((Photos(f, OWN), Photos(f, v1.Compose([v1.RandomCrop(SIDE), *END]))), {}),
             "RandomCrop",

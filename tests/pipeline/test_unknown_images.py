@@ -7,7 +7,6 @@ import sys
 
 import av
 import numpy as np
-import onnx
 import onnxruntime
 import openvino
 import pytest
@@ -25,6 +24,7 @@ from vitedge.export.graph import Graph
 from vitedge.export.novelty import add_features_output, add_novelty_output
 from vitedge.export.onnx_file import write_graph
 from vitedge.models.framing import usual_preprocessing
+from vitedge.models.graphs.files import read_graph
 from vitedge.models.loading import load_model
 from vitedge.pipeline.unknown_images import QUANTILES, FamiliarImages
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
@@ -117,7 +117,7 @@ def test_the_features_are_what_the_head_reads(
     expected = model.network.features(pixels)
     compressed(model, images, *filter(None, [step]), calibration={"images": 16}, target=where)
     write_graph(model, tmp_path / "model.onnx", where.rules)
-    add_features_output(graph := onnx.load(tmp_path / "model.onnx"))
+    add_features_output(graph := read_graph(tmp_path / "model.onnx"))
     _, found = CpuSession(graph.SerializeToString(), for_gpu=where.on_gpu).outputs(pixels.numpy())
     assert torch.cosine_similarity(torch.from_numpy(found), expected).min() > 0.97
 

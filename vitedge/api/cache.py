@@ -1,16 +1,50 @@
 """`cache`: its size, and clearing it."""
 
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from vitedge.runtime.cache import MARK_FILE, claim, release
 from vitedge.support.cache import SECTIONS, section_entries
-from vitedge.support.files import discard
+from vitedge.support.files import remove
+from vitedge.support.progress import log
 
 
-def cache_sizes(clear: bool = False) -> dict[str, int]:
-    """The bytes in each section. With `clear`, they are then deleted."""
-    sizes = {}
-    for section in SECTIONS:
-        entries = section_entries(section)
-        inside = (path for entry in entries if not entry.is_symlink() for path in entry.rglob("*"))
-        sizes[section] = sum(path.lstat().st_size for path in (*entries, *inside) if path.is_file())
-        for entry in entries if clear else ():
-            discard(entry)
-    return sizes
+def cache_sizes() -> dict[str, int]:
+    """The bytes in each section."""
+    return {section: sum(map(_size_of, section_entries(section))) for section in SECTIONS}
+
+
+def clear_cache() -> dict[str, int]:
+    """Delete all that no running command needs, and give the bytes of each section."""
+    deleted = {}
+    for section, size in cache_sizes().items():
+        if not (entries := section_entries(section)):
+            continue
+        if not claim(section):
+            log.info("A running command has `%s` in use, so that is kept.", section)
+            continue
+        try:
+            for entry in entries:
+                _delete(entry)
+        finally:
+            release(section)
+        deleted[section] = size
+    return deleted
+
+
+def _size_of(entry: Path) -> int:
+    size = 0
+    for path in entry.rglob("*"):
+        with suppress(FileNotFoundError):  # a running command has just renamed it
+            size += path.lstat().st_size if path.is_file() else 0
+    return size
+
+
+def _delete(entry: Path) -> None:
+    """The mark goes last, so that what a kill leaves is still known as ours."""
+    with suppress(FileNotFoundError):
+        for path in entry.iterdir():
+            if path.name != MARK_FILE:
+                remove(path)
+    shutil.rmtree(entry, ignore_errors=True)

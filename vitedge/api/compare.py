@@ -25,7 +25,8 @@ from vitedge.data.folders import (
     with_bit_depth,
 )
 from vitedge.data.groups import Grouping, with_groups
-from vitedge.data.layouts import Part, parts_of
+from vitedge.data.layouts import parts_of
+from vitedge.data.parts import Part
 from vitedge.data.roles import draw, never_seen
 from vitedge.export.artifact import Artifact
 from vitedge.measure.comparison import NAMES, compare_models
@@ -79,6 +80,7 @@ def compare(
             check_out_file(out, COMPARISON_FORMATS, tables)
         grouping = Grouping.of(options["group_by"], cards[1].group_by or cards[0].group_by)
         images = _images(part, classes, constraints) if classes else part.read()
+        log.info(part.describe(images))
         images = never_seen(with_groups(images, part.folder, grouping), [x.history for x in cards])
         images = draw(images, options["limit"])
         entries = [_reading(entry, images) for entry in entries]

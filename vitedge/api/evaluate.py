@@ -62,15 +62,14 @@ def evaluate(model: ModelLike, data: DataLike, **options: Unpack[EvaluateOptions
     opening = harness_for(choose_target(options, [artifact]), options, allow_accuracy_only=True)
     with recorded_warnings() as warnings, opening as harness, TemporaryDirectory() as scratch:
         if artifact:
-            images, metric, framing = _checked_images(given, artifact.manifest, options, True)
+            images, metric, framing = _checked_images(given, artifact.manifest, options)
         else:
             loaded = load_runnable(spec)
-            if not isinstance(loaded, ForeignModel):
-                _settle_framing(given, loaded, options)
-            card, size_is_known = loaded.card, knows_its_size(loaded)
-            images, metric, framing = _checked_images(given, card, options, size_is_known)
+            if own := None if isinstance(loaded, ForeignModel) else loaded:
+                _settle_framing(given, own, options)
+            images, metric, framing = _checked_images(given, loaded.card, options, own)
             artifact = export_as_is(loaded, harness.target, Path(scratch, "bundle"))
-            del loaded
+            del loaded, own
         if notice := " ".join(harness.warnings) or cpu_notice(name, artifact, harness.engine):
             log.warning(notice)
         harness.prepare(name, artifact)
@@ -109,7 +108,7 @@ def _settle_framing(given: Inputs, model: "Model", options: EvaluateOptions) -> 
 
 
 def _checked_images(
-    given: Inputs, card: Card, options: EvaluateOptions, size_is_known: bool
+    given: Inputs, card: Card, options: EvaluateOptions, model: "Model | None" = None
 ) -> tuple[list[ImageFile], Metric, Preprocessing]:
     """With the metric, and how they are to be read."""
     grouping = Grouping.of(options["group_by"], card.group_by)
@@ -126,5 +125,5 @@ def _checked_images(
         images = clips_as_frames(images, 1)
     framing = replace(card.preprocessing, bits=given.spec.framing.bits or card.preprocessing.bits)
     check_readable(images, framing := with_bit_depth(framing, images))
-    given.check_framing(card, images, size_is_known)
+    given.check_against_own_code(card, images, not model or knows_its_size(model), model)
     return images, metric, framing

@@ -16,7 +16,7 @@ from vitedge.api.shared.problem import Problem, Request, pose
 from vitedge.api.shared.running import knows_its_size, load_runnable
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
-from vitedge.data.layouts import unlabelled_part
+from vitedge.data.parts import unlabelled_part
 from vitedge.data.roles import Split
 from vitedge.data.variety import check_calibration
 from vitedge.export.artifact import Artifact, open_artifact
@@ -88,12 +88,12 @@ def _plan(request: Request, precision: str | None, harness: Harness) -> Plan:
         recipe = _recipe(source, precision, bool(inputs.calibration), target)
         check_model_and_recipe(source, recipe, target)
     card, size_is_known = source.card, knows_its_size(source)
+    model = None if isinstance(source, ForeignModel) else source
     if request.options["data"] is None:
-        problem = _without_data(request, card, size_is_known)
+        problem = _without_data(request, card, size_is_known, model)
     else:
         split = request.split(True, card, card.stated_output)
         take_output_of(split.score, card)
-        model = None if isinstance(source, ForeignModel) else source
         problem = pose(request, card, split, False, size_is_known, model)
     if card.stated_output is None and card.output_kind == CLASSES:
         log.info("Each image gets one class, by a softmax. If that is wrong, give --output.")
@@ -109,7 +109,9 @@ def _plan(request: Request, precision: str | None, harness: Harness) -> Plan:
     return Plan(problem, ("export", source.identity(), recipe.record(), target.key()), make)
 
 
-def _without_data(request: Request, card: Card, size_is_known: bool) -> Problem:
+def _without_data(
+    request: Request, card: Card, size_is_known: bool, model: Model | None
+) -> Problem:
     inputs, constraints, images = request.inputs, request.constraints(card), list[ImageFile]()
     if inputs.calibration:
         images = clips_as_frames(unlabelled_part(inputs.calibration, "--calibration").read())
@@ -126,7 +128,7 @@ def _without_data(request: Request, card: Card, size_is_known: bool) -> Problem:
     card.preprocessing = with_bit_depth(card.preprocessing, images)
     check_readable(images, card.preprocessing)
     check_calibration(images, [])
-    inputs.check_framing(card, images, size_is_known)
+    inputs.check_against_own_code(card, images, size_is_known, model)
     return Problem(card, Split(images, [], [], "", {}, group_by=card.group_by), constraints)
 
 

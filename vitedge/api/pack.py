@@ -18,7 +18,7 @@ from vitedge.packs.deepstream import pack_for_deepstream
 from vitedge.pipeline.run_folder import check_out
 from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.errors import InputError, suggestion
-from vitedge.support.files import staged
+from vitedge.support.files import contents_of, filling
 from vitedge.support.progress import log
 
 MAX_FRAME_SIDE = 16_384
@@ -54,13 +54,10 @@ def pack(bundle: PathLike, kind: str, out: PathLike, **options: Unpack[PackOptio
             f"{source} is a cascade, and only --for python carries both of its stages. For {kind}, "
             "pack a single model, such as the run's variants/search-single."
         )
-    with staged(out.resolve()) as folder:
-        folder.mkdir()
+    with filling(out.resolve()) as folder:
         packed = writers[kind](artifact, folder)
         packed.warnings.extend(doubts)
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        if out.exists():
-            out.resolve().rmdir()
     for warning in packed.warnings:
         log.warning(warning)
     return Pack(kind=kind, bundle=str(source), folder=str(out), size_mb=size / 1e6, **vars(packed))
@@ -88,7 +85,7 @@ def _doubts_of_run(given: Path) -> list[str]:
 def _check_out(out: Path, bundle: Path) -> None:
     """A pack is there to be edited, so none is ever written over."""
     check_out(out)
-    if out.exists() and (any(out.iterdir()) or out.samefile(".")):
+    if out.exists() and contents_of(out):
         raise InputError(f"--out {out} is in use. Give a new folder, or remove that one.")
     if out.resolve().is_relative_to(bundle.resolve()):
         raise InputError(f"--out {out} is inside the bundle. Choose another.")

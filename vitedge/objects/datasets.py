@@ -1,7 +1,9 @@
 """A `Dataset` or a `DataLoader` as image files with labels, read one item at a time."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, islice
@@ -27,13 +29,14 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
 from vitedge.models.framing import Framing
-from vitedge.objects.image_store import ImageStore, saved, unprepared
+from vitedge.objects.image_store import ImageStore, files_opened, saved, unprepared
 from vitedge.objects.items import Target, as_picture, image_and_target, read_target, with_image
 from vitedge.objects.transforms import as_pixels
 from vitedge.support.errors import InputError, first_line
 from vitedge.support.progress import track
 
 TRANSFORM_NAMES = "transform", "transforms", "tfm", "tfms", "preprocess", "processor"
+NUMBERINGS = "class_to_idx", "class_to_index", "label_to_idx", "label2id", "class2idx", "label_map"
 Read = TypeVar("Read")
 OVER_ALL_ITEMS = SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler
 SAMPLES = 8
@@ -44,10 +47,14 @@ MAX_STREAMED = 200_000
 
 @dataclass(frozen=True)
 class Item:
-    """`picture` is the image before any transform, if it can be had. `given` is all of it."""
+    """`picture` is the image before any transform, if it can be had. `given` is all of it.
+
+    It has a `file` if the data set opened just one image file to make it.
+    """
 
     picture: Image.Image | None
     given: Any
+    file: Path | None
 
 
 class Source:
@@ -78,8 +85,16 @@ class Source:
                 return transform(*arguments, **options)
 
             setattr(dataset := copy.copy(dataset), self._name or "", watched)
-        for item in dataset if indices is None else (dataset[at] for at in indices):
-            yield Item(seen[0] if seen else as_picture(image_and_target(item)[0]), item)
+        items = iter(dataset if indices is None else (dataset[at] for at in indices))
+        while True:
+            with files_opened() as opened:
+                made = list(islice(items, 1))
+            if not made:
+                return
+            picture = seen[0] if seen else as_picture(image_and_target(made[0])[0])
+            # A stream may give an image long after it has opened it.
+            is_own = indices is not None and len(opened) == 1 and opened[0].is_file()
+            yield Item(picture, made[0], opened[0] if is_own else None)
             seen.clear()
 
     def samples(self) -> list[Item]:
@@ -100,12 +115,10 @@ class Source:
         items = track(self.items(indices), "Reading the data set", len(indices or ()))
         for number, item in zip(count(1), items):
             if indices is None and number > MAX_STREAMED:
-                raise InputError(
-                    f"The data set streams over {MAX_STREAMED:,} images. Give one that ends."
-                )
+                raise _too_long()
             image, target = image_and_target(item.given)
             if item.picture:
-                yield store.file_of(item.picture), read_target(target)
+                yield store.file_of(item.picture, item.file), read_target(target)
             else:
                 yield saved(unprepared(require_pixels(image), framing)), read_target(target)
 
@@ -205,6 +218,10 @@ def _sampled(loader: Any) -> list[int] | None:
     return sorted(set(map(int, islice(drawn, MAX_DRAWS * len(loader.dataset)))))
 
 
+def _too_long() -> InputError:
+    return InputError(f"The data set streams over {MAX_STREAMED:,} images. Give a shorter one.")
+
+
 def _as_array(image: Any) -> np.ndarray:
     pixels = as_pixels(image)
     return np.asarray(as_picture(image)) if pixels is None else pixels
@@ -228,6 +245,9 @@ def _sources(dataset: Any, indices: Sequence[int] | None, role: str) -> Iterator
             f"`{role}` is a {type(dataset).__name__}. Give a path, a Dataset or a DataLoader."
         )
     if isinstance(dataset, IterableDataset):
+        with suppress(TypeError, NotImplementedError):  # it may not know its length
+            if len(dataset) > MAX_STREAMED:  # type: ignore[arg-type]
+                raise _too_long()
         yield Source(dataset, None)
         return
     indices = range(len(dataset)) if indices is None else indices
@@ -241,10 +261,26 @@ def _sources(dataset: Any, indices: Sequence[int] | None, role: str) -> Iterator
         yield Source(dataset, indices)
 
 
+def _numbered_classes(dataset: Any) -> list[str]:
+    """The targets follow such a table, whatever order its list of `classes` has."""
+    tables = (getattr(dataset, name, None) for name in NUMBERINGS)
+    table = next((each for each in tables if isinstance(each, Mapping)), {})
+    if not table or not all(
+        isinstance(at, int) and 0 <= at < 2 * len(table) for at in table.values()
+    ):
+        return []
+    by_target = defaultdict[int, list[str]](list)
+    for name, at in table.items():
+        by_target[at].append(str(name))
+    return [" or ".join(by_target[at]) or str(at) for at in range(max(by_target) + 1)]
+
+
 def _classes_of(dataset: Any) -> list[str]:
     """As torchvision has them, or Hugging Face, in it or in the data set that it wraps."""
     if getattr(dataset, "target_transform", None):
         return []
+    if numbered := _numbered_classes(dataset):
+        return numbered
     features = getattr(dataset, "features", None)
     labels = (
         [features[key] for key in ("label", "labels") if key in features]

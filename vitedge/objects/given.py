@@ -9,7 +9,9 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from vitedge.data.folders import ImageFile, image_file
-from vitedge.data.layouts import Data, Part, parts_of
+from vitedge.data.labels import is_nameless
+from vitedge.data.layouts import Data, parts_of
+from vitedge.data.parts import Part
 from vitedge.models.framing import Framing
 from vitedge.objects.datasets import UserData
 from vitedge.objects.items import Target, label_of
@@ -55,6 +57,7 @@ class GivenObjects:
             if isinstance(side, Path):
                 return parts_of(side, label_column, output)[1]
             files = self._files[side]
+            _check_folders(side, files, names)
             return _part(
                 side, [image.labelled(label_of(x, names, is_one_hot)) for image, x in files]
             )
@@ -100,6 +103,22 @@ class GivenObjects:
 
 def _indexed(data: UserData, framing: Framing) -> list[tuple[ImageFile, Target]]:
     return [(image_file(path), target) for path, target in track(data.files(framing), "Indexing")]
+
+
+def _check_folders(
+    data: UserData, files: list[tuple[ImageFile, Target]], names: Sequence[str]
+) -> None:
+    """Where each target's files lie in a folder with a class's name, that must be its name."""
+    pairs = {(x.path.parent.name, at) for x, at in files if isinstance(at, int) and at < len(names)}
+    by_target = {at: folder for folder, at in pairs}
+    if len(by_target) < len(pairs) or is_nameless(names) or {*by_target.values()} - {*names}:
+        return
+    for at in (at for at in sorted(by_target) if by_target[at] != names[at]):
+        raise InputError(
+            f"In {data.name}, the files in the folder '{by_target[at]}' have the target {at}, "
+            f"which the bundle would call '{names[at]}'. Give it `classes` in the order of its "
+            "targets."
+        )
 
 
 def _part(data: UserData, images: list[ImageFile]) -> Part:

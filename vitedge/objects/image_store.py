@@ -3,22 +3,25 @@
 import hashlib
 import io
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops, ImageStat
 
 from vitedge.models.framing import (
     USUAL_LEVELS,
     Framing,
     usual_preprocessing,
 )
+from vitedge.objects.transforms import MAX_LEVELS_APART, swapped
 from vitedge.runtime.cache import cache_folder
-from vitedge.runtime.inputs.files import INPUT_SUFFIXES, is_clip
+from vitedge.runtime.inputs.files import IMAGE_SUFFIXES, INPUT_SUFFIXES, is_clip
 from vitedge.runtime.inputs.images import decode
 from vitedge.support.errors import InputError
 from vitedge.support.files import staged
@@ -26,32 +29,37 @@ from vitedge.support.progress import log
 
 # How deep in a data set's attributes its paths are sought, and how many for each of its items.
 MAX_DEPTH, MAX_PATHS_PER_ITEM = 3, 20
+_opened = ContextVar[list[Path]]("opened")
 
 
 class ImageStore:
-    """An image's own file serves, if the `dataset` lists it. Any other is saved in the cache."""
+    """An image's own file serves, if the `dataset` opens or lists it. Any other is cached."""
 
     def __init__(self, dataset: Any, items: int) -> None:
         self._dataset, self._items, self._has_warned = dataset, items, False
 
-    def file_of(self, picture: Image.Image) -> Path:
-        if own := self._own_files.get(_pixel_digest(picture)):
+    def file_of(self, picture: Image.Image, opened: Path | None) -> Path:
+        def find(wanted: Image.Image) -> Path | None:
+            if original:
+                return opened if _is_same(original, wanted) else None
+            return self._own_files.get(_pixel_digest(wanted))
+
+        original = opened and decode(opened)
+        if own := find(picture):
             return own
-        name = type(self._dataset).__name__
-        if (
-            self._own_files
-            and _pixel_digest(Image.merge("RGB", picture.split()[::-1])) in self._own_files
-        ):
+        if own := find(swapped(picture)):
             raise InputError(
-                f"The {name} reads its files as BGR, and a bundle reads them as RGB. Have it give "
-                "RGB, and flip the channels inside your module, as with `pixels.flip(1)`."
+                f"The {type(self._dataset).__name__} reads {own} as BGR, and a bundle reads RGB. "
+                "Have it give RGB, and flip the channels inside your module, as with "
+                "`pixels.flip(1)`."
             )
-        if self._own_files and not self._has_warned:
+        # Where its files are known, they are checked against what it gives.
+        if not (opened or self._has_warned) and self._own_files:
             self._has_warned = True
             log.warning(
                 "The %s changes its images before its `transform` sees them. The bundle will not, "
                 "so give it images that are changed in the same way.",
-                name,
+                type(self._dataset).__name__,
             )
         return saved(picture)
 
@@ -62,6 +70,48 @@ class ImageStore:
             with suppress(InputError):
                 found[_pixel_digest(decode(path))] = path
         return found
+
+
+@contextmanager
+def files_opened() -> Iterator[list[Path]]:
+    """The image files that this thread opens within the block, through Python or OpenCV."""
+    _listen()
+    token = _opened.set(found := list[Path]())
+    opencv: Any = sys.modules.get("cv2")
+    if imread := getattr(opencv, "imread", None):
+
+        def noting(filename: Any, *arguments: Any, **options: Any) -> Any:
+            _note("open", (filename,))
+            return imread(filename, *arguments, **options)
+
+        opencv.imread = noting
+    try:
+        yield found
+    finally:
+        _opened.reset(token)
+        if imread:
+            opencv.imread = imread
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_note)
+
+
+def _note(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or (found := _opened.get(None)) is None:
+        return
+    if isinstance(arguments[0], str | os.PathLike):
+        path = Path(arguments[0])
+        if path.suffix.lower() in IMAGE_SUFFIXES and path not in found:
+            found.append(path)
+
+
+def _is_same(one: Image.Image, other: Image.Image) -> bool:
+    """Two decoders of JPEG round a little differently."""
+    if one.size != other.size:
+        return False
+    return max(ImageStat.Stat(ImageChops.difference(one, other)).mean) <= MAX_LEVELS_APART
 
 
 def saved(picture: Image.Image) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,16 @@ from vitedge.data.folders import ImageFile, first_picture
 from vitedge.data.roles import draw
 from vitedge.export.self_test import pictures as drawn_pictures
 from vitedge.models.framing import Framing, flag_values, usual_preprocessing
-from vitedge.objects.datasets import SAMPLES, UserData, require_pixels
+from vitedge.objects.datasets import SAMPLES, Item, UserData, require_pixels
 from vitedge.objects.image_store import levels_of
-from vitedge.objects.items import image_and_target
-from vitedge.objects.transforms import Transform, check_pixels, mismatch
-from vitedge.runtime.inputs.images import ORIENTATION_TAG
+from vitedge.objects.items import Target, image_and_target, read_target
+from vitedge.objects.transforms import Transform, Trial, check_pixels, closest, mismatch
+from vitedge.runtime.inputs.images import ORIENTATION_TAG, decode
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
-Sample = tuple[str, Image.Image, np.ndarray]
+USUAL_RESIZES = "squash", "crop", "crop:0.875", "pad"
 
 
 class FramingReading:
@@ -47,35 +48,45 @@ class FramingReading:
         if found.mean is None and (tensors := self._bare_tensors()):
             is_given = options.mean is not None and options.std is not None
             found = Framing(mean=options.mean, std=options.std) if is_given else levels_of(tensors)
+        self._of_files = list(_of_files(self._lead)) if self._lead else []
         self._assumes_squash = bool(found) and not (found.resize or options.resize)
         if found and not found.resize:
             found = replace(found, resize=options.resize or "squash")
-        if prepared := [*(pixels for *_, pixels in self._delivered), *self._bare_tensors()]:
+        if prepared := [*(each.pixels for each in self._delivered), *self._bare_tensors()]:
             channels, *size = prepared[0].shape
             found = replace(
                 found, size=found.size or (size[0], size[1]), is_grey=channels == 1 or None
             )
+        if self._assumes_squash and any(x.picture.size[::-1] != found.size for x in self._of_files):
+            # The data set resizes its files itself, and these show how.
+            shapes = [replace(found, resize=each, filter="bilinear") for each in USUAL_RESIZES]
+            found, self._assumes_squash = closest(shapes, self._of_files), False
         self.read, self.framing = found, _joined(options, found)
 
-    def check(self, own: Preprocessing, images: Sequence[ImageFile]) -> None:
-        """Refuse a reading that does not give the user's own pixels, on real images."""
+    def check(self, own: Preprocessing, images: Sequence[ImageFile]) -> list[Trial]:
+        """Refuse a reading that does not give the user's own pixels. Give what it was tried on."""
         ours = self.read.applied_to(replace(own, roi=None))
         if self._assumes_squash:
             log.warning(
                 "Nothing says how the images were brought to their size, so the bundle squashes "
                 "each to it. If you crop or pad, give your whole `transform`, or `resize`."
             )
-        if any(each.getexif().get(ORIENTATION_TAG, 1) != 1 for _, each, _ in self._delivered):
+        if any(each.picture.getexif().get(ORIENTATION_TAG, 1) != 1 for each in self._delivered):
             log.warning(
                 "Some photos of %s are stored on their side, and it does not turn them upright, "
                 "as a bundle does. Train with `ImageOps.exif_transpose`.",
                 self._sets[0].name,
             )
         check_pixels(ours, self._delivered, self._name)
+        check_pixels(ours, self._of_files, f"What {self._sets[0].name} does" if self._sets else "")
+        trials = self._of_files or self._delivered
         if (transform := self._explicit) and not self._bare_tensors():
             pictures = [(str(each.path), first_picture(each)) for each in draw(images, SAMPLES)]
             pictures = pictures or [("a drawn picture", each) for each in drawn_pictures(ours)]
-            check_pixels(ours, ((*each, transform(each[1])) for each in pictures), transform.name)
+            explicit = [Trial(*each, transform(each[1])) for each in pictures]
+            check_pixels(ours, explicit, transform.name)
+            trials = trials or explicit
+        return trials
 
     def warn_if_unlike(self, own: Preprocessing) -> None:
         """For a bundle, which keeps its own. It may well have been made smaller."""
@@ -93,14 +104,30 @@ class FramingReading:
         return [require_pixels(image_and_target(item.given)[0]) for item in bare]
 
 
-def _delivered(data: UserData) -> Iterator[Sample]:
+def _delivered(data: UserData) -> Iterator[Trial]:
     for number, item in enumerate(data.samples, start=1):
         if (pixels := data.delivered(item)) is None:
             continue
         if item.picture:
-            yield f"its sample {number}", item.picture, pixels
+            yield Trial(f"its sample {number}", item.picture, pixels, _target_of(item))
         elif not np.array_equal(pixels, require_pixels(image_and_target(item.given)[0])):
             raise mismatch(f"The `collate_fn` of {data.name}", "it changes the pixels")
+
+
+def _of_files(data: UserData) -> Iterator[Trial]:
+    """Its samples from their own files on, and so with whatever it does before its transform."""
+    for item in data.samples:
+        if item.file and (pixels := data.delivered(item)) is not None and _is_upright(item.file):
+            yield Trial(str(item.file), decode(item.file), pixels, _target_of(item))
+
+
+def _is_upright(file: Path) -> bool:
+    with Image.open(file) as header:
+        return bool(header.getexif().get(ORIENTATION_TAG, 1) == 1)
+
+
+def _target_of(item: Item) -> Target:
+    return read_target(image_and_target(item.given)[1])
 
 
 def _joined(options: Framing, read: Framing) -> Framing:

@@ -4,7 +4,7 @@ That works for any library's, and for a plain function. Real images then check t
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -15,7 +15,8 @@ from PIL import Image
 
 from vitedge.models.framing import Framing, flag_values, usual_preprocessing
 from vitedge.runtime.inputs.images import LUMA_SHARES
-from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.opencv_filters import AREA, LINEAR
+from vitedge.runtime.inputs.preprocessing import Letterbox, Preprocessing
 from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
 from vitedge.support.errors import InputError, first_line
 
@@ -28,7 +29,24 @@ AUGMENTATIONS = (
     *("ColorJitter", "AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
     *("AugMixAugment", "GaussianNoise", "ElasticTransform", "ScaleJitter"),
 )
+# Pillow's come first, and so win a tie.
+FILTERS = *PILLOW_FILTERS, LINEAR, AREA
+LETTERBOXES = [
+    Letterbox(None, margin, side, bars_first)
+    for side, bars_first in (("round", False), ("floor", False), ("round", True))
+    for margin in ("floor", "round", "none")
+]
 IMAGE_KEYS = "pixel_values", "image", "img", "pixels", "x"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A real image as the bundle reads it, and the `pixels` that the user's code makes of it."""
+
+    name: str
+    picture: Image.Image
+    pixels: np.ndarray
+    target: object = None
 
 
 class Transform:
@@ -145,22 +163,13 @@ class Transform:
         side = max(start.size) + 37
         oblongs = [*((side + 41 + at, side) for at in range(6)), (side, 2 * side)]
         pictures = [_blotches(*sides) for sides in (oblongs if has_any_shape else [(side, side)])]
-        wanted, base = [self(picture) for picture in pictures], usual_preprocessing(start.size)
-
-        def error(framing: Framing, count: int = len(pictures)) -> float:
-            ours, pairs = framing.applied_to(base), list(zip(pictures, wanted, strict=True))
-            return sum(levels_apart(ours, picture, pixels) for picture, pixels in pairs[-count:])
-
         shapes = [
             replace(start, resize=mode, resized_to=sides, floor_crop=floor)
             for sides in self._scales(start)
             for mode in (("squash", "crop", "pad") if has_any_shape else ("crop",))
             for floor in (False, True)
         ]
-        near = sorted(shapes, key=lambda each: error(each, 2))[:4]
-        return min(
-            (replace(each, filter=name) for name in PILLOW_FILTERS for each in near), key=error
-        )
+        return closest(shapes, [Trial("", picture, self(picture)) for picture in pictures])
 
     def _scales(self, start: Framing) -> list[tuple[int, int]]:
         """What a square may be resized to before it is cropped, from the slope of a ramp."""
@@ -182,6 +191,29 @@ class Transform:
         steps = (0, -1, 1)
         found = [(h + x, w + y) for h, w in (tuple(sides), *oblong) for x in steps for y in steps]
         return [each for each in dict.fromkeys([start.size, *found]) if min(each) > 0]
+
+
+def closest(shapes: list[Framing], trials: list[Trial]) -> Framing:
+    """Of the `shapes`, with any filter and any bars, the one that best gives the trials' pixels."""
+    assert shapes[0].size
+    base = usual_preprocessing(shapes[0].size)
+
+    def error(framing: Framing, count: int = len(trials)) -> float:
+        ours = framing.applied_to(base)
+        return sum(levels_apart(ours, each.picture, each.pixels) for each in trials[-count:])
+
+    # Bars lie in the last corner, wherever the image is put between them.
+    levels = shapes[0].applied_to(base)
+    oblong = max(trials[::-1], key=lambda each: max(each.picture.size) / min(each.picture.size))
+    corner = 255 * (oblong.pixels[0, -1, -1] * levels.std[0] + levels.mean[0])
+    is_mean = abs(oblong.pixels[:, -1, -1] * levels.std[0]).max() < 1 / 255
+    padding = "pad" if is_mean else f"pad:{np.clip(round(corner), 0, 255)}"
+    boxed = (replace(shapes[0], resize=padding, letterbox=each) for each in LETTERBOXES)
+    pads = any(each.resize == "pad" for each in shapes)
+    near = sorted([*shapes, *(boxed if pads else ())], key=lambda each: error(each, 2))[:6]
+    best = min(near, key=error)
+    best = min((replace(best, filter=name) for name in FILTERS), key=error)
+    return min((replace(each, filter=best.filter) for each in near), key=error)
 
 
 def as_pixels(given: Any) -> np.ndarray | None:
@@ -214,12 +246,12 @@ def levels_apart(ours: Preprocessing, picture: Image.Image, pixels: np.ndarray) 
     return float((255 * np.array(ours.std)[:, None, None] * abs(found - pixels)).mean())
 
 
-def check_pixels(
-    ours: Preprocessing, samples: Iterable[tuple[str, Image.Image, np.ndarray]], name: str
-) -> None:
-    """Each sample is the name of a real image, that image, and the user's pixels for it."""
-    for image, picture, pixels in samples:
+def check_pixels(ours: Preprocessing, trials: Iterable[Trial], name: str) -> None:
+    for trial in trials:
+        image, picture, pixels = trial.name, trial.picture, trial.pixels
         if (apart := levels_apart(ours, picture, pixels)) > MAX_LEVELS_APART:
+            if levels_apart(ours, swapped(picture), pixels) <= MAX_LEVELS_APART:
+                raise mismatch(name, f"it reads {image} as BGR, and a bundle reads RGB")
             flags = " ".join(f"--{flag} {value}" for flag, value in flag_values(ours).items())
             fault = f"it is {apart:.1f} levels of 255 from"
             if apart == np.inf:
@@ -227,10 +259,14 @@ def check_pixels(
             raise mismatch(name, f"on {image} {fault} the nearest that a bundle can do, {flags}")
 
 
+def swapped(picture: Image.Image) -> Image.Image:
+    return Image.merge("RGB", picture.split()[::-1])
+
+
 def mismatch(name: str, cause: str) -> InputError:
     return InputError(
-        f"{name} does not match our preprocessing: {cause}. A bundle can resize as Pillow does, "
-        "crop the centre and normalise. Give a `transform` that does only that, and move any "
+        f"{name} does not match our preprocessing: {cause}. A bundle can resize, crop the centre "
+        "or pad, and normalise. Give a `transform` that does only that, and move any "
         "other step into the module."
     )
 

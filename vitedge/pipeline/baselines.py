@@ -16,8 +16,8 @@ from vitedge.measure.variants import Entry
 from vitedge.models.card import Card, public_name
 from vitedge.models.checkpoint import CHECKPOINT_FOLDER
 from vitedge.models.foreign import ForeignModel, load_foreign
-from vitedge.models.framing import Framing, flag_values
-from vitedge.models.loading import ONLY_LAST_STAGE, load_model, load_model_or_architecture
+from vitedge.models.framing import flag_values
+from vitedge.models.loading import ONLY_LAST_STAGE, load_model
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec, is_onnx_file
 from vitedge.outputs.metrics import TOP_1, Metric
@@ -109,7 +109,8 @@ def load_baselines(
             baselines.append(ForeignBaseline(name, foreign, why))
             continue
         given, _, weights = spec.partition("=")
-        model = load_model_or_architecture(given, Path(weights).expanduser() if weights else None)
+        named = ModelSpec(given, Path(weights).expanduser() if weights else None).with_recorded()
+        model = named.load(or_architecture=True)
         if source.card.is_embedding and not model.card.is_embedding:
             model.reset_head([], EMBEDDING)
         elif not source.card.is_embedding:
@@ -127,9 +128,9 @@ def load_baselines(
             model.card.take_region(source.card)
         is_published = metric == TOP_1 and source.card.synsets and not model.card.source.pretrained
         if not (why or learns):
-            if split.labelled and is_open(model, Framing()):
-                settle_framing(model, Framing(), split.labelled)
-            ModelSpec(spec).warn_of_assumed(model.card, model.network.has_tokens)
+            if split.labelled and is_open(model, named.framing):
+                settle_framing(model, named.framing, split.labelled)
+            named.warn_of_assumed(model.card, model.network.has_tokens)
         name = free_name(public_name(given).removeprefix("timm/"), names)
         published = _published(given) if is_published else None
         baselines.append(Baseline(name, model, why, published, learns))

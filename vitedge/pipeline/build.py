@@ -25,6 +25,7 @@ from vitedge.runtime.manifest import QUICK_FOLDER
 from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 from vitedge.targets import Target
+from vitedge.targets.target import TORCH_ENGINES
 from vitedge.training.task import Task, Workspace
 from vitedge.training.teacher import Teacher
 
@@ -33,6 +34,8 @@ def check_model_and_recipe(model: Model, recipe: Recipe, target: Target) -> None
     """Refuse, before any work, what this model or this target cannot take."""
     check_exportable(model)
     recipe.check(model)
+    if target.engine in TORCH_ENGINES:
+        model.require_capturable(target.name)
     if model.scheme and not target.takes(model.scheme):
         raise InputError(
             f"This bundle is quantized for another kind of target than {target.name}. Quantize "

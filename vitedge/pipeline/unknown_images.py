@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from vitedge.calibrate.novelty import FOLDS, IMAGES_PER_PROTOTYPE, NoveltyTest, fit_novelty
 from vitedge.data.blanks import blank_frames
@@ -19,6 +18,7 @@ from vitedge.export.bundle_files import amend_manifest
 from vitedge.export.novelty import add_features_output, add_novelty_output
 from vitedge.export.self_test import write_novelties
 from vitedge.models.card import Card
+from vitedge.models.graphs.files import read_graph, save_graph
 from vitedge.outputs.class_metrics import rate_bound
 from vitedge.runtime import blank
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
@@ -153,10 +153,10 @@ def _folds(images: Sequence[ImageFile], learned: set[ImageFile]) -> np.ndarray:
 
 
 def _features_session(folder: Path, manifest: Manifest) -> CpuSession:
-    model = onnx.load(folder / MODEL_FILE, load_external_data=False)
+    model = read_graph(folder / MODEL_FILE)
     add_features_output(model)
     # It lies beside the model, where any external weights are.
-    (file := folder / "features.onnx").write_bytes(model.SerializeToString())
+    save_graph(model, file := folder / "features.onnx")
     session = CpuSession.of(file, manifest.deployment)
     file.unlink()
     return session
@@ -181,7 +181,7 @@ def _write_test(
     folder: Path, manifest: Manifest, test: NoveltyTest, by_pixels: blank.BlankTest
 ) -> Deployment:
     deployment, framing = manifest.deployment, manifest.preprocessing
-    model = onnx.load(folder / MODEL_FILE, load_external_data=False)
+    model = read_graph(folder / MODEL_FILE)
     pinned = add_novelty_output(model, test, by_pixels, framing, deployment.float_precision)
-    (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+    save_graph(model, folder / MODEL_FILE)
     return deployment.keeping_in_float32(pinned)

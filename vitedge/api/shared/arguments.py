@@ -11,7 +11,8 @@ import numpy as np
 
 from vitedge.api.shared.options import DataLike, ModelLike, PathLike
 from vitedge.data.folders import ImageFile, require_folder
-from vitedge.data.layouts import Data, Part
+from vitedge.data.layouts import Data
+from vitedge.data.parts import Part
 from vitedge.data.roles import Split
 from vitedge.models.card import Card
 from vitedge.models.framing import Framing
@@ -103,14 +104,14 @@ class Inputs:
         if transform is None and all(
             isinstance(each, Path | None) for each in (given, calibration)
         ):
-            return cls(spec, path, calibration, column)
+            return cls(spec.with_recorded(), path, calibration, column)
         from vitedge.objects.given import GivenObjects  # late, as it needs torch
 
         objects = GivenObjects(given, calibration, transform, spec.framing)
         keeps = spec.is_bundle and transform is None and not learns
         spec = spec if keeps else replace(spec, framing=objects.reading.framing)
         spec = replace(spec, classes=objects.names(spec.label_names()) or ())
-        return cls(spec, path, objects.calibration, column, objects, keeps)
+        return cls(spec.with_recorded(), path, objects.calibration, column, objects, keeps)
 
     @property
     def folders(self) -> list[Path]:
@@ -135,14 +136,24 @@ class Inputs:
         """Those that were logged while the objects were read."""
         return self.objects.warnings if self.objects else []
 
-    def check_framing(
-        self, card: Card, images: Sequence[ImageFile], size_is_known: bool = True
+    def check_against_own_code(
+        self,
+        card: Card,
+        images: Sequence[ImageFile],
+        size_is_known: bool = True,
+        model: "Model | None" = None,
     ) -> None:
-        """Refuse one that is not the user's own."""
+        """Refuse to read or answer real files otherwise than the user's objects do."""
+        trials = None
         if self.objects and self.keeps_framing:
             self.objects.reading.warn_if_unlike(card.preprocessing)
         elif self.objects:
-            self.objects.reading.check(card.preprocessing, images)
+            trials = self.objects.reading.check(card.preprocessing, images)
+        # A new head, or a module that came from a bundle, has a framing that is not assumed.
+        if model and self.spec.module is not None and card.framing_is_assumed:
+            from vitedge.objects.oracle import check_answers
+
+            check_answers(self.spec, model, trials, images, self.target_names(card))
         self.spec.warn_of_assumed(card, size_is_known)
 
 

@@ -72,7 +72,8 @@ def execute(
         last_step = problem.last_step(harness)
         last_step.check()
         if problem.score:
-            log.info(problem.split.description)
+            for line in (*problem.split.understood, problem.split.description):
+                log.info(line)
             for warning in harness.warnings:
                 log.warning(warning)
         wanted = options.get("analysis"), options["images"]

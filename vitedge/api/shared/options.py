@@ -85,7 +85,7 @@ class ModelOptions(WeightsOptions, total=False):
     ]
     roi: Annotated[Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "The region, in pixels or shares.")]
     resize: Annotated[
-        str | None, Flag("squash|crop|pad", "How an image is fitted. crop:0.875 keeps that share.")
+        str | None, Flag("squash|crop|pad", "How an image is fitted. Also crop:0.875, or pad:0.")
     ]
     mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
     std: Annotated[Numbers, _list("R,G,B", "What they are then divided by.")]

@@ -139,7 +139,7 @@ def pose(
     check_calibration(split.fit, score)
     if model and is_guessed:
         settle_framing(model, request.inputs.spec.framing, [*split.labelled, *split.validation])
-    request.inputs.check_framing(card, score, size_is_known)
+    request.inputs.check_against_own_code(card, score, size_is_known, model)
     return Problem(card, split, constraints, metric, options.get("limit"))
 
 

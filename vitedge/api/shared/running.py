@@ -74,9 +74,8 @@ def export_as_is(model: "Model | ForeignModel", target: Target, folder: Path) ->
     if isinstance(model, ForeignModel):
         return foreign_bundle(model, folder, target)
     # Imported late, so that a bundle is measured without torch.
-    from vitedge.export.onnx_file import check_exportable
-    from vitedge.pipeline.build import Pipeline
+    from vitedge.pipeline.build import Pipeline, check_model_and_recipe
     from vitedge.pipeline.recipe import Recipe
 
-    check_exportable(model)
-    return Pipeline([], target).build(model, Recipe(model.card.source.name), folder)
+    check_model_and_recipe(model, recipe := Recipe(model.card.source.name), target)
+    return Pipeline([], target).build(model, recipe, folder)
