@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import yaml
 from boards import STAND_INS
 from hypothesis import given
 from hypothesis import strategies as st
+from letterboxes import LETTERBOXES
 from PIL import Image
 from ports import CPP_PREFIX, Nvinfer, build_cpp
 from scipy.special import softmax
@@ -35,6 +35,7 @@ QUICK = {"baselines": ["none"], "analysis": False}
 FRAMINGS = {
     "crop": {"resize": "crop:0.8", "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.5, 0.3]},
     "pad": {"resize": "pad", "mean": [0.4, 0.5, 0.6]},
+    "black bars": {"resize": "pad:0"},
     "shares": {"resize": "squash", "roi": [0.25, 0, 0.5, 0.75]},
     "pixels": {"resize": "crop", "roi": [24, 8, 48, 32]},
     "by nvinfer": {"resize": "crop:0.8", "filter": "deepstream"},
@@ -74,6 +75,8 @@ def bundle_of(vit_folder, colours, frames, tmp_path_factory):
             vitedge.export_model(
                 vit_folder, out, output="embedding", resize="squash", size=16, filter=case
             )
+        elif case in LETTERBOXES:
+            vitedge.export_model(vit_folder, out, transform=LETTERBOXES[case])
         elif case == "ten bits":
             vitedge.export_model(vit_folder, out, bits=10)
         elif case == "binary":
@@ -113,6 +116,7 @@ def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
 ):
     """One test, so that only one worker compiles."""
     kinds = [*FRAMINGS, "line", "binary", "multi-label", "embedding", "gate", *FILTERS]
+    kinds += LETTERBOXES
     forms = ("onnxruntime", "int8"), ("arm64", "int8"), ("jetson-orin-nano", "int8")
     for at, bundle in enumerate([*map(bundle_of, kinds), *(made_for(*each) for each in forms)]):
         vitedge.pack(bundle, "cpp", pack := tmp_path / str(at))
@@ -136,17 +140,18 @@ def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
     assert found == (words, pytest.approx(numbers, abs=0.01))
     for picture in (tmp_path / "0/self_test").glob("*.png"):
         cv2.imwrite(str(picture), np.asarray(Image.open(picture)))  # red and blue change places
-    np.zeros(3, "<f4").tofile(tmp_path / "5/self_test/novelty.f32")
-    stale = shutil.copytree(tmp_path / "5", tmp_path / "stale")
+    of_line, with_region = (str(kinds.index(kind)) for kind in ("line", "pixels"))
+    np.zeros(3, "<f4").tofile(tmp_path / of_line / "self_test/novelty.f32")
+    stale = shutil.copytree(tmp_path / of_line, tmp_path / "stale")
     shutil.copy(tmp_path / "2/model.onnx", stale)
     (tmp_path / "1/labels.txt").write_text("red\n")
     Image.new("RGB", (9, 9)).save(tmp_path / "small.png")
     for pack, argument, code, said in (
         ("0", "--self-test", 1, "self-test failed"),
-        ("5", "--self-test", 1, "the novelties are"),
+        (of_line, "--self-test", 1, "the novelties are"),
         ("stale", frames[0], 1, "not that of this pack"),
         ("1", frames[0], 1, "a line for each"),
-        ("3", tmp_path / "small.png", 1, "too small to hold the region"),
+        (with_region, tmp_path / "small.png", 1, "too small to hold the region"),
         ("2", tmp_path / "2/README.md", 1, "cannot be read as an image"),
         ("none", frames[0], 1, "folder of the whole pack"),
         ("2", deep, 1, "does not fill the bits"),
@@ -256,8 +261,40 @@ def test_a_quantized_half_graph_gives_chances(made_for, frames, tmp_path):
     frame, predictor = cv2.imread(str(frames[0])), vitedge.Predictor(bundle, engine="onnxruntime")
     expected = softmax(predictor.logits(frame, order="bgr"))
     np.testing.assert_allclose(Nvinfer(tmp_path).probabilities(frame), expected, atol=0.05)
-    line = (tmp_path / "build_engine.sh").read_text().splitlines()[-1]
-    assert line in (tmp_path / "README.md").read_text() and shlex.split(line)[0] == "trtexec"
+    assert "TensorRT 10.0 or later" in (tmp_path / "README.md").read_text()
+    config = (tmp_path / "nvinfer.txt").read_text()
+    assert "secondary-reinfer-interval=0" in config and "crops" not in config.split("batch-size")[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "version", "flags"),
+    [
+        ("jetson-nano", "8.2.1", {"workspace", "buildOnly"}),
+        ("jetson-xavier-nx", "8.6.2", {"memPoolSize", "skipInference", "fp16", "layerPrecisions"}),
+        ("jetson-xavier-nx", "10.3.0", {"memPoolSize", "skipInference", "fp16", "layerPrecisions"}),
+        ("jetson-xavier-nx", "11.4.1", "TensorRT 8.5 to 10"),
+        ("jetson-orin-nano", "8.6.2", "TensorRT 10.0 or later"),
+    ],
+)
+def test_the_build_script_suits_each_version_or_says_which_it_needs(
+    target, version, flags, made_for, jetson, tmp_path
+):
+    vitedge.pack(made_for(target, "fp16"), "deepstream", tmp_path, frame_size=(32, 32))
+    jetson.set(TRT_VERSION=version)
+    script = [tmp_path / "build_engine.sh"]
+    done = subprocess.run(script, env=jetson.environment, capture_output=True, text=True)
+    if isinstance(flags, str):
+        assert done.returncode == 2 and flags in done.stderr
+    else:
+        varying = {
+            "workspace",
+            "memPoolSize",
+            "buildOnly",
+            "skipInference",
+            "fp16",
+            "layerPrecisions",
+        }
+        assert varying.intersection(jetson.events("built")[0]["flags"]) == flags
 
 
 def test_a_run_packs_its_bundle_and_only_python_carries_a_cascade(

@@ -196,7 +196,7 @@ def test_the_latency_table_is_measured_on_the_device(search, board, tmp_path, mo
     assert search("--max-drop", 8, "--device", "board").code == 0
     results = vitedge.load_results(tmp_path / "out")
     assert results.conditions.host == "board"
-    assert len([*board.folder.rglob("files/*")]) > results.search.probes
+    assert len([*board.folder.rglob("files/vitedge/*")]) > results.search.probes
 
 
 @pytest.mark.parametrize(

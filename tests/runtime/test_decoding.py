@@ -174,7 +174,7 @@ def test_a_cameras_depth_is_found_stored_and_applied(bits, vit_folder, colours, 
             deep(np.full((8, 8), 2**bits, np.uint16))
 
 
-def test_colour_that_fills_few_of_its_16_bits_is_refused(tmp_path):
+def test_colour_that_fills_few_of_its_16_bits_is_refused_by_a_bundle_of_8(made_for, tmp_path):
     cv2.imwrite(str(tmp_path / "a.png"), np.full((8, 8, 3), 1000, np.uint16))
-    with pytest.raises(InputError, match="fills at most 12 of its 16 bits"):
-        decode(tmp_path / "a.png")
+    with pytest.raises(InputError, match="camera of 10 or 12 bits"):
+        vitedge.Predictor(made_for("onnxruntime", "fp32")).predict_file(tmp_path / "a.png")

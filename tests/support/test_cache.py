@@ -87,14 +87,25 @@ def test_the_command_shows_the_size_and_clears_only_what_vitedge_wrote(run, root
     assert run("cache").said == f"The cache holds 0.0 MB, in {root}." and not root.exists()
     for section in SECTIONS:
         Cache(section).put("entry", bytes(250_000))
-    for earlier_form in (f"scores/{'ab' * 32}.npy", f"search/pace-{'ab' * 32}.json"):
-        (root / earlier_form).write_bytes(bytes(500_000))
-    own = [root / "notes.txt", root / "frames" / "monday.png", root / "photos" / ("ab" * 32)]
+    names = f"scores/{'ab' * 32}/1.png", "frames/20250314093015123.png", f"photos/{'ab' * 32}"
+    own = [root / name for name in ("notes.txt", *names)]
     for path in own:
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(bytes(1_000_000))
     (root / "files" / ("cd" * 32)).symlink_to(root / "photos")
     shown = run("cache").said
-    assert "holds 3.3 MB" in shown and "features 0.3 MB" in shown and "scores 0.8 MB" in shown
-    assert f"Deleted 3.3 MB from {root}" in run("cache", "--clear").said
-    assert sorted(files_in(root)) == sorted(own)
+    assert "holds 2.3 MB" in shown and "features 0.3 MB" in shown and "scores 0.3 MB" in shown
+    assert f"Deleted 2.3 MB from {root}" in run("cache", "--clear").said
+    assert sorted(path for path in files_in(root) if path.suffix != ".lock") == sorted(own)
+
+
+def test_clearing_spares_what_another_process_has_in_use(run, root):
+    program = "from vitedge.runtime.cache import *; print(cache_folder('datasets')); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-u", "-c", program], **pipes) as other:
+        (image := root / other.stdout.readline().strip() / "1.png").touch()
+        (cache := Cache("scores")).put("entry", b"1")
+        assert "`datasets` in use" in run("cache", "--clear").err
+        assert image.exists() and cache.get("entry") is None
+        other.communicate("\n")
+    assert run("cache", "--clear").code == 0 and not image.exists()

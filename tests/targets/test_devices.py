@@ -222,7 +222,7 @@ def test_a_full_disk_or_a_missing_package(patch, said, run, board, made_for):
     board.set(PYTHONPATH=board.folder / "site")
     done = run("benchmark", made_for("onnxruntime", "fp32"), "--device", "board")
     assert (done.code, done.out) == (1, "") and said in done.err
-    assert not list(board.cache.glob("files/*"))
+    assert not list(board.cache.glob("files/vitedge/[!.]*"))
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_doctor_says_what_works_on_the_board(run, board, jetson):
 def test_no_image_stays_on_the_device(run, board, made_for, colours):
     own = {file.read_bytes() for file in colours.rglob("*.png")}
     # What a killed agent and an earlier release left.
-    for folder in (board.cache / "files" / "images-of-4194305", board.cache / "files"):
+    for folder in (board.cache / "files/vitedge/images-of-4194305", board.cache / "files"):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / hashlib.sha256(min(own)).hexdigest()[:16]).write_bytes(min(own))
     done = run("evaluate", made_for("onnxruntime"), "--data", colours, "--device", "board")

@@ -1,6 +1,7 @@
 """The command line. Results go to stdout, and progress and errors to stderr."""
 
 import logging
+import shutil
 import sys
 
 from vitedge.cli.app import app
@@ -42,7 +43,13 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(error)
     except OSError as error:
         remedy = "Mend that and run the same command again; finished work is kept."
-        _fail(VitedgeError(f"{error}. {remedy}"))
+        _fail(VitedgeError(f"{_cause_of(error)}. {remedy}"))
+
+
+def _cause_of(error: OSError) -> str:
+    """A copy of a folder lists every file that failed, with its source and its destination."""
+    is_listed = isinstance(error, shutil.Error) and isinstance(error.args[0], list)
+    return str(error.args[0][0][2] if is_listed else error)
 
 
 def _fail(error: VitedgeError) -> None:

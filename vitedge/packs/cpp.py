@@ -9,17 +9,17 @@ import numpy as np
 
 from vitedge.export.artifact import Artifact, Manifest
 from vitedge.export.self_test import pictures
+from vitedge.models.graphs.files import read_graph
 from vitedge.packs.contents import Packed
 from vitedge.packs.graphs import (
     bundle_outputs,
     has_novelty,
-    load_graph,
     reject_blanks,
     require_same_answers,
     save_packed,
     take_bytes,
 )
-from vitedge.packs.parts import render, tensorrt_target, write_build_script
+from vitedge.packs.parts import distinct, render, tensorrt_target, write_build_script
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession, overflow_switches
 from vitedge.runtime.inference.self_test import (
     IMAGE,
@@ -51,20 +51,20 @@ def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
             f"{artifact.folder} is made for TensorRT {target.tensorrt}, and the C++ needs 8.5 or "
             "later. Use --for deepstream, or make it again for another --target."
         )
-    framing, model = manifest.preprocessing, load_graph(artifact)
+    framing, model = manifest.preprocessing, read_graph(artifact.model_file)
     in_float32 = reject_blanks(model, manifest)
     take_bytes(model, framing)
     file = save_packed(model, artifact, folder, manifest.labels, framing)
     count = _write_self_test(artifact, file, framing, folder / SELF_TEST_FOLDER)
     shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
-    labels = "".join(f"{printable(label)}\n" for label in manifest.labels)
+    labels = "".join(f"{label}\n" for label in distinct(list(map(printable, manifest.labels))))
     (folder / "labels.txt").write_text(labels, encoding="utf-8", newline="\n")
     settings = json.dumps(_settings(manifest, framing) | {"self_test_images": count}, indent=1)
     (folder / "settings.json").write_text(settings, encoding="utf-8")
     if target:
         target.check_graph(file)
-        write_build_script(artifact, target, [1, *framing.size, 3], in_float32, folder)
-    render("cpp_readme.md", folder / "README.md", tensorrt=bool(target))
+        versions = write_build_script(artifact, target, [1, *framing.size, 3], in_float32, folder)
+    render("cpp_readme.md", folder / "README.md", tensorrt=target and versions)
     return Packed(framing.interpolation, "Its README.md says how to build it.")
 
 
@@ -80,6 +80,9 @@ def _settings(manifest: Manifest, framing: Preprocessing) -> dict[str, Any]:
         "bits": framing.bits or 0,
         "floor_crop": int(framing.floor_crop),
         "padding": framing.padding,
+        "bar_margin": framing.letterbox.margin if framing.mode == "contain" else "floor",
+        "floors_side": int(framing.mode == "contain" and framing.letterbox.side == "floor"),
+        "pads_first": int(framing.pads_first),
         "roi": framing.roi or (0, 0, 1, 1),
         "output_kind": manifest.output_kind,
         "thresholds": manifest.thresholds or [DEFAULT_THRESHOLD],

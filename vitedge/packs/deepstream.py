@@ -1,6 +1,5 @@
 """The pack for DeepStream's nvinfer, which only scales a whole frame, and reads only chances."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from scipy.special import softmax
 
 from vitedge.export.artifact import Artifact, Manifest
 from vitedge.export.self_test import pictures
+from vitedge.models.graphs.files import read_graph
 from vitedge.packs.contents import Packed
 from vitedge.packs.graphs import (
     PROBABILITIES,
@@ -17,13 +17,12 @@ from vitedge.packs.graphs import (
     bundle_outputs,
     give_probabilities,
     has_novelty,
-    load_graph,
     reject_blanks,
     require_same_answers,
     save_packed,
     take_levels,
 )
-from vitedge.packs.parts import render, tensorrt_target, write_build_script
+from vitedge.packs.parts import distinct, render, tensorrt_target, write_build_script
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.backends.tensorrt_build import PLAN_FILE
 from vitedge.runtime.inputs.opencv_filters import DEEPSTREAM, LINEAR
@@ -50,8 +49,17 @@ def pack_for_deepstream(
             f"'{manifest.output_kind}'. Use --for cpp or --for python."
         )
     target, framing = tensorrt_target(artifact), manifest.preprocessing
+    if framing.pads_first:
+        raise InputError(
+            f"{artifact.folder} pads each image before it resizes it, which nvinfer cannot. Use "
+            "--for cpp, or make it again with --resize pad."
+        )
     frame_size = _frame_size(manifest, frame_size)
-    window, model, labels = window_for(framing, frame_size), load_graph(artifact), _labels(manifest)
+    window, model, labels = (
+        window_for(framing, frame_size),
+        read_graph(artifact.model_file),
+        _labels(manifest),
+    )
     in_float32 = reject_blanks(model, manifest)
     take_levels(model, framing, window)
     in_float32 += give_probabilities(model, manifest)
@@ -62,12 +70,12 @@ def pack_for_deepstream(
     (folder / "labels.txt").write_text(";".join(labels) + "\n", encoding="utf-8", newline="\n")
     mode = NETWORK_MODES.get(manifest.precision, HALF_MODE)
     facts = {"size": window.size, "mode": mode, "plan": PLAN_FILE, "output": PROBABILITIES}
-    render("nvinfer.txt", folder / "nvinfer.txt", **facts)
-    line = write_build_script(artifact, target, [1, 3, *window.size], in_float32, folder)
+    render("nvinfer.txt", folder / "nvinfer.txt", takes_crops=not frame_size, **facts)
+    versions = write_build_script(artifact, target, [1, 3, *window.size], in_float32, folder)
     render(
         "deepstream_readme.md",
         folder / "README.md",
-        line=line,
+        versions=versions,
         frame_size=frame_size,
         graph_resizes=not _nvinfer_resizes(framing),
         labels=labels,
@@ -135,14 +143,11 @@ def _pair(values: np.ndarray) -> tuple[int, int]:
 
 def _labels(manifest: Manifest) -> list[str]:
     """Its file parts them with semicolons, and has no way to quote one."""
-    labels = [printable(label).replace(";", ",") for label in manifest.labels]
-    if twins := [label for label, count in Counter(labels).items() if count > 1]:
-        raise InputError(
-            f"nvinfer's labels cannot tell two classes apart, as both would be '{twins[0]}'. "
-            "Rename one with `vitedge export --labels`."
-        )
+    labels = distinct([printable(label).replace(";", ",") for label in manifest.labels])
     for extra in [REJECTED] * bool(manifest.gate) + [UNKNOWN] * has_novelty(manifest):
-        labels.append(extra if extra not in labels else f"{extra} image")
+        while extra in labels:
+            extra += " image"
+        labels.append(extra)
     return labels
 
 

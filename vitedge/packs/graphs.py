@@ -11,10 +11,12 @@ from onnx import TensorProto, helper
 
 from vitedge.calibrate.novelty import BLANK_NOVELTY
 from vitedge.export.artifact import Artifact, Manifest
-from vitedge.export.graph import Graph, batch_of
+from vitedge.export.graph import Graph
 from vitedge.export.half import float32_layers
 from vitedge.export.novelty import add_blank_novelty
 from vitedge.models.graphs.cleanup import rename_value, replace_nodes
+from vitedge.models.graphs.ends import batch_of
+from vitedge.models.graphs.files import save_graph
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.blank import measure
 from vitedge.runtime.gate import Gate
@@ -42,10 +44,6 @@ class Window:
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
     across: np.ndarray | None = None
     down: np.ndarray | None = None
-
-
-def load_graph(artifact: Artifact) -> onnx.ModelProto:
-    return onnx.load(artifact.model_file, load_external_data=False)
 
 
 def reject_blanks(model: onnx.ModelProto, manifest: Manifest) -> list[str]:
@@ -164,7 +162,7 @@ def save_packed(
         "vitedge_version": __version__,
     }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
-    (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+    save_graph(model, folder / MODEL_FILE)
     for weights in external_weights(artifact.model_file):
         shutil.copyfile(weights, folder / weights.name)
     return folder / MODEL_FILE

@@ -1,6 +1,7 @@
 """What the packs for C++ and for DeepStream share."""
 
 import shlex
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitedge.export.artifact import Artifact
 from vitedge.runtime.backends.tensorrt_build import PLAN_FILE, Build
-from vitedge.runtime.backends.trtexec import Trtexec
+from vitedge.runtime.backends.trtexec import NEW_FLAGS, Trtexec
 from vitedge.runtime.manifest import MODEL_FILE
+from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import InputError
 from vitedge.targets import USUAL_TENSORRT, Target, find_target
 from vitedge.targets.target import FLOAT_PRECISIONS
@@ -34,21 +36,44 @@ def tensorrt_target(artifact: Artifact) -> Target:
 def write_build_script(
     artifact: Artifact, target: Target, shape: list[int], in_float32: list[str], folder: Path
 ) -> str:
-    """Give its trtexec line, which has the flags that the Python bundle builds with.
+    """It has the flags that the Python bundle builds with. Give the versions that it is for.
 
     The pack has added the layers `in_float32`.
     """
     assert target.tensorrt
     model = artifact.deployable("", with_self_test=False)
     model = replace(model, deployment=model.deployment.keeping_in_float32(in_float32))
-    job = Build.of(model, ".", "timings.cache", WORKSPACE_MIB, 1)
-    flags = Trtexec("trtexec", target.tensorrt).building_flags(
-        replace(job, onnx=MODEL_FILE, shape=shape)
+    job = replace(
+        Build.of(model, ".", "timings.cache", WORKSPACE_MIB, 1), onnx=MODEL_FILE, shape=shape
     )
-    line = shlex.join(["trtexec", *flags])
-    render(BUILD_SCRIPT, folder / BUILD_SCRIPT, line=line, version=target.tensorrt, plan=PLAN_FILE)
+    later = [each for each in NEW_FLAGS if parse_version(each) > parse_version(target.tensorrt)]
+    lines = {
+        _tag_of(version): shlex.join(["trtexec", *Trtexec("", version).building_flags(job)])
+        for version in (target.tensorrt, *later)
+        if parse_version(version) < (11,) or not model.deployment.leaves_halves_to_builder
+    }
+    end = None if _tag_of(NEW_FLAGS[-1]) <= max(lines) else _tag_of(NEW_FLAGS[-1])
+    versions = f"TensorRT {target.tensorrt} {'to 10' if end else 'or later'}"
+    facts = {"lines": sorted(lines.items(), reverse=True), "end": end, "versions": versions}
+    render(BUILD_SCRIPT, folder / BUILD_SCRIPT, plan=PLAN_FILE, **facts)
     (folder / BUILD_SCRIPT).chmod(0o755)
-    return line
+    return versions
+
+
+def _tag_of(version: str) -> int:
+    """As trtexec prints it: 8500 for 8.5.0, and 100300 for 10.3.0."""
+    major, minor, *_ = (*parse_version(version), 0)
+    return major * (10_000 if major > 9 else 1000) + minor * 100
+
+
+def distinct(labels: list[str]) -> list[str]:
+    """`labels` are as a pack's file can hold them."""
+    if twins := [label for label, count in Counter(labels).items() if count > 1]:
+        raise InputError(
+            f"The pack's labels cannot tell two classes apart, as both would be '{twins[0]}'. "
+            "Rename one with `vitedge export --labels`."
+        )
+    return labels
 
 
 def render(template: str, destination: Path, **facts: Any) -> None:

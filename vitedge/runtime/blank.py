@@ -74,11 +74,18 @@ def measure(pixels: np.ndarray, framing: Preprocessing) -> np.ndarray:
     """Of a model's input, in levels: its close and far differences, and its red, green and blue."""
     values = pixels.ravel()[sample_points(framing.size)]
     steps = 255 * np.repeat(framing.std, PAIRS)
-    # Padding is 0 here, and its edge would count as contrast.
-    counts = np.abs(values * steps).min(0) > 1 if framing.mode == "contain" else 1
+    # The edge of a letterbox would count as contrast.
+    is_inside = np.abs(values * steps - bar_levels(framing)).min(0) > 1
+    counts = is_inside if framing.mode == "contain" else 1
     differences = (np.abs(DIFFERENCES @ values) * steps * counts).mean(1)
     colour = (values[0] * steps).reshape(3, PAIRS).mean(1) + 255 * np.array(framing.mean)
     return np.concatenate([differences, colour])
+
+
+def bar_levels(framing: Preprocessing) -> np.ndarray:
+    """Those of a letterbox at each sample, less the mean."""
+    level, mean = framing.letterbox.level, 255 * np.repeat(framing.mean, PAIRS)
+    return np.asarray(0 * mean if level is None else level - mean, np.float32)
 
 
 @lru_cache(maxsize=8)

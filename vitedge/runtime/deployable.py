@@ -23,6 +23,8 @@ from .manifest import (
 from .output_kinds import CLASSES
 
 CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
+# The last for Python 3.8, which JetPack 5 has.
+OLDEST_ONNXRUNTIME = "1.19"
 CPU_ENGINES = CPU_ENGINE, OPENVINO
 
 
@@ -30,11 +32,11 @@ CPU_ENGINES = CPU_ENGINE, OPENVINO
 class Deployment:
     """How the file is meant to be run. The defaults describe a file for the CPU.
 
-    `float_precision` is that of the layers that are not quantized. `tensorrt` is the oldest
-    version that reads the file. A `weakly_typed` file holds float32 and leaves half precision to
-    the builder, which must keep `float32_layers` as they are. A `full_range` file is for ARM: its
-    weights overflow the usual kernels of x86 without VNNI. A file from another tool may have a
-    `fixed_batch` of one image.
+    `float_precision` is that of the layers that are not quantized. `tensorrt` and `onnxruntime`
+    are the oldest versions that read the file. A `weakly_typed` file holds float32 and leaves half
+    precision to the builder, which must keep `float32_layers` as they are. A `full_range` file is
+    for ARM: its weights overflow the usual kernels of x86 without VNNI. A file from another tool
+    may have a `fixed_batch` of one image.
     """
 
     engine: str = CPU_ENGINE
@@ -44,12 +46,18 @@ class Deployment:
     float32_layers: list[str] = field(default_factory=list)
     full_range: bool = False
     fixed_batch: bool = False
+    onnxruntime: str = OLDEST_ONNXRUNTIME
 
     def keeping_in_float32(self, layers: list[str]) -> Deployment:
         """Only a builder that chooses the precision itself has to be told."""
-        if not self.weakly_typed or self.float_precision == "fp32":
+        if not self.leaves_halves_to_builder:
             return self
         return replace(self, float32_layers=[*self.float32_layers, *layers])
+
+    @property
+    def leaves_halves_to_builder(self) -> bool:
+        """Only TensorRT 8 to 10 allow that."""
+        return self.weakly_typed and self.float_precision != "fp32"
 
     @property
     def for_gpu(self) -> bool:

@@ -2,10 +2,13 @@
 
 import io
 import logging
+import re
 import sys
 from typing import Sequence
 
 log = logging.getLogger("vitedge")
+# Controls, line breaks, marks that reorder a whole line, and bytes that were no UTF-8.
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class VitedgeError(Exception):
@@ -56,4 +59,4 @@ def require_utf8(name: object, path: object = None) -> None:
 
 def printable(text: str) -> str:
     """Text with its control characters escaped, so that a terminal does not act on them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

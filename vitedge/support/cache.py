@@ -5,7 +5,6 @@ starts with its checksum, and one that is damaged counts as absent.
 """
 
 import hashlib
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +12,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from vitedge.runtime.cache import cache_root
+from vitedge.runtime.cache import cache_root, is_marked, marked
 from vitedge.runtime.hashing import content_key
-from vitedge.support.files import UNFINISHED, staged
+from vitedge.support.files import staged
 from vitedge.support.progress import log
 from vitedge.support.sources import package_versions, source_digest
 
@@ -32,8 +31,6 @@ SECTIONS = {
     "files": "models that --device copied here",
     "runtimes": "the code that --device copied here",
 }
-# Nothing else is counted or deleted, in case the root is a folder that holds the user's files.
-OUR_NAME = re.compile(rf"(\w+-|onnxruntime-[\w.+]+-)?[\da-f]{{16,}}([-.]\w+)?|{UNFINISHED}\w+")
 CHECKSUM_BYTES = 32
 
 
@@ -57,7 +54,7 @@ class Cache:
         if not self._is_writable:
             return
         try:
-            with staged(self.folder / name) as staging:
+            with staged(marked(self.folder) / name) as staging:
                 staging.write_bytes(hashlib.sha256(content).digest() + content)
         except OSError as error:
             self._is_writable = False
@@ -80,4 +77,5 @@ def cached(stage: str, inputs: object, kind: Any, compute: Callable[[], Value]) 
 
 
 def section_entries(section: str) -> list[Path]:
-    return [path for path in (cache_root() / section).glob("*") if OUR_NAME.fullmatch(path.name)]
+    """Those that prove to be vitedge's own."""
+    return list(filter(is_marked, (cache_root() / section).glob("*")))

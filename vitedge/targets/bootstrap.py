@@ -15,18 +15,19 @@ from pathlib import Path
 PACKAGE = "vitedge_runtime"
 
 
-def start(mark: str, folder: Path, sources: "dict[str, str]") -> None:
+def start(prefix: str, folder: Path, mark_file: str, sources: "dict[str, str]") -> None:
     try:
         problem = _too_old()
         if not problem:
             _unpack(folder, sources)
+            (folder / mark_file).touch()
     except OSError as error:
         problem = (
             f"The runtime cannot be stored ({error}). Free some disk space, or set VITEDGE_CACHE "
             "to a folder that can be written."
         )
     if problem:
-        print(f"\n{mark}" + json.dumps({"error": problem, "kind": "VitedgeError", "details": []}))
+        print(f"\n{prefix}" + json.dumps({"error": problem, "kind": "VitedgeError", "details": []}))
     else:
         importlib.import_module(f"{PACKAGE}.device.agent").serve()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from vitedge.models.graphs.files import read_graph
 from vitedge.runtime.backends.onnxruntime_backend import ENGINE_NAME, open_session, session_options
 from vitedge.runtime.manifest import external_weights
 from vitedge.support.errors import VitedgeError, first_line
@@ -26,7 +27,7 @@ def count_integer_kernels(model_file: Path, convolutions: bool = True) -> int:
 
     Another engine's `convolutions` are rounded in other places, so this one says nothing of them.
     """
-    graph = onnx.load(model_file, load_external_data=False).graph
+    graph = read_graph(model_file).graph
     zero_points = {node.input[3] for node in graph.node if node.op_type == "MatMulNBits"}
     constants = [tensor for tensor in graph.initializer if tensor.name not in zero_points]
     codes = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
@@ -59,4 +60,5 @@ def optimised_operators(model_file: Path) -> Counter[str]:
                 f"Check that {tempfile.gettempdir()} has room, or set TMPDIR."
             ) from error
         nodes = onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node
-        return Counter(node.op_type for node in nodes)
+        inner = (x for node in nodes for each in node.attribute for x in each.g.node)
+        return Counter(node.op_type for node in (*nodes, *inner))

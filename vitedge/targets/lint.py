@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vitedge.export.graph import opset_of
 from vitedge.export.half import element_types, sums_of_squares
 from vitedge.models.graphs.cleanup import attributes
+from vitedge.models.graphs.ends import opset_of
 from vitedge.runtime.versions import parse_version
 from vitedge.support.errors import first_line
 from vitedge.targets.presets import parser_of

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from vitedge.runtime.cache import cache_root
+from vitedge.runtime.cache import MARK_FILE, cache_root
 from vitedge.runtime.device.agent import REPLY_PREFIX
 from vitedge.runtime.errors import BuildError
 from vitedge.runtime.hashing import content_key
@@ -190,6 +190,6 @@ def _first_program() -> bytes:
     sources = runtime_sources()
     bootstrap = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
     folder = f"cache_root() / 'runtimes' / {content_key(sources)[:16]!a}"
-    start = f"start({REPLY_PREFIX!a}, {folder}, {sources!a})"
+    start = f"start({REPLY_PREFIX!a}, {folder}, {MARK_FILE!a}, {sources!a})"
     parts = bootstrap, inspect.getsource(cache_root), start
     return "\n".join(parts).encode()

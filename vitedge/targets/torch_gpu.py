@@ -58,10 +58,14 @@ class TorchGpu:
         before, kind = torch.cuda.memory_allocated(), TYPES[model.precision]
         outside_before = _bytes_outside_torch()
         torch.cuda.reset_peak_memory_stats()
-        network = load_model(model.file.parent).network.to("cuda", kind)
+        loaded = load_model(model.file.parent)
+        loaded.require_capturable(self.name)
+        network = loaded.network.to("cuda", kind)
         pixels = torch.zeros(batch_size, 3, *model.preprocessing.size, device="cuda", dtype=kind)
         log.info("Compiling %s.", model.name)
-        with torch.no_grad(), sdpa_kernel(KERNELS, set_priority=True):
+        # By default cuDNN would give a CNN's convolutions TF32, which a ViT's products do not get.
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with torch.no_grad(), sdpa_kernel(KERNELS, set_priority=True), exact:
             runner = GraphRunner(self._compile(network, pixels, model.name), pixels)
         # A TensorRT engine lives outside PyTorch's allocator.
         engines = max(_bytes_outside_torch() - outside_before, 0) if self._compiler else 0

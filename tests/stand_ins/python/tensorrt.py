@@ -35,6 +35,7 @@ class Logger:
 
 class OnnxParser:
     def __init__(self, network, logger):
+        Runtime.has_plugins = True
         self.network = network
 
     def parse_from_file(self, path):
@@ -93,9 +94,15 @@ class Builder:
         return network.file
 
 
+def init_libnvinfer_plugins(logger, namespace):
+    Runtime.has_plugins = True
+
+
 class Runtime:
+    has_plugins = False
+
     def __init__(self, logger):
-        pass
+        assert self.has_plugins, "an engine with a group norm would not load"
 
     def deserialize_cuda_engine(self, plan):
         return Engine(plan)

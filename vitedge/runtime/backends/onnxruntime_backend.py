@@ -14,7 +14,7 @@ from onnxruntime import InferenceSession, SessionOptions
 
 from ..cache import cache_folder
 from ..deployable import CPU_ENGINE, Deployable, Deployment
-from ..errors import BuildError, VitedgeError, first_line, log
+from ..errors import BuildError, InputError, VitedgeError, first_line, log
 from ..machine import may_overflow_full_range, physical_cores
 from ..manifest import INPUT_NAME
 from ..versions import parse_version
@@ -83,6 +83,23 @@ class CpuSession(_Session):
         return cls(file, threads, made.for_gpu, made.full_range)
 
 
+def _on_cpu(model: Deployable, threads: int | None) -> CpuSession:
+    _warn_of_this_cpu(model)
+    try:
+        return CpuSession.of(model.file, model.deployment, threads)
+    except Exception as error:  # its errors share no base class
+        oldest = model.deployment.onnxruntime
+        if parse_version(ENGINE_NAME) < parse_version(oldest):
+            raise InputError(
+                f"{model.name} needs ONNX Runtime {oldest} or later, and this is {ENGINE_NAME}. "
+                "Upgrade it, which may take a newer Python, or use the recipe `int8`."
+            ) from error
+        raise BuildError(
+            f"{ENGINE_NAME} cannot load {model.name} ({first_line(error)}). Upgrade it, or make "
+            "the bundle again with `vitedge export`."
+        ) from error
+
+
 def _warn_of_this_cpu(model: Deployable) -> None:
     made = model.deployment
     if made.full_range and may_overflow_full_range():
@@ -131,8 +148,7 @@ class OnnxRuntime:
 
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
         if not self._gpu:
-            _warn_of_this_cpu(model)
-            return CpuSession.of(model.file, model.deployment, threads)
+            return _on_cpu(model, threads)
         try:
             session = self._on_gpu(model, threads, wholly=True)
         except Exception:  # its errors share no base class

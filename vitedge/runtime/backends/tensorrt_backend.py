@@ -107,7 +107,7 @@ class TensorRT:
             problem = "was not made for TensorRT"
         elif version < parse_version(made.tensorrt):
             problem = f"needs TensorRT {made.tensorrt} or later"
-        elif made.weakly_typed and made.float_precision != "fp32" and version >= (11,):
+        elif made.leaves_halves_to_builder and version >= (11,):
             problem = "leaves half precision to the builder, as only TensorRT 8 to 10 allow"
         else:
             return

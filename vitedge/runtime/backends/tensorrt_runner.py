@@ -34,6 +34,8 @@ class TensorRTRunner(Runner):
     ) -> None:
         self.image_size, self._cuda = shape[2:], cuda
         cuda.activate()
+        # TensorRT 8 builds a group or instance norm as a plugin, which only its parser registers.
+        trt.init_libnvinfer_plugins(_logger(trt), "")
         self._runtime = trt.Runtime(_logger(trt))  # it must outlive the engine
         self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
         self._context = None if self._engine is None else self._engine.create_execution_context()

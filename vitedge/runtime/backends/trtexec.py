@@ -21,6 +21,8 @@ from .tensorrt_build import PLAN_FILE, Build
 
 # JetPack leaves it off the PATH.
 JETPACK_FOLDER = "/usr/src/tensorrt/bin"
+# The versions from which a build takes other flags.
+NEW_FLAGS = "8.4", "8.6", "10.0", "11.0"
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,24 @@ class Trtexec:
         shape = f"{INPUT_NAME}:{'x'.join(map(str, job.shape))}"
         # It refuses shapes for a graph that has them all fixed.
         bounds = () if job.fixed_batch else ("min", "opt", "max")
+        # Before 8.4 it can pin no layer, so one that needs float32 keeps all of them in that.
+        is_old = version < (8, 4)
+        allowed = [x for x in job.allow if x != "fp16" or not (is_old and job.float32_layers)]
         flags = [
             f"--onnx={job.onnx}",
             f"--saveEngine={Path(job.folder, PLAN_FILE)}",
             f"--timingCacheFile={job.timing_cache}",
             *(f"--{bound}Shapes={shape}" for bound in bounds),
-            f"--memPoolSize=workspace:{job.workspace_mib}",  # 10.3 would read MiB as bytes
+            # With no unit, as 10.3 would read MiB as bytes.
+            f"--{'workspace=' if is_old else 'memPoolSize=workspace:'}{job.workspace_mib}",
             "--profilingVerbosity=detailed",
             "--noTF32",
             "--buildOnly" if version < (8, 6) else "--skipInference",
-            *(f"--{precision}" for precision in job.allow),
+            *(f"--{precision}" for precision in allowed),
         ]
         if not job.weakly_typed and version >= (10,):
             flags.append("--stronglyTyped")
-        if job.float32_layers:
+        if job.float32_layers and not is_old:
             pins = ",".join(f"{name}:fp32" for name in job.float32_layers)
             flags += ["--precisionConstraints=obey"]
             flags += [f"--layerPrecisions={pins}", f"--layerOutputTypes={pins}"]

@@ -11,7 +11,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import shutil
 import signal
 import sys
@@ -19,7 +18,15 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator
 
-from ..cache import cache_folder, cache_root, disk_full_error, require_space
+from ..cache import (
+    SOLE_ENTRY,
+    cache_folder,
+    cache_root,
+    disk_full_error,
+    existing_root,
+    keep_in_use,
+    require_space,
+)
 from ..errors import VitedgeError, first_line, log
 from ..hashing import file_sha256
 from .system_info import require_numpy_and_pillow, system_info
@@ -37,6 +44,7 @@ def serve() -> None:
     for ending in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit(1))
     try:
+        keep_in_use("runtimes")
         _answer_requests()
     finally:
         _delete_images()
@@ -116,11 +124,13 @@ def _folder_for_files(keep: bool) -> Path:
 
 def _delete_images() -> None:
     """Those of this agent and of any that was killed, and those that earlier releases left."""
-    for path in (cache_root() / "files").glob("*"):
-        owner = re.fullmatch(rf"{IMAGES}(\d+)", path.name)
-        if owner and (int(owner[1]) == os.getpid() or not _is_running(int(owner[1]))):
+    section = cache_root() / "files"
+    for path in (section / SOLE_ENTRY).glob(f"{IMAGES}*"):
+        owner = int(path.name[len(IMAGES) :])
+        if owner == os.getpid() or not _is_running(owner):
             shutil.rmtree(path, ignore_errors=True)
-        elif re.fullmatch(r"[\da-f]{16}", path.name) and file_sha256(path).startswith(path.name):
+    for path in section.glob("[0-9a-f]" * 16):
+        if path.is_file() and file_sha256(path).startswith(path.name):
             path.unlink()
 
 
@@ -163,7 +173,7 @@ def _device_lock() -> Iterator[None]:
     """One job at a time: another run, or a build left by a dropped link, would skew timings."""
     import fcntl
 
-    with open(cache_folder() / "lock", "w") as lock:
+    with open(existing_root() / ".vitedge-device.lock", "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -47,7 +47,8 @@ def _profile_onnxruntime(
             session.run(None, {INPUT_NAME: pixels})
         events = json.loads(Path(session.end_profiling()).read_bytes())
     for event in events:
-        if event["name"].endswith("_kernel_time"):
+        # The time of a Scan is that of the nodes within it.
+        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] != "Scan":
             yield event["name"], event["args"]["op_name"], event["dur"] / 1000
 
 

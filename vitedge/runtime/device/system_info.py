@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..cache import cache_folder
+from ..cache import existing_root
 from ..errors import VitedgeError
 from ..isolation import call_in_subprocess
 from ..machine import describe_cpu, system_file
@@ -66,8 +66,8 @@ def system_info() -> dict[str, Any]:
         "temperature_c": hottest_celsius(),
         "python": f"{platform.python_version()} ({sys.executable})",
         "packages": {package: _package_version(name) for name, package in PACKAGES.items()},
-        "cache": str(cache_folder()),
-        "free_gb": shutil.disk_usage(cache_folder()).free / 1e9,
+        "cache": str(existing_root()),
+        "free_gb": shutil.disk_usage(existing_root()).free / 1e9,
     }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..inputs.files import expand_paths, is_clip
-from ..inputs.frames import camera_frame
+from ..inputs.frames import Frame, camera_frame
 from ..inputs.prefetch import prefetch
 from ..inputs.preprocessing import Preprocessing
 from ..inputs.video import frames
@@ -121,7 +121,7 @@ def _shift(new: np.ndarray, old: np.ndarray) -> float:
 
 
 def pixels_of(
-    images: Iterable[np.ndarray | str | os.PathLike[str]],
+    images: Iterable[Frame | str | os.PathLike[str]],
     preprocessing: Preprocessing,
     order: str,
     bits: int | None,

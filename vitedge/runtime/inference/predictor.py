@@ -7,6 +7,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import Iterable, Iterator
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ..backends.cuda import Cuda
 from ..backends.registry import find_backend
 from ..deployable import CPU_ENGINE, Deployable, from_bundle, self_test_files
 from ..errors import InputError, VitedgeError, log
-from ..inputs.frames import camera_frame
+from ..inputs.frames import Frame, camera_frame
 from ..machine import is_jetson
 from ..manifest import find_bundle, read_manifest
 from .clips import check_sampling, classify_clip
@@ -31,7 +32,7 @@ SLOW_TRTEXEC = (
 
 
 class Predictor:
-    """A bundle, loaded once. It may be shared between threads.
+    """A bundle, loaded once. It may be shared between threads, and with forked processes.
 
     `engine` is the bundle's own by default. `rebuild` makes a TensorRT engine afresh.
     """
@@ -50,15 +51,15 @@ class Predictor:
         self._familiar = manifest.get("familiar")
         self.labels: list[str] = manifest["labels"]
         self.engine = engine or _engine_for(self._model)
-        self._stages = Stages(self._model, lambda stage: self._open(stage, threads, rebuild))
+        self._threads = threads
+        self._stages_by_process = {os.getpid(): self._open_all(rebuild)}
         if not self._stages.stays_loaded:
             log.warning(SLOW_TRTEXEC)
         self._lock = threading.Lock()
+        _predictors.add(self)
 
-    def predict(
-        self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
-    ) -> Prediction:
-        """Classify height x width (x channels) of uint8 or uint16.
+    def predict(self, frame: Frame, *, order: str = "rgb", bits: int | None = None) -> Prediction:
+        """Classify height x width (x channels) of uint8 or uint16, or a Pillow image.
 
         `order` is "bgr" for OpenCV. `bits` is for a 10- or 12-bit sensor that fills the low bits,
         and is by default that of the files which the bundle was made with.
@@ -67,9 +68,7 @@ class Predictor:
 
     __call__ = predict
 
-    def logits(
-        self, frame: np.ndarray, *, order: str = "rgb", bits: int | None = None
-    ) -> np.ndarray:
+    def logits(self, frame: Frame, *, order: str = "rgb", bits: int | None = None) -> np.ndarray:
         """The outputs: a logit for each of `labels`, a binary model's one, or an embedding."""
         return self._run(self._prepare(frame, order, bits)).logits
 
@@ -86,7 +85,7 @@ class Predictor:
 
     def drift(
         self,
-        images: Iterable[np.ndarray | str | os.PathLike[str]],
+        images: Iterable[Frame | str | os.PathLike[str]],
         *,
         order: str = "rgb",
         bits: int | None = None,
@@ -117,14 +116,27 @@ class Predictor:
                 outcomes.append(run_self_test(replace(stage, self_test=files), runner))
         return max(outcomes, key=lambda each: each.logit_distance / each.tolerance)
 
-    def _open(self, stage: Deployable, threads: int | None, rebuild: bool) -> Runner:
+    @property
+    def _stages(self) -> Stages:
+        """An engine's threads do not survive a fork, so each process loads the model itself.
+
+        That of the parent is kept, as closing it would wait for those threads.
+        """
+        if os.getpid() not in self._stages_by_process:
+            self._stages_by_process.setdefault(os.getpid(), self._open_all(False))
+        return self._stages_by_process[os.getpid()]
+
+    def _open_all(self, rebuild: bool) -> Stages:
+        return Stages(self._model, lambda stage: self._open(stage, rebuild))
+
+    def _open(self, stage: Deployable, rebuild: bool) -> Runner:
         if self.engine != "tensorrt":
-            return find_backend(self.engine).open(stage, threads, 1)
+            return find_backend(self.engine).open(stage, self._threads, 1)
         from ..backends.bundle_engine import open_bundle_engine
 
         return open_bundle_engine(stage.file.parent, stage, rebuild)
 
-    def _prepare(self, frame: np.ndarray, order: str, bits: int | None) -> Prepared:
+    def _prepare(self, frame: Frame, order: str, bits: int | None) -> Prepared:
         usual_bits = self._model.preprocessing.bits
         return self._stages.prepare(camera_frame(frame, order, bits, usual_bits))
 
@@ -134,6 +146,26 @@ class Predictor:
 
     def _decide(self, path: str, outputs: Outputs) -> Prediction:
         return prediction_from(path, decode(self._model, outputs), self.labels)
+
+
+_predictors: WeakSet[Predictor] = WeakSet()
+_paused = threading.local()
+
+
+def _pause_all() -> None:
+    """A fork in the middle of a run would leave the child with locks that nothing releases."""
+    _paused.locks = sorted((each._lock for each in list(_predictors)), key=id)
+    for lock in _paused.locks:
+        lock.acquire()
+
+
+def _resume_all() -> None:
+    for lock in _paused.locks:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause_all, after_in_parent=_resume_all, after_in_child=_resume_all)
 
 
 def _engine_for(model: Deployable) -> str:

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Iterator, Sequence
 
+from PIL import Image
+
 from ..errors import InputError, log
+from .images import DECODING_ERRORS
 from .own_outputs import holds_own_images, is_run_picture
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
+)
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv")
 INPUT_SUFFIXES = IMAGE_SUFFIXES + CLIP_SUFFIXES
-# Pictures that would otherwise be left out in silence.
-UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jfif", ".gif", ".dng")
+# Pictures that Pillow may not know as such.
+UNREAD_SUFFIXES = (
+    *(".heic", ".heif", ".avif", ".jxl", ".gif", ".exr", ".hdr", ".pam", ".dcm", ".dicom", ".svg"),
+    *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".rw2", ".raf", ".npy"),
+)
 
 
 def is_hidden(name: str) -> bool:
@@ -29,7 +39,7 @@ def find_inputs(folder: Path, other_sides: Sequence[Path] = ()) -> list[Path]:
     found = inputs_below(folder, other_sides)
     if not found:
         raise InputError(
-            f"{folder} holds no images. Use {', '.join(IMAGE_SUFFIXES)} files, or video clips."
+            f"{folder} holds no images. Use JPEG, PNG, BMP, TIFF, WebP or PPM files, or clips."
         )
     return found
 
@@ -42,12 +52,46 @@ def inputs_below(folder: Path, other_sides: Sequence[Path] = ()) -> list[Path]:
     """
     files = sorted(_files_below(folder, other_sides))
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
-    skipped = UNREAD_SUFFIXES + CLIP_SUFFIXES if images else UNREAD_SUFFIXES
-    left = [path for path in files if path.suffix.lower() in skipped]
-    if left:
-        why = "clips count only where there is no image" if is_clip(left[0]) else "convert it"
+    clips = [path for path in files if is_clip(path)]
+    if images and clips:
+        why = "clips count only where there is no image"
+        log.warning("%s is left out (%d such): %s.", clips[0], len(clips), why)
+    others: dict[str, list[Path]] = {}
+    for path in files:
+        if path.suffix.lower() not in INPUT_SUFFIXES:
+            others.setdefault(path.suffix.lower(), []).append(path)
+    if left := [path for alike in others.values() if _is_picture(alike[0]) for path in alike]:
+        why = "convert it to PNG, or give it the ending of its format"
         log.warning("%s is left out (%d such): %s.", left[0], len(left), why)
-    return images or [path for path in files if is_clip(path)]
+    return images or clips
+
+
+def holds_inputs(folder: Path) -> bool:
+    """It stops at the first, and says nothing of what it passes over."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        place = Path(parent)
+        is_new = place.resolve() not in seen and not holds_own_images(place)
+        seen.add(place.resolve())
+        folders[:] = [name for name in folders if is_new and not is_hidden(name)]
+        inputs = (name for name in files if is_new and is_input_name(name))
+        if not all(is_run_picture(place / name) for name in inputs):
+            return True
+    return False
+
+
+def is_input_name(name: str) -> bool:
+    return name.lower().endswith(INPUT_SUFFIXES) and not is_hidden(name)
+
+
+def _is_picture(file: Path) -> bool:
+    if file.suffix.lower() in UNREAD_SUFFIXES:
+        return True
+    with suppress(*DECODING_ERRORS, Image.DecompressionBombError):
+        if file.is_file():
+            with Image.open(file) as header:
+                return header.format not in ("EPS", "HDF5")
+    return False
 
 
 def expand_paths(paths: list[Path]) -> list[Path]:

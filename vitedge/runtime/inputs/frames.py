@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from .images import to_8_bits
+from .images import levels_of, to_8_bits
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,16 @@ class CameraFrame:
 
 
 Picture = Union[Image.Image, CameraFrame]
+# As a user gives one.
+Frame = Union[np.ndarray, Image.Image]
 
 
 def camera_frame(
-    frame: np.ndarray, order: str, bits: int | None, usual_bits: int | None = None
+    frame: Frame, order: str, bits: int | None, usual_bits: int | None = None
 ) -> CameraFrame:
     """`usual_bits` are those of a 16-bit frame that comes with no `bits`."""
-    frame, order = np.asarray(frame), order.lower()
+    frame = levels_of(frame) if isinstance(frame, Image.Image) else np.asarray(frame)
+    order = order.lower()
     if frame.ndim == 3 and frame.shape[2] == 1:
         frame = frame[:, :, 0]
     if order not in ("rgb", "bgr"):

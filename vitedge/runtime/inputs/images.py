@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 from PIL import Image
@@ -30,6 +31,11 @@ SENSOR_BITS = 10, 12, 14, 16
 LOW_BITS = 12
 # How Pillow and OpenCV make grey of red, green and blue.
 LUMA_SHARES = 0.299, 0.587, 0.114
+DEEP_COLOUR = re.compile(r"(RGB[AX]?;16[BLN]|LA;16B)$")
+# The modes that Pillow cannot turn straight into RGB, or warns of.
+BY_WAY_OF = {"P": "RGBA", "La": "LA", "RGBa": "RGBA"}
+# An image of 8 bits, or the levels of one of 16.
+Stored = Union[Image.Image, np.ndarray]
 DECODING_ERRORS = OSError, ValueError, TypeError, SyntaxError, struct.error
 
 
@@ -39,8 +45,8 @@ def decode(path: Path, at_least: int | None = None) -> Image.Image:
     return to_rgb(image, bits_needed(image), str(path))
 
 
-def as_stored(path: Path, at_least: int | None = None) -> Image.Image:
-    """Upright, in its own mode. `at_least` lets a JPEG decode faster, at about that size."""
+def as_stored(path: Path, at_least: int | None = None) -> Stored:
+    """Upright, at its own depth. `at_least` lets a JPEG decode faster, at about that size."""
     try:
         with Image.open(path) as stored:
             if stored.width * stored.height > MAX_PIXELS:
@@ -51,14 +57,7 @@ def as_stored(path: Path, at_least: int | None = None) -> Image.Image:
                 raise ValueError("floating-point pixels have no known range")
             if at_least:
                 stored.draft("RGB", (at_least, at_least))
-            is_cut_short = not has_16_bits(stored) and ";16" in str(stored.tile)
-            image = _upright(stored)
-            if is_cut_short and 0 < np.asarray(image.convert("RGB")).max() < 2 ** (LOW_BITS - 8):
-                raise ValueError(
-                    f"it is in colour and fills at most {LOW_BITS} of its 16 bits, of which only "
-                    "the high 8 can be read. Scale its levels to 8 bits, or to all 16"
-                )
-            return image
+            return _upright_levels(stored)
     except Image.DecompressionBombError as error:
         raise InputError(
             f"{path} has over {MAX_PIXELS // 10**6} megapixels. Scale it down, or cut it up."
@@ -74,16 +73,91 @@ def pillow_constant(kind: str, name: str) -> Any:
     return getattr(getattr(Image, kind, Image), name)
 
 
-def has_16_bits(image: Image.Image) -> bool:
-    return image.mode.startswith("I")
+def has_16_bits(opened: Image.Image) -> bool:
+    """Whether a file that is yet to be loaded leaves it open how many of them count."""
+    return not _is_scaled_by_header(opened) and (opened.mode.startswith("I") or _is_cut(opened))
 
 
-def bits_needed(image: Image.Image) -> int | None:
+def bits_needed(image: Stored) -> int | None:
     """The least of the depths that cameras have which holds its levels. None for 8 bits."""
-    if not has_16_bits(image):
+    if not isinstance(image, np.ndarray):
         return None
-    most = int(np.asarray(image).max())
+    most = int(image.max())
     return next((bits for bits in SENSOR_BITS if not most >> bits), 16)
+
+
+def levels_of(image: Image.Image) -> np.ndarray:
+    """A user's Pillow image in any mode, as its file would be read: grey or RGB, and upright."""
+    try:
+        found = _upright_levels(image)
+        if isinstance(found, np.ndarray):
+            return found
+        return np.asarray(found if found.mode in ("L", "RGB") else to_rgb(found))
+    except DECODING_ERRORS as error:
+        raise InputError(
+            f"A frame of the mode {image.mode} cannot be read ({first_line(error)}). Give RGB."
+        ) from error
+
+
+def _upright_levels(image: Image.Image) -> Stored:
+    is_scaled, low = _is_scaled_by_header(image), _low_bytes(image) if _is_cut(image) else None
+    upright = _upright(image)
+    if low is not None:
+        high = np.asarray(upright, np.uint16)
+        return np.asarray(high[:, :, :3] << 8 | low[:, :, :3])
+    if not upright.mode.startswith("I"):
+        return upright
+    levels = np.asarray(upright)
+    if levels.min() < 0 or levels.max() >> 16:
+        raise ValueError("its levels are signed, or have over 16 bits")
+    levels = levels.astype(np.uint16)
+    return Image.fromarray(to_8_bits(levels, 16, "")) if is_scaled else levels
+
+
+def _tiles(opened: Image.Image) -> list[Any]:
+    """What Pillow is yet to decode, each as a decoder, a box, an offset and its arguments."""
+    return list(getattr(opened, "tile", None) or ())
+
+
+def _is_scaled_by_header(opened: Image.Image) -> bool:
+    """A PGM or PPM file may name its highest level, and Pillow then stretches that to white."""
+    tiles = (tile for tile in _tiles(opened) if tile[0] in ("ppm", "ppm_plain"))
+    return any(tile[3][-1] != 65535 for tile in tiles)
+
+
+def _is_cut(opened: Image.Image) -> bool:
+    """Of 16 bits in colour, Pillow keeps only the high 8."""
+    layouts = [_raw_layout(tile) for tile in _tiles(opened)]
+    return bool(layouts and getattr(opened, "filename", "")) and all(
+        map(DEEP_COLOUR.match, layouts)
+    )
+
+
+def _raw_layout(tile: Any) -> str:
+    decoder, _, _, arguments = tile
+    if decoder == "ppm" and arguments == ("RGB", 65535):
+        return "RGB;16B"
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _low_bytes(opened: Any) -> np.ndarray:
+    """They are the high ones of the same file, read with the other byte order."""
+
+    def reading(tile: Any, layout: str) -> Any:
+        decoder, box, offset, arguments = tile
+        rest = arguments[1:] if isinstance(arguments, tuple) and decoder != "ppm" else ()
+        fields = "raw" if decoder == "ppm" else decoder, box, offset, (layout, *rest)
+        return tile._make(fields) if hasattr(tile, "_make") else fields
+
+    tiles, layout = _tiles(opened), _raw_layout(opened.tile[0])
+    opened.tile = [reading(tile, layout) for tile in tiles]
+    other = "RGBA" if layout == "LA;16B" else layout[:-1] + ("L" if layout[-1] == "B" else "B")
+    again: Any
+    with Image.open(opened.filename) as again:
+        again.tile = [reading(tile, other) for tile in tiles]
+        levels = np.asarray(_upright(again))
+    # No layout gives the low byte of grey with alpha, but all four bytes can be read as colours.
+    return levels[:, :, [1, 1, 1]] if layout == "LA;16B" else levels
 
 
 def to_8_bits(levels: np.ndarray, bits: int | None, name: str) -> np.ndarray:
@@ -115,12 +189,12 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(pillow_constant("Transpose", turn))
 
 
-def to_rgb(image: Image.Image, bits: int | None = None, name: str = "An image") -> Image.Image:
+def to_rgb(image: Stored, bits: int | None = None, name: str = "An image") -> Image.Image:
     """`bits` is how many of 16 the camera fills, if that is known."""
+    if isinstance(image, np.ndarray) or image.mode.startswith("I"):
+        image = Image.fromarray(to_8_bits(np.asarray(image), bits, name))
     if image.mode == "F":
         raise InputError(f"{name} has floating-point pixels, of no known range. Give 8 or 16 bits.")
-    if has_16_bits(image):
-        image = Image.fromarray(to_8_bits(np.asarray(image), bits, name))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
+    if image.mode in BY_WAY_OF:
+        image = image.convert(BY_WAY_OF[image.mode])
     return image if image.mode == "RGB" else image.convert("RGB")

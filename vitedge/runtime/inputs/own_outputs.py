@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ..cache import cache_root
+from ..cache import is_marked
 from ..manifest import BUNDLE_FOLDER, MANIFEST_FILE, MODEL_FILE, RUNTIME_PACKAGE
 
 STATE_FOLDER = ".vitedge"
@@ -32,5 +32,4 @@ def is_run_picture(file: Path) -> bool:
 
 def holds_own_images(folder: Path) -> bool:
     """A bundle has those of its self-test, and the cache has frames of clips."""
-    is_frames = folder.name == "frames" and folder.resolve().parent == cache_root().resolve()
-    return is_frames or is_bundle(folder)
+    return is_marked(folder) or is_bundle(folder)

@@ -18,11 +18,29 @@ SomePicture = TypeVar("SomePicture", Image.Image, CameraFrame)
 
 
 @dataclass(frozen=True)
+class Letterbox:
+    """How an image is fitted between bars, which each library does a little differently.
+
+    The bars have a grey `level`, or else the mean colour. The first takes `floor` or `round` of
+    half the spare pixels, or `none`. The shorter side's new length is taken by `round` or `floor`,
+    unless the `bars_first` are added at the image's own size.
+    """
+
+    level: int | None = None
+    margin: str = "floor"
+    side: str = "round"
+    bars_first: bool = False
+
+    def first_bar(self, spare: int) -> int:
+        return {"floor": spare // 2, "round": round(spare / 2), "none": 0}[self.margin]
+
+
+@dataclass(frozen=True)
 class Preprocessing:
     """Cut out `roi`, resize to `resize`, crop the centre to `size`, scale to 0..1, normalise.
 
     Sizes are (height, width). `mode` is "squash" (both sides become `resize`), "cover" (keep the
-    shape and fill `resize`) or "contain" (keep the shape, fit inside, pad with the mean). `roi`
+    shape and fill `resize`) or "contain" (keep the shape, fit inside, and `letterbox`). `roi`
     is left, top, width and height: shares of the image if none is above 1, and else pixels.
     `bits` is how many of its bits a 16-bit image fills.
     """
@@ -37,12 +55,14 @@ class Preprocessing:
     floor_crop: bool = False
     roi: tuple[float, ...] | None = None
     bits: int | None = None
+    letterbox: Letterbox = Letterbox()
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Preprocessing:
         fields: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
         }
+        fields["letterbox"] = Letterbox(**record.get("letterbox", {}))
         return cls(**fields)
 
     def at_size(self, height: int, width: int) -> Preprocessing:
@@ -72,6 +92,7 @@ class Preprocessing:
         """The region of interest, or all of the image."""
         image = image.crop(self.region_box(image.size, name)) if self.roi else image
         width, height = self.resized_width_height(image.size)
+        width, height = [max(image.size)] * 2 if self.pads_first else (width, height)
         if width * height > MAX_PIXELS:
             raise InputError(
                 f"{name} is {image.width} x {image.height} px, and would be over "
@@ -96,16 +117,34 @@ class Preprocessing:
     @property
     def padding(self) -> tuple[int, ...]:
         """A crop larger than the resized image is padded with black, as torchvision's is."""
-        return tuple(round(255 * level) if self.mode == "contain" else 0 for level in self.mean)
+        level = self.letterbox.level if self.mode == "contain" else 0
+        return tuple(round(255 * mean) if level is None else level for mean in self.mean)
+
+    @property
+    def pads_first(self) -> bool:
+        return self.mode == "contain" and self.letterbox.bars_first
 
     def framed(self, region: Picture) -> Image.Image:
         """The region of interest, resized and cropped."""
+        if self.pads_first:
+            return replace(self, mode="squash").framed(self._between_bars(region))
         (wide, high), (height, width) = self.resized_width_height(region.size), self.size
         left, top = self.margin(wide, width), self.margin(high, height)
         kept = max(left, 0), max(top, 0), min(left + width, wide), min(top + height, high)
         frame = Image.new("RGB", (width, height), self.padding)
         image = resized(region, (wide, high), self.interpolation, kept)
         frame.paste(image, (max(-left, 0), max(-top, 0)))
+        return frame
+
+    def _between_bars(self, region: Picture) -> Image.Image:
+        """At its own scale, in the shape of the input."""
+        height, width = self.resize
+        wide = max(region.width, round(region.height * width / height))
+        high = max(region.height, round(region.width * height / width))
+        corner = [*map(self.letterbox.first_bar, (wide - region.width, high - region.height))]
+        frame = Image.new("RGB", (wide, high), self.padding)
+        whole = resized(region, region.size, "nearest", (0, 0, *region.size))
+        frame.paste(whole, (corner[0], corner[1]))
         return frame
 
     def normalised(self, region: Picture) -> np.ndarray:
@@ -120,6 +159,9 @@ class Preprocessing:
         (wide, high), (height, width) = width_height, self.resize
         if self.mode == "squash":
             return width, height
+        if self.mode == "contain" and self.letterbox.side == "floor":
+            fitted = min(width, wide * height // high), min(height, high * width // wide)
+            return max(1, fitted[0]), max(1, fitted[1])
         # timm rounds the other side in these two cases, and floors it when covering a square.
         if self.mode == "contain" or height != width:
             ratios = high / height, wide / width
@@ -132,5 +174,7 @@ class Preprocessing:
     def margin(self, have: int, want: int) -> int:
         """How much the crop cuts off before it starts. Below zero, that is padded."""
         if have < want:
-            return -((want - have) // 2)
+            return -(self.letterbox if self.mode == "contain" else Letterbox()).first_bar(
+                want - have
+            )
         return (have - want) // 2 if self.floor_crop else round((have - want) / 2)

@@ -21,10 +21,11 @@ target_link_libraries(classifier PUBLIC ${OPENCV_core} ${OPENCV_imgproc} ${OPENC
 if(ENGINE STREQUAL "tensorrt")
   find_path(tensorrt_INCLUDE NvInfer.h)
   find_library(tensorrt_LIBRARY nvinfer)
+  find_library(PLUGIN_LIBRARY nvinfer_plugin)
   find_path(CUDA_INCLUDE cuda_runtime_api.h HINTS /usr/local/cuda/include)
   find_library(CUDA_LIBRARY cudart HINTS /usr/local/cuda/lib64)
   target_include_directories(classifier SYSTEM PRIVATE ${CUDA_INCLUDE})
-  target_link_libraries(classifier PRIVATE ${CUDA_LIBRARY})
+  target_link_libraries(classifier PRIVATE ${CUDA_LIBRARY} ${PLUGIN_LIBRARY})
 else()
   find_path(onnxruntime_INCLUDE onnxruntime_cxx_api.h
     PATH_SUFFIXES onnxruntime onnxruntime/core/session)

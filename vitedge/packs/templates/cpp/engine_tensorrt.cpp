@@ -1,5 +1,6 @@
 // For TensorRT 8.5 and later. It loads the model.plan that build_engine.sh makes.
 #include <NvInfer.h>
+#include <NvInferPlugin.h>
 #include <cuda_runtime_api.h>
 
 #include <fstream>
@@ -82,6 +83,7 @@ class TensorRT : public Engine {
     static Logger logger;  // TensorRT keeps using the first that it is given
     std::ifstream file(path, std::ios::binary);
     const std::vector<char> plan(std::istreambuf_iterator<char>(file), {});
+    initLibNvInferPlugins(&logger, "");  // TensorRT 8 builds a group norm as a plugin
     runtime_.reset(nvinfer1::createInferRuntime(logger));
     if (runtime_ && !plan.empty())
       engine_.reset(runtime_->deserializeCudaEngine(plan.data(), plan.size()));

@@ -18,7 +18,10 @@ Framing::Framing(const cv::FileNode& settings)
       resize_(height_and_width(settings["resize"])),
       mode_(settings["mode"].string()),
       filter_(settings["filter"].string()),
+      bar_margin_(settings["bar_margin"].string()),
       floor_crop_(int(settings["floor_crop"])),
+      floors_side_(int(settings["floors_side"])),
+      pads_first_(int(settings["pads_first"])),
       bits_(settings["bits"]) {
   settings["roi"] >> roi_;
   settings["padding"] >> padding_;
@@ -28,7 +31,8 @@ cv::Mat Framing::apply(const cv::Mat& frame) const {
   const bool is_integer = frame.depth() == CV_8U || frame.depth() == CV_16U;
   if (frame.empty() || !is_integer || frame.channels() == 2 || frame.channels() > 4)
     throw std::invalid_argument("A frame must be BGR, BGRA or grey, of 8 or 16 bits.");
-  const cv::Mat part = eight_bit(frame(region(frame.size())));
+  cv::Mat part = eight_bit(frame(region(frame.size())));
+  if (pads_first_) part = between_bars(part);
   const cv::Mat resized = resize(part, resized_size(part.size()), filter_);
   cv::Mat rgb;
   cv::cvtColor(resized, rgb, resized.channels() == 1 ? cv::COLOR_GRAY2RGB : cv::COLOR_BGR2RGB, 3);
@@ -63,7 +67,10 @@ cv::Rect Framing::region(cv::Size frame) const {
 }
 
 cv::Size Framing::resized_size(cv::Size region) const {
-  if (mode_ == "squash") return resize_;
+  if (mode_ == "squash" || pads_first_) return resize_;
+  if (floors_side_)
+    return {std::clamp(region.width * resize_.height / region.height, 1, resize_.width),
+            std::clamp(region.height * resize_.width / region.width, 1, resize_.height)};
   const double across = double(region.width) / resize_.width;
   const double down = double(region.height) / resize_.height;
   if (mode_ == "contain" || resize_.width != resize_.height) {
@@ -77,8 +84,28 @@ cv::Size Framing::resized_size(cv::Size region) const {
 
 // How much the crop cuts off before it starts. Below zero, that is padded.
 int Framing::margin(int have, int want) const {
-  if (have < want) return -((want - have) / 2);
+  if (have < want) return -first_bar(want - have);
   return floor_crop_ ? (have - want) / 2 : cvRound((have - want) / 2.0);
+}
+
+int Framing::first_bar(int spare) const {
+  if (bar_margin_ == "none") return 0;
+  return bar_margin_ == "round" ? cvRound(spare / 2.0) : spare / 2;
+}
+
+// At its own scale, in the shape of the input.
+cv::Mat Framing::between_bars(const cv::Mat& part) const {
+  const int across =
+      std::max(cvRound(double(part.rows) * resize_.width / resize_.height) - part.cols, 0);
+  const int down =
+      std::max(cvRound(double(part.cols) * resize_.height / resize_.width) - part.rows, 0);
+  cv::Mat padded = part;
+  if (part.channels() == 1) cv::cvtColor(part, padded, cv::COLOR_GRAY2BGR);
+  const int left = first_bar(across), top = first_bar(down);
+  cv::copyMakeBorder(padded, padded, top, down - top, left, across - left,
+                     cv::BORDER_CONSTANT | cv::BORDER_ISOLATED,
+                     cv::Scalar(padding_[2], padding_[1], padding_[0]));
+  return padded;
 }
 
 }  // namespace vitedge

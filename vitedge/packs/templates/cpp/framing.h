@@ -19,10 +19,12 @@ class Framing {
   cv::Rect region(cv::Size frame) const;
   cv::Size resized_size(cv::Size region) const;
   int margin(int have, int want) const;
+  int first_bar(int spare) const;
+  cv::Mat between_bars(const cv::Mat& part) const;
 
   cv::Size size_, resize_;
-  std::string mode_, filter_;
-  bool floor_crop_;
+  std::string mode_, filter_, bar_margin_;
+  bool floor_crop_, floors_side_, pads_first_;
   int bits_;  // that a 16-bit frame fills, or 0 if that is not known
   std::vector<double> roi_, padding_;
 };
