@@ -95,12 +95,31 @@ def test_a_changed_model_gets_a_threshold_of_its_own(change, gated, parts, tmp_p
     assert results.data.digest == gated[1].data.digest
 
 
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_run_is_exported_with_its_own_images_and_no_others(
+    gated, parts, colours, is_earlier, tmp_path
+):
+    run = shutil.copytree(gated[0], tmp_path / "run")
+    record = json.loads((run / "results.json").read_text())
+    if is_earlier:
+        record["format_version"], _ = 2, record["data"].pop("source")
+    (run / "results.json").write_text(text := json.dumps(record))
+    vitedge.export_model(run, tmp_path / "found", size=24)
+    vitedge.export_model(run, tmp_path / "given", size=24, data=parts)
+    found, given = (manifest_of(tmp_path / name).gate for name in ("found", "given"))
+    assert found == given != manifest_of(run).gate
+    (run / "results.json").write_text(text.replace(str(parts), str(colours)))
+    with pytest.raises(vitedge.InputError, match="holds for one file only"):
+        vitedge.export_model(run, tmp_path / "new", size=24)
+
+
 def test_without_images_only_the_same_file_is_exported(gated, colours, vit_folder, tmp_path):
     vitedge.export_model(gated[0], tmp_path / "same")
     assert manifest_of(tmp_path / "same").gate == manifest_of(gated[0]).gate
+    alone = shutil.copytree(gated[0] / "bundle", tmp_path / "alone")
     for change in ({"size": 24}, {"precision": "int8"}, {"target": "openvino"}, {"filter": "fast"}):
         with pytest.raises(vitedge.InputError, match="holds for one file only"):
-            vitedge.export_model(gated[0], tmp_path / "new", **change)
+            vitedge.export_model(alone, tmp_path / "new", **change)
     with pytest.raises(vitedge.InputError, match="--ok-class none takes away"):
         vitedge.finetune(gated[0], colours, tmp_path / "new")
     assert not (tmp_path / "new").exists()

@@ -214,6 +214,7 @@ def test_what_is_made_from_the_bundle_keeps_the_test_or_is_refused(vit_folder, c
     for source, options in ((tmp_path / "a", {}), (tmp_path / "a", {"size": 16, "data": colours})):
         vitedge.export_model(source, tmp_path / "c", **options)
         assert vitedge.Predictor(tmp_path / "c")(flat(0)).known is False
+    (tmp_path / "a/results.json").unlink()  # it says where the images are
     with pytest.raises(vitedge.InputError, match="unknown images holds for one file only"):
         vitedge.export_model(tmp_path / "a", tmp_path / "c", size=16)
     vitedge.compress(vitedge.load_model(tmp_path / "a"), colours, tmp_path / "b", **QUICK)

@@ -1,7 +1,7 @@
 """`export`: a model as a bundle, which is measured only if there are images for that."""
 
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,12 @@ from vitedge.api.shared.running import knows_its_size, load_runnable
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
 from vitedge.data.parts import unlabelled_part
-from vitedge.data.roles import Split
+from vitedge.data.roles import Split, split_images
 from vitedge.data.variety import check_calibration
 from vitedge.export.artifact import Artifact, open_artifact
 from vitedge.export.bundle_files import amend_manifest, copy_bundle
 from vitedge.export.foreign import foreign_bundle
+from vitedge.measure.results import load_results
 from vitedge.measure.variants import Entry
 from vitedge.models.card import Card
 from vitedge.models.foreign import ForeignModel
@@ -37,7 +38,7 @@ from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.constraints import Constraints
 from vitedge.support.errors import InputError
 from vitedge.support.files import staged
-from vitedge.support.progress import log
+from vitedge.support.progress import log, silenced
 from vitedge.targets import Target, find_target
 from vitedge.targets.harness import Harness, cpu_harness
 from vitedge.targets.target import FLOAT_PRECISIONS
@@ -51,7 +52,7 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
 
     "int8" and "fp8" run the recipe of that name on `calibration`. Without images, "int8" only
     rounds, which ONNX Runtime on a CPU alone allows. A new file needs thresholds of its own, which
-    are set on `data`.
+    are set on `data`, or else on that of the bundle's run.
     """
     command = command_line("export", export_model, model, {"out": out, **options})
     where = find_target(options["target"])
@@ -61,6 +62,11 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
     elif precision:
         where.require(precision)
     request = Request.checked(command, model, options["data"], out, options)
+    kept = _as_it_is(request, precision, where)
+    if options["data"] is None and not kept and (data := _data_of_its_run(request)):
+        log.info("The new file's thresholds are set on %s, as those of its run were.", data)
+        options = options | {"data": data}
+        request = Request.checked(command, model, data, out, options)
     if options["data"] is not None:
         opening = harness_for(where, options, allow_accuracy_only=True)
     elif options["device"]:
@@ -70,7 +76,7 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
     else:
         opening = nullcontext(replace(cpu_harness(), target=where, accuracy_only=True))
     with TemporaryDirectory() as scratch:
-        if kept := _as_it_is(request, precision, where):
+        if kept:
             return execute(request, opening, partial(_plan_copy, request, kept, Path(scratch)))
         return execute(request, opening, partial(_plan, request, precision))
 
@@ -107,6 +113,20 @@ def _plan(request: Request, precision: str | None, harness: Harness) -> Plan:
         return [Entry(recipe.name, "reference", artifact, run.relative(folder))]
 
     return Plan(problem, ("export", source.identity(), recipe.record(), target.key()), make)
+
+
+def _data_of_its_run(request: Request) -> Path | None:
+    """If the bundle has what only images can set again, and its own are still in their place."""
+    spec = request.inputs.spec
+    if spec.module is not None or not (bundle := find_bundle(spec.name)):
+        return None
+    limits = request.constraints(card := open_artifact(bundle).manifest)
+    if validation_need(card, limits) or (limits.reject_unknown and not request.inputs.calibration):
+        with suppress(InputError), silenced():
+            if (used := load_results(bundle.parent).data) and used.source:
+                split = split_images(Path(used.source), output=card.stated_output)
+                return Path(used.source) if card.history.fitted_among(split.fit) else None
+    return None
 
 
 def _without_data(

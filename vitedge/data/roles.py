@@ -37,7 +37,7 @@ class Split:
     `validation` sets thresholds and chooses among models. `description` says, for the user, how the
     roles were given, and `understood` what was read in each part. `found_in` has all that each
     folder of classes holds. If the scoring side `was_set_apart`, the user did so. If the
-    `validation_is_borrowed`, it came from that side.
+    `validation_is_borrowed`, it came from that side. `source` is the path of the data.
     """
 
     fit: list[ImageFile]
@@ -50,6 +50,7 @@ class Split:
     validation_is_borrowed: bool = False
     group_by: str | None = None
     understood: Sequence[str] = ()
+    source: Path | None = None
 
     def key(self) -> list[object]:
         """All that a model takes from the images that do not score."""
@@ -70,7 +71,8 @@ def split_images(
     extra = unlabelled_part(calibration, "--calibration") if calibration else None
     split = _split(*parts, extra, grouping, needs_labels)
     labelled = [image for image in split.labelled if image.class_name]
-    split = replace(split, labelled=labelled, group_by=grouping.pattern)
+    source = data.absolute() if isinstance(data, Path) and label_column is None else None
+    split = replace(split, labelled=labelled, group_by=grouping.pattern, source=source)
     if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
         return split
     frames = " Frames stand for clips, and only the middle one of a clip scores."

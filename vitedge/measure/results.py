@@ -1,6 +1,7 @@
 """The schema of `results.json`. What was not measured is null."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -17,6 +18,7 @@ from vitedge.version import __version__
 
 FORMAT_VERSION = 3
 RESULTS_FILE = "results.json"
+EARLIER_SOURCE = r"Images in .+; those in (.+)/(?:val\w*|test) score it|(.+) was split by "
 # The scoring images confirm the pick, are too few to, or refute it. Or it is the original.
 Decision = Literal["ship", "unproved", "ship-nothing", "keep-original"]
 Role = Literal["reference", "compressed", "baseline"]
@@ -195,9 +197,13 @@ class Budget(BaseModel):
 
 
 class DataUsed(BaseModel):
-    """`digest` is a hash of the scoring images' contents and classes, but not their paths."""
+    """`digest` is a hash of the scoring images' contents and classes, but not their paths.
+
+    `source` is the run's `--data`.
+    """
 
     description: Text
+    source: Text | None = None
     scoring_images: int
     fitting_images: int
     digest: str | None = None
@@ -292,7 +298,13 @@ class Results(BaseModel):
 
     @model_validator(mode="after")
     def _upgrade(self) -> Self:
-        """Earlier releases recorded only the run's target, and had no limit on false rejects."""
+        """Earlier releases recorded only the run's target, and had no limit on false rejects.
+
+        They named their data only in words.
+        """
+        if self.format_version < 3 and self.data:
+            said = re.match(EARLIER_SOURCE, self.data.description)
+            self.data.source = (said[1] or said[2]) if said else None
         for variant in self.variants:
             variant.target = variant.target or self.target
         if self.budget.max_escape and not self.budget.max_false_rejects:

@@ -120,6 +120,7 @@ def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> 
     drawn = f" {len(score)} of the {len(split.score)} were drawn for scoring."
     return DataUsed(
         description=split.description + (drawn if len(score) < len(split.score) else ""),
+        source=split.source and str(split.source),
         scoring_images=len(score),
         fitting_images=fitting_images,
         validation_images=len(split.validation),

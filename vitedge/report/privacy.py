@@ -93,7 +93,7 @@ class Censor:
 
 def public(results: Results) -> Results:
     censor = Censor(results.command, results.variants)
-    data = results.data and results.data.model_copy(update={"description": ""})
+    data = results.data and results.data.model_copy(update={"description": "", "source": None})
     changes = {
         "model": censor.model(results.model),
         "command": censor.command,
