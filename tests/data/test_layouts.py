@@ -54,6 +54,8 @@ REFUSED = {
     "line 1 has a cell that holds more": b'f,label,"note\n001.png,a,x"\n002.png,b,\n',
     "'valid' ticks most rows": b"file,label,valid\n001,a,1\n002,b,1\n003,b,0\n",
     "'a b' could be one class, or several": "f,y\n001,a\n002,b\ncafé 3,a b\n".encode(),
+    "'0' in the column that splits": b"file,label,train_test\n001.png,a,0\n",
+    "'2' in the column that splits": b"file,label,partition\n001.png,a,2\n",
     "'odd' in the column that splits": b"file,label,split\n001.png,a,odd\n",
 }
 
@@ -197,6 +199,12 @@ def test_each_class_may_have_a_split_of_its_own(tmp_path):
     assert (train, val) == ({"1.png": "a", "2.png": "b"}, {"3.png": "a", "4.png": "b"})
 
 
+def test_a_table_may_lie_in_a_folder_of_its_own(tmp_path):
+    (tmp_path / "annotations").mkdir()
+    laid_out(tmp_path, ["images/1.png", "images/2.png"], {"annotations/all.csv": TRAIN})
+    assert labels(scoring_images(tmp_path)) == {"1.png": "a", "2.png": "b"}
+
+
 CONTEST = "train_images/1.png", "train_images/2.png", "test_images/3.png"
 BLIND = {
     "ids alone": (CONTEST, {"train.csv": TRAIN, "test.csv": "f\n3", "sample_submission.csv": VAL}),
@@ -229,6 +237,7 @@ def test_a_test_set_without_labels_is_named_and_left_out(tmp_path, layout, caplo
         ("train_a/1 train_b/2 test_a/3 test_b/4", "two parts of the train side, or two different"),
         ("fold1/a/1 fold1/b/2 fold2/a/3 fold2/b/4", "outer folders, such as 'fold1', or the inner"),
         ("nut/ok/1 nut/ng/2 bolt/ok/3 bolt/ng/4", "outer folders, such as 'bolt', or the inner"),
+        ("learn/a/1 learn/b/2 check/a/3 check/b/4", "outer folders, such as 'check', or the inner"),
         ("x/train/a/1 x/test/a/2 y/train/a/3 y/test/a/4", "a data set of its own, or one class"),
     ],
 )
@@ -246,6 +255,8 @@ def test_a_layout_with_two_readings_is_refused_with_both(tmp_path, files, said):
         "ok/lot1 ok/lot2 ng/lot1 ng/lot2",
         "part_1 part_2",
         "ok/top ok/side ng/top ng/side",
+        "nut/front nut/back bolt/front bolt/back",
+        "nut/supplier_a nut/supplier_b bolt/supplier_a bolt/supplier_b",
     ],
 )
 def test_classes_that_only_sound_like_something_else_stay_classes(tmp_path, folders):

@@ -24,7 +24,6 @@ from vitedge.data.side_names import (
     sides_among,
     words_of,
 )
-from vitedge.data.split_columns import SPLIT_HEADINGS
 from vitedge.data.table_files import CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, is_table
 from vitedge.data.tables import Row, has_label_heading, headings_of, lacks_labels, one_to_one
 from vitedge.runtime.inputs.files import holds_inputs, is_hidden, is_input_name
@@ -38,18 +37,18 @@ METADATA = "metadata"
 ALSO_CLASSES = ("train", "training", "valid", "dev")
 # Numbered, they are the pieces that images came in.
 PIECES = {
-    *HOLDERS,
-    "part",
-    "batch",
-    "shard",
-    "archive",
-    "fold",
-    "set",
-    "day",
-    "lot",
-    "camera",
-    "cam",
+    *("part", "batch", "shard", "archive", "fold", "set", "day", "lot", "camera", "cam"),
+    *("line", "station", *HOLDERS),
 }
+# They sort the images of one class by how those were taken.
+VIEWS = {
+    *("front", "back", "side", "top", "bottom", "left", "right", "near", "far", "light", "dark"),
+    *("bright", "day", "night", "morning", "evening", "indoor", "outdoor", "raw", "original"),
+    *("augmented", "old", "new", "masks", *PIECES),
+}
+MAX_SIDES = 3
+# Tables are also sought in these, beside a folder of images.
+OF_TABLES = "annotations", "annotation", "labels", "metadata", "meta", "csv"
 VERDICTS = {"ok", "good", "pass", "normal", "ng", "nok", "bad", "fail", "defect", "defective"}
 
 # Where the images are. Those of a user's data sets are already in parts.
@@ -102,7 +101,7 @@ class _Layout:
         data = _unwrapped(data)
         if sides := side_folders(data):
             return self._of_side_folders(data, sides)
-        tables = _tables_in(data)
+        tables = _tables_in(data) or _tables_kept_apart(data)
         if found := self._of_side_tables(data, tables) or _of_split_classes(data):
             return found
         listing = self._table_for(data, tables)
@@ -222,7 +221,7 @@ class _Layout:
                 table,
             )
         has_sides = is_listed and (is_a_side or any(row.side for row in by_folder.rows))
-        return by_folder if has_sides or headings_of(table) & set(SPLIT_HEADINGS[:1]) else None
+        return by_folder if has_sides or "split" in headings_of(table) else None
 
 
 def _of_split_classes(data: Path) -> Sides | None:
@@ -259,16 +258,22 @@ def _check_are_classes(folder: Path) -> None:
         if name and not name.rest and not is_common:
             raise _side_or_class(each, others[0])
     shared = set.intersection(*inner.values()) if outer[1:] else set()
-    has_verdicts = VERDICTS.intersection(map(str.lower, shared))
-    are_wrappers = _are_pieces(outer) or (
-        has_verdicts and not any(VERDICTS.intersection(words_of(each.name)) for each in outer)
-    )
-    if len(shared) > 1 and are_wrappers and not _are_numbered(shared):
+    if len(shared) > 1 and not _are_numbered(shared) and _may_wrap(outer, shared):
         raise InputError(
             f"The classes in {folder} could be the outer folders, such as '{outer[0].name}', or "
             f"the inner ones, such as '{min(shared)}'. Give one outer folder as --data, or put the "
             "classes outermost, or add a table of labels."
         )
+
+
+def _may_wrap(outer: list[Path], shared: set[str]) -> bool:
+    """Whether the folders that each of the `outer` ones holds may be the real classes."""
+    if _are_pieces(outer) or any(VERDICTS.intersection(words_of(x.name)) for x in outer):
+        return _are_pieces(outer)
+    words = [set(words_of(name)) for name in shared]
+    are_views = bool(set.intersection(*words)) or all(VIEWS & each for each in words)
+    has_verdicts = not VERDICTS.isdisjoint(map(str.lower, shared))
+    return has_verdicts or (len(outer) <= MAX_SIDES and not are_views)
 
 
 def _side_or_class(folder: Path, other: Path) -> InputError:
@@ -357,6 +362,11 @@ def _tables_in(folder: Path) -> list[Path]:
         [x for x in tables if x.suffix.lower() in kind] for kind in (CSV_SUFFIXES, JSON_SUFFIXES)
     )
     return next(filter(None, by_kind), tables)
+
+
+def _tables_kept_apart(folder: Path) -> list[Path]:
+    apart = [x for x in subfolders(folder) if x.name.lower() in OF_TABLES and not holds_inputs(x)]
+    return [table for each in apart for table in _tables_in(each) if _is_flat(folder)]
 
 
 def _only(tables: list[Path]) -> Path | None:

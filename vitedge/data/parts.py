@@ -33,7 +33,8 @@ class Part:
         names = sorted({name for image in images for name in image.label_names} - {""})
         if not names:
             return f"Read {len(images):,} images in {self.name}, with no labels."
-        kind = "labels" if any(image.labels is not None for image in images) else "classes"
+        has_sets = any(image.labels is not None for image in images)
+        kind = (("class", "classes"), ("label", "labels"))[has_sets][len(names) > 1]
         more = f" and {len(names) - CLASSES_NAMED} more" * (len(names) > CLASSES_NAMED)
         return (
             f"Read {len(images):,} images in {self.name}, with {len(names)} {kind}"

@@ -10,9 +10,11 @@ from vitedge.support.errors import InputError
 TRAIN, VAL, TEST, UNLABELLED = "train", "val", "test", "unlabelled"
 # Of two names for one side, the earlier is taken.
 WORDS = {
-    TRAIN: "train training trainval trn treino entrenamiento entrainement 训练 训练集",
+    TRAIN: (
+        "train training trainval trn treino entrenamiento entrainement trainingsdaten 训练 训练集"
+    ),
     VAL: "val valid validation validate validating dev eval evaluation holdout heldout 验证 验证集",
-    TEST: "test testing tst teste prueba 测试 测试集",
+    TEST: "test testing tst teste prueba testdaten 测试 测试集",
     UNLABELLED: "pred predict prediction predictions unlabeled unlabelled inference",
 }
 SIDES = {word: side for side, words in WORDS.items() for word in words.split()}

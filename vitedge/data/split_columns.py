@@ -10,7 +10,6 @@ from vitedge.data.side_names import TEST, TRAIN, VAL, name_a_split, side_name, s
 from vitedge.data.table_files import Line
 from vitedge.support.errors import InputError
 
-SPLIT_HEADINGS = ("split", "set", "subset")
 ASKING = {"is", "in", "for", "use", "used", "flag"}
 YES, NO = re.compile(r"1(\.0*)?|true|t|yes|y|x", re.I), re.compile(r"0(\.0*)?|false|f|no|n|", re.I)
 
@@ -33,7 +32,7 @@ class SplitColumns:
     ) -> Self:
         """Unless the table `has_labels` elsewhere, those are also `among` these columns."""
         cells = {at: {line[at] for line in lines} for at in among}
-        headed = [at for at in among if "".join(words_of(headings[at])) in SPLIT_HEADINGS]
+        headed = [at for at in among if _heads_a_split(headings[at])]
         named = [at for at in among if name_a_split(cells[at] - {""}) and (has_labels or among[1:])]
         ticks = [at for at in among if all(YES.fullmatch(x) or NO.fullmatch(x) for x in cells[at])]
         flags = {at: side for at in ticks if (side := _flagged_side(headings[at]))}
@@ -48,7 +47,7 @@ class SplitColumns:
                     "images, or the rows that are usable. Head it `is_val`, or else remove the "
                     "other rows and that column."
                 )
-        return cls(next(iter(headed or named), None), flags)
+        return cls(next(iter([at for at in headed if at in named] or named or headed), None), flags)
 
     @property
     def columns(self) -> list[int]:
@@ -68,6 +67,13 @@ class SplitColumns:
         if len(ticked) > 1 or not (ticked or unflagged):
             raise InputError(f"{where} is on {len(ticked) or 'no'} sides of the split. Tick one.")
         return next(iter(ticked or unflagged)) if self.flags else ""
+
+
+def _heads_a_split(heading: str) -> bool:
+    words = words_of(heading)
+    rest = [word for word in words if word not in ("data", "dataset")]
+    names_sides = name_a_split(word for word in words if word not in ("or", "split"))
+    return names_sides or rest in (["split"], ["set"], ["subset"], ["partition"])
 
 
 def _flagged_side(heading: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -34,9 +35,8 @@ def read_graph(path: Path, with_large_weights: bool = False) -> onnx.ModelProto:
         nodes = [_renamed(node, names) for node in body.node]
         graph.ClearField("node")
         graph.node.extend(nodes)
-        kept = [x for x, tensor in enumerate(graph.initializer) if tensor.name == _of_one("axis")]
-        for at in kept:
-            del graph.initializer[at]
+        _take_out(graph, lambda tensor: tensor.name == _of_one("axis"))
+        graph.initializer.extend(body.initializer)
     return model
 
 
@@ -51,7 +51,9 @@ def _take_images_in_turn(graph: onnx.GraphProto) -> None:
     for each in inner:
         each.type.tensor_type.shape.dim[0].dim_value = 1
     nodes = [_renamed(node, names) for node in graph.node]
-    body = helper.make_graph(nodes, EACH_IMAGE, inner[:1], inner[1:])
+    # Each constant outside the body is passed in on every run. One inside it is held twice.
+    small = _take_out(graph, lambda tensor: not _is_matrix(tensor))
+    body = helper.make_graph(nodes, EACH_IMAGE, inner[:1], inner[1:], small)
     given, *found = (f"{each.name}/in_turn" for each in ends)
     graph.initializer.append(helper.make_tensor(axis, onnx.TensorProto.INT64, [1], [1]))
     graph.ClearField("node")
@@ -61,6 +63,17 @@ def _take_images_in_turn(graph: onnx.GraphProto) -> None:
     )
     for stacked, output in zip(found, graph.output, strict=True):
         graph.node.append(helper.make_node("Squeeze", [stacked, axis], [output.name]))
+
+
+def _take_out(
+    graph: onnx.GraphProto, is_wanted: Callable[[onnx.TensorProto], bool]
+) -> list[onnx.TensorProto]:
+    places = [at for at, tensor in enumerate(graph.initializer) if is_wanted(tensor)]
+    return [graph.initializer.pop(at) for at in reversed(places)][::-1]
+
+
+def _is_matrix(tensor: onnx.TensorProto) -> bool:
+    return sum(side > 1 for side in tensor.dims) > 1
 
 
 def _of_one(name: str) -> str:
@@ -81,7 +94,7 @@ def _move_large_weights(model: onnx.ModelProto, path: Path) -> None:
     That is named by its hash, so the graph's own hash still stands for all of the model.
     """
     stored = (tensor for tensor in model.graph.initializer if tensor.HasField("raw_data"))
-    matrices = [tensor for tensor in stored if sum(side > 1 for side in tensor.dims) > 1]
+    matrices = list(filter(_is_matrix, stored))
     if matrices and sum(map(_bytes_of, model.graph.initializer)) > MAX_FILE_BYTES:
         digest = hashlib.sha256()
         for tensor in matrices:
