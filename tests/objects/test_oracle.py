@@ -58,6 +58,10 @@ MODULES = {
     "a mean of logits": (lambda m: Folds(m, lambda x: x.mean(0)), softmax),
     "a mean of softmaxes": (lambda m: Folds(m, lambda x: x.softmax(2).mean(0)), lambda x: x),
     "their sum": (lambda m: Folds(m, lambda x: x.softmax(2).sum(0)), lambda x: x / 2),
+    "chances in another order": (
+        lambda m: Folds(m, lambda x: x[0].softmax(1)[:, [2, 0, 1]]),
+        lambda x: x,
+    ),
     "a mean of sigmoids": (lambda m: Folds(m, lambda x: x.sigmoid().mean(0)), lambda x: x),
     "a pruned ViT": (pruned, softmax),
     "a pruned CNN": (lambda _: pruned(timm.create_model("test_resnet", num_classes=3)), softmax),

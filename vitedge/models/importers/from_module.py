@@ -271,7 +271,8 @@ def _check_outputs(recording: Recording, name: str) -> None:
     outputs, last = recording.outputs, recording.last
     picked_from = last.earlier if last and last.name in ("getitem", "select") else None
     is_chance = picked_from and picked_from.name in LAST_ACTIVATIONS
-    if is_chance or len(outputs) != TRIAL_IMAGES or not outputs.is_floating_point():
+    lacks_some = picked_from and is_chance and picked_from.before.shape != outputs.shape
+    if lacks_some or len(outputs) != TRIAL_IMAGES or not outputs.is_floating_point():
         raise InputError(
             f"{name} does not give logits or an embedding for each image. Give a module that ends "
             "in all of its logits."
