@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vitedge.pipeline.build import Pipeline
 from vitedge.runtime.device.memory import peak_memory_bytes
 from vitedge.support import defaults
 from vitedge.support.allocator import keep_freed_memory
@@ -80,6 +79,7 @@ def _with_peak(job: Callable, *arguments: object) -> tuple[Any, int]:
 def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str) -> None:
     from vitedge.data.folders import unlabelled_images
     from vitedge.models.loading import load_model
+    from vitedge.pipeline.build import Pipeline
     from vitedge.pipeline.recipe import load_recipe
     from vitedge.targets import find_target
 

@@ -21,6 +21,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ports import Nvinfer, build_cpp, emulated_python
 
 MAX_POINTS = 0.5
+FRAME = 320, 240
 # An emulated image takes 3.5 s, so a Pi 5 gets every second photo, and a Pi 4 the first few.
 EMULATED_STRIDE = 2
 PI_4_IMAGES = 20
@@ -29,10 +30,10 @@ PI_4_IMAGES = 20
 def ports(data: Path, out: Path) -> dict[str, bool]:
     caltech, run = data / "caltech", out / "caltech"
     vitedge.finetune("vit_small_patch16_224", caltech, run, threads=THREADS)
-    paths = sorted((caltech / "val").glob("*/*"))
-    for kind in ("cpp", "deepstream"):
+    paths = [_as_frame(path, out / "frames") for path in sorted((caltech / "val").glob("*/*"))]
+    for kind, frame_size in (("cpp", None), ("deepstream", FRAME)):
         shutil.rmtree(out / kind, ignore_errors=True)
-        vitedge.pack(run, kind, out / kind)
+        vitedge.pack(run, kind, out / kind, frame_size=frame_size)
     command = [build_cpp(out / "cpp"), "--pack", out / "cpp", "--self-test", *paths]
     lines = subprocess.check_output(command, text=True).splitlines()
     nvinfer = Nvinfer(out / "deepstream")
@@ -47,6 +48,14 @@ def ports(data: Path, out: Path) -> dict[str, bool]:
     rows = [[x, f"{top1[x]:.2f}", f"{100 * (own == answers[x]).mean():.1f}"] for x in answers]
     print_markdown(["Run by", "Top-1", "Agrees %"], rows)
     return {name: abs(top1[name] - top1["The Python bundle"]) <= MAX_POINTS for name in answers}
+
+
+def _as_frame(photo: Path, folder: Path) -> Path:
+    """A camera gives one size, and the pack for DeepStream is made for that."""
+    frame = folder / photo.parent.name / f"{photo.stem}.png"
+    frame.parent.mkdir(parents=True, exist_ok=True)
+    cv2.imwrite(str(frame), cv2.resize(cv2.imread(str(photo)), FRAME))
+    return frame
 
 
 def on_board(board: str, run: Path, paths: list[Path]) -> np.ndarray:

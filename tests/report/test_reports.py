@@ -95,6 +95,16 @@ def test_any_text_stays_one_markdown_cell(text):
     ]
 
 
+def test_a_baselines_longest_name_stays_whole_beside_a_gain(capsys, tmp_path):
+    results = with_hostile_names()
+    for at, variant in enumerate(results.variants):
+        variant.name, variant.drop = f"mobilenetv3_large_100@{128 + at}-int8", -0.28
+    results.reference = results.chosen = results.recommended = results.variants[0].name
+    print_results(results, tmp_path)
+    rows = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "gain 0.28" in line]
+    assert rows and set(rows) <= {variant.name for variant in results.variants}
+
+
 @pytest.mark.parametrize("setting", [{}, {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "200"}])
 def test_the_summary_fits_80_columns_with_no_escape_code(setting, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

@@ -30,7 +30,7 @@ SHOWN = (*FIRST, "drop", "p50 ms", "speed", "file MB", "watts", "mJ/image", "RAM
 GATED = (*FIRST, "missed", "rejected", "p50 ms", "speed", "file MB", "watts")
 UNTIMED = (*FIRST, "drop", "agrees %", "missed", "rejected", "file MB", "GMACs")
 # These give way, in this order, before a name is folded.
-SPARE_COLUMNS = ("RAM MB", "p90 ms", "images/s")
+SPARE_COLUMNS = ("RAM MB", "p90 ms", "images/s", "file MB")
 MAX_CHANGES = 10
 # More columns of the confusion matrix would not fit a line.
 MAX_CLASSES = 10
