@@ -21,7 +21,7 @@ from vitedge.support.progress import log, track
 NEARER, NEIGHBOURS = 3, 5
 # The squared distance between two patterns that have `MIN_CORRELATION`, and float32's error in it.
 MAX_SQUARE, ROUNDING = 2 - 2 * MIN_CORRELATION, 1e-6
-DISTANCES_AT_ONCE = 4_000_000
+DISTANCES_AT_ONCE = 1_000_000
 
 
 def apart_from(score: Sequence[ImageFile], pool: Sequence[ImageFile]) -> list[ImageFile]:
@@ -65,12 +65,14 @@ def near_pairs(
     known: np.ndarray, new: np.ndarray, max_square: float, ratio: float, slack: float
 ) -> Iterator[tuple[int, int]]:
     """The places of a `known` row and of a `new` one, by Lowe's ratio test on their squares."""
-    rows = np.concatenate([known, new])
-    lengths, first = np.square(rows).sum(1), len(known)
+    rows = np.concatenate([known, new], dtype=np.float32)
+    lengths, first = np.einsum("ij,ij->i", rows, rows), len(known)
     step, rank = max(DISTANCES_AT_ONCE // len(rows), 1), min(NEIGHBOURS + 1, len(rows) - 1)
     for start in range(first, len(rows), step):
         some = slice(start, start + step)
-        squares = lengths[some, None] + lengths - 2 * rows[some] @ rows.T
+        squares = -2 * rows[some] @ rows.T
+        squares += lengths
+        squares += lengths[some, None]
         for row in np.flatnonzero(squares[:, :first].min(1) < max_square).tolist():
             further = np.partition(squares[row], rank)[rank] / ratio
             limit = min(max_square, further if len(rows) > 2 else max_square)

@@ -70,11 +70,11 @@ def _near_copies(images: Sequence[ImageFile], marks: Sequence[Mark]) -> set[Imag
     if not (marks and (images := _with_looks(images))):
         return set()
     packed = np.frombuffer(b"".join(base64.b64decode(mark.fingerprint) for mark in marks), np.uint8)
-    known = np.unpackbits(packed).reshape(len(marks), -1).astype(np.float32)
+    known = np.unpackbits(packed).reshape(len(marks), -1)
     pairs: list[tuple[int, int]] = []
     for turned, leeway in orientations(patterns_of(images)):
         most = round(MAX_DIFFERING_BITS * leeway**0.5)
-        pairs += near_pairs(known, _bits(turned).astype(np.float32), most + 1, NEARER, 1)
+        pairs += near_pairs(known, _bits(turned), most + 1, NEARER, 1)
     found = ((marks[one].label, images[other]) for one, other in pairs)
     return {x for label, x in found if not (label and x.class_name) or label == _key(x.class_name)}
 
