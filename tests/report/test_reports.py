@@ -100,6 +100,7 @@ def test_a_baselines_longest_name_stays_whole_beside_a_gain(capsys, tmp_path):
     for at, variant in enumerate(results.variants):
         variant.name, variant.drop = f"mobilenetv3_large_100@{128 + at}-int8", -0.28
     results.reference = results.chosen = results.recommended = results.variants[0].name
+    results.choice = None
     print_results(results, tmp_path)
     rows = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "gain 0.28" in line]
     assert rows and set(rows) <= {variant.name for variant in results.variants}

@@ -19,6 +19,7 @@ from tiny import (
 )
 
 from vitedge.export.onnx_file import write_onnx
+from vitedge.models.graphs.files import read_graph
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import Pipeline
@@ -135,7 +136,7 @@ def test_qat_gains_survive_export_and_reload(images, unseen, tmp_path, target, w
     trained, wanted = model.network(unseen), timm_vit()(unseen)
     assert torch.equal(load_model(tmp_path).network(unseen), trained)
 
-    stored = [numpy_helper.to_array(each) for each in onnx.load(file).graph.initializer]
+    stored = [numpy_helper.to_array(each) for each in read_graph(file).graph.initializer]
     for kind in ["weight_scale", *["input_scale"] * (mode == "static")]:
         for name in model.network.structure.quantized:
             scale = getattr(model.network.linear(name), kind)
