@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from tiny import write_greys
 
 import vitedge
+from vitedge.data.history import History
 from vitedge.data.layouts import parts_of
 from vitedge.data.named_files import NamedFiles
-from vitedge.data.roles import scoring_images, split_images
+from vitedge.data.roles import never_seen, scoring_images, split_images
 from vitedge.data.tables import read_table
 from vitedge.support.errors import InputError
 
@@ -225,6 +226,69 @@ def test_a_test_set_without_labels_is_named_and_left_out(tmp_path, layout, caplo
     train, rest = parts_of(laid_out(tmp_path, *BLIND[layout]))
     assert train is None and labels(rest.read()) == {"1.png": "a", "2.png": "b"}
     assert "has no labels, so it is left out" in caplog.text
+
+
+BLIND_ROWS = IMAGES, {"all.csv": "f,label,split\n1,a,train\n2,b,train\n3,,test"}
+
+
+@pytest.mark.parametrize("layout", [*BLIND.values(), BLIND_ROWS])
+def test_a_training_side_scores_only_a_model_whose_training_is_known(tmp_path, layout):
+    images = scoring_images(laid_out(tmp_path, *layout))
+    known, unknown = (History([], [], {}, is_whole) for is_whole in (True, False))
+    assert never_seen(images, [known]) == images
+    with pytest.raises(InputError, match=r"is on the training side, in \S+(\.csv|/train), and"):
+        never_seen(images, [known, unknown])
+
+
+def test_no_command_scores_your_checkpoint_on_a_contests_training_side(
+    vit_folder, blind_folder, colours, tmp_path
+):
+    data, out = tmp_path / "data", tmp_path / "out"
+    shutil.copytree(colours / "train", data / "train")
+    shutil.copytree(colours / "val/red", data / "test")
+    for command in (
+        lambda: vitedge.evaluate(vit_folder, data),
+        lambda: vitedge.compress(vit_folder, data, out),
+        lambda: vitedge.compress(vit_folder, data, out, calibration=data / "test"),
+        lambda: vitedge.compare(vit_folder, vit_folder, data),
+    ):
+        with pytest.raises(InputError, match="is on the training side"):
+            command()
+    assert vitedge.evaluate(vit_folder, data / "train").images == 72
+    assert vitedge.finetune(blind_folder, data, out, mode="probe").data.scoring_images > 0
+
+
+FOLDED = "f,label,kfold\n1,a,0\n2,b,1\n3,a,2"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        (IMAGES, {"all.csv": FOLDED}),
+        (IMAGES, {"all.csv": "f,a,b,fold\n1,1,0,0\n2,0,1,1\n3,1,0,2"}),
+        (["a/1.png", "b/2.png", "a/3.png"], {"folds.csv": FOLDED}),
+        (["train/1.png", "train/2.png", "train/3.png", "test/4.png"], {"train.csv": FOLDED}),
+    ],
+)
+def test_folds_are_never_cut_by_a_split_of_our_own(tmp_path, layout):
+    with pytest.raises(InputError, match="has folds, and nothing says which is to score"):
+        parts_of(laid_out(tmp_path, *layout))
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"all.csv": "f,label,fold,split\n1,a,0,train\n2,b,1,train\n3,a,2,val"},
+        {"train.csv": "f,label,fold\n1,a,0\n2,b,1", "val.csv": "file,label,fold\n3,a,2"},
+    ],
+)
+def test_folds_beside_a_split_are_no_obstacle(tmp_path, tables):
+    assert labels(scoring_images(laid_out(tmp_path, IMAGES, tables))) == {"3.png": "a"}
+
+
+def test_a_fold_may_be_a_defect(tmp_path):
+    laid_out(tmp_path, IMAGES, {"all.csv": "f,fold,hole,ok\n1,1,0,0\n2,0,1,0\n3,0,0,1"})
+    assert labels(scoring_images(tmp_path)) == {"1.png": "fold", "2.png": "hole", "3.png": "ok"}
 
 
 @pytest.mark.parametrize(

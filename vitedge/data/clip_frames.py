@@ -29,6 +29,7 @@ def clips_as_frames(inputs: Sequence[ImageFile], each: int | None = None) -> lis
             group=clip.group or clip.digest,
             clip=clip.digest,
             labels=clip.labels,
+            training_side=clip.training_side,
         )
         for clip in track(inputs, "Taking frames")
         for frame in _frame_files(clip, count)

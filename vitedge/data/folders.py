@@ -36,7 +36,8 @@ class ImageFile:
 
     `group` names the part or lot that it shows, if the user said how to tell. `clip` is the digest
     of the clip that it is a frame of. Until `clips_as_frames`, it may also be a whole clip. An
-    image that may have any number of `labels` has all of them in its `class_name`.
+    image that may have any number of `labels` has all of them in its `class_name`. One that is
+    to score for want of a labelled test side has the table or folder of its `training_side`.
     """
 
     path: Path
@@ -45,6 +46,7 @@ class ImageFile:
     group: str = ""
     clip: str = ""
     labels: tuple[str, ...] | None = None
+    training_side: Path | None = None
 
     @property
     def label_names(self) -> tuple[str, ...]:

@@ -117,13 +117,15 @@ class _Layout:
         others = [x for x in _image_folders(data) if not side_name(x.name)]
         if train and others and not listings[train] and _is_flat(_unwrapped(train)):
             raise _side_or_class(used[-1], others[0])
-        if train and scoring and VAL not in sides and self._is_blind(scoring, train, listings):
-            log.warning("%s has no labels, so it is left out, and only %s is used.", scoring, train)
-            _name_unused([x for x in _image_folders(data) if x != scoring], used := [train])
-        else:
-            _name_unused(_image_folders(data), used)
         if loose := [path for path in data.iterdir() if is_input_name(path.name)]:
             log.warning("%s is on no side, and is left out (%d such).", min(loose), len(loose))
+        if train and scoring and VAL not in sides and self._is_blind(scoring, train, listings):
+            _name_unused([x for x in _image_folders(data) if x != scoring], [train])
+            return _without_test(scoring, train, self._of_used_sides([train], listings))
+        _name_unused(_image_folders(data), used)
+        return self._of_used_sides(used, listings)
+
+    def _of_used_sides(self, used: list[Path], listings: dict[Path, Listing | None]) -> Sides:
         if len(used) == 1 and (listing := listings[used[0]]) and any(x.side for x in listing.rows):
             return listing.sides()
         *fitting, scored = (self._of_side(side, listings[side], used) for side in used)
@@ -170,8 +172,7 @@ class _Layout:
         _name_unused([each for each in tables if side_name(each.stem)], [train, scoring])
         is_blind = not fitting.by_folder and lacks_labels(scoring, train, self.label_column)
         if is_blind and VAL not in sides:
-            log.warning("%s has no labels, so it is left out, and only %s is used.", scoring, train)
-            return fitting.sides()
+            return _without_test(scoring, train, fitting.sides())
         scored = self._table_for(data, [scoring], is_a_side=True) if fitting.by_folder else None
         scored = scored or replace(fitting, table=scoring)
         fitting.warn_of_unlisted(data, scored)
@@ -222,6 +223,13 @@ class _Layout:
             )
         has_sides = is_listed and (is_a_side or any(row.side for row in by_folder.rows))
         return by_folder if has_sides or "split" in headings_of(table) else None
+
+
+def _without_test(test: Path, train: Path, within_train: Sides) -> Sides:
+    """Unless its table splits it, all of the training side is left to score."""
+    log.warning("%s has no labels, so it is left out, and only %s is used.", test, train)
+    fitting, scored = within_train
+    return fitting, scored if fitting else scored.standing_in()
 
 
 def _of_split_classes(data: Path) -> Sides | None:

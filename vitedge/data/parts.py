@@ -9,9 +9,10 @@ from vitedge.data import folders
 from vitedge.data.folders import ImageFile
 from vitedge.data.named_files import NamedFiles, composed
 from vitedge.data.side_names import TEST, TRAIN, UNLABELLED, VAL
-from vitedge.data.tables import Row, read_table
+from vitedge.data.tables import IN_A_FOLD, Row, read_table
 from vitedge.runtime.inputs.files import inputs_below
 from vitedge.runtime.output_kinds import EMBEDDING, MULTI_LABEL
+from vitedge.support.errors import InputError
 from vitedge.support.progress import log
 
 CLASSES_NAMED = 4
@@ -27,6 +28,11 @@ class Part:
     has_class_folders: bool = False
     table: Path | None = None
     labelled_by: str = ""
+
+    def standing_in(self) -> "Part":
+        """A training side, which is to score too as no other has labels."""
+        side = self.table or self.folder
+        return replace(self, read=lambda: [replace(x, training_side=side) for x in self.read()])
 
     def describe(self, images: Sequence[ImageFile]) -> str:
         """What was understood of it, in one line."""
@@ -95,6 +101,11 @@ class Listing:
 
     def sides(self) -> Sides:
         """Those that its own columns give, or else all of it."""
+        if any(row.side == IN_A_FOLD for row in self.rows):
+            raise InputError(
+                f"{self.table} has folds, and nothing says which is to score. Add a column `split` "
+                "with train or val in every row. If the folds keep nothing apart, remove them."
+            )
         self.warn_of_unlisted(self.base)
 
         def part(side: str) -> Part | None:
@@ -105,7 +116,7 @@ class Listing:
         scoring = val or test or train or self.part(self.table, self.rows.copy)
         for unused in filter(None, (val and test, (train or val or test) and spare)):
             log.warning("Only %s score, and %s are not used.", scoring.name, unused.name)
-        return None if scoring is train else train, scoring
+        return (None, scoring.standing_in()) if scoring is train else (train, scoring)
 
     def warn_of_unlisted(self, folder: Path, *others: "Listing") -> None:
         listed = {row.path for listing in (self, *others) for row in listing.rows}

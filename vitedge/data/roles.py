@@ -149,6 +149,13 @@ def scoring_images(
 
 def never_seen(images: Sequence[ImageFile], histories: Sequence[History]) -> list[ImageFile]:
     """Those that may score all of the models."""
+    side = next((image.training_side for image in images if image.training_side), None)
+    if side and not all(history.is_whole for history in histories):
+        raise InputError(
+            f"Every labelled image is on the training side, in {side}, and may have trained this "
+            "model. Put labelled images that it has never seen in val/. If it has seen none of "
+            "these, give that itself as --data, with no column that splits it."
+        )
     seen = {image for history in histories for image in history.fitted_among(images)}
     if not (rest := [image for image in images if image not in seen]):
         raise InputError(

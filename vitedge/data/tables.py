@@ -31,6 +31,8 @@ LABEL_HEADINGS = (
     *("label", "class", "labelname", "classname", "category", "labels", "target", "choice"),
 )
 FOLD_HEADINGS = ("fold", "kfold", "foldid", "cvfold")
+# The side of each row, in a table that has folds and does not say which of them scores.
+IN_A_FOLD = "fold"
 ROW_NUMBER_HEADINGS = ("", "unnamed0", "index")
 # What spreadsheets, pandas, R and SQL write for no value. "None" is a class wherever defects are.
 NO_VALUE = re.compile(
@@ -66,7 +68,7 @@ def read_table(
     for line in table.lines:
         where, cell = f"{path}, {line.place}", line[table.file_column]
         table.check_cells(line, where)
-        side = table.split.side(line, where)
+        side = table.split.side(line, where) or (IN_A_FOLD if table.has_folds else "")
         if (label := table.label(line, where, side) if has_labels else "") is None:
             skipped.append(where)
             continue
@@ -128,14 +130,11 @@ class _Table:
             self._path, self.headings, self.lines, others, bool(is_labelled) or not has_labels
         )
         rest_of = [at for at in rest_of if at not in self.split.columns]
-        if (folds := self._under(FOLD_HEADINGS, rest_of)) and (given or rest_of[1:]):
-            rest_of.remove(folds[0])
-            if not self.split.columns:
-                log.warning(
-                    "The folds under %s in %s are not followed, as nothing says which is to score. "
-                    "To choose, add a column `split`.",
-                    *(self._named(folds[:1]), self._path),
-                )
+        # As the only column, or as one of those that tick classes, a fold is a kind of defect.
+        are_labels = not is_labelled and (len(rest_of) == 1 or self._are_ticks(rest_of))
+        folds = [] if are_labels else self._under(FOLD_HEADINGS, rest_of)
+        self.has_folds = any(len({line[at] for line in self.lines}) > 1 for at in folds)
+        rest_of = [at for at in rest_of if at not in folds]
         if has_labels:
             self._labels = given or self._label_columns(rest_of)
             self._multi_hot = multi_hot_labels([line[self._labels[0]] for line in self.lines])
@@ -206,6 +205,9 @@ class _Table:
     def _tick(self, cell: str) -> str:
         return self._as_number(cell).lower()
 
+    def _are_ticks(self, columns: Sequence[int]) -> bool:
+        return all(self._tick(line[at]) in TICKS for line in self.lines for at in columns)
+
     def _under(self, headings: Sequence[str], among: Sequence[int]) -> list[int]:
         return [at for name in headings for at in among if self._heading(at) == name]
 
@@ -267,10 +269,9 @@ class _Table:
                 f"{self._path} has nothing under {self._named(unfilled)}. Fill that in, or name "
                 "another column with --label-column."
             )
-        are_ticks = all(self._tick(line[at]) in TICKS for line in self.lines for at in among)
         if len(among) == 1 and self._plain:
             log.info("The labels in %s are those under %s.", self._path, self._named(among))
-        if len(among) == 1 or (self._plain and among and are_ticks):
+        if len(among) == 1 or (self._plain and among and self._are_ticks(among)):
             return among
         columns = headed or among
         if not (self._plain and columns):
