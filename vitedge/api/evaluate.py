@@ -13,7 +13,6 @@ from vitedge.api.shared.running import (
     choose_target,
     cpu_notice,
     export_as_is,
-    knows_its_size,
     load_runnable,
     open_bundles,
 )
@@ -125,5 +124,5 @@ def _checked_images(
         images = clips_as_frames(images, 1)
     framing = replace(card.preprocessing, bits=given.spec.framing.bits or card.preprocessing.bits)
     check_readable(images, framing := with_bit_depth(framing, images))
-    given.check_against_own_code(card, images, not model or knows_its_size(model), model)
+    given.check_against_own_code(card, images, model)
     return images, metric, framing

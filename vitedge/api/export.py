@@ -13,7 +13,7 @@ from vitedge.api.shared.flags import command_line, takes_options
 from vitedge.api.shared.flow import Plan, execute
 from vitedge.api.shared.options import ExportOptions, ModelLike, PathLike
 from vitedge.api.shared.problem import Problem, Request, pose
-from vitedge.api.shared.running import knows_its_size, load_runnable
+from vitedge.api.shared.running import load_runnable
 from vitedge.data.clip_frames import clips_as_frames
 from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
 from vitedge.data.parts import unlabelled_part
@@ -93,14 +93,14 @@ def _plan(request: Request, precision: str | None, harness: Harness) -> Plan:
     else:
         recipe = _recipe(source, precision, bool(inputs.calibration), target)
         check_model_and_recipe(source, recipe, target)
-    card, size_is_known = source.card, knows_its_size(source)
+    card = source.card
     model = None if isinstance(source, ForeignModel) else source
     if request.options["data"] is None:
-        problem = _without_data(request, card, size_is_known, model)
+        problem = _without_data(request, card, model)
     else:
         split = request.split(True, card, card.stated_output)
         take_output_of(split.score, card)
-        problem = pose(request, card, split, False, size_is_known, model)
+        problem = pose(request, card, split, False, model)
     if card.stated_output is None and card.output_kind == CLASSES:
         log.info("Each image gets one class, by a softmax. If that is wrong, give --output.")
 
@@ -129,9 +129,7 @@ def _data_of_its_run(request: Request) -> Path | None:
     return None
 
 
-def _without_data(
-    request: Request, card: Card, size_is_known: bool, model: Model | None
-) -> Problem:
+def _without_data(request: Request, card: Card, model: Model | None) -> Problem:
     inputs, constraints, images = request.inputs, request.constraints(card), list[ImageFile]()
     if inputs.calibration:
         images = clips_as_frames(unlabelled_part(inputs.calibration, "--calibration").read())
@@ -148,7 +146,7 @@ def _without_data(
     card.preprocessing = with_bit_depth(card.preprocessing, images)
     check_readable(images, card.preprocessing)
     check_calibration(images, [])
-    inputs.check_against_own_code(card, images, size_is_known, model)
+    inputs.check_against_own_code(card, images, model)
     return Problem(card, Split(images, [], [], "", {}, group_by=card.group_by), constraints)
 
 

@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from scipy.special import expit, softmax
 
-from vitedge.data.folders import ImageFile, first_picture
+from vitedge.data.folders import ImageFile
 from vitedge.data.labels import matching_outputs
-from vitedge.data.roles import draw
-from vitedge.export.self_test import pictures
 from vitedge.models.importers.from_module import OnPixels, plain_copy
 from vitedge.models.model import Model
 from vitedge.models.spec import ModelSpec
-from vitedge.objects.datasets import SAMPLES
+from vitedge.objects.reading import trials_of
 from vitedge.objects.transforms import Trial
 from vitedge.runtime.output_kinds import CLASSES
 from vitedge.support.errors import InputError, first_line
@@ -37,10 +35,7 @@ def check_answers(
     """Without `trials` of the user's own preparing, both get our pixels."""
     card = model.card
     framing = replace(card.preprocessing, roi=None) if trials else card.preprocessing
-    if not trials:
-        some = [(str(each.path), first_picture(each)) for each in draw(images, SAMPLES)]
-        some = some or [("a drawn picture", each) for each in pictures(framing)]
-        trials = [Trial(*each, framing.apply(each[1])) for each in some]
+    trials = trials or trials_of(framing.apply, images, framing)
     if trials[0].pixels.shape[1:] != framing.size:
         return  # the user has asked for a model of another size
     theirs = _run_theirs(spec, pixels := np.stack([each.pixels for each in trials]))

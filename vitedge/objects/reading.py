@@ -1,6 +1,6 @@
 """How the user prepares their images, read from a transform or their data, and checked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -81,9 +81,7 @@ class FramingReading:
         check_pixels(ours, self._of_files, f"What {self._sets[0].name} does" if self._sets else "")
         trials = self._of_files or self._delivered
         if (transform := self._explicit) and not self._bare_tensors():
-            pictures = [(str(each.path), first_picture(each)) for each in draw(images, SAMPLES)]
-            pictures = pictures or [("a drawn picture", each) for each in drawn_pictures(ours)]
-            explicit = [Trial(*each, transform(each[1])) for each in pictures]
+            explicit = trials_of(transform, images, ours)
             check_pixels(ours, explicit, transform.name)
             trials = trials or explicit
         return trials
@@ -102,6 +100,15 @@ class FramingReading:
         """Those of samples whose images cannot be had."""
         bare = (item for each in self._sets for item in each.samples if not item.picture)
         return [require_pixels(image_and_target(item.given)[0]) for item in bare]
+
+
+def trials_of(
+    prepare: Callable[[Image.Image], np.ndarray], images: Sequence[ImageFile], own: Preprocessing
+) -> list[Trial]:
+    """On a few of the `images` or, with none, on pictures that are drawn for the model's `own`."""
+    pictures = [(str(each.path), first_picture(each)) for each in draw(images, SAMPLES)]
+    pictures = pictures or [("a drawn picture", each) for each in drawn_pictures(own)]
+    return [Trial(name, picture, prepare(picture)) for name, picture in pictures]
 
 
 def _delivered(data: UserData) -> Iterator[Trial]:

@@ -30,7 +30,7 @@ AUGMENTATIONS = (
     *("AugMixAugment", "GaussianNoise", "ElasticTransform", "ScaleJitter"),
 )
 # Pillow's come first, and so win a tie.
-FILTERS = *PILLOW_FILTERS, LINEAR, AREA
+TRIED_FILTERS = *PILLOW_FILTERS, LINEAR, AREA
 LETTERBOXES = [
     Letterbox(None, margin, side, bars_first)
     for side, bars_first in (("round", False), ("floor", False), ("round", True))
@@ -212,7 +212,7 @@ def closest(shapes: list[Framing], trials: list[Trial]) -> Framing:
     pads = any(each.resize == "pad" for each in shapes)
     near = sorted([*shapes, *(boxed if pads else ())], key=lambda each: error(each, 2))[:6]
     best = min(near, key=error)
-    best = min((replace(best, filter=name) for name in FILTERS), key=error)
+    best = min((replace(best, filter=name) for name in TRIED_FILTERS), key=error)
     return min((replace(each, filter=best.filter) for each in near), key=error)
 
 

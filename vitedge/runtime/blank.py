@@ -75,8 +75,8 @@ def measure(pixels: np.ndarray, framing: Preprocessing) -> np.ndarray:
     values = pixels.ravel()[sample_points(framing.size)]
     steps = 255 * np.repeat(framing.std, PAIRS)
     # The edge of a letterbox would count as contrast.
-    is_inside = np.abs(values * steps - bar_levels(framing)).min(0) > 1
-    counts = is_inside if framing.mode == "contain" else 1
+    has_bars = framing.mode == "contain"
+    counts = np.abs(values * steps - bar_levels(framing)).min(0) > 1 if has_bars else 1
     differences = (np.abs(DIFFERENCES @ values) * steps * counts).mean(1)
     colour = (values[0] * steps).reshape(3, PAIRS).mean(1) + 255 * np.array(framing.mean)
     return np.concatenate([differences, colour])

@@ -137,13 +137,12 @@ class Inputs:
         return self.objects.warnings if self.objects else []
 
     def check_against_own_code(
-        self,
-        card: Card,
-        images: Sequence[ImageFile],
-        size_is_known: bool = True,
-        model: "Model | None" = None,
+        self, card: Card, images: Sequence[ImageFile], model: "Model | None"
     ) -> None:
-        """Refuse to read or answer real files otherwise than the user's objects do."""
+        """Refuse to read or answer real files otherwise than the user's objects do.
+
+        With no `model`, the `card` is that of a finished graph, which has its input's shape.
+        """
         trials = None
         if self.objects and self.keeps_framing:
             self.objects.reading.warn_if_unlike(card.preprocessing)
@@ -154,7 +153,7 @@ class Inputs:
             from vitedge.objects.oracle import check_answers
 
             check_answers(self.spec, model, trials, images, self.target_names(card))
-        self.spec.warn_of_assumed(card, size_is_known)
+        self.spec.warn_of_assumed(card, not model or model.network.has_tokens)
 
 
 def take_output_of(images: Sequence[ImageFile], card: Card) -> None:

@@ -112,7 +112,6 @@ def pose(
     card: Card,
     split: Split,
     reads_labels: bool,
-    size_is_known: bool = True,
     model: Model | None = None,
 ) -> Problem:
     """Give each image its role, and refuse what cannot work. It completes the `card`'s framing.
@@ -139,7 +138,7 @@ def pose(
     check_calibration(split.fit, score)
     if model and is_guessed:
         settle_framing(model, request.inputs.spec.framing, [*split.labelled, *split.validation])
-    request.inputs.check_against_own_code(card, score, size_is_known, model)
+    request.inputs.check_against_own_code(card, score, model)
     return Problem(card, split, constraints, metric, options.get("limit"))
 
 
@@ -177,8 +176,7 @@ def load_problem(
         source.read_output_as(spec.output)
     card.require_supported()
     take_output_of(split.score, card)
-    reads_labels, size_is_known = reads_labels or lacks, source.network.has_tokens
-    return source, pose(request, card, split, reads_labels, size_is_known, source), lacks
+    return source, pose(request, card, split, reads_labels or lacks, source), lacks
 
 
 def _knows_most(card: Card, split: Split, names: set[str]) -> bool:

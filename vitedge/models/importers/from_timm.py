@@ -90,12 +90,11 @@ def _with_weights(
     changed |= _recorded_arguments(recorded(weights), module, origin)
     module = _create(name, **changed) if changed else module
     names = with_prefix_of(stored, module.state_dict()).keys()
-    is_fused = len(names - fused(module).state_dict().keys()) < len(
-        names - module.state_dict().keys()
-    )
+    state = (as_fused := fused(module)).state_dict()
+    is_fused = len(names - state.keys()) < len(names - module.state_dict().keys())
     head = _head_name(module)
     if is_fused:
-        state = (module := fused(module)).state_dict()
+        module = as_fused
         if module.num_classes and f"{head}.weight" not in state:  # fusing has renamed it
             head = [x for x in state if is_matrix(x, state[x])][-1].removesuffix(".weight")
     tensors = as_architecture(stored, module, head, origin)

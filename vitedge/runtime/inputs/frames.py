@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from .images import levels_of, to_8_bits
+from .images import as_frame, to_8_bits
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def camera_frame(
     frame: Frame, order: str, bits: int | None, usual_bits: int | None = None
 ) -> CameraFrame:
     """`usual_bits` are those of a 16-bit frame that comes with no `bits`."""
-    frame = levels_of(frame) if isinstance(frame, Image.Image) else np.asarray(frame)
+    frame = as_frame(frame) if isinstance(frame, Image.Image) else np.asarray(frame)
     order = order.lower()
     if frame.ndim == 3 and frame.shape[2] == 1:
         frame = frame[:, :, 0]

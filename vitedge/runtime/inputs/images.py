@@ -86,7 +86,7 @@ def bits_needed(image: Stored) -> int | None:
     return next((bits for bits in SENSOR_BITS if not most >> bits), 16)
 
 
-def levels_of(image: Image.Image) -> np.ndarray:
+def as_frame(image: Image.Image) -> np.ndarray:
     """A user's Pillow image in any mode, as its file would be read: grey or RGB, and upright."""
     try:
         found = _upright_levels(image)
