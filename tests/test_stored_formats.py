@@ -73,7 +73,22 @@ def test_an_embedding_bundle_and_its_checkpoint_give_the_stored_vectors(stored):
         np.testing.assert_allclose(found, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("stored", [FORMATS / "version-5-devices.zip"], indirect=True)
+@pytest.mark.parametrize("stored", [FORMATS / "version-6-outputs.zip"], indirect=True)
+def test_a_multi_label_bundle_gives_its_stored_labels_and_keeps_its_thresholds(stored):
+    expected = json.loads(Path("labels.json").read_text())
+    vitedge.export_model("multi-label", "again")
+    for bundle in ("multi-label", "again/bundle"):
+        found = vitedge.predict(bundle, "colours/val")
+        for said, scores in zip(found, expected, strict=True):
+            assert dict(zip(said.labels, said.scores, strict=True)) == pytest.approx(
+                scores, abs=0.01
+            )
+        assert len(json.loads(Path(bundle, "manifest.json").read_text())["thresholds"]) == 4
+
+
+@pytest.mark.parametrize(
+    "stored", [FORMATS / "version-5-devices.zip", FORMATS / "version-6-outputs.zip"], indirect=True
+)
 def test_a_test_for_unknown_images_gives_its_stored_novelties(stored):
     found = [each.novelty for each in vitedge.predict("run", "colours/val")]
     assert found == pytest.approx(json.loads(Path("novelties.json").read_text()), abs=0.1)
