@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
-from vitedge.recipe_search.accuracy.by_teacher import estimate_by_teacher
+from vitedge.recipe_search.by_teacher import estimate_by_teacher
 from vitedge.training.distributed import has_fast_bf16
 from vitedge.training.features import outputs
 
@@ -82,7 +82,7 @@ def tuned(model: Model, method: str, budgets: Sequence[float], images: Sequence[
             return torch.stack(list(outputs(trial, images, trial.network, method))).float()
 
     def drop(steps: int) -> float:
-        return estimate_by_teacher(model.card.output, logits(0), logits(steps)).drop
+        return estimate_by_teacher(model.card.task, logits(0), logits(steps)).drop
 
     shape = model.network.structure
     most = shape.patches // len(shape.blocks) if method == "merging" else shape.grid[0] // 3

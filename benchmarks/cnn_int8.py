@@ -19,15 +19,15 @@ from scipy.special import log_softmax
 import vitedge
 from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.data.roles import draw
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.harness import cpu_harness
 from vitedge.models.loading import load_model
-from vitedge.outputs.class_metrics import paired_drop
 from vitedge.report.cells import describe_conditions
-from vitedge.runtime.backends.base import Runner
+from vitedge.runtime.backends import Runner
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.device.timing import time_in_turns, workload_of
-from vitedge.support.progress import track
-from vitedge.targets.harness import cpu_harness
+from vitedge.support.messages import track
+from vitedge.tasks.class_figures import paired_drop
 
 MODELS = ("mobilenetv3_large_100", "efficientnet_b0")
 ORT, OPENVINO, TENSORRT = "onnxruntime", "openvino", "jetson-orin-nano"

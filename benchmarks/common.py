@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vitedge.runtime.device.memory import peak_memory_bytes
+from vitedge.commands.flow import keep_freed_memory
+from vitedge.pipeline.build import build_bundle
+from vitedge.runtime.device.sensors import peak_memory_bytes
 from vitedge.support import defaults
-from vitedge.support.allocator import keep_freed_memory
+from vitedge.training.problem import Problem
 
 MODEL = "google/vit-base-patch16-224"
 THREADS = 2
@@ -78,13 +80,14 @@ def _with_peak(job: Callable, *arguments: object) -> tuple[Any, int]:
 
 def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str) -> None:
     from vitedge.data.folders import unlabelled_images
+    from vitedge.deploy.targets import find_target
     from vitedge.models.loading import load_model
-    from vitedge.pipeline.build import Pipeline
     from vitedge.pipeline.recipe import load_recipe
-    from vitedge.targets import find_target
 
     images = unlabelled_images(calibration)
-    Pipeline(images, find_target(target)).build(load_model(model), load_recipe(recipe), bundle)
+    build_bundle(
+        Problem(images, find_target(target)), load_model(model), load_recipe(recipe), bundle
+    )
 
 
 def print_markdown(headings: list[str], rows: list[list[str]]) -> None:

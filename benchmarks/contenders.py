@@ -13,16 +13,17 @@ from common import THREADS, Cost, alone
 import vitedge
 from vitedge.data.folders import unlabelled_images
 from vitedge.data.roles import draw
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.targets import find_target
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import load_recipe
-from vitedge.runtime.backends.base import Runner
+from vitedge.runtime.backends import Runner, load_backend
 from vitedge.runtime.backends.onnxruntime_backend import open_session, session_options
-from vitedge.runtime.backends.registry import find_backend
 from vitedge.runtime.deployable import Deployable, Deployment
+from vitedge.runtime.engines import find_engine
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.targets import find_target
+from vitedge.training.problem import Problem
 
 TUNING_IMAGES = 200
 IN_PYTORCH = "pytorch"
@@ -51,8 +52,8 @@ class Contender:
             return _AtOneBatchSize(Path(self.file), preprocessing.size, batch_size)
         # OpenVINO's default, too, is bf16 wherever the CPU has it.
         made = Deployment(self.engine, "bf16" if self.engine == "openvino" else "fp32")
-        model = Deployable(self.name, Path(self.file), "", "int8", preprocessing, made, {})
-        return find_backend(self.engine).open(model, THREADS, batch_size)
+        model = Deployable.of_file(self.name, Path(self.file), "int8", preprocessing, made)
+        return load_backend(find_engine(self.engine)).open(model, THREADS, batch_size)
 
 
 class _AtOneBatchSize(Runner):
@@ -106,8 +107,10 @@ class Workshop:
 
     def recipe(self, name: str, target: str) -> list[Contender]:
         images, folder = unlabelled_images(self.calibration), f"{name}-{target}"
-        pipeline = Pipeline(images, find_target(target))
-        pipeline.build(load_model(self.model), load_recipe(name), self.out / folder / "bundle")
+        problem = Problem(images, find_target(target))
+        build_bundle(
+            problem, load_model(self.model), load_recipe(name), self.out / folder / "bundle"
+        )
         return [self._bundle(f"{name}, {target}", "vitedge", folder)]
 
     def dynamic(self) -> list[Contender]:

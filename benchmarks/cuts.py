@@ -8,24 +8,23 @@ import time
 
 from common import options, print_markdown
 
-from vitedge.calibrate.images import Calibration, CalibrationImages
+from vitedge.commands.flow import keep_freed_memory
 from vitedge.data.folders import unlabelled_images
+from vitedge.deploy.targets import find_target
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
-from vitedge.models.vit import linear_from
-from vitedge.passes import Pass
+from vitedge.models.network import linear_from
+from vitedge.passes.base import Pass
+from vitedge.passes.calibration import Calibration, CalibrationImages
+from vitedge.passes.cut import ReduceTokens
 from vitedge.passes.distill import Distill
 from vitedge.passes.low_rank import LowRank
-from vitedge.passes.prune_heads import PruneHeads
-from vitedge.passes.prune_mlp import PruneMlp
-from vitedge.passes.pruning.obs import input_covariances
-from vitedge.passes.reduce_tokens import ReduceTokens
-from vitedge.pipeline.build import Pipeline
+from vitedge.passes.prune import PruneHeads, PruneMlp, input_covariances
+from vitedge.pipeline.build import apply_recipe, context_for
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.recipe_search.supernet import shallow_copy
-from vitedge.support.allocator import keep_freed_memory
-from vitedge.targets import find_target
+from vitedge.recipe_search.profiler import shallow_copy
 from vitedge.training.features import logits_of
+from vitedge.training.problem import Problem
 
 HELD_OUT, RANKING_IMAGES = 160, 16
 FEWER_TOKENS = ReduceTokens(keep=[1, 1, 0.76, 0.76, 0.58, 0.58, 0.36, 0.36, 0.21, 0.21, 0.12])
@@ -44,33 +43,33 @@ def main() -> None:
     given = parser.parse_args()
     keep_freed_memory()
     order = CalibrationImages(unlabelled_images(given.calibration), Calibration()).order
-    pipeline, held = Pipeline(order[HELD_OUT:], find_target("onnxruntime")), order[:HELD_OUT]
+    problem, held = Problem(order[HELD_OUT:], find_target("onnxruntime")), order[:HELD_OUT]
     original, merging = load_model(given.model), load_recipe("balanced").passes[0]
     reference, rows = logits_of(original, held), []
     whole = original.vit.structure.macs(trimmed=True)
 
     def add(name: str, model: Model, macs: int, started: float) -> None:
         minutes = (time.perf_counter() - started) / 60
-        divergence = original.card.output.divergence(reference, logits_of(model, held)).mean()
+        divergence = original.card.task.divergence(reference, logits_of(model, held)).mean()
         rows.append([name, f"{macs / whole:.1%}", f"{divergence:.4f}", f"{minutes:.1f}"])
 
     cuts = dict(CUTS)
     for each in DISTILLATIONS if given.distill else ():
-        name = f"`low_rank`, then {each.epochs} x {each.images or len(pipeline.images)} images"
+        name = f"`low_rank`, then {each.epochs} x {each.images or len(problem.images)} images"
         cuts[name] = [*CUTS["`low_rank`"], each]
     for name, steps in cuts.items():
         model, started = copy.deepcopy(original), time.perf_counter()
-        pipeline.apply(model, Recipe("cut", (merging, *steps)))
+        apply_recipe(problem, model, Recipe("cut", (merging, *steps)))
         add(name, model, model.vit.structure.macs(trimmed=True), started)
     started = time.perf_counter()
-    pipeline.apply(merged := copy.deepcopy(original), Recipe("merged", (merging,)))
-    add("One block's attention", *without_attention(merged, pipeline), started)
+    apply_recipe(problem, merged := copy.deepcopy(original), Recipe("merged", (merging,)))
+    add("One block's attention", *without_attention(merged, problem), started)
     print_markdown(["Cut", "Multiplications left", "Divergence", "Minutes"], rows)
 
 
-def without_attention(model: Model, pipeline: Pipeline) -> tuple[Model, int]:
+def without_attention(model: Model, problem: Problem) -> tuple[Model, int]:
     """The attention that is missed least gives only its mean. Also the work that is then left."""
-    context = pipeline.context(model, Recipe("means", (), Calibration(pruning_images=32)))
+    context = context_for(problem, model, Recipe("means", (), Calibration(pruning_images=32)))
     blocks, shape = model.vit.blocks, model.vit.structure
     covariances = input_covariances(model, [block.proj for block in blocks], context, "heads")
     trials = {}
@@ -80,7 +79,7 @@ def without_attention(model: Model, pipeline: Pipeline) -> tuple[Model, int]:
         mean = layer(covariances[index].mean)
         trials[index].vit.blocks[index].proj = linear_from(0 * layer.weight, mean)
     few = context.images.order[-RANKING_IMAGES:]
-    answers, divergence = logits_of(model, few), model.card.output.divergence
+    answers, divergence = logits_of(model, few), model.card.task.divergence
     best = min(trials, key=lambda at: float(divergence(answers, logits_of(trials[at], few)).mean()))
     left = list(shape.blocks)
     left[best] = left[best].model_copy(update={"heads": 0})

@@ -13,13 +13,18 @@ from common import MODEL, data_options, print_markdown
 from torch import Tensor
 
 from vitedge.data.folders import ImageFile, labelled_images, unlabelled_images
+from vitedge.deploy.harness import cpu_harness
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
-from vitedge.recipe_search.accuracy.by_teacher import JudgedStudent, TeacherEstimator
-from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.accuracy.judges import JUDGE_COUNT, JUDGES, loss_by_judges
-from vitedge.runtime.inference.stages import confidence
-from vitedge.targets.harness import cpu_harness
+from vitedge.recipe_search.by_teacher import (
+    JUDGE_COUNT,
+    JUDGES,
+    JudgedStudent,
+    TeacherEstimator,
+    loss_by_judges,
+)
+from vitedge.recipe_search.estimator import Estimate
+from vitedge.runtime.decoding import confidence
 from vitedge.training.features import logits_of
 
 SMALL = "vit_small_patch16_224.augreg_in21k_ft_in1k"
@@ -49,7 +54,7 @@ def main() -> None:
     seen = answers(
         unlabelled_images(given.data / "imagenet-calibration"), given.out / "calibration"
     )
-    truth, output = torch.tensor(original.card.truth(images)), original.card.output
+    truth, output = torch.tensor(original.card.truth(images)), original.card.task
     draws = np.random.default_rng(0).integers(len(images), size=(DRAWS, IMAGES_PER_DRAW))
     drawn = [estimates(original, {name: unseen[name][at] for name in unseen}) for at in draws]
     alone, misled = estimates(original, unseen, with_judges=False), estimates(original, seen)
@@ -87,7 +92,7 @@ def estimates(
     estimator.reference, student = logits[ORIGINAL], logits[JUDGED]
     if with_judges:
         panel = [logits[name] for name in JUDGES[:JUDGE_COUNT]]
-        loss = loss_by_judges(original.card.output, panel, logits[ORIGINAL], student)
+        loss = loss_by_judges(original.card.task, panel, logits[ORIGINAL], student)
         estimator.add_student(JudgedStudent(student, loss))
     return {name: estimator.estimate(each) for name, each in candidates(logits).items()}
 

@@ -37,7 +37,7 @@ def main() -> int:
             drop = "{:.2f} ({:.2f} to {:.2f})".format(after.drop, *after.drop_ci)
             rows.append([task, f"`{model}`", f"{before.top1:.2f}", drop, f"{after.agreement:.1f}"])
             goals[f"{model} on {task}"] = round(after.drop, 6) <= MAX_DROP
-    print_markdown(["Task", "Model", "Top-1", "Drop (95% interval)", "Agrees %"], rows)
+    print_markdown(["Problem", "Model", "Top-1", "Drop (95% interval)", "Agrees %"], rows)
     return report_goals(goals)
 
 

@@ -12,7 +12,7 @@ from common import THREADS, data_options, print_markdown, report_goals
 from PIL import Image
 
 import vitedge
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 from vitedge.runtime.device.timing import Workload, time_in_turns
 
 MODEL, FRAME, RUNS = "mobilenetv3_large_100", (1920, 1080), 300

@@ -15,15 +15,15 @@ from common import MODEL, print_markdown
 from transformers import AutoModelForImageClassification
 
 from vitedge.data.folders import unlabelled_images
+from vitedge.deploy.harness import open_harness
+from vitedge.deploy.targets import find_target
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.runtime.backends.base import Runner
+from vitedge.runtime.backends import Runner, load_backend
 from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, time_in_turns, workload_of
-from vitedge.support.errors import VitedgeError
-from vitedge.targets import find_target
-from vitedge.targets.harness import open_harness
-from vitedge.targets.hosts import local_backend
+from vitedge.support.messages import VitedgeError
+from vitedge.training.problem import Problem
 
 TARGETS = ("cuda", "torch-tensorrt", "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt")
 RUNS = 200
@@ -50,12 +50,14 @@ def runners_of(name: str, given: argparse.Namespace, folder: Path) -> Iterator[t
         recipes += [load_recipe("jetson")] if images and "int8" in harness.target.precisions else []
         for recipe in recipes:
             row = f"{name}, {recipe.name}"
-            artifact = Pipeline(images, harness.target).build(
-                load_model(given.model), recipe, folder / row
+            artifact = build_bundle(
+                Problem(images, harness.target), load_model(given.model), recipe, folder / row
             )
             yield (
                 row,
-                local_backend(name).open(harness.as_run(row, artifact), None, given.batch_size),
+                load_backend(find_target(name).engine).open(
+                    harness.as_run(row, artifact), None, given.batch_size
+                ),
             )
 
 

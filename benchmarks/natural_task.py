@@ -6,7 +6,7 @@ The calibration photos train it, and the validation photos score it.
 import shutil
 from pathlib import Path
 
-from vitedge.models.labels import imagenet_classes
+from vitedge.models.card import imagenet_classes
 from vitedge.runtime.inputs.files import find_inputs
 
 # The first and last class of each run, in ImageNet's order.

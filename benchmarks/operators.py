@@ -5,8 +5,10 @@ from pathlib import Path
 
 from common import THREADS, print_markdown
 
-from vitedge.export.artifact import open_artifact
-from vitedge.runtime.device.operators import time_by_operator
+from vitedge.deploy.artifact import open_artifact
+from vitedge.runtime.backends import load_backend
+from vitedge.runtime.device.jobs import Jobs
+from vitedge.runtime.engines import find_engine
 
 SMALLEST_SHARE = 0.01
 
@@ -15,8 +17,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundles", type=Path, nargs="+", metavar="BUNDLE")
     for bundle in parser.parse_args().bundles:
-        model = open_artifact(bundle).deployable(str(bundle), with_self_test=False)
-        times = time_by_operator(model.deployment.engine, model, THREADS)
+        model = open_artifact(bundle).deployable(str(bundle))
+        backend = load_backend(find_engine(model.deployment.engine))
+        [times] = Jobs(backend, THREADS).operators(model.record())
         total = sum(times.values())
         large = [item for item in times.items() if item[1] >= SMALLEST_SHARE * total]
         large.append(("the rest", total - sum(time for _, time in large)))

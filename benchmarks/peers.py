@@ -15,20 +15,20 @@ from matplotlib.figure import Figure
 
 import vitedge
 from vitedge.data.roles import draw, split_images
-from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.measure.scoring import answers_of
+from vitedge.deploy.artifact import Artifact, open_artifact
+from vitedge.deploy.harness import cpu_harness, open_harness
+from vitedge.deploy.targets import find_target
+from vitedge.measure.scoring import tallies_of
 from vitedge.models.loading import load_model
-from vitedge.outputs.class_metrics import paired_drop
-from vitedge.recipe_search.latency.sampling import LatencySampler
+from vitedge.recipe_search.latency import LatencySampler
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.device.timing import time_in_turns, workload_of
-from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.manifest import MODEL_FILE
+from vitedge.runtime.engines import ONNXRUNTIME
+from vitedge.runtime.manifest import file_sha256
 from vitedge.support.cache import cached
-from vitedge.support.progress import track
-from vitedge.targets import find_target
-from vitedge.targets.harness import cpu_harness, open_harness
+from vitedge.support.messages import track
+from vitedge.tasks.class_figures import paired_drop
 
 # For each budget, the least speed against the peer.
 GOALS = {1.0: 1.6, 2.0: 2.0}
@@ -103,10 +103,10 @@ def measure(made: list[tuple[Contender, Cost]], shop: Workshop) -> list[Row]:
 def _as_artifact(who: Contender, original: Artifact) -> Artifact:
     """Another tool's file gets the original's labels and preprocessing."""
     file, known = Path(who.file), original.manifest
-    if file.name == MODEL_FILE:
+    if file.name == ONNXRUNTIME.model_file:
         return open_artifact(file.parent)
     changes = {
-        "hashes": {MODEL_FILE: file_sha256(file)},
+        "hashes": {ONNXRUNTIME.model_file: file_sha256(file)},
         "preprocessing": known.preprocessing.at_size(who.side, who.side),
         "deployment": Deployment(who.engine, "bf16" if who.engine == "openvino" else "fp32"),
     }
@@ -117,7 +117,7 @@ def _answers(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
     if who.engine == IN_PYTORCH:
         return _in_pytorch(who, artifact, images)
     with open_harness(find_target(who.engine), THREADS) as harness:
-        return answers_of(who.name, artifact, images, harness).best[:, 0]
+        return tallies_of(who.name, artifact, images, harness)["best"][:, 0]
 
 
 def _in_pytorch(who: Contender, artifact: Artifact, images: list) -> np.ndarray:

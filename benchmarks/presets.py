@@ -13,13 +13,13 @@ from stock_tools import Stock, write_dynamic, write_float
 
 import vitedge
 from vitedge.data.roles import draw, split_images
-from vitedge.export.artifact import Artifact, open_artifact
+from vitedge.deploy.artifact import Artifact, open_artifact
+from vitedge.deploy.harness import cpu_harness
 from vitedge.measure.results import Variant
 from vitedge.measure.variants import Entry, measure_variants
 from vitedge.report.cells import COLUMNS, describe_conditions
-from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.manifest import MODEL_FILE
-from vitedge.targets.harness import cpu_harness
+from vitedge.runtime.engines import ONNXRUNTIME
+from vitedge.runtime.manifest import file_sha256
 
 MAX_GB = 4
 SHOWN = ("top-1", "drop", "95% interval", "agrees %", "p50 ms", "file MB", "RAM MB")
@@ -86,7 +86,9 @@ def _float_and_peer(model: str, folder: Path) -> list[Entry]:
 
 def _with_file(artifact: Artifact, file: Path) -> Artifact:
     """Another tool's file of the same model, with that model's labels and preprocessing."""
-    manifest = artifact.manifest.model_copy(update={"hashes": {MODEL_FILE: file_sha256(file)}})
+    manifest = artifact.manifest.model_copy(
+        update={"hashes": {ONNXRUNTIME.model_file: file_sha256(file)}}
+    )
     return replace(artifact, model_file=file, manifest=manifest)
 
 

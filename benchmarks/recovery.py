@@ -13,17 +13,17 @@ from common import MODEL, THREADS, data_options, print_markdown, report_goals
 from natural_task import write_natural_task
 
 import vitedge
+from vitedge.commands.flow import keep_freed_memory
 from vitedge.data.roles import Split, draw, split_images
-from vitedge.measure.scoring import answers_of
+from vitedge.deploy.harness import cpu_harness
+from vitedge.measure.scoring import tallies_of
 from vitedge.models.loading import load_model
-from vitedge.outputs.class_metrics import paired_drop
 from vitedge.passes.distill import Distill
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.support.allocator import keep_freed_memory
-from vitedge.targets.harness import cpu_harness
+from vitedge.tasks.class_figures import paired_drop
 from vitedge.training.features import logits_of
-from vitedge.training.task import Task, Workspace
+from vitedge.training.problem import Problem, Workspace
 
 # ViT-B would take hours of this on a CPU. A smaller ViT also suffers more from 4 bits.
 SMALL_MODEL, SMALL_SIZE = "facebook/dinov2-small", 140
@@ -73,16 +73,19 @@ def _compare(
 ) -> tuple[list[float], float]:
     """The top-1 of the original and of each recipe's file, and the minutes that the last took."""
     harness, images = cpu_harness(THREADS), draw(split.score, None)
-    task = Task(workspace=Workspace(out / "curves", out / "training"))
+    workspace = Workspace(out / "curves", out / "training")
     rows, scores, answers, hits = [], [], [], []
     for recipe in (Recipe("original"), plain, trained):
         started = time.perf_counter()
-        built = Pipeline(split.fit, harness.target, task).build(
-            load_model(model), recipe, out / recipe.name
+        built = build_bundle(
+            Problem(split.fit, harness.target, workspace=workspace),
+            load_model(model),
+            recipe,
+            out / recipe.name,
         )
         minutes = (time.perf_counter() - started) / 60
         truth = built.manifest.truth(images)
-        best = answers_of(recipe.name, built, images, harness).best
+        best = tallies_of(recipe.name, built, images, harness)["best"]
         answers.append(best[:, 0])
         hits.append(best[:, 0] == truth)
         scores.append(100 * float(hits[-1].mean()))

@@ -15,8 +15,8 @@ import numpy as np
 from common import report_goals
 
 import vitedge
-from vitedge.outputs.class_metrics import class_figures
-from vitedge.runtime.inputs.own_outputs import PICTURES_FOLDER
+from vitedge.runtime.inputs.files import PICTURES_FOLDER
+from vitedge.tasks.class_figures import class_figures
 
 CLASSES, IMAGES = 1000, 50_000
 MAX_SECONDS, MAX_MB = 10, 5

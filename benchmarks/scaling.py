@@ -17,10 +17,10 @@ from common import THREADS, Cost, alone, data_options, print_markdown, report_go
 from PIL import Image
 
 import vitedge
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.files import find_inputs
-from vitedge.runtime.inputs.prefetch import prefetch
+from vitedge.runtime.machine import prefetch
 
 MODEL, SIDE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 64
 USUAL, TIMES = 1500, 10

@@ -18,16 +18,15 @@ from contenders import Workshop
 import vitedge
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw, scoring_images
-from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.measure.cascades import Traffic
+from vitedge.deploy.artifact import Artifact, open_artifact
+from vitedge.deploy.harness import Harness, cpu_harness
 from vitedge.measure.results import Variant
-from vitedge.measure.scoring import answers_of
+from vitedge.measure.scoring import tallies_of
+from vitedge.measure.timing import Traffic
 from vitedge.report.cells import describe_conditions
-from vitedge.runtime.backends.registry import find_backend
-from vitedge.runtime.deployable import Deployable
-from vitedge.runtime.device.timing import Workload, cascade_workload, time_in_turns, workload_of
-from vitedge.runtime.inference.stages import Stages
-from vitedge.targets.harness import Harness, cpu_harness
+from vitedge.runtime.backends import load_backend
+from vitedge.runtime.composition import compose
+from vitedge.runtime.device.timing import Workload, time_in_turns, workload_of
 
 RUNS, MAX_GB = 200, 6
 HEADINGS = ["Search", "Model", "Weights", "Against the peer", "ms", "Passed on", "Worst ms"]
@@ -131,12 +130,12 @@ def timed(
 
 
 def _workload(artifact: Artifact, images: list[ImageFile], harness: Harness) -> Workload:
-    backend, model = find_backend(harness.engine), Deployable.from_dict(harness.place("", artifact))
-    stages = Stages(model, lambda stage: backend.open(stage, THREADS, 1))
-    if not model.cascade:
-        return workload_of(stages.runners[0], 1)
-    traffic = Traffic.of(images, answers_of("the cascade", artifact, images, harness))
-    return cascade_workload(stages, traffic.timed_on(RUNS, harness))
+    backend, timed_on = load_backend(harness.engine), None
+    if artifact.inner:
+        traffic = Traffic.of(images, tallies_of("the cascade", artifact, images, harness))
+        timed_on = traffic.timed_on(RUNS, harness)
+    loaded = compose(harness.as_run("", artifact), lambda part: backend.open(part, THREADS, 1))
+    return workload_of(loaded, 1, timed_on)
 
 
 def cells(variant: Variant, ms: float, peer_ms: float) -> list[str]:

@@ -12,10 +12,10 @@ from common import build_alone, options, print_markdown
 
 import vitedge
 from vitedge.data.roles import draw, split_images
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.harness import cpu_harness
 from vitedge.measure.variants import Entry, measure_variants
 from vitedge.report.cells import COLUMNS, describe_conditions
-from vitedge.targets.harness import cpu_harness
 
 # Points of top-1 lost, and the share of the original's MACs.
 GOALS = {"int8": (0.7, 1.0), "jetson": (1.5, 0.7)}

@@ -15,7 +15,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 from sklearn.metrics import roc_auc_score
 
 import vitedge
-from vitedge.runtime.inference.drift import Familiar, appearance, detect_drift
+from vitedge.runtime.drift import Familiar, appearance, detect_drift
 
 MODELS = "vit_small_patch16_224", "mobilenetv3_large_100"
 RATE, SAMPLE, TRIES = 0.02, 100, 200

@@ -20,18 +20,19 @@ from tiny import COLOURS, VIT, compressed, pixels_of, save_timm, timm_vit, write
 
 from vitedge.cli import main
 from vitedge.data.folders import labelled_images
+from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.latency.model import count_work
-from vitedge.recipe_search.latency.sampling import LatencySampler
+from vitedge.recipe_search.latency import LatencySampler, count_work
 from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.runtime.backends import onnxruntime_backend
 from vitedge.runtime.backends.cuda import Cuda
+from vitedge.runtime.deployable import Deployable
 from vitedge.runtime.device import jobs
-from vitedge.support.errors import VitedgeError
-from vitedge.targets import find_target
+from vitedge.support.messages import VitedgeError
+from vitedge.training.problem import Problem
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -58,8 +59,8 @@ def private_cache(tmp_path_factory):
 def no_timing_warnings():
     """The tests run side by side, so the machine is always busy. One test restores the limits."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vitedge.measure.timing_noise.BUSY_SHARE", math.inf)
-        patch.setattr("vitedge.measure.timing_noise.UNSTEADY", math.inf)
+        patch.setattr("vitedge.measure.timing.BUSY_SHARE", math.inf)
+        patch.setattr("vitedge.measure.timing.UNSTEADY", math.inf)
         yield
 
 
@@ -70,7 +71,7 @@ def sharing_the_cores():
     peaks, measure = {}, jobs.model_peak_bytes
 
     def peak_bytes(engine, model, *settings):
-        key = engine, *(stage.sha256 for stage in model.stages), *settings
+        key = engine, *(part.sha256 for part in Deployable.from_record(model).parts), *settings
         peaks[key] = peaks.get(key) or measure(engine, model, *settings)
         return peaks[key]
 
@@ -222,7 +223,7 @@ def board(server, device, monkeypatch):
     server.serve(device)
     monkeypatch.setenv("VITEDGE_CACHE", str(device.folder / "scores"))
     monkeypatch.setenv("PATH", str(server.folder / "bin"), prepend=os.pathsep)
-    monkeypatch.setattr("vitedge.measure.latency.POWER_SECONDS", 0.5)
+    monkeypatch.setattr("vitedge.measure.timing.POWER_SECONDS", 0.5)
     return device
 
 
@@ -262,6 +263,6 @@ def made_for(vit_folder, images, tmp_path_factory):
         where = find_target(target, None if is_quantized else precision)
         model = compressed(load_model(vit_folder), images, *steps, target=where)
         folder = tmp_path_factory.mktemp("made") / "bundle"
-        return Pipeline(images, where).build(model, Recipe("tiny"), folder).folder
+        return build_bundle(Problem(images, where), model, Recipe("tiny"), folder).folder
 
     return bundle

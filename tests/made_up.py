@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from vitedge.measure.budget import check_budget
-from vitedge.measure.recommendation import best_baseline, confirm, pick
+from vitedge.deploy.conditions import Conditions
+from vitedge.measure.recommendation import best_baseline, check_budget, confirm, pick
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
 from vitedge.measure.verdict import verdict
-from vitedge.outputs.class_metrics import class_figures, paired_drop, top_k
 from vitedge.support.constraints import Constraints
-from vitedge.targets.conditions import Conditions
+from vitedge.tasks.class_figures import class_figures, paired_drop, top_k
 
 HOSTILE = [
     "<script>alert(1)</script>",

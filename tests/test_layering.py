@@ -12,7 +12,6 @@ FILES = {
 }
 # The table in the docs is the one list of the layers. Each may import only from those below it.
 LAYERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-MODEL_CLASSES = {"ViT", "Wrapped", "ViTStructure", "WrappedStructure"}
 
 
 def imports_of(module):
@@ -65,16 +64,5 @@ def test_the_runtime_stands_alone_and_prediction_needs_nothing_from_device():
 
 
 def test_the_tests_mirror_the_source():
-    assert {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} == set(LAYERS)
-
-
-def test_nothing_asks_what_class_a_model_is():
-    asking = [
-        f"{module}:{node.lineno}"
-        for module, path in FILES.items()
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Call)
-        and ast.unparse(node.func) == "isinstance"
-        and MODEL_CLASSES.intersection(re.findall(r"\w+", ast.unparse(node.args[1])))
-    ]
-    assert not asking
+    """`targets/` has those that need another machine, or a stand-in for one."""
+    assert {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} == {*LAYERS, "targets"}

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import timm
@@ -13,26 +12,26 @@ from safetensors.torch import save_file
 from torch import nn
 
 from vitedge.data.folders import labelled_images
-from vitedge.export.onnx_file import write_onnx
+from vitedge.deploy.harness import cpu_harness
+from vitedge.deploy.onnx_file import write_onnx
+from vitedge.deploy.targets import find_target
 from vitedge.models.importers.common import with_card
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes import PASSES
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import apply_recipe
 from vitedge.pipeline.recipe import Recipe, load_calibration
-from vitedge.recipe_search.strategies.shrink import shrink
+from vitedge.recipe_search.shrink import without_shrink
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.targets import find_target
-from vitedge.targets.harness import cpu_harness
-from vitedge.training.task import Task
+from vitedge.training.problem import Problem
 
 SIDE = 32
 COLOURS = {"red": (170, 90, 90), "green": (90, 170, 90), "blue": (90, 90, 170)}
 VIT = {"img_size": SIDE, "patch_size": 8, "embed_dim": 32, "depth": 4, "num_heads": 4}
 TARGET = find_target("onnxruntime")
 # With nothing to time, it chooses the same on every run.
-SHRINK = partial(shrink, replace(cpu_harness(1), accuracy_only=True))
+UNTIMED = replace(cpu_harness(1), accuracy_only=True)
 
 
 def scrambled(module, seed=0, spread=0.2):
@@ -112,12 +111,13 @@ def pass_names(recipe):
     return [next(iter(step)) for step in yaml.safe_load(recipe.read_text())["passes"]]
 
 
-def compressed(model, images, *steps, calibration="default", target=TARGET, task=None):
+def compressed(model, images, *steps, calibration="default", target=TARGET, **problem):
     """`model` after `steps`, each written as in a recipe."""
     passes = tuple(PASSES[name](**settings) for step in steps for name, settings in step.items())
     recipe = Recipe("test", passes, load_calibration(calibration))
     recipe.check(model)
-    Pipeline(images, target, task or Task(), SHRINK).apply(model, recipe)
+    problem = Problem(images, target, **problem)
+    apply_recipe(problem, model, without_shrink(problem, model, UNTIMED, recipe))
     return model
 
 

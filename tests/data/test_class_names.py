@@ -7,8 +7,8 @@ from torchvision.models import ResNet18_Weights
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import class_indices, matching_outputs
-from vitedge.models.labels import imagenet_classes, name_classes
-from vitedge.support.errors import InputError
+from vitedge.models.card import imagenet_classes, name_classes
+from vitedge.support.messages import InputError
 
 
 def indices(folders, labels, synsets=None):

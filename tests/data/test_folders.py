@@ -5,9 +5,9 @@ import pytest
 from tiny import write_greys
 
 from vitedge.data import folders, layouts, synthetic
-from vitedge.data.batches import batches
+from vitedge.data.folders import batches
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 UNCHANGED = Preprocessing((4, 4), (4, 4), "squash", "nearest", (0,) * 3, (1 / 255,) * 3)
 

@@ -10,10 +10,9 @@ from PIL import Image
 from tiny import write_colours
 
 import vitedge
+from vitedge.data.copies import History, marks_of
 from vitedge.data.folders import labelled_images
-from vitedge.data.history import History, marks_of
-from vitedge.data.roles import inseparable, split_images
-from vitedge.data.validation import Need, with_validation
+from vitedge.data.roles import Need, inseparable, split_images, with_validation
 
 QUICK = {"baselines": ["none"], "analysis": False, "recipe": "int8"}
 

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from tiny import write_greys
 
 import vitedge
-from vitedge.data.history import History
+from vitedge.data.copies import History
 from vitedge.data.layouts import parts_of
 from vitedge.data.named_files import NamedFiles
 from vitedge.data.roles import never_seen, scoring_images, split_images
 from vitedge.data.tables import read_table
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 LABELS = {"001.png": "tête", "002.png": "猫", "café 3.png": "a, b"}
 CLEAN = 'file,label\n001.png,tête\n002.png,猫\ncafé 3.png,"a, b"\n'

@@ -10,11 +10,10 @@ from PIL import Image
 from tiny import write_colours
 
 import vitedge
-from vitedge.data.classes import class_names
+from vitedge.data.checks import check_calibration, class_names
 from vitedge.data.folders import unlabelled_images
 from vitedge.data.roles import split_images
-from vitedge.data.variety import check_calibration
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9")
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vitedge.data.duplicates import lookalike_groups
+from vitedge.data.copies import lookalike_groups
 from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.data.roles import draw, hold_out, scoring_images, split_images
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 
 def scene(seed):

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import write_greys
 
+from vitedge.data.parts import Labelling
 from vitedge.data.roles import scoring_images, split_images
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 # The ids are file names too, in another order.
 TRUTH = {"1.png": "dog", "2.png": "cat", "3.png": "cat"}
@@ -230,7 +231,7 @@ def test_a_failed_lookup_is_not_taken_for_an_image_with_no_labels(tmp_path):
     write_greys(tmp_path, "a.png", "b.png")
     (tmp_path / "labels.csv").write_text("file,labels\na.png,cat;dog\nb.png,#N/A")
     with pytest.raises(InputError, match="line 3 has no labels, but only '#N/A'"):
-        scoring_images(tmp_path, None, "multi-label")
+        scoring_images(tmp_path, None, Labelling(several=True))
 
 
 def written(folder, name, text, count):

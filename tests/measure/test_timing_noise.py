@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vitedge
-from vitedge.measure import timing_noise
-from vitedge.measure.timing_noise import Samples, latency_interval, speedup, timing_warnings
-from vitedge.runtime.device import cpu_use
+from vitedge.measure import timing as timing_noise
+from vitedge.measure.timing import Samples, latency_interval, speedup, timing_warnings
+from vitedge.runtime.device import sensors
 from vitedge.runtime.machine import available_cores
 
 LIMITS = {name: getattr(timing_noise, name) for name in ("BUSY_SHARE", "UNSTEADY")}
@@ -65,11 +65,11 @@ def test_only_a_busy_or_unsteady_timing_is_warned_of(real_limits):
 
 def test_the_cpu_of_others_leaves_out_our_own_and_other_cores(monkeypatch):
     stat = "cpu 9 9 9 9 9 9 9 9 9 9\ncpu0 300 0 100 500 50 0 0 50 7 0\ncpu1 999 0 0 1 0 0 0 0 0 0\n"
-    monkeypatch.setattr(cpu_use, "read_system_file", lambda _: stat)
+    monkeypatch.setattr(sensors, "read_system_file", lambda _: stat)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
     monkeypatch.setattr("os.sysconf", lambda _: 100)
     monkeypatch.setattr("os.times", lambda: (1, 0.5, 0, 0, 99))
-    assert cpu_use.cpu_seconds() == [3, 10]
+    assert sensors.cpu_seconds() == [3, 10]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells the use of its cores")

@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 from made_up import judged
 from statsmodels.stats.proportion import proportion_confint
 
-from vitedge.measure.budget import check_budget
-from vitedge.measure.latency import summarise, throughput
-from vitedge.measure.recommendation import confirm, pick, pick_recipe
+from vitedge.measure.recommendation import check_budget, confirm, pick, pick_recipe
 from vitedge.measure.results import Variant
-from vitedge.outputs.class_metrics import class_figures, paired_drop, top_k
-from vitedge.outputs.figures import Outcomes, Scores
-from vitedge.outputs.metrics import BALANCED, TOP_1
+from vitedge.measure.timing import summarise, throughput
 from vitedge.support.constraints import Constraints
+from vitedge.tasks.class_figures import class_figures, paired_drop, top_k
+from vitedge.tasks.figures import Outcomes, Scores
+from vitedge.tasks.metrics import BALANCED, TOP_1
 
 
 def variant(name, milliseconds, drop, role="compressed", gmacs=1.0, **others):

@@ -9,14 +9,14 @@ import torch
 from families import FAINT_SIGNAL, FAMILIES, FULL_DEPTH, TAKES, support_table, tiny_torchvision
 from tiny import COLOURS, SIDE, compressed, error, exported, pixels_of
 
-from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.loading import load_model
+from vitedge.models.model import load_checkpoint, save_checkpoint
 from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import Recipe
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
+from vitedge.training.problem import Problem
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import train_fully
-from vitedge.training.task import Task
 
 FEW = {"images": 16, "pruning_images": 8}
 IN_FLOAT = {
@@ -76,9 +76,9 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
 
     if max(model.card.preprocessing.size) > 2 * SIDE:
         model.resize((3 * SIDE, 2 * SIDE) if family.kind == "vit" else (SIDE + 8, SIDE))
-    task = Task(images[::3])
+    labelled = images[::3]
     model.reset_head(list(COLOURS))
-    train_fully(model, task, Finetuning(epochs=1), "tiny")
+    train_fully(model, Problem(labelled=labelled), Finetuning(epochs=1), "tiny")
     settings = IN_FLOAT | ROUNDING | ALONE
     if family.kind != "vit":
         settings["resize"] = {"size": 2 * SIDE}
@@ -88,7 +88,7 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
 
     def after(model, names):
         steps = [{name: settings[name]} for name in names if name in takes]
-        return compressed(copy.deepcopy(model), images, *steps, calibration=FEW, task=task)
+        return compressed(copy.deepcopy(model), images, *steps, calibration=FEW, labelled=labelled)
 
     small = after(model, IN_FLOAT)
     assert (small.parameters < model.parameters) == ("prune_mlp" in takes)
@@ -97,7 +97,7 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
     assert error(same_after_reloading(small, pixels, tmp_path / "float"), expected) < 1e-3
     vit.reset_head(list(COLOURS)[::-1])
     student = {"student": {"model": str(tmp_path / "float/checkpoint")}}
-    taught = compressed(vit, task.labelled, student, task=task)
+    taught = compressed(vit, labelled, student, labelled=labelled)
     assert (taught.parameters, taught.card.labels[0]) == (small.parameters, "blue")
     assert taught.head[1].weight.any() and not torch.equal(
         taught.head[1].weight, small.head[1].weight

@@ -10,8 +10,7 @@ from tiny import compressed, scrambled
 
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.support.errors import InputError
-from vitedge.training.task import Task
+from vitedge.support.messages import InputError
 
 
 def loaded(name, folder):
@@ -60,4 +59,4 @@ def test_a_head_is_not_fitted_to_half_of_the_logits(images):
     model = from_timm.convert(module, "pit")
     model.card.labels = ["red", "green", "blue"]
     with pytest.raises(InputError, match="does not end in a single linear layer"):
-        compressed(model, images, {"fit_head": {}}, task=Task(images))
+        compressed(model, images, {"fit_head": {}}, labelled=images)

@@ -13,15 +13,15 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny import scrambled
 
-from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
+from vitedge.models.card import imagenet_classes, name_classes
 from vitedge.models.importers import from_timm, from_torchvision
-from vitedge.models.importers.processors import find_processor, preprocessing_of
+from vitedge.models.importers.from_transformers import find_processor, preprocessing_of
 from vitedge.models.importers.weights import WeightsUnavailableError
-from vitedge.models.labels import imagenet_classes, name_classes
 from vitedge.models.loading import load_model
+from vitedge.models.model import load_checkpoint, save_checkpoint
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
-from vitedge.support.errors import InputError, VitedgeError
+from vitedge.support.messages import InputError, VitedgeError
 
 TINY = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 3}
 LABELS = ["dent", "scratch", "good"]

@@ -13,15 +13,17 @@ from torch import nn
 from torch.nn import functional
 
 from vitedge import InputError
-from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
+from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_module
-from vitedge.models.importers.colours import LUMA
+from vitedge.models.importers.common import LUMA
+from vitedge.models.model import load_checkpoint, save_checkpoint
+from vitedge.models.vit import ViT
+from vitedge.models.wrapped import Wrapped
 from vitedge.pipeline.build import check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
-from vitedge.targets import find_target
+from vitedge.training.problem import Problem
 from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import train_fully
-from vitedge.training.task import Task
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
 SHAPE |= {"intermediate_size": 64, "image_size": SIDE}
@@ -106,7 +108,7 @@ def outputs_of(module, pixels=PIXELS):
 def test_a_vit_is_recognised_whatever_is_around_it(name, tmp_path):
     module = built(VITS[name])
     model = from_module.load(module, None, None)
-    assert model.network.has_tokens
+    assert isinstance(model.network, ViT)
     save_checkpoint(model, tmp_path / "saved")
     found = exported(load_checkpoint(tmp_path / "saved"), tmp_path)(PIXELS)
     assert error(found, outputs_of(module)) < 1e-3
@@ -120,7 +122,7 @@ def test_a_head_of_its_own_survives_the_passes_and_goes_with_a_new_one(images, t
     assert error(exported(model, tmp_path)(PIXELS), model.network(PIXELS)) < 0.1
     model = from_module.load(module, None, None)
     model.card.labels = ["red", "green", "blue"]
-    assert not compressed(model, images, {"fit_head": {}}, task=Task(images)).vit.neck
+    assert not compressed(model, images, {"fit_head": {}}, labelled=images).vit.neck
 
 
 def test_the_module_is_left_as_it_was():
@@ -204,7 +206,9 @@ def test_a_backbone_or_a_clip_model_is_an_embedding():
     )
     for module, embeddings in zip((cnn, clip, dino), expected, strict=True):
         model = from_module.load(module, None, (SIDE, SIDE))
-        assert model.card.is_embedding and model.network.has_tokens == (module is not cnn)
+        assert model.card.output_kind == "embedding" and isinstance(model.network, ViT) == (
+            module is not cnn
+        )
         assert error(model.network(PIXELS), embeddings) < 1e-3
 
 
@@ -212,9 +216,9 @@ def test_any_other_module_trains_resizes_and_quantizes_as_its_graph(images, colo
     model = from_module.load(small_cnn(), None, (SIDE, SIDE))
     first = model.network.module.layers[0].weight.clone()
     model.reset_head(["red", "green", "blue"])
-    train_fully(model, Task(images), Finetuning(epochs=2, learning_rate=0.01), "own")
+    train_fully(model, Problem(labelled=images), Finetuning(epochs=2, learning_rate=0.01), "own")
     assert not torch.equal(model.network.module.layers[0].weight, first)
-    model = compressed(model, images, {"resize": {"size": 24}}, {"fit_head": {}}, task=Task(images))
+    model = compressed(model, images, {"resize": {"size": 24}}, {"fit_head": {}}, labelled=images)
     pixels = pixels_of(model, colours / "val")
     expected = model.network(pixels)
     save_checkpoint(model, tmp_path / "saved")
@@ -239,7 +243,7 @@ def test_torchscript_is_taken_as_its_graph_unless_it_branches(tmp_path):
 def test_a_vit_that_cannot_be_held_is_traced_with_a_reason(caplog):
     module = Own(lambda self, x: self.vit(x).cumsum(1), vit=timm_vit(depth=1))
     model = from_module.load(module, None, None)
-    assert model.network.is_traced and "its head calls `cumsum`" in caplog.text
+    assert isinstance(model.network, Wrapped) and "its head calls `cumsum`" in caplog.text
     assert error(model.network(PIXELS), module(PIXELS)) < 1e-3
 
 
@@ -252,7 +256,7 @@ def test_weights_and_adapters_are_applied_to_the_copy():
     )
     adapted = scrambled(peft.get_peft_model(timm_vit(), peft.LoraConfig(target_modules=["qkv"])))
     model = from_module.load(adapted, None, None)
-    assert model.network.has_tokens and error(model.network(PIXELS), adapted(PIXELS)) < 1e-3
+    assert isinstance(model.network, ViT) and error(model.network(PIXELS), adapted(PIXELS)) < 1e-3
     assert any("lora_" in name for name in adapted.state_dict())
     trained.register_buffer("mean", torch.ones(3))
     for module in (trained, adapted):

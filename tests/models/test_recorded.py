@@ -9,8 +9,8 @@ from tiny import SIDE, VIT, error, save_timm, scrambled, timm_vit
 from torch.nn.utils import prune
 
 from vitedge import InputError
-from vitedge.models.checkpoint import load_checkpoint, save_checkpoint
 from vitedge.models.framing import Framing
+from vitedge.models.model import load_checkpoint, save_checkpoint
 from vitedge.models.spec import ModelSpec
 
 PIXELS = torch.randn(4, 3, SIDE, SIDE, generator=torch.Generator().manual_seed(0))

@@ -18,7 +18,7 @@ from torch import nn
 import vitedge
 from vitedge import InputError
 from vitedge.models.framing import Framing
-from vitedge.models.importers.colours import LUMA
+from vitedge.models.importers.common import LUMA
 from vitedge.models.loading import load_model
 from vitedge.models.spec import ModelSpec
 

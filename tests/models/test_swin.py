@@ -11,8 +11,7 @@ from tiny import compressed, error, pixels_of, scrambled
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 from vitedge.models.loading import load_model
-from vitedge.models.swin import swin_blocks
-from vitedge.models.window_attention import WindowAttention
+from vitedge.models.swin import WindowAttention, swin_blocks
 
 HEADS, UNITS = (2, 2, 4, 4), (32, 32, 64, 64)
 SWINS = [family for family in FAMILIES if family.title == "Swin"]

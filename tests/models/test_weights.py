@@ -16,7 +16,7 @@ from vitedge.data.folders import labelled_images
 from vitedge.models.importers.state_files import read_weights
 from vitedge.models.importers.weights import fill
 from vitedge.models.loading import load_model
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 
 def network(seed=0):

@@ -10,11 +10,11 @@ import onnx
 import pytest
 from tiny import compressed, timm_vit
 
-from vitedge.export.onnx_file import write_graph
+from vitedge.deploy.onnx_file import write_graph
+from vitedge.deploy.targets import find_target
 from vitedge.models.graphs.files import read_graph
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.targets import find_target
 
 ROUNDING = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits"}
 

@@ -9,12 +9,13 @@ from tiny import TARGET, compressed, error, exported, timm_vit
 from torch.utils.flop_counter import FlopCounterMode
 
 import vitedge
-from vitedge.calibrate.statistics import Covariance
 from vitedge.models.importers import from_timm
-from vitedge.passes.pruning import factoring
-from vitedge.pipeline.build import Pipeline
+from vitedge.passes import low_rank
+from vitedge.passes.calibration import Covariance
+from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
+from vitedge.training.problem import Problem
 
 RANKS = [{"qkv": 20, "fc1": 20}, {}, {"fc2": 20}, {"qkv": 20, "fc1": 20, "fc2": 20}]
 ANY_RANKS = st.dictionaries(st.sampled_from(["qkv", "fc1", "fc2"]), st.integers(1, 23))
@@ -38,7 +39,7 @@ def test_the_factors_give_the_principal_components_that_scikit_learn_finds(name,
     rows = 1 + torch.randn(500, inputs) * 0.9 ** torch.arange(inputs)
     before, covariance = outputs(block, name, rows), Covariance(32)
     covariance.update(before if name == "fc2" else rows)
-    factoring.factor(block, name, rank, covariance)
+    low_rank.factor(block, name, rank, covariance)
     pca = PCA(rank, svd_solver="full").fit(before.double())
     expected = torch.as_tensor(pca.inverse_transform(pca.transform(before.double()))).float()
     assert error(outputs(block, name, rows), expected) < 1e-3
@@ -69,15 +70,15 @@ def test_layers_of_low_rank_go_first_and_lose_nothing(vit, images, unseen):
 
 
 def test_the_predicted_divergences_are_those_of_really_factoring(vit, images):
-    context = Pipeline(images, TARGET).context(vit, Recipe("test"))
-    places = list(factoring.rank_choices(vit.network.structure))
-    measured = factoring.covariances(vit, places, context)
-    predicted = factoring.rank_divergences(vit, measured, context)
+    context = context_for(Problem(images, TARGET), vit, Recipe("test"))
+    places = list(low_rank.rank_choices(vit.network.structure))
+    measured = low_rank.layer_covariances(vit, places, context)
+    predicted = low_rank.rank_divergences(vit, measured, context)
     pixels, ratios = pixels_for(vit, context.images.order[-(len(images) // 2) :]), []
     for index, name in places:
         trial = copy.deepcopy(vit)
-        factoring.factor(trial.network.blocks[index], name, 15, measured[index, name])
-        real = vit.card.output.divergence(vit.network(pixels), trial.network(pixels)).mean()
+        low_rank.factor(trial.network.blocks[index], name, 15, measured[index, name])
+        real = vit.card.task.divergence(vit.network(pixels), trial.network(pixels)).mean()
         ratios.append(predicted[index, name][15] / real)
     assert 0.7 < torch.stack(ratios).median() < 1.5
 

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import compressed, error, exported, timm_vit
 
-from vitedge.calibrate.statistics import Covariance
 from vitedge.models.importers import from_timm
-from vitedge.passes.pruning import obs
-from vitedge.passes.pruning.obs import without_inputs
+from vitedge.passes import prune
+from vitedge.passes.calibration import Covariance
+from vitedge.passes.prune import without_inputs
 
 HEAD_WIDTH = 8
 
@@ -59,10 +59,10 @@ def test_a_copied_input_goes_first_and_its_twin_takes_over():
     rows[:, 11] = 3 * rows[:, 4] + 1
     covariance = Covariance(16)
     covariance.update(rows)
-    elimination = obs.ObsPruner(layer, covariance, torch.eye(8), tokens=1, group=1, step=1)
-    [[gone]] = obs.cheapest_groups([elimination], 1)
+    elimination = prune.ObsPruner(layer, covariance, torch.eye(8), tokens=1, group=1, step=1)
+    [[gone]] = prune.cheapest_groups([elimination], 1)
     assert gone in (4, 11)
-    repaired = obs.without_inputs(layer, torch.tensor([gone]), covariance)
+    repaired = prune.without_inputs(layer, torch.tensor([gone]), covariance)
     assert error(repaired(rows[:, torch.arange(16) != gone]), layer(rows)) < 0.01
 
 

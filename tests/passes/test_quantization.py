@@ -9,16 +9,14 @@ from onnx import numpy_helper
 from tiny import compressed, error, exported, pixels_of, timm_vit
 from torch import nn
 
-from vitedge.export.graph import Graph
-from vitedge.export.linear import write_linear
+from vitedge.deploy.graph import Graph, write_linear
+from vitedge.deploy.graph_checks import INTEGER_KERNELS, optimised_operators
+from vitedge.deploy.targets import find_target
 from vitedge.models.graphs.files import read_graph
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.quant.linear import LayerQuantization, QuantLinear
-from vitedge.quant.scheme import CPU_SCHEME, Scheme
-from vitedge.support.errors import VitedgeError
-from vitedge.targets import find_target
-from vitedge.targets.cpu_kernels import INTEGER_KERNELS, optimised_operators
+from vitedge.models.quantization import CPU_SCHEME, LayerQuantization, QuantLinear, Scheme
+from vitedge.support.messages import VitedgeError
 
 MODES = ["static", "dynamic"]
 LAYERS = 1 + 4 * 6 + 1

@@ -9,9 +9,10 @@ from tiny import TARGET, compressed, error, exported, timm_vit
 
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
+from vitedge.training.problem import Problem
 
 
 def rounded(images, *first, **settings):
@@ -27,7 +28,9 @@ def test_plain_rounding_is_that_of_the_textbook(weights, levels):
     step = (high - low) / levels
     zero = np.round(-low / step)
     expected = (np.clip(np.round(groups / step) + zero, 0, levels) - zero) * step
-    assert np.isclose(layer.rounded_weight().reshape(-1, 16), expected, atol=1e-6).mean() > 0.999
+    # Scales are kept in half precision, with 11 bits.
+    found = layer.rounded_weight().reshape(-1, 16)
+    assert np.isclose(found, expected, rtol=2**-11, atol=1e-6).mean() > 0.999
 
 
 def test_gptq_beats_plain_rounding_on_new_images(images, unseen):
@@ -54,7 +57,7 @@ def test_the_file_answers_as_pytorch_does_at_any_width(
 
 def test_the_bundle_holds_4_bit_weights_and_reloads_to_the_same_answers(images, unseen, tmp_path):
     model = rounded(images, group=32)
-    artifact = Pipeline(images, TARGET).build(model, Recipe("small"), tmp_path / "bundle")
+    artifact = build_bundle(Problem(images, TARGET), model, Recipe("small"), tmp_path / "bundle")
     assert artifact.manifest.precision == "int4"
     assert artifact.manifest.checks["integer_kernels"] == 28  # each 8-bit end is two halves
     stored = [numpy_helper.to_array(t) for t in onnx.load(artifact.model_file).graph.initializer]

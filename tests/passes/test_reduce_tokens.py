@@ -10,7 +10,7 @@ from tiny import compressed, exported, timm_vit
 from vitedge.models.importers import from_timm
 from vitedge.models.structure import BlockStructure, ViTStructure
 from vitedge.models.token_reduction import merge_tokens
-from vitedge.passes.reduce_tokens import ReduceTokens
+from vitedge.passes.cut import ReduceTokens
 
 
 def test_merging_8_tokens_in_each_of_12_blocks_leaves_101(images):

@@ -5,15 +5,14 @@ import pytest
 import torch
 from tiny import VIT, compressed, pixels_of, save_timm, timm_vit
 
-from vitedge.calibrate.images import Calibration, CalibrationImages
 from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.models.loading import load_model
-from vitedge.passes.student import Student
+from vitedge.passes.calibration import Calibration, CalibrationImages
+from vitedge.passes.teach import Student
 from vitedge.pipeline.recipe import load_recipe
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
+from vitedge.training.distillation import Teacher
 from vitedge.training.linear_probe import fit_head
-from vitedge.training.task import Task
-from vitedge.training.teacher import Teacher
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +29,7 @@ def teacher(vit_folder):
 
 def top1(model, colours):
     truth = torch.tensor(model.card.truth(labelled_images(colours / "val")))
-    return model.card.output.percent_right(model.network(pixels_of(model, colours / "val")), truth)
+    return model.card.task.percent_right(model.network(pixels_of(model, colours / "val")), truth)
 
 
 def test_it_learns_from_the_teacher_with_no_labels_at_all(teacher, backbone, photos, colours):
@@ -47,7 +46,7 @@ def test_pseudo_labels_that_are_right_count_as_labels_do(teacher, backbone, phot
     by_hand = Student(model=backbone).replacement(teacher)
     fit_head(by_hand, [*images, *labelled_images(photos)], "balanced", penalty=0.1)
     steps = {"student": {"model": backbone}}, {"fit_head": {"penalty": 0.1}}
-    student = compressed(teacher, unlabelled_images(photos), *steps, task=Task(images))
+    student = compressed(teacher, unlabelled_images(photos), *steps, labelled=images)
     # The temperatures differ, as only true labels set one.
     ours, theirs = (model.head[1].weight.flatten() for model in (student, by_hand))
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.99999
@@ -56,7 +55,7 @@ def test_pseudo_labels_that_are_right_count_as_labels_do(teacher, backbone, phot
 
 def test_a_copy_of_a_labelled_image_is_not_labelled_again(teacher, backbone, images):
     pool = [replace(image, class_name="") for image in images]
-    student = compressed(teacher, pool, {"student": {"model": backbone}}, task=Task(images))
+    student = compressed(teacher, pool, {"student": {"model": backbone}}, labelled=images)
     assert not student.card.pseudo_labels
 
 
@@ -73,13 +72,13 @@ def test_one_that_knows_the_classes_keeps_its_head(teacher, cnn_folder, images):
 
 def test_it_can_be_taught_at_a_smaller_size(teacher, backbone, images, colours):
     step = {"student": {"model": backbone, "size": 16}}
-    student = compressed(teacher, images, step, task=Task(images))
+    student = compressed(teacher, images, step, labelled=images)
     assert student.card.preprocessing.size == (16, 16) and top1(student, colours) > 90
 
 
 def test_images_past_its_count_teach_it_nothing_even_with_labels(teacher, backbone, images):
     step = {"student": {"model": backbone, "images": 30}}
-    student = compressed(teacher, images, step, task=Task(images))
+    student = compressed(teacher, images, step, labelled=images)
     first = CalibrationImages(images, Calibration()).order[:30]
     assert set(student.card.fitted_on) == {image.digest for image in first}
 
@@ -102,7 +101,7 @@ def test_its_own_distillation_reads_no_labelled_image(teacher, backbone, photos,
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Teacher, "outputs", noting)
-        student = compressed(teacher, pool, {"student": step}, task=Task(images))
+        student = compressed(teacher, pool, {"student": step}, labelled=images)
     assert shown == {image.digest for image in unlabelled_images(photos)}
     assert not torch.equal(student.vit.embed.weight, before.vit.embed.weight)
     assert top1(student, colours) > 90
@@ -111,7 +110,7 @@ def test_its_own_distillation_reads_no_labelled_image(teacher, backbone, photos,
 def test_distilling_it_takes_unlabelled_images(teacher, backbone, images):
     with pytest.raises(InputError, match="needs unlabelled images"):
         step = {"student": {"model": backbone, "distill": {}}}
-        compressed(teacher, images, step, task=Task(images))
+        compressed(teacher, images, step, labelled=images)
 
 
 def test_it_can_become_the_teacher_of_its_own_cuts(teacher, backbone, photos):

@@ -27,23 +27,22 @@ from tiny import (
 )
 from torch import nn
 
-from vitedge.calibrate.images import Calibration
-from vitedge.export.onnx_file import write_graph, write_onnx
-from vitedge.models.graphs.layers import named_layers
-from vitedge.models.graphs.traced import TracedGraph
+from vitedge.deploy.graph_checks import count_integer_kernels, optimised_operators
+from vitedge.deploy.onnx_file import write_graph, write_onnx
+from vitedge.deploy.targets import find_target
+from vitedge.models.graphs.traced import TracedGraph, named_layers
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.outputs.single_label import SINGLE_LABEL
-from vitedge.passes.quantization.traced.channels import pad_channels
-from vitedge.passes.quantization.traced.equalisation import fold_factors
-from vitedge.passes.quantization.traced.placement import OnnxRuntimePlacement
-from vitedge.passes.quantization.traced.quantizer import GraphQuantizer
-from vitedge.pipeline.build import Pipeline
+from vitedge.passes.calibration import Calibration
+from vitedge.passes.quantization.placement import OnnxRuntimePlacement
+from vitedge.passes.quantization.ranges import fold_factors, pad_channels
+from vitedge.passes.quantization.traced import GraphQuantizer
+from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
-from vitedge.support.errors import InputError
-from vitedge.targets import find_target
-from vitedge.targets.cpu_kernels import count_integer_kernels, optimised_operators
+from vitedge.support.messages import InputError
+from vitedge.tasks.classes import Classes
+from vitedge.training.problem import Problem
 
 TARGETS = ["onnxruntime", "openvino", "jetson-orin-nano"]
 
@@ -194,7 +193,7 @@ def test_depthwise_weights_have_8_bits_and_cannot_overflow_without_vnni(
     images, tmp_path, without_vnni, monkeypatch
 ):
     # Unpadded, 20 channels take ONNX Runtime's other depthwise kernel.
-    monkeypatch.setattr("vitedge.passes.quantization.traced.channels.MULTIPLE", 1)
+    monkeypatch.setattr("vitedge.passes.quantization.ranges.MULTIPLE", 1)
     files = {channels: tmp_path / f"{channels}.onnx" for channels in (16, 20)}
     for channels, file in files.items():
         write_onnx(compressed(wrapped(Saturated(channels)), images[:4], every_layer()), file)
@@ -354,7 +353,7 @@ def test_a_cnn_layers_sensitivity_is_the_divergence_of_the_file_with_only_it_rou
         replace(image, digest=f"{image.digest}-{n}") for image in images[:3] for n in range(200)
     ]
     recipe = Recipe("test", (), Calibration(images=600, range="minmax"))
-    context = Pipeline(pool, target).context(model, recipe)
+    context = context_for(Problem(pool, target), model, recipe)
     pixels = torch.cat(list(context.images.batches(150, model.card.preprocessing, "", start=450)))
     quantizer = GraphQuantizer(model, model.network, context, scheme)
     quantizer.set_ranges(), quantizer.round_weights()
@@ -362,7 +361,7 @@ def test_a_cnn_layers_sensitivity_is_the_divergence_of_the_file_with_only_it_rou
     worst = max((name for name in found if "conv" in name), key=found.get)
     quantizer.install([name for name in found if name != worst])
     logits = CpuSession(model.network.quantized_graph, for_gpu=True)(pixels.numpy())
-    measured = SINGLE_LABEL.divergence(model.network(pixels), torch.from_numpy(logits)).mean()
+    measured = Classes().divergence(model.network(pixels), torch.from_numpy(logits)).mean()
     assert len(found) > 10
     assert found[worst] == pytest.approx(float(measured), rel=0.3)
 

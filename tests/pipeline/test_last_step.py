@@ -15,9 +15,9 @@ from tiny import write_colours
 
 import vitedge
 from vitedge.data.folders import labelled_images
-from vitedge.export.artifact import open_artifact
-from vitedge.export.graph import Graph
-from vitedge.export.novelty import add_blank_novelty
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.graph import Graph
+from vitedge.deploy.novelty import add_blank_novelty
 from vitedge.runtime.blank import BlankTest, measure
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 

@@ -9,7 +9,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import as_yaml, load_calibration, load_recipe
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 from vitedge.support.settings import presets
 
 PLAIN = """\

@@ -17,7 +17,7 @@ import pytest
 
 import vitedge
 from vitedge.cli import main
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 from vitedge.models.loading import load_model
 
 # Writing a file opens it and renames it, so these events fall on both sides of every output.
@@ -25,7 +25,7 @@ MOMENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")
 RECIPE = "passes: [prune_mlp: {ratio: 0.3}, distill: {epochs: 1, images: 16}, quantize]"
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    [f"vitedge.api.{name}" for name in ("search", "compress", "finetune", "export")]
+    [f"vitedge.commands.{name}" for name in ("search", "compress", "finetune", "export")]
     + ["vitedge.models.importers.from_timm", "accelerate", "pytest"]
 )
 

@@ -6,7 +6,7 @@ import pytest
 
 import vitedge
 from vitedge.data.roles import split_images
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 
 QUICK = {"baselines": [], "threads": 1, "recipe": "fast"}
 USERS_FILES = (

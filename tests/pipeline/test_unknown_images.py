@@ -19,18 +19,17 @@ from scipy.stats import beta, ks_2samp
 from tiny import COLOURS, compressed, pixels_of, write_colours
 
 import vitedge
-from vitedge.calibrate.novelty import fit_novelty
-from vitedge.export.graph import Graph
-from vitedge.export.novelty import add_features_output, add_novelty_output
-from vitedge.export.onnx_file import write_graph
+from vitedge.deploy.graph import Graph
+from vitedge.deploy.novelty import add_features_output, add_novelty_output, fit_novelty
+from vitedge.deploy.onnx_file import write_graph
+from vitedge.deploy.targets import find_target
 from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.files import read_graph
 from vitedge.models.loading import load_model
 from vitedge.pipeline.unknown_images import QUANTILES, FamiliarImages
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.blank import BlankTest
-from vitedge.runtime.inference.drift import MEASURES, Familiar, detect_drift
-from vitedge.targets import find_target
+from vitedge.runtime.drift import MEASURES, Familiar, detect_drift
 
 QUICK = {"baselines": ["none"], "analysis": False, "recipe": "int8"}
 GATE = {"ok_class": "red", "max_escape": 0.2}
@@ -118,7 +117,9 @@ def test_the_features_are_what_the_head_reads(
     compressed(model, images, *filter(None, [step]), calibration={"images": 16}, target=where)
     write_graph(model, tmp_path / "model.onnx", where.rules)
     add_features_output(graph := read_graph(tmp_path / "model.onnx"))
-    _, found = CpuSession(graph.SerializeToString(), for_gpu=where.on_gpu).outputs(pixels.numpy())
+    _, found = (
+        CpuSession(graph.SerializeToString(), for_gpu=where.on_gpu).outputs(pixels.numpy()).values()
+    )
     assert torch.cosine_similarity(torch.from_numpy(found), expected).min() > 0.97
 
 

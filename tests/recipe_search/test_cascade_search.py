@@ -3,21 +3,20 @@ import pytest
 import torch
 
 import vitedge
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 from vitedge.models.loading import load_model
-from vitedge.passes.fit_head import FitHead
+from vitedge.passes.cut import ReduceTokens, Resize
 from vitedge.passes.quantize import Quantize
-from vitedge.passes.reduce_tokens import ReduceTokens
-from vitedge.passes.resize import Resize
+from vitedge.passes.teach import FitHead
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
-from vitedge.recipe_search.accuracy.estimator import Estimate
+from vitedge.recipe_search import sweep
+from vitedge.recipe_search.candidates import Forecast, Outcome
+from vitedge.recipe_search.cascade import Limits, Stage, pair
 from vitedge.recipe_search.context import StartingPoint
-from vitedge.recipe_search.outcome import Forecast, Outcome
+from vitedge.recipe_search.criterion import AccuracyCriterion
+from vitedge.recipe_search.estimator import Estimate
+from vitedge.recipe_search.forms import front_forms, milder_form
 from vitedge.recipe_search.pareto import MULTIPLIERS
-from vitedge.recipe_search.strategies import sweep
-from vitedge.recipe_search.strategies.cascade import Limits, Stage, pair
-from vitedge.recipe_search.strategies.forms import front_forms, milder_form
 from vitedge.support.constraints import Constraints
 
 ALONE = {"baselines": ["none"], "threads": 1}
@@ -87,7 +86,7 @@ def by_work(monkeypatch):
     def milliseconds(artifacts, _):
         return [1e3 * each.manifest.gmacs_exported for each in artifacts]
 
-    monkeypatch.setattr("vitedge.recipe_search.strategies.cascade.median_ms", milliseconds)
+    monkeypatch.setattr("vitedge.recipe_search.cascade.median_ms", milliseconds)
 
 
 def test_a_cut_of_the_same_vit_goes_first(

@@ -6,13 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitedge.models.importers.weights import WeightsUnavailableError
-from vitedge.outputs.single_label import SINGLE_LABEL
-from vitedge.recipe_search.accuracy import judges
-from vitedge.recipe_search.accuracy.by_teacher import JudgedStudent, TeacherEstimator
-from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.pareto import ParetoPoint
-from vitedge.recipe_search.strategies.bisection import BudgetBisection
+from vitedge.recipe_search import by_teacher
+from vitedge.recipe_search.by_teacher import JudgedStudent, TeacherEstimator
+from vitedge.recipe_search.estimator import Estimate
+from vitedge.recipe_search.pareto import BudgetBisection, ParetoPoint
 from vitedge.support.constraints import Constraints
+from vitedge.tasks.classes import Classes
 
 IMAGES, CLASSES = 20_000, 10
 
@@ -38,8 +37,8 @@ def estimator_with(vit, original, *students):
 def test_judges_find_about_what_the_labels_do(seed, noise):
     truth, (original, student, *panel) = world(seed, 0.35, noise, 0.3, 0.3)
     right = [100 * float((each.argmax(1) == truth).float().mean()) for each in (original, student)]
-    by_labels = judges.loss_by_labels(SINGLE_LABEL, truth, original, student)
-    by_judges = judges.loss_by_judges(SINGLE_LABEL, panel, original, student)
+    by_labels = by_teacher.loss_by_labels(Classes(), truth, original, student)
+    by_judges = by_teacher.loss_by_judges(Classes(), panel, original, student)
     assert by_labels.drop == pytest.approx(right[0] - right[1], abs=1e-3)
     assert by_judges.drop == pytest.approx(by_labels.drop, abs=0.5, rel=0.35)
     assert by_judges.bound > by_judges.drop
@@ -49,7 +48,7 @@ def test_an_equal_student_is_refused_by_the_teacher_and_mostly_accepted_once_jud
     accepted = 0
     for seed in range(5):
         _, (original, student, *panel) = world(seed, 0.35, 0.35, 0.3, 0.3)
-        loss = judges.loss_by_judges(SINGLE_LABEL, panel, original, student)
+        loss = by_teacher.loss_by_judges(Classes(), panel, original, student)
         assert estimator_with(vit, original).estimate(student).drop > 10
         accepted += estimator_with(vit, original, (student, loss)).excess(student) < 0
     assert accepted >= 4
@@ -61,7 +60,7 @@ def test_a_student_s_gain_is_not_spent_on_its_cuts(vit):
     gains = estimator_with(vit, original, (student, Estimate(-3, -2, 90))).estimate(cut)
     loses = estimator_with(vit, original, (student, Estimate(0.2, 0.5, 90))).estimate(cut)
     assert gains.bound == alone.estimate(cut).bound == pytest.approx(loses.bound - 0.5)
-    assert gains.agreement == SINGLE_LABEL.percent_right(cut, original.argmax(1))
+    assert gains.agreement == Classes().percent_right(cut, original.argmax(1))
 
 
 def test_a_model_that_memorised_the_images_gets_no_credit_from_another_s_judges(vit):
@@ -100,7 +99,7 @@ def test_no_judge_is_a_party(vit, monkeypatch, original, student, missing, expec
         model.card.source.sha256, model.card.synsets = name, model.card.labels
         return model
 
-    monkeypatch.setattr(judges, "JUDGES", "abcd")
-    monkeypatch.setattr(judges, "load_model", load)
-    found = judges.load_judges(load(original), load(student))
+    monkeypatch.setattr(by_teacher, "JUDGES", "abcd")
+    monkeypatch.setattr(by_teacher, "load_model", load)
+    found = by_teacher.load_judges(load(original), load(student))
     assert "".join(each.card.source.sha256 for each in found) == expected

@@ -6,11 +6,11 @@ from tiny import VIT, pass_names, save_timm, timm_vit, write_colours
 
 import vitedge
 from vitedge.data.folders import labelled_images
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 from vitedge.models.loading import load_model
-from vitedge.recipe_search.accuracy.by_teacher import TeacherEstimator
-from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.latency.sampling import LatencySampler
+from vitedge.recipe_search.by_teacher import TeacherEstimator
+from vitedge.recipe_search.estimator import Estimate
+from vitedge.recipe_search.latency import LatencySampler
 from vitedge.recipe_search.pareto import MULTIPLIERS
 
 ALONE = {"baselines": ["none"], "threads": 1}
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("steady_search")
 
 
 def with_distillation(patch):
-    patch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
-    patch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
+    patch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
+    patch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
     # The barest subnets fail their check once rounded, and the winner is then not a distilled one.
     patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[MULTIPLIERS < 0.03][::5])
 
@@ -96,9 +96,9 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
         raise OSError("No space left on device")
 
     # These are first judged after the build.
-    monkeypatch.setattr("vitedge.recipe_search.strategies.front.ALSO_JUDGED", ())
+    monkeypatch.setattr("vitedge.recipe_search.front.ALSO_JUDGED", ())
     with monkeypatch.context() as patch:
-        patch.setattr("vitedge.recipe_search.candidate_files.open_artifact", stop)
+        patch.setattr("vitedge.recipe_search.candidates.open_artifact", stop)
         assert search("--max-drop", 9, "--time-budget", 20).code == 1
     for repeated in (
         "profiler.trial_logits",
@@ -126,10 +126,10 @@ def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path
 
 
 def test_distillation_that_ends_slower_is_dropped(search, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
+    monkeypatch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
+    monkeypatch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
     # As if training were expected to do harm, so that a mild candidate is trained.
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.DIVERGENCE_LEFT", 1000)
+    monkeypatch.setattr("vitedge.recipe_search.front.DIVERGENCE_LEFT", 1000)
     done = search("--max-drop", 8, "--no-analysis")
     assert done.code == 0 and "Distillation won back too little" in done.err
     assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")
@@ -138,8 +138,8 @@ def test_distillation_that_ends_slower_is_dropped(search, tmp_path, monkeypatch)
 def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
     search, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MIN_IMAGES", 40)
-    monkeypatch.setattr("vitedge.recipe_search.strategies.distillation.MAX_EPOCHS", 1)
+    monkeypatch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
+    monkeypatch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
     file_answers, refused = TeacherEstimator.file_answers, []
 
     def strict(self, model, artifact):

@@ -11,20 +11,27 @@ from hypothesis import strategies as st
 from tiny import TARGET, compressed, timm_vit
 from torch.utils.flop_counter import FlopCounterMode
 
+from vitedge.deploy.harness import cpu_harness
 from vitedge.models.importers import from_timm
 from vitedge.models.structure import FACTORABLE, BlockStructure, ViTStructure
-from vitedge.outputs.single_label import SINGLE_LABEL
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.accuracy import sensitivity
-from vitedge.recipe_search.accuracy.by_teacher import estimate_by_teacher
-from vitedge.recipe_search.accuracy.trials import trial_logits
-from vitedge.recipe_search.latency.model import LatencyModel, LatencySample, Work, count_work
-from vitedge.recipe_search.latency.sampling import LatencySampler, _random_subnet
+from vitedge.recipe_search import sensitivity
+from vitedge.recipe_search.by_teacher import estimate_by_teacher
+from vitedge.recipe_search.estimator import trial_logits
+from vitedge.recipe_search.latency import (
+    LatencyModel,
+    LatencySample,
+    LatencySampler,
+    Work,
+    _random_subnet,
+    count_work,
+)
 from vitedge.recipe_search.pareto import ParetoSolver
+from vitedge.recipe_search.profiler import Supernet
 from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, search_space
-from vitedge.recipe_search.supernet import Supernet
-from vitedge.targets.harness import cpu_harness
+from vitedge.tasks.classes import Classes
+from vitedge.training.problem import Problem
 
 VIT_B = ViTStructure(
     image_size=(224, 224),
@@ -42,13 +49,13 @@ SUBNET = Subnet(
 
 @pytest.fixture
 def supernet(vit, images, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.recipe_search.accuracy.trials.has_fast_bf16", lambda: False)
-    context = Pipeline(images, TARGET).context(vit, Recipe("test"))
+    monkeypatch.setattr("vitedge.recipe_search.estimator.has_fast_bf16", lambda: False)
+    context = context_for(Problem(images, TARGET), vit, Recipe("test"))
     return Supernet(vit, search_space(vit.network.structure, on_gpu=False), context, tmp_path)
 
 
 def estimate(teacher, logits):
-    return estimate_by_teacher(SINGLE_LABEL, torch.from_numpy(teacher), torch.from_numpy(logits))
+    return estimate_by_teacher(Classes(), torch.from_numpy(teacher), torch.from_numpy(logits))
 
 
 def random_table(space, seed):
@@ -183,10 +190,7 @@ def test_a_trial_is_the_model_that_its_recipe_makes(supernet, vit, images, unsee
     assert trial.network.structure == built.network.structure == supernet.space.structure(SUBNET)
     # Their repairs saw other tokens, so they are close and not equal.
     whole, tried, made = trial_logits([vit, trial, built], images, "")
-    assert (
-        SINGLE_LABEL.divergence(made, tried).mean()
-        < 0.3 * SINGLE_LABEL.divergence(whole, made).mean()
-    )
+    assert Classes().divergence(made, tried).mean() < 0.3 * Classes().divergence(whole, made).mean()
     assert torch.equal(vit.network(unseen), before)
 
 

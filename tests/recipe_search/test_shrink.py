@@ -13,24 +13,23 @@ from tiny import VIT, compressed, error, pixels_of, save_timm, timm_vit
 import vitedge
 from vitedge.data.folders import labelled_images
 from vitedge.data.roles import split_images
+from vitedge.deploy.harness import cpu_harness
+from vitedge.deploy.targets import find_target
 from vitedge.models.framing import Framing
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.pipeline.baselines import BaselineTraining, build_baseline, load_baselines
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle, context_for
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import open_run
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
-from vitedge.recipe_search.latency.model import Work, count_work
-from vitedge.recipe_search.latency.sampling import LatencySampler
-from vitedge.recipe_search.strategies import shrink, sweep
+from vitedge.recipe_search import shrink, sweep
+from vitedge.recipe_search.criterion import AccuracyCriterion
+from vitedge.recipe_search.latency import LatencySampler, Work, count_work
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.constraints import Constraints
 from vitedge.support.defaults import TARGET
-from vitedge.targets import find_target
-from vitedge.targets.harness import cpu_harness
 from vitedge.training.linear_probe import fit_head
-from vitedge.training.task import Task
+from vitedge.training.problem import Problem
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +87,8 @@ def test_every_size_that_a_baseline_was_tried_at_is_built_though_it_missed(
     missed_by = {(32, 32): 9, (64, 64): 5, (96, 96): 1}
     training = BaselineTraining.like(source, lambda _: missed_by)
     with open_run(tmp_path / "out", "key", "inspect") as run:
-        pipeline = Pipeline(split.fit, target, Task(split.labelled))
-        entries = build_baseline(cnn, pipeline, run, training)
+        problem = Problem(split.fit, target, split.labelled)
+        entries = build_baseline(cnn, problem, run, training)
     assert [each.artifact.manifest.preprocessing.size[0] for each in entries] == [96, 64, 32]
     assert [each.name.removeprefix(cnn.name) for each in entries] == ["", "@64", "@32"]
 
@@ -122,7 +121,7 @@ def test_a_task_of_fine_detail_keeps_its_resolution(tmp_path):
     )
     model.reset_head(["across", "down"])
     fit_head(model, images, "none")
-    model = compressed(model, images, {"shrink": {}}, task=Task(images))
+    model = compressed(model, images, {"shrink": {}}, labelled=images)
     assert min(model.network.image_size) >= 24
 
 
@@ -155,10 +154,12 @@ def test_a_pooled_readout_exports_for_each_target(
     steps = [{"reduce_tokens": {"keep": [12, 9, 9, 6], "method": method}}] if method else []
     steps.append({"fit_head": {"readout": "pooled"}})
     model, where = (
-        compressed(load_model(vit_folder), images, *steps, task=Task(images)),
+        compressed(load_model(vit_folder), images, *steps, labelled=images),
         find_target(target),
     )
-    file = Pipeline(images, where).build(model, Recipe("pooled"), tmp_path / "bundle").model_file
+    file = build_bundle(
+        Problem(images, where), model, Recipe("pooled"), tmp_path / "bundle"
+    ).model_file
     pixels = pixels_of(model, colours / "val")
     found = torch.from_numpy(CpuSession(file, for_gpu=where.on_gpu)(pixels.numpy()))
     assert error(found, load_model(tmp_path).network(pixels)) < (0.03 if where.on_gpu else 1e-3)
@@ -211,12 +212,12 @@ def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
 
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
     monkeypatch.setattr(LatencySampler, "_medians", medians)
-    monkeypatch.setattr("vitedge.recipe_search.strategies.sweep._features_by_depth", features)
+    monkeypatch.setattr("vitedge.recipe_search.sweep._features_by_depth", features)
     criterion = SimpleNamespace(
         images=images, held_out=lambda rows, _: float(rows), excess=lambda worth: 4 - worth
     )
     criterion.screening = criterion
-    context = Pipeline(images, find_target(TARGET)).context(model, Recipe("test"))
+    context = context_for(Problem(images, find_target(TARGET)), model, Recipe("test"))
     latency = sweep.fit_latency_model(model, cpu_harness(1))
     for step in sweep.sweep_resolution_and_depth(model, criterion, context, latency)[0][:-1]:
         step.apply(model, context)
@@ -234,8 +235,8 @@ def test_a_runner_up_wins_if_it_is_the_faster_once_pruned(vit_folder, images, mo
             prune(greedy)
 
     monkeypatch.setattr(shrink._Greedy, "prune", prune_the_second)
-    task = Task(images, Constraints(max_drop=20))
-    found = compressed(load_model(vit_folder), images, {"shrink": {}}, task=task).vit.structure
+    problem = {"labelled": images, "constraints": Constraints(max_drop=20)}
+    found = compressed(load_model(vit_folder), images, {"shrink": {}}, **problem).vit.structure
     assert len(starts) == 3 and starts[0].macs(True) < starts[1].macs(True)
     assert (found.image_size, found.readout) == (starts[1].image_size, starts[1].readout)
     assert found.macs(True) < starts[0].macs(True)

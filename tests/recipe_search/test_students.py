@@ -11,23 +11,19 @@ from tiny import TARGET, VIT, pass_names, save_timm, timm_vit
 
 import vitedge
 from vitedge.data.folders import ImageFile
+from vitedge.deploy.harness import cpu_harness
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
-from vitedge.passes.fit_head import FitHead
-from vitedge.passes.reduce_tokens import ReduceTokens
-from vitedge.passes.resize import Resize
-from vitedge.passes.student import Student
-from vitedge.recipe_search import backbones, students, teaching
-from vitedge.recipe_search.accuracy import judges
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion, screening_images
-from vitedge.recipe_search.accuracy.estimator import Estimate
-from vitedge.recipe_search.candidate_files import BuiltFile
-from vitedge.recipe_search.outcome import Outcome, best_outcome
-from vitedge.recipe_search.strategies import sweep
+from vitedge.passes.cut import ReduceTokens, Resize
+from vitedge.passes.teach import FitHead, Student
+from vitedge.recipe_search import backbones, by_teacher, students, sweep
+from vitedge.recipe_search import students as teaching
+from vitedge.recipe_search.candidates import BuiltFile, Outcome, best_outcome
+from vitedge.recipe_search.criterion import AccuracyCriterion, screening_images
+from vitedge.recipe_search.estimator import Estimate
 from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
-from vitedge.targets.harness import cpu_harness
 
 ALONE = {"baselines": ["none"], "threads": 1}
 QUICK = {"max_drop": 5, "analysis": False, **ALONE}
@@ -107,7 +103,7 @@ def test_a_student_that_fails_in_int8_is_kept_in_float(
         return file_answers(self, model, artifact) * (-1 if model.scheme else 1)
 
     monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
-    monkeypatch.setattr("vitedge.recipe_search.builder.MAX_BUILDS", 1)
+    monkeypatch.setattr("vitedge.recipe_search.front.MAX_BUILDS", 1)
     results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
     assert results.budget.met and results.search.winner.drop_bound <= 5
     assert results.variant("search").is_student and results.variant("search").precision == "fp32"
@@ -175,7 +171,7 @@ def test_the_results_say_who_judged_a_student(
 ):
     same_order = tmp_path / "student"
     vitedge.finetune(vit_folder, colours, same_order, mode="probe")
-    monkeypatch.setattr(judges, "load_judges", lambda *_: [load_model(wide)] * has_judges)
+    monkeypatch.setattr(by_teacher, "load_judges", lambda *_: [load_model(wide)] * has_judges)
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
     given = {"calibration": photos, "students": [same_order], **QUICK}
     results = vitedge.search(wide, colours / "val", tmp_path / "out", **given)
@@ -223,7 +219,7 @@ def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(
 
 
 def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.recipe_search.strategies.sweep.predicted_ms", lambda *_: 1e6)
+    monkeypatch.setattr("vitedge.recipe_search.sweep.predicted_ms", lambda *_: 1e6)
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
     assert results.budget.met and results.variant("search").source == cnn_folder.name
     assert "Would another small CNN have done?" in (tmp_path / "report.html").read_text()
@@ -241,7 +237,7 @@ def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
 )
 def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
     """The first is the faster, and the second the more accurate."""
-    monkeypatch.setattr("vitedge.recipe_search.outcome.median_ms", lambda *_: times)
+    monkeypatch.setattr("vitedge.recipe_search.candidates.median_ms", lambda *_: times)
     files = (BuiltFile(None, None, None, None, Estimate(0, bound, 0), meet) for bound in (0.9, 0.1))
     both = [Outcome(file, 0) for file in files]
     assert best_outcome(both, Constraints(**limits), None) is both[winner]
@@ -250,7 +246,7 @@ def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
 def test_a_hopeless_student_is_dropped_on_a_part_of_the_images(
     wide, vit_folder, blind_folder, images, monkeypatch
 ):
-    monkeypatch.setattr("vitedge.recipe_search.accuracy.criterion.SCREENING_IMAGES", 30)
+    monkeypatch.setattr("vitedge.recipe_search.criterion.SCREENING_IMAGES", 30)
     teacher, harness = load_model(wide), cpu_harness(1)
     few = AccuracyCriterion(teacher, images, Constraints(max_drop=1), harness).screening
     blind, able = (Student(model=str(f)).replacement(teacher) for f in (blind_folder, vit_folder))

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import vitedge
 from vitedge.measure.results import Power
-from vitedge.support.errors import printable
+from vitedge.support.messages import printable
 
 SCREENS = {"desktop": (1280, 720), "phone": (375, 812)}
 SHOWN_TEXTS = """() => [...document.querySelectorAll('svg text')]

@@ -12,14 +12,13 @@ from PIL import Image
 from rich.cells import cell_len
 
 import vitedge
+from vitedge.deploy.conditions import Board
 from vitedge.measure.analysis_schema import Analysis, Step
-from vitedge.report.advice import advice
 from vitedge.report.formats import _escaped
-from vitedge.report.headline import answers, run_command
-from vitedge.report.plots.points import LATENCY, Chart, Point
+from vitedge.report.headline import advice, answers, run_command
+from vitedge.report.plot_points import LATENCY, Chart, Point
 from vitedge.report.terminal import print_results
-from vitedge.support.errors import printable
-from vitedge.targets.conditions import Board
+from vitedge.support.messages import printable
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

@@ -17,10 +17,9 @@ from scipy.special import softmax
 
 import vitedge
 from vitedge.data.folders import labelled_images
-from vitedge.export.artifact import open_artifact
-from vitedge.measure.cascades import Traffic
-from vitedge.runtime.gate import log_odds
-from vitedge.runtime.inference.stages import confidence
+from vitedge.deploy.artifact import open_artifact
+from vitedge.measure.timing import Traffic
+from vitedge.runtime.decoding import confidence, log_odds
 
 ALONE = {"baselines": ["none"], "threads": 1}
 QUICK = [{"resize": {"size": 16}}, {"drop_blocks": {"remove": [1, 2, 3]}}]
@@ -126,7 +125,7 @@ def test_a_damaged_quick_stage_is_refused(made, tmp_path):
 def test_it_is_exported_whole_or_not_at_all(made, run, tmp_path):
     assert run("export", made[0], "--out", tmp_path).code == 0
     before, after = (open_artifact(each / "bundle") for each in (made[0], tmp_path))
-    assert (after.sha256, after.quick.sha256) == (before.sha256, before.quick.sha256)
+    assert (after.sha256, after.inner[0].sha256) == (before.sha256, before.inner[0].sha256)
     done = run("export", made[0], "--precision", "fp32", "--size", 16, "--out", tmp_path / "other")
     assert done.code == 2 and "could change only its last stage" in done.err
 

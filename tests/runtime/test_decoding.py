@@ -10,7 +10,7 @@ from PIL import Image
 import vitedge
 from vitedge.runtime.inputs.files import expand_paths, find_inputs
 from vitedge.runtime.inputs.images import decode
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 ORIENTATION_TAG = 0x0112
 UPRIGHT = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)

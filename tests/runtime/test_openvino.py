@@ -7,14 +7,15 @@ import torch
 from tiny import error
 
 import vitedge
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
 from vitedge.models.loading import load_model
-from vitedge.runtime.backends.registry import find_backend
+from vitedge.runtime.backends import load_backend
+from vitedge.runtime.engines import find_engine
 
 
 def opened(bundle, batch_size=1):
-    model = open_artifact(bundle).deployable("tiny", with_self_test=False)
-    return find_backend("openvino").open(model, 1, batch_size)
+    model = open_artifact(bundle).deployable("tiny")
+    return load_backend(find_engine("openvino")).open(model, 1, batch_size)
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-3), ("bf16", 0.1), ("int8", 0.15)])

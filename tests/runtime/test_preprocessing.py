@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vitedge.models.importers import from_timm, from_torchvision, processors
+from vitedge.models.importers import from_timm, from_torchvision, from_transformers
 from vitedge.models.loading import load_model
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PHOTO_SIZES = [(500, 375), (333, 501), (224, 224), (97, 60)]
@@ -36,7 +36,7 @@ def from_timm_config(config):
 
 
 def assert_matches_processor(source):
-    ours, _ = processors.preprocessing_of(*processors.find_processor(str(source)))
+    ours, _ = from_transformers.preprocessing_of(*from_transformers.find_processor(str(source)))
     processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
     for size in PHOTO_SIZES:
         assert_same(ours.apply(noise(*size)), processor(noise(*size))["pixel_values"][0])

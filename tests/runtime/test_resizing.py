@@ -10,7 +10,7 @@ from PIL import Image
 import vitedge
 from vitedge.models.loading import load_model
 from vitedge.runtime.inputs import resizing
-from vitedge.runtime.inputs.frames import camera_frame
+from vitedge.runtime.inputs.images import camera_frame
 from vitedge.runtime.inputs.resizing import FILTERS, PILLOW_FILTERS
 
 sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))

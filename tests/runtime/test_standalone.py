@@ -10,16 +10,16 @@ from boards import PYTHON38
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from tiny import SHRINK, TARGET, compressed
+from tiny import TARGET, compressed
 
 import vitedge
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.runtime.deployable import OLDEST_ONNXRUNTIME
-from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.inputs.frames import camera_frame
-from vitedge.training.task import Task
+from vitedge.runtime.inputs.images import camera_frame
+from vitedge.runtime.manifest import file_sha256
+from vitedge.training.problem import Problem
 
 CAMERA_LOOP = """
 import sys, threading, numpy
@@ -69,15 +69,15 @@ def test_every_recipe_runs_on_the_oldest_onnx_runtime(name, vit_folder, images, 
     version = "import onnxruntime; print(onnxruntime.__version__)"
     found = subprocess.check_output([PYTHON38, "-c", version], text=True)
     assert found.startswith(OLDEST_ONNXRUNTIME)
-    pipeline = Pipeline(images, TARGET, Task(images), SHRINK)
-    pipeline.build(load_model(vit_folder), load_recipe(name), bundle := tmp_path / "bundle")
+    problem = Problem(images, TARGET, images)
+    build_bundle(problem, load_model(vit_folder), load_recipe(name), bundle := tmp_path / "bundle")
     subprocess.run([PYTHON38, bundle / "predict.py", "--self-test"], check=True)
 
 
 @pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
 def test_a_file_for_a_newer_onnx_runtime_says_which(vit_folder, images, tmp_path):
     model = compressed(load_model(vit_folder), images, {"quantize_weights": {"weights": "int8"}})
-    Pipeline(images, TARGET).build(model, Recipe("tiny"), bundle := tmp_path / "bundle")
+    build_bundle(Problem(images, TARGET), model, Recipe("tiny"), bundle := tmp_path / "bundle")
     command = [PYTHON38, bundle / "predict.py", "--self-test"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "needs ONNX Runtime 1.22 or later" in done.stderr

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitedge.runtime.device.sustained import CameraLoop, Load
+from vitedge.runtime.device.timing import CameraLoop, Load
 
 
 def simulate(milliseconds, seconds=10, rate=20, deadline=50):

@@ -14,10 +14,9 @@ from PIL import Image
 from scipy.special import softmax
 
 import vitedge
-from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import image_file
+from vitedge.data.folders import clips_as_frames, image_file
 from vitedge.data.roles import split_images
-from vitedge.runtime.inputs.video import count_frames, frames
+from vitedge.runtime.inputs.images import count_frames, frames
 
 RATE = 10
 

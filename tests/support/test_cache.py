@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 import vitedge
 from vitedge.support import cache as module
-from vitedge.support.cache import SECTIONS, Cache, cached
-from vitedge.support.sources import PACKAGE, source_digest
+from vitedge.support.cache import PACKAGE, SECTIONS, Cache, cached, source_digest
 
 
 @pytest.fixture(autouse=True)

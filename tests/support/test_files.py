@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from vitedge.support.errors import InputError, printable
 from vitedge.support.files import contents_of, filling
+from vitedge.support.messages import InputError, printable
 
 KILLED = """
 import os, pathlib, sys

@@ -6,11 +6,11 @@ import zlib
 import pytest
 from PIL import Image
 
-from vitedge.models.labels import read_labels
+from vitedge.models.card import read_labels
 from vitedge.pipeline.recipe import load_recipe
 from vitedge.runtime.inputs.images import decode
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 from vitedge.support.settings import MAX_DEPTH, read_yaml
 
 RECIPE = "name: größe\npasses:\n  - prune_mlp: {ratio: 0.1}\n"

@@ -12,16 +12,16 @@ from tiny import compressed, timm_vit, wrapped
 
 import vitedge
 from vitedge import VitedgeError
-from vitedge.export.artifact import open_artifact
-from vitedge.export.onnx_file import write_onnx
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.conditions import Board
+from vitedge.deploy.harness import Harness
+from vitedge.deploy.onnx_file import write_onnx
+from vitedge.deploy.ssh import SshHost
+from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_timm
 from vitedge.runtime import machine
 from vitedge.runtime.backends import onnxruntime_backend, openvino_backend
-from vitedge.runtime.backends.tensorrt_logs import summarise_layers
-from vitedge.targets import find_target
-from vitedge.targets.conditions import Board
-from vitedge.targets.harness import Harness
-from vitedge.targets.ssh import SshHost
+from vitedge.runtime.backends.trtexec import summarise_layers
 
 
 @pytest.fixture

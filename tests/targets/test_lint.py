@@ -3,10 +3,10 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from vitedge.export.graph import Graph
-from vitedge.support.errors import InputError
-from vitedge.targets import TARGETS, find_target
-from vitedge.targets.lint import lint
+from vitedge.deploy.graph import Graph
+from vitedge.deploy.graph_checks import lint
+from vitedge.deploy.targets import TARGETS, find_target
+from vitedge.support.messages import InputError
 
 ZERO, ONES = np.int8(0)[...], np.ones((12, 12), np.int8)
 ROWS = np.zeros((1, 12), np.int64)

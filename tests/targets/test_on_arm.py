@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 import torch
 from ports import ARM_ROOT, BOARDS, QEMU, emulated_python
-from tiny import SHRINK, compressed
+from tiny import compressed
 
 import vitedge
-from vitedge.export.artifact import open_artifact
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.targets import find_target
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_calibration, load_recipe
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.manifest import find_bundle
-from vitedge.targets import find_target
-from vitedge.training.task import Task
+from vitedge.training.problem import Problem
 
 NOT_FOR_A_CPU = {"fp8"}
 SELF_TESTS = """
@@ -44,11 +44,16 @@ def pi(request, tmp_path_factory):
 def bundles(vit_folder, cnn_folder, images, tmp_path_factory):
     """Of each recipe. The two boards have one scheme, and so get the same files."""
     folder, target = tmp_path_factory.mktemp("arm"), find_target("raspberry-pi-4")
-    pipeline, few = Pipeline(images, target, Task(images), SHRINK), load_calibration({"images": 8})
+    problem, few = (
+        Problem(images, target, images),
+        load_calibration({"images": 8}),
+    )
     recipes = [load_recipe(name) for name in vitedge.list_recipes() if name not in NOT_FOR_A_CPU]
     cases = [(vit_folder, recipe) for recipe in recipes] + [(cnn_folder, load_recipe("int8"))]
     return [
-        pipeline.build(load_model(model), replace(recipe, calibration=few), folder / str(at)).folder
+        build_bundle(
+            problem, load_model(model), replace(recipe, calibration=few), folder / str(at)
+        ).folder
         for at, (model, recipe) in enumerate(cases)
     ]
 
@@ -102,7 +107,7 @@ def test_a_cpu_without_vnni_says_so_and_still_answers_rightly(
 ):
     target, image = find_target("arm64"), colours / "val/red/0.png"
     model = compressed(load_model(vit_folder), images, {"quantize": {}}, target=target)
-    bundle = Pipeline(images, target).build(model, Recipe("arm"), tmp_path / "bundle").folder
+    bundle = build_bundle(Problem(images, target), model, Recipe("arm"), tmp_path / "bundle").folder
     # Valgrind hides VNNI from the engine, but not from /proc/cpuinfo.
     program = (
         "import sys; sys.path.insert(0, sys.argv[1]); import predict, numpy, PIL.Image;"

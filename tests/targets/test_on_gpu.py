@@ -6,13 +6,14 @@ import torch
 from tiny import compressed
 
 import vitedge
+from vitedge.deploy.harness import open_harness
+from vitedge.deploy.targets import find_target
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe
-from vitedge.runtime.inference.self_test import logit_distance
-from vitedge.targets import find_target
-from vitedge.targets.harness import open_harness
-from vitedge.targets.hosts import local_backend
+from vitedge.runtime.backends import load_backend
+from vitedge.runtime.self_test import logit_distance
+from vitedge.training.problem import Problem
 
 pytestmark = pytest.mark.gpu
 FORMS = {
@@ -52,8 +53,12 @@ def test_it_builds_and_agrees_with_the_cpu(harness, made_for, colours):
 def test_fp16_matches_fp32_on_values_near_1400(harness, merged, vit, images, unseen, tmp_path):
     vit.network.positions[3, 5] = vit.network.prefix[0, 7] = 1400
     model = compressed(vit, images, *[{"reduce_tokens": {"keep": 0.4}}] * merged)
-    artifact = Pipeline([], harness.target).build(model, Recipe("outliers"), tmp_path / "bundle")
-    runner = local_backend(harness.engine).open(harness.as_run("outliers", artifact), None, 1)
+    artifact = build_bundle(
+        Problem([], harness.target), model, Recipe("outliers"), tmp_path / "bundle"
+    )
+    runner = load_backend(find_target(harness.engine).engine).open(
+        harness.as_run("outliers", artifact), None, 1
+    )
     found = np.concatenate([runner(image[None]) for image in unseen.numpy()])
     assert logit_distance(found, model.network(unseen).numpy()) < 0.02
 
@@ -73,10 +78,12 @@ def test_doctor_tries_the_target_out(harness):
 def test_two_compiled_models_do_not_disturb_each_other(harness, vit_folder, cnn_folder, tmp_path):
     runners = []
     for number, folder in enumerate([vit_folder, cnn_folder]):
-        artifact = Pipeline([], harness.target).build(
-            load_model(folder), Recipe("x"), tmp_path / str(number)
+        artifact = build_bundle(
+            Problem([], harness.target), load_model(folder), Recipe("x"), tmp_path / str(number)
         )
-        runner = local_backend(harness.engine).open(harness.as_run("x", artifact), None, 1)
+        runner = load_backend(find_target(harness.engine).engine).open(
+            harness.as_run("x", artifact), None, 1
+        )
         runners.append((runner, runner(runner.sample_input(1))))
     for runner, first in runners * 2:
         np.testing.assert_allclose(runner(runner.sample_input(1)), first, atol=1e-3)

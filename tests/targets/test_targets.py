@@ -7,11 +7,12 @@ import onnxruntime
 import pytest
 
 import vitedge
+from vitedge.deploy.targets import find_target
 from vitedge.models.loading import load_model_or_architecture
-from vitedge.pipeline.build import Pipeline
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe
 from vitedge.runtime.backends import onnxruntime_backend as engine
-from vitedge.targets import find_target
+from vitedge.training.problem import Problem
 
 GPU_TARGETS = ["cuda", "torch-tensorrt", "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt"]
 
@@ -115,7 +116,7 @@ def test_doctor_gives_a_remedy_for_each_target_that_does_not_work(run, no_gpu):
 def test_an_architecture_without_weights_is_exported_in_half_to_be_timed(tmp_path):
     model = load_model_or_architecture("efficientnet_b0", None)
     assert not model.card.source.pretrained
-    made = Pipeline([], find_target("jetson-orin-nano")).build(
-        model, Recipe("b0"), tmp_path / "bundle"
+    made = build_bundle(
+        Problem([], find_target("jetson-orin-nano")), model, Recipe("b0"), tmp_path / "bundle"
     )
     assert (made.manifest.precision, made.manifest.checks["logit_distance"]) == ("fp16", None)

@@ -18,21 +18,19 @@ from tiny import (
     wrapped,
 )
 
-from vitedge.export.onnx_file import write_onnx
+from vitedge.deploy.onnx_file import write_onnx
+from vitedge.deploy.targets import find_target
 from vitedge.models.graphs.files import read_graph
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.pipeline.build import Pipeline
+from vitedge.models.quantization import CPU_SCHEME, GPU_SCHEMES, QuantLinear
+from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.quant.linear import QuantLinear
-from vitedge.quant.scheme import CPU_SCHEME, GPU_SCHEMES
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
-from vitedge.support.errors import InputError
-from vitedge.targets import find_target
-from vitedge.training.distillation import Distillation, DistillConfig
+from vitedge.support.messages import InputError
+from vitedge.training.distillation import Distillation, DistillConfig, Teacher
 from vitedge.training.loop import train
-from vitedge.training.task import Task
-from vitedge.training.teacher import Teacher
+from vitedge.training.problem import Problem
 
 QUICKLY = {"epochs": 2, "batch_size": 8, "learning_rate": 0.0005, "precision": "fp32"}
 CUTS = [{"reduce_tokens": {"keep": 0.3}}, {"prune_heads": {"ratio": 0.4, "repair": False}}]
@@ -65,7 +63,7 @@ def test_labels_can_overrule_the_teacher(vit_folder, images, colours):
     step = {
         "distill": QUICKLY | {"epochs": 3, "labels": 1.0, "learning_rate": 0.01, "by": "logits"}
     }
-    model = compressed(model, [], step, task=Task(images))
+    model = compressed(model, [], step, labelled=images)
     said = model.network(pixels_of(model, colours / "train")).argmax(1)
     assert (said == torch.tensor(model.card.truth(images))).float().mean() > 0.9
     assert 50 < len(model.card.trained_on) < len(model.card.fitted_on) == 72
@@ -81,7 +79,7 @@ def test_the_teacher_answers_each_view_once_and_the_cache_changes_nothing(
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
     cached = compressed(fresh(), images, *CUTS, step).network.state_dict()
     assert sum(asked) == 20 and not any((tmp_path / "teacher").iterdir())
-    monkeypatch.setattr("vitedge.training.teacher.MAX_CACHED_BYTES", 0)
+    monkeypatch.setattr("vitedge.training.distillation.MAX_CACHED_BYTES", 0)
     plain = compressed(fresh(), images, *CUTS, step).network.state_dict()
     assert sum(asked) > 80
     torch.testing.assert_close(cached, plain, rtol=0, atol=2e-3)
@@ -132,7 +130,9 @@ def test_qat_gains_survive_export_and_reload(images, unseen, tmp_path, target, w
     steps = [*CUTS, {"quantize": {"weights": weights, "mode": mode, "float_layers": []}}]
     rounded = compressed(fresh(), images, *steps, target=where)
     model = compressed(fresh(), images, *steps, {"qat": QUICKLY}, target=where)
-    file = Pipeline(images, where).build(model, Recipe("qat"), tmp_path / "bundle").model_file
+    file = build_bundle(
+        Problem(images, where), model, Recipe("qat"), tmp_path / "bundle"
+    ).model_file
     trained, wanted = model.network(unseen), timm_vit()(unseen)
     assert torch.equal(load_model(tmp_path).network(unseen), trained)
 

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 from vitedge.models.card import Card
-from vitedge.outputs.single_label import SINGLE_LABEL
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 from vitedge.support.settings import parse, read_yaml
-from vitedge.training import ridge
-from vitedge.training.class_weights import weight_by_class
+from vitedge.tasks.classes import Classes
+from vitedge.training import linear_probe
 from vitedge.training.features import head_inputs
 from vitedge.training.settings import Finetuning
 
@@ -26,11 +25,13 @@ def test_held_out_answers_are_those_of_refitting_without_each_set(seed, columns,
     truth, weights = np.arange(24) % 3, random.uniform(0.2, 3, 3)
     features = random.normal(truth[:, None], random.uniform(0.5, 9, columns), (24, columns))
     sets = np.arange(24).reshape(-1, together).tolist()
-    examples = ridge.Examples(torch.tensor(truth), torch.tensor(weights), sets)
-    found = ridge.solve(torch.tensor(features), examples, penalty)
+    examples = linear_probe.Examples(torch.tensor(truth), torch.tensor(weights), sets)
+    found = linear_probe.solve(torch.tensor(features), examples, penalty)
 
-    spread = features.std(0) + ridge.MIN_SPREAD * features.std(0).mean()
-    rows = np.c_[(features - features.mean(0)) / spread / columns**0.5, [ridge.BIAS_FEATURE] * 24]
+    spread = features.std(0) + linear_probe.MIN_SPREAD * features.std(0).mean()
+    rows = np.c_[
+        (features - features.mean(0)) / spread / columns**0.5, [linear_probe.BIAS_FEATURE] * 24
+    ]
 
     def refitted(without):
         kept = np.setdiff1d(range(24), without)
@@ -49,14 +50,14 @@ def test_the_temperature_of_labels_drawn_from_known_scores_is_recovered(temperat
     torch.manual_seed(0)
     logits = 2 * torch.randn(5000, 4)
     truth = torch.multinomial(logits.softmax(1), 1)[:, 0]
-    assert SINGLE_LABEL.fit_temperature(logits * temperature, truth)[0] == pytest.approx(
+    assert Classes().fit_temperature(logits * temperature, truth)[0] == pytest.approx(
         temperature, rel=0.06
     )
 
 
 def test_a_faultless_set_does_not_make_the_scores_certain():
     logits = torch.eye(2).repeat(9, 1)
-    temperature, _ = SINGLE_LABEL.fit_temperature(logits, logits.argmax(1))
+    temperature, _ = Classes().fit_temperature(logits, logits.argmax(1))
     assert float((logits / temperature).softmax(1).max()) == pytest.approx(1 - 1 / 40, abs=1e-3)
 
 
@@ -68,11 +69,11 @@ def test_a_class_name_needs_no_quotes_in_yaml(tmp_path):
 
 def test_class_weights_average_one_and_refuse_an_unknown_name():
     truth, labels = torch.tensor([0, 0, 0, 1]), ["good", "dent"]
-    assert weight_by_class("balanced", truth, labels).tolist() == pytest.approx([2 / 3, 2])
-    assert weight_by_class({"dent": 5}, truth, labels).tolist() == [0.5, 2.5]
-    assert weight_by_class("none", truth, labels).tolist() == [1, 1]
+    assert Classes().class_weights("balanced", truth, labels).tolist() == pytest.approx([2 / 3, 2])
+    assert Classes().class_weights({"dent": 5}, truth, labels).tolist() == [0.5, 2.5]
+    assert Classes().class_weights("none", truth, labels).tolist() == [1, 1]
     with pytest.raises(InputError, match=r"'dnet'.*Did you mean 'dent'"):
-        weight_by_class({"dnet": 5}, truth, labels)
+        Classes().class_weights({"dnet": 5}, truth, labels)
 
 
 def test_balancing_finds_a_rare_class():
@@ -81,8 +82,8 @@ def test_balancing_finds_a_rare_class():
     features, sets = torch.randn(1000, 4) + truth[:, None], [[row] for row in range(1000)]
 
     def recall(kind):
-        examples = ridge.Examples(truth, weight_by_class(kind, truth, "ab"), sets)
-        return float(ridge.solve(features, examples).held_out[:15].argmax(1).float().mean())
+        examples = linear_probe.Examples(truth, Classes().class_weights(kind, truth, "ab"), sets)
+        return float(linear_probe.solve(features, examples).held_out[:15].argmax(1).float().mean())
 
     assert recall("none") < 0.3 < 0.7 < recall("balanced")
 

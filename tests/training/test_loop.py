@@ -19,14 +19,13 @@ from transformers import get_cosine_schedule_with_warmup
 import vitedge
 from vitedge.models.importers import from_module
 from vitedge.models.loading import load_model
-from vitedge.support.errors import VitedgeError
+from vitedge.support.messages import VitedgeError
 from vitedge.training.augmentation import View
 from vitedge.training.distributed import has_usable_gpu
 from vitedge.training.loop import train
-from vitedge.training.optimiser import ORDINARY_WEIGHT, parameter_groups, schedule_factor
-from vitedge.training.settings import Finetuning
+from vitedge.training.problem import Workspace
+from vitedge.training.settings import ORDINARY_WEIGHT, Finetuning, parameter_groups, schedule_factor
 from vitedge.training.supervised import Supervised
-from vitedge.training.task import Workspace
 
 
 class Scripted(Supervised):

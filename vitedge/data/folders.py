@@ -1,33 +1,48 @@
-"""Finding images, and the classes that their folders name."""
+"""Finding images and the classes that their folders name. Frames stand for their clips."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from vitedge.data.named_files import composed
-from vitedge.runtime.hashing import file_sha256
-from vitedge.runtime.inputs.files import INPUT_SUFFIXES, find_inputs, is_clip, is_hidden
+from vitedge.runtime.cache import keep_in_use, marked
+from vitedge.runtime.errors import require_utf8
+from vitedge.runtime.inputs.files import (
+    INPUT_SUFFIXES,
+    find_inputs,
+    holds_own_images,
+    is_clip,
+    is_hidden,
+    is_run,
+    is_run_picture,
+)
 from vitedge.runtime.inputs.images import (
     DECODING_ERRORS,
     as_stored,
     bits_needed,
+    count_frames,
     decode,
+    frames,
     has_16_bits,
 )
-from vitedge.runtime.inputs.own_outputs import holds_own_images, is_run, is_run_picture
-from vitedge.runtime.inputs.prefetch import prefetch
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.inputs.video import frames
-from vitedge.support.errors import InputError, first_line, require_utf8
-from vitedge.support.progress import log, track
+from vitedge.runtime.machine import prefetch
+from vitedge.runtime.manifest import content_key, file_sha256
+from vitedge.support.cache import Cache
+from vitedge.support.files import discard, staged
+from vitedge.support.messages import InputError, first_line, log, track
 
 DIGEST_LENGTH = 16
 NO_LABELS = "(none)"
 DEEP_SUFFIXES = ".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm"
+# More than any shipped calibration draws.
+FRAMES_IN_ALL = 256
 
 
 @dataclass(frozen=True)
@@ -171,3 +186,65 @@ def _digest(path: Path) -> str:
         return file_sha256(path)[:DIGEST_LENGTH]
     except OSError as error:
         raise InputError(f"{path} cannot be read ({first_line(error)}). Remove it.") from error
+
+
+def batches(
+    images: Sequence[ImageFile], preprocessing: Preprocessing, batch_size: int, description: str
+) -> Iterator[np.ndarray]:
+    """Batches in order, the last one short. The next decodes while the caller works on this one."""
+    loaded = prefetch(preprocessing.load, (image.path for image in images), spare=batch_size)
+    for _ in track(range(0, len(images), batch_size), description):
+        yield np.stack(list(islice(loaded, batch_size)))
+
+
+def clips_as_frames(inputs: Sequence[ImageFile], each: int | None = None) -> list[ImageFile]:
+    """Images as they are, and `each` clip as that many evenly spaced frames, which form a group."""
+    if not inputs or not is_clip(inputs[0].path):
+        return list(inputs)
+    count = each or -(-FRAMES_IN_ALL // len(inputs))
+    return [
+        replace(
+            frame,
+            class_name=clip.class_name,
+            group=clip.group or clip.digest,
+            clip=clip.digest,
+            labels=clip.labels,
+            training_side=clip.training_side,
+        )
+        for clip in track(inputs, "Taking frames")
+        for frame in _frame_files(clip, count)
+    ]
+
+
+def _frame_files(clip: ImageFile, count: int) -> list[ImageFile]:
+    """They are cached, in a folder with the clip's name for a report to show."""
+    keep_in_use("frames")
+    cache = Cache("frames", clip.digest, clip.path.name, count)
+    folder = marked(cache.folder) / clip.path.name
+
+    def listed() -> tuple[list[ImageFile], bytes]:
+        paths = sorted(folder.glob("[0-9]*.png"), key=lambda path: int(path.stem))
+        files = [image_file(path) for path in paths]
+        return files, content_key([file.digest for file in files]).encode()
+
+    files, digest = listed()
+    if cache.get("digest") != digest:
+        discard(folder)
+        with staged(folder) as staging:
+            staging.mkdir()
+            _write_frames(clip.path, count, staging)
+        files, digest = listed()
+        cache.put("digest", digest)
+    return files
+
+
+def _write_frames(clip: Path, count: int, folder: Path) -> None:
+    length = count_frames(clip)
+    wanted = {(2 * part + 1) * length // (2 * count) for part in range(count)}
+    for frame in frames(clip):
+        if frame.number in wanted:
+            wanted.remove(frame.number)
+            frame.image().save(folder / f"{frame.number}.png", compress_level=1)
+            if not wanted:
+                return
+    frame.image().save(folder / f"{frame.number}.png", compress_level=1)

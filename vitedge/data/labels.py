@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from vitedge.data.folders import ImageFile
-from vitedge.support.errors import InputError, suggestion
+from vitedge.support.messages import InputError, suggestion
 
 NAMELESS_REMEDY = (
     "Its outputs have no names: give them with --labels or, if they are no classes, give --output "

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from vitedge.data import folders
 from vitedge.data.folders import ImageFile, subfolders
-from vitedge.data.parts import Listing, Part, Sides, unlabelled_part
+from vitedge.data.parts import UNKNOWN_LABELLING, Labelling, Listing, Part, Sides, unlabelled_part
 from vitedge.data.side_names import (
     HOLDERS,
     TEST,
@@ -27,9 +27,7 @@ from vitedge.data.side_names import (
 from vitedge.data.table_files import CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, is_table
 from vitedge.data.tables import Row, has_label_heading, headings_of, lacks_labels, one_to_one
 from vitedge.runtime.inputs.files import holds_inputs, is_hidden, is_input_name
-from vitedge.runtime.output_kinds import EMBEDDING
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log, silenced
+from vitedge.support.messages import InputError, log, silenced
 
 # In a Hugging Face image folder this table gives the labels, whatever folders there are.
 METADATA = "metadata"
@@ -55,14 +53,13 @@ VERDICTS = {"ok", "good", "pass", "normal", "ng", "nok", "bad", "fail", "defect"
 Data = Path | Sides
 
 
-def parts_of(data: Data, label_column: str | None = None, output: str | None = None) -> Sides:
-    """The training part, if it is set apart, and the part that scores or is yet to be split.
-
-    `output` is the model's kind, where that is known. It says how many labels an image may have.
-    """
+def parts_of(
+    data: Data, label_column: str | None = None, labelling: Labelling = UNKNOWN_LABELLING
+) -> Sides:
+    """The training part, if it is set apart, and the part that scores or is yet to be split."""
     if not isinstance(data, Path):
         return data
-    train, rest = _Layout(label_column, output).parts(data)
+    train, rest = _Layout(label_column, labelling).parts(data)
     if label_column is not None and not rest.table:
         raise InputError(
             f"--label-column names a column of a label table, and {rest.folder} has none. Give the "
@@ -92,7 +89,7 @@ def side_folders(data: Path) -> dict[str, Path]:
 @dataclass(frozen=True)
 class _Layout:
     label_column: str | None
-    output: str | None
+    labelling: Labelling
 
     def parts(self, data: Path) -> Sides:
         if data.is_file() and data.suffix.lower() in TABLE_SUFFIXES:
@@ -108,7 +105,7 @@ class _Layout:
         return listing.sides() if listing else (None, self._of_folders(data))
 
     def _listing(self, table: Path, base: Path) -> Listing:
-        return Listing(table, base, self.label_column, self.output)
+        return Listing(table, base, self.label_column, self.labelling)
 
     def _of_side_folders(self, data: Path, sides: dict[str, Path]) -> Sides:
         train, scoring = sides.get(TRAIN), sides.get(VAL) or sides.get(TEST)
@@ -180,7 +177,7 @@ class _Layout:
 
     def _of_folders(self, folder: Path, other_sides: Sequence[Path] = ()) -> Part:
         """With no table. Only an embedding can be scored without labels."""
-        if self.output == EMBEDDING and not subfolders(folder):
+        if self.labelling.is_optional and not subfolders(folder):
             return unlabelled_part(folder, "--data")
 
         def read() -> list[ImageFile]:

@@ -1,20 +1,49 @@
-"""Finding the image that a cell of a label table names."""
+"""Finding the image that a cell of a label table names, in Label Studio's exports too."""
 
 import filecmp
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from vitedge.data import label_studio
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
+# As `tables.py` spells headings. They say who labelled an image and when, and never what it shows.
+BOOKKEEPING = {"id", "annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement"}
+# Both are empty for a task that nobody submitted.
+OF_AN_ANNOTATION = "annotationid", "annotator"
+# An upload is renamed: eight hex digits go before its name, and its punctuation is dropped.
+UPLOAD = re.compile(r"(?:^|/)upload/\d+/(?:[\da-f]{8}-)?([^/]+)$")
 _Folder = tuple[str, ...]
+
+
+def is_export(headings: Collection[str]) -> bool:
+    return set(OF_AN_ANNOTATION) <= set(headings)
+
+
+def is_task(record: dict[str, Any]) -> bool:
+    return isinstance(record.get("data"), dict) and "annotations" in record
+
+
+def flattened(task: dict[str, Any]) -> list[dict[str, Any]]:
+    """A record for each annotation, as JSON-MIN has them. A model's predictions are no labels."""
+    kept = [each for each in task["annotations"] if not each.get("was_cancelled")]
+    records = []
+    for number, annotation in enumerate(kept, start=1):
+        results = (each for each in annotation["result"] if each["type"] == "choices")
+        choices = {each["from_name"]: each["value"]["choices"] for each in results}
+        records.append({**task["data"], "annotation_id": number, "annotator": None, **choices})
+    return records or [{**task["data"], "annotation_id": None, "annotator": None}]
+
+
+def as_uploaded(name: str) -> str:
+    return re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))
 
 
 class NamedFiles:
@@ -32,7 +61,7 @@ class NamedFiles:
         path = self._folder / text
         if has_ending(cell) and os.path.isfile(path):
             return [self._own_copy(path, text)]
-        if upload := label_studio.UPLOAD.search(text):
+        if upload := UPLOAD.search(text):
             return self._by_name(text.rpartition("/")[2]) or self._uploaded.get(upload[1], [])
         *_, name = text.split("/")
         found, folders = self._by_name(name), _folded(text.split("/")[:-1])
@@ -110,7 +139,7 @@ class NamedFiles:
     def _uploaded(self) -> dict[str, list[Path]]:
         by_name = defaultdict[str, list[Path]](list)
         for path in self._files:
-            by_name[label_studio.as_uploaded(composed(path.name))].append(path)
+            by_name[as_uploaded(composed(path.name))].append(path)
         return by_name
 
 

@@ -11,9 +11,7 @@ from vitedge.data.named_files import NamedFiles, composed
 from vitedge.data.side_names import TEST, TRAIN, UNLABELLED, VAL
 from vitedge.data.tables import IN_A_FOLD, Row, read_table
 from vitedge.runtime.inputs.files import inputs_below
-from vitedge.runtime.output_kinds import EMBEDDING, MULTI_LABEL
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, log
 
 CLASSES_NAMED = 4
 
@@ -60,6 +58,17 @@ def unlabelled_part(images: Path | Part, flag: str) -> Part:
 
 
 @dataclass(frozen=True)
+class Labelling:
+    """What a task wants of labels. Where it is unknown if an image has `several`, the data says."""
+
+    several: bool | None = None
+    is_optional: bool = False
+
+
+UNKNOWN_LABELLING = Labelling()
+
+
+@dataclass(frozen=True)
 class Listing:
     """A table, and the folder below which its images are sought.
 
@@ -69,13 +78,13 @@ class Listing:
     table: Path
     base: Path
     label_column: str | None
-    output: str | None
+    labelling: Labelling
     by_folder: bool = False
 
     @cached_property
     def rows(self) -> list[Row]:
         files = NamedFiles(self.base, lambda: self._files)
-        multi_label = None if self.output in (None, EMBEDDING) else self.output == MULTI_LABEL
+        multi_label = self.labelling.several
         rows = read_table(self.table, files, self.label_column, multi_label, not self.by_folder)
         return [replace(x, label=self.folder_of(x)) for x in rows] if self.by_folder else rows
 

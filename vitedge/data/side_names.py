@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 TRAIN, VAL, TEST, UNLABELLED = "train", "val", "test", "unlabelled"
 # Of two names for one side, the earlier is taken.

@@ -8,24 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitedge.data import label_studio
+from vitedge.data import named_files
 from vitedge.data.folders import Label
-from vitedge.data.label_sets import (
-    TICKS,
-    doubtful_list,
-    multi_hot_labels,
-    separator_in,
-    shows_several_labels,
-    split_labels,
-)
 from vitedge.data.labels import whole_number_form
 from vitedge.data.named_files import NamedFiles, composed, has_ending
 from vitedge.data.side_names import TEST, UNLABELLED
-from vitedge.data.split_columns import SplitColumns
-from vitedge.data.table_files import FIRST_ROWS, Line, TableFile
-from vitedge.support.errors import InputError, suggestion
-from vitedge.support.progress import log
+from vitedge.data.table_files import FIRST_ROWS, Line, SplitColumns, TableFile
+from vitedge.support.messages import InputError, log, suggestion
 
+SEPARATORS = ";", "|", ",", " "
+# With fewer rows of several labels, they are more likely slips.
+MIN_ROWS, MIN_SHARE = 3, 0.05
+TICKS = {"0": False, "1": True, "false": False, "true": True}
 FILE_HEADING = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|url|id)?|path|url")
 LABEL_HEADINGS = (
     *("label", "class", "labelname", "classname", "category", "labels", "target", "choice"),
@@ -38,6 +32,69 @@ ROW_NUMBER_HEADINGS = ("", "unnamed0", "index")
 NO_VALUE = re.compile(
     r"#(N/A|NV|N/D|[A-ZÄÖÜÉ¡¿/0]+[!?])|Err:\d+|[Nn]/[Aa]|NA|<NA>|NaN|nan|NULL|null|\\N|"
 )
+
+
+def multi_hot_labels(cells: Sequence[str]) -> dict[str, list[str]] | None:
+    """The labels of each cell, if all are lists of ticks, such as [0, 1, 0].
+
+    A label is named by its place. Zeros pad those, so that the names sort as the ticks stand.
+    """
+    words = {cell: re.findall(r"[^\s,;|\[\]()'\"]+", cell.lower()) for cell in cells if cell}
+    ticks = {cell: [TICKS.get(re.sub(r"\.0*$", "", x)) for x in words[cell]] for cell in words}
+    lengths = {len(row) for row in ticks.values()}
+    if len(lengths) != 1 or min(lengths) < 2 or any(None in row for row in ticks.values()):
+        return None
+    digits = len(str(min(lengths) - 1))
+    return {c: [f"{at:0{digits}}" for at, x in enumerate(row) if x] for c, row in ticks.items()}
+
+
+def separator_in(rows: Sequence[list[str]], is_certain: bool) -> str:
+    """What parts the labels within a cell, if anything does.
+
+    A class's own name may hold any of them, so the parts must also occur apart. If it `is_certain`
+    that there are several labels, only a space needs that proof, and in any other cell.
+    """
+    if any(len(row) > 1 for row in rows):
+        return ""
+    cells = {cell for row in rows for cell in row}
+    for separator in SEPARATORS:
+        sets = [set(split_labels([cell], separator)) for cell in cells]
+        joined = [each for each in sets if len(each) > 1]
+        alone = {name for each in sets if len(each) == 1 for name in each}
+        has_known_part = any(alone & each for each in joined)
+        if joined and is_certain and (separator != " " or has_known_part):
+            return separator
+        recurs = len(set().union(*joined)) < sum(map(len, joined))
+        if separator in ";|" and (has_known_part or recurs):
+            return separator
+        if separator != " " and 2 * sum(each <= alone for each in joined) > len(joined):
+            return separator
+    return ""
+
+
+def doubtful_list(rows: Sequence[list[str]]) -> str | None:
+    """A cell with commas or spaces, if such cells look like the combinations of a few labels."""
+    cells = sorted({row[0] for row in rows if len(row) == 1})
+    for separator in ", " if all(len(row) < 2 for row in rows) else "":
+        sets = {cell: set(split_labels([cell], separator)) for cell in cells}
+        joined = [cell for cell in cells if len(sets[cell]) > 1]
+        of_known = [cell for cell in joined if sets[cell] <= sets.keys()]
+        has_few_parts = len(set().union(*sets.values())) < len(cells)
+        # In classes such as "dent, deep" and "scratch, light", each word keeps its place.
+        placed = {x for cell in joined for x in enumerate(split_labels([cell], separator))}
+        words_move = len(placed) > len({word for _, word in placed})
+        if joined and ((has_few_parts and words_move) or 2 * len(of_known) > len(joined)):
+            return (of_known or joined)[0]
+    return None
+
+
+def split_labels(listed: list[str], separator: str) -> list[str]:
+    parts = (part for cell in listed for part in (cell.split(separator) if separator else [cell]))
+    return [part.strip() for part in parts if part.strip()]
+
+
+def shows_several_labels(rows: Sequence[list[str]]) -> bool:
+    return sum(len(row) > 1 for row in rows) >= max(MIN_ROWS, MIN_SHARE * len(rows))
 
 
 @dataclass(frozen=True)
@@ -119,7 +176,7 @@ class _Table:
         self.headings = first if has_headings else Line("", [])
         self.lines = rest if has_headings else [first, *rest]
         self._plain = [_plain(heading) for heading in self.headings.cells]
-        self._is_export = label_studio.is_export(self._plain)
+        self._is_export = named_files.is_export(self._plain)
         filled = sorted({at for line in self.lines for at, cell in enumerate(line.cells) if cell})
         given = [] if label_column is None else [self._headed(label_column)]
         self.file_column = self._file_column([at for at in filled if at not in given])
@@ -193,7 +250,7 @@ class _Table:
         return self._multi_hot.get(cell, []) if self._multi_hot else _choices(cell)
 
     def _was_submitted(self, line: Line) -> bool:
-        columns = self._under(label_studio.OF_AN_ANNOTATION, range(len(self._plain)))
+        columns = self._under(named_files.OF_AN_ANNOTATION, range(len(self._plain)))
         return any(line[at] for at in columns)
 
     def _as_number(self, cell: str) -> str:
@@ -255,7 +312,7 @@ class _Table:
 
     def _label_columns(self, among: list[int]) -> list[int]:
         """One so headed, or the only other one, or one for each class."""
-        ignored = {*ROW_NUMBER_HEADINGS, *(label_studio.BOOKKEEPING if self._is_export else ())}
+        ignored = {*ROW_NUMBER_HEADINGS, *(named_files.BOOKKEEPING if self._is_export else ())}
         if self._plain:
             among = [at for at in among if not has_ending(self.lines[0][at])]
             worded = [at for at in among if self._heading(at) or self.headings[at]]

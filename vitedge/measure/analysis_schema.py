@@ -1,13 +1,19 @@
-"""The schema of a variant's `analysis`: where its speed came from, and what it changed."""
+"""The schemas of a variant's `analysis`, and of `inspection.json`."""
 
 from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from vitedge.runtime.inputs.own_outputs import PICTURES_FOLDER
+from vitedge.models.card import Source
+from vitedge.runtime.inputs.files import PICTURES_FOLDER
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 
 # A page embeds these files, so results from elsewhere must not be able to name any other.
 Picture = Annotated[str, Field(pattern=rf"^{PICTURES_FOLDER}/[a-z0-9-]+\.jpg$")]
+FORMAT_VERSION = 1
+INSPECTION_FILE = "inspection.json"
+INSPECTION_PAGE = "inspection.html"
+Grid = list[list[float]]
 
 
 class Step(BaseModel):
@@ -101,3 +107,59 @@ class Analysis(BaseModel):
     gained: int = 0
     flips: list[Flip] = []
     token_maps: list[TokenMap] = []
+
+
+class Outliers(BaseModel):
+    """A layer's input. `ratio` is `peak` over the root mean square, and `channel` holds the peak.
+
+    `channels` counts those whose own peak is over six times the median channel's.
+    """
+
+    layer: str
+    peak: float
+    ratio: float
+    channel: int
+    channels: int
+
+
+class Rollout(BaseModel):
+    """Attention rollout of one image. `shares` is the grid of patches, and sums to 1."""
+
+    file: str
+    shares: Grid
+
+
+class PositionSimilarity(BaseModel):
+    """The cosine similarity of one patch's position embedding with each patch's."""
+
+    row: int
+    column: int
+    cosines: Grid
+
+
+class Inspection(BaseModel):
+    """`gmacs` counts every block in full, as papers do. `gmacs_exported` counts what runs.
+
+    `blocks` is empty unless the model is a plain Vision Transformer. `float_layers` are those
+    that an INT8 model keeps in float. The fields from `images` on are filled only with images,
+    and those for heads have a row for each block.
+    """
+
+    format_version: int = FORMAT_VERSION
+    parameters: int
+    gmacs: float
+    gmacs_exported: float
+    precision: str
+    classes: int
+    preprocessing: Preprocessing
+    source: Source
+    steps: list[str]
+    blocks: list[BlockSummary] = []
+    float_layers: list[str] = []
+    position_similarity: list[PositionSimilarity] = []
+    filter_variance: list[float] = []
+    images: int = 0
+    attention_distance_px: Grid = []
+    head_importance: Grid = []
+    rollouts: list[Rollout] = []
+    outliers: list[Outliers] = []

@@ -1,27 +1,32 @@
 """A new model against an old one, on the same images and in the same timing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from vitedge.data.clip_frames import clips_as_frames
-from vitedge.data.folders import ImageFile
-from vitedge.data.roles import group_numbers
-from vitedge.export.artifact import Manifest
-from vitedge.measure.accuracy import add_unknown_rate, metric_for, warn_of_unknown, with_metrics
-from vitedge.measure.budget import check_budget
-from vitedge.measure.comparison_schema import Change, ClassChange, Comparison
-from vitedge.measure.results import Budget, Variant
-from vitedge.measure.scoring import answers_of
-from vitedge.measure.shared_classes import SharedClasses
+from vitedge.data.folders import ImageFile, clips_as_frames
+from vitedge.data.labels import class_indices, matching_outputs
+from vitedge.deploy.artifact import Manifest
+from vitedge.deploy.conditions import Conditions
+from vitedge.deploy.harness import Harness
+from vitedge.measure.recommendation import check_budget
+from vitedge.measure.results import Budget, Text, Variant
+from vitedge.measure.scoring import (
+    Scored,
+    add_unknown_rate,
+    metric_for,
+    tallies_of,
+    warn_of_unknown,
+)
+from vitedge.measure.timing import add_traffic
 from vitedge.measure.variants import (
     Entry,
     Measured,
-    add_accuracy,
-    add_metrics,
+    add_scores,
     add_timings,
-    warn_of_scores,
 )
 from vitedge.measure.verdict import (
     describe_cosine,
@@ -33,16 +38,156 @@ from vitedge.measure.verdict import (
     describe_too_few,
 )
 from vitedge.measure.weak_scores import warn_of_weak_score
-from vitedge.outputs.choosing import MetricFunction, choose_metric
-from vitedge.outputs.class_metrics import wilson_interval
-from vitedge.outputs.figures import Answers, Interval
-from vitedge.outputs.metrics import TOP_1, Metric
-from vitedge.outputs.single_label import SINGLE_LABEL
 from vitedge.support.constraints import Constraints
-from vitedge.support.errors import InputError
-from vitedge.targets.harness import Harness
+from vitedge.support.messages import InputError
+from vitedge.tasks import MetricFunction, choose_metric
+from vitedge.tasks.class_figures import wilson_interval
+from vitedge.tasks.classes import Classes
+from vitedge.tasks.figures import UNLABELLED, Interval
+from vitedge.tasks.metrics import Metric
+from vitedge.tasks.task import CLASSES
+from vitedge.version import __version__
 
+FORMAT_VERSION = 2
 NAMES = "OLD", "NEW"
+
+
+class Change(BaseModel):
+    """An image that the two models give different classes, or that only one of them passes.
+
+    `file` opens it even where its name is not UTF-8, and is not stored.
+    """
+
+    path: Text
+    truth: str | None
+    old: str
+    new: str
+    old_score: float
+    new_score: float
+    old_passed: bool | None = None
+    new_passed: bool | None = None
+    file: Path | None = Field(None, exclude=True, repr=False)
+
+
+class ClassChange(BaseModel):
+    """Percentages. `lost` and `gained` count right answers."""
+
+    label: str
+    images: int
+    old_recall: float
+    new_recall: float
+    drop: float
+    drop_ci: Interval
+    lost: int
+    gained: int
+
+
+class Comparison(BaseModel):
+    """NEW against OLD on the same images. Without labels, `drop` is null and `classes` is empty.
+
+    `changed` has the right answers that were lost, then those gained, and then the rest.
+    """
+
+    format_version: int = FORMAT_VERSION
+    vitedge_version: str = __version__
+    verdict: str
+    drop: float | None
+    drop_ci: Interval | None
+    agreement: float
+    agreement_ci: Interval
+    speedup: float | None
+    speedup_ci: Interval | None
+    budget: Budget
+    images: int
+    old: Variant
+    new: Variant
+    classes: list[ClassChange]
+    changed: list[Change]
+    conditions: Conditions
+    warnings: list[Text]
+    command: str
+
+
+class SharedClasses:
+    """`labels` are the old model's, and then those that only the new one has."""
+
+    def __init__(self, old: Manifest, new: Manifest) -> None:
+        self._cards, self.labels = (old, new), list(old.labels)
+        places = list(range(len(old.labels))) if old.has_classes_of(new) else self._places_of(new)
+        self._places = np.arange(len(old.labels)), np.array(places)
+        if min(places) >= len(old.labels):
+            raise InputError(
+                f"The two models have no class in common: OLD has '{old.labels[0]}' and NEW has "
+                f"'{new.labels[0]}'. To name a model's classes, run `vitedge export MODEL --labels "
+                "FILE`."
+            )
+
+    def knows_any(self, names: Iterable[str]) -> bool:
+        names = list(names)
+        return any(any(self._matches(names, side).values()) for side in (0, 1))
+
+    def truth(self, images: Sequence[ImageFile]) -> list[int]:
+        """A class that only one model has is matched too, and the other then gets it wrong."""
+        names = sorted({image.class_name for image in images})
+        old, new = (self._matches(names, side) for side in (0, 1))
+        for image in images:
+            if len(found := old[image.class_name] | new[image.class_name]) != 1:
+                class_indices([image] if found else images, self.labels, None)  # says why not
+                raise InputError(
+                    f"'{image.class_name}' is a different class in each model: "
+                    f"{' and '.join(repr(self.labels[at]) for at in sorted(found))}. Label the "
+                    "images with their classes' names."
+                )
+        return [min(old[image.class_name] | new[image.class_name]) for image in images]
+
+    def scored(self, side: int, own: Scored, truth: list[int] | None) -> Scored:
+        """Its answers and its gate, in the shared classes."""
+        places, gate = self._places[side], own.card.gate
+        gate = gate and replace(gate, index=int(places[gate.index]))
+        shared = {"labels": self.labels, "synsets": None, "output_kind": CLASSES, "gate": gate}
+        tallies = own.tallies | {"best": places[own.tallies["best"]]}
+        truth = truth or [UNLABELLED] * len(own.images)
+        return Scored(own.card.model_copy(update=shared), own.images, tallies, None, truth)
+
+    def warnings(self) -> list[str]:
+        old, new = (set(places.tolist()) for places in self._places)
+        return [
+            f"{lacking} lacks the class '{self.labels[min(missing)]}' ({len(missing)} such), so it "
+            "is wrong on every image of that."
+            for lacking, missing in (("OLD", new - old), ("NEW", old - new))
+            if missing
+        ]
+
+    def _places_of(self, new: Manifest) -> list[int]:
+        old = self._cards[0]
+        names = new.synsets if old.synsets and new.synsets else new.labels
+        matches, places = matching_outputs(names, old.labels, old.synsets), []
+        for name, label in zip(names, new.labels, strict=True):
+            if len(matches[name]) != 1:
+                self.labels.append(label)
+            places.append(min(matches[name]) if len(matches[name]) == 1 else len(self.labels) - 1)
+        return places
+
+    def _matches(self, names: list[str], side: int) -> dict[str, set[int]]:
+        card, places = self._cards[side], self._places[side]
+        found = matching_outputs(names, card.labels, card.synsets)
+        return {name: {int(places[at]) for at in outputs} for name, outputs in found.items()}
+
+
+def shared_classes(old: Manifest, new: Manifest) -> SharedClasses | None:
+    """None for outputs of other kinds, which must be alike in the two models."""
+    if "other classes" in old.task.supports & new.task.supports:
+        return SharedClasses(old, new)
+    if old.output_kind != new.output_kind:
+        raise InputError(
+            f"The output of OLD is '{old.output_kind}', and that of NEW is '{new.output_kind}'. "
+            "Make them alike with `vitedge export MODEL --output KIND`, or `vitedge finetune`."
+        )
+    if not old.has_classes_of(new):
+        raise InputError(
+            "The two models have different labels, or another order. Give both the same."
+        )
+    return None
 
 
 def compare_models(
@@ -59,15 +204,15 @@ def compare_models(
     for entry in entries:
         measured.variants.append(variant := entry.unmeasured(harness))
         variant.built_engine = harness.prepare(entry.name, entry.artifact)
-    if classes:
-        same, changed = _compare_classes(
-            measured, entries, inputs, images, harness, classes, metric
-        )
-    else:
-        same, changed = _compare_outputs(measured, entries, inputs, images, harness, metric)
-    groups = group_numbers(tuple(images))
-    for entry, variant in zip(entries, measured.variants, strict=True):
-        add_unknown_rate(variant, entry.artifact.manifest, measured.answers[entry.name], groups)
+    (before, after), chosen = _scored(entries, classes, inputs, images, harness, metric)
+    same, groups = after.outcomes.agrees_with(before.outcomes), before.outcomes.groups
+    for entry, variant, scored in zip(entries, measured.variants, (before, after), strict=True):
+        measured.tallies[entry.name] = scored.tallies
+        if chosen:
+            figures = add_scores(variant, scored, before if scored is after else None, chosen)
+            warn_of_weak_score(entry.name, figures, entry.artifact.manifest, images)
+        add_traffic(variant, entry.artifact, scored.tallies)
+        add_unknown_rate(variant, entry.artifact.manifest, measured.tallies[entry.name], groups)
         warn_of_unknown(entry.name, entry.artifact.manifest, variant)
     add_timings(measured, entries, images, harness)
     old, new = measured.variants
@@ -88,7 +233,7 @@ def compare_models(
         old=old,
         new=new,
         classes=list(_class_changes(old, new)),
-        changed=changed,
+        changed=_changes(inputs, before, after),
         conditions=measured.conditions,
         warnings=[],
         command=command,
@@ -117,87 +262,33 @@ def _lost_safeguards(old: Manifest, new: Manifest) -> Iterator[str]:
         yield "NEW cannot replace OLD, as it has no test for unknown images."
 
 
-def _compare_classes(
-    measured: Measured,
+def _scored(
     entries: Sequence[Entry],
+    classes: SharedClasses | None,
     inputs: Sequence[ImageFile],
     images: Sequence[ImageFile],
     harness: Harness,
-    classes: SharedClasses,
     given: str | MetricFunction | None,
-) -> tuple[np.ndarray, list[Change]]:
-    """Which images get the same answer, and those that do not."""
-    truth, metric = classes.truth(inputs) if inputs[0].class_name else None, TOP_1
+) -> tuple[list[Scored], Metric | None]:
+    """Both models, in the same terms, and the metric unless nothing can be scored."""
     old, new = (entry.artifact.manifest for entry in entries)
-    if callable(given) and old.labels != new.labels:
+    truth = classes.truth(inputs) if classes and inputs[0].class_name else None
+    metric = None if classes else metric_for(old, images, given)
+    if classes and callable(given) and old.labels != new.labels:
         raise InputError("A function as the metric needs two models of the same classes. Name one.")
-    if truth:
-        metric = choose_metric(given, SINGLE_LABEL, np.array(truth), len(classes.labels))
-    for entry in entries:
-        measured.answers[entry.name] = answers_of(entry.name, entry.artifact, images, harness)
-    answers = [classes.translated(measured.answers[e.name], at) for at, e in enumerate(entries)]
-    if truth:
-        _add_accuracy(measured, entries, images, answers, np.array(truth), classes, metric)
-    return answers[0].predicted == answers[1].predicted, _changes(inputs, answers, truth, classes)
-
-
-def _compare_outputs(
-    measured: Measured,
-    entries: Sequence[Entry],
-    inputs: Sequence[ImageFile],
-    images: Sequence[ImageFile],
-    harness: Harness,
-    given: str | MetricFunction | None,
-) -> tuple[np.ndarray, list[Change]]:
-    """The same for several labels, or for embeddings."""
-    metric = metric_for(entries[0].artifact.manifest, images, given)
-    widths = {answers_of(e.name, e.artifact, images, harness).outputs.shape[1] for e in entries}
-    if len(widths) > 1 and not metric.needs_labels:
+    if classes and truth:
+        metric = choose_metric(given, Classes(), np.array(truth), len(classes.labels))
+    tallies = [tallies_of(each.name, each.artifact, images, harness) for each in entries]
+    both = [
+        Scored(card, images, own, tallies[0]) for card, own in zip((old, new), tallies, strict=True)
+    ]
+    if classes:
+        return [classes.scored(side, each, truth) for side, each in enumerate(both)], metric
+    if metric and not metric.can_score(both[1].outcomes):
         raise InputError(
             "The two embeddings differ in length, so they have no cosine. Label the images."
         )
-    add_accuracy(measured, entries, images, harness, metric)
-    warn_of_scores(measured, entries)
-    old, new = (measured.scored[entry.name] for entry in entries)
-    agrees, lost = new.agrees_with(old), old.outcomes.right.astype(int) - new.outcomes.right
-    differing = np.flatnonzero(~agrees).tolist() if old.outcomes.is_labelled else []
-    changed = [
-        Change(
-            path=str(inputs[at].path),
-            file=inputs[at].path,
-            truth=old.true(at),
-            old=old.said(at),
-            new=new.said(at),
-            old_score=old.sureness(at),
-            new_score=new.sureness(at),
-        )
-        for at in sorted(differing, key=lambda at: (lost[at] <= 0, lost[at] == 0))
-    ]
-    return agrees, changed
-
-
-def _add_accuracy(
-    measured: Measured,
-    entries: Sequence[Entry],
-    images: Sequence[ImageFile],
-    answers: Sequence[Answers],
-    truth: np.ndarray,
-    classes: SharedClasses,
-    metric: Metric,
-) -> None:
-    groups = group_numbers(tuple(images))
-    outcomes = [replace(SINGLE_LABEL.scored(x, truth, None), groups=groups) for x in answers]
-    measured.variants[1].drop, measured.variants[1].drop_ci = metric.drop(*outcomes)
-    for side, reference in enumerate([None, outcomes[0]]):
-        card, gate = entries[side].artifact.manifest, classes.gate(side)
-        metrics = SINGLE_LABEL.figures(
-            answers[side], outcomes[side], classes.labels, gate, reference
-        )
-        add_metrics(
-            measured.variants[side],
-            with_metrics(metrics, outcomes[side], metric, SINGLE_LABEL.metrics),
-        )
-        warn_of_weak_score(NAMES[side], metrics, card, images)
+    return both, metric
 
 
 def _class_changes(old: Variant, new: Variant) -> Iterator[ClassChange]:
@@ -206,31 +297,28 @@ def _class_changes(old: Variant, new: Variant) -> Iterator[ClassChange]:
         yield ClassChange(old_recall=before.recall, new_recall=after.recall, **shared)
 
 
-def _changes(
-    images: Sequence[ImageFile],
-    answers: Sequence[Answers],
-    truth: list[int] | None,
-    classes: SharedClasses,
-) -> list[Change]:
-    (old, new), labels = answers, classes.labels
-    have_gates = bool(classes.gate(0) and classes.gate(1))
-    differs = (old.predicted != new.predicted) | (have_gates & (old.passed != new.passed))
+def _changes(images: Sequence[ImageFile], old: Scored, new: Scored) -> list[Change]:
+    """Without classes or labels, an answer cannot be put in words."""
+    have_gates, is_labelled = bool(old.card.gate and new.card.gate), old.outcomes.is_labelled
+    was_right, is_right = old.outcomes.right, new.outcomes.right
+    differs = ~new.outcomes.agrees_with(old.outcomes) & bool(old.labels)
+    differs |= have_gates & (old.tallies["passed"] != new.tallies["passed"])
 
     def rank(at: int) -> tuple[bool, bool, float]:
-        was_right, is_right = (bool(truth and truth[at] == x.predicted[at]) for x in answers)
-        return is_right >= was_right, is_right <= was_right, -min(old.scores[at], new.scores[at])
+        sureness = min(old.sureness(at), new.sureness(at))
+        return is_right[at] >= was_right[at], is_right[at] <= was_right[at], -sureness
 
     return [
         Change(
             path=str(images[at].path),
             file=images[at].path,
-            truth=labels[truth[at]] if truth else None,
-            old=labels[old.predicted[at]],
-            new=labels[new.predicted[at]],
-            old_score=old.scores[at],
-            new_score=new.scores[at],
-            old_passed=old.passed[at] if have_gates else None,
-            new_passed=new.passed[at] if have_gates else None,
+            truth=old.true(at) if is_labelled else None,
+            old=old.said(at),
+            new=new.said(at),
+            old_score=old.sureness(at),
+            new_score=new.sureness(at),
+            old_passed=old.tallies["passed"][at] if have_gates else None,
+            new_passed=new.tallies["passed"][at] if have_gates else None,
         )
         for at in sorted(np.flatnonzero(differs).tolist(), key=rank)
     ]

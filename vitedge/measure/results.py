@@ -7,13 +7,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
+from vitedge.deploy.conditions import BuiltEngine, Conditions
 from vitedge.measure.analysis_schema import Analysis, Mistake
-from vitedge.outputs.figures import ClassFigures, GateFigures, Interval, Metrics, Rate, Scores
-from vitedge.runtime.deployable import CPU_ENGINE
-from vitedge.runtime.gate import MAX_FALSE_REJECTS
+from vitedge.runtime.decoding import MAX_FALSE_REJECTS
+from vitedge.runtime.engines import ONNXRUNTIME
 from vitedge.runtime.manifest import read_versioned_json
-from vitedge.support.errors import InputError, encodable
-from vitedge.targets.conditions import BuiltEngine, Conditions
+from vitedge.support.messages import InputError, encodable
+from vitedge.tasks.figures import ClassFigures, GateFigures, Interval, Metrics, Rate, Scores
 from vitedge.version import __version__
 
 FORMAT_VERSION = 3
@@ -50,6 +50,16 @@ def typical_ms(row: "Variant | Timing") -> float | None:
     if not row.latency_ms:
         return None
     return row.latency_ms.mean if row.cascade else row.latency_ms.p50
+
+
+def worst_ms(row: "Variant") -> float | None:
+    """What `max_latency` bounds."""
+    return row.cascade.worst_ms if row.cascade else typical_ms(row)
+
+
+def varies_by_image(row: "Variant | Timing") -> bool:
+    """Its `typical_ms` is then a mean."""
+    return row.cascade is not None
 
 
 class Power(BaseModel):
@@ -270,7 +280,7 @@ class Results(BaseModel):
     format_version: int = FORMAT_VERSION
     vitedge_version: str = __version__
     model: str
-    target: str = CPU_ENGINE
+    target: str = ONNXRUNTIME.name
     verdict: str
     reference: str
     chosen: str

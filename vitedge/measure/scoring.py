@@ -1,72 +1,180 @@
-"""Running a model over the scoring images or clips, one at a time as it is timed and shipped."""
+"""Running a model over images or clips as it is shipped, and scoring its answers."""
 
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
 
 from vitedge.data.folders import ImageFile
-from vitedge.export.artifact import Artifact
-from vitedge.measure.results import VideoFigures
-from vitedge.outputs.figures import Answers
+from vitedge.data.roles import group_numbers
+from vitedge.deploy.artifact import Artifact, Manifest
+from vitedge.deploy.harness import Harness
+from vitedge.measure.results import Variant, VideoFigures
+from vitedge.models.card import Card
+from vitedge.runtime.decoding import PASSED_ON, Decoder, Outputs
+from vitedge.runtime.manifest import NOVELTY_NAME
 from vitedge.support.cache import Cache
-from vitedge.support.progress import log, track
-from vitedge.targets.harness import Harness
+from vitedge.support.messages import log, track
+from vitedge.tasks import MetricFunction, choose_metric
+from vitedge.tasks.class_figures import Groups, effective_images, rate_of
+from vitedge.tasks.figures import Metrics, Outcomes, Tallies, unknown_among
+from vitedge.tasks.metrics import Metric
+from vitedge.tasks.task import Task
 
 SECONDS_BETWEEN_SAVES = 20
 
 
-def answers_of(
+def tallies_of(
     name: str,
     artifact: Artifact,
     images: Sequence[ImageFile],
     harness: Harness,
     doing: str = "Scoring",
-) -> Answers:
-    """The model's predictions. Progress is cached, so an interrupted scoring resumes."""
-    model = asdict(harness.as_run(name, artifact)) | {"name": None, "file": None}
-    model["cascade"] = artifact.quick and (artifact.quick.sha256, artifact.manifest.cascade)
-    cache = Cache("scores", model, [image.digest for image in images], harness.conditions.key())
-    rows = json.loads(cache.get("answers") or "[]")
+) -> Tallies:
+    """Progress is cached, so an interrupted scoring resumes."""
+    model, task = harness.as_run(name, artifact), artifact.manifest.task
+    parts = [part.manifest | {"hashes": part.sha256} for part in model.parts]
+    cache = Cache("scores", parts, [image.digest for image in images], harness.conditions.key())
+    rows = json.loads(cache.get("tallies") or "[]")
     if not (remaining := images[len(rows) :]):
         log.info("Scores of %s are cached.", name)
-        return Answers.from_rows(rows)
+        return _as_columns(rows)
     log.info("%s %s on %d images.", doing, name, len(remaining))
     saved = time.monotonic()
     try:
-        new_rows = harness.classify(name, artifact, remaining)
-        for row in track(new_rows, f"{doing} {name}", len(remaining)):
-            rows.append(row)
+        answers = track(
+            harness.answer(name, artifact, remaining), f"{doing} {name}", len(remaining)
+        )
+        for outputs, image in zip(answers, remaining, strict=True):
+            rows.append(_tally(task, model.decoder, outputs, image))
             if time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
-                cache.put("answers", json.dumps(rows).encode())
+                cache.put("tallies", json.dumps(rows).encode())
                 saved = time.monotonic()
     finally:
-        cache.put("answers", json.dumps(rows).encode())
-    return Answers.from_rows(rows)
+        cache.put("tallies", json.dumps(rows).encode())
+    return _as_columns(rows)
+
+
+def _tally(task: Task, decoder: Decoder, outputs: Outputs, image: ImageFile) -> dict[str, Any]:
+    row, (passed, goodness, may_pass) = (
+        task.tally(decoder.values(outputs), image),
+        decoder.judge(outputs),
+    )
+    row |= {"passed": bool(passed), "goodness": goodness, "may_pass": may_pass}
+    row |= {NOVELTY_NAME: outputs[NOVELTY_NAME]} if NOVELTY_NAME in outputs else {}
+    return row | {PASSED_ON: outputs.get(PASSED_ON, False)}
+
+
+def _as_columns(rows: Sequence[dict[str, Any]]) -> Tallies:
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 def score_clips(
-    name: str,
-    artifact: Artifact,
-    clips: Sequence[ImageFile],
-    truth: Sequence[int],
-    harness: Harness,
-    stride: int,
-) -> tuple[Answers, VideoFigures]:
+    name: str, artifact: Artifact, clips: Sequence[ImageFile], harness: Harness, stride: int
+) -> tuple[Tallies, VideoFigures]:
     """Frames of one clip are alike, so each clip counts once."""
-    records = harness.classify_clips(name, artifact, clips, stride, 1)
-    per_clip, right = [], 0
-    for index in track(truth, f"Scoring {name}"):
-        while "frame" in (record := next(records)):
-            right += record["best"][0] == index
-        per_clip.append(record)
-    next(records, None)  # reads to the end, so that a remote job can finish
-    frames = sum(clip["frames"] for clip in per_clip)
-    seconds = sum(clip["frames"] / clip["fps"] for clip in per_clip)
-    rows = [
-        (clip["best"], clip["score"], clip["passed"], False, (), clip.get("novelty"), 0, False)
-        for clip in per_clip
-    ]
+    card, decoder = artifact.manifest, artifact.deployable(name).decoder
+    answers = harness.answer_clips(name, artifact, clips, stride, 1)
+    rows, right, frames, seconds = [], 0, 0, 0.0
+    for clip, truth in zip(track(clips, f"Scoring {name}"), card.truth(clips), strict=True):
+        while "frame" in (outputs := next(answers)):
+            right += decoder.predict("", outputs).index == truth
+        rows.append(_tally(card.task, decoder, outputs, clip))
+        frames, seconds = frames + outputs["frames"], seconds + outputs["frames"] / outputs["fps"]
+    next(answers, None)  # reads to the end, so that a remote job can finish
     fps = None if harness.accuracy_only else frames / seconds
     video = VideoFigures(stride=stride, frames=frames, frame_top1=100 * right / frames, fps=fps)
-    return Answers.from_rows(rows), video
+    return _as_columns(rows), video
+
+
+@dataclass(frozen=True)
+class Scored:
+    """An embedding is meant to match any `original`. The `truth` is by default the card's."""
+
+    card: Manifest
+    images: Sequence[ImageFile]
+    tallies: Tallies
+    original: Tallies | None = None
+    truth: Sequence[Any] | None = None
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        truth = np.array(self.truth or self.card.truth(self.images))
+        found = self.card.task.scored(self.tallies, truth, self.original)
+        return replace(found, groups=group_numbers(tuple(self.images)))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return self.card.labels_for(self.images)
+
+    def first(self, count: int) -> Self:
+        def cut(tallies: Tallies) -> Tallies:
+            return {name: column[:count] for name, column in tallies.items()}
+
+        original = self.original and cut(self.original)
+        return type(self)(self.card, self.images[:count], cut(self.tallies), original)
+
+    def said(self, image: int) -> str:
+        return self.card.task.describe(self.outcomes.predicted[image], self.labels)
+
+    def true(self, image: int) -> str:
+        return self.card.task.describe(self.outcomes.truth[image], self.labels)
+
+    def sureness(self, image: int) -> float:
+        return self.card.task.sureness(self.tallies, self.outcomes, image)
+
+    def figures(self, metric: Metric, reference: Self | None = None) -> Metrics:
+        task, before = self.card.task, reference.outcomes if reference else None
+        found = task.figures(self.tallies, self.outcomes, self.labels, self.card.gate, before)
+        add_unknown_rate(found, self.card, self.tallies, self.outcomes.groups)
+        return with_metrics(found, self.outcomes, metric, task.metrics)
+
+    def agrees_with(self, reference: Self) -> np.ndarray:
+        if "other classes" not in self.card.task.supports:
+            return self.outcomes.agrees_with(reference.outcomes)
+        # Compared by name, as a baseline may hold the same classes in another order.
+        ours, theirs = (
+            np.array(each.card.synsets or each.labels)[each.outcomes.predicted]
+            for each in (self, reference)
+        )
+        return np.asarray((ours == theirs) | (self.outcomes.right & reference.outcomes.right))
+
+
+def with_metrics(
+    found: Metrics, outcomes: Outcomes, metric: Metric, others: Sequence[Metric]
+) -> Metrics:
+    usable = (each for each in (*others, metric) if each.can_score(outcomes))
+    found.metric, found.metrics = metric.name, {each.name: each.points(outcomes) for each in usable}
+    found.metric_ci = metric.interval(outcomes)
+    found.effective_images = effective_images(outcomes.groups, np.ones(len(outcomes), bool))
+    return found
+
+
+def add_unknown_rate(
+    found: Metrics | Variant, card: Manifest, tallies: Tallies, groups: Groups
+) -> None:
+    if card.familiar and (is_unknown := unknown_among(tallies)) is not None:
+        found.unknown = unknown = rate_of(is_unknown, groups)
+        count = round(unknown.effective_images or 0)
+        found.too_many_unknown = card.familiar.is_exceeded(unknown.rate or 0, count)
+
+
+def warn_of_unknown(name: str, card: Manifest, found: Metrics | Variant) -> None:
+    if found.too_many_unknown and found.unknown and card.familiar:
+        log.warning(
+            "%s rejects %d of the %d scoring images as unknown, against a rate of %g. They differ "
+            "from those that it was made with. Its accuracy does not show that.",
+            *(name, found.unknown.count, found.unknown.total, card.familiar.rate),
+        )
+
+
+def metric_for(
+    card: Card, images: Sequence[ImageFile], given: str | MetricFunction | None
+) -> Metric:
+    """Labels that the model lacks are refused too."""
+    width = card.task.head_width(card.labels)
+    return choose_metric(given, card.task, np.array(card.truth(images)), width)

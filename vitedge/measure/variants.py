@@ -7,28 +7,28 @@ import numpy as np
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split, scoring_digest
-from vitedge.export.artifact import Artifact
-from vitedge.measure.accuracy import Scored, warn_of_unknown
-from vitedge.measure.cascades import Traffic, cascade_figures
-from vitedge.measure.latency import time_models
+from vitedge.deploy.artifact import Artifact
+from vitedge.deploy.conditions import Conditions
+from vitedge.deploy.harness import Harness
 from vitedge.measure.results import DataUsed, Role, Variant
-from vitedge.measure.scoring import answers_of
+from vitedge.measure.scoring import Scored, tallies_of, warn_of_unknown
+from vitedge.measure.timing import (
+    TIMED_FIELDS,
+    Traffic,
+    add_traffic,
+    composition_figures,
+    time_models,
+)
 from vitedge.measure.weak_scores import warn_of_weak_score
-from vitedge.outputs.class_metrics import NORMAL_QUANTILE
-from vitedge.outputs.figures import Answers, Metrics
-from vitedge.outputs.metrics import TOP_1, Metric
 from vitedge.runtime.errors import BuildError
 from vitedge.support.defaults import TIMED_RUNS
-from vitedge.support.progress import log
-from vitedge.targets.conditions import Conditions
-from vitedge.targets.harness import Harness
+from vitedge.support.messages import log
+from vitedge.tasks.class_figures import NORMAL_QUANTILE
+from vitedge.tasks.figures import Metrics, Tallies
+from vitedge.tasks.metrics import TOP_1, Metric
 
 # An INT8 baseline this many points below its float form gets a note.
 COLLAPSE_POINTS = 3.0
-TIMED_FIELDS = (
-    *("latency_ms", "latency_ci", "throughput", "speedup", "speedup_ci"),
-    *("peak_memory_mb", "gpu_memory_mb", "power", "cascade"),
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Entry:
         """With a `harness`, its precision is the one that it runs in there."""
         manifest = self.artifact.manifest
         return Variant(
+            **composition_figures(self.artifact),
             name=self.name,
             role=self.role,
             bundle=self.bundle,
@@ -66,7 +67,6 @@ class Entry:
             licence=manifest.source.licence,
             accuracy_source=None if self.published_top1 is None else "published",
             published_top1=self.published_top1,
-            cascade=cascade_figures(self.artifact),
             note=self.note,
         )
 
@@ -75,7 +75,7 @@ class Entry:
 class Measured:
     conditions: Conditions
     variants: list[Variant] = field(default_factory=list)
-    answers: dict[str, Answers] = field(default_factory=dict)
+    tallies: dict[str, Tallies] = field(default_factory=dict)
     scored: dict[str, Scored] = field(default_factory=dict)
 
 
@@ -99,8 +99,8 @@ def add_timings(
     if harness.accuracy_only:
         return
     named = [(entry.name, entry.artifact) for entry in entries]
-    cascades = (entry.name for entry in entries if entry.artifact.quick)
-    traffic = {name: Traffic.of(images, measured.answers[name]) for name in cascades}
+    staged = (entry.name for entry in entries if entry.artifact.inner)
+    traffic = {name: Traffic.of(images, measured.tallies[name]) for name in staged}
     timings = time_models(named, harness, 1, TIMED_RUNS, traffic)
     measured.conditions = timings[0].conditions
     for warning in timings[0].warnings:
@@ -108,12 +108,6 @@ def add_timings(
     for variant, timing in zip(measured.variants, timings, strict=True):
         for name in TIMED_FIELDS:
             setattr(variant, name, getattr(timing, name))
-
-
-def add_metrics(variant: Variant, metrics: Metrics) -> None:
-    variant.accuracy_source = "measured"
-    for name in Metrics.model_fields.keys() & Variant.model_fields:
-        setattr(variant, name, getattr(metrics, name))
 
 
 def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> DataUsed:
@@ -167,28 +161,35 @@ def add_accuracy(
     harness: Harness,
     metric: Metric,
 ) -> None:
-    """Answers that `measured` has already are not asked for again."""
+    """Tallies that `measured` has already are not asked for again."""
     reference: Scored | None = None
     for entry, variant in zip(entries, measured.variants, strict=True):
         variant.metric = metric.name
         if not entry.scored:
             continue
-        card = entry.artifact.manifest
-        answers = measured.answers.get(entry.name)
-        answers = answers or answers_of(entry.name, entry.artifact, images, harness)
+        tallies = measured.tallies.get(entry.name)
+        tallies = tallies or tallies_of(entry.name, entry.artifact, images, harness)
         # A baseline's embeddings lie in a space of their own.
-        original = reference.answers if reference else answers
-        scored = Scored(card, images, answers, None if entry.role == "baseline" else original)
-        measured.answers[entry.name], measured.scored[entry.name] = answers, scored
-        add_metrics(variant, scored.figures(metric, reference))
-        variant.drop, variant.drop_ci = (
-            metric.drop(reference.outcomes, scored.outcomes) if reference else (0.0, (0.0, 0.0))
-        )
-        variant.agreement = 100 * float(scored.agrees_with(reference or scored).mean())
-        if variant.cascade and (quick := entry.artifact.quick):
-            variant.cascade.passed_on = share = float(answers.passed_on.mean())
-            variant.gmacs_exported = quick.manifest.gmacs_exported + share * card.gmacs_exported
+        original = reference.tallies if reference else tallies
+        card = entry.artifact.manifest
+        scored = Scored(card, images, tallies, None if entry.role == "baseline" else original)
+        measured.tallies[entry.name], measured.scored[entry.name] = tallies, scored
+        add_scores(variant, scored, reference, metric)
+        add_traffic(variant, entry.artifact, tallies)
         reference = reference or scored
+
+
+def add_scores(
+    variant: Variant, scored: Scored, reference: Scored | None, metric: Metric
+) -> Metrics:
+    metrics, variant.accuracy_source = scored.figures(metric, reference), "measured"
+    for name in Metrics.model_fields.keys() & Variant.model_fields:
+        setattr(variant, name, getattr(metrics, name))
+    variant.drop, variant.drop_ci = (
+        metric.drop(reference.outcomes, scored.outcomes) if reference else (0.0, (0.0, 0.0))
+    )
+    variant.agreement = 100 * float(scored.agrees_with(reference or scored).mean())
+    return metrics
 
 
 def warn_of_scores(measured: Measured, entries: Sequence[Entry]) -> None:
@@ -218,17 +219,17 @@ def timed_rows(entries: Sequence[Entry], variants: Sequence[Variant]) -> list[Va
 def validation_rows(
     entries: Sequence[Entry],
     timed: Mapping[str, Variant],
-    answers: Mapping[str, Answers],
+    tallies: Mapping[str, Tallies],
     images: Sequence[ImageFile],
     harness: Harness,
     metric: Metric,
 ) -> list[Variant]:
-    """The `timed` rows, with figures from the validation `images`. Some `answers` may be known."""
+    """The `timed` rows, with figures from the validation `images`. Some `tallies` may be known."""
     rows = [timed[entry.name].model_copy(deep=True) for entry in entries]
-    measured = Measured(harness.conditions, rows, dict(answers))
-    for entry in (each for each in entries if each.name not in answers):
-        found = answers_of(entry.name, entry.artifact, images, harness, "Validating")
-        measured.answers[entry.name] = found
+    measured = Measured(harness.conditions, rows, dict(tallies))
+    for entry in (each for each in entries if each.name not in tallies):
+        found = tallies_of(entry.name, entry.artifact, images, harness, "Validating")
+        measured.tallies[entry.name] = found
     add_accuracy(measured, entries, images, harness, metric)
     return rows
 
@@ -244,7 +245,7 @@ def estimated_rows(
     logits = [np.array(list(harness.logits(x.name, x.artifact, images))) for x in entries]
     rows = [timed[entry.name].model_copy() for entry in entries]
     for row, own in zip(rows, logits, strict=True):
-        losses = 100 * entries[0].artifact.manifest.output.expected_losses(logits[0], own)
+        losses = 100 * entries[0].artifact.manifest.task.expected_losses(logits[0], own)
         row.drop, error = float(losses.mean()), float(losses.std()) / len(images) ** 0.5
         row.drop_ci = row.drop - NORMAL_QUANTILE * error, row.drop + NORMAL_QUANTILE * error
     return rows

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
-from vitedge.measure.budget import (
+from vitedge.measure.recommendation import (
+    USUAL_DROP,
     accuracy_is_proved,
     check_budget,
     clearly_misses,
     is_within,
     meets,
+    obstacle,
+    with_usual_drop,
     worst_class,
-    worst_ms,
 )
-from vitedge.measure.recommendation import USUAL_DROP, obstacle, with_usual_drop
-from vitedge.measure.results import Budget, Results, Variant, typical_ms
-from vitedge.outputs.figures import GateFigures, Interval, Rate, Scores
-from vitedge.outputs.metrics import COSINE, title_of
+from vitedge.measure.results import Budget, Results, Variant, typical_ms, varies_by_image, worst_ms
+from vitedge.tasks.figures import GateFigures, Interval, Rate, Scores
+from vitedge.tasks.metrics import COSINE, title_of
 
 # Below this cosine, in points, queries should not be looked up among the original's embeddings.
 SAME_SPACE = 98
@@ -121,7 +122,7 @@ def describe_ms(milliseconds: float) -> str:
 
 def describe_speed(variant: Variant, subject: str, against: str = "the original's") -> str:
     speedup, time = variant.speedup or 0, f"{describe_ms(typical_ms(variant) or 0)} ms"
-    if variant.cascade:
+    if varies_by_image(variant):
         time += f" on the mean and {describe_ms(worst_ms(variant) or 0)} at worst"
     low, high = variant.speedup_ci or (speedup, speedup)
     interval = f" ({describe_interval(variant.speedup_ci)})" if variant.speedup_ci else ""

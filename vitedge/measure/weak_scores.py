@@ -9,19 +9,16 @@ from scipy.stats import binomtest
 
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.models.card import Card
-from vitedge.outputs.class_metrics import commonest_share, is_near_chance
-from vitedge.outputs.figures import CONFIDENCE, REJECTED, TOP1, Metrics
-from vitedge.outputs.metrics import BALANCED, MAP
-from vitedge.support.progress import log
+from vitedge.support.messages import log
+from vitedge.tasks.class_figures import commonest_share, is_near_chance
+from vitedge.tasks.figures import CONFIDENCE, REJECTED, TOP1, Metrics
+from vitedge.tasks.metrics import BALANCED
 
 # From here on, a feature of a few pixels is lost.
 MUCH_SHRUNK = 4
 SIZED_IMAGES = 9
 # Classes count as even while the commonest has at most this many times an equal share.
 EVEN_SHARES = 1.2
-MAX_SHARE_ALONE = 0.05
-# Of the way from guessing to a faultless score.
-NEAR_CHANCE = 0.1
 # The share of images that must be right once the classes are renamed, and the images of a class.
 RENAMED_SHARE, RENAMED_IMAGES = 0.8, 2
 
@@ -40,7 +37,7 @@ def _weakness(
 ) -> str | None:
     top1, classes = measured.top1, measured.classes
     if top1 is None:
-        return _of_neighbours(measured) if card.is_embedding else _of_labels(name, measured)
+        return card.task.weakness(name, measured)
     commonest = max(classes, key=lambda each: each.images)
     if is_near_chance(top1, len(card.labels)):
         fault = f"about what guessing among {len(card.labels)} classes gives"
@@ -59,31 +56,6 @@ def _weakness(
         )
     remedy = _remedy(measured, card, images, is_derived)
     return f"{name} scores {top1:.1f}%, {fault}. {remedy}"
-
-
-def _of_neighbours(measured: Metrics) -> str | None:
-    alone = sum(each.images == 1 for each in measured.classes)
-    if len(measured.classes) == 1:
-        return "All scoring images are of one class, so recall@1 is 100% whatever the model does."
-    if alone > MAX_SHARE_ALONE * measured.images:
-        return (
-            f"{alone} of the {measured.images} scoring images are the only one of their class, and "
-            "so have no right neighbour. That lowers recall@1. Give more images of each class."
-        )
-    return None
-
-
-def _of_labels(name: str, measured: Metrics) -> str | None:
-    """Guessing gives each label an average precision of its share of the images."""
-    if not measured.classes:
-        return "No scoring image has any label, so the score says nothing. Add images that do."
-    chance = fmean(100 * each.images / measured.images for each in measured.classes)
-    if (found := measured.metrics[MAP.name]) > chance + NEAR_CHANCE * (100 - chance):
-        return None
-    return (
-        f"{name} scores {found:.1f}% mAP, and guessing gives {chance:.1f}%. Check the order of "
-        "--labels, and that --mean and --std are the model's own."
-    )
 
 
 def _is_judged_by_class(measured: Metrics) -> bool:

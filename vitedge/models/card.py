@@ -1,24 +1,30 @@
-"""What must travel with a network's weights."""
+"""What must travel with a network's weights, and the names of its classes."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, model_validator
+import numpy as np
+from pydantic import BaseModel, Field
 
+from vitedge.data.copies import History, Mark
 from vitedge.data.folders import ImageFile
-from vitedge.data.history import History, Mark
-from vitedge.outputs.choosing import output_named
-from vitedge.outputs.embedding import classes_in
-from vitedge.outputs.kind import OutputKind
-from vitedge.runtime.gate import Gate
+from vitedge.runtime.decoding import Gate
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
-from vitedge.runtime.manifest import BUNDLE_FOLDER, with_output_kind
-from vitedge.runtime.output_kinds import CLASSES, EMBEDDING, OUTPUT_KINDS
-from vitedge.support.errors import InputError
+from vitedge.runtime.manifest import BUNDLE_FOLDER
+from vitedge.support.files import read_text
+from vitedge.support.messages import InputError
+from vitedge.tasks import TASKS, task_named
+from vitedge.tasks.task import BINARY, CLASSES, EMBEDDING, MULTI_LABEL, Feature, Task, no_classifier
+
+IMAGENET_CLASSES = 1000
+MAX_LABELS_BYTES = 10_000_000
+PROBLEM_TYPES = {"single_label_classification": CLASSES, "multi_label_classification": MULTI_LABEL}
 
 
 class Source(BaseModel):
@@ -71,28 +77,13 @@ class Card(BaseModel):
     was_trained_elsewhere: bool = True
     gate: Gate | None = None
     unknown_rate: float | None = None
-    output_kind: Annotated[str, Field(pattern=f"^({'|'.join(OUTPUT_KINDS)})$")] = CLASSES
+    output_kind: Annotated[str, Field(pattern=f"^({'|'.join(TASKS)})$")] = CLASSES
     thresholds: list[float] | None = None
     output_is_assumed: bool = Field(False, exclude=True, repr=False)
     framing_is_assumed: bool = Field(False, exclude=True, repr=False)
     ended_in_activation: bool = Field(False, exclude=True, repr=False)
     is_regression: bool = Field(False, exclude=True, repr=False)
     pseudo_labels: dict[ImageFile, Any] = Field({}, exclude=True, repr=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_3(cls, record: Any) -> Any:
-        return with_output_kind(record) if isinstance(record, dict) else record
-
-    @model_validator(mode="after")
-    def _from_earlier_formats(self) -> Self:
-        """Their steps show what they did not record."""
-        stored, steps = self.model_fields_set, {name for step in self.steps for name in step}
-        if "probed_on" not in stored and "probe" in steps:
-            self.probed_on = list(self.fitted_on)
-        if "was_trained_elsewhere" not in stored and steps & {"probe", "finetune"}:
-            self.was_trained_elsewhere = False
-        return self
 
     @property
     def history(self) -> History:
@@ -102,12 +93,8 @@ class Card(BaseModel):
         return History(self.fitted_on, [*self.trained_on, *self.probed_on], self.marks, is_whole)
 
     @property
-    def output(self) -> OutputKind:
-        return output_named(self.output_kind, self.thresholds)
-
-    @property
-    def is_embedding(self) -> bool:
-        return self.output_kind == EMBEDDING
+    def task(self) -> Task:
+        return task_named(self.output_kind, self.thresholds)
 
     @property
     def stated_output(self) -> str | None:
@@ -115,10 +102,7 @@ class Card(BaseModel):
 
     def require_classifier(self) -> None:
         if not self.labels:
-            raise InputError(
-                f"{self.source.name} has no classifier. Give it one for your classes with "
-                "`vitedge finetune MODEL --data DIR --out DIR`, then use that bundle."
-            )
+            raise no_classifier(self.source.name)
 
     def require_supported(self) -> None:
         if self.is_regression:
@@ -127,8 +111,8 @@ class Card(BaseModel):
                 "does not support. If its outputs are logits, say which kind with --output."
             )
 
-    def require_one_class(self, what: str) -> None:
-        if not self.output.gives_one_class:
+    def require(self, feature: Feature, what: str) -> None:
+        if feature not in self.task.supports:
             raise InputError(
                 f"{what} is for a model that gives each image one class, and the output of "
                 f"{self.source.name} is '{self.output_kind}'. Leave it out."
@@ -163,8 +147,133 @@ class Card(BaseModel):
 
     def truth(self, images: Sequence[ImageFile]) -> list[Any]:
         """The index of each image's class among the outputs, or a tick for each label."""
-        return self.output.truth(images, self.labels, self.synsets)
+        return self.task.truth(images, self.labels, self.synsets)
 
     def labels_for(self, images: Sequence[ImageFile]) -> list[str]:
-        """What `truth` counts in. An embedding has no classes but those of the images."""
-        return classes_in(images) if self.is_embedding else self.labels
+        return self.task.labels_for(images, self.labels)
+
+    def targets(self, images: Sequence[ImageFile]) -> dict[ImageFile, Any]:
+        return self.task.targets(images, self.labels, self.synsets)
+
+    def labels_shown(self, targets: Iterable[Any]) -> list[int]:
+        """The places of those that any of the `targets` shows."""
+        ticks = self.task.ticks(np.array(list(targets)), len(self.labels))
+        return list(np.flatnonzero(ticks.any(0)).tolist())
+
+    def note_fitted(self, digests: Iterable[str]) -> None:
+        """Those images shaped the model or chose something of it, and so can never score it."""
+        self.fitted_on = sorted({*self.fitted_on, *digests})
+
+
+@cache
+def imagenet_classes() -> tuple[list[str], list[str]]:
+    """ImageNet-1k's names and synsets, in class order."""
+    from timm.data.imagenet_info import ImageNetInfo
+
+    info = ImageNetInfo("imagenet-1k")
+    names = [info.index_to_description(index) for index in range(IMAGENET_CLASSES)]
+    return names, list(info.label_names())
+
+
+def name_classes(count: int, names: list[str] | None) -> tuple[list[str], list[str] | None]:
+    """Labels, and synsets if the classes are ImageNet's. Nameless classes go by their numbers."""
+    if names and count == IMAGENET_CLASSES + 1:  # TensorFlow's models begin with a background
+        synsets = name_classes(IMAGENET_CLASSES, names[1:])[1]
+        return names, synsets and [names[0], *synsets]
+    if count != IMAGENET_CLASSES:
+        return names or [str(index) for index in range(count)], None
+    imagenet, synsets = imagenet_classes()
+    if names is None or names == synsets:
+        return imagenet, synsets
+    # Libraries spell a few of the names differently.
+    pairs = zip(imagenet, names, strict=True)
+    alike = sum(_lemma(ours) == _lemma(theirs) for ours, theirs in pairs)
+    return names, synsets if alike > 0.95 * count else None
+
+
+def read_labels(path: Path) -> list[str]:
+    """A name on each line, in the order of the model's outputs."""
+    try:
+        lines = read_text(path, MAX_LABELS_BYTES).rstrip().splitlines()
+    except OSError as error:
+        raise InputError(f"--labels {path} cannot be read ({error.strerror}). Check it.") from error
+    names: dict[str, int] = {}
+    for number, name in enumerate(map(str.strip, lines), start=1):
+        if not name or "\0" in name or name in names:
+            fault = f"repeats line {names[name]}" if name in names else "is empty or not text"
+            raise InputError(f"{path}, line {number} {fault}. Give each class a line of its own.")
+        names[name] = number
+    return list(names)
+
+
+def check_labels(names: Sequence[str]) -> list[str]:
+    """Those of a list in Python."""
+    names = [str(name) for name in names]
+    if odd := [name for name, count in Counter(names).items() if count > 1 or not name.strip()]:
+        raise InputError(
+            f"`labels` holds '{odd[0]}', which is empty or repeats. Name each class once."
+        )
+    return names
+
+
+def name_outputs(card: Card, names: list[str], origin: str) -> None:
+    card.require_classifier()
+    names = card.task.head_labels(names)
+    if len(names) != len(card.labels):
+        raise InputError(
+            f"{origin} names {len(names)} classes, and {card.source.name} has {len(card.labels)}. "
+            "Give a name on each line, in the order of the model's outputs, with no heading."
+        )
+    card.labels, card.synsets = names, None
+    card.gate = card.gate and replace(card.gate, ok_class=names[card.gate.index])
+
+
+def read_as(card: Card, kind: str) -> None:
+    """The same outputs, as another kind."""
+    width = card.task.head_width(card.labels)
+    task = task_named(kind).reading(width, card.source.name)
+    labels = task.head_labels(card.labels)
+    card.labels = labels[-width:] if task.head_width(labels) > width else labels
+    if task.name != card.output_kind:
+        card.synsets, card.thresholds = None, None
+    card.output_kind, card.output_is_assumed, card.is_regression = task.name, False, False
+
+
+def as_backbone(card: Card) -> None:
+    """An embedding, until it is asked to learn classes."""
+    read_as(card, EMBEDDING)
+    card.output_is_assumed = True
+
+
+def read_activation(card: Card, activation: str | None) -> None:
+    """A model that ended in a softmax or a sigmoid has said what its outputs are."""
+    if activation and card.labels:
+        card.ended_in_activation = True
+        has_several = activation == "sigmoid" and card.task.head_width(card.labels) > 1
+        read_as(card, MULTI_LABEL if has_several else CLASSES)
+
+
+def read_problem_type(card: Card, problem_type: str | None) -> None:
+    """transformers notes in a config which loss it trained with, for timm's models too."""
+    if not card.labels:
+        return
+    if problem_type in PROBLEM_TYPES:
+        has_one_logit = card.task.head_width(card.labels) == 1
+        read_as(card, BINARY if has_one_logit else PROBLEM_TYPES[problem_type])
+    card.is_regression = problem_type == "regression"
+
+
+def new_card(
+    outputs: int, labels: list[str] | None, preprocessing: Preprocessing, source: Source
+) -> Card:
+    """With no `outputs` that are classes, it is an embedding's."""
+    names, synsets = name_classes(outputs, labels)
+    card = Card(labels=names, synsets=synsets, preprocessing=preprocessing, source=source)
+    if len(names) < 2:
+        read_as(card, CLASSES if names else EMBEDDING)
+    card.output_is_assumed = not synsets
+    return card
+
+
+def _lemma(name: str) -> str:
+    return name.split(",")[0].strip().casefold()

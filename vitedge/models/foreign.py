@@ -9,18 +9,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vitedge.models.card import Card, Source
+from vitedge.models.card import Card, Source, new_card, read_activation
 from vitedge.models.framing import usual_preprocessing
-from vitedge.models.graphs.cleanup import rename_value
-from vitedge.models.graphs.ends import drop_last_activation, set_ends
-from vitedge.models.graphs.files import read_graph
-from vitedge.models.labels import new_card, read_activation
-from vitedge.quant.rules import X86_WEIGHT_LIMIT
+from vitedge.models.graphs.files import drop_last_activation, read_graph, rename_value, set_ends
+from vitedge.models.quantization import X86_WEIGHT_LIMIT
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
-from vitedge.runtime.hashing import content_key, file_sha256
 from vitedge.runtime.inputs.images import LUMA_SHARES
-from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME, OUTPUT_NAME
-from vitedge.support.errors import InputError, first_line
+from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME, OUTPUT_NAME, content_key, file_sha256
+from vitedge.support.messages import InputError, first_line
 
 INTEGER_OPERATORS = "Quant", "QLinear", "Integer", "Dequant"
 
@@ -32,6 +28,7 @@ class ForeignModel:
     graph: onnx.ModelProto
     card: Card
     fixed_batch: bool
+    knows_its_size = True
 
     @property
     def parameters(self) -> int:
@@ -76,7 +73,7 @@ def load_foreign(
     batch, size = _take_our_pixels(graph, size, usual_size, path)
     _drop_novelty(graph)
     activation = _give_rows(graph, path)
-    set_ends(graph, size, None, batch)
+    set_ends(graph, size, [None], batch)
     try:
         [outputs] = CpuSession(model.SerializeToString())(np.zeros((1, 3, *size), np.float32))
     except Exception as error:  # ONNX Runtime's share none either
@@ -84,7 +81,7 @@ def load_foreign(
             f"ONNX Runtime cannot run {path} on one image of {size[0]} x {size[1]} px "
             f"({first_line(error)}). Export it again, with standard operators."
         ) from error
-    set_ends(graph, size, len(outputs), batch)
+    set_ends(graph, size, outputs.shape, batch)
     source = Source(name=str(path), sha256=content_key(file_sha256(path), outputs.tolist()))
     card = new_card(len(outputs), None, usual_preprocessing(size), source)
     card.framing_is_assumed = True

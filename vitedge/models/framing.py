@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from vitedge.runtime.inputs.preprocessing import Letterbox, Preprocessing
 from vitedge.runtime.inputs.resizing import FILTERS
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}
 RESIZE_PATTERN = r"pad(:(1?\d?\d|2[0-4]\d|25[0-5]))?|(squash|crop)(:(0?\.[1-9]\d*|1(\.0*)?))?"

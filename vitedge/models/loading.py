@@ -6,23 +6,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vitedge.models.card import Card
-from vitedge.models.checkpoint import CHECKPOINT_FOLDER, STRUCTURE_FILE, load_checkpoint
+from vitedge.models.card import Card, read_problem_type
 from vitedge.models.framing import Framing
-from vitedge.models.importers.adapters import (
+from vitedge.models.importers.state_files import Weights
+from vitedge.models.importers.weights import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
+    WeightsUnavailableError,
     adapter_in,
     base_of,
     read_config,
 )
-from vitedge.models.importers.state_files import Weights
-from vitedge.models.importers.weights import WeightsUnavailableError
-from vitedge.models.labels import read_problem_type
-from vitedge.models.model import Model
+from vitedge.models.model import CHECKPOINT_FOLDER, STRUCTURE_FILE, Model, load_checkpoint
+from vitedge.runtime.errors import require_utf8
 from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, verified_file
-from vitedge.support.errors import InputError, VitedgeError, first_line, require_utf8, suggestion
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, VitedgeError, first_line, log, suggestion
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
 ONLY_LAST_STAGE = "%s is a cascade, and only its last stage is used here."

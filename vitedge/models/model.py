@@ -1,24 +1,33 @@
-"""A network with its card."""
+"""A network with its card, saved as tensors and JSON so that loading one never runs its code."""
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from pydantic import Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import nn
 
 from vitedge.data.labels import is_nameless, knows_most
-from vitedge.models.card import Card
+from vitedge.models.card import Card, read_as
 from vitedge.models.framing import Framing
-from vitedge.models.labels import read_as
 from vitedge.models.network import NoLinearHeadError
-from vitedge.models.vit import ViT, linear_from
+from vitedge.models.quantization import ARM_SCHEME, Scheme
+from vitedge.models.structure import Record, Structure, ViTStructure, WrappedStructure
+from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
-from vitedge.outputs.choosing import output_named
-from vitedge.quant.scheme import ARM_SCHEME, Scheme
-from vitedge.runtime.hashing import content_key
-from vitedge.runtime.output_kinds import CLASSES, EMBEDDING
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.runtime.manifest import content_key, read_versioned_json, upgrade_card
+from vitedge.support.messages import InputError, first_line, log
+from vitedge.tasks import task_named
+from vitedge.tasks.task import CLASSES
+
+FORMAT_VERSION = 7
+CHECKPOINT_FOLDER = "checkpoint"
+STRUCTURE_FILE = "structure.json"
+WEIGHTS_FILE = "model.safetensors"
 
 
 @dataclass
@@ -32,8 +41,8 @@ class Model:
 
     @property
     def vit(self) -> ViT:
-        """The network, for code that only runs on one that `has_tokens`."""
-        assert self.network.has_tokens
+        """The network, for code that only runs on a plain ViT."""
+        assert isinstance(self.network, ViT)
         return self.network
 
     def gmacs(self, trimmed: bool = False) -> float:
@@ -43,6 +52,10 @@ class Model:
     def scheme(self) -> Scheme | None:
         """How it is quantized, if it is."""
         return self.network.structure.scheme
+
+    @property
+    def knows_its_size(self) -> bool:
+        return self.network.knows_its_size
 
     @property
     def precision(self) -> str:
@@ -86,12 +99,6 @@ class Model:
             raise NoLinearHeadError(self.card.source.name)
         return head
 
-    def set_head(self, weight: Tensor, bias: Tensor) -> None:
-        """It reads the network's `features`, and is in float even if the old one was quantized."""
-        if self.network.has_tokens or not self.network.classifier():
-            self.network.reset_classifier(len(weight))
-        self.network.set_submodule(self.head[0], linear_from(weight, bias))
-
     def reset_head(self, labels: list[str], kind: str = CLASSES, width: int | None = None) -> None:
         """Give it other classes, and a head for them that is yet to be fitted.
 
@@ -103,7 +110,7 @@ class Model:
                 f"This bundle of {card.source.name} is already quantized. Fine-tune the original "
                 "and then compress it, or start from `vitedge export BUNDLE --precision fp32`."
             )
-        self.network.reset_classifier(width or output_named(kind).head_width(labels))
+        self.network.reset_classifier(width or task_named(kind).head_width(labels))
         had_them = knows_most(labels, card.labels, None) or (
             is_nameless(card.labels) and len(card.labels) == len(labels)
         )
@@ -115,22 +122,18 @@ class Model:
     def require_classifier(self) -> None:
         self.card.require_classifier()
 
-    def require_capturable(self, engine: str) -> None:
-        """A user's traced graph reads shapes back from the GPU, which no CUDA graph allows."""
-        if self.network.is_traced and self.network.structure.has_own_layers:
-            raise InputError(
-                f"{self.card.source.name} is kept as its traced graph, which {engine} cannot run. "
-                "Use --target onnxruntime-cuda or tensorrt."
-            )
+    def check_exportable(self) -> None:
+        self.network.check_exportable(self.card.source.name)
 
     def read_output_as(self, kind: str) -> None:
         """A head of named classes is dropped for an embedding. Any other is its projection."""
         card = self.card
         is_classifier = not (card.output_is_assumed and is_nameless(card.labels))
-        if kind == EMBEDDING and card.labels and is_classifier:
+        loses_labels = card.labels and not task_named(kind).head_labels(card.labels)
+        if loses_labels and is_classifier:
             log.info("The embedding of %s is what its classifier reads.", card.source.name)
-            self.reset_head([], EMBEDDING)
-        elif kind == EMBEDDING and card.labels:
+            self.reset_head([], kind)
+        elif loses_labels:
             log.info("The last layer names no classes, so it is kept as part of the embedding.")
         read_as(card, kind)
 
@@ -151,3 +154,50 @@ def weights_sha256(network: nn.Module, without: str | None = None) -> str:
         digest.update(name.encode())
         digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+class _Description(Record):
+    format_version: int
+    network: Structure = Field(discriminator="kind")
+    card: Card
+
+
+def save_checkpoint(model: Model, folder: Path) -> None:
+    folder.mkdir()
+    network, structure = model.network, model.network.structure
+    description = _Description(format_version=FORMAT_VERSION, network=structure, card=model.card)
+    (folder / STRUCTURE_FILE).write_text(description.model_dump_json(indent=1), encoding="utf-8")
+    tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+    try:
+        save_file(tensors, folder / WEIGHTS_FILE)
+    except SafetensorError as error:  # as when the disk is full
+        raise OSError(f"{folder / WEIGHTS_FILE} cannot be written ({error})") from error
+    # safetensors writes owner-only files; a bundle is there to be shared.
+    (folder / WEIGHTS_FILE).chmod((folder / STRUCTURE_FILE).stat().st_mode)
+    for name, graph in network.stored_graphs().items():
+        (folder / name).write_bytes(graph)
+
+
+def load_checkpoint(folder: Path) -> Model:
+    record = read_versioned_json(folder / STRUCTURE_FILE, FORMAT_VERSION)
+    try:
+        description = _Description.model_validate(upgrade_checkpoint(record))
+        return Model(_load_network(description.network, folder), description.card)
+    except (SafetensorError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The checkpoint in {folder} is damaged ({first_line(error)}). Copy or make it again."
+        ) from error
+
+
+def upgrade_checkpoint(record: dict[str, Any]) -> dict[str, Any]:
+    """One of any version, as the newest has it. Every new part of a structure has a default."""
+    return record | {"card": upgrade_card(record["card"])}
+
+
+def _load_network(structure: Structure, folder: Path) -> ViT | Wrapped:
+    tensors = load_file(folder / WEIGHTS_FILE)
+    match structure:
+        case ViTStructure():
+            return assemble(structure, tensors)
+        case WrappedStructure():
+            return Wrapped.restored(structure, tensors, folder)

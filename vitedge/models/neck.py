@@ -1,7 +1,9 @@
-"""What may lie between a ViT's tokens and its last linear layer: a pool, or a user's layers."""
+"""What a ViT's blocks give, and what lies between that and its last linear layer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from torch.nn import functional
 
 from vitedge.models.structure import NeckLayer, PoolStructure
 
+# Keeps the spread of equal tokens differentiable, and is exact in half precision.
+SPREAD_EPS = 2.0**-14
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -19,6 +23,55 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "unit": functional.normalize,
 }
+
+
+@dataclass(frozen=True)
+class Features:
+    """What leaves a block: `prefix` tokens, and then those of the patches of a `grid`.
+
+    `sizes` counts the patches in each token. `owners` (batch, input tokens) has the token that each
+    went into, or -1 if it was pruned. Both are None while no token has gone.
+    """
+
+    tokens: Tensor
+    sizes: Tensor | None
+    owners: Tensor | None
+    prefix: int
+    grid: tuple[int, int]
+
+    def after(self, tokens: Tensor, sizes: Tensor | None, moves: Sequence[Tensor]) -> Self:
+        """Each of `moves` says where each token went, as `owners` does."""
+        owners = self.owners
+        for move in moves:
+            owners = (
+                move if owners is None else move.gather(1, owners.relu()).where(owners >= 0, -1)
+            )
+        return replace(self, tokens=tokens, sizes=sizes, owners=owners)
+
+    @property
+    def members(self) -> Tensor | None:
+        """(batch, tokens, input tokens), which is 1 for those that make up each token."""
+        if self.owners is None:
+            return None
+        places = torch.arange(self.tokens.shape[1], device=self.owners.device)
+        return (self.owners[:, None] == places[:, None]).float()
+
+    def moments(self, count: int) -> list[Tensor]:
+        """The patches' mean and then their spread, counting each token by its size."""
+        patches, sizes = self.tokens[:, self.prefix :], self.sizes
+        counts = torch.ones_like(patches[..., 0]) if sizes is None else sizes[:, self.prefix :]
+        shares = (counts / counts.sum(1, keepdim=True))[:, None].to(patches.dtype)
+        found = [mean := shares @ patches]
+        if count > 1:
+            found.append((shares @ (patches - mean).square() + SPREAD_EPS).sqrt())
+        return found
+
+    def as_map(self) -> Tensor:
+        """(batch, rows, columns, width). Each patch has its token: ToMe's unmerge."""
+        tokens = self.tokens
+        if self.owners is not None:
+            tokens = tokens.take_along_dim(self.owners[..., None], dim=1)
+        return torch.unflatten(tokens[:, self.prefix :], 1, self.grid)
 
 
 class NeckModule(nn.Module):

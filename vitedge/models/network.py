@@ -1,25 +1,23 @@
-"""The interface of every network. Other code asks it what it can do, and never what class it is."""
+"""The interface of every network: our elastic ViT, and any other that is wrapped."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from torch import Tensor, nn
 
-from vitedge.models.structure import Structure
-from vitedge.support.errors import InputError
+from vitedge.models.structure import Readout, Structure
+from vitedge.support.messages import InputError
 
 
 class Network(nn.Module, ABC):
-    """Pixels in, logits out. Its `structure` has the same flags, for checks ahead of any work.
+    """A backbone, whose `features` a linear head reads: as one vector, or as a map.
 
-    - `has_tokens`: patch tokens pass through blocks that can be read, dropped and shortened.
-    - `is_traced`: its ONNX graph comes from PyTorch's tracer, and is quantized as a graph.
-    - `blocks`: those whose heads and MLP units can be pruned. There may be none.
+    Its `structure` serves for checks ahead of any work. One that `knows_its_size` has weights that
+    fit only one size of input.
     """
 
-    has_tokens: ClassVar[bool]
-    is_traced: ClassVar[bool]
+    knows_its_size: ClassVar[bool]
     finetuning_rate: ClassVar[float]
 
     @property
@@ -40,6 +38,32 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def reset_classifier(self, classes: int) -> None:
         """Give it a head of zeros, or none for 0 classes, or raise `NoLinearHeadError`."""
+
+    @abstractmethod
+    def change_readout(self, readout: Readout) -> None:
+        """The head then reads other features, and is blank until it is fitted."""
+
+    def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
+        """It reads the `features`, and is in float even if the old one was quantized."""
+        if not self.classifier():
+            self.reset_classifier(len(weight))
+        head = self.classifier()
+        assert head
+        self.set_submodule(head[0], linear_from(weight, bias))
+
+    def as_exported(self) -> Callable[[Tensor], Tensor]:
+        """What its ONNX file must compute."""
+        return self
+
+    def stored_graphs(self) -> dict[str, bytes]:
+        """What a checkpoint keeps of it beside its tensors, by the names of the files."""
+        return {}
+
+    def check_exportable(self, name: str) -> None:
+        """Refuse one that cannot be written as ONNX."""
+
+    def check_capturable(self, name: str, engine: str) -> None:
+        """Refuse one that cannot run as a CUDA graph."""
 
     @abstractmethod
     def dequantize(self) -> None:
@@ -69,13 +93,16 @@ class Network(nn.Module, ABC):
         return self.features_and_logits(pixels)[0]
 
     def features_and_logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The features are what the classifier reads or, if it has none, the logits again."""
+        """The features are what the classifier reads or, if it has none, the logits again.
+
+        A map of features has its channels last, and one of logits has them first.
+        """
         if not (head := self.classifier()):
             return (logits := self(pixels)), logits
         seen: list[Tensor] = []
-        with head[1].register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(1))):
+        with head[1].register_forward_pre_hook(lambda _, given: seen.append(given[0])):
             logits = self(pixels)
-        return seen[0], logits
+        return seen[0] if logits.ndim > 2 else seen[0].flatten(1), logits
 
 
 class NoLinearHeadError(InputError):
@@ -84,3 +111,17 @@ class NoLinearHeadError(InputError):
             f"{name} does not end in a single linear layer, so it cannot take a new head. Choose "
             "another model."
         )
+
+
+def with_rows(layer: nn.Linear, kept: Tensor) -> nn.Linear:
+    """A layer that gives only those outputs."""
+    bias = None if layer.bias is None else layer.bias.data[kept]
+    return linear_from(layer.weight.data[kept], bias)
+
+
+def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.contiguous(), requires_grad=False)
+    return layer

@@ -6,16 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from vitedge.data.labels import is_nameless
-from vitedge.models.card import Card
+from vitedge.models.card import Card, check_labels, name_outputs, read_as, read_labels
 from vitedge.models.framing import Framing
-from vitedge.models.labels import check_labels, name_outputs, read_as, read_labels
 from vitedge.runtime.manifest import find_bundle, read_manifest
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, log
 
 if TYPE_CHECKING:
     from vitedge.models.foreign import ForeignModel
-    from vitedge.models.importers.recorded import Recorded
+    from vitedge.models.importers.state_files import Recorded
     from vitedge.models.model import Model
 
 
@@ -68,9 +66,8 @@ class ModelSpec:
         weights = self.weights
         if weights is None or self.recorded or self.module is not None or self.is_onnx:
             return self
-        from vitedge.models.importers.adapters import adapter_in
-        from vitedge.models.importers.recorded import recorded
-        from vitedge.models.importers.state_files import origin_of
+        from vitedge.models.importers.state_files import origin_of, recorded
+        from vitedge.models.importers.weights import adapter_in
 
         if adapter_in(weights) or self.is_bundle:
             return self
@@ -123,7 +120,7 @@ class ModelSpec:
             log.warning(said)
 
     def _name_outputs(self, card: Card) -> None:
-        if card.is_embedding and self.classes:
+        if not card.labels and self.classes:
             return  # any labels have named the data set's targets
         if (names := self.label_names()) is not None:
             name_outputs(

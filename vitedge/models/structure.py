@@ -1,20 +1,20 @@
 """The shape of a network: everything but its numbers."""
 
 import math
-from typing import Any, ClassVar, Literal, get_args
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from vitedge.quant.linear import LayerQuantization
-from vitedge.quant.scheme import Scheme
-from vitedge.support.errors import InputError
+from vitedge.models.quantization import CPU_SCHEME, LayerQuantization, Scheme
+from vitedge.support.messages import InputError
 
 ReductionMethod = Literal["merge", "prune"]
 Factorable = Literal["qkv", "fc1", "fc2"]
 FACTORABLE: tuple[Factorable, ...] = get_args(Factorable)
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 Readout = Literal[
-    "tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean", "attention"
+    "tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean", "attention", "map"
 ]
 NeckKind = Literal[
     "linear",
@@ -38,6 +38,7 @@ READOUT_PARTS: dict[Readout, tuple[bool, int]] = {
     "mean_then_norm": (False, 1),
     "raw_mean": (False, 1),
     "attention": (False, 1),
+    "map": (False, 1),
 }
 # These average the tokens as the last block left them, and the rest once they are normalised.
 OF_RAW_TOKENS = "mean_then_norm", "raw_mean"
@@ -66,7 +67,7 @@ class BlockStructure(Record):
     head_width: int
     mlp_width: int
     reduction: TokenReduction | None = None
-    ranks: dict[Factorable, int] = Field(default_factory=dict, exclude_if=lambda ranks: not ranks)
+    ranks: dict[Factorable, int] = Field(default_factory=dict)
 
     def linears(self, width: int) -> dict[str, tuple[int, int]]:
         """The inputs and outputs of each linear layer, in the order in which they run."""
@@ -110,12 +111,9 @@ class ViTStructure(Record):
     the mean and the spread of the patch tokens, which say more than those in a shallow model.
 
     Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
-    The readout `attention` is that of a `pool`.
+    The readout `attention` is that of a `pool`. With `map`, the head reads each patch by itself.
     A `neck` lies between the readout and the head, and goes when a new head is fitted.
     """
-
-    has_tokens: ClassVar[Literal[True]] = True
-    is_traced: ClassVar[Literal[False]] = False
 
     kind: Literal["vit"] = "vit"
     image_size: tuple[int, int]
@@ -131,8 +129,8 @@ class ViTStructure(Record):
     has_class_token: bool = True
     has_embed_norm: bool = False
     quantized: dict[str, LayerQuantization] = {}
-    neck: tuple[NeckLayer, ...] = Field((), exclude_if=lambda layers: not layers)
-    pool: PoolStructure | None = Field(None, exclude_if=lambda pool: not pool)
+    neck: tuple[NeckLayer, ...] = ()
+    pool: PoolStructure | None = None
 
     @property
     def has_own_layers(self) -> bool:
@@ -170,6 +168,25 @@ class ViTStructure(Record):
         """How many leading tokens the last block computes, if not all."""
         return self.readout_tokens if self.readout == "tokens" else None
 
+    def as_vit(self) -> Self:
+        return self
+
+    def with_readout(self, readout: Readout | None) -> Self:
+        """This and the next two refuse what the network cannot take."""
+        if readout == "tokens" and not self.readout_tokens:
+            raise InputError("it has no class token to read. Give `readout: pooled`.")
+        return self.model_copy(update={"readout": readout or self.readout}).with_blocks(self.blocks)
+
+    def with_blocks(self, blocks: Iterable[BlockStructure]) -> Self:
+        blocks = tuple(blocks)
+        prunes = any(each.reduction and each.reduction.method == "prune" for each in blocks)
+        if prunes and self.readout == "map":
+            raise InputError("its head reads every patch, and pruned ones are gone. Merge them.")
+        return self.model_copy(update={"blocks": blocks})
+
+    def once_quantized(self, in_static_integers: bool) -> Self:
+        return self
+
     def check_size(self, size: tuple[int, int]) -> None:
         for side in size:
             if side % self.patch_size:
@@ -202,7 +219,8 @@ class ViTStructure(Record):
         if self.pool and self.readout == "attention":
             mixing = self.pool.heads * self.token_counts()[-1]
             total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
-        return total + self.head_inputs * self.classes + sum(self.block_macs(trimmed))
+        rows = self.token_counts()[-1] if self.readout == "map" else 1
+        return total + rows * self.head_inputs * self.classes + sum(self.block_macs(trimmed))
 
     def block_macs(self, trimmed: bool) -> list[int]:
         counts, totals = self.token_counts(), []
@@ -224,8 +242,6 @@ class WrappedStructure(Record):
     Only a Swin has `blocks`. A module from the user's own code is kept as its `onnx` graph.
     """
 
-    has_tokens: ClassVar[Literal[False]] = False
-    is_traced: ClassVar[Literal[True]] = True
     has_class_token: ClassVar[bool] = False
     stride: ClassVar[int] = 32
 
@@ -235,7 +251,7 @@ class WrappedStructure(Record):
     classes: int
     image_size: tuple[int, int]
     arguments: dict[str, Any] = Field(default_factory=dict)
-    is_fused: bool = Field(False, exclude_if=lambda is_fused: not is_fused)
+    is_fused: bool = False
     scheme: Scheme | None = None
     blocks: tuple[BlockStructure, ...] = ()
     layer_names: list[str] = Field([], exclude=True, repr=False)
@@ -243,6 +259,37 @@ class WrappedStructure(Record):
     @property
     def has_own_layers(self) -> bool:
         return self.library == "onnx"
+
+    def as_vit(self) -> ViTStructure:
+        raise InputError(
+            f"it needs a plain Vision Transformer, and {self.architecture} is not one. "
+            "Use the recipe `int8`."
+        )
+
+    def with_readout(self, readout: Readout | None) -> Self:
+        if readout not in (None, "map") or self.scheme:
+            raise InputError(
+                f"{self.architecture} is not a plain Vision Transformer, so it takes no "
+                "`readout`, and `fit_head` goes before `quantize`."
+            )
+        return self
+
+    def with_blocks(self, blocks: Iterable[BlockStructure]) -> Self:
+        if not self.blocks:
+            raise InputError(
+                f"it needs a plain Vision Transformer or a Swin, and {self.architecture} is "
+                "neither. Use the recipe `int8`."
+            )
+        return self.model_copy(update={"blocks": tuple(blocks)})
+
+    def once_quantized(self, in_static_integers: bool) -> Self:
+        if not in_static_integers:
+            raise InputError(
+                f"{self.architecture} is not a plain Vision Transformer, so it takes "
+                "neither `mode: dynamic` nor FP8. Use the recipe `int8`."
+            )
+        # The target has yet to choose the scheme; later passes need only know of one.
+        return self.model_copy(update={"scheme": CPU_SCHEME})
 
 
 Structure = ViTStructure | WrappedStructure

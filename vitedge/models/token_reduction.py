@@ -31,7 +31,7 @@ def reduce_tokens(
     """The tokens that remain, prefix first, and how many patches each stands for.
 
     `attention` (batch, tokens) is the class token's, and `keys` are summed over heads. `moves`
-    gains a matrix (batch, tokens after, tokens before) that is 1 where a token went.
+    gains (batch, tokens before) the place that each token went to, or -1 if it was pruned.
     """
     if tokens.dtype in (torch.float16, torch.bfloat16):
         # Norms and similarities square the tokens, which overflows in half precision.
@@ -45,10 +45,11 @@ def reduce_tokens(
     count = prefix_tokens + reduction.keep
     kept, dropped = order[:, :count], order[:, count:]
     if moves is not None:
-        moves.append(functional.one_hot(kept, tokens.shape[1]).float())
+        joined = torch.full_like(dropped, -1)
         if reduction.method == "merge":
-            joins = _joins(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens)
-            moves[-1] += joins.float() @ functional.one_hot(dropped, tokens.shape[1]).float()
+            joined = _likest(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens)
+        stayed = torch.arange(count, device=order.device).expand_as(kept)
+        moves.append(torch.cat([stayed, joined], dim=1).gather(1, order.argsort(1)))
     if reduction.method == "prune":
         return _rows(tokens, kept), None if sizes is None else sizes.gather(1, kept)
     return merge_tokens(tokens, weights, kept, dropped, prefix_tokens)
@@ -66,7 +67,8 @@ def merge_tokens(
     targets, sources = _rows(tokens, kept), _rows(tokens, dropped)
     target_sizes, source_sizes = sizes.gather(1, kept)[..., None], sizes.gather(1, dropped)[:, None]
     target_norms = targets.norm(dim=2, keepdim=True)
-    inflow = _joins(targets, sources, prefix_tokens) * source_sizes
+    places = torch.arange(kept.shape[1], device=kept.device)[:, None]
+    inflow = (_likest(targets, sources, prefix_tokens)[:, None] == places) * source_sizes
     new_sizes = target_sizes + inflow.sum(2, keepdim=True)
     merged = target_sizes * targets + inflow @ sources
     # An average is shorter than its parts, which later blocks would take for a weaker signal.
@@ -75,11 +77,11 @@ def merge_tokens(
 
 
 @torch.no_grad()
-def _joins(targets: Tensor, sources: Tensor, prefix_tokens: int) -> Tensor:
-    """(batch, targets, sources): true for the patch token that each source is most like."""
+def _likest(targets: Tensor, sources: Tensor, prefix_tokens: int) -> Tensor:
+    """(batch, sources): the patch token among the targets that each is most like."""
     similarity = targets @ sources.mT / (targets.norm(dim=2, keepdim=True) + TINY)
     chosen: Tensor = similarity[:, prefix_tokens:].argmax(1) + prefix_tokens
-    return chosen[:, None] == torch.arange(targets.shape[1], device=targets.device)[:, None]
+    return chosen
 
 
 def _scores(attention: Tensor, keys: Tensor, sizes: Tensor, prefix_tokens: int) -> Tensor:

@@ -1,15 +1,16 @@
 """The elastic ViT: each block has its own number of heads, MLP width and number of tokens."""
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.models.neck import AttentionPool, NeckModule, build_neck
-from vitedge.models.network import Network
+from vitedge.models.neck import AttentionPool, Features, NeckModule, build_neck
+from vitedge.models.network import Network, linear_from, with_rows
+from vitedge.models.quantization import GroupedLinear, QuantLinear
 from vitedge.models.structure import (
     FACTORABLE,
     OF_RAW_TOKENS,
@@ -20,23 +21,6 @@ from vitedge.models.structure import (
     ViTStructure,
 )
 from vitedge.models.token_reduction import reduce_tokens
-from vitedge.quant.grouped import GroupedLinear
-from vitedge.quant.linear import QuantLinear
-
-# Keeps the spread of equal tokens differentiable, and is exact in half precision.
-SPREAD_EPS = 2.0**-14
-
-
-@dataclass(frozen=True)
-class BlockOutput:
-    """What leaves a block. `members` (batch, tokens, input tokens) says which make up each token.
-
-    It and `sizes` are None while no token has gone.
-    """
-
-    tokens: Tensor
-    sizes: Tensor | None
-    members: Tensor | None
 
 
 class QuickGelu(nn.Module):
@@ -131,8 +115,7 @@ class Block(nn.Module):
 class ViT(Network):
     """One with no classes gives its features in place of logits."""
 
-    has_tokens: ClassVar[Literal[True]] = True
-    is_traced: ClassVar[Literal[False]] = False
+    knows_its_size = True
     finetuning_rate = 1e-4
 
     def __init__(self, structure: ViTStructure) -> None:
@@ -185,9 +168,8 @@ class ViT(Network):
         )
 
     def change_readout(self, readout: Readout) -> None:
-        """The head then reads other features, and is blank until it is fitted."""
         if readout != self.readout:
-            self.readout, self.pool = readout, None
+            self.readout, self.pool = self.structure.with_readout(readout).readout, None
             self.reset_classifier(self.structure.classes)
 
     def macs(self, trimmed: bool) -> int:
@@ -205,6 +187,9 @@ class ViT(Network):
     def reset_classifier(self, classes: int) -> None:
         blank = torch.zeros(classes, self.structure.features), torch.zeros(classes)
         self.neck, self.head = nn.Sequential(), linear_from(*blank) if classes else None
+
+    def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
+        self.neck, self.head = nn.Sequential(), linear_from(weight, bias)
 
     def dequantize(self) -> None:
         for name in self.structure.quantized:
@@ -235,48 +220,46 @@ class ViT(Network):
 
     def logits(self, features: Tensor) -> Tensor:
         values: Tensor = self.neck(features)
-        return self.head(values) if self.head else values
+        values = self.head(values) if self.head else values
+        return values.movedim(-1, 1)
 
     def features_and_logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return (features := self.features(pixels)), self.logits(features)
 
     def features(self, pixels: Tensor) -> Tensor:
-        tokens, sizes = self.embedded(pixels), None
-        *early, last = self.blocks
-        for block in early:
-            tokens, sizes = block(tokens, sizes)
-        tokens, sizes = last(tokens, sizes, self.last_tokens)
-        return self.read_out(tokens, sizes, self.readout)
+        [last] = deque(self.block_outputs(pixels, True, self.readout == "map"), maxlen=1)
+        return self.read_out(last)
 
-    def block_outputs(self, pixels: Tensor, trimmed: bool = False) -> Iterator[BlockOutput]:
+    def block_outputs(
+        self, pixels: Tensor, trimmed: bool = False, with_owners: bool = True
+    ) -> Iterator[Features]:
         """Each block in turn. If `trimmed`, the last computes only what the classifier reads."""
-        tokens, sizes, members = self.embedded(pixels), None, None
-        for block in self.blocks:
-            moves: list[Tensor] = []
-            wanted = self.last_tokens if trimmed and block is self.layers[-1] else None
-            tokens, sizes = block(tokens, sizes, wanted, moves)
-            for move in moves:
-                members = move if members is None else move @ members
-            yield BlockOutput(tokens, sizes, members)
+        found = self.features_of(self.embedded(pixels), None)
+        for index, block in enumerate(self.blocks, start=1):
+            moves: list[Tensor] | None = [] if with_owners else None
+            wanted = self.last_tokens if trimmed and index == len(self.layers) else None
+            tokens, sizes = block(found.tokens, found.sizes, wanted, moves)
+            yield (found := found.after(tokens, sizes, moves or ()))
 
-    def read_out(self, tokens: Tensor, sizes: Tensor | None, readout: Readout) -> Tensor:
-        """What a classifier would read, if the model ended with these tokens."""
+    def features_of(self, tokens: Tensor, sizes: Tensor | None) -> Features:
+        rows, columns = (side // self._built_as.patch_size for side in self.image_size)
+        return Features(tokens, sizes, None, len(self.prefix), (rows, columns))
+
+    def read_out(self, features: Features, readout: Readout | None = None) -> Tensor:
+        """What a classifier would read, if the model ended with these features."""
+        readout, tokens = readout or self.readout, features.tokens
+        reads_leading, moments = READOUT_PARTS[readout]
+        if moments and readout not in OF_RAW_TOKENS:
+            features = replace(features, tokens=self.norm(tokens))
+        if readout == "map":
+            return features.as_map()
         if self.pool and readout == "attention":
-            pooled: Tensor = self.pool(self.norm(tokens), sizes)
+            pooled: Tensor = self.pool(features.tokens, features.sizes)
             return pooled
-        (reads_leading, moments), prefix = READOUT_PARTS[readout], len(self.prefix)
         wanted = self._built_as.readout_tokens if reads_leading else 0
-        parts: list[Tensor] = [self.norm(tokens[:, :wanted])] if wanted else []
-        if moments:
-            patches = tokens[:, prefix:]
-            patches = patches if readout in OF_RAW_TOKENS else self.norm(patches)
-            counts = torch.ones_like(patches[..., 0]) if sizes is None else sizes[:, prefix:]
-            shares = (counts / counts.sum(1, keepdim=True))[:, None].to(patches.dtype)
-            mean = shares @ patches
-            parts.append(self.norm(mean) if readout == "mean_then_norm" else mean)
-        if moments > 1:
-            parts.append((shares @ (patches - mean).square() + SPREAD_EPS).sqrt())
-        return torch.cat(parts, dim=1).flatten(1)
+        parts = features.moments(moments) if moments else []
+        parts = [self.norm(parts[0])] if readout == "mean_then_norm" else parts
+        return torch.cat([self.norm(tokens[:, :wanted])] * bool(wanted) + parts, dim=1).flatten(1)
 
     @property
     def last_tokens(self) -> int | None:
@@ -298,20 +281,6 @@ def assemble(structure: ViTStructure, tensors: dict[str, Tensor]) -> ViT:
         network = ViT(structure)
     network.load_state_dict(tensors, assign=True)
     return network.eval().requires_grad_(False)
-
-
-def with_rows(layer: nn.Linear, kept: Tensor) -> nn.Linear:
-    """A layer that gives only those outputs."""
-    bias = None if layer.bias is None else layer.bias.data[kept]
-    return linear_from(layer.weight.data[kept], bias)
-
-
-def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
-    layer.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-    if bias is not None:
-        layer.bias = nn.Parameter(bias.contiguous(), requires_grad=False)
-    return layer
 
 
 def resize_positions(

@@ -1,35 +1,79 @@
-"""Architectures that keep their own modules: CNNs, and transformers that our ViT cannot hold."""
+"""Architectures that keep their own modules: CNNs, and transformers that our ViT cannot hold.
+
+Fusing branches and norms that serve only training, as in RepVGG (Ding et al., 2021).
+
+A checkpoint keeps them apart, unless its weights came fused. The exported graph is always fused.
+"""
 
 import copy
 import io
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
-from typing import Any, ClassVar, Literal
+from pathlib import Path
+from typing import Any, Self
 
 import onnx
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from vitedge.models.graphs.cleanup import fold_padding, name_global_pools
-from vitedge.models.graphs.module import GraphModule
-from vitedge.models.graphs.qdq import write_qdq
-from vitedge.models.graphs.quantized import QuantizedGraph
-from vitedge.models.network import Network, NoLinearHeadError
-from vitedge.models.reparameterisation import fused
-from vitedge.models.structure import WrappedStructure
+from vitedge.models.graphs.files import MAX_FILE_BYTES, OPSET, fold_padding, name_global_pools
+from vitedge.models.graphs.module import GraphModule, before_last_pool
+from vitedge.models.graphs.quantized import QuantizedGraph, write_qdq
+from vitedge.models.network import Network, NoLinearHeadError, linear_from
+from vitedge.models.quantization import ARM_SCHEME
+from vitedge.models.structure import Readout, WrappedStructure
 from vitedge.models.swin import SwinBlock, cut_to, make_prunable, swin_blocks
-from vitedge.models.vit import linear_from
-from vitedge.quant.rules import OPSET
+from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
-from vitedge.support.errors import InputError, VitedgeError, first_line
+from vitedge.support.messages import InputError, VitedgeError, first_line
 
+FUSED = "is_fused_by_vitedge"
+# What timm's modules that can fuse themselves have.
+TIMM_METHODS = ("fuse", "reparameterize", "switch_to_deploy")
 # Always given, as a config could otherwise name a kernel to download and run.
 ATTENTION = "eager"
 # For layer-wise rate decay, parameters are cut in order into as many levels as a ViT-B has.
 LEVELS = 13
 SECOND_HEADS = ("head_dist", "classifier_distill")
+GRAPH_FILE = "quantized.onnx"
+BODY_FILE = "body.onnx"
+
+
+def fused(module: nn.Module) -> nn.Module:
+    """A copy that gives the same answers with fewer layers, or else `module` itself."""
+    parts = list(module.modules())
+    can_fuse = any(_fuses_itself(part) or _is_normed_linear(part) for part in parts)
+    if not can_fuse or any(map(is_marked_fused, parts)):
+        return module
+    from timm.utils.model import reparameterize_model
+
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):  # new layers draw random weights
+            module = reparameterize_model(copy.deepcopy(module).eval(), inplace=True)
+    except AttributeError:  # the user has fused it, and its branches are gone
+        return module
+    vars(module)[FUSED] = True
+    part: Any
+    for part in list(filter(_is_normed_linear, module.modules())):
+        part.linear = nn.utils.fuse_linear_bn_eval(part.linear, part.batch_norm)
+        part.batch_norm = nn.Identity()
+    return module.eval().requires_grad_(False)
+
+
+def is_marked_fused(module: nn.Module) -> bool:
+    return FUSED in vars(module)
+
+
+def _fuses_itself(part: nn.Module) -> bool:
+    return any(hasattr(type(part), method) for method in TIMM_METHODS)
+
+
+def _is_normed_linear(part: nn.Module) -> bool:
+    """Of Hugging Face's LeViT. The tracer folds a batch norm only into a convolution."""
+    return type(part).__name__ == "MLPLayerWithBN"
 
 
 class Wrapped(Network):
@@ -38,8 +82,7 @@ class Wrapped(Network):
     The module stays in float. `simulation` is the quantized form in PyTorch, until it is saved.
     """
 
-    has_tokens: ClassVar[Literal[False]] = False
-    is_traced: ClassVar[Literal[True]] = True
+    knows_its_size = False
     finetuning_rate = 3e-4
 
     def __init__(self, structure: WrappedStructure, module: nn.Module) -> None:
@@ -51,6 +94,30 @@ class Wrapped(Network):
         # In a list, which keeps it out of the module's own weights.
         self._simulations: list[QuantizedGraph] = []
         self.eval().requires_grad_(False)
+
+    @classmethod
+    def restored(
+        cls, structure: WrappedStructure, tensors: dict[str, Tensor], folder: Path
+    ) -> Self:
+        """From a checkpoint, whose `folder` has any `stored_graphs`."""
+        if structure.has_own_layers:
+            weight = tensors.get("module.head.weight")
+            head = (
+                nn.Identity()
+                if weight is None
+                else linear_from(weight, tensors["module.head.bias"])
+            )
+            network = cls(structure, GraphModule((folder / BODY_FILE).read_bytes(), head))
+        else:
+            network = cls(structure, build_module(structure))
+        network.load_state_dict(tensors)
+        if structure.scheme:
+            network.quantized_graph = (folder / GRAPH_FILE).read_bytes()
+        return network
+
+    def stored_graphs(self) -> dict[str, bytes]:
+        body = self.module.body if isinstance(self.module, GraphModule) else None
+        return {name: x for name, x in ((BODY_FILE, body), (GRAPH_FILE, self.quantized_graph)) if x}
 
     @property
     def blocks(self) -> list[SwinBlock]:
@@ -83,6 +150,30 @@ class Wrapped(Network):
         self._simulations, self.quantized_graph = [], None
         self._built_as = self._built_as.model_copy(update={"scheme": None})
 
+    def as_exported(self) -> Callable[[Tensor], Tensor]:
+        """Once it has been saved, the graph that was verified then stands for the simulation."""
+        if self._simulations:
+            return self.simulation
+        if not (self.quantized_graph and (scheme := self._built_as.scheme)):
+            return self
+        engine = CpuSession(self.quantized_graph, None, scheme.symmetric, scheme == ARM_SCHEME)
+        return lambda pixels: torch.from_numpy(engine(pixels.numpy()))
+
+    def check_exportable(self, name: str) -> None:
+        if 4 * (parameters := sum(each.numel() for each in self.parameters())) > MAX_FILE_BYTES:
+            raise InputError(
+                f"{name} has {parameters / 1e6:.0f} million parameters, and only a plain ViT can "
+                "be written past 2 GiB. Choose a model below 530 million."
+            )
+
+    def check_capturable(self, name: str, engine: str) -> None:
+        """A user's traced graph reads shapes back from the GPU, which no CUDA graph allows."""
+        if self._built_as.has_own_layers:
+            raise InputError(
+                f"{name} is kept as its traced graph, which {engine} cannot run. "
+                "Use --target onnxruntime-cuda or tensorrt."
+            )
+
     def check_size(self, size: tuple[int, int]) -> None:
         try:
             self(torch.zeros(1, 3, *size))
@@ -101,7 +192,7 @@ class Wrapped(Network):
         if isinstance(self.module, GraphModule):
             if self.structure.classes and not self.classifier():
                 raise NoLinearHeadError(structure.architecture)
-            blank = torch.zeros(classes, self.features(self._blank_images(1)).shape[1])
+            blank = torch.zeros(classes, self.module.features(self._blank_images(1)).shape[-1])
             self.module.head = (
                 linear_from(blank, torch.zeros(classes)) if classes else nn.Identity()
             )
@@ -118,6 +209,14 @@ class Wrapped(Network):
         for weights in head.parameters() if head else ():
             nn.init.zeros_(weights)
         self._built_as, self.module, self._names = structure, rebuilt.module, rebuilt._names
+
+    def change_readout(self, readout: Readout) -> None:
+        """To a map, for which it is cut ahead of its last pool, and kept as that graph."""
+        classes, name = self.structure.with_readout(readout).classes, self._built_as.architecture
+        self.module = GraphModule(before_last_pool(self.float_graph(), name), nn.Identity())
+        own = {"library": "onnx", "classes": 0, "arguments": {}, "is_fused": False}
+        self._built_as = self._built_as.model_copy(update=own)
+        self.reset_classifier(classes)
 
     def classifier(self) -> tuple[str, nn.Linear] | None:
         """A head for distillation gives only half of each logit."""
@@ -138,21 +237,23 @@ class Wrapped(Network):
 
     def macs(self, trimmed: bool) -> int:
         with FlopCounterMode(display=False) as counter:
-            (self._as_exported() if trimmed else self)(self._blank_images(1))
+            (self._fused() if trimmed else self)(self._blank_images(1))
         return int(counter.get_total_flops()) // 2
+
+    def graph(self) -> onnx.ModelProto:
+        quantized = self.quantized_graph
+        return onnx.load_from_string(quantized) if quantized else self.float_graph()
 
     def float_graph(self) -> onnx.ModelProto:
         """The module as ONNX, fused, with batch normalisation folded and the batch size free."""
         if isinstance(self.module, GraphModule):
-            width = self(self._blank_images(1)).shape[1]
-            graph = self.module.as_onnx(self.structure.image_size, width)
+            shape = self(self._blank_images(1)).shape[1:]
+            graph = self.module.as_onnx(self.structure.image_size, *shape)
         else:
-            graph = trace(
-                self._as_exported(), self.structure.image_size, self.structure.architecture
-            )
+            graph = trace(self._fused(), self.structure.image_size, self.structure.architecture)
         return fold_padding(graph, self._blank_images(1).numpy())
 
-    def _as_exported(self) -> "Wrapped":
+    def _fused(self) -> "Wrapped":
         twin = copy.copy(self)
         twin._modules = {"module": fused(self.module)}
         return twin

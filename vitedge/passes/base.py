@@ -2,55 +2,36 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
-from vitedge.calibrate.images import Calibration, CalibrationImages
+from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
-from vitedge.models.structure import Structure, ViTStructure
-from vitedge.quant.linear import ActivationMode
-from vitedge.quant.scheme import Scheme
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
+from vitedge.models.structure import Structure
+from vitedge.passes.calibration import Calibration, CalibrationImages
+from vitedge.support.messages import log
 from vitedge.support.settings import Settings
-from vitedge.training.task import Task
-from vitedge.training.teacher import Teacher
+from vitedge.training.distillation import Teacher
+from vitedge.training.problem import Problem
 
 Ratio = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Index = Annotated[int, Field(ge=0, strict=True)]
-# Changes the model, judging on so many labelled images, and gives the passes that it chose.
-Search = Callable[[Model, "Context", int], list["Pass"]]
-
-
-class PassTarget(Protocol):
-    """What a pass needs to know of the target."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def engine(self) -> str: ...
-    @property
-    def precisions(self) -> tuple[str, ...]: ...
-    @property
-    def best_mode(self) -> ActivationMode: ...
-    def require(self, precision: str) -> None: ...
-    def scheme_for(self, precision: str) -> Scheme: ...
-    def grouped_weights_warning(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
 class Context:
-    """`teacher` is the original, unless a pass renewed it. It and `search` come if a pass asks."""
+    """`teacher` is the original, unless a pass renewed it. It comes only if a pass asks."""
 
-    target: PassTarget
+    problem: Problem
     calibration: Calibration
     images: CalibrationImages
-    task: Task
     teacher: Teacher | None
-    search: Search | None
+
+    @property
+    def target(self) -> Target:
+        return self.problem.target
 
 
 class Pass(Settings):
@@ -103,10 +84,10 @@ class Pass(Settings):
     def check(self, structure: Structure) -> Structure:
         """Refuse, before any work, a model that cannot take this. Give the shape that results."""
 
-    def check_target(self, target: PassTarget) -> None:
+    def check_target(self, target: Target) -> None:
         """Refuse, before any work, a target that cannot run the result."""
 
-    def check_task(self, model: Model, task: Task) -> None:
+    def check_problem(self, model: Model, problem: Problem) -> None:
         """Refuse, before any work, labelled images that this cannot do with."""
 
     @abstractmethod
@@ -119,12 +100,3 @@ class Pass(Settings):
         setting = f"{key}: {str(instead).lower()}"
         log.log(level, "`%s` runs with `%s`, as %s.", self.name, setting, reason)
         return self.model_copy(update={key: instead})
-
-
-def require_vit(structure: Structure) -> ViTStructure:
-    if not structure.has_tokens:
-        raise InputError(
-            f"it needs a plain Vision Transformer, and {structure.architecture} is not one. "
-            "Use the recipe `int8`."
-        )
-    return structure

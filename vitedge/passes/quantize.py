@@ -4,16 +4,17 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
+from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
+from vitedge.models.quantization import ActivationMode
 from vitedge.models.structure import Structure
-from vitedge.passes.base import Context, Pass, PassTarget
-from vitedge.passes.quantization.quantizer import Quantizer
-from vitedge.passes.quantization.traced.quantizer import GraphQuantizer
+from vitedge.models.vit import ViT
+from vitedge.models.wrapped import Wrapped
+from vitedge.passes.base import Context, Pass
+from vitedge.passes.quantization import Quantizer
+from vitedge.passes.quantization.traced import GraphQuantizer
 from vitedge.passes.quantization.vit import ViTQuantizer
-from vitedge.quant.linear import ActivationMode
-from vitedge.quant.scheme import CPU_SCHEME
-from vitedge.support.errors import InputError, suggestion
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, log, suggestion
 from vitedge.training.settings import NonNegative
 
 FLOAT_ABOVE = 0.01
@@ -57,32 +58,17 @@ class Quantize(Pass):
                     f"the model has no layer '{name}'.{suggestion(name, known)} "
                     f"Layers have names such as {', '.join(known[:7])}."
                 )
-        if not structure.is_traced:
-            return structure
-        if self.mode == "dynamic" or self.weights == "fp8":
-            raise InputError(
-                f"{structure.architecture} is not a plain Vision Transformer, so it takes "
-                "neither `mode: dynamic` nor FP8. Use the recipe `int8`."
-            )
-        # The target has yet to choose the scheme; later passes need only know of one.
-        return structure.model_copy(update={"scheme": CPU_SCHEME})
+        return structure.once_quantized(self.mode != "dynamic" and self.weights != "fp8")
 
-    def check_target(self, target: PassTarget) -> None:
-        if self.mode == "dynamic" and target.best_mode != "dynamic":
+    def check_target(self, target: Target) -> None:
+        if self.mode == "dynamic" and target.engine.activation_mode != "dynamic":
             raise InputError(
                 f"`quantize` has dynamic ranges, which {target.name} cannot run. Give `mode: auto`."
             )
         target.require(self.activations)
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        network, scheme = model.network, context.target.scheme_for(self.weights)
-        quantizer: Quantizer
-        if network.is_traced:
-            quantizer = GraphQuantizer(model, network, context, scheme, self.prefer == "size")
-        else:
-            mode = context.target.best_mode if self.mode == "auto" else self.mode
-            quantizer = ViTQuantizer(model, context, scheme, mode)
-        used = self
+        used, quantizer = self, self._quantizer(model, context)
         if self.smoothing and not quantizer.smooth():
             used = self.without("smoothing", False, "it applies only to integers")
         if quantizer.mode == "static":
@@ -100,6 +86,15 @@ class Quantize(Pass):
         quantizer.install(float_layers)
         chosen = {"mode": quantizer.mode, "float_layers": float_layers}
         return [used.model_copy(update=chosen | {"float_above": self._limit()})]
+
+    def _quantizer(self, model: Model, context: Context) -> Quantizer:
+        scheme = context.target.scheme_for(self.weights)
+        match network := model.network:
+            case ViT():
+                mode = context.target.engine.activation_mode if self.mode == "auto" else self.mode
+                return ViTQuantizer(model, context, scheme, mode)
+            case Wrapped():
+                return GraphQuantizer(model, network, context, scheme, self.prefer == "size")
 
     @property
     def _own_limits(self) -> dict[str, float]:

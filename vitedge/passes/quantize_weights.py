@@ -1,27 +1,42 @@
-"""Integer weights with float activations, for a small file and little memory."""
+"""Integer weights with float activations, for a small file and little memory.
 
-from typing import ClassVar, Literal
+GPTQ (Frantar et al., 2023) and round-to-nearest are those of Intel's Neural Compressor. Given a
+whole model, it would hold every image's activations. So it gets one layer at a time, with rows that
+have the covariance of that layer's centred inputs, and the bias takes the mean error.
+"""
+
+import importlib.util
+import logging
+from importlib import import_module
+from tempfile import gettempdir
+from typing import Any, ClassVar, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from vitedge.calibrate.statistics import Covariance
+from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
+from vitedge.models.network import linear_from
+from vitedge.models.quantization import (
+    SMALLEST_SCALE,
+    GroupedLinear,
+    LayerQuantization,
+    Scheme,
+    weights_only_scheme,
+)
 from vitedge.models.structure import Structure, ViTStructure
-from vitedge.passes.base import Context, Pass, PassTarget, require_vit
-from vitedge.passes.pruning.obs import input_covariances
-from vitedge.passes.quantization import gptq
-from vitedge.passes.quantization.bias_correction import bias_shift
-from vitedge.passes.quantization.smoothquant import quantization_points
-from vitedge.quant.grouped import GroupedLinear
-from vitedge.quant.linear import LayerQuantization
-from vitedge.quant.scheme import weights_only_scheme
-from vitedge.runtime.deployable import CPU_ENGINE
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log, track
+from vitedge.passes.base import Context, Pass
+from vitedge.passes.calibration import Covariance
+from vitedge.passes.prune import input_covariances
+from vitedge.passes.quantization import bias_shift
+from vitedge.passes.quantization.vit import quantization_points
+from vitedge.runtime.engines import ONNXRUNTIME
+from vitedge.support.messages import InputError, log, track
 
 # They are small, and the answers depend on them most.
 IN_8_BITS = "embed", "head"
+# The covariance already has its ridge, and the solver wants some of its own.
+DAMPING = 1e-3
 
 
 class QuantizeWeights(Pass):
@@ -36,15 +51,15 @@ class QuantizeWeights(Pass):
     group: Literal[16, 32, 64, 128, 256] = 64
 
     def check(self, structure: Structure) -> ViTStructure:
-        structure = require_vit(structure)
-        gptq.require()
+        structure = structure.as_vit()
+        _require_neural_compressor()
         return structure
 
-    def check_target(self, target: PassTarget) -> None:
-        if target.engine != CPU_ENGINE:
+    def check_target(self, target: Target) -> None:
+        if not target.engine.is_reference:
             raise InputError(
                 "The recipe has `quantize_weights`, whose files are for ONNX Runtime on a CPU, and "
-                f"not {target.name}. Use --target {CPU_ENGINE}, or `int8`."
+                f"not {target.name}. Use --target {ONNXRUNTIME.name}, or `int8`."
             )
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
@@ -66,9 +81,46 @@ class QuantizeWeights(Pass):
         scheme = weights_only_scheme("int8" if name in IN_8_BITS else self.weights, self.group)
         layer = GroupedLinear(source, LayerQuantization(scheme=scheme, mode="dynamic"))
         if inputs is None:
-            layer.set_weight(*gptq.nearest(source, scheme))
+            layer.set_codes(*_codes(source.weight, scheme, None))
             return layer
         # The bias takes the mean error, so the weights need only answer for the spread.
-        layer.set_weight(*gptq.gptq(source, scheme, inputs.ridged().float()))
+        layer.set_codes(*_codes(source.weight, scheme, inputs.ridged().float()))
         layer.bias_shift = bias_shift(source.weight, layer.rounded_weight(), inputs.mean)
         return layer
+
+
+def _require_neural_compressor() -> None:
+    if not importlib.util.find_spec("neural_compressor"):
+        raise InputError("it needs Neural Compressor. Run `pip install 'vitedge[small]'`.")
+
+
+def _codes(weight: Tensor, scheme: Scheme, covariance: Tensor | None) -> tuple[Tensor, ...]:
+    """With their scales and zero points: by GPTQ, or with no `covariance` to the nearest."""
+    library = import_module("neural_compressor.torch.quantization")
+    logging.getLogger("neural_compressor").setLevel(logging.ERROR)
+    # It keeps scales in half precision, in which those of a very small row would vanish.
+    reach = weight.abs().amax(1, keepdim=True).clamp(min=SMALLEST_SCALE)
+    block = _Wrapper(linear_from(weight / reach, None))
+    model = _Wrapper(nn.Sequential(block))
+    grid = {"bits": scheme.bits, "group_size": scheme.group, "use_sym": False}
+    if covariance is None:
+        model = library.prepare(model, library.RTNConfig(**grid))
+    else:
+        order = {"block_size": scheme.group, "hybrid_order": weight.shape[1] % scheme.group == 0}
+        # Without a folder as its `model_path`, it would look for the model on the hub.
+        config = library.GPTQConfig(**grid, **order, percdamp=DAMPING, model_path=gettempdir())
+        model = library.prepare(model, config)
+        model(torch.linalg.cholesky(covariance).T[None])
+    found = library.convert(model).inner[0].inner.unpack()
+    return found.get("int_weight"), found.get("scales").float() * reach, found.get("zp")
+
+
+class _Wrapper(nn.Module):
+    """Neural Compressor takes only a list of blocks, with layers in those."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, rows: Tensor) -> Any:
+        return self.inner(rows)

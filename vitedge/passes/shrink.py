@@ -4,13 +4,13 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from vitedge.calibrate.images import balanced_draw
+from vitedge.data.roles import balanced_draw
 from vitedge.models.model import Model
 from vitedge.models.structure import Structure
 from vitedge.passes.base import Context, Pass
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 from vitedge.training.linear_probe import require_labels
-from vitedge.training.task import Task
+from vitedge.training.problem import Problem
 
 JUDGING_IMAGES = 3000
 
@@ -33,9 +33,8 @@ class Shrink(Pass):
             raise InputError("the tokens are already reduced. Start from the model before that.")
         return structure
 
-    def check_task(self, model: Model, task: Task) -> None:
-        require_labels(balanced_draw(task.labelled, self.images), model.card, "`shrink`")
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        require_labels(balanced_draw(problem.labelled, self.images), model.card, "`shrink`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        assert context.search
-        return context.search(model, context, self.images)
+        raise AssertionError("`compress` puts the passes that it chooses in its place.")

@@ -6,37 +6,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split
-from vitedge.export.artifact import open_artifact
-from vitedge.export.foreign import foreign_bundle
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.targets import Target
 from vitedge.measure.variants import Entry
 from vitedge.models.card import Card, public_name
-from vitedge.models.checkpoint import CHECKPOINT_FOLDER
 from vitedge.models.foreign import ForeignModel, load_foreign
 from vitedge.models.framing import flag_values
 from vitedge.models.loading import ONLY_LAST_STAGE, load_model
-from vitedge.models.model import Model
+from vitedge.models.model import CHECKPOINT_FOLDER, Model
 from vitedge.models.spec import ModelSpec, is_onnx_file
-from vitedge.outputs.metrics import TOP_1, Metric
+from vitedge.models.vit import ViT
+from vitedge.passes.cut import Resize
 from vitedge.passes.quantize import Quantize
-from vitedge.passes.resize import Resize
-from vitedge.pipeline.build import Pipeline, check_model_and_recipe
+from vitedge.pipeline.build import build_bundle, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_calibration
 from vitedge.pipeline.run_folder import RunFolder, free_name
 from vitedge.runtime.manifest import find_bundle
-from vitedge.runtime.output_kinds import EMBEDDING
-from vitedge.support.errors import InputError, VitedgeError
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, VitedgeError, log
 from vitedge.support.settings import read_yaml
-from vitedge.targets import Target
-from vitedge.training.guessed_framing import is_open, settle_framing
+from vitedge.tasks.metrics import TOP_1, Metric
+from vitedge.tasks.task import ClassWeights
+from vitedge.training.features import is_open, settle_framing
 from vitedge.training.linear_probe import last_class_weights
-from vitedge.training.settings import ClassWeights, Finetuning
+from vitedge.training.problem import Problem
+from vitedge.training.settings import Finetuning
 from vitedge.training.supervised import default_mode, probe, settings_used, train_fully
-from vitedge.training.task import Task
 
 SizeSweep = Callable[[Model], Iterable[tuple[int, int]]]
 
@@ -46,23 +42,10 @@ class Baseline:
     """`why_unscored` is set if it can only be timed. One that `learns` is yet to be trained."""
 
     name: str
-    model: Model
+    model: Model | ForeignModel
     why_unscored: str | None
-    published_top1: float | None
-    learns: bool
-
-    def identity(self) -> str:
-        return self.model.identity()
-
-
-@dataclass(frozen=True)
-class ForeignBaseline:
-    """An ONNX file from another tool, which runs as it is."""
-
-    name: str
-    model: ForeignModel
-    why_unscored: str | None
-    learns = False
+    published_top1: float | None = None
+    learns: bool = False
 
     def identity(self) -> str:
         return self.model.identity()
@@ -92,29 +75,29 @@ def load_baselines(
     taken: list[str],
     target: Target,
     metric: Metric = TOP_1,
-) -> list[Baseline | ForeignBaseline]:
+) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
     specs = [specs] if isinstance(specs, str) else specs
     if set(specs) == {"none"}:
         return []
     if "none" in specs:
         raise InputError("--baseline none cannot go with other baselines. Give one or the other.")
-    baselines: list[Baseline | ForeignBaseline] = []
+    baselines: list[Baseline] = []
     for spec in map(str, dict.fromkeys(specs)):
         names = [*taken, *(each.name for each in baselines)]
         if foreign := _foreign(spec, source):
             name = free_name(Path(foreign.card.source.name).stem, names)
             is_scored = metric.needs_labels and _knows(foreign.card, source.card, split.score)
             why = None if is_scored else "Only timed, as its outputs are not those of this task."
-            baselines.append(ForeignBaseline(name, foreign, why))
+            baselines.append(Baseline(name, foreign, why))
             continue
         given, _, weights = spec.partition("=")
         named = ModelSpec(given, Path(weights).expanduser() if weights else None).with_recorded()
         model = named.load(or_architecture=True)
-        if source.card.is_embedding and not model.card.is_embedding:
-            model.reset_head([], EMBEDDING)
-        elif not source.card.is_embedding:
+        if source.card.labels:
             model.require_classifier()
+        elif model.card.labels:
+            model.reset_head([], source.card.output_kind)
         check_model_and_recipe(model, Recipe(given), target)
         why, learns = None, False
         if not model.card.source.pretrained:
@@ -130,7 +113,7 @@ def load_baselines(
         if not (why or learns):
             if split.labelled and is_open(model, named.framing):
                 settle_framing(model, named.framing, split.labelled)
-            named.warn_of_assumed(model.card, model.network.has_tokens)
+            named.warn_of_assumed(model.card, model.knows_its_size)
         name = free_name(public_name(given).removeprefix("timm/"), names)
         published = _published(given) if is_published else None
         baselines.append(Baseline(name, model, why, published, learns))
@@ -141,7 +124,7 @@ def _foreign(spec: str, source: Model) -> ForeignModel | None:
     """A bare file is taken for the original's kin. Its bundle says what it is."""
     if (bundle := find_bundle(spec)) and not (bundle / CHECKPOINT_FOLDER).is_dir():
         artifact = open_artifact(bundle)
-        if artifact.quick:
+        if artifact.inner:
             log.warning(ONLY_LAST_STAGE, bundle)
         model = load_foreign(artifact.model_file)
         model.card = Card.model_validate(artifact.manifest.model_dump())
@@ -152,7 +135,7 @@ def _foreign(spec: str, source: Model) -> ForeignModel | None:
     model = load_foreign(Path(spec).expanduser(), usual_size=size)
     ours = model.card
     ours.preprocessing = theirs.preprocessing.at_size(*ours.preprocessing.size)
-    if theirs.is_embedding or ours.output.head_width(ours.labels) == source.width:
+    if not theirs.labels or ours.task.head_width(ours.labels) == source.width:
         ours.labels = theirs.labels
         ours.synsets = theirs.synsets
         ours.output_kind = theirs.output_kind
@@ -165,45 +148,42 @@ def _foreign(spec: str, source: Model) -> ForeignModel | None:
 
 
 def build_baseline(
-    baseline: Baseline | ForeignBaseline,
-    pipeline: Pipeline,
+    baseline: Baseline,
+    problem: Problem,
     run: RunFolder,
     training: BaselineTraining | None,
 ) -> list[Entry]:
     """Its entries at its own size, and at each that a sweep tries."""
-    if isinstance(baseline, ForeignBaseline):
-        name, why, folder = baseline.name, baseline.why_unscored, run.variant(baseline.name)
-        artifact = foreign_bundle(baseline.model, folder, pipeline.target)
-        return [Entry(name, "baseline", artifact, run.relative(folder), not why, note=why)]
+    if isinstance(baseline.model, ForeignModel):
+        return [_entry(baseline, Recipe(baseline.name), problem, run)]
     forms: Iterable[Baseline] = [baseline]
     if baseline.learns:
         assert training
-        forms = _trained(baseline, run, pipeline.task, training)
-    pipeline = replace(pipeline, task=Task()) if baseline.why_unscored else pipeline
+        forms = _trained(baseline, baseline.model, run, problem, training)
     entries = []
     for form in forms:
-        entries.append(_entry(form, Recipe(form.name), pipeline, run))
-        if form.model.scheme or "int8" not in pipeline.target.precisions:
+        entries.append(_entry(form, Recipe(form.name), problem, run))
+        if baseline.model.scheme or "int8" not in problem.target.precisions:
             continue
         try:
-            entries.append(_entry(form, _int8_recipe(form), pipeline, run))
+            entries.append(_entry(form, _int8_recipe(form), problem, run))
         except VitedgeError as error:
             log.warning("%s has no INT8 row. %s", form.name, error)
     return entries
 
 
 def _trained(
-    baseline: Baseline, run: RunFolder, task: Task, training: BaselineTraining
+    baseline: Baseline, model: Model, run: RunFolder, problem: Problem, training: BaselineTraining
 ) -> Iterator[Baseline]:
-    name, model = baseline.name, baseline.model
+    name = baseline.name
     log.info("Teaching %s these classes.", name)
     if run.variant(name).exists():
         model = load_model(run.variant(name))
     elif training.finetuning:
-        train_fully(model, task, training.finetuning, name)
+        train_fully(model, problem, training.finetuning, name)
     else:
-        probe(model, task, Finetuning(class_weights=training.class_weights))
-    sweep = None if model.network.has_tokens else training.sweep_sizes
+        probe(model, problem, Finetuning(class_weights=training.class_weights))
+    sweep = None if isinstance(model.network, ViT) else training.sweep_sizes
     # One that missed on the training images is shown too, as the sweep judges with a margin.
     sizes = set(sweep(model) if sweep else ()) - {model.card.preprocessing.size}
     yield replace(baseline, model=copy.deepcopy(model))
@@ -211,17 +191,17 @@ def _trained(
         smaller = copy.deepcopy(model)
         smaller.resize(size)
         smaller.card.steps.append(Resize(size=size).record())
-        probe(smaller, task, Finetuning(class_weights=training.class_weights))
+        probe(smaller, problem, Finetuning(class_weights=training.class_weights))
         yield replace(baseline, name=f"{name}@{max(size)}", model=smaller)
 
 
-def _entry(baseline: Baseline, recipe: Recipe, pipeline: Pipeline, run: RunFolder) -> Entry:
+def _entry(baseline: Baseline, recipe: Recipe, problem: Problem, run: RunFolder) -> Entry:
     is_trained = baseline.model.card.source.pretrained
     folder = run.variant(recipe.name) if is_trained else run.scratch(recipe.name)
     return Entry(
         name=recipe.name,
         role="baseline",
-        artifact=pipeline.build(baseline.model, recipe, folder),
+        artifact=build_bundle(problem, baseline.model, recipe, folder),
         bundle=run.relative(folder) if is_trained else None,
         scored=baseline.why_unscored is None,
         published_top1=None if recipe.passes else baseline.published_top1,
@@ -240,7 +220,7 @@ def _int8_recipe(baseline: Baseline) -> Recipe:
 
 
 def _knows(ours: Card, theirs: Card, images: Sequence[ImageFile]) -> bool:
-    if not (ours.output.gives_one_class and theirs.output.gives_one_class):
+    if "other classes" not in ours.task.supports & theirs.task.supports:
         return ours.has_classes_of(theirs)
     try:
         ours.truth(images)
@@ -253,21 +233,18 @@ def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
     """Give it the source's classes and framing, if there are images to teach it with."""
     labels, synsets = source.card.labels, source.card.synsets
     try:
-        taught, scored = (_classes_of(source, side) for side in (split.labelled, split.score))
+        sides = split.labelled, split.score
+        taught, scored = (source.card.labels_shown(source.card.truth(side)) for side in sides)
         if len(taught) < 2 or not set(scored) <= set(taught):
             return False
-        taught = taught if source.card.output.gives_one_class else list(range(len(labels)))
+        if "other classes" not in source.card.task.supports:
+            taught = list(range(len(labels)))
         model.reset_head([labels[index] for index in taught], source.card.output_kind)
     except InputError:
         return False
     model.card.synsets = synsets and [synsets[index] for index in taught]
     model.card.frame_like(source.card)
     return True
-
-
-def _classes_of(model: Model, images: Sequence[ImageFile]) -> list[int]:
-    truth = np.array(model.card.truth(images), int)
-    return list((np.flatnonzero(truth.any(0)) if truth.ndim > 1 else np.unique(truth)).tolist())
 
 
 def _published(source: str) -> float | None:

@@ -1,41 +1,70 @@
 """Running a recipe on a model, and writing the result as a bundle."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
 
 import numpy as np
 
-from vitedge.calibrate.images import CalibrationImages
-from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw
-from vitedge.export.artifact import Artifact, CascadeRecord, open_artifact
-from vitedge.export.bundle import write_bundle
-from vitedge.export.onnx_file import CHECK_IMAGES, check_exportable
+from vitedge.deploy.artifact import Artifact, open_artifact
+from vitedge.deploy.bundle import write_bundle, write_foreign_bundle
+from vitedge.deploy.onnx_file import CHECK_IMAGES
+from vitedge.deploy.targets import Target
+from vitedge.models.foreign import ForeignModel
 from vitedge.models.model import Model
-from vitedge.passes import Context, Pass
-from vitedge.passes.base import Search
-from vitedge.passes.student import MAX_UNLABELLED, pseudo_labels
+from vitedge.passes.base import Context, Pass
+from vitedge.passes.calibration import Calibration, CalibrationImages
+from vitedge.passes.teach import MAX_UNLABELLED, pseudo_labels
 from vitedge.pipeline.recipe import Recipe
-from vitedge.pipeline.shared_passes import SharedPasses
-from vitedge.runtime.manifest import QUICK_FOLDER
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
-from vitedge.targets import Target
-from vitedge.targets.target import TORCH_ENGINES
-from vitedge.training.task import Task, Workspace
-from vitedge.training.teacher import Teacher
+from vitedge.runtime.manifest import QUICK_FOLDER, content_key
+from vitedge.support.messages import InputError, log
+from vitedge.training.distillation import Teacher
+from vitedge.training.problem import Problem
 
 
-def check_model_and_recipe(model: Model, recipe: Recipe, target: Target) -> None:
+class SharedPasses:
+    """All of the recipes must start from the same model, images, target and task."""
+
+    def __init__(self, recipes: Sequence[Recipe] = ()) -> None:
+        self._wanted = Counter(
+            _key(recipe.passes[: index + 1], recipe.calibration)
+            for recipe in recipes
+            for index in range(len(recipe.passes))
+        )
+        self._kept: dict[str, tuple[Model, list[Pass], set[str]]] = {}
+
+    def apply(self, passes: Sequence[Pass], model: Model, context: Context) -> list[Pass]:
+        """Apply the last of `passes` to a model that has had the others."""
+        key = _key(passes, context.calibration)
+        if key in self._kept:
+            log.info("An earlier recipe has done this.")
+            made, done, used = self._kept.pop(key)
+            model.network, model.card = made.network, made.card
+            context.images.used |= used
+        else:
+            done = passes[-1].apply(model, context)
+        self._wanted[key] -= 1
+        if self._wanted[key] > 0:
+            self._kept[key] = copy.deepcopy(model), done, set(context.images.used)
+        return done
+
+
+def _key(passes: Sequence[Pass], calibration: Calibration) -> str:
+    return content_key([step.record() for step in passes], calibration.model_dump())
+
+
+def check_model_and_recipe(model: Model | ForeignModel, recipe: Recipe, target: Target) -> None:
     """Refuse, before any work, what this model or this target cannot take."""
-    check_exportable(model)
+    if isinstance(model, ForeignModel):
+        return
+    model.check_exportable()
     recipe.check(model)
-    if target.engine in TORCH_ENGINES:
-        model.require_capturable(target.name)
+    if target.engine.runs_checkpoint:
+        model.network.check_capturable(model.card.source.name, target.name)
     if model.scheme and not target.takes(model.scheme):
         raise InputError(
             f"This bundle is quantized for another kind of target than {target.name}. Quantize "
@@ -44,102 +73,84 @@ def check_model_and_recipe(model: Model, recipe: Recipe, target: Target) -> None
     recipe.check_target(target)
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """What recipes are run with. None of `images` scores, so no pass can read one that does."""
+def build_bundle(
+    problem: Problem,
+    model: Model | ForeignModel,
+    recipe: Recipe,
+    destination: Path,
+    shared: SharedPasses | None = None,
+) -> Artifact:
+    """The bundle at `destination`, made now unless an interrupted run already finished it.
 
-    images: Sequence[ImageFile]
-    target: Target
-    task: Task = field(default_factory=Task)
-    search: Search | None = None
-
-    def check_task(self, model: Model, recipe: Recipe) -> None:
-        """Refuse, before any work, labelled images that the recipe cannot use."""
-        for step in recipe.passes:
-            step.check_task(model, self.task)
-        if recipe.cascade:
-            model.card.require_one_class("A cascade")
-            self.check_task(model, recipe.cascade.recipe)
-
-    def build(
-        self, model: Model, recipe: Recipe, destination: Path, shared: SharedPasses | None = None
-    ) -> Artifact:
-        """The bundle at `destination`, made now unless an interrupted run already finished it.
-
-        It has no threshold and no test for unknown images until a run's `LastStep`.
-        """
-        if not destination.exists():
-            quick = copy.deepcopy(model) if recipe.cascade else None
-            resolved = self.apply(model, recipe, shared)
-            if quick and recipe.cascade:
-                workspace = self.task.workspace and self.task.workspace.within(QUICK_FOLDER)
-                own = self.with_workspace(workspace).apply(quick, recipe.cascade.recipe)
-                own = own if own.passes else recipe.cascade.recipe  # a quick stage must have some
-                resolved = replace(resolved, cascade=replace(recipe.cascade, recipe=own))
-            self.export(model, resolved, destination, quick)
+    It has no threshold and no test for unknown images until a run's `LastStep`.
+    """
+    if destination.exists():
         return open_artifact(destination)
+    if isinstance(model, ForeignModel):
+        write_foreign_bundle(model, destination, problem.target, Recipe("as-given").record())
+        return open_artifact(destination)
+    quick = copy.deepcopy(model) if recipe.quick else None
+    resolved = apply_recipe(problem, model, recipe, shared)
+    if quick and recipe.quick:
+        own = apply_recipe(problem.within(QUICK_FOLDER), quick, recipe.quick.recipe)
+        own = own if own.passes else recipe.quick.recipe  # a quick stage must have some
+        resolved = replace(resolved, quick=replace(recipe.quick, recipe=own))
+    export_bundle(problem, model, resolved, destination, quick)
+    return open_artifact(destination)
 
-    def apply(self, model: Model, recipe: Recipe, shared: SharedPasses | None = None) -> Recipe:
-        """Change the model in place, and give the recipe with every choice written in."""
-        context, passes = self.context(model, recipe), recipe.passes
-        resolved, shared = [], shared or SharedPasses()
-        self.keep_embeddings(model, passes)
-        for number, step in enumerate(passes, start=1):
-            log.info("Pass %d of %d: %s.", number, len(passes), step.name)
-            before = model.network.structure
-            done = shared.apply(passes[:number], model, context)
-            if step.only_reshapes and model.network.structure == before:
-                log.info("`%s` changes nothing in this model, and is left out.", step.name)
-                continue
-            resolved += done
-            model.card.steps += [each.record() for each in done]
-            if step.renews_teacher and context.teacher:
-                context = replace(context, teacher=Teacher(model))
-        model.card.fitted_on = sorted(context.images.used.union(model.card.fitted_on))
-        return replace(recipe, passes=tuple(resolved))
 
-    def keep_embeddings(self, model: Model, passes: Sequence[Pass]) -> None:
-        """A new head is fitted to those of the model as it is before the `passes`."""
-        card, labelled = model.card, self.task.labelled
-        fitters = [step for step in passes if step.fits_head]
-        if card.is_embedding and fitters and not (card.pseudo_labels or fitters[0].comes_first):
-            known = {image.digest for image in labelled}
-            others = draw(
-                [each for each in self.images if each.digest not in known], MAX_UNLABELLED
+def apply_recipe(
+    problem: Problem, model: Model, recipe: Recipe, shared: SharedPasses | None = None
+) -> Recipe:
+    """Change the model in place, and give the recipe with every choice written in."""
+    context, passes = context_for(problem, model, recipe), recipe.passes
+    resolved, shared = [], shared or SharedPasses()
+    keep_answers(problem, model, passes)
+    for number, step in enumerate(passes, start=1):
+        log.info("Pass %d of %d: %s.", number, len(passes), step.name)
+        before = model.network.structure
+        done = shared.apply(passes[:number], model, context)
+        if step.only_reshapes and model.network.structure == before:
+            log.info("`%s` changes nothing in this model, and is left out.", step.name)
+            continue
+        resolved += done
+        model.card.steps += [each.record() for each in done]
+        if step.renews_teacher and context.teacher:
+            context = replace(context, teacher=Teacher(model))
+    model.card.note_fitted(context.images.used)
+    return replace(recipe, passes=tuple(resolved))
+
+
+def context_for(problem: Problem, model: Model, recipe: Recipe) -> Context:
+    drawn = CalibrationImages(problem.images, recipe.calibration)
+    teacher = Teacher(model) if any(step.needs_teacher for step in recipe.passes) else None
+    return Context(problem, recipe.calibration, drawn, teacher)
+
+
+def keep_answers(problem: Problem, model: Model, passes: Sequence[Pass]) -> None:
+    """With no classes, a new head is fitted to what the model gives before the `passes`."""
+    card, fitters = model.card, [step for step in passes if step.fits_head]
+    if fitters and not (card.labels or card.pseudo_labels or fitters[0].comes_first):
+        known = {image.digest for image in problem.labelled}
+        others = draw([x for x in problem.images if x.digest not in known], MAX_UNLABELLED)
+        card.pseudo_labels = pseudo_labels(model, others, problem.labelled)
+
+
+def export_bundle(
+    problem: Problem, model: Model, resolved: Recipe, destination: Path, quick: Model | None = None
+) -> None:
+    """`quick` is the model that the recipe's quick stage made."""
+    with TemporaryDirectory() as scratch:
+        inner = None
+        if quick and resolved.quick:
+            export_bundle(
+                problem, quick, resolved.quick.recipe, inner := Path(scratch, QUICK_FOLDER)
             )
-            card.pseudo_labels = pseudo_labels(model, others, labelled)
-
-    def export(
-        self, model: Model, resolved: Recipe, destination: Path, quick: Model | None = None
-    ) -> None:
-        """`quick` is the model that a cascade in the recipe made."""
-        if not (quick and resolved.cascade):
-            return self._write(model, resolved, destination)
-        with TemporaryDirectory() as scratch:
-            self._write(quick, resolved.cascade.recipe, folder := Path(scratch, QUICK_FOLDER))
             card, theirs = model.card, quick.card
-            card.fitted_on = sorted({*card.fitted_on, *theirs.fitted_on})
+            card.note_fitted(theirs.fitted_on)
             card.probed_on = sorted({*card.probed_on, *theirs.probed_on, *theirs.trained_on})
-            record = CascadeRecord(threshold=resolved.cascade.threshold)
-            return self._write(model, resolved, destination, (folder, record))
-
-    def _write(
-        self,
-        model: Model,
-        resolved: Recipe,
-        destination: Path,
-        cascade: tuple[Path, CascadeRecord] | None = None,
-    ) -> None:
         log.info("Exporting %s.", resolved.name)
-        some = CalibrationImages(self.images, resolved.calibration).order[:CHECK_IMAGES]
+        some = CalibrationImages(problem.images, resolved.calibration).order[:CHECK_IMAGES]
         pixels = [model.card.preprocessing.load(image.path) for image in some]
         sample = np.stack(pixels) if len(pixels) > 1 else None
-        write_bundle(model, destination, self.target, resolved.record(), sample, cascade)
-
-    def context(self, model: Model, recipe: Recipe) -> Context:
-        drawn = CalibrationImages(self.images, recipe.calibration)
-        teacher = Teacher(model) if any(step.needs_teacher for step in recipe.passes) else None
-        return Context(self.target, recipe.calibration, drawn, self.task, teacher, self.search)
-
-    def with_workspace(self, workspace: Workspace | None) -> Self:
-        return replace(self, task=replace(self.task, workspace=workspace))
+        write_bundle(model, destination, problem.target, resolved.record(), sample, inner)

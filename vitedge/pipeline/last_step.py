@@ -8,34 +8,78 @@ from typing import Any
 
 import numpy as np
 
+from vitedge.data.copies import marks_of
 from vitedge.data.folders import ImageFile, first_picture
-from vitedge.data.history import marks_of
 from vitedge.data.labels import ok_index
-from vitedge.data.roles import Split, draw, group_numbers
-from vitedge.data.validation import Need
-from vitedge.export.artifact import Artifact, open_artifact
-from vitedge.export.bundle_files import amend_manifest
-from vitedge.measure.scoring import answers_of
-from vitedge.measure.thresholds import defects_needed, forcing_defects, pick_threshold
+from vitedge.data.roles import Need, Split, draw, group_numbers
+from vitedge.deploy.artifact import Artifact, open_artifact
+from vitedge.deploy.bundle import amend_manifest
+from vitedge.deploy.harness import Harness
+from vitedge.measure.scoring import tallies_of
 from vitedge.measure.variants import Entry
 from vitedge.models.card import Card
-from vitedge.outputs.class_metrics import effective_images
-from vitedge.outputs.figures import Answers
-from vitedge.outputs.multi_label import best_thresholds
 from vitedge.pipeline.unknown_images import BLANK_SHARE, FamiliarImages
 from vitedge.runtime.blank import BlankTest, measure
-from vitedge.runtime.gate import MAX_FALSE_REJECTS, Gate
-from vitedge.runtime.inputs.prefetch import prefetch
-from vitedge.runtime.output_kinds import MULTI_LABEL
+from vitedge.runtime.decoding import MAX_FALSE_REJECTS, Gate
+from vitedge.runtime.machine import prefetch
 from vitedge.support.constraints import NO_CLASS, Constraints
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
-from vitedge.targets.harness import Harness
+from vitedge.support.messages import InputError, log
+from vitedge.tasks.class_figures import Groups, effective_images, rate_bound
+from vitedge.tasks.figures import CONFIDENCE, Tallies
 
 # Each model answers so many validation images, or enough for so many errors at a limit.
 USUAL_IMAGES, ERRORS_AT_A_LIMIT = 1000, 10
 BLANK_TEST_IMAGES, SIZED_IMAGES = 300, 20
 NAMED_DEFECTS = 3
+
+
+def pick_threshold(
+    goodness: np.ndarray,
+    may_pass: np.ndarray,
+    is_good: np.ndarray,
+    limits: Constraints,
+    groups: Groups = None,
+) -> float:
+    """The one that keeps both errors furthest within their limits. Escapes come first.
+
+    It is no stricter than holds them with 95% confidence, and no laxer than is expected to hold
+    them, by conformal prediction. It lies halfway between a good part and the next defect below.
+    """
+    assert limits.max_escape and limits.max_false_rejects
+    defects, goods = goodness[~is_good], np.sort(goodness[is_good & may_pass])
+    bars = np.sort(np.where(may_pass, goodness, -np.inf)[~is_good])[::-1]
+    worth = [effective_images(groups, side) for side in (~is_good, is_good)]
+    expected = (limits.max_escape * (worth[0] + 1) - 1) / worth[0] * len(defects)
+    escapes = np.arange(max(math.floor(expected + 1e-9), 0) + 1)
+    rejects = 1 - (len(goods) - np.searchsorted(goods, bars[escapes], "right")) / is_good.sum()
+    of_escapes, of_rejects = (
+        np.array([rate_bound(rate * count, count) for rate in rates]) / limit
+        for rates, count, limit in (
+            (escapes / len(defects), worth[0], limits.max_escape),
+            (rejects, worth[1], limits.max_false_rejects),
+        )
+    )
+    strictest = max(int((of_escapes <= 1).sum()) - 1, 0)
+    bar = bars[strictest + np.maximum(of_escapes, of_rejects)[strictest:].argmin()]
+    if not len(passing := goods[goods > bar]):
+        return float(goodness.max()) + 1
+    below = defects[defects < passing[0]]
+    return float(passing[0] + (below.max() if len(below) else passing[0] - 2)) / 2
+
+
+def forcing_defects(
+    goodness: np.ndarray, may_pass: np.ndarray, is_good: np.ndarray, limits: Constraints
+) -> np.ndarray:
+    """Those that any threshold within `max_false_rejects` would pass, the best-looking first."""
+    assert limits.max_false_rejects
+    goods = np.sort(np.where(may_pass, goodness, -np.inf)[is_good])
+    lowest_to_pass = goods[min(math.floor(limits.max_false_rejects * len(goods)), len(goods) - 1)]
+    found = np.flatnonzero(~is_good & may_pass & (goodness >= lowest_to_pass))
+    return found[np.argsort(-goodness[found])]
+
+
+def defects_needed(max_escape: float) -> int:
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_escape))
 
 
 def validation_need(card: Card, constraints: Constraints) -> Need | None:
@@ -56,13 +100,13 @@ def validation_need(card: Card, constraints: Constraints) -> Need | None:
 
 @dataclass(frozen=True)
 class Finished:
-    """`answers` are those on the validation images, if a threshold needed them.
+    """`tallies` are those on the validation images, if a threshold needed them.
 
     The `forcing` defects among those make it reject too many good parts.
     """
 
     entry: Entry
-    answers: Answers | None = None
+    tallies: Tallies | None = None
     forcing: Sequence[ImageFile] = ()
 
     def name_forcing_defects(self) -> None:
@@ -140,10 +184,10 @@ class LastStep:
             facts["gate"] = asdict(gate)
         elif self.constraints.ok_class is not None:
             entry = replace(entry, note="It may have learned these images, so it has no threshold.")
-        elif artifact.manifest.output_kind == MULTI_LABEL and can_derive:
-            found = Finished(entry, answers := self._answers(entry.name, artifact))
+        elif "thresholds" in (task := artifact.manifest.task).supports and can_derive:
+            found = Finished(entry, tallies := self._tallies(entry.name, artifact))
             truth = np.array(artifact.manifest.truth(self.images))
-            facts["thresholds"] = best_thresholds(answers.outputs, truth)
+            facts["thresholds"] = task.best_thresholds(tallies, truth)
         amend_manifest(artifact.folder, facts | self._history(artifact.manifest))
         return replace(found, entry=replace(entry, artifact=open_artifact(artifact.folder)))
 
@@ -155,20 +199,20 @@ class LastStep:
         gate = Gate(
             card.labels[index], index, limits.max_escape, 0, limits.max_false_rejects, blank
         )
-        answers = self._answers(entry.name, artifact.altered(gate=gate))
-        judged = answers.odds, answers.may_pass, is_good, limits
+        tallies = self._tallies(entry.name, artifact.altered(gate=gate))
+        judged = tallies["goodness"], tallies["may_pass"], is_good, limits
         threshold = pick_threshold(*judged, group_numbers(tuple(self.images)))
-        answers = replace(answers, passed=answers.may_pass & (answers.odds > threshold))
+        tallies["passed"] = tallies["may_pass"] & (tallies["goodness"] > threshold)
         # Where the labels alone reject too many, no defect is to blame.
-        rejects = [1 - each[is_good].mean() for each in (answers.may_pass, answers.passed)]
+        rejects = [1 - each[is_good].mean() for each in (tallies["may_pass"], tallies["passed"])]
         is_forced = rejects[0] <= limits.max_false_rejects < rejects[1]
         forcing = [self.images[at] for at in forcing_defects(*judged)] if is_forced else []
-        return replace(gate, threshold=threshold), Finished(entry, answers, forcing)
+        return replace(gate, threshold=threshold), Finished(entry, tallies, forcing)
 
     def _blank_test(self, artifact: Artifact) -> BlankTest:
         """It reads only pixels, so the images that were learned serve too."""
         assert self.constraints.max_false_rejects
-        framing = (artifact.quick or artifact).manifest.preprocessing
+        framing = artifact.parts[0].manifest.preprocessing
         pool = draw([*self.split.labelled, *self.split.validation], None)
         goods = [pool[at].path for at in np.flatnonzero(self._is_good(self.card, pool))]
         loaded = prefetch(framing.load, goods[:BLANK_TEST_IMAGES])
@@ -176,9 +220,9 @@ class LastStep:
         strays = BLANK_SHARE * min(self.constraints.max_false_rejects, MAX_FALSE_REJECTS)
         return BlankTest.sparing(measures, strays)
 
-    def _answers(self, name: str, artifact: Artifact) -> Answers:
+    def _tallies(self, name: str, artifact: Artifact) -> Tallies:
         self.harness.prepare(name, artifact)
-        return answers_of(name, artifact, self.images, self.harness, "Validating")
+        return tallies_of(name, artifact, self.images, self.harness, "Validating")
 
     def _history(self, card: Card) -> dict[str, Any]:
         split, fitted = self.split, set(card.fitted_on)
@@ -202,7 +246,7 @@ class LastStep:
 
 def _ok_index(card: Card, ok_class: str) -> int:
     try:
-        card.require_one_class("--ok-class")
+        card.require("gate", "--ok-class")
         return ok_index(ok_class, card.labels, card.synsets)
     except InputError as error:
         if not card.gate:

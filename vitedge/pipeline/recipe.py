@@ -1,20 +1,22 @@
 """A recipe: which passes to run, in order, and how to calibrate them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import Field
 
-from vitedge.calibrate.images import Calibration
-from vitedge.export.onnx_file import check_exportable
+from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
 from vitedge.models.structure import Structure
-from vitedge.passes import PASSES, Pass
-from vitedge.support.errors import InputError, encodable, suggestion
+from vitedge.passes import PASSES
+from vitedge.passes.base import Pass
+from vitedge.passes.calibration import Calibration
+from vitedge.support.messages import InputError, encodable, suggestion
 from vitedge.support.settings import Settings, find_file, parse, read_yaml
-from vitedge.targets import Target
+from vitedge.training.problem import Problem
 
 FORMAT_VERSION = 2
 MAX_PASSES = 100
@@ -52,15 +54,17 @@ class QuickStage:
 
 @dataclass(frozen=True)
 class Recipe:
+    """With a `quick` stage it makes a cascade, whose last stage comes of its own `passes`."""
+
     name: str
     passes: tuple[Pass, ...] = ()
     calibration: Calibration = field(default_factory=Calibration)
-    cascade: QuickStage | None = None
+    quick: QuickStage | None = None
 
     @property
     def all_passes(self) -> tuple[Pass, ...]:
         """Those of a quick stage too."""
-        return (*self.passes, *(self.cascade.recipe.passes if self.cascade else ()))
+        return (*self.passes, *(self.quick.recipe.passes if self.quick else ()))
 
     @property
     def reads_labels(self) -> bool:
@@ -74,8 +78,8 @@ class Recipe:
     def check(self, model: Model) -> None:
         """Refuse, before any work, a pass that this model cannot take."""
         source = model.card.source.name
-        if self.cascade:
-            self.cascade.recipe.check(model)
+        if self.quick:
+            self.quick.recipe.check(model)
         if model.scheme and self.passes:
             raise InputError(
                 f"This bundle of {source} is already quantized, so it takes no more passes. Start "
@@ -88,7 +92,7 @@ class Recipe:
                     model = other
                     structure = other.network.structure
                     source = other.card.source.name
-                    check_exportable(model)
+                    model.check_exportable()
                 size, structure = structure.image_size, step.check(structure)
                 if structure.image_size != size:
                     model.network.check_size(structure.image_size)
@@ -101,6 +105,17 @@ class Recipe:
         for step in self.all_passes:
             step.check_target(target)
 
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        """Refuse, before any work, labelled images that it cannot use."""
+        for step in self.all_passes:
+            step.check_problem(model, problem)
+        if self.quick:
+            model.card.require("confidence", "A cascade")
+
+    def with_each_stage(self, change: Callable[["Recipe"], "Recipe"]) -> "Recipe":
+        quick = self.quick and replace(self.quick, recipe=change(self.quick.recipe))
+        return replace(change(replace(self, quick=None)), quick=quick)
+
     def record(self) -> dict[str, Any]:
         """Everything spelled out, so that it means the same when presets or defaults change."""
         return {
@@ -108,7 +123,7 @@ class Recipe:
             "name": self.name,
             "calibration": self.calibration.model_dump(mode="json"),
             "passes": [step.record() for step in self.passes],
-            **({"cascade": self.cascade.record()} if self.cascade else {}),
+            **({"cascade": self.quick.record()} if self.quick else {}),
         }
 
 

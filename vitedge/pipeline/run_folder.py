@@ -1,5 +1,6 @@
 """The folder that a run writes. The same inputs resume it; other inputs first move it aside."""
 
+import json
 import os
 import re
 import shutil
@@ -10,29 +11,131 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from vitedge.deploy.artifact import open_artifact
 from vitedge.measure.results import RESULTS_FILE, Results, load_results
-from vitedge.pipeline.run_entries import (
-    CURVES_FOLDER,
-    SHARED_FOLDERS,
-    VARIANTS_FOLDER,
-    check_nothing_is_in_the_way,
-    damaged_entries,
-    has_finished,
-    is_whole_bundle,
-    own_entries,
+from vitedge.runtime.errors import require_utf8
+from vitedge.runtime.inputs.files import (
+    PICTURE_NAME,
+    PICTURES_FOLDER,
+    STATE_FOLDER,
+    is_bundle,
+    is_run,
 )
-from vitedge.runtime.hashing import content_key
-from vitedge.runtime.inputs.own_outputs import STATE_FOLDER, is_bundle
-from vitedge.runtime.manifest import BUNDLE_FOLDER, find_bundle
-from vitedge.support.errors import InputError, first_line, require_utf8
+from vitedge.runtime.manifest import (
+    BUNDLE_FOLDER,
+    MANIFEST_FILE,
+    MODEL_CARD_FILE,
+    content_key,
+    file_sha256,
+    find_bundle,
+    verified_file,
+)
+from vitedge.support.cache import source_digest
 from vitedge.support.files import clear_unfinished, discard, in_the_way, staged, write_text
-from vitedge.support.progress import log
-from vitedge.support.sources import source_digest
-from vitedge.training.task import Workspace
+from vitedge.support.messages import InputError, first_line, log
+from vitedge.training.loop import holds_curves
+from vitedge.training.problem import Workspace
 
+RECIPE_FILE = "recipe.yaml"
+REPORT_FILE, PRIVATE_REPORT_FILE = "report.html", "report.private.html"
+VARIANTS_FOLDER = "variants"
+CURVES_FOLDER = "curves"
+FRONT_FOLDER = "front"
+RUN_FILES = RESULTS_FILE, REPORT_FILE, PRIVATE_REPORT_FILE, RECIPE_FILE
+# The user may keep files of their own in these.
+SHARED_FOLDERS = VARIANTS_FOLDER, CURVES_FOLDER, FRONT_FOLDER, PICTURES_FOLDER
+CHECKSUMS = f"{STATE_FOLDER}/checksums.json"
 PREVIOUS_FOLDER = "previous"
 LOCK_FILE = ".vitedge.lock"
 BUILDS, COMMAND, PROMOTED = ".builds", ".command", ".promoted"
+
+
+def own_entries(out: Path) -> list[Path]:
+    """The files and bundles that a run wrote, its state apart."""
+    if not is_run(out):
+        return [path for path in _reserved(out) if is_bundle(path)]
+    return [path for path in _reserved(out) if _is_own(out, path)]
+
+
+def check_nothing_is_in_the_way(out: Path) -> None:
+    """Refuse a file of the user's that has a name which a run writes."""
+    folders = (out / name for name in SHARED_FOLDERS)
+    found = [path for path in folders if path.exists() and not path.is_dir()]
+    if not is_run(out):
+        found += [path for path in _reserved(out) if _is_own(out, path) and not is_bundle(path)]
+    if found:
+        raise in_the_way(found[0])
+
+
+def record_checksums(out: Path) -> None:
+    """A bundle's manifest holds the hashes of the rest of it."""
+    files = [file for entry in own_entries(out) for file in _stands_for(entry)]
+    hashes = {file.relative_to(out).as_posix(): file_sha256(file) for file in files}
+    write_text(out / CHECKSUMS, json.dumps(hashes, indent=1))
+
+
+def has_finished(out: Path) -> bool:
+    """True if the run ended, and has lost none of its files since."""
+    checksums = _checksums(out)
+    return bool(checksums) and all((out / name).is_file() for name in checksums)
+
+
+def damaged_entries(out: Path) -> list[Path]:
+    checksums = _checksums(out)
+    untrained = filter(is_bundle, (out / STATE_FOLDER).glob("[!.]*"))
+
+    def has_changed(file: Path) -> bool:
+        expected = checksums.get(file.relative_to(out).as_posix())
+        return bool(expected) and file.is_file() and file_sha256(file) != expected
+
+    damaged = []
+    for entry in (*own_entries(out), *untrained):
+        changed = [*filter(has_changed, _stands_for(entry))]
+        if entry.is_dir() and (entry / MANIFEST_FILE in changed or not is_whole_bundle(entry)):
+            changed = [entry]
+        damaged += changed
+    return damaged
+
+
+def is_whole_bundle(folder: Path) -> bool:
+    try:
+        hashes = open_artifact(folder).manifest.hashes
+        for name in hashes:
+            verified_file(folder, {"hashes": hashes}, name)
+    except (InputError, KeyError):
+        return False
+    return True
+
+
+def _reserved(out: Path) -> Iterator[Path]:
+    """What is there under a name that a run may write."""
+    yield from (out / name for name in (*RUN_FILES, BUNDLE_FOLDER) if (out / name).exists())
+    yield from (path for path in (out / VARIANTS_FOLDER).glob("[!.]*") if path.is_dir())
+    yield from (out / CURVES_FOLDER).rglob("*.csv")
+    yield from (p for p in (out / FRONT_FOLDER).glob("*") if re.fullmatch(r"\d+\.yaml", p.name))
+    yield from (p for p in (out / PICTURES_FOLDER).glob("*") if PICTURE_NAME.fullmatch(p.name))
+
+
+def _is_own(out: Path, path: Path) -> bool:
+    """Curves and variants may have any name, so they are known by their content or checksum."""
+    top, name = path.relative_to(out).parts[0], path.relative_to(out).as_posix()
+    if top == VARIANTS_FOLDER:
+        return is_bundle(path) or f"{name}/{MANIFEST_FILE}" in _checksums(out)
+    if top == CURVES_FOLDER:
+        return holds_curves(path) or name in _checksums(out)
+    return True
+
+
+def _stands_for(entry: Path) -> list[Path]:
+    files = [entry / MANIFEST_FILE, entry / MODEL_CARD_FILE] if entry.is_dir() else [entry]
+    return [file for file in files if file.is_file()]
+
+
+def _checksums(out: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((out / CHECKSUMS).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 @dataclass(frozen=True)
@@ -131,7 +234,7 @@ def check_run_can_start(out: Path, model: str, command: str, *inputs: Path | Non
 
 @contextmanager
 def open_run(out: Path, key: str, command: str) -> Iterator[RunFolder]:
-    """`key` stands for the run's inputs. A newer vitedge redoes it, but resumes its training."""
+    """`key` stands for the run's inputs. Another build of vitedge does it again."""
     lock = FileLock(out / LOCK_FILE, blocking=False)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -144,16 +247,12 @@ def open_run(out: Path, key: str, command: str) -> Iterator[RunFolder]:
         ) from error
     try:
         run = RunFolder(out)
-        inputs, source = run.scratch("inputs"), run.scratch("source")
-        has_same_inputs = _holds(inputs, key)
-        if has_same_inputs and _holds(source, source_digest()):
+        inputs, key = run.scratch("inputs"), content_key(key, source_digest())
+        if _holds(inputs, key):
             _move_damaged_aside(out)
         else:
-            earlier = _move_run_aside(out)
-            if has_same_inputs and earlier.workspace.scratch.exists():
-                os.renames(earlier.workspace.scratch, run.workspace.scratch)
+            _move_run_aside(out)
             write_text(inputs, key)
-            write_text(source, source_digest())
         write_text(run.scratch(COMMAND), command)
         # The lock is what makes this safe, so folders that are not the run's own are left alone.
         inner = (out / name for name in (STATE_FOLDER, BUNDLE_FOLDER, *SHARED_FOLDERS))
@@ -168,15 +267,13 @@ def _holds(file: Path, text: str) -> bool:
     return file.is_file() and file.read_bytes() == text.encode()
 
 
-def _move_run_aside(out: Path) -> RunFolder:
-    """Give the folder that then holds the earlier run, if there was one."""
+def _move_run_aside(out: Path) -> None:
     entries, state, destination = own_entries(out), out / STATE_FOLDER, _next_previous(out)
     if entries or state.exists():
         # Without its key, a move that is cut short leaves nothing that could be resumed.
         (state / "inputs").unlink(missing_ok=True)
         _move(out, [*entries, *([state] if state.exists() else [])], destination)
         log.info("The earlier run is now in %s.", destination)
-    return RunFolder(destination)
 
 
 def _move_damaged_aside(out: Path) -> None:

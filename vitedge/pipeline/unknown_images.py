@@ -9,30 +9,33 @@ from pathlib import Path
 
 import numpy as np
 
-from vitedge.calibrate.novelty import FOLDS, IMAGES_PER_PROTOTYPE, NoveltyTest, fit_novelty
-from vitedge.data.blanks import blank_frames
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw, inseparable
-from vitedge.export.artifact import Artifact, Manifest, open_artifact
-from vitedge.export.bundle_files import amend_manifest
-from vitedge.export.novelty import add_features_output, add_novelty_output
-from vitedge.export.self_test import write_novelties
+from vitedge.data.synthetic import blank_frames
+from vitedge.deploy.artifact import Artifact, Manifest, open_artifact
+from vitedge.deploy.bundle import amend_manifest, write_novelties
+from vitedge.deploy.novelty import (
+    FOLDS,
+    IMAGES_PER_PROTOTYPE,
+    NoveltyTest,
+    add_features_output,
+    add_novelty_output,
+    fit_novelty,
+)
+from vitedge.deploy.targets import Target
 from vitedge.models.card import Card
 from vitedge.models.graphs.files import read_graph, save_graph
-from vitedge.outputs.class_metrics import rate_bound
 from vitedge.runtime import blank
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
+from vitedge.runtime.decoding import MAX_KNOWN_NOVELTY
 from vitedge.runtime.deployable import Deployment
-from vitedge.runtime.inference.drift import MEASURES, Familiar, appearance
-from vitedge.runtime.inference.stages import MAX_KNOWN_NOVELTY
-from vitedge.runtime.inputs.prefetch import prefetch
+from vitedge.runtime.drift import MEASURES, Familiar, appearance
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.manifest import MODEL_FILE, QUICK_FOLDER, SELF_TEST_FOLDER
-from vitedge.support.errors import InputError
+from vitedge.runtime.machine import prefetch
+from vitedge.runtime.manifest import NOVELTY_NAME, SELF_TEST_FOLDER
 from vitedge.support.files import discard, staged
-from vitedge.support.progress import log, track
-from vitedge.targets import Target
-from vitedge.targets.target import TORCH_ENGINES
+from vitedge.support.messages import InputError, log, track
+from vitedge.tasks.class_figures import rate_bound
 
 USUAL_IMAGES, MAX_IMAGES = 1000, 5000
 # So many images should lie above the threshold.
@@ -56,7 +59,7 @@ class FamiliarImages:
     unseen: Sequence[ImageFile] | None = None
 
     def __post_init__(self) -> None:
-        if self.target.engine in TORCH_ENGINES:
+        if self.target.engine.runs_checkpoint:
             raise InputError(
                 f"The test for unknown images is in the ONNX file, which {self.target.name} does "
                 "not run. Use --target tensorrt or onnxruntime-cuda, or give --reject-unknown 0."
@@ -79,12 +82,11 @@ class FamiliarImages:
             log.info("Fitting the test for unknown images of %s.", name)
             with staged(artifact.folder) as folder:
                 shutil.copytree(artifact.folder, folder)
-                if artifact.quick:
-                    self._amend(folder / QUICK_FOLDER, artifact.quick.manifest)
-                self._amend(folder, artifact.manifest)
+                for part in artifact.parts:
+                    self._amend(folder / part.folder.relative_to(artifact.folder), part.manifest)
                 discard(artifact.folder)
         amended = open_artifact(artifact.folder)
-        stages = [each.manifest for each in (amended.quick, amended) if each]
+        stages = [part.manifest for part in amended.parts]
         self._warn_if_few(min(each.familiar.images for each in stages if each.familiar))
         if known := max(each.checks[KNOWN_BLANKS] or 0 for each in stages):
             log.warning(
@@ -125,14 +127,15 @@ class FamiliarImages:
             for name, values in zip(MEASURES, (novelties, *appearances), strict=True)
         }
         deployment = _write_test(folder, manifest, test, by_pixels)
-        engine = CpuSession.of(folder / MODEL_FILE, deployment)
+        engine = CpuSession.of(folder / manifest.model_file, deployment)
         write_novelties(folder / SELF_TEST_FOLDER, framing, engine)
         # A file from another tool has had no checks, and gets none now.
-        checks = manifest.checks and self.target.check_graph(folder / MODEL_FILE)
+        checks = manifest.checks and self.target.check_graph(folder / manifest.model_file)
         is_known = (test(blanks) <= MAX_KNOWN_NOVELTY) & ~by_pixels.is_blank(blank_textures)
         facts = {
             "familiar": asdict(Familiar(self.rate, len(novelties), quantiles)),
             "unknown_rate": self.rate,
+            "outputs": [*manifest.outputs, NOVELTY_NAME],
             "deployment": asdict(deployment),
             "checks": {**manifest.checks, **checks, KNOWN_BLANKS: int(is_known.sum())},
             "fitted_on": sorted({*manifest.fitted_on, *(image.digest for image in images)}),
@@ -153,7 +156,7 @@ def _folds(images: Sequence[ImageFile], learned: set[ImageFile]) -> np.ndarray:
 
 
 def _features_session(folder: Path, manifest: Manifest) -> CpuSession:
-    model = read_graph(folder / MODEL_FILE)
+    model = read_graph(folder / manifest.model_file)
     add_features_output(model)
     # It lies beside the model, where any external weights are.
     save_graph(model, file := folder / "features.onnx")
@@ -168,7 +171,7 @@ def _measured(
     """Their features, what tells a blank frame, and each measure of their appearance."""
     rows = [
         (
-            session.outputs(pixels[None])[1][0],
+            session.outputs(pixels[None])[NOVELTY_NAME][0],
             blank.measure(pixels, framing),
             *appearance(pixels, framing),
         )
@@ -181,7 +184,7 @@ def _write_test(
     folder: Path, manifest: Manifest, test: NoveltyTest, by_pixels: blank.BlankTest
 ) -> Deployment:
     deployment, framing = manifest.deployment, manifest.preprocessing
-    model = read_graph(folder / MODEL_FILE)
+    model = read_graph(folder / manifest.model_file)
     pinned = add_novelty_output(model, test, by_pixels, framing, deployment.float_precision)
-    save_graph(model, folder / MODEL_FILE)
+    save_graph(model, folder / manifest.model_file)
     return deployment.keeping_in_float32(pinned)

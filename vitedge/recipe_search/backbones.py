@@ -10,24 +10,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitedge.models.model import Model
-from vitedge.passes import Pass
+from vitedge.models.vit import ViT
+from vitedge.passes.base import Pass
+from vitedge.passes.cut import ReduceTokens, Resize
 from vitedge.passes.quantize import Quantize
-from vitedge.passes.reduce_tokens import ReduceTokens
-from vitedge.passes.resize import Resize
+from vitedge.pipeline.build import apply_recipe, context_for
 from vitedge.pipeline.recipe import Recipe, from_record
-from vitedge.recipe_search.accuracy.criterion import AccuracyCriterion
-from vitedge.recipe_search.accuracy.estimator import POSSIBLE_GAIN, AccuracyEstimator
-from vitedge.recipe_search.candidate_files import CandidateFiles
+from vitedge.recipe_search import sweep
+from vitedge.recipe_search.candidates import CandidateFiles, Outcome, best_outcome, timed_outcome
 from vitedge.recipe_search.context import SearchSetup, StartingPoint
-from vitedge.recipe_search.outcome import Outcome, best_outcome, timed_outcome
-from vitedge.recipe_search.strategies import sweep
-from vitedge.recipe_search.strategies.forms import forms_of
-from vitedge.recipe_search.strategies.front import run_search
-from vitedge.recipe_search.strategies.sizes import search_sizes
-from vitedge.recipe_search.students import Backbone
-from vitedge.recipe_search.teaching import StudentPool
+from vitedge.recipe_search.criterion import AccuracyCriterion
+from vitedge.recipe_search.estimator import POSSIBLE_GAIN, AccuracyEstimator
+from vitedge.recipe_search.forms import forms_of, search_sizes
+from vitedge.recipe_search.front import run_search
+from vitedge.recipe_search.students import Backbone, StudentPool
 from vitedge.support.cache import cached
-from vitedge.support.progress import log
+from vitedge.support.messages import log
 
 # What pruning may gain on a ViT after its sweep, which no other family has ahead of it.
 PRUNING_GAIN = 1.5
@@ -80,10 +78,10 @@ class _BackboneSearch:
 
     def try_students(self) -> None:
         hopeful = [each for each in self.pool.students if self._passes_screening(each)]
-        vits = [each for each in hopeful if each.has_tokens]
+        vits = [each for each in hopeful if each.is_vit]
         if len(vits) > 1 and self._estimator.last_steps:
             vits.sort(key=self._excess_when_small)
-        order = [*(each for each in hopeful if not each.has_tokens), *vits]
+        order = [*(each for each in hopeful if not each.is_vit), *vits]
         least_work = min([each.gmacs for each in order if self._try(each)], default=math.inf)
         missed = [each for each in self.pool.students if each.gmacs < least_work]
         nearest = min(missed, key=lambda each: self.excess[each.step.model], default=None)
@@ -99,7 +97,7 @@ class _BackboneSearch:
         has_answer = any(each.file.meets_budget for each in self.built)
         if has_answer and setup.time_budget.left < 0:
             log.info("There is no time left to try the model's own weights beside the student.")
-        elif not own.model.network.has_tokens:
+        elif not isinstance(own.model.network, ViT):
             self.built.append(search_sizes(setup.context(own), self._built_ms))
         else:
             if self._built_ms == math.inf:  # no student's speed rules them out
@@ -126,7 +124,7 @@ class _BackboneSearch:
 
     def _must_hold(self, student: Backbone) -> bool:
         """Under a latency budget, a network that loses much may still be the best that fits."""
-        return self._setup.constraints.max_drop is not None or student.has_tokens
+        return self._setup.constraints.max_drop is not None or student.is_vit
 
     def _passes_screening(self, student: Backbone) -> bool:
         few, pool = self._estimator.screening, self.pool
@@ -150,11 +148,11 @@ class _BackboneSearch:
 
     def _try(self, student: Backbone) -> bool:
         """Whether it holds the budget, in a form that may still win."""
-        if student.has_tokens and self.fastest_vit and self._setup.time_budget.left < 0:
+        if student.is_vit and self.fastest_vit and self._setup.time_budget.left < 0:
             log.info("There is no time left to try the student %s.", student.step.model)
             return False
         log.info("Trying the student %s.", student.step.model)
-        if student.has_tokens:
+        if student.is_vit:
             swept = self._sweep(student)
             self.fastest_vit = swept or self.fastest_vit
             return swept is not None
@@ -192,9 +190,9 @@ class _BackboneSearch:
         A smaller input turns all embeddings alike, so their divergence overstates what it costs.
         """
         model = self.pool.own.model
-        task = self._setup.pipeline.task
+        problem = self._setup.problem
         found = _Swept(None, [], math.inf)
-        if not (model.card.is_embedding and task.metric.needs_labels and task.constraints.max_drop):
+        if model.card.labels or not (problem.metric.needs_labels and problem.constraints.max_drop):
             return found
         for size in reversed(sweep.input_sizes(model)[:-1]):
             (trial := copy.deepcopy(model)).resize(size)
@@ -229,7 +227,7 @@ class _BackboneSearch:
         spare = ROUNDING_SHARE * criterion.allowed * ("int8" in target.precisions)
 
         def run() -> dict[str, Any]:
-            context = setup.pipeline.context(model, Recipe("start"))
+            context = context_for(setup.problem, model, Recipe("start"))
             limits = latency, max_ms, spare
             cuts, *_ = sweep.sweep_resolution_and_depth(model, criterion, context, *limits)
             return Recipe("start", tuple(cuts)).record()
@@ -257,7 +255,7 @@ class _BackboneSearch:
         # The front has the tokens chosen again, together with the heads and units.
         if rest := tuple(step for step in cuts if step not in schedules):
             model = copy.deepcopy(start.model)
-            done = setup.pipeline.apply(model, Recipe("start", rest)).passes
+            done = apply_recipe(setup.problem, model, Recipe("start", rest)).passes
             tokens = schedules[0].counts(model.vit.structure) if schedules else []
             start = replace(start, model=model, steps=[*start.steps, *done], tokens=tokens)
         self.built.append(run_search(setup.context(replace(start, floor=swept.floor))))

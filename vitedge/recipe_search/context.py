@@ -1,40 +1,41 @@
 """What a search starts from: the model to vary, the images that fit and judge it, and its time."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from timeit import timeit
 
-from vitedge.calibrate.images import Calibration, CalibrationImages, balanced_draw
 from vitedge.data.folders import ImageFile
-from vitedge.data.roles import draw, inseparable
+from vitedge.data.roles import balanced_draw, draw, inseparable
+from vitedge.deploy.harness import Harness
 from vitedge.models.model import Model
-from vitedge.passes import Pass
+from vitedge.models.vit import ViT
+from vitedge.passes.base import Pass
+from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.shrink import JUDGING_IMAGES
-from vitedge.pipeline.build import Pipeline
+from vitedge.passes.teach import MAX_UNLABELLED
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.accuracy.by_teacher import TeacherEstimator
-from vitedge.recipe_search.accuracy.criterion import MAX_DROP
-from vitedge.recipe_search.accuracy.estimator import AccuracyEstimator
-from vitedge.recipe_search.accuracy.sensitivity import single_changes
-from vitedge.recipe_search.accuracy.trials import trial_logits
+from vitedge.recipe_search.by_teacher import TeacherEstimator
+from vitedge.recipe_search.criterion import MAX_DROP
+from vitedge.recipe_search.estimator import AccuracyEstimator, trial_logits
+from vitedge.recipe_search.sensitivity import single_changes
 from vitedge.recipe_search.space import search_space
-from vitedge.recipe_search.time_budget import (
-    BUILD_COST,
-    ImageCounts,
-    SecondsPerImage,
-    TimeBudget,
-    image_counts,
-)
 from vitedge.support.cache import cached
 from vitedge.support.constraints import Constraints
-from vitedge.support.errors import InputError
-from vitedge.targets.harness import Harness
+from vitedge.support.messages import InputError
 from vitedge.training.features import images_at_once, logits_of
 from vitedge.training.linear_probe import require_labels
-from vitedge.training.task import Task
+from vitedge.training.problem import Problem
 
+# Costs are in passes of the whole model over one image, in float32 or as a trial runs it.
+RANKING_COST = 4.6
+TRIAL_COST = 0.45
+JUDGING_COST = 3.5
+BUILD_COST = 5.0
+# The shares of the time.
+RANKING, SENSITIVITY, JUDGING, BUILD, PSEUDO_LABELS = 0.08, 0.10, 0.40, 0.10, 0.15
 MIN_IMAGES_PER_CLASS = 10
 MAX_FITTING_IMAGES = 4000
 # Labels are noisier than a teacher's probabilities, so most of the images should judge.
@@ -42,6 +43,58 @@ FITTING_BESIDE_LABELS = 192
 NAME = "search"
 # A candidate takes about this share of the original's time.
 CANDIDATE_SHARE = 0.6
+
+
+@dataclass
+class TimeBudget:
+    """Set aside for what follows the search: `kept` seconds, and `each` for each of `scoring`."""
+
+    seconds: float
+    kept: float = 0
+    scoring: int = 0
+    each: float = 0
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.kept - self.scoring * self.each - self.spent
+
+
+def affordable(seconds: float, each: float, least: int, most: int) -> int:
+    return min(max(int(seconds / each), least), most)
+
+
+@dataclass(frozen=True)
+class SecondsPerImage:
+    """Through the whole model."""
+
+    in_float: float
+    in_trial: float
+
+
+@dataclass(frozen=True)
+class ImageCounts:
+    ranking: int
+    sensitivity: int
+    judging: int
+    calibration: int
+    unlabelled: int
+
+
+def image_counts(seconds: float, speed: SecondsPerImage, changes: int) -> ImageCounts:
+    """Each of so many `changes` to the model is tried alone."""
+    trials = max(changes, 1) * TRIAL_COST * speed.in_trial
+    return ImageCounts(
+        ranking=affordable(RANKING * seconds, RANKING_COST * speed.in_float, 16, 192),
+        sensitivity=affordable(SENSITIVITY * seconds, trials, 4, 96),
+        judging=affordable(JUDGING * seconds, JUDGING_COST * speed.in_trial, 48, 3000),
+        calibration=affordable(BUILD * seconds, BUILD_COST * speed.in_float, 32, 96),
+        unlabelled=affordable(PSEUDO_LABELS * seconds, speed.in_float, 0, MAX_UNLABELLED),
+    )
 
 
 @dataclass(frozen=True)
@@ -60,14 +113,14 @@ class StartingPoint:
     floor: float = 0
 
 
-def can_refit(model: Model, task: Task) -> bool:
+def can_refit(model: Model, problem: Problem) -> bool:
     """Whether the labelled images are enough to give each candidate a head of its own."""
-    if min(len(task.labelled), JUDGING_IMAGES) < MIN_IMAGES_PER_CLASS * len(model.card.labels):
+    if min(len(problem.labelled), JUDGING_IMAGES) < MIN_IMAGES_PER_CLASS * len(model.card.labels):
         return False
-    if model.card.is_embedding or not model.network.classifier():
+    if not model.card.labels or not model.network.classifier():
         return False
     try:
-        require_labels(balanced_draw(task.labelled, JUDGING_IMAGES), model.card, "A search")
+        require_labels(balanced_draw(problem.labelled, JUDGING_IMAGES), model.card, "A search")
     except InputError:
         return False
     return True
@@ -78,7 +131,7 @@ class SearchContext:
     """`key` stands for the original and for the images that do not score."""
 
     start: StartingPoint
-    pipeline: Pipeline
+    problem: Problem
     harness: Harness
     counts: ImageCounts
     speed: SecondsPerImage
@@ -88,7 +141,7 @@ class SearchContext:
 
     @property
     def constraints(self) -> Constraints:
-        return self.pipeline.task.constraints
+        return self.problem.constraints
 
     def recipe(self, pruning_images: int) -> Recipe:
         """With no passes yet. Those that it gets cannot reach the images that judge."""
@@ -117,7 +170,7 @@ class SearchSetup:
     """
 
     model: Model
-    pipeline: Pipeline
+    problem: Problem
     harness: Harness
     time_budget: TimeBudget
     scratch: Path
@@ -125,15 +178,15 @@ class SearchSetup:
 
     @property
     def constraints(self) -> Constraints:
-        return self.pipeline.task.constraints
+        return self.problem.constraints
 
     def speed(self, model: Model) -> SecondsPerImage:
-        measure = partial(_measure_speed, model, self.pipeline.images)
+        measure = partial(_measure_speed, model, self.problem.images)
         return cached("speed", self._inputs(model), SecondsPerImage, measure)
 
     def counts(self, model: Model) -> ImageCounts:
         changes, speed = 0, self.speed(model)
-        if model.network.has_tokens:
+        if isinstance(model.network, ViT):
             space = search_space(model.vit.structure, self.harness.target.on_gpu)
             changes = len(single_changes(space))
         count = partial(image_counts, self.time_budget.left, speed, changes)
@@ -141,7 +194,7 @@ class SearchSetup:
 
     def context(self, start: StartingPoint) -> SearchContext:
         counts, speed = self.counts(start.model), self.speed(start.model)
-        shared = self.pipeline, self.harness, counts, speed, self.time_budget
+        shared = self.problem, self.harness, counts, speed, self.time_budget
         return SearchContext(start, *shared, self.scratch, (self.key, len(start.estimator.images)))
 
     def _inputs(self, model: Model) -> object:
@@ -153,17 +206,21 @@ def without_refits(setup: SearchSetup, most_fitting: int) -> tuple[TeacherEstima
 
     Those that judge come last in the draw, and none is a near copy of one that may fit.
     """
-    order = CalibrationImages(setup.pipeline.images, Calibration()).order
+    order = CalibrationImages(setup.problem.images, Calibration()).order
     counts = setup.counts(setup.model)
-    task = setup.pipeline.task
+    problem = setup.problem
     # An embedding's recall is judged by labels, wherever the images that fit come from.
-    by_labels = setup.model.card.is_embedding and task.metric.needs_labels and bool(task.labelled)
+    by_labels = (
+        not setup.model.card.labels and problem.metric.needs_labels and bool(problem.labelled)
+    )
     least = min(-(-len(order) // 2), FITTING_BESIDE_LABELS if by_labels else most_fitting)
     fitting = min(max(len(order) - counts.judging, least), MAX_FITTING_IMAGES)
     if by_labels and not order[0].class_name:
         fitting = min(len(order), MAX_FITTING_IMAGES)
         fitted_digests = {image.digest for image in order[:fitting]}
-        others = (each for each in draw(task.labelled, None) if each.digest not in fitted_digests)
+        others = (
+            each for each in draw(problem.labelled, None) if each.digest not in fitted_digests
+        )
         order = [*order[:fitting], *others]
     near = order[: fitting + 2 * counts.judging]
     fitted = set(near[:fitting])
@@ -175,7 +232,7 @@ def without_refits(setup: SearchSetup, most_fitting: int) -> tuple[TeacherEstima
             "not score leave none. Give more different images with --calibration."
         )
     allowed = MAX_DROP if setup.constraints.max_drop is None else setup.constraints.max_drop
-    return TeacherEstimator(setup.model, judging, allowed, setup.harness, task.metric), fitting
+    return TeacherEstimator(setup.model, judging, allowed, setup.harness, problem.metric), fitting
 
 
 def _measure_speed(model: Model, pool: Sequence[ImageFile]) -> SecondsPerImage:

@@ -9,10 +9,10 @@ from vitedge.measure.results import Candidate, SearchRecord
 from vitedge.models.model import Model
 from vitedge.passes.shrink import JUDGING_IMAGES
 from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_entries import FRONT_FOLDER, RECIPE_FILE
-from vitedge.recipe_search.accuracy.criterion import criterion_for
-from vitedge.recipe_search.accuracy.estimator import MARGIN
+from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
 from vitedge.recipe_search.backbones import search_backbones
+from vitedge.recipe_search.candidates import Forecast
+from vitedge.recipe_search.cascade import search_cascade
 from vitedge.recipe_search.context import (
     MAX_FITTING_IMAGES,
     MIN_IMAGES_PER_CLASS,
@@ -21,14 +21,12 @@ from vitedge.recipe_search.context import (
     can_refit,
     without_refits,
 )
-from vitedge.recipe_search.outcome import Forecast
-from vitedge.recipe_search.strategies.cascade import search_cascade
-from vitedge.recipe_search.students import Backbone
-from vitedge.recipe_search.teaching import StudentPool
+from vitedge.recipe_search.criterion import criterion_for
+from vitedge.recipe_search.estimator import MARGIN
+from vitedge.recipe_search.students import Backbone, StudentPool
 from vitedge.support.constraints import Constraints
-from vitedge.support.errors import InputError
 from vitedge.support.files import discard, write_text
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, log
 
 # Images times points. A loss of 1 point changes about 3 answers in 100, so that it takes this many
 # images for the 95% interval to be no wider than the loss.
@@ -101,10 +99,10 @@ def find_winner(
     for_cascade = CASCADE_SHARE * max(time_budget.left, 0) if cascade else 0
     time_budget.kept += for_cascade
     if constraints.max_drop is not None:  # a latency beside it bounds only a cascade's worst case
-        task = replace(setup.pipeline.task, constraints=replace(constraints, max_latency=None))
-        setup = replace(setup, pipeline=replace(setup.pipeline, task=task))
+        problem = replace(setup.problem, constraints=replace(constraints, max_latency=None))
+        setup = replace(setup, problem=problem)
     discard(setup.scratch)
-    by_labels = can_refit(model, setup.pipeline.task)
+    by_labels = can_refit(model, setup.problem)
     pool = _with_refits(setup, students) if by_labels else _without_refits(setup, students)
     outcome = single = search_backbones(pool)
     if cascade:
@@ -135,11 +133,11 @@ def find_winner(
 
 def _with_refits(setup: SearchSetup, students: Sequence[Backbone]) -> StudentPool:
     """All labelled images judge, where the original's features for them are at hand already."""
-    model, task = setup.model, setup.pipeline.task
+    model, problem = setup.model, setup.problem
     count = max(2 * setup.counts(model).judging, MIN_IMAGES_PER_CLASS * len(model.card.labels))
     count = JUDGING_IMAGES if model.card.probed_on else min(count, JUDGING_IMAGES)
-    criterion = criterion_for(model, task, count, setup.harness, LABELLED_MARGIN)
-    own = StartingPoint(model, [], criterion, len(setup.pipeline.images))
+    criterion = criterion_for(model, problem, count, setup.harness, LABELLED_MARGIN)
+    own = StartingPoint(model, [], criterion, len(setup.problem.images))
     return _announced(StudentPool(setup, own, list(students)))
 
 

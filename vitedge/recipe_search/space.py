@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Self
 
 from vitedge.models.structure import FACTORABLE, Factorable, TokenReduction, ViTStructure
-from vitedge.passes.prune_mlp import PruneMlp
-from vitedge.passes.pruning.factoring import Place, rank_choices
-from vitedge.passes.resize import Resize
+from vitedge.passes.cut import Resize
+from vitedge.passes.low_rank import Place, rank_choices
+from vitedge.passes.prune import PruneMlp
 
 SCALES = 1, 13 / 14, 12 / 14, 10 / 14
 # Matrix kernels take this many rows at a time, so a count between two multiples saves little.

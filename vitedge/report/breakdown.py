@@ -4,13 +4,15 @@ from vitedge.measure.analysis_schema import Analysis, BlockSummary, Step
 from vitedge.measure.results import Results, Variant
 from vitedge.report.cells import (
     ABSENT,
+    Cell,
+    Table,
     describe_drop,
     describe_range,
     describe_ranks,
     figure,
     milliseconds,
+    share,
 )
-from vitedge.report.tables import Cell, Table, share
 
 MAX_OPERATORS = 8
 PARTS = "qkv_basis", "query", "key", "value", "proj", "fc1_basis", "fc1", "fc2", "fc2_basis"

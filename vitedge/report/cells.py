@@ -1,15 +1,15 @@
-"""How each figure of a variant is written, the same in every view."""
+"""Tables of text, and how each figure of a variant is written in them, the same in every view."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from vitedge.deploy.conditions import Board, BuiltEngine, Conditions
 from vitedge.measure.analysis_schema import BlockSummary
 from vitedge.measure.results import Power, Timing, Variant, typical_ms
 from vitedge.measure.verdict import describe_ms
-from vitedge.outputs.figures import TOP1, Interval, Metrics, Rate
-from vitedge.outputs.metrics import BALANCED, METRICS, title_of
-from vitedge.report.tables import Table
-from vitedge.targets.conditions import Board, BuiltEngine, Conditions
+from vitedge.tasks.figures import TOP1, Interval, Metrics, Rate
+from vitedge.tasks.metrics import BALANCED, METRICS, title_of
 
 ABSENT, MEAN_MARK = "-", "^"
 METRIC_HEADINGS = {name: each.title for name, each in METRICS.items() if name != TOP1}
@@ -20,6 +20,53 @@ PUBLISHED_NOTE = (
     "* Published for all 50,000 ImageNet validation images; not measured here, and never used in "
     "the verdict."
 )
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`bar` and `shade` run from 0 to 1."""
+
+    text: str
+    bar: float | None = None
+    shade: float | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` hold words, and the rest figures. Row `marked` stands out."""
+
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str | Cell]]
+    caption: str = ""
+    text_columns: int = 1
+    marked: int | None = None
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        return [[Cell(x) if isinstance(x, str) else x for x in row] for row in self.rows]
+
+    @property
+    def texts(self) -> list[list[str]]:
+        return [[cell.text for cell in row] for row in self.cells]
+
+
+def share(value: float | None, most: float) -> float:
+    return min(max((value or 0) / most, 0), 1) if most > 0 else 0
+
+
+def shaded_grid(
+    grid: Sequence[Sequence[float]], form: str, scale: float = 1, power: float = 1
+) -> list[list[str | Cell]]:
+    """Rows are numbered from 0, and padded to one length. A `power` below 1 lifts faint cells."""
+    most, width = max(map(max, grid)), max(map(len, grid))
+    return [
+        [
+            str(index),
+            *(Cell(form.format(scale * each), shade=share(each, most) ** power) for each in row),
+            *[""] * (width - len(row)),
+        ]
+        for index, row in enumerate(grid)
+    ]
 
 
 def figure(value: float | None, form: str) -> str:
@@ -146,10 +193,10 @@ def notes(variants: list[Variant]) -> list[str]:
         lines.append(f"Drop is in points of {title_of(variants[0].metric)}.")
     if any(variant.accuracy_source == "published" for variant in variants):
         lines.append(PUBLISHED_NOTE)
-    return lines + describe_cascades(variants) + describe_rails(each.power for each in variants)
+    return lines + describe_stages(variants) + describe_rails(each.power for each in variants)
 
 
-def describe_cascades(rows: Sequence[Variant | Timing]) -> list[str]:
+def describe_stages(rows: Sequence[Variant | Timing]) -> list[str]:
     lines = []
     for row in rows:
         if not (cascade := row.cascade):

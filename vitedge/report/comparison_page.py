@@ -5,19 +5,18 @@ from pathlib import Path
 from PIL import ImageOps
 
 from vitedge.data.folders import ImageFile, first_picture
-from vitedge.measure.comparison_schema import Change, Comparison
+from vitedge.measure.comparison import Change, Comparison
 from vitedge.report.cells import (
+    Table,
     describe_conditions,
     describe_drop,
     describe_range,
     models_table,
     notes,
 )
-from vitedge.report.classes import describe_gate, describe_unknown
-from vitedge.report.html import data_address, render
+from vitedge.report.html import data_address, render, terms_in
 from vitedge.report.privacy import Censor, private_twin
-from vitedge.report.tables import Table
-from vitedge.report.terms import terms_in
+from vitedge.report.summary import describe_gate, describe_unknown
 
 # Of each kind of change.
 MAX_PICTURES = 24

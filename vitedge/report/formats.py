@@ -1,24 +1,133 @@
-"""Runs as a file of each kind, by its ending."""
+"""Runs as a single file of each kind, by its ending."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from vitedge.measure.results import Variant
-from vitedge.outputs.metrics import COSINE
+from matplotlib import font_manager
+
+from vitedge.measure.results import RESULTS_FILE, Variant
+from vitedge.pipeline.run_folder import REPORT_FILE
 from vitedge.report.groups import Group, Run, describe_differences, grouped
-from vitedge.report.plots.figure_file import figure_file
+from vitedge.report.plots import KEY, WIDE, draw_chart, drawing, is_wide, new_figure, saved
 from vitedge.report.run_page import embedded_from, render_page, render_runs
-from vitedge.support.errors import printable
+from vitedge.runtime.inputs.files import is_bundle
+from vitedge.support.files import staged
+from vitedge.support.messages import InputError, first_line, log, printable
+from vitedge.tasks.metrics import COSINE
 from vitedge.version import __version__
 
+# Tried in turn for each character, where they are installed.
+FONTS = (
+    "DejaVu Sans",
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "Source Han Sans SC",
+    "WenQuanYi Zen Hei",
+    "WenQuanYi Micro Hei",
+    "Droid Sans Fallback",
+    "PingFang SC",
+    "Arial Unicode MS",
+    "Microsoft YaHei",
+)
+LINE, SMALL, MARGIN = 15, 10, 12
 FORMAT_VERSION = 1
 FORMULA_STARTS = "=", "+", "-", "@"
 # Whatever could start emphasis, a link, HTML, maths, an emoji or another cell.
 MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|$&~#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+
+
+def check_out_file(out: Path, endings: Collection[str], inputs: Sequence[Path]) -> None:
+    """`inputs` are files that are read, and folders of models."""
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
+    if out.suffix.lower() not in endings:
+        raise InputError(f"--out {out} says no format. End it in {', '.join(endings)}.")
+    existing = next(folder for folder in out.absolute().parents if folder.exists())
+    if not existing.is_dir():
+        raise InputError(f"--out {out} cannot be written: {existing} is a file. Choose another.")
+    real, read = out.resolve(), [path.resolve() for path in inputs]
+    is_of_a_model = real.parent in read and (
+        real.name == REPORT_FILE or (real.parent / "config.json").exists()
+    )
+    is_of_a_run = out.name == RESULTS_FILE or any(map(is_bundle, real.parents[:3]))
+    if out.exists() and (real in read or is_of_a_model or is_of_a_run):
+        raise InputError(
+            f"--out {out} is an input or part of a run, and would be lost. Choose another."
+        )
+
+
+def write_out_file(out: Path, content: bytes) -> None:
+    try:
+        with staged(out) as staging:
+            staging.write_bytes(content)
+    except OSError as error:
+        raise InputError(
+            f"--out {out} cannot be written ({first_line(error)}). Choose another."
+        ) from error
+
+
+def figure_file(groups: Sequence[Group], kind: str) -> bytes:
+    plotted = [(group, group.charts[0]) for group in groups if group.charts]
+    if not plotted:
+        raise InputError("None of these runs measured accuracy, so there is nothing to plot.")
+    installed = set(font_manager.get_font_names())
+    fonts = [font for font in FONTS if font in installed]
+    legible = _spelled_out(fonts) if kind == "png" else printable
+    panels = []
+    for group, chart in plotted:
+        points = [replace(point, label=legible(point.label)) for point in chart.points]
+        unnamed = [x for x in chart.points if x not in chart.labelled]
+        key = legible(";  ".join(map(chart.describe, unnamed)))
+        below = [*(_wrapped(key) if key else ()), KEY]
+        panels.append((_wrapped(legible(group.label)), replace(chart, points=points), below))
+    top = sum(
+        WIDE.for_chart(chart).height + LINE * (len(above) + len(below) + 2)
+        for above, chart, below in panels
+    )
+    with drawing({"font.family": [*fonts, "sans-serif"]}):
+        figure, whole = new_figure(WIDE.width, top), top
+
+        def write(lines: list[str]) -> None:
+            nonlocal top
+            for line in lines:
+                top -= LINE
+                figure.text(MARGIN / WIDE.width, top / whole, line, fontsize=SMALL)
+
+        for above, chart, below in panels:
+            write(above)
+            top -= WIDE.for_chart(chart).height + LINE // 3
+            draw_chart(figure, chart, WIDE.for_chart(chart), top)
+            write(below)
+            top -= 2 * LINE - LINE // 3
+        return saved(figure, kind)
+
+
+def _wrapped(text: str) -> list[str]:
+    mean_width = SMALL * sum(1.05 if is_wide(char) else 0.68 for char in text) / len(text)
+    return textwrap.wrap(text, int((WIDE.width - 2 * MARGIN) / mean_width))
+
+
+def _spelled_out(fonts: list[str]) -> Callable[[str], str]:
+    """A character that no font here has becomes its code, and not an empty box."""
+    faces = (font_manager.get_font(font_manager.findfont(font)) for font in fonts)
+    known = {chr(code) for face in faces for code in face.get_charmap()}
+
+    def spell(text: str) -> str:
+        spelled = "".join(char if char in known else ascii(char)[1:-1] for char in printable(text))
+        if spelled != printable(text):
+            log.warning(
+                "No font here has all of '%s'. Write an SVG, or install Noto Sans CJK.", text
+            )
+        return spelled
+
+    return spell
 
 
 def _html(runs: Sequence[Run], images: bool) -> bytes:

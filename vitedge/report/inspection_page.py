@@ -7,11 +7,10 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from vitedge.measure.inspection_schema import Inspection, Rollout
-from vitedge.report.html import data_address, render
+from vitedge.measure.analysis_schema import Inspection, Rollout
+from vitedge.report.cells import Cell, Table, shaded_grid, share
+from vitedge.report.html import KL_DIVERGENCE, data_address, render, terms_in
 from vitedge.report.summary import block_table, describe_model
-from vitedge.report.tables import Cell, Table, shaded_grid, share
-from vitedge.report.terms import KL_DIVERGENCE, terms_in
 
 MAX_OUTLIERS = 12
 FILTERS_A_ROW = 7

@@ -8,11 +8,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from vitedge.deploy.conditions import Conditions
 from vitedge.measure.results import Results, Variant
 from vitedge.models.card import public_name
-from vitedge.runtime.hashing import content_key
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES
-from vitedge.targets.conditions import Conditions
+from vitedge.runtime.manifest import content_key
 
 # The flags that take a path or a host. Some also take a name, which is no secret.
 PLACES = "data", "calibration", "out", "weights", "labels", "training", "device", "device-python"

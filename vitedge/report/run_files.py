@@ -9,26 +9,26 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vitedge.export.artifact import Manifest, open_artifact
+from vitedge.deploy.artifact import Manifest, open_artifact
 from vitedge.measure.recommendation import obstacle
 from vitedge.measure.results import RESULTS_FILE, Results, Variant
 from vitedge.pipeline.recipe import as_yaml
-from vitedge.pipeline.run_entries import (
-    MODEL_CARD_FILE,
+from vitedge.pipeline.run_folder import (
     PRIVATE_REPORT_FILE,
     RECIPE_FILE,
     REPORT_FILE,
+    RunFolder,
     record_checksums,
 )
-from vitedge.pipeline.run_folder import RunFolder
 from vitedge.report import shown
 from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
-from vitedge.report.classes import describe_gate
 from vitedge.report.privacy import public
 from vitedge.report.run_page import embedded_from, linked, render_page
-from vitedge.support.errors import printable
+from vitedge.report.summary import describe_gate
+from vitedge.runtime.manifest import MODEL_CARD_FILE
+from vitedge.support.cache import package_versions
 from vitedge.support.files import write_text
-from vitedge.support.sources import package_versions
+from vitedge.support.messages import printable
 
 LABELS_SHOWN = 20
 

@@ -11,19 +11,16 @@ from PIL import Image
 
 from vitedge.measure.analysis_schema import Analysis, Mistake
 from vitedge.measure.results import Results, Variant
-from vitedge.report import classes, headline
-from vitedge.report.advice import advice, advised_model
+from vitedge.report import headline, summary
 from vitedge.report.breakdown import breakdown
-from vitedge.report.cells import notes
+from vitedge.report.cells import Table, notes
 from vitedge.report.groups import Group, describe_differences
-from vitedge.report.html import data_address, render
-from vitedge.report.plots.drawing import KEY, NARROW, WIDE, inline_svg
-from vitedge.report.plots.error_curve import error_curve_svg
-from vitedge.report.plots.points import Chart, charts
+from vitedge.report.headline import advice, advised_model
+from vitedge.report.html import OF_A_RUN, data_address, render, terms_in
+from vitedge.report.plot_points import Chart, charts
+from vitedge.report.plots import KEY, NARROW, WIDE, error_curve_svg, inline_svg
 from vitedge.report.summary import condition_rows, describe_search, front_table, variant_table
-from vitedge.report.tables import Table
-from vitedge.report.terms import OF_A_RUN, terms_in
-from vitedge.support.errors import InputError, first_line
+from vitedge.support.messages import InputError, first_line
 
 MAX_CLASSES = 30
 # Past this many groups, each gets only its first plot, so that the page stays small.
@@ -119,10 +116,10 @@ def render_runs(groups: Sequence[Group]) -> str:
 
 def _class_section(results: Results, model: Variant, with_images: bool) -> ClassSection:
     changes = model.analysis if model.role != "reference" else None
-    if len(model.classes) > MAX_CLASSES and not classes.has_several_labels(model.classes):
-        matrix = classes.confusions_table(model.classes, results.variant(results.reference).classes)
+    if len(model.classes) > MAX_CLASSES and not summary.has_several_labels(model.classes):
+        matrix = summary.confusions_table(model.classes, results.variant(results.reference).classes)
     else:
-        matrix = classes.class_table(model.classes, MAX_CLASSES) if model.classes else None
+        matrix = summary.class_table(model.classes, MAX_CLASSES) if model.classes else None
     title = f"{'By class' if model.role == 'reference' else 'What changed'}: {model.name}"
     return ClassSection(
         title=title if model.name == results.recommended else f"{title}, which is not recommended",
@@ -130,11 +127,11 @@ def _class_section(results: Results, model: Variant, with_images: bool) -> Class
         changes=changes if model.classes else None,
         pictured=changes if changes and with_images else Analysis(),
         galleries=_galleries(model) if with_images else [],
-        gate=classes.describe_gate(model.gate) if model.gate else None,
-        losers=classes.losers_table(model.classes),
-        unknown=classes.unknown_table(model.classes) if len(model.classes) > MAX_CLASSES else None,
+        gate=summary.describe_gate(model.gate) if model.gate else None,
+        losers=summary.losers_table(model.classes),
+        unknown=summary.unknown_table(model.classes) if len(model.classes) > MAX_CLASSES else None,
         matrix=matrix,
-        matrix_title="Each label" if classes.has_several_labels(model.classes) else "Confusion",
+        matrix_title="Each label" if summary.has_several_labels(model.classes) else "Confusion",
     )
 
 

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from vitedge.measure import results as stored
-from vitedge.report.cells import notes
+from vitedge.report.cells import Table, notes
 from vitedge.report.html import data_address, render
-from vitedge.report.plots.drawing import WIDE, inline_svg
-from vitedge.report.plots.points import charts
-from vitedge.report.tables import Table
+from vitedge.report.plot_points import charts
+from vitedge.report.plots import WIDE, inline_svg
 from vitedge.report.terminal import describe_results, variant_records
 
 

@@ -1,29 +1,37 @@
 """Results as plain text and tables on stdout."""
 
 import io
+import json
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitedge.measure.comparison_schema import Comparison
-from vitedge.measure.inspection_schema import INSPECTION_PAGE, Inspection
+from vitedge.measure.analysis_schema import INSPECTION_PAGE, Inspection
+from vitedge.measure.comparison import Comparison
 from vitedge.measure.results import Evaluation, Results, Sustained, Timing, Variant
 from vitedge.measure.verdict import describe_interval
-from vitedge.outputs.figures import TOP1, ClassFigures
-from vitedge.outputs.metrics import title_of
 from vitedge.report import cells
 from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
-from vitedge.report.classes import class_table, describe_gate, describe_unknown
 from vitedge.report.comparison_page import class_changes, comparison_notes, describe_answer, kind_of
 from vitedge.report.privacy import private_twin
-from vitedge.report.summary import block_table, describe_model, describe_search
-from vitedge.support.errors import printable
+from vitedge.report.summary import (
+    block_table,
+    class_table,
+    describe_gate,
+    describe_model,
+    describe_search,
+    describe_unknown,
+)
+from vitedge.support.messages import is_worker, log, printable
+from vitedge.tasks.figures import TOP1, ClassFigures
+from vitedge.tasks.metrics import title_of
 
 FIRST = "precision", *cells.ACCURACY_COLUMNS
 SHOWN = (*FIRST, "drop", "p50 ms", "speed", "file MB", "watts", "mJ/image", "RAM MB")
@@ -150,7 +158,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
         print_text(describe_unknown(evaluation.unknown))
     print_text(describe_evaluation(evaluation))
     if evaluation.passed_on is not None:
-        print_text(f"The cascade passed {evaluation.passed_on:.1%} of them on to its last stage.")
+        print_text(f"The quick stage passed {evaluation.passed_on:.1%} of them on to the last.")
     if video := evaluation.video:
         speed = f", at {video.fps:.1f} frames a second with decoding" if video.fps else ""
         print_text(f"By frame, top-1 {video.frame_top1:.2f}% on {video.frames} frames{speed}.")
@@ -173,7 +181,7 @@ def print_timings(timings: Sequence[Timing]) -> None:
         cells.describe_conditions(first.conditions, first.batch_size),
         f"{first.runs} runs each, in turns, without preprocessing.",
         *(_describe_speedup(each, first) for each in timings[1:]),
-        *cells.describe_cascades(timings),
+        *cells.describe_stages(timings),
         *cells.describe_rails(timing.power for timing in timings),
         *(describe_engine(each.name, each.built_engine) for each in timings if each.built_engine),
     )
@@ -263,3 +271,17 @@ def _loop_cells(name: str, loop: Sustained) -> dict[str, str]:
         "slow-down": f"{loop.slowdown:.2f}x",
         "peak C": figure(loop.peak_temperature_c, "{:.0f}"),
     }
+
+
+def print_json(found: Any) -> None:
+    print(json.dumps(found, default=lambda record: record.model_dump(mode="json")))
+
+
+def show_results(results: Results, out: Path) -> bool:
+    """With their warnings. Say whether the budget was missed."""
+    if is_worker():
+        return False
+    for warning in results.warnings:
+        log.warning(warning)
+    print_results(results, out)
+    return results.budget.met is False

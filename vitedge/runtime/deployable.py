@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping, Sequence
 
-from .errors import InputError, first_line
-from .gate import Gate
+from .decoding import DECODERS
+from .engines import ONNXRUNTIME, find_engine
 from .inputs.preprocessing import Preprocessing
 from .manifest import (
-    MANIFEST_FILE,
-    MODEL_FILE,
-    NOVELTY_NAME,
+    OUTPUT_NAME,
     SELF_TEST_FOLDER,
-    output_name,
-    quick_bundle,
+    damaged_manifest,
+    external_weights,
+    file_sha256,
+    inner_bundles,
+    model_files,
     read_manifest,
     verified_file,
-    verified_model,
 )
-from .output_kinds import CLASSES
 
-CPU_ENGINE, OPENVINO = "onnxruntime", "openvino"
 # The last for Python 3.8, which JetPack 5 has.
 OLDEST_ONNXRUNTIME = "1.19"
-CPU_ENGINES = CPU_ENGINE, OPENVINO
+# What a device needs of a manifest.
+RUN_KEYS = {"model_file", "hashes", "precision", "preprocessing", "deployment", "cascade"}
+RUN_KEYS |= {"outputs", "decoder", "labels", "gate", "thresholds"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Deployment:
     may have a `fixed_batch` of one image.
     """
 
-    engine: str = CPU_ENGINE
+    engine: str = ONNXRUNTIME.name
     float_precision: str = "fp32"
     tensorrt: str | None = None
     weakly_typed: bool = False
@@ -61,98 +61,89 @@ class Deployment:
 
     @property
     def for_gpu(self) -> bool:
-        return self.engine not in CPU_ENGINES
+        return find_engine(self.engine).on_gpu
 
 
-@dataclass(frozen=True)
-class Cascade:
-    """`quick` runs first. Its answer stands if its confidence is at least `threshold`."""
-
-    quick: Deployable
-    threshold: float
-
-
-@dataclass(frozen=True)
 class Deployable:
-    """`self_test` maps the names of the stored inputs and outputs to their files.
+    """A manifest, read. Whatever runs a model, here or on a device, is given one of these.
 
-    With a `cascade` it is the last stage, and `gate` is for the answers of both. `thresholds` are
-    the chances from which a multi-label model gives each label.
+    `files` say where those that the manifest names are, and `inner` models run before this one.
     """
 
-    name: str
-    file: Path
-    sha256: str
-    precision: str
-    preprocessing: Preprocessing
-    deployment: Deployment
-    self_test: dict[str, Path]
-    gate: Gate | None = None
-    cascade: Cascade | None = None
-    output_kind: str = CLASSES
-    thresholds: list[float] | None = None
-    rejects_unknown: bool = False
+    def __init__(
+        self,
+        name: str,
+        manifest: dict[str, Any],
+        files: Mapping[str, Path | str],
+        inner: Sequence[Deployable] = (),
+    ) -> None:
+        self.name, self.inner = name, list(inner)
+        self.manifest = {key: manifest[key] for key in manifest if key in RUN_KEYS}
+        self.files = {each: Path(path) for each, path in files.items()}
+        self.file = self.files[manifest["model_file"]]
+        self.sha256: str = manifest["hashes"][manifest["model_file"]]
+        self.precision: str = manifest["precision"]
+        self.preprocessing = Preprocessing.from_dict(manifest["preprocessing"])
+        self.deployment = Deployment(**manifest.get("deployment", {}))
+        self.outputs: list[str] = manifest["outputs"]
+        self.decoder = DECODERS[manifest["decoder"]](name, manifest)
+
+    @classmethod
+    def read(cls, bundle: Path, manifest: dict[str, Any]) -> Deployable:
+        """Its files are checked. Those of the self-test are left out, as a device may lack them."""
+        try:
+            files = {name: verified_file(bundle, manifest, name) for name in model_files(manifest)}
+            inner = [
+                cls.read(each, read_manifest(each)) for each in inner_bundles(bundle, manifest)
+            ]
+            return cls(str(bundle), manifest, files, inner)
+        except (LookupError, TypeError, ValueError) as error:
+            raise damaged_manifest(bundle, error) from error
+
+    @classmethod
+    def of_file(
+        cls, name: str, file: Path, precision: str, framing: Preprocessing, made: Deployment
+    ) -> Deployable:
+        """For a graph with no bundle around it, which is only to be run or timed."""
+        own = {"model_file": file.name, "hashes": {file.name: file_sha256(file)}}
+        how = {"precision": precision, "preprocessing": asdict(framing), "deployment": asdict(made)}
+        ends = {"outputs": [OUTPUT_NAME], "decoder": "vector", "labels": []}
+        files = {each.name: each for each in (file, *external_weights(file))}
+        return cls(name, {**own, **how, **ends}, files)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Deployable:
+        inner = [cls.from_record(each) for each in record["inner"]]
+        return cls(record["name"], record["manifest"], record["files"], inner)
+
+    def record(self) -> dict[str, Any]:
+        """As a job takes it."""
+        inner = [each.record() for each in self.inner]
+        return {"name": self.name, "manifest": self.manifest, "files": self.files, "inner": inner}
 
     @property
-    def output_names(self) -> list[str]:
-        return [output_name(self.output_kind), *([NOVELTY_NAME] if self.rejects_unknown else [])]
-
-    @property
-    def stages(self) -> list[Deployable]:
+    def parts(self) -> list[Deployable]:
         """In the order in which they run."""
-        return [self.cascade.quick, self] if self.cascade else [self]
+        return [*self.inner, self]
+
+    @property
+    def self_test(self) -> dict[str, Path]:
+        """The stored inputs and outputs, by their own names."""
+        return {Path(name).name: path for name, path in self.files.items() if _is_self_test(name)}
+
+    def with_self_test(self) -> Deployable:
+        """While it is still in its bundle."""
+        names = filter(_is_self_test, self.manifest["hashes"])
+        tests = {name: verified_file(self.file.parent, self.manifest, name) for name in names}
+        inner = [each.with_self_test() for each in self.inner]
+        return Deployable(self.name, self.manifest, {**self.files, **tests}, inner)
+
+    def altered(self, **facts: Any) -> Deployable:
+        return Deployable(self.name, {**self.manifest, **facts}, self.files, self.inner)
 
     def input_shape(self, batch_size: int) -> tuple[int, int, int, int]:
         return (batch_size, 3, *self.preprocessing.size)
 
-    @classmethod
-    def from_dict(cls, record: dict[str, Any]) -> Deployable:
-        cascade = record["cascade"]
-        return cls(
-            record["name"],
-            Path(record["file"]),
-            record["sha256"],
-            record["precision"],
-            Preprocessing.from_dict(record["preprocessing"]),
-            Deployment(**record["deployment"]),
-            {name: Path(path) for name, path in record["self_test"].items()},
-            record["gate"] and Gate.from_dict(record["gate"]),
-            cascade and Cascade(cls.from_dict(cascade["quick"]), cascade["threshold"]),
-            record["output_kind"],
-            record["thresholds"],
-            record["rejects_unknown"],
-        )
 
-
-def self_test_files(bundle: Path, hashes: dict[str, str]) -> dict[str, Path]:
-    names = [name for name in hashes if name.startswith(f"{SELF_TEST_FOLDER}/")]
-    return {Path(name).name: verified_file(bundle, {"hashes": hashes}, name) for name in names}
-
-
-def from_bundle(bundle: Path, manifest: dict[str, Any]) -> Deployable:
-    """The self-test's files are left out, as a device need not keep them."""
-    try:
-        record, cascade = manifest.get("cascade"), None
-        if record:
-            quick = quick_bundle(bundle, manifest)
-            cascade = Cascade(from_bundle(quick, read_manifest(quick)), float(record["threshold"]))
-        gate = manifest.get("gate")
-        return Deployable(
-            str(bundle),
-            verified_model(bundle, manifest),
-            manifest["hashes"][MODEL_FILE],
-            manifest["precision"],
-            Preprocessing.from_dict(manifest["preprocessing"]),
-            Deployment(**manifest.get("deployment", {})),
-            {},
-            Gate.from_dict(gate) if gate else None,
-            cascade,
-            manifest.get("output_kind", CLASSES),
-            manifest.get("thresholds"),
-            "familiar" in manifest,
-        )
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{bundle / MANIFEST_FILE} is damaged ({first_line(error)}). "
-            "Copy or make the bundle again."
-        ) from error
+def _is_self_test(name: str) -> bool:
+    return name.startswith(f"{SELF_TEST_FOLDER}/")

@@ -1,14 +1,30 @@
-"""What kind of machine this is."""
+"""What kind of machine this is, and running work in its threads or in a fresh process."""
 
 from __future__ import annotations
 
+import json
 import os
 import platform
+import re
+import subprocess
+import sys
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Callable, Iterable, Iterator, TypeVar
 
 # The features that decide which float and integer kernels run.
 KERNEL_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
 ARM_MACHINES = "aarch64", "arm64"
+# The first entry of the path would be the working folder, which may hold anything.
+PROGRAM = (
+    "import importlib, json, sys; sys.path[0] = sys.argv[1];"
+    "getattr(importlib.import_module(sys.argv[2]), sys.argv[3])(*json.load(sys.stdin))"
+)
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+# Each holds a whole decoded photo.
+MAX_WORKERS = 8
 
 
 def available_cores() -> int:
@@ -67,3 +83,41 @@ def _cpuinfo() -> dict[str, str]:
         key, _, value = line.partition(":")
         fields[key.strip()] = value.strip()
     return fields
+
+
+def parse_version(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", text)[:3])
+
+
+def call_in_subprocess(function: Callable[..., None], *arguments: object) -> tuple[int, str]:
+    """Return the exit code and all that was printed. The arguments are passed as JSON."""
+    root = Path(__file__).resolve().parents[__name__.count(".")]
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM, str(root), function.__module__, function.__name__],
+        input=json.dumps(arguments, default=str),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+    return done.returncode, done.stdout
+
+
+def prefetch(make: Callable[[Item], Made], items: Iterable[Item], spare: int = 0) -> Iterator[Made]:
+    """`map`, in threads. At most two for each thread, and `spare` more, are made before their turn.
+
+    Pillow, PyAV and hashlib all let other threads run while they work.
+    """
+    workers = min(available_cores(), MAX_WORKERS)
+    waiting: deque[Future[Made]] = deque()
+    with ThreadPoolExecutor(workers) as threads:
+        try:
+            for item in items:
+                waiting.append(threads.submit(make, item))
+                if len(waiting) > 2 * workers + spare:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            for unwanted in waiting:
+                unwanted.cancel()

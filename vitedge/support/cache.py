@@ -1,4 +1,6 @@
-"""The one cache. It saves time and never changes a result, so any of it may be deleted.
+"""The cache, and vitedge's own source, which is in every key.
+
+The one cache. It saves time and never changes a result, so any of it may be deleted.
 
 A key holds all of a result's inputs, vitedge's source and its libraries' versions. Each entry
 starts with its checksum, and one that is damaged counts as absent.
@@ -7,17 +9,19 @@ starts with its checksum, and one that is damaged counts as absent.
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from vitedge.runtime.cache import cache_root, is_marked, marked
-from vitedge.runtime.hashing import content_key
+from vitedge.runtime.manifest import content_key
 from vitedge.support.files import staged
-from vitedge.support.progress import log
-from vitedge.support.sources import package_versions, source_digest
+from vitedge.support.messages import log
 
+PACKAGE = Path(__file__).parents[1]
 Value = TypeVar("Value")
 # The folders under the root. The runtime writes the last three.
 SECTIONS = {
@@ -32,6 +36,36 @@ SECTIONS = {
     "runtimes": "the code that --device copied here",
 }
 CHECKSUM_BYTES = 32
+
+
+def runtime_sources() -> dict[str, str]:
+    """The text of each module, by its path within `runtime/`."""
+    return _sources(PACKAGE / "runtime")
+
+
+@cache
+def source_digest() -> str:
+    """In the key of every stored result. Unlike a version number, it cannot be forgotten."""
+    return content_key(_sources(PACKAGE))
+
+
+def package_versions() -> dict[str, str]:
+    """Of the libraries that results depend on."""
+    names = "torch", "timm", "transformers", "onnx", "onnxruntime", "numpy", "Pillow"
+    return {name: found for name in names if (found := installed_version(name))}
+
+
+@cache
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _sources(folder: Path) -> dict[str, str]:
+    files = sorted(folder.rglob("*.py"))
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in files}
 
 
 class Cache:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from vitedge.runtime.gate import MAX_FALSE_REJECTS, Gate
-from vitedge.support.errors import InputError
+from vitedge.runtime.decoding import MAX_FALSE_REJECTS, Gate
+from vitedge.support.messages import InputError
 
 # The most images that a test is fitted on hold no lower rate.
 LEAST_UNKNOWN_RATE = 0.0002

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 UNFINISHED = ".partial-"
 FILLING = f"{UNFINISHED}contents"

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from vitedge.support.errors import InputError, first_line, suggestion
 from vitedge.support.files import read_text
+from vitedge.support.messages import InputError, first_line, suggestion
 
 # A recipe that prunes ViT-Huge's MLPs by half lists 82,000 units, in 0.6 MB.
 MAX_FILE_BYTES, MAX_VALUES, MAX_DEPTH = 10_000_000, 1_000_000, 32

@@ -1,35 +1,182 @@
-"""Knowledge distillation (Hinton et al., 2015), with the hints of FitNets (Romero et al., 2015).
+"""Teaching a student to answer as its teacher does. Any network can teach any other.
+
+LSQ (Esser et al., 2020): the scales of a quantized network, as something to learn.
+
+Ours learns each scale's logarithm, in place of scaling its gradient. `quant/rounding.py` has the
+gradient itself.
+
+Knowledge distillation (Hinton et al., 2015), with the hints of FitNets (Romero et al., 2015).
 
 Our hints need no adapter: the teacher's tokens are merged just as the student merged its own.
 """
 
-from collections.abc import Sequence
+import copy
+import shutil
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
+from safetensors.torch import load, save
+from torch import Tensor, nn
 from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
+from vitedge.models.graphs.quantized import QuantizedGraph
 from vitedge.models.model import Model
+from vitedge.models.neck import Features
 from vitedge.models.network import Network
+from vitedge.models.quantization import QuantLinear, Scheme, per_channel
 from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import BlockOutput, ViT
-from vitedge.support.errors import InputError
+from vitedge.models.vit import ViT
+from vitedge.models.wrapped import LEVELS, Wrapped
+from vitedge.runtime.cache import existing_root
+from vitedge.support.cache import Cache
+from vitedge.support.messages import InputError
 from vitedge.training.augmentation import View
-from vitedge.training.lsq import StepSizes, linear_scales
-from vitedge.training.objective import Objective
-from vitedge.training.optimiser import parameter_groups
-from vitedge.training.settings import Augmentation, BatchSize, Epochs, NonNegative, Share, Training
-from vitedge.training.teacher import Teacher, normalised
+from vitedge.training.loop import Objective
+from vitedge.training.settings import (
+    Augmentation,
+    BatchSize,
+    Epochs,
+    NonNegative,
+    Share,
+    Training,
+    groups_by_depth,
+    parameter_groups,
+)
 
+MAX_CACHED_BYTES = 16e9
+# These read one tensor, which the exported graph rounds once for all three.
+SHARED_INPUTS = {"query": "key", "value": "key"}
 RATE = 3e-5
 # A scale may change by about this share in each step.
 STEP_SIZE_RATE = 1e-3
 BLOCK_WEIGHT = 3.0
+# Folded norms and equalisation leave rows of any size. Each learns as if its largest weight were
+# this, as a ViT's roughly are, so that one rate suits both.
+ORDINARY_REACH = 0.2
+
+
+class Teacher:
+    """It keeps a copy of `model`, so the passes may go on to change that into the student."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = copy.deepcopy(model)
+        # Passes change blocks in place, so each student block can be traced to its origin.
+        blocks = model.network.blocks if isinstance(model.network, ViT) else ()
+        for index, block in enumerate(blocks):
+            block.origin = index
+        self._cache: Cache | None = None
+        self._room = 0.0
+
+    def shares_blocks_with(self, student: Model) -> bool:
+        """Whether the student's tokens are meant to be the teacher's, block by block."""
+        return isinstance(student.network, ViT) and student.card.source == self.model.card.source
+
+    @contextmanager
+    def caching(self, *inputs: object) -> Iterator[None]:
+        """`inputs` decide what it is shown and asked. A training that is cut short keeps them."""
+        self._cache = cache = Cache("teacher", self.model.identity(), inputs)
+        with suppress(OSError):
+            self._room = min(MAX_CACHED_BYTES, shutil.disk_usage(existing_root()).free / 2)
+        yield
+        self._cache = None
+        shutil.rmtree(cache.folder, ignore_errors=True)
+
+    @torch.no_grad()
+    def outputs(
+        self, views: Sequence[View], pixels: Tensor, blocks: Sequence[int], is_met_again: bool
+    ) -> dict[str, Tensor]:
+        """`logits`, `features`, and the tokens after each of `blocks`, under its number.
+
+        They are in half precision whether or not they were cached, so the cache changes no result.
+        """
+        cache = self._cache
+        rows = [load(entry) for view in views if cache and (entry := cache.get(view.name))]
+        if len(rows) == len(views):
+            found = {key: torch.stack([row[key].float() for row in rows]) for key in rows[0]}
+        else:
+            found = {key: value.half() for key, value in self._run(pixels, blocks).items()}
+            if cache and is_met_again and self._room > 0:
+                self._room -= sum(value.nbytes for value in found.values())
+                for at, view in enumerate(views):
+                    cache.put(view.name, save({key: found[key][at].cpu() for key in found}))
+        return {key: value.to(pixels.device).float() for key, value in found.items()}
+
+    def _run(self, pixels: Tensor, blocks: Sequence[int]) -> dict[str, Tensor]:
+        self.model.network.to(pixels.device)
+        if not blocks:
+            features, logits = self.model.network.features_and_logits(pixels)
+            return {"features": features.contiguous(), "logits": logits}
+        network, found = self.model.vit, {}
+        for index, output in enumerate(network.block_outputs(pixels)):
+            if index in blocks:
+                found[str(index)] = _unmerged(output).contiguous()
+        features = network.read_out(output)
+        return found | {"features": features, "logits": network.logits(features)}
+
+
+def normalised(tokens: Tensor) -> Tensor:
+    """As the next block reads them. The few huge tokens then count no more than the rest."""
+    return functional.layer_norm(tokens.float(), tokens.shape[-1:])
+
+
+def _unmerged(output: Features) -> Tensor:
+    """A token for every patch, even if the teacher itself merges."""
+    tokens, members = normalised(output.tokens), output.members
+    return tokens if members is None else members.mT @ tokens
+
+
+class Scale(NamedTuple):
+    """A module's buffer of that `name`. Those with one `owner` stay equal."""
+
+    module: nn.Module
+    name: str
+    scheme: Scheme
+    owner: Hashable
+
+
+def linear_scales(network: Network) -> Iterator[Scale]:
+    for name, layer in network.linears():
+        block, _, part = name.rpartition(".")
+        owners = {"weight_scale": name, "input_scale": block + SHARED_INPUTS.get(part, part)}
+        for kind, owner in owners.items():
+            if isinstance(layer, QuantLinear) and hasattr(layer, kind):
+                yield Scale(layer, kind, layer.quantization.scheme, (kind, owner))
+
+
+def graph_scales(graph: QuantizedGraph) -> list[Scale]:
+    layers = [Scale(x, "weight_scale", x.scheme, x) for x in graph.layers if x.rounding]
+    learned = (each for each in graph.roundings.values() if not each.is_fixed)
+    return layers + [Scale(each, "scale", each.scheme, each) for each in learned]
+
+
+class StepSizes(nn.Module):
+    """Each scale is the one from calibration times exp(change), so one rate suits them all."""
+
+    def __init__(self, scales: Iterable[Scale]) -> None:
+        super().__init__()
+        self.changes = nn.ParameterList()
+        self._scales: list[tuple[Scale, torch.Tensor, int]] = []
+        places: dict[Hashable, int] = {}
+        for scale in scales:
+            start = getattr(scale.module, scale.name)
+            if scale.owner not in places:
+                places[scale.owner] = len(self.changes)
+                is_single = scale.scheme.precision == "fp8"
+                self.changes.append(torch.zeros(() if is_single else start.shape))
+            self._scales.append((scale, start, places[scale.owner]))
+
+    def install(self) -> None:
+        """Write the present scales into the layers, whose own quantizer then uses them."""
+        for scale, start, place in self._scales:
+            change = self.changes[place]
+            learned = start.to(change.device) * change.exp()
+            setattr(scale.module, scale.name, scale.scheme.usable(learned))
 
 
 class DistillConfig(Training):
@@ -92,7 +239,7 @@ class Distillation(Objective):
         self._install()
         features, logits, losses = self._run_student(inputs[0], wanted)
         logits = logits.float()
-        losses = losses + self.output.divergence(wanted["logits"], logits, config.temperature)
+        losses = losses + self.task.divergence(wanted["logits"], logits, config.temperature)
         if self._has_same_features:
             theirs = wanted["features"]
             losses = losses + (features - theirs).square().mean(1) / theirs.square().mean(1)
@@ -102,8 +249,8 @@ class Distillation(Objective):
         wanted = self._teacher.outputs(views, inputs[1], self.blocks, True)["logits"]
         self._install()
         logits = self._logits(inputs[0])
-        losses = self.output.divergence(wanted, logits, self._config.temperature)
-        agrees = self.output.agreement(logits, wanted)
+        losses = self.task.divergence(wanted, logits, self._config.temperature)
+        agrees = self.task.agreement(logits, wanted)
         return torch.stack([self._with_labels(losses, logits, views), 100.0 * agrees], dim=1)
 
     def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
@@ -141,28 +288,28 @@ class Distillation(Objective):
         for output, block in zip(outputs, self.blocks, strict=False):
             errors = normalised(output.tokens) - self._aligned(wanted[str(block)], output)
             losses = losses + BLOCK_WEIGHT * errors.square().mean((1, 2)) / len(self.blocks)
-        features = network.read_out(outputs[-1].tokens, outputs[-1].sizes, network.readout)
+        features = network.read_out(outputs[-1])
         return features, network.logits(features), losses
 
     @cached_property
     def _structures(self) -> tuple[ViTStructure, ViTStructure]:
         return self._teacher.model.vit.structure, self.model.vit.structure
 
-    def _aligned(self, tokens: Tensor, output: BlockOutput) -> Tensor:
+    def _aligned(self, tokens: Tensor, output: Features) -> Tensor:
         """The teacher's tokens on the student's grid, and merged as the student merged its own."""
         theirs, ours = self._structures
         if theirs.grid != ours.grid:
             prefix, patches = tokens[:, : ours.prefix_tokens], tokens[:, ours.prefix_tokens :]
             plane = functional.adaptive_avg_pool2d(patches.mT.unflatten(2, theirs.grid), ours.grid)
             tokens = torch.cat([prefix, plane.flatten(2).mT], dim=1)
-        return normalised(tokens if output.members is None else output.members @ tokens)
+        return normalised(tokens if (members := output.members) is None else members @ tokens)
 
     def _with_labels(self, losses: Tensor, logits: Tensor, views: Sequence[View]) -> Tensor:
         if not (share := self._config.labels):
             return losses
         indices = [self._indices[view.image.class_name] for view in views]
         truth = torch.tensor(indices, device=logits.device)
-        return losses.lerp(self.output.loss(logits, truth), share)
+        return losses.lerp(self.task.loss(logits, truth), share)
 
 
 def _same_head(student: Network, teacher: Network) -> bool:
@@ -176,3 +323,60 @@ def _matching_blocks(student: ViT) -> list[int]:
     origins = [block.origin for block in student.blocks]
     ends = [later - 1 for later in origins[1:]]
     return ends if student.readout == "tokens" else [*ends, origins[-1]]
+
+
+class WeightChanges(nn.Module):
+    """What is added to each layer's weight and bias."""
+
+    def __init__(self, graph: QuantizedGraph) -> None:
+        super().__init__()
+        self._starts = [(layer, layer.weight, layer.bias) for layer in graph.layers]
+        self.weights = nn.ParameterList(torch.zeros_like(each.weight) for each in graph.layers)
+        self.biases = nn.ParameterList(torch.zeros_like(each.bias) for each in graph.layers)
+
+    def install(self) -> None:
+        for at, (layer, weight, bias) in enumerate(self._starts):
+            weight, bias = (each.to(self.weights[at].device) for each in (weight, bias))
+            unit = per_channel(weight.flatten(1).abs().amax(1), weight) / ORDINARY_REACH
+            layer.weight, layer.bias = weight + unit * self.weights[at], bias + self.biases[at]
+
+
+class GraphQat(Distillation):
+    """The float module is left as it was. Only the graph's layers and scales learn."""
+
+    def __init__(
+        self, model: Model, teacher: Teacher, settings: DistillConfig, images: Sequence[ImageFile]
+    ) -> None:
+        super().__init__(model, teacher, settings, images)
+        assert isinstance(model.network, Wrapped)
+        self.student, self._set_quantized = model.network.simulation, model.network.set_quantized
+        if unknown := ", ".join(self.student.graph.opaque):
+            raise InputError(
+                f"`qat` cannot train {model.card.source.name}, as no gradient passes its operator "
+                f"{unknown}. Use `distill` before `quantize`."
+            )
+        self.step_sizes = StepSizes(graph_scales(self.student))
+        self.changes = WeightChanges(self.student)
+        self._has_same_features = False
+
+    def _weight_groups(self) -> list[dict[str, Any]]:
+        count, found = len(self.student.layers), []
+        for at, each in enumerate(self.student.layers):
+            depth = (count - 1 - at) * LEVELS // count
+            bias = self.changes.biases[at].requires_grad_(bool(each.layer.bias_name))
+            found += [(self.changes.weights[at], depth, True), (bias, depth, False)]
+        return groups_by_depth(found, self.settings, RATE)
+
+    def _install(self) -> None:
+        super()._install()
+        self.changes.install()
+
+    def _logits(self, pixels: Tensor) -> Tensor:
+        return self.student.forward(pixels)
+
+    def _run_student(self, pixels: Tensor, wanted: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return (logits := self._logits(pixels)), logits, pixels.new_zeros(len(pixels))
+
+    def finish(self) -> None:
+        super().finish()
+        self._set_quantized(self.student)

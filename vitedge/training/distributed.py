@@ -18,8 +18,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from vitedge.runtime.machine import cpu_flags
-from vitedge.support.errors import InputError, VitedgeError, first_line
-from vitedge.support.progress import is_worker, log
+from vitedge.support.messages import InputError, VitedgeError, first_line, is_worker, log
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -1,4 +1,4 @@
-"""Running a frozen model over images, on a GPU if there is one."""
+"""Running a frozen model over images: for features, answers, or the framing that suits it."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -6,17 +6,22 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from vitedge.data.batches import batches
-from vitedge.data.folders import ImageFile
+from vitedge.data.folders import ImageFile, batches
+from vitedge.data.roles import balanced_draw
+from vitedge.models.framing import USUAL_LEVELS, Framing, flag_values
 from vitedge.models.model import Model, weights_sha256
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.cache import Cache
-from vitedge.support.errors import VitedgeError
+from vitedge.support.messages import VitedgeError, log
 from vitedge.training.distributed import best_device, within_gpu_memory
 
 # Small images go in larger batches, as each batch has to load all of the weights.
 PIXELS_AT_ONCE = 6 * 224**2
 MAX_AT_ONCE = 64
+IMAGES = 128
+USUAL_RESIZES = "squash", "crop", "crop:0.875"
+# Another framing must lower the loss by so many standard errors.
+CLEARLY = 2.0
 
 
 def images_at_once(preprocessing: Preprocessing) -> int:
@@ -54,7 +59,7 @@ def logits_of(model: Model, images: Sequence[ImageFile]) -> Tensor:
 def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
     """What the classifier reads. It is cached for each image, whatever the classifier is."""
     network = model.network
-    name = "head" if model.card.is_embedding and not network.classifier() else model.head[0]
+    name = "head" if not model.card.labels and not network.classifier() else model.head[0]
     shape = network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
     body = weights_sha256(network, without=f"{name}.")
     cache = Cache("features", shape, model.card.preprocessing, body)
@@ -66,3 +71,34 @@ def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
         rows[image.digest] = row
         cache.put(image.digest, save({"features": row.contiguous()}))
     return torch.stack([rows[image.digest] for image in images])
+
+
+def is_open(model: Model, given: Framing) -> bool:
+    """Whether its normalisation is a guess, which labelled images could settle."""
+    card, is_given = model.card, given.mean is not None or given.std is not None
+    return card.framing_is_assumed and bool(card.labels) and not is_given
+
+
+def settle_framing(model: Model, given: Framing, labelled: Sequence[ImageFile]) -> None:
+    """Try the usual normalisations, and then the usual resizes, on images that do not score."""
+    card, images = model.card, balanced_draw(labelled, IMAGES)
+    truth, guess = torch.tensor(card.truth(images)), card.preprocessing
+
+    def losses(preprocessing: Preprocessing) -> Tensor:
+        card.preprocessing = preprocessing
+        return card.task.loss(logits_of(model, images), truth)
+
+    best, least = guess, losses(guess)
+    levels = [Framing(mean=mean, std=std) for mean, std in USUAL_LEVELS]
+    for change in (*levels, *(Framing(resize=each) for each in USUAL_RESIZES if not given.resize)):
+        if (other := change.applied_to(best)) != best:
+            saved = least - (found := losses(other))
+            if saved.mean() > CLEARLY * saved.std() / len(saved) ** 0.5:
+                best, least = other, found
+    card.preprocessing = best
+    if best != guess:
+        before, after = flag_values(guess), flag_values(best)
+        changed = " ".join(f"--{x} {after[x]}" for x in after if after[x] != before[x])
+        log.info(
+            "On %d labelled images, the weights do clearly better with %s.", len(images), changed
+        )

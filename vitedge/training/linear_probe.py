@@ -1,25 +1,136 @@
-"""A linear probe: a head solved for a frozen model's features."""
+"""A linear probe: a head solved for a frozen model's features.
+
+Ridge regression with exact leave-one-out answers (Rifkin and Lippert, 2007), from one fit.
+
+So every training image can also validate a model, with no share held back. Ours leaves out the
+near-duplicates and the other photos of a part together.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import inseparable
 from vitedge.models.card import Card
 from vitedge.models.model import Model
-from vitedge.support.errors import InputError
-from vitedge.support.progress import log
-from vitedge.training.class_weights import weight_by_class
+from vitedge.support.messages import InputError, log
+from vitedge.tasks.classes import Classes
+from vitedge.tasks.task import ClassWeights, Task
 from vitedge.training.features import head_inputs
-from vitedge.training.ridge import Examples, Solution, solve
-from vitedge.training.settings import ClassWeights
 
-MIN_SHRINKAGE = 1.0
+PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+# For images that cannot be held out, as each class is one part or picture.
+PLAIN_PENALTY, PLAIN_TEMPERATURE = 0.3, 0.15
+# Quiet features are stretched only so far, as that also amplifies the noise that INT8 adds.
+MIN_SPREAD = 0.2
+# So large beside the features that the bias goes all but unpenalised.
+BIAS_FEATURE = 3.0
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`weight`, `bias` and the `held_out` logits are already divided by `temperature`."""
+
+    weight: Tensor
+    bias: Tensor
+    held_out: Tensor
+    penalty: float
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`sets` are the rows that are left out together. `weights` has one for each class.
+
+    If `labelled` is given, only so many rows at the start have true labels to validate by.
+    """
+
+    truth: Tensor
+    weights: Tensor
+    sets: Sequence[Sequence[int]]
+    task: Task = field(default_factory=Classes)
+    labelled: int | None = None
+
+    @cached_property
+    def sets_of_each_class(self) -> Tensor:
+        ticks = self.task.ticks(self.truth.numpy(), len(self.weights))
+        counts = np.zeros(len(self.weights), int)
+        for rows in self.sets:
+            counts += ticks[list(rows)].any(0)
+        return torch.from_numpy(counts)
+
+    @property
+    def image_weights(self) -> Tensor:
+        return self.task.image_weights(self.truth, self.weights)
+
+    @property
+    def can_hold_out(self) -> Tensor:
+        """The rows whose class can be learned without them."""
+        usable = self.task.can_hold_out(self.truth, self.sets_of_each_class, len(self.sets))
+        usable[self.labelled or len(usable) :] = False
+        return usable
+
+
+def solve(features: Tensor, examples: Examples, penalty: float | None = None) -> Solution:
+    """Without a `penalty`, the one whose held-out answers are best."""
+    centre, spread = features.double().mean(0), features.double().std(0, correction=0)
+    scale = (spread + MIN_SPREAD * spread.mean() + 1e-12) * features.shape[1] ** 0.5
+    rows = functional.pad((features - centre) / scale, (0, 1), value=BIAS_FEATURE)
+    ridge = _Ridge(rows, examples)
+    usable, fit_temperature = examples.can_hold_out, examples.task.fit_temperature
+    truth, weights = examples.truth[usable], examples.image_weights[usable]
+    midpoints = examples.task.midpoints
+
+    def loss(candidate: float) -> float:
+        answers = ridge.held_out(candidate)[usable]
+        return fit_temperature(answers - midpoints(answers, truth), truth, weights)[1]
+
+    penalty = penalty or (min(PENALTIES, key=loss) if len(truth) else PLAIN_PENALTY)
+    held_out = ridge.held_out(penalty)
+    held_out = held_out - (middle := midpoints(held_out[usable], truth))
+    temperature = fit_temperature(held_out[usable], truth)[0] if len(truth) else PLAIN_TEMPERATURE
+    solved = ridge.weights(penalty).T / temperature
+    weight = solved[:, :-1] / scale
+    bias = solved[:, -1] * BIAS_FEATURE - weight @ centre - middle / temperature
+    held_out = held_out / temperature
+    return Solution(weight.float(), bias.float(), held_out.float(), penalty, temperature)
+
+
+class _Ridge:
+    """One decomposition serves every penalty."""
+
+    def __init__(self, rows: Tensor, examples: Examples) -> None:
+        classes = len(examples.weights)
+        self._root = examples.image_weights.double()[:, None].sqrt()
+        self._rows = rows = rows * self._root
+        self._targets = examples.task.regression_targets(examples.truth, classes) * self._root
+        self._larger_sets = [list(some) for some in examples.sets if len(some) > 1]
+        is_wide = len(rows) <= rows.shape[1]
+        levels, axes = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+        self._levels = levels.clamp(min=1e-12)
+        self._axes = axes if is_wide else rows @ axes / self._levels.sqrt()
+        self._along = self._axes.T @ self._targets
+
+    def weights(self, penalty: float) -> Tensor:
+        dual = self._axes @ (self._along / (self._levels + penalty)[:, None])
+        solved: Tensor = self._rows.T @ dual
+        return solved
+
+    def held_out(self, penalty: float) -> Tensor:
+        kept = self._axes * (self._levels / (self._levels + penalty))
+        missed = self._targets - kept @ self._along
+        errors = missed / (1 - (kept * self._axes).sum(1, keepdim=True))
+        for some in self._larger_sets:
+            influence = kept[some] @ self._axes[some].T
+            errors[some] = torch.linalg.solve(torch.eye(len(some)) - influence, missed[some])
+        answers: Tensor = (self._targets - errors) / self._root
+        return answers
 
 
 def fit_head(
@@ -29,12 +140,12 @@ def fit_head(
     penalty: float | None = None,
 ) -> Solution:
     card, fitting = model.card, with_pseudo_labelled(images, model.card)
-    if card.is_embedding:
+    if not card.labels:
         _check_enough_to_project(len(fitting), model.width)
     solution = solve_head(head_inputs(model, fitting), images, card, class_weights, penalty)
-    model.set_head(solution.weight, solution.bias)
+    model.network.set_classifier(solution.weight, solution.bias)
     card.probed_on = sorted({image.digest for image in images})
-    card.fitted_on = sorted({*card.fitted_on, *(image.digest for image in fitting)})
+    card.note_fitted(image.digest for image in fitting)
     return solution
 
 
@@ -49,20 +160,6 @@ def _check_enough_to_project(images: int, width: int) -> None:
         raise InputError("A head for an embedding needs images to fit on. Give --calibration DIR.")
     if images < width:
         log.info("A head fitted on %d images spans only part of %d values.", images, width)
-
-
-def whiten_within_classes(model: Model, images: Sequence[ImageFile]) -> None:
-    """An embedding that shrinks whatever varies within a class: WCCN (Hatch et al., 2006)."""
-    features, truth = head_inputs(model, images).double(), torch.tensor(model.card.truth(images))
-    sums = features.new_zeros(int(truth.max()) + 1, features.shape[1]).index_add(0, truth, features)
-    apart = features - (sums / truth.bincount()[:, None])[truth]
-    levels, axes = torch.linalg.eigh(apart.T @ apart / len(apart))
-    # The fewer images there are for each feature, the nearer it stays to no change.
-    floor = levels.mean() * max(features.shape[1] / len(images), MIN_SHRINKAGE) + 1e-12
-    weight = axes * (floor / (levels.clamp(min=0) + floor)).sqrt() @ axes.T
-    model.set_head(weight.float(), (-weight @ features.mean(0)).float())
-    model.card.probed_on = sorted({image.digest for image in images})
-    model.card.fitted_on = sorted({*model.card.fitted_on, *model.card.probed_on})
 
 
 def solve_head(
@@ -110,22 +207,22 @@ def warn_of_small_classes(images: Sequence[ImageFile], card: Card) -> None:
 
 
 def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
-    if card.is_embedding:
+    """Those that labelled images do not show, or that a head could not be fitted without."""
+    if not (targets := card.targets(images)):
         return []
-    examples = _examples(images, card, "none")
-    if not card.output.gives_one_class:
-        counts = examples.sets_of_each_class.tolist()
-        return [label for label, count in zip(card.labels, counts, strict=True) if count < 2]
-    can_hold_out = set(examples.truth[examples.can_hold_out].tolist())
-    return [label for index, label in enumerate(card.labels) if index not in can_hold_out]
+    counts, shown = (
+        _examples(images, card, "none").sets_of_each_class,
+        card.labels_shown(targets.values()),
+    )
+    enough = {at for at in shown if counts[at] > 1}
+    return [label for at, label in enumerate(card.labels) if at not in enough]
 
 
 def _examples(images: Sequence[ImageFile], card: Card, class_weights: ClassWeights) -> Examples:
-    known = {} if card.is_embedding else dict(zip(images, card.truth(images), strict=True))
-    wanted, fitting = card.pseudo_labels | known, with_pseudo_labelled(images, card)
+    wanted, fitting = card.pseudo_labels | card.targets(images), with_pseudo_labelled(images, card)
     truth = torch.from_numpy(np.array([wanted[image] for image in fitting]))
-    weights = weight_by_class(class_weights, truth, card.labels)
-    return Examples(truth, weights, _sets(tuple(fitting)), card.output, len(images))
+    weights = card.task.class_weights(class_weights, truth, card.labels)
+    return Examples(truth, weights, _sets(tuple(fitting)), card.task, len(images))
 
 
 @lru_cache(maxsize=4)  # a search fits many heads on the same images

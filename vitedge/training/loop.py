@@ -1,41 +1,139 @@
-"""The one training loop, for fine-tuning, distillation and quantization-aware training."""
+"""The one training loop: what it minimises, its steps, and the state that it resumes from."""
 
+import csv
+import io
 import math
+import pickle
 import random
 import time
+import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitedge.data.folders import ImageFile
-from vitedge.models.checkpoint import save_checkpoint
-from vitedge.runtime.hashing import content_key
+from vitedge.models.model import Model, save_checkpoint
 from vitedge.runtime.machine import available_cores
-from vitedge.support.errors import VitedgeError
-from vitedge.support.files import in_the_way, staged
-from vitedge.support.progress import log, track
+from vitedge.runtime.manifest import content_key
+from vitedge.support.files import in_the_way, staged, write_text
+from vitedge.support.messages import InputError, VitedgeError, log, track
+from vitedge.tasks.metrics import TOP_1
 from vitedge.training.augmentation import View
 from vitedge.training.distributed import Processes, has_fast_bf16, run_on_workers, within_gpu_memory
-from vitedge.training.objective import Objective
-from vitedge.training.optimiser import SmallRowDamping, make_optimiser, schedule_factor
-from vitedge.training.state import State, holds_curves, load_state, save_state, write_curves
-from vitedge.training.task import Workspace
+from vitedge.training.problem import Workspace
+from vitedge.training.settings import SmallRowDamping, Training, make_optimiser, schedule_factor
 
+FORMAT_VERSION = 1
+CURVE_COLUMNS = ("step", "epoch", "learning_rate", "loss", "held_out_loss", "held_out_top1")
 SECONDS_BETWEEN_CHECKPOINTS = 120
 # How many images go through the network at once, unless `accumulation` says.
 AT_ONCE = {"cpu": 8, "cuda": 64}
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Item = TypeVar("Item")
 _FitAndHeld = tuple[list[ImageFile], list[ImageFile]]
+
+
+class Objective(nn.Module, ABC):
+    """The network stays in evaluation mode, with no dropout and fixed batch statistics.
+
+    An image's loss then never depends on its batch, or on which process met it.
+    """
+
+    def __init__(self, model: Model, settings: Training) -> None:
+        super().__init__()
+        self.model, self.network, self.settings = model, model.network, settings
+        self.task = model.card.task
+
+    @abstractmethod
+    def groups(self) -> list[dict[str, Any]]:
+        """What trains, as an optimiser takes it."""
+
+    def view_number(self, epoch: int) -> int:
+        return epoch + 1
+
+    def inputs(self, view: View) -> tuple[np.ndarray, ...]:
+        """Runs in a decoding thread."""
+        preprocessing = self.model.card.preprocessing
+        return (preprocessing.normalised(view.picture(preprocessing, self.settings)),)
+
+    @abstractmethod
+    def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+        """Each view's loss."""
+
+    @abstractmethod
+    def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+        """A row for each held-out view, for `validation_metrics`."""
+
+    @abstractmethod
+    def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
+        """A loss to stop by, and the percentage of right answers."""
+
+    def finish(self) -> None:
+        """Leave all that was learned in the model itself."""
+        self.requires_grad_(False).zero_grad()
+
+
+@dataclass
+class State:
+    """`step` updates are done. `best` holds the weights of `best_epoch`, where 0 is the start."""
+
+    step: int = 0
+    best_epoch: int = 0
+    best_loss: float = math.inf
+    stopped: bool = False
+    curves: list[dict[str, float]] = field(default_factory=list)
+    best: list[Tensor] = field(default_factory=list)
+    weights: list[Tensor] = field(default_factory=list)
+    optimiser: dict[str, Any] = field(default_factory=dict)
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+def save_state(state: State, path: Path) -> None:
+    """The file before stays whole until this one is."""
+    with staged(path) as staging, staging.open("wb") as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **vars(state)}, file)
+        except RuntimeError as error:  # how PyTorch passes on a full disk
+            raise OSError(f"{path} cannot be written ({error.__context__ or error})") from error
+
+
+def load_state(path: Path) -> State:
+    if not path.is_file():
+        return State()
+    try:
+        with zipfile.ZipFile(path) as archive:  # PyTorch writes checksums, but does not read them
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        record = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, OSError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile):
+        log.warning("The checkpoint %s is damaged, so training starts again.", path)
+        return State()
+    if record.pop("format_version") > FORMAT_VERSION:
+        raise InputError(f"The checkpoint {path} is from a later release. Upgrade vitedge.")
+    return State(**record)
+
+
+def holds_curves(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline().strip() == ",".join(CURVE_COLUMNS).encode()
+
+
+def write_curves(state: State, path: Path) -> None:
+    text = io.StringIO()
+    table = csv.DictWriter(text, CURVE_COLUMNS, lineterminator="\n")
+    table.writeheader()
+    table.writerows(state.curves)
+    write_text(path, text.getvalue())
 
 
 @dataclass(frozen=True)
@@ -67,7 +165,7 @@ def train(
     run_on_workers(partial(_run, objective, (fit, held), state, None))
     if not _run(objective, (fit, held), state, files):
         raise _diverged(objective, state, name, files)
-    model.card.fitted_on = sorted({*model.card.fitted_on, *(each.digest for each in fit + held)})
+    model.card.note_fitted(each.digest for each in fit + held)
     if not state.best_epoch:
         log.warning("No epoch of %s did better than its start, which is therefore kept.", name)
     return state.best_epoch
@@ -224,7 +322,7 @@ class _Loop:
             return False
         loss, top1 = self._objective.validation_metrics(rows, held)
         state.curves[-1] |= {"held_out_loss": loss, "held_out_top1": top1}
-        what = "top-1" if self._objective.output.gives_one_class else "match"
+        what = "top-1" if TOP_1 in self._objective.task.metrics else "match"
         log.info("After epoch %d: held-out loss %.4f, %s %.1f%%.", epoch, loss, what, top1)
         if loss < state.best_loss:
             state.best = [weight.detach().to("cpu", copy=True) for weight in self._weights]

@@ -10,18 +10,14 @@ from vitedge.data.folders import ImageFile
 from vitedge.data.roles import hold_out_to_select
 from vitedge.models.card import Card
 from vitedge.models.model import Model
-from vitedge.runtime.output_kinds import EMBEDDING
-from vitedge.support.progress import log
+from vitedge.support.messages import log
 from vitedge.training.augmentation import View
-from vitedge.training.class_weights import weight_by_class
 from vitedge.training.distributed import best_device
-from vitedge.training.features import logits_of
-from vitedge.training.linear_probe import fit_head, whiten_within_classes
-from vitedge.training.loop import train
-from vitedge.training.objective import Objective
-from vitedge.training.optimiser import parameter_groups
-from vitedge.training.settings import Finetuning
-from vitedge.training.task import Task
+from vitedge.training.features import head_inputs, logits_of
+from vitedge.training.linear_probe import fit_head
+from vitedge.training.loop import Objective, train
+from vitedge.training.problem import Problem
+from vitedge.training.settings import Finetuning, parameter_groups
 
 
 def default_mode() -> str:
@@ -29,33 +25,39 @@ def default_mode() -> str:
     return "full" if best_device().type == "cuda" else "probe"
 
 
-def probe(model: Model, task: Task, settings: Finetuning) -> None:
-    log.info("Fitting the head on %d images.", len(task.labelled))
-    if model.card.is_embedding:
-        whiten_within_classes(model, task.labelled)
-        model.card.steps.append({"whiten": {"images": len(task.labelled)}})
+def probe(model: Model, problem: Problem, settings: Finetuning) -> None:
+    log.info("Fitting the head on %d images.", len(problem.labelled))
+    card, images = model.card, problem.labelled
+    if not card.targets(images):
+        features, truth = head_inputs(model, images), torch.tensor(card.truth(images))
+        method, weight, bias = card.task.head_without_targets(features, truth)
+        model.network.set_classifier(weight, bias)
+        card.probed_on = sorted({image.digest for image in images})
+        card.note_fitted(card.probed_on)
+        card.steps.append({method: {"images": len(images)}})
         return
-    solution = fit_head(model, task.labelled, settings.class_weights)
-    record = {"images": len(task.labelled), "class_weights": settings.class_weights}
+    solution = fit_head(model, problem.labelled, settings.class_weights)
+    record = {"images": len(problem.labelled), "class_weights": settings.class_weights}
     found = {"penalty": solution.penalty, "temperature": solution.temperature}
     model.card.steps.append({"probe": record | found})
 
 
-def train_fully(model: Model, task: Task, settings: Finetuning, name: str) -> None:
+def train_fully(model: Model, problem: Problem, settings: Finetuning, name: str) -> None:
     """LP-FT (Kumar et al., 2022): a probe first, as an unfitted head would spoil the features."""
-    if model.card.is_embedding:
+    if not model.card.labels:
+        kind = model.card.output_kind
         # It learns as a classifier, whose head then goes (Zhai and Wu, 2019).
-        model.reset_head(model.card.labels_for(task.labelled))
-        train_fully(model, task, settings, name)
-        model.reset_head([], EMBEDDING)
+        model.reset_head(model.card.labels_for(problem.labelled))
+        train_fully(model, problem, settings, name)
+        model.reset_head([], kind)
         return
-    card, fit, held = model.card, task.labelled, task.validation
+    card, fit, held = model.card, problem.labelled, problem.validation
     if not held:
         fit, held = hold_out_to_select(fit)
     start = fit_head(model, fit, settings.class_weights)
     _scale_temperature(model, start.held_out, fit, settings.label_smoothing or None)
     card.trained_on, card.probed_on = sorted({*card.trained_on, *card.probed_on}), []
-    best_epoch = train(Supervised(model, settings, fit), fit, held, name, task.workspace)
+    best_epoch = train(Supervised(model, settings, fit), fit, held, name, problem.workspace)
     temperature = _scale_temperature(model, logits_of(model, held), held)
     found = {"images": len(fit), "best_epoch": best_epoch, "temperature": temperature}
     card.steps.append({"finetune": found | settings.model_dump(mode="json", exclude_none=True)})
@@ -66,8 +68,8 @@ def _scale_temperature(
 ) -> float:
     """The head takes the temperature in, so that the exported logits need no further step."""
     truth, (_, head) = torch.tensor(model.card.truth(images)), model.head
-    temperature, _ = model.card.output.fit_temperature(logits, truth, None, smoothing)
-    model.set_head(head.weight / temperature, head.bias / temperature)
+    temperature, _ = model.card.task.fit_temperature(logits, truth, None, smoothing)
+    model.network.set_classifier(head.weight / temperature, head.bias / temperature)
     return temperature
 
 
@@ -85,7 +87,7 @@ class Supervised(Objective):
         super().__init__(model, settings)
         truth = torch.tensor(model.card.truth(fit))
         self._indices = dict(zip((image.class_name for image in fit), truth.tolist(), strict=True))
-        self._weights = weight_by_class(settings.class_weights, truth, model.card.labels)
+        self._weights = self.task.class_weights(settings.class_weights, truth, model.card.labels)
         self._smoothing = settings.label_smoothing
 
     def groups(self) -> list[dict[str, Any]]:
@@ -95,8 +97,8 @@ class Supervised(Objective):
     def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
         logits = self.validate(views, *inputs)
         truth = torch.tensor([self._indices[view.image.class_name] for view in views])
-        losses = self.output.loss(logits, truth.to(logits.device), self._smoothing)
-        return losses * self.output.image_weights(truth, self._weights).to(logits.device)
+        losses = self.task.loss(logits, truth.to(logits.device), self._smoothing)
+        return losses * self.task.image_weights(truth, self._weights).to(logits.device)
 
     def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
         logits: Tensor = self.network(*inputs).float()
@@ -105,7 +107,7 @@ class Supervised(Objective):
     def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """At the best temperature, which the shipped model will have."""
         truth = torch.tensor(self.model.card.truth(images))
-        _, loss = self.output.fit_temperature(
-            rows, truth, self.output.image_weights(truth, self._weights)
+        _, loss = self.task.fit_temperature(
+            rows, truth, self.task.image_weights(truth, self._weights)
         )
-        return loss, self.output.percent_right(rows, truth)
+        return loss, self.task.percent_right(rows, truth)

@@ -6,14 +6,11 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from vitedge.models.graphs.cleanup import rename_value, with_needed_nodes
-from vitedge.models.graphs.ends import RESHAPES, set_ends
-from vitedge.models.graphs.layers import named_layers
-from vitedge.models.graphs.traced import TracedGraph
-from vitedge.models.vit import linear_from
+from vitedge.models.graphs.files import RESHAPES, rename_value, set_ends, with_needed_nodes
+from vitedge.models.graphs.traced import TracedGraph, named_layers
+from vitedge.models.network import linear_from
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
-
-FEATURES = "features"
+from vitedge.support.messages import InputError
 
 
 class GraphModule(nn.Module):
@@ -30,26 +27,39 @@ class GraphModule(nn.Module):
     def opaque(self) -> list[str]:
         return self._graph.opaque
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        outputs: Tensor = self.head(self._graph(pixels, constants=self._weights()))
-        return outputs
+    def features(self, pixels: Tensor) -> Tensor:
+        """A vector, or a map with its channels last."""
+        return self._graph(pixels, constants=self._weights())
 
-    def as_onnx(self, size: tuple[int, int], width: int) -> onnx.ModelProto:
-        """With its weights as they now are. It gives `width` values for images of `size`."""
-        weights = {name: each.detach() for name, each in self._weights().items()}
-        graph = self._graph
-        model = TracedGraph(graph.nodes, graph.constants | weights, graph.ends).as_onnx()
-        if isinstance(self.head, nn.Linear):
-            rename_value(model.graph, OUTPUT_NAME, FEATURES)
-            names = [FEATURES, "head.weight", "head.bias"]
-            model.graph.node.append(
-                helper.make_node("Gemm", names, [OUTPUT_NAME], "head", transB=1)
-            )
-            for name, values in zip(names[1:], (self.head.weight, self.head.bias), strict=True):
+    def forward(self, pixels: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self.features(pixels))
+        return outputs.movedim(-1, 1)
+
+    def as_onnx(self, size: tuple[int, int], *shape: int) -> onnx.ModelProto:
+        """With its weights as they now are. It gives that `shape` for images of `size`."""
+        graph, constants = self._graph, {name: x.detach() for name, x in self._weights().items()}
+        model = TracedGraph(graph.nodes, graph.constants | constants, graph.ends).as_onnx()
+
+        def append(operator: str, *operands: Tensor, **settings: Any) -> None:
+            rename_value(model.graph, OUTPUT_NAME, given := f"head.{operator}.input")
+            names = [f"head.{operator}.{place}" for place in range(len(operands))]
+            for name, values in zip(names, operands, strict=True):
                 model.graph.initializer.append(
                     numpy_helper.from_array(values.detach().numpy(), name)
                 )
-        set_ends(model.graph, size, width)
+            inputs, name = [given, *names], f"head.{operator}"
+            model.graph.node.append(
+                helper.make_node(operator, inputs, [OUTPUT_NAME], name, **settings)
+            )
+
+        if isinstance(head := self.head, nn.Linear) and shape[1:]:
+            append("MatMul", head.weight.T)
+            append("Add", head.bias)
+        elif isinstance(head, nn.Linear):
+            append("Gemm", head.weight, head.bias, transB=1)
+        if shape[1:]:
+            append("Transpose", perm=[0, 3, 1, 2])
+        set_ends(model.graph, size, shape)
         return model
 
     def _weights(self) -> dict[str, Tensor]:
@@ -75,6 +85,15 @@ def split_head(model: onnx.ModelProto) -> tuple[bytes, nn.Module]:
         model, [*nodes, helper.make_node("Flatten", [last.input], [OUTPUT_NAME])]
     )
     return body.SerializeToString(), linear_from(last.weight, last.bias)
+
+
+def before_last_pool(model: onnx.ModelProto, name: str) -> bytes:
+    """The graph as far as the map that it averages last, with the channels of that last."""
+    if not (pools := [node for node in model.graph.node if node.op_type == "GlobalAveragePool"]):
+        raise InputError(f"{name} averages no map of features. Choose a CNN, or a plain ViT.")
+    nodes = [node for node in model.graph.node if OUTPUT_NAME not in node.output]
+    last = helper.make_node("Transpose", pools[-1].input, [OUTPUT_NAME], perm=[0, 2, 3, 1])
+    return bytes(with_needed_nodes(model, [*nodes, last]).SerializeToString())
 
 
 def _holder(weight: Tensor, bias: Tensor) -> nn.Module:

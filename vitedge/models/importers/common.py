@@ -1,21 +1,45 @@
-"""Copying a source ViT's tensors into ours, and proving the copy."""
+"""What importers share: copying a ViT's tensors into ours, proving the copy, and folding layers."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import timm
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vitedge.models.card import Source
-from vitedge.models.labels import new_card
+from vitedge.models.card import Source, new_card
 from vitedge.models.model import Model, weights_sha256
 from vitedge.models.structure import BlockStructure, PoolStructure, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
+from vitedge.runtime.inputs.images import LUMA_SHARES
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import VitedgeError
+from vitedge.support.messages import VitedgeError
 
+LUMA = torch.tensor([LUMA_SHARES])
 LOGIT_TOLERANCE = 1e-3
+
+
+def first_convolution(module: nn.Module) -> nn.Conv2d | None:
+    return next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
+
+
+def fold_colours(module: nn.Module, matrix: Tensor, offset: Tensor | None = None) -> None:
+    """It took `matrix @ pixel + offset`, and now takes the pixel. An offset is wrong in padding."""
+    first = first_convolution(module)
+    assert first
+    weight = first.weight.data
+    if offset is not None:
+        bias = weight.sum((2, 3)) @ offset + (0 if first.bias is None else first.bias.data)
+        first.bias = nn.Parameter(bias, requires_grad=False)
+    folded = (weight[:, :, None] * matrix[None, :, :, None, None]).sum(1)
+    first.weight, first.in_channels = nn.Parameter(folded, requires_grad=False), 3
+    part: Any
+    for part in (*module.modules(), getattr(module, "config", None)):
+        for name in ("num_channels", "in_chans"):
+            if getattr(part, name, None) == 1:
+                setattr(part, name, 3)
 
 
 class ViTTensors:
@@ -135,3 +159,34 @@ def with_card(
         name=name, sha256=weights_sha256(network), licence=licence, pretrained=pretrained
     )
     return Model(network, new_card(network.structure.classes, labels, preprocessing, source))
+
+
+def merge_timm_heads(module: Any, arguments: dict[str, Any]) -> Any:
+    """`arguments` build the same architecture without its second head."""
+    config = module.pretrained_cfg
+    settings: dict[str, Any] = arguments | {"num_classes": module.num_classes, "exportable": True}
+    merged: Any = timm.create_model(config["architecture"], **settings)
+    merged.pretrained_cfg = config
+    merged.load_state_dict(module.state_dict(), strict=False)
+    _average_into(merged.head.bn, merged.head.linear, [module.head, module.head_dist])
+    return merged.eval()
+
+
+def merge_transformers_heads(source: Any) -> Any:
+    from transformers import LevitForImageClassification
+
+    merged: Any = LevitForImageClassification(copy.deepcopy(source.config))
+    merged.levit, heads = source.levit, [source.classifier, source.classifier_distill]
+    _average_into(merged.classifier.batch_norm, merged.classifier.linear, heads)
+    return merged.eval()
+
+
+@torch.no_grad()
+def _average_into(norm: nn.BatchNorm1d, linear: nn.Linear, heads: list[nn.Module]) -> None:
+    """Each head is a batch norm and a linear layer, so its answers for unit vectors define it."""
+    units = torch.cat([torch.eye(linear.in_features), torch.zeros(1, linear.in_features)])
+    answers = torch.stack([head(units) for head in heads]).mean(0)
+    norm.reset_parameters()
+    norm.weight.fill_((1 + norm.eps) ** 0.5)
+    linear.weight.copy_((answers[:-1] - answers[-1]).T)
+    linear.bias.copy_(answers[-1])

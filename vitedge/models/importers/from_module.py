@@ -16,35 +16,33 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from vitedge.models.card import Card
+from vitedge.models.card import Card, as_backbone, read_activation, read_as
 from vitedge.models.framing import usual_preprocessing
-from vitedge.models.graphs.ends import drop_last_activation
+from vitedge.models.graphs.files import drop_last_activation
 from vitedge.models.graphs.module import GraphModule, split_head
 from vitedge.models.importers import from_timm, from_torchvision, from_transformers
-from vitedge.models.importers.colours import LUMA
-from vitedge.models.importers.common import with_card
-from vitedge.models.importers.own_heads import UnknownPartError, as_our_vit, is_known_vit
-from vitedge.models.importers.processors import find_processor, preprocessing_of
-from vitedge.models.importers.recording import (
+from vitedge.models.importers.common import LUMA, with_card
+from vitedge.models.importers.from_transformers import find_processor, preprocessing_of
+from vitedge.models.importers.own_heads import (
     LAST_ACTIVATIONS,
     Recording,
+    UnknownPartError,
+    as_our_vit,
     is_close,
+    is_known_vit,
     is_rows,
     record,
 )
 from vitedge.models.importers.state_files import Weights, origin_of, read_weights
 from vitedge.models.importers.transformers_vits import as_pair, main_output
 from vitedge.models.importers.weights import fill, with_prefix_of
-from vitedge.models.labels import as_backbone, read_activation, read_as
 from vitedge.models.model import Model, weights_sha256
-from vitedge.models.reparameterisation import fused
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
-from vitedge.models.wrapped import Wrapped, trace
+from vitedge.models.wrapped import Wrapped, fused, trace
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.output_kinds import EMBEDDING
-from vitedge.support.errors import InputError, VitedgeError, first_line
-from vitedge.support.progress import log, silenced
+from vitedge.support.messages import InputError, VitedgeError, first_line, log, silenced
+from vitedge.tasks.task import EMBEDDING
 
 TRIAL_IMAGES = 3
 # Half precision can still hold it.

@@ -18,29 +18,41 @@ from timm.models.levit import LevitDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
-from vitedge.models.importers.adapters import adapter_classes, merged
-from vitedge.models.importers.colours import LUMA, first_convolution, fold_colours
-from vitedge.models.importers.common import ViTTensors, check_logits, with_card
-from vitedge.models.importers.levit import merge_timm_heads
-from vitedge.models.importers.recorded import Recorded, recorded
-from vitedge.models.importers.state_files import State, Weights, is_matrix, origin_of, read_weights
+from vitedge.models.card import as_backbone, new_card
+from vitedge.models.importers.common import (
+    LUMA,
+    ViTTensors,
+    check_logits,
+    first_convolution,
+    fold_colours,
+    merge_timm_heads,
+    with_card,
+)
+from vitedge.models.importers.state_files import (
+    Recorded,
+    State,
+    Weights,
+    is_matrix,
+    origin_of,
+    read_weights,
+    recorded,
+)
 from vitedge.models.importers.weights import (
     WeightsUnavailableError,
+    adapter_classes,
     as_architecture,
     class_count,
     fill,
+    merged,
     size_from_positions,
     with_prefix_of,
 )
-from vitedge.models.labels import as_backbone, new_card
 from vitedge.models.model import Model
-from vitedge.models.reparameterisation import fused, is_marked_fused
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
-from vitedge.models.wrapped import Wrapped
+from vitedge.models.wrapped import Wrapped, fused, is_marked_fused
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import InputError, first_line
-from vitedge.support.progress import log
+from vitedge.support.messages import InputError, first_line, log
 
 ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
 PLAIN_TYPES = VisionTransformer, VisionTransformerDistilled

@@ -21,7 +21,7 @@ from vitedge.models.structure import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.support.errors import InputError, first_line, suggestion
+from vitedge.support.messages import InputError, first_line, suggestion
 
 PREFIX = "torchvision:"
 HEAD_NAMES = ["heads.head", "fc", "head", "classifier"]

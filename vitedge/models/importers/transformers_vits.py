@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitedge.models.importers.common import ViTTensors, check_logits
 from vitedge.models.vit import ViT, resize_positions
-from vitedge.support.errors import InputError
+from vitedge.support.messages import InputError
 
 ACTIVATIONS = {
     "gelu": "gelu",

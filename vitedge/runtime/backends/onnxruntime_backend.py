@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 import onnxruntime
 from onnxruntime import InferenceSession, SessionOptions
 
 from ..cache import cache_folder
-from ..deployable import CPU_ENGINE, Deployable, Deployment
+from ..deployable import Deployable, Deployment
+from ..engines import Engine
 from ..errors import BuildError, InputError, VitedgeError, first_line, log
-from ..machine import may_overflow_full_range, physical_cores
+from ..machine import may_overflow_full_range, parse_version, physical_cores
 from ..manifest import INPUT_NAME
-from ..versions import parse_version
-from .base import Runner
+from . import Backend, Runner
 from .cuda import Cuda
 
 ENGINE_NAME = f"ONNX Runtime {onnxruntime.__version__}"
-CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
-PROVIDERS = {CPU_ENGINE: CPU, "onnxruntime-cuda": CUDA, "onnxruntime-tensorrt": TENSORRT}
-REMEDIES = {
-    CUDA: "Install its CUDA and cuDNN: `pip install 'onnxruntime-gpu[cuda,cudnn]'`.",
-    TENSORRT: "It needs its own CUDA and cuDNN, and TensorRT 10 and no later one: `pip install "
-    "'onnxruntime-gpu[cuda,cudnn]' 'tensorrt>=10,<11'`.",
-}
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 
 
 def session_options(
@@ -58,12 +55,12 @@ def open_session(model: Path | bytes, options: SessionOptions) -> InferenceSessi
 
 class _Session(Runner):
     def __init__(self, session: InferenceSession) -> None:
-        self._session = session
+        self._session, self._names = session, [output.name for output in session.get_outputs()]
         self.image_size = tuple(session.get_inputs()[0].shape[2:])
         self.on_gpu = session.get_providers()[0] != CPU
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return list(self._session.run(None, {INPUT_NAME: pixels}))
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self._names, self._session.run(self._names, {INPUT_NAME: pixels})))
 
 
 class CpuSession(_Session):
@@ -83,23 +80,6 @@ class CpuSession(_Session):
         return cls(file, threads, made.for_gpu, made.full_range)
 
 
-def _on_cpu(model: Deployable, threads: int | None) -> CpuSession:
-    _warn_of_this_cpu(model)
-    try:
-        return CpuSession.of(model.file, model.deployment, threads)
-    except Exception as error:  # its errors share no base class
-        oldest = model.deployment.onnxruntime
-        if parse_version(ENGINE_NAME) < parse_version(oldest):
-            raise InputError(
-                f"{model.name} needs ONNX Runtime {oldest} or later, and this is {ENGINE_NAME}. "
-                "Upgrade it, which may take a newer Python, or use the recipe `int8`."
-            ) from error
-        raise BuildError(
-            f"{ENGINE_NAME} cannot load {model.name} ({first_line(error)}). Upgrade it, or make "
-            "the bundle again with `vitedge export`."
-        ) from error
-
-
 def _warn_of_this_cpu(model: Deployable) -> None:
     made = model.deployment
     if made.full_range and may_overflow_full_range():
@@ -116,39 +96,67 @@ def _warn_of_this_cpu(model: Deployable) -> None:
         )
 
 
-def _load_gpu_libraries(provider: str) -> None:
-    """pip puts them where the system's loader does not look, so they must be loaded first."""
-    if hasattr(onnxruntime, "preload_dlls"):  # from 1.21 on
-        with contextlib.redirect_stdout(sys.stderr):  # it prints what it misses
-            onnxruntime.preload_dlls()
-    if provider == TENSORRT:
-        with contextlib.suppress(ImportError):  # a system's own is found without it
-            importlib.import_module("tensorrt")
+class OnnxRuntime(Backend):
+    """On the CPU."""
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": ENGINE_NAME}
+
+    def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
+        _warn_of_this_cpu(model)
+        try:
+            return CpuSession.of(model.file, model.deployment, threads)
+        except Exception as error:  # its errors share no base class
+            oldest = model.deployment.onnxruntime
+            if parse_version(ENGINE_NAME) < parse_version(oldest):
+                raise InputError(
+                    f"{model.name} needs ONNX Runtime {oldest} or later, and this is "
+                    f"{ENGINE_NAME}. Upgrade it, which may take a newer Python, or use the recipe "
+                    "`int8`."
+                ) from error
+            raise BuildError(
+                f"{ENGINE_NAME} cannot load {model.name} ({first_line(error)}). Upgrade it, or "
+                "make the bundle again with `vitedge export`."
+            ) from error
+
+    def profile(
+        self, model: Deployable, threads: int | None, pixels: np.ndarray, runs: int
+    ) -> Iterator[tuple[str, str, float]]:
+        with tempfile.TemporaryDirectory() as scratch:
+            made = model.deployment
+            options = session_options(threads, made.for_gpu, made.full_range)
+            options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
+            session = open_session(model.file, options)
+            for _ in range(runs):
+                session.run(None, {INPUT_NAME: pixels})
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        for event in events:
+            # The time of a Scan is that of the nodes within it.
+            if event["name"].endswith("_kernel_time") and event["args"]["op_name"] != "Scan":
+                yield event["name"], event["args"]["op_name"], event["dur"] / 1000
 
 
-class OnnxRuntime:
-    def __init__(self, name: str) -> None:
-        self.name, self._provider = name, PROVIDERS[name]
+class OnCuda(Backend):
+    _provider = CUDA
+    _remedy = "Install its CUDA and cuDNN: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
         if self._provider not in onnxruntime.get_available_providers():
             raise VitedgeError(
                 f"{ENGINE_NAME} here has no {self._provider}. Run `pip uninstall onnxruntime` and "
                 "`pip install onnxruntime-gpu`; on a Jetson, take NVIDIA's build for its JetPack."
             )
-        self._gpu = None if self._provider == CPU else Cuda()
-        if self._gpu:
-            _load_gpu_libraries(self._provider)
+        self._gpu = Cuda()
+        # pip puts its libraries where the system's loader does not look.
+        if hasattr(onnxruntime, "preload_dlls"):  # from 1.21 on
+            with contextlib.redirect_stdout(sys.stderr):  # it prints what it misses
+                onnxruntime.preload_dlls()
 
     def describe(self) -> dict[str, Any]:
-        if not self._gpu:
-            return {"engine": ENGINE_NAME}
         return {"engine": f"{ENGINE_NAME} ({self._provider})", **self._gpu.describe()}
 
-    def build(self, model: Deployable, batch_size: int) -> None:
-        return None
-
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
-        if not self._gpu:
-            return _on_cpu(model, threads)
         try:
             session = self._on_gpu(model, threads, wholly=True)
         except Exception:  # its errors share no base class
@@ -156,7 +164,7 @@ class OnnxRuntime:
         if session.get_providers()[0] != self._provider:
             raise VitedgeError(
                 f"{ENGINE_NAME} could not start {self._provider}, and would have used "
-                f"{session.get_providers()[0]}. {REMEDIES[self._provider]}"
+                f"{session.get_providers()[0]}. {self._remedy}"
             )
         return _Session(session)
 
@@ -166,7 +174,7 @@ class OnnxRuntime:
         except Exception as error:
             raise BuildError(
                 f"{self._provider} cannot load {model.name} ({first_line(error)}). Export it for "
-                f"this engine, with --target {self.name}."
+                f"this engine, with --target {self.engine.name}."
             ) from error
         if session.get_providers()[0] == self._provider:
             log.warning("%s leaves some nodes of %s on the CPU.", self._provider, model.name)
@@ -175,12 +183,30 @@ class OnnxRuntime:
     def _on_gpu(self, model: Deployable, threads: int | None, wholly: bool) -> InferenceSession:
         options = session_options(threads)
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(wholly)))
-        providers: list[tuple[str, dict[str, Any]]] = [(CUDA, {"use_tf32": 0})]
-        if self._provider == TENSORRT:
-            # TensorRT must meet the Q/DQ pairs as they were written.
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            providers.insert(0, (TENSORRT, self._tensorrt_options(model)))
+        providers = self._providers(model, options)
         return InferenceSession(str(model.file), options, providers=providers, enable_fallback=0)
+
+    def _providers(self, model: Deployable, options: SessionOptions) -> list[tuple[str, Any]]:
+        return [(CUDA, {"use_tf32": 0})]
+
+
+class OnTensorRT(OnCuda):
+    _provider = TENSORRT_PROVIDER
+    _remedy = (
+        "It needs its own CUDA and cuDNN, and TensorRT 10 and no later one: `pip install "
+        "'onnxruntime-gpu[cuda,cudnn]' 'tensorrt>=10,<11'`."
+    )
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        with contextlib.suppress(ImportError):  # a system's own is found without it
+            importlib.import_module("tensorrt")
+
+    def _providers(self, model: Deployable, options: SessionOptions) -> list[tuple[str, Any]]:
+        # TensorRT must meet the Q/DQ pairs as they were written.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        own = TENSORRT_PROVIDER, self._tensorrt_options(model)
+        return [own, *super()._providers(model, options)]
 
     def _tensorrt_options(self, model: Deployable) -> dict[str, Any]:
         # The provider's own cache cannot tell two models of one shape apart.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
-from ..deployable import OPENVINO, Deployable
+from ..deployable import Deployable
+from ..engines import Engine
 from ..errors import BuildError, InputError, VitedgeError, first_line, log
 from ..machine import is_arm, may_overflow_full_range, physical_cores
-from .base import Runner
+from . import Backend, Runner
 
 FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
@@ -24,21 +25,28 @@ def import_openvino() -> Any:
     return openvino
 
 
-class OpenVino:
-    name = OPENVINO
-
-    def __init__(self) -> None:
+class OpenVino(Backend):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
         self._openvino = import_openvino()
 
     def describe(self) -> dict[str, Any]:
         version = self._openvino.__version__.partition("-")[0]
         return {"engine": f"OpenVINO {version}", "bf16_runs_as": self._narrowest_float()}
 
-    def build(self, model: Deployable, batch_size: int) -> None:
-        return None
-
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
-        return CompiledModel(self.compile(model, threads, batch_size), model.preprocessing.size)
+        return CompiledModel(self.compile(model, threads, batch_size), model)
+
+    def profile(
+        self, model: Deployable, threads: int | None, pixels: np.ndarray, runs: int
+    ) -> Iterator[tuple[str, str, float]]:
+        request = self.compile(model, threads, 1, profiled=True).create_infer_request()
+        for _ in range(runs):
+            request.infer([pixels])
+        # Its counters are means over all runs so far.
+        for node in request.profiling_info:
+            if seconds := node.real_time.total_seconds():
+                yield node.node_name, node.node_type, 1000 * seconds
 
     def compile(
         self, model: Deployable, threads: int | None, batch_size: int, profiled: bool = False
@@ -89,9 +97,10 @@ def _check_this_cpu(model: Deployable) -> None:
 
 
 class CompiledModel(Runner):
-    def __init__(self, compiled: Any, image_size: tuple[int, int]) -> None:
-        self.compiled, self.image_size = compiled, image_size
+    def __init__(self, compiled: Any, model: Deployable) -> None:
+        self.compiled, self._names = compiled, model.outputs
+        self.image_size = model.preprocessing.size
         self._request = compiled.create_infer_request()
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return list(self._request.infer([pixels], share_inputs=True).to_tuple())
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self._names, self._request.infer([pixels], share_inputs=True).to_tuple()))

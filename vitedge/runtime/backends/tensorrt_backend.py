@@ -1,4 +1,4 @@
-"""TensorRT on this machine: finding it, and building each engine once."""
+"""TensorRT on this machine: finding it, building each engine once, and running it."""
 
 from __future__ import annotations
 
@@ -9,21 +9,24 @@ import os
 import re
 import shutil
 import tempfile
+from ctypes import c_void_p
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..cache import cache_folder, disk_full_error, require_space
 from ..deployable import Deployable
+from ..engines import Engine
 from ..errors import BuildError, InputError, VitedgeError, log
-from ..hashing import content_key, file_sha256
-from ..isolation import call_in_subprocess
-from ..versions import parse_version
-from . import tensorrt_build, tensorrt_logs
-from .base import Runner
-from .cuda import Cuda
+from ..machine import call_in_subprocess, parse_version
+from ..manifest import INPUT_NAME, content_key, file_sha256, read_versioned_json
+from . import Backend, Runner, tensorrt_build
+from . import trtexec as tensorrt_logs
+from .cuda import Buffer, Cuda, Stream
 from .tensorrt_build import LAYERS_FILE, PLAN_FILE, Build
-from .tensorrt_runner import TensorRTRunner
 from .trtexec import Trtexec, TrtexecRunner
 
 OLDEST = (8, 5)
@@ -35,14 +38,83 @@ KEY_LENGTH = 24
 KILLED = -9
 NEWEST_CUDA = 13
 OLD_DRIVER = re.compile(r"error:? *35\b|driver version is insufficient", re.IGNORECASE)
+ENGINE_FOLDER = "engine"
 
 
-class TensorRT:
+@lru_cache(maxsize=None)
+def _logger(trt: Any) -> Any:
+    """TensorRT keeps using the first that it is given, so that one must never be freed."""
+    return trt.Logger(trt.Logger.WARNING)
+
+
+class TensorRTRunner(Runner):
+    on_gpu = True
+
+    def __init__(
+        self,
+        trt: Any,
+        cuda: Cuda,
+        plan: Path,
+        shape: tuple[int, int, int, int],
+        outputs: list[str],
+    ) -> None:
+        self.image_size, self._cuda = shape[2:], cuda
+        cuda.activate()
+        # TensorRT 8 builds a group or instance norm as a plugin, which only its parser registers.
+        trt.init_libnvinfer_plugins(_logger(trt), "")
+        self._runtime = trt.Runtime(_logger(trt))  # it must outlive the engine
+        self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+        self._context = None if self._engine is None else self._engine.create_execution_context()
+        if self._context is None:
+            raise VitedgeError(
+                f"TensorRT could not load {plan}. Free some GPU memory or, if the file is "
+                f"damaged, delete {plan.parent} to build it again."
+            )
+        self._context.set_input_shape(INPUT_NAME, shape)
+        self._pixels = Buffer(cuda, shape)
+        self._outputs = {x: Buffer(cuda, tuple(self._context.get_tensor_shape(x))) for x in outputs}
+        for name, buffer in {INPUT_NAME: self._pixels, **self._outputs}.items():
+            self._context.set_tensor_address(name, buffer.device.value)
+        scratch = getattr(self._engine, "device_memory_size_v2", None)
+        scratch = self._engine.device_memory_size if scratch is None else scratch
+        self.gpu_bytes = plan.stat().st_size + scratch + self._pixels.size.value
+        self._stream = Stream(cuda)
+        self._recording = self._record()
+
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        self._cuda.activate()
+        self._pixels.values[...] = pixels
+        self._stream.upload(self._pixels)
+        if self._recording:
+            self._stream.replay(self._recording)
+        else:
+            self._enqueue()
+        for buffer in self._outputs.values():
+            self._stream.download(buffer)
+        self._stream.wait()
+        return {name: buffer.values.copy() for name, buffer in self._outputs.items()}
+
+    def _enqueue(self) -> None:
+        if self._context is None or not self._context.execute_async_v3(self._stream.handle.value):
+            raise VitedgeError("TensorRT could not run the engine. Free some GPU memory.")
+
+    def _record(self) -> c_void_p | None:
+        self._pixels.values[...] = 0
+        self._stream.upload(self._pixels)
+        self._enqueue()  # the first run sets things up, which cannot be recorded
+        self._stream.wait()
+        try:
+            return self._stream.record(self._enqueue)
+        except VitedgeError:
+            log.warning("This engine cannot run as a CUDA graph, so it launches kernel by kernel.")
+            return None
+
+
+class TensorRT(Backend):
     """The Python API if it can be imported, and else trtexec."""
 
-    name = "tensorrt"
-
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
         self._cuda = Cuda()
         self._module, self._trtexec = None, None
         try:
@@ -91,11 +163,32 @@ class TensorRT:
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
         return self.load(Path(self.build(model, batch_size)["path"]), model, batch_size)
 
+    def open_in_bundle(self, model: Deployable, threads: int | None, rebuild: bool) -> Runner:
+        """The bundle keeps the engine, so that copies of it start at once."""
+        folder = (bundle := model.file.parent) / ENGINE_FOLDER
+        if rebuild:
+            for stale in (folder, self.cached_engine(model, 1)):
+                shutil.rmtree(stale, ignore_errors=True)
+        if folder.exists() and not is_whole(folder):
+            log.warning("The engine in %s is damaged, and is built again.", folder)
+            shutil.rmtree(folder, ignore_errors=True)
+        elif folder.exists():
+            record = read_versioned_json(folder / RECORD_FILE, RECORD_VERSION)
+            _require_match(folder, record, self.identity(model, 1))
+            return self.load(folder / PLAN_FILE, model, 1)
+        plan = Path(self.build(model, 1)["path"])
+        try:
+            with tempfile.TemporaryDirectory(dir=bundle, prefix=".partial-") as scratch:
+                Path(shutil.copytree(plan.parent, Path(scratch, ENGINE_FOLDER))).rename(folder)
+        except OSError:
+            log.info("The bundle cannot be written, so its engine stays in %s.", plan.parent)
+        return self.load(plan, model, 1)
+
     def load(self, plan: Path, model: Deployable, batch_size: int) -> Runner:
         shape = model.input_shape(batch_size)
         if self._trtexec:
-            return TrtexecRunner(self._trtexec, plan, shape)
-        return TensorRTRunner(self._module, self._cuda, plan, shape, model.output_names)
+            return TrtexecRunner(self._trtexec, plan, shape, model.outputs)
+        return TensorRTRunner(self._module, self._cuda, plan, shape, model.outputs)
 
     def _package(self) -> str:
         """Plain `tensorrt` is built for the newest CUDA, which an older driver cannot run."""
@@ -188,3 +281,20 @@ def is_whole(folder: Path) -> bool:
     except (OSError, ValueError):
         return False
     return bool(record.get("plan_sha256", found) == found)
+
+
+def _require_match(folder: Path, built: dict[str, Any], here: dict[str, Any]) -> None:
+    if built.get("model_sha256") != here["model_sha256"]:
+        problem = "was built from another model"
+    elif any(built.get(key) != here[key] for key in here):
+        problem = f"was built with {_machine(built)}, and this machine has {_machine(here)}"
+    else:
+        return
+    raise InputError(
+        f"The engine in {folder} {problem}. Build it here with `python predict.py --rebuild`."
+    )
+
+
+def _machine(record: dict[str, Any]) -> str:
+    version, device, capability = map(record.get, ("tensorrt", "device", "capability"))
+    return f"TensorRT {version} on {device} (SM {capability})"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..deployable import Deployable
+from ..machine import parse_version
 from ..manifest import INPUT_NAME
-from ..versions import parse_version
 
 PLAN_FILE = "model.plan"
 LAYERS_FILE = "layers.json"

@@ -1,28 +1,122 @@
-"""Building and running engines with trtexec, for a Python that cannot import TensorRT."""
+"""Building and running engines with trtexec, and reading what it and TensorRT write."""
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Sequence
 
 import numpy as np
 
 from ..errors import VitedgeError
+from ..machine import parse_version
 from ..manifest import INPUT_NAME
-from ..versions import parse_version
-from . import tensorrt_logs
-from .base import GPU_WARMUP_SECONDS, Runner
+from . import GPU_WARMUP_SECONDS, Runner
 from .tensorrt_build import PLAN_FILE, Build
 
+MAX_LINES = 8
+LONGEST_LINE = 300
+_TAGGED = re.compile(r"(?:\[[\d/:-]+\] )?(?:\[TRT\] )?\[([EFWIV])\] ?(?:\[TRT\] )?(.*)")
+# Said after every failure, whatever its cause.
+_AFTERMATH = re.compile(
+    r"--- (Begin|End) node|^(input|output): |Engine could not be created|Building engine failed"
+    r"|Failed to create engine from|Engine set up failed|Parsing model failed|Failed to parse onnx"
+)
+_PRECISIONS = {
+    "int8": "int8",
+    "fp8": "fp8",
+    "bf16": "bf16|bfloat",
+    "fp16": "fp16|half",
+    "fp32": "fp32|float",
+}
 # JetPack leaves it off the PATH.
 JETPACK_FOLDER = "/usr/src/tensorrt/bin"
 # The versions from which a build takes other flags.
 NEW_FLAGS = "8.4", "8.6", "10.0", "11.0"
+
+
+def version_in(log: str) -> str | None:
+    """trtexec's tag is v8502 for 8.5.2, and v100300 for 10.3.0."""
+    tag = re.search(r"\[TensorRT v(?:(\d\d)(\d\d)|(\d)(\d))(\d\d)\]", log)
+    return tag and ".".join(str(int(part)) for part in tag.groups() if part)
+
+
+def passed(log: str) -> bool:
+    """A crash leaves no verdict, and so has not passed."""
+    return bool(re.search(r"^&&&& PASSED", log, re.MULTILINE))
+
+
+def useful_lines(log: str) -> list[str]:
+    """The errors, with the untagged lines after them, where the cause often is."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    found, in_error = [], False
+    for line in lines:
+        tagged = _TAGGED.match(line)
+        if tagged or line.startswith("&&&&"):
+            in_error = bool(tagged and tagged.group(1) in "EF")
+        text = tagged.group(2) if tagged else line
+        if (in_error or "No importer registered" in text) and not _AFTERMATH.search(text):
+            found.append(text)
+    chosen = list(dict.fromkeys(found))[:MAX_LINES] or lines[-MAX_LINES:]
+    return [line[:LONGEST_LINE] for line in chosen]
+
+
+def gpu_bytes_in(log: str) -> int | None:
+    """What TensorRT held on the GPU once the engine and its context were loaded."""
+    totals = re.findall(r"TensorRT-managed allocation .* GPU (\d+) \(MiB\)", log)
+    return int(totals[-1]) << 20 if totals else None
+
+
+def latencies_in(times: str) -> list[float]:
+    """From --exportTimes: each run's milliseconds, with the copies to and from the GPU."""
+    return [run["latencyMs"] for run in json.loads(times)]
+
+
+def slowest_layers(profile: str) -> list[tuple[str, float]]:
+    """From --exportProfile: names and median milliseconds. It is not JSON if a name has quotes."""
+    layers = re.findall(r'"name" : "(.*)", "timeMs".*"medianMs" : ([^,]+),', profile)
+    return sorted(((name, float(time)) for name, time in layers), key=lambda layer: -layer[1])
+
+
+def outputs_in(exported: str) -> dict[str, np.ndarray]:
+    """From --exportOutput, which spells what is not finite as C does."""
+    spelled = re.sub(r"-?\bnan\b", "NaN", re.sub(r"\binf\b", "Infinity", exported))
+    found = {}
+    for output in json.loads(spelled):
+        shape = [int(size) for size in output["dimensions"].split("x")]
+        found[output["name"]] = np.array(output["values"], np.float32).reshape(shape)
+    return found
+
+
+def summarise_layers(layer_info: str) -> dict[str, Any]:
+    """How many layers read each precision, and how many are fused attention kernels.
+
+    The latter is unknown if TensorRT made whole blocks into one opaque layer, as version 8 does.
+    """
+    layers = json.loads(layer_info, strict=False)["Layers"]
+    described = [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
+    names = [f"{layer.get('Name')} {layer.get('TacticName')}".lower() for layer in described]
+    precisions = dict(Counter(map(_precision_of, described)))
+    fused, is_opaque = sum("mha" in x for x in names), any("foreignnode" in x for x in names)
+    return {"layers": precisions, "fused_attention": fused or (None if is_opaque else 0)}
+
+
+def _precision_of(layer: dict[str, Any]) -> str:
+    """That of its narrowest input."""
+    inputs = layer.get("Inputs", [])
+    types = " ".join(str(each.get("Datatype") or each.get("Format/Datatype")) for each in inputs)
+    for precision, spellings in _PRECISIONS.items():
+        if re.search(spellings, types, re.IGNORECASE):
+            return precision
+    return "other"
 
 
 @dataclass(frozen=True)
@@ -35,13 +129,13 @@ class Trtexec:
     @classmethod
     def find(cls) -> Trtexec | None:
         program = shutil.which("trtexec") or shutil.which("trtexec", path=JETPACK_FOLDER)
-        version = program and tensorrt_logs.version_in(_run([program, "--help"])[1])
+        version = program and version_in(_run([program, "--help"])[1])
         return cls(os.path.abspath(program), version) if program and version else None
 
     def build(self, job: Build) -> tuple[int, str]:
         """The exit code and the log."""
         code, log, _ = _run([self.program, *self.building_flags(job)])
-        return code or int(not tensorrt_logs.passed(log)), log
+        return code or int(not passed(log)), log
 
     def building_flags(self, job: Build) -> list[str]:
         version = parse_version(self.version)
@@ -84,15 +178,22 @@ class TrtexecRunner(Runner):
     on_gpu = True
     stays_loaded = False
 
-    def __init__(self, trtexec: Trtexec, plan: Path, shape: tuple[int, int, int, int]) -> None:
-        self.image_size, self._shape = shape[2:], shape
+    def __init__(
+        self,
+        trtexec: Trtexec,
+        plan: Path,
+        shape: tuple[int, int, int, int],
+        outputs: Sequence[str] = (),
+    ) -> None:
+        self.image_size, self._shape, self._names = shape[2:], shape, outputs
         self._command = [trtexec.program, f"--loadEngine={plan.resolve()}"]
         self._command += trtexec.running_flags()
         self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
         flags = ["--warmUp=0", "--duration=0", "--iterations=1"]
-        return tensorrt_logs.outputs_in(self._export("Output", pixels, flags)[0])
+        found = outputs_in(self._export("Output", pixels, flags)[0])
+        return {name: found[name] for name in self._names}
 
     def layer_info(self) -> str:
         flags = ["--duration=0", "--iterations=1", "--profilingVerbosity=detailed"]
@@ -101,13 +202,13 @@ class TrtexecRunner(Runner):
     def profile(self) -> list[tuple[str, float]]:
         flags = ["--duration=0", "--iterations=20", "--separateProfileRun"]
         profile, _ = self._export("Profile", self.sample_input(self._shape[0]), flags)
-        return tensorrt_logs.slowest_layers(profile)
+        return slowest_layers(profile)
 
     def time(self, *flags: str) -> tuple[list[float], float]:
         """The milliseconds that trtexec measured, and when it began to run the engine."""
         warmed = [f"--warmUp={GPU_WARMUP_SECONDS * 1000:.0f}", *flags]
         times, began = self._export("Times", self.sample_input(self._shape[0]), warmed)
-        return tensorrt_logs.latencies_in(times), began
+        return latencies_in(times), began
 
     def _export(self, what: str, pixels: np.ndarray, flags: list[str]) -> tuple[str, float]:
         with tempfile.TemporaryDirectory() as folder:
@@ -116,13 +217,13 @@ class TrtexecRunner(Runner):
             files = [f"--loadInputs={INPUT_NAME}:pixels", f"--export{what}=exported"]
             code, log, began = _run([*self._command, *flags, *files], folder)
             exported = Path(folder, "exported")
-            if code or not tensorrt_logs.passed(log) or not exported.is_file():
+            if code or not passed(log) or not exported.is_file():
                 raise VitedgeError(
                     f"trtexec could not run the engine, or wrote no {what.lower()}. Check that "
                     "the GPU has free memory, and try again.",
-                    details=tensorrt_logs.useful_lines(log),
+                    details=useful_lines(log),
                 )
-            self.gpu_bytes = tensorrt_logs.gpu_bytes_in(log)
+            self.gpu_bytes = gpu_bytes_in(log)
             return exported.read_text(), began
 
 

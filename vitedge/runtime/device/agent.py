@@ -5,6 +5,7 @@ It needs only the standard library to start, so that it can report which package
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import errno
 import hashlib
@@ -27,12 +28,14 @@ from ..cache import (
     keep_in_use,
     require_space,
 )
+from ..engines import find_engine
 from ..errors import VitedgeError, first_line, log
-from ..hashing import file_sha256
+from ..manifest import file_sha256
 from .system_info import require_numpy_and_pillow, system_info
 
 # Starts each of our lines, to tell them from whatever a login script prints.
 REPLY_PREFIX = "@vitedge "
+ARRAY_KEY = "@array"
 CHUNK_BYTES = 1 << 20
 IMAGES = "images-of-"
 # Each job asks for its files again, and a board is slow to hash them.
@@ -55,7 +58,7 @@ def _answer_requests() -> None:
     os.dup2(2, 1)  # so that what native libraries print cannot mix with the replies
 
     def send(**message: object) -> None:
-        replies.write(f"\n{REPLY_PREFIX}{json.dumps(message)}\n")
+        replies.write(f"\n{REPLY_PREFIX}{json.dumps(message, default=_array_as_json)}\n")
         replies.flush()
 
     log.addHandler(_ForwardingHandler(send))
@@ -72,6 +75,11 @@ def _answer_requests() -> None:
             send(error=str(failure), kind=type(failure).__name__, details=failure.details)
             if request["job"] == "receive":
                 return  # the rest of the files would be read as requests
+
+
+def _array_as_json(array: Any) -> dict[str, Any]:
+    content = base64.b64encode(array.tobytes()).decode()
+    return {ARRAY_KEY: content, "type": array.dtype.str, "shape": array.shape}
 
 
 class _ForwardingHandler(logging.Handler):
@@ -101,10 +109,10 @@ def _handle(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
         _receive_files(stream, **arguments)
     else:
         require_numpy_and_pillow()
-        from ..backends.registry import find_backend
+        from ..backends import load_backend
         from .jobs import Jobs
 
-        jobs = Jobs(find_backend(request["engine"]), request["threads"])
+        jobs = Jobs(load_backend(find_engine(request["engine"])), request["threads"])
         with contextlib.nullcontext() if job == "describe" else _device_lock():
             yield from getattr(jobs, job)(**arguments)
 

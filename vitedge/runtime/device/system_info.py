@@ -17,9 +17,7 @@ from typing import Any
 
 from ..cache import existing_root
 from ..errors import VitedgeError
-from ..isolation import call_in_subprocess
-from ..machine import describe_cpu, system_file
-from ..versions import parse_version
+from ..machine import call_in_subprocess, describe_cpu, parse_version, system_file
 
 # Each JetPack's first L4T release, newest first.
 JETPACKS = (

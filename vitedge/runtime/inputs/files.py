@@ -1,18 +1,24 @@
-"""The one rule for which files are inputs."""
+"""The one rule for which files are inputs. What vitedge wrote among them is not."""
 
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Iterator, Sequence
 
 from PIL import Image
 
+from ..cache import is_marked
+from ..engines import ONNXRUNTIME
 from ..errors import InputError, log
+from ..manifest import BUNDLE_FOLDER, MANIFEST_FILE, RUNTIME_PACKAGE
 from .images import DECODING_ERRORS
-from .own_outputs import holds_own_images, is_run_picture
 
+STATE_FOLDER = ".vitedge"
+PICTURES_FOLDER = "pictures"
+PICTURE_NAME = re.compile(r"(flip|tokens|mistake)(-\d+)+\.jpg")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
@@ -24,6 +30,28 @@ UNREAD_SUFFIXES = (
     *(".heic", ".heif", ".avif", ".jxl", ".gif", ".exr", ".hdr", ".pam", ".dcm", ".dicom", ".svg"),
     *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".rw2", ".raf", ".npy"),
 )
+
+
+def is_bundle(folder: Path) -> bool:
+    """A damaged one too, which may have lost any one of its files."""
+    marks = MANIFEST_FILE, ONNXRUNTIME.model_file, RUNTIME_PACKAGE, "predict.py"
+    return sum((folder / name).exists() for name in marks) >= len(marks) - 1
+
+
+def is_run(folder: Path) -> bool:
+    """A copy may lack the hidden state."""
+    has_results = (folder / "results.json").exists()
+    return (folder / STATE_FOLDER).is_dir() or (has_results and is_bundle(folder / BUNDLE_FOLDER))
+
+
+def is_run_picture(file: Path) -> bool:
+    is_named_so = file.parent.name == PICTURES_FOLDER and PICTURE_NAME.fullmatch(file.name)
+    return bool(is_named_so) and is_run(file.parent.parent)
+
+
+def holds_own_images(folder: Path) -> bool:
+    """A bundle has those of its self-test, and the cache has frames of clips."""
+    return is_marked(folder) or is_bundle(folder)
 
 
 def is_hidden(name: str) -> bool:

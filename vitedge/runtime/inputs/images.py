@@ -1,16 +1,18 @@
-"""The one image decoder."""
+"""The one decoder: of image files, of a camera's arrays and, through PyAV, of clips."""
 
 from __future__ import annotations
 
 import re
 import struct
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, Iterator, Union
 
 import numpy as np
 from PIL import Image
 
-from ..errors import InputError, first_line
+from ..errors import InputError, VitedgeError, first_line
 
 # Phones take 200 megapixels, and Pillow's own guard starts at 89.
 MAX_PIXELS = 256_000_000
@@ -37,6 +39,8 @@ BY_WAY_OF = {"P": "RGBA", "La": "LA", "RGBa": "RGBA"}
 # An image of 8 bits, or the levels of one of 16.
 Stored = Union[Image.Image, np.ndarray]
 DECODING_ERRORS = OSError, ValueError, TypeError, SyntaxError, struct.error
+# FFmpeg also knows playlists, which would have it open other files and hosts.
+CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,m4v,h264,hevc,asf,flv"
 
 
 def decode(path: Path, at_least: int | None = None) -> Image.Image:
@@ -198,3 +202,128 @@ def to_rgb(image: Stored, bits: int | None = None, name: str = "An image") -> Im
     if image.mode in BY_WAY_OF:
         image = image.convert(BY_WAY_OF[image.mode])
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@dataclass(frozen=True)
+class CameraFrame:
+    """It is measured and cropped as a Pillow image is. Of four channels, the last is ignored."""
+
+    levels: np.ndarray
+    is_bgr: bool
+
+    @property
+    def width(self) -> int:
+        return int(self.levels.shape[1])
+
+    @property
+    def height(self) -> int:
+        return int(self.levels.shape[0])
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    def crop(self, box: tuple[int, int, int, int]) -> CameraFrame:
+        left, top, right, bottom = box
+        return replace(self, levels=self.levels[top:bottom, left:right])
+
+    def copied(self) -> Image.Image:
+        """With the channels in the frame's own order. Grey stays grey, which resizes faster."""
+        levels = np.ascontiguousarray(self.levels)
+        if levels.ndim == 2:
+            return Image.fromarray(levels)
+        return Image.frombytes("RGB", self.size, levels, "raw", "RGBX"[: levels.shape[2]])
+
+
+Picture = Union[Image.Image, CameraFrame]
+# As a user gives one.
+Frame = Union[np.ndarray, Image.Image]
+
+
+def camera_frame(
+    frame: Frame, order: str, bits: int | None, usual_bits: int | None = None
+) -> CameraFrame:
+    """`usual_bits` are those of a 16-bit frame that comes with no `bits`."""
+    frame = as_frame(frame) if isinstance(frame, Image.Image) else np.asarray(frame)
+    order = order.lower()
+    if frame.ndim == 3 and frame.shape[2] == 1:
+        frame = frame[:, :, 0]
+    if order not in ("rgb", "bgr"):
+        raise InputError(f"The channel order is '{order}'. Give 'rgb' or 'bgr'.")
+    if not frame.size or (frame.ndim != 2 and frame.shape[2:] not in ((3,), (4,))):
+        raise InputError(
+            f"A frame has the shape {frame.shape}. Give one image as height x width, with 1, 3 "
+            "or 4 channels last."
+        )
+    levels, is_bgr = _eight_bit(frame, bits, usual_bits), order == "bgr" and frame.ndim == 3
+    # `frame[:, :, ::-1]` is a view, which NumPy would copy byte by byte.
+    if levels.shape[2:] == (3,) and levels.strides[2] < 0:
+        return CameraFrame(levels[:, :, ::-1], not is_bgr)
+    return CameraFrame(levels, is_bgr)
+
+
+def _eight_bit(frame: np.ndarray, bits: int | None, usual_bits: int | None) -> np.ndarray:
+    stored = 8 * frame.dtype.itemsize
+    if frame.dtype.kind != "u" or stored > 16:
+        raise InputError(
+            f"A frame holds {frame.dtype}, whose range is unknown. Give uint8 or uint16."
+        )
+    if bits is not None and not 8 <= bits <= stored:
+        raise InputError(f"`bits` is {bits} for a {frame.dtype} frame. Give 8 to {stored}.")
+    return frame if stored == 8 else to_8_bits(frame, bits or usual_bits, "A frame")
+
+
+@dataclass(frozen=True)
+class ClipFrame:
+    """`number` counts from 0. `seconds` are from the first frame, if the clip has times."""
+
+    number: int
+    seconds: float | None
+    _decoded: Any
+    _pixel_width: float
+
+    def image(self) -> Image.Image:
+        """As a player shows it: with square pixels, and upright."""
+        width = round(self._decoded.width * self._pixel_width)
+        levels = self._decoded.to_ndarray(format="rgb24", width=width)
+        turns = round(getattr(self._decoded, "rotation", 0) / 90)  # PyAV tells it from 14.1 on
+        return Image.fromarray(np.ascontiguousarray(np.rot90(levels, turns)))
+
+
+def frames(path: Path, stride: int = 1) -> Iterator[ClipFrame]:
+    """Every `stride`-th frame, from the first."""
+    with _opened(path) as stream:
+        stream.thread_type = "AUTO"
+        pixel_width, start, number = float(stream.sample_aspect_ratio or 1), None, -1
+        for number, decoded in enumerate(stream.container.decode(stream)):
+            start = decoded.time if start is None else start
+            if number % stride == 0:
+                seconds = None if decoded.time is None else round(decoded.time - start, 6)
+                yield ClipFrame(number, seconds, decoded, pixel_width)
+        if number < 0:
+            raise ValueError("it has no frames")
+
+
+def count_frames(path: Path) -> int:
+    """Without decoding, so a clip that was trimmed may show a few less."""
+    with _opened(path) as stream:
+        return sum(packet.size > 0 for packet in stream.container.demux(stream))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import av
+    except ImportError as error:
+        raise VitedgeError(f"{path} is a clip, which needs PyAV. Run `pip install av`.") from error
+    options = {"format_whitelist": CONTAINERS}
+    try:
+        with open(path, "rb") as file, av.open(file, "r", container_options=options) as container:
+            if not container.streams.video:
+                raise ValueError("it has no video")
+            yield container.streams.video[0]
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(
+            f"{path} cannot be read as a clip ({cause}). Replace or remove it."
+        ) from error

@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from .frames import CameraFrame, Picture
-from .images import MAX_PIXELS, as_stored, to_rgb
+from .images import MAX_PIXELS, CameraFrame, Picture, as_stored, to_rgb
 from .resizing import resized
 
+# Pillow 7 has no enums.
+AFFINE, BILINEAR = vars(Image)["AFFINE"], vars(Image)["BILINEAR"]
 SomePicture = TypeVar("SomePicture", Image.Image, CameraFrame)
 
 
@@ -33,6 +34,30 @@ class Letterbox:
 
     def first_bar(self, spare: int) -> int:
         return {"floor": spare // 2, "round": round(spare / 2), "none": 0}[self.margin]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where a model's input lies in an image of `size`, as (width, height).
+
+    Boxes are left, top, right and bottom, in the image's pixels. The input covers the box `seen`,
+    which a crop leaves smaller than the `region` of interest, and bars larger.
+    """
+
+    size: tuple[int, int]
+    region: tuple[int, int, int, int]
+    seen: tuple[float, float, float, float]
+
+    def lay_back(self, values: np.ndarray, unseen: float = 0) -> np.ndarray:
+        """A map that covers the input, at any resolution, as one value for each of the pixels."""
+        (left, top, right, bottom), (rows, columns) = self.seen, values.shape
+        across, down = columns / (right - left), rows / (bottom - top)
+        x, y, *ends = self.region
+        to_map = across, 0, (x - left) * across, 0, down, (y - top) * down
+        plane, size = Image.fromarray(values.astype(np.float32)), (ends[0] - x, ends[1] - y)
+        whole = Image.new("F", self.size, unseen)
+        whole.paste(plane.transform(size, AFFINE, to_map, BILINEAR, fillcolor=unseen), (x, y))
+        return np.asarray(whole)
 
 
 @dataclass(frozen=True)
@@ -114,6 +139,21 @@ class Preprocessing:
         right, bottom = round((left + width) * across), round((top + height) * down)
         return x, y, max(right, x + 1), max(bottom, y + 1)
 
+    def geometry(self, width_height: tuple[int, int], name: str = "A frame") -> Geometry:
+        """What `framed` does to an image of that size."""
+        x, y, right, bottom = region = self.region_box(width_height, name)
+        size, framing = (right - x, bottom - y), self
+        if self.pads_first:
+            size, corner = self._with_bars(size)
+            x, y, framing = x - corner[0], y - corner[1], replace(self, mode="squash")
+        (wide, high), (height, width) = framing.resized_width_height(size), self.size
+        across, down = size[0] / wide, size[1] / high
+        left = x + framing.margin(wide, width) * across
+        top = y + framing.margin(high, height) * down
+        return Geometry(
+            width_height, region, (left, top, left + width * across, top + height * down)
+        )
+
     @property
     def padding(self) -> tuple[int, ...]:
         """A crop larger than the resized image is padded with black, as torchvision's is."""
@@ -136,15 +176,18 @@ class Preprocessing:
         frame.paste(image, (max(-left, 0), max(-top, 0)))
         return frame
 
+    def _with_bars(self, size: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The input's shape around a region at its own scale, and the region's corner in it."""
+        (own_width, own_height), (height, width) = size, self.resize
+        wide = max(own_width, round(own_height * width / height))
+        high = max(own_height, round(own_width * height / width))
+        left, top = map(self.letterbox.first_bar, (wide - own_width, high - own_height))
+        return (wide, high), (left, top)
+
     def _between_bars(self, region: Picture) -> Image.Image:
-        """At its own scale, in the shape of the input."""
-        height, width = self.resize
-        wide = max(region.width, round(region.height * width / height))
-        high = max(region.height, round(region.width * height / width))
-        corner = [*map(self.letterbox.first_bar, (wide - region.width, high - region.height))]
-        frame = Image.new("RGB", (wide, high), self.padding)
-        whole = resized(region, region.size, "nearest", (0, 0, *region.size))
-        frame.paste(whole, (corner[0], corner[1]))
+        size, corner = self._with_bars(region.size)
+        frame = Image.new("RGB", size, self.padding)
+        frame.paste(resized(region, region.size, "nearest", (0, 0, *region.size)), corner)
         return frame
 
     def normalised(self, region: Picture) -> np.ndarray:

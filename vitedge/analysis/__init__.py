@@ -1,1 +1,0 @@
-"""Looking inside a model, and at what a recipe did to it."""

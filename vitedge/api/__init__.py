@@ -1,1 +1,0 @@
-"""The public functions, one for each command. Each checks all of its input before long work."""

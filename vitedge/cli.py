@@ -1,0 +1,290 @@
+"""The command line: what each command takes. Results go to stdout, and all else to stderr.
+
+Each command lives beside its function in `commands/`, and loads only once it runs.
+"""
+
+import logging
+import shutil
+import sys
+from importlib import import_module
+from inspect import Parameter, Signature
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+from vitedge.commands import options
+from vitedge.commands.flags import Flag, flags_in
+from vitedge.runtime.errors import VitedgeError, escape_unencodable_output, printable
+from vitedge.support import defaults
+from vitedge.version import __version__
+
+MISSED_BUDGET = 3
+MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
+DATA_HELP = "Class folders, train/ and val/, or images with a table of labels."
+REQUIRED = Parameter.empty
+
+app = Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vitedge {__version__}")
+        raise Exit
+
+
+@app.callback()
+def vitedge_command(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Make Vision Transformers fit edge devices, and measure what it cost.
+
+    Exit codes: 0 success, 1 failure, 2 bad usage or input, 3 a missed budget, or drift.
+    """
+
+
+def _command(name: str, home: str, summary: str, group: Any, *own: Parameter) -> None:
+    """`NAME_command` in `home` is given its `own` arguments, and a value for each of the `group`.
+
+    It says whether to exit as for a missed budget.
+    """
+    flags = {
+        key: x for key, x in (flags_in(group) if group else {}).items() if not x[1].only_in_python
+    }
+
+    def run(**given: Any) -> None:
+        for key, (_, flag) in flags.items():
+            if flag.default is True:
+                given[key] = not given[key]
+            elif flag.each:
+                given[key] = given[key] or flag.default
+            elif flag.parse and given[key] is not None:
+                given[key] = flag.parse(flag.spelled(key), given[key])
+        if getattr(import_module(f"vitedge.commands.{home}"), f"{name}_command")(**given):
+            raise Exit(MISSED_BUDGET)
+
+    vars(run)["__signature__"] = Signature([*own, *(_flag(key, *flags[key]) for key in flags)])
+    app.command(name, help=summary)(run)
+
+
+def _parameter(name: str, kind: Any, spelling: Any, default: Any = REQUIRED) -> Parameter:
+    annotation = Annotated[kind, spelling]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _argument(name: str, kind: Any, metavar: str, text: str, default: Any = REQUIRED) -> Parameter:
+    return _parameter(name, kind, Argument(metavar=metavar, help=text), default)
+
+
+def _path(name: str, metavar: str, text: str, default: Any = REQUIRED) -> Parameter:
+    return _parameter(name, Path, Option(metavar=metavar, help=text), default)
+
+
+def _flag(name: str, kind: Any, flag: Flag) -> Parameter:
+    kind, default, text = flag.typed or kind, flag.default, flag.help
+    if flag.each:
+        listed = default if isinstance(default, str) else ", ".join(default)
+        kind, default, text = list[str] | None, None, f"{text} [default: {listed}]"
+    spelled = flag.spelled(name) + f"/--no-{name}" * flag.is_switch
+    option = Option(spelled, metavar=flag.metavar or None, help=text)
+    return _parameter(name, kind, option, False if default is True else default)
+
+
+MODEL = _argument("model", str, "MODEL", MODEL_HELP)
+BUNDLE = _argument("bundle", Path, "BUNDLE", "A bundle, or its run folder.")
+DATA, OUT = _path("data", "DIR", DATA_HELP), _path("out", "DIR", "The run folder to write.")
+JSON = _parameter("as_json", bool, Option("--json", help="Print JSON."), False)
+
+# In the order of `--help`.
+_command(
+    "compress",
+    "compress",
+    "Compress a model, and measure it beside CNN baselines.",
+    options.CompressOptions,
+    MODEL,
+    DATA,
+    OUT,
+)
+_command(
+    "search",
+    "search",
+    "Find the fastest model within --max-drop, or the most accurate within --max-latency.",
+    options.SearchOptions,
+    MODEL,
+    DATA,
+    OUT,
+)
+_command(
+    "finetune",
+    "finetune",
+    "Teach a model your own classes.",
+    options.FinetuneOptions,
+    MODEL,
+    DATA,
+    OUT,
+)
+_command(
+    "export",
+    "export",
+    "Write a model as a bundle, without measuring it.",
+    options.ExportOptions,
+    MODEL,
+    OUT,
+)
+_command(
+    "evaluate",
+    "evaluate",
+    "Measure a model's accuracy, on images or clips.",
+    options.EvaluateOptions,
+    MODEL,
+    DATA,
+    JSON,
+)
+_command(
+    "compare",
+    "compare",
+    "Show what a new model changes: its drop, each class, the images, and its speed.",
+    options.CompareOptions,
+    _argument("old", str, "OLD", MODEL_HELP),
+    _argument("new", str, "NEW", "The model that is to replace it."),
+    _path("data", "DIR", f"{DATA_HELP} Or images with no labels."),
+    JSON,
+)
+_command(
+    "predict",
+    "predict",
+    "Classify images or clips with a bundle: a line for each image, frame and clip.",
+    options.PredictOptions,
+    BUNDLE,
+    _argument("images", list[Path], "FILE_OR_DIR...", "What to classify."),
+    JSON,
+)
+_command(
+    "pack",
+    "pack",
+    "Write just what a device needs of a bundle, or of a run's bundle.",
+    options.PackOptions,
+    BUNDLE,
+    _parameter(
+        "kind", str, Option("--for", metavar="python|cpp|deepstream", help="What will run it.")
+    ),
+    _path("out", "DIR", "A new folder to write."),
+    JSON,
+)
+_command(
+    "drift",
+    "predict",
+    "Say whether new images differ from those that a bundle was made with; exit 3 if so.",
+    options.ThreadOptions,
+    BUNDLE,
+    _argument("images", list[Path], "FILE_OR_DIR...", "About 100, or more."),
+    JSON,
+)
+_command(
+    "benchmark",
+    "benchmark",
+    "Time models against each other, and under a sustained load.",
+    options.BenchmarkOptions,
+    _argument("models", list[str], "MODEL...", MODEL_HELP),
+    JSON,
+)
+_command(
+    "inspect",
+    "inspect",
+    "Show a model's size and blocks, and look inside it.",
+    options.InspectOptions,
+    MODEL,
+    JSON,
+)
+_command(
+    "report",
+    "report",
+    "Compare finished runs, or write one in another format.",
+    options.ReportOptions,
+    _argument("runs", list[Path], "RUN...", "Run folders, or results files."),
+    _path("out", "FILE", "Ending in .html, .md, .csv, .json, .png or .svg."),
+)
+_command(
+    "recipes",
+    "installation",
+    "List the recipes that ship with vitedge.",
+    None,
+    _argument("name", str | None, "[NAME]", "Print this one, to start your own from.", None),
+)
+_command(
+    "doctor",
+    "installation",
+    "Show what is installed, which targets work, and how to mend the rest.",
+    options.DeviceOptions,
+    JSON,
+)
+_command(
+    "cache",
+    "installation",
+    "Show the cache's size, or clear it.",
+    None,
+    _parameter("clear", bool, Option("--clear", help="Delete all that is not in use."), False),
+)
+_command(
+    "demo",
+    "demo",
+    "Run the whole job on a small synthetic task.",
+    None,
+    OUT.replace(default=Path(defaults.DEMO_FOLDER)),
+)
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        kind = "warning: " if record.levelno >= logging.WARNING else ""
+        return kind + printable(record.getMessage())
+
+
+class _EachWarningOnce(logging.Filter):
+    """A warning is given as soon as it is known, and the results then hold it too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._given: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._given
+        if record.levelno >= logging.WARNING:
+            self._given.add(record.getMessage())
+        return is_new
+
+
+def main(arguments: list[str] | None = None) -> None:
+    escape_unencodable_output()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter())
+    handler.addFilter(_EachWarningOnce())
+    log = logging.getLogger("vitedge")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="vitedge")
+    except VitedgeError as error:
+        _fail(error)
+    except OSError as error:
+        remedy = "Mend that and run the same command again; finished work is kept."
+        _fail(VitedgeError(f"{_cause_of(error)}. {remedy}"))
+
+
+def _cause_of(error: OSError) -> str:
+    """A copy of a folder lists every file that failed, with its source and its destination."""
+    is_listed = isinstance(error, shutil.Error) and isinstance(error.args[0], list)
+    return str(error.args[0][0][2] if is_listed else error)
+
+
+def _fail(error: VitedgeError) -> None:
+    print(error.for_terminal(), file=sys.stderr)
+    sys.exit(error.exit_code)

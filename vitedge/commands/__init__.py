@@ -1,0 +1,1 @@
+"""Each command, beside its public function. Each checks all of its input before long work."""

@@ -1,0 +1,127 @@
+"""`finetune`: a model for the user's own classes."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from vitedge.commands.arguments import as_path, give_new_head
+from vitedge.commands.assignment import Request, pose
+from vitedge.commands.flags import command_line, takes_options
+from vitedge.commands.flow import Plan, execute
+from vitedge.commands.options import DataLike, FinetuneOptions, ModelLike, PathLike
+from vitedge.data.checks import class_names
+from vitedge.data.roles import hold_out_to_select
+from vitedge.deploy.harness import Harness, cpu_harness
+from vitedge.measure.variants import Entry
+from vitedge.models.model import Model
+from vitedge.models.spec import ModelSpec
+from vitedge.pipeline.build import build_bundle
+from vitedge.pipeline.recipe import Recipe
+from vitedge.pipeline.run_folder import RunFolder
+from vitedge.report.shown import Results
+from vitedge.report.terminal import show_results
+from vitedge.support.messages import InputError
+from vitedge.support.settings import parse, read_yaml
+from vitedge.tasks.classes import check_class_weights
+from vitedge.tasks.metrics import Metric
+from vitedge.training.distributed import on_rank_zero
+from vitedge.training.linear_probe import warn_of_small_classes
+from vitedge.training.settings import Finetuning
+from vitedge.training.supervised import default_mode, probe, train_fully
+
+MODES = ("auto", "probe", "full")
+
+
+@on_rank_zero
+@takes_options
+def finetune(
+    model: ModelLike, data: DataLike, out: PathLike, **options: Unpack[FinetuneOptions]
+) -> Results:
+    """Teach `model` the classes in `data`, score it, and write `out`.
+
+    `training` holds further settings, or names a YAML file of them. A missed `max_escape` is no
+    error: see `budget.met` in the results.
+    """
+    command = command_line("finetune", finetune, model, {"data": data, "out": out, **options})
+    settings = _settings(options)
+    mode = _mode(options["mode"], settings)
+    request = Request.checked(command, model, data, out, options, learns=True)
+    opening = nullcontext(cpu_harness(options["threads"]))
+    return execute(request, opening, partial(_plan, request, mode, settings))
+
+
+def _plan(request: Request, mode: str, settings: Finetuning, harness: Harness) -> Plan:
+    spec, split = request.inputs.spec, request.split(False, None, request.inputs.spec.output)
+    if not (split.labelled and all(image.class_name for image in split.score)):
+        raise InputError(
+            "Fine-tuning needs a label for each image. Give class folders, or a table."
+        )
+    names = _in_order(class_names(split), spec, request.inputs.target_names())
+    check_class_weights(settings.class_weights, names)
+    source = spec.load_as_given()
+    source.check_exportable()
+    give_new_head(source, names, split, spec)
+    assignment = pose(request, source.card, split, reads_labels=True)
+    _check_output(source, settings, assignment.metric)
+    warn_of_small_classes(assignment.split.labelled, source.card)
+    if mode == "full" and not assignment.split.validation:
+        hold_out_to_select(assignment.split.labelled)  # refuses too few
+
+    def make(run: RunFolder) -> list[Entry]:
+        problem, folder = assignment.problem(harness, run), run.variant(mode)
+        if not folder.exists() and mode == "probe":
+            probe(source, problem, settings)
+        elif not folder.exists():
+            train_fully(source, problem, settings, "finetune")
+        artifact = build_bundle(problem, source, Recipe(mode), folder)
+        source.network.to("meta")  # frees the weights before measuring
+        return [Entry(mode, "reference", artifact, run.relative(folder))]
+
+    return Plan(assignment, (mode, source.identity(), settings), make)
+
+
+def _settings(options: Mapping[str, Any]) -> Finetuning:
+    training, keys = options["training"], ("epochs", "batch_size", "learning_rate", "seed")
+    written: Any = dict(training) if isinstance(training, Mapping) else {}
+    if isinstance(training, PathLike):
+        if not (path := as_path(training)).is_file():
+            raise InputError(f"--training {path} is not a file. Give a YAML file of settings.")
+        written = read_yaml(path) or {}
+        parse(Finetuning, written, str(path))
+    given = {key: options[key] for key in keys if options[key] is not None}
+    return parse(Finetuning, written | given, "The training settings")
+
+
+def _mode(mode: str, settings: Finetuning) -> str:
+    if mode not in MODES:
+        raise InputError(f"--mode {mode} is not available. Use {', '.join(MODES)}.")
+    for_full = sorted(settings.model_fields_set - {"class_weights", "seed"})
+    if mode == "probe" and for_full:
+        raise InputError(f"A probe is solved at once, and has no `{for_full[0]}`. Use --mode full.")
+    return mode if mode != "auto" else "full" if for_full else default_mode()
+
+
+def _in_order(names: list[str], spec: ModelSpec, targets: list[str]) -> list[str]:
+    """That of --labels, or else that of a data set's targets."""
+    if (listed := spec.label_names()) is None or (len(listed) == 1 and len(targets) == 2):
+        return targets if set(targets) == set(names) else names
+    origin = spec.labels if isinstance(spec.labels, Path) else "`labels`"
+    if odd := sorted(set(listed) ^ set(names)):
+        raise InputError(
+            f"The class '{odd[0]}' is {'not in' if odd[0] in names else 'only in'} {origin}. Here "
+            "--labels orders the new outputs, so list exactly the classes in --data."
+        )
+    return listed
+
+
+def _check_output(model: Model, settings: Finetuning, metric: Metric) -> None:
+    if isinstance(settings.class_weights, dict):
+        model.card.require("class weights", "A weight for each class")
+    if not metric.needs_labels:
+        raise InputError("Fine-tuning is meant to change the embeddings. Give --metric recall@1.")
+
+
+def finetune_command(**given: Any) -> bool:
+    return show_results(finetune(**given), given["out"])

@@ -1,1 +1,0 @@
-"""From a model to a verified ONNX file, and the bundle around it."""

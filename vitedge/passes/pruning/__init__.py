@@ -1,1 +1,0 @@
-"""The machinery of `prune_heads`, `prune_mlp` and `low_rank`."""

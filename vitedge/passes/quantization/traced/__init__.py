@@ -1,1 +1,0 @@
-"""Quantizing a traced network: a CNN, a hybrid, or a transformer that our ViT cannot hold."""

@@ -1,0 +1,209 @@
+"""New heads solved in closed form, and smaller pretrained models that are taught the same task."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from vitedge.data.folders import ImageFile
+from vitedge.models.card import Card
+from vitedge.models.loading import load_model
+from vitedge.models.model import Model
+from vitedge.models.structure import Structure
+from vitedge.passes.base import Context, Pass
+from vitedge.passes.calibration import CalibrationImages
+from vitedge.passes.cut import Resize, Side
+from vitedge.passes.distill import Distill
+from vitedge.support.cache import cached
+from vitedge.support.messages import InputError, log
+from vitedge.tasks.classes import check_class_weights
+from vitedge.tasks.task import ClassWeights
+from vitedge.training.distillation import Teacher
+from vitedge.training.features import logits_of
+from vitedge.training.linear_probe import Solution, fit_head, last_class_weights, require_labels
+from vitedge.training.problem import Problem
+
+NewReadout = Literal["tokens", "pooled"]
+MAX_UNLABELLED = 2000
+
+
+class FitHead(Pass):
+    """Whatever is not given stays as the model has it, but for `penalty`, which is chosen.
+
+    An embedding's head is fitted to give the original's embeddings, and so needs no labels.
+    """
+
+    name: ClassVar[str] = "fit_head"
+    fits_head: ClassVar[bool] = True
+    readout: NewReadout | None = None
+    class_weights: ClassWeights | None = None
+    penalty: float | None = Field(None, gt=0, strict=True)
+
+    def check(self, structure: Structure) -> Structure:
+        return structure.with_readout(self.readout)
+
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        check_class_weights(self.class_weights, model.card.labels)
+        if model.card.labels:
+            require_labels(problem.labelled, model.card, "`fit_head`")
+
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        return [self.fit(model, context)[0]]
+
+    def fit(self, model: Model, context: Context) -> tuple["FitHead", Solution]:
+        if self.readout:
+            model.vit.change_readout(self.readout)
+        weights = self.class_weights or last_class_weights(model.card)
+        solution = fit_head(model, context.problem.labelled, weights, self.penalty)
+        found = {"class_weights": weights, "penalty": solution.penalty}
+        return self.model_copy(update=found), solution
+
+
+class Student(Pass):
+    """One that lacks the classes gets a head in closed form, from labels and pseudo-labels.
+
+    Those are the teacher's answers on at most `unlabelled` calibration images (Lee, 2013).
+    Only the first `images` of those may teach it, by label or not. `sha256` is that of its
+    weights, so that a replay cannot get others under the same name.
+    """
+
+    name: ClassVar[str] = "student"
+    fits_head: ClassVar[bool] = True
+    comes_first: ClassVar[bool] = True
+    model: str = Field(min_length=1)
+    sha256: str | None = None
+    size: Side | tuple[Side, Side] | None = None
+    images: int | None = Field(None, ge=0, strict=True)
+    unlabelled: int = Field(MAX_UNLABELLED, ge=0, strict=True)
+    class_weights: ClassWeights | None = None
+    distill: Distill | None = None
+    becomes_teacher: bool | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.distill is not None
+
+    @property
+    def renews_teacher(self) -> bool:
+        return bool(self.becomes_teacher)
+
+    def replacement(self, model: Model) -> Model:
+        """With the classes of `model`, and its region. A new head is yet to be fitted."""
+        return self.load(model)[0]
+
+    def check(self, structure: Structure) -> Structure:
+        return structure
+
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        model.card.truth(problem.labelled)  # refuses unknown classes
+        check_class_weights(self.class_weights, model.card.labels)
+        if self.distill and self.distill.labels:
+            raise InputError(
+                "The `distill` inside `student` reads no labels. For those, add a `distill` pass."
+            )
+
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        student, knows_classes = self.load(model)
+        card, (labelled, unlabelled) = student.card, self.teaching_images(context)
+        if not card.labels and self.images is not None:  # the other labelled images judge it
+            allowed = {image.digest for image in context.images.order[: self.images]}
+            labelled = [image for image in labelled if image.digest in allowed]
+        card.note_fitted(model.card.fitted_on)
+        card.marks = card.marks | model.card.marks
+        weights = self.class_weights or last_class_weights(model.card)
+        if not knows_classes:
+            card.pseudo_labels = pseudo_labels(model, unlabelled, labelled)
+            self._announce(card, labelled)
+            fit_head(student, labelled, weights)
+        if self.distill:
+            self.distill.apply(student, _distilling(context, model, unlabelled))
+            if (labelled or not card.labels) and not knows_classes:
+                fit_head(student, labelled, weights)
+        model.network, model.card = student.network, card
+        found = {"sha256": card.source.sha256, "class_weights": weights}
+        used = unlabelled if self.distill or not knows_classes else []
+        return [self.model_copy(update=found | {"unlabelled": len(used)})]
+
+    def teaching_images(self, context: Context) -> tuple[list[ImageFile], list[ImageFile]]:
+        """The labelled, and the unlabelled."""
+        order, labelled = context.images.order, context.problem.labelled
+        allowed, known = order[: self.images], {image.digest for image in labelled}
+        barred = {image.digest for image in order[len(allowed) :]}
+        unlabelled = [image for image in allowed if image.digest not in known][: self.unlabelled]
+        return [image for image in labelled if image.digest not in barred], unlabelled
+
+    def _announce(self, card: Card, labelled: Sequence[ImageFile]) -> None:
+        if not (labelled or card.pseudo_labels):
+            raise InputError("A student needs images to learn from. Give --calibration DIR.")
+        log.info(
+            "Teaching %s from %d labels, and from the teacher's answers on %d images.",
+            *(self.model, len(card.targets(labelled)), len(card.pseudo_labels)),
+        )
+        if unseen := classes_not_shown(card, labelled):
+            raise InputError(
+                f"No image shows the student '{unseen[0]}' ({len(unseen)} such classes), so it "
+                "could never answer that. Give images of every class."
+            )
+
+    def load(self, original: Model) -> tuple[Model, bool]:
+        """The student, and whether its own head already has the teacher's classes."""
+        student, teacher = load_model(self.model), original.card
+        card = student.card
+        if self.sha256 not in (None, card.source.sha256):
+            raise InputError(
+                f"{self.model} no longer has the weights that this recipe was made with. Remove "
+                "`sha256` to use them all the same."
+            )
+        if card.source.sha256 == teacher.source.sha256:
+            raise InputError(f"{self.model} has the model's own weights. Name another student.")
+        if student.scheme:
+            raise InputError(f"{self.model} is already quantized. Name the model before that.")
+        if not (knows_classes := bool(teacher.labels) and card.has_classes_of(teacher)):
+            student.reset_head(teacher.labels, teacher.output_kind, original.width)
+        card.labels, card.synsets = teacher.labels, teacher.synsets
+        if self.size is not None:
+            student.resize(Resize(size=self.size).image_size(student.network.structure))
+        (card.take_region if knows_classes else card.frame_like)(teacher)
+        return student, knows_classes
+
+
+def classes_not_shown(card: Card, labelled: Sequence[ImageFile]) -> list[str]:
+    shown = set(card.labels_shown([*card.targets(labelled).values(), *card.pseudo_labels.values()]))
+    return [label for index, label in enumerate(card.labels) if index not in shown]
+
+
+def _distilling(context: Context, teacher: Model, images: Sequence[ImageFile]) -> Context:
+    """Labelled images stay out of it, so that their held-out answers still say what it can do."""
+    if not images:
+        raise InputError("To be distilled, a student needs unlabelled images in --calibration DIR.")
+    problem = replace(context.problem.within(Student.name), images=images, labelled=())
+    drawn = CalibrationImages(images, context.calibration)
+    return replace(context, problem=problem, images=drawn, teacher=Teacher(teacher))
+
+
+def pseudo_labels(
+    teacher: Model, images: Sequence[ImageFile], labelled: Sequence[ImageFile]
+) -> dict[ImageFile, Any]:
+    """A `labelled` image whose label is no target, as for an embedding, gets one too."""
+    card, targets = teacher.card, teacher.card.targets(labelled)
+    if not (images := [*(image for image in labelled if image not in targets), *images]):
+        return {}
+    inputs = teacher.identity(), [image.digest for image in images]
+    answers = cached(
+        "answers",
+        inputs,
+        list[Any],
+        lambda: card.task.decode(logits_of(teacher, images)).tolist(),
+    )
+    if not card.labels:
+        return dict(zip(images, np.array(answers, np.float32), strict=True))
+    # Named as the labelled images are, so that a near copy of one is held out together with it.
+    in_words = partial(card.task.describe, labels=card.labels)
+    names = {in_words(target): image.class_name for image, target in targets.items()}
+    return {
+        replace(image, class_name=names.get(in_words(answer), in_words(answer))): answer
+        for image, answer in zip(images, answers, strict=True)
+    }

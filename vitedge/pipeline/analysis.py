@@ -1,0 +1,238 @@
+"""Adding to a run's variants where their speed came from, and pictures of what they changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from vitedge.data.folders import ImageFile
+from vitedge.deploy.harness import Harness
+from vitedge.measure.analysis_schema import Analysis, Flip, Mistake, TokenMap, TokenView
+from vitedge.measure.results import Variant
+from vitedge.measure.scoring import Scored
+from vitedge.measure.variants import Entry, Measured
+from vitedge.models.model import Model
+from vitedge.models.vit import ViT
+from vitedge.passes.calibration import Calibration, CalibrationImages
+from vitedge.pipeline.ablation import STEP_GMACS, PassAblation, ScoredModel
+from vitedge.pipeline.inspection import block_summaries, layer_sensitivities
+from vitedge.pipeline.run_folder import RunFolder
+from vitedge.runtime.inputs.files import PICTURES_FOLDER
+from vitedge.runtime.inputs.images import decode
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.support.files import staged
+from vitedge.support.messages import VitedgeError, log, printable
+from vitedge.training.problem import Problem
+
+SIDE = 196
+QUALITY = 82
+OUTLINE = 255
+HATCH, HATCH_SPACING = (30, 110), 5
+MAX_LOST, MAX_GAINED = 12, 6
+MAX_ESCAPES, MAX_FALSE_REJECTS = 24, 12
+MAPPED_IMAGES, MAPPED_CUTS = 3, 3
+LAYER_GMACS = 200
+MIN_LAYER_IMAGES, MAX_LAYER_IMAGES = 8, 32
+# Making, exporting and timing the steps, and weighing the layers, in passes of the original.
+FIXED_COST = 450
+
+
+def as_seen(path: Path, preprocessing: Preprocessing) -> Image.Image:
+    """Framed as the model's input is, at the pictures' own resolution."""
+    scale = SIDE / max(preprocessing.size)
+    framing = preprocessing.at_size(*(max(round(scale * side), 1) for side in preprocessing.size))
+    levels = framing.load(path).transpose(1, 2, 0) * framing.std + framing.mean
+    return Image.fromarray((255 * levels).round().clip(0, 255).astype(np.uint8))
+
+
+def thumbnail(path: Path) -> Image.Image:
+    return ImageOps.contain(decode(path).convert("RGB"), (SIDE, SIDE))
+
+
+def token_picture(image: Image.Image, members: np.ndarray, grid: tuple[int, int]) -> Image.Image:
+    """`members` is (tokens, patches). Merged ones get their mean colour, and lost ones hatching."""
+    owners = np.where(members.any(0), members.argmax(0), -1).reshape(grid)
+    rows, columns = np.indices((image.height, image.width))
+    owner = owners[rows * grid[0] // image.height, columns * grid[1] // image.width]
+    levels = np.array(image)
+    for token in np.flatnonzero(members.sum(1) > 1):
+        if (region := owner == token).any():
+            levels[region] = levels[region].mean(0)
+    stripes = np.array(HATCH)[((rows + columns) % HATCH_SPACING == 0).astype(int)]
+    levels[owner < 0] = stripes[owner < 0, None]
+    is_changed = np.append(members.sum(1) > 1, True)[owner]
+    for axis in (0, 1):
+        is_border = np.diff(owner, axis=axis, prepend=owner.take([0], axis)) != 0
+        levels[is_border & (is_changed | np.roll(is_changed, 1, axis))] = OUTLINE
+    return Image.fromarray(levels)
+
+
+def save_picture(image: Image.Image, run: Path, name: str) -> str:
+    """Give its path within the run folder."""
+    relative = f"{PICTURES_FOLDER}/{name}.jpg"
+    with staged(run / relative) as staging:
+        image.save(staging, "JPEG", quality=QUALITY)
+    return relative
+
+
+def flips(before: Scored, after: Scored, run: Path, number: int) -> list[Flip]:
+    """The losses and then the gains, each from the surest right answer down."""
+    images, was_right, is_right = before.images, before.outcomes.right, after.outcomes.right
+    found: list[Flip] = []
+    for flipped, right, most in (
+        (was_right & ~is_right, before, MAX_LOST),
+        (is_right & ~was_right, after, MAX_GAINED),
+    ):
+        places = np.flatnonzero(flipped)
+        for at in sorted(places.tolist(), key=right.sureness, reverse=True)[:most]:
+            name = f"flip-{number}-{len(found) + 1}"
+            flip = Flip(
+                file=short_name(images[at]),
+                truth=before.true(at),
+                before=before.said(at),
+                after=after.said(at),
+                picture=save_picture(thumbnail(images[at].path), run, name),
+            )
+            found.append(flip)
+    return found
+
+
+def mistakes(scored: Scored, run: Path, number: int) -> list[Mistake]:
+    """Of a model that passes or rejects: the missed defects, and then the rejected good parts.
+
+    Those that are furthest from the threshold come first.
+    """
+    if not (gate := scored.card.gate):
+        return []
+    tallies, is_good, found = scored.tallies, scored.outcomes.truth == gate.index, list[Mistake]()
+    order = np.argsort(-abs(tallies["goodness"] - gate.threshold), kind="stable")
+    for is_wrong, most in (
+        (tallies["passed"] & ~is_good, MAX_ESCAPES),
+        (is_good & ~tallies["passed"], MAX_FALSE_REJECTS),
+    ):
+        for at in order[is_wrong[order]][:most]:
+            image, name = scored.images[at], f"mistake-{number}-{len(found) + 1}"
+            mistake = Mistake(
+                file=short_name(image),
+                truth=scored.true(at),
+                label=scored.said(at),
+                passed=tallies["passed"][at],
+                picture=save_picture(thumbnail(image.path), run, name),
+            )
+            found.append(mistake)
+    return found
+
+
+@torch.no_grad()
+def token_maps(model: Model, images: Sequence[ImageFile], run: Path, number: int) -> list[TokenMap]:
+    """Each of a few images as it enters, and after some of the cuts, the last among them."""
+    network, preprocessing = model.network, model.card.preprocessing
+    if not isinstance(network, ViT):
+        return []
+    structure, prefix = network.structure, network.structure.prefix_tokens
+    # A last block that computes only the class token never makes its cut.
+    cutting = structure.blocks[: -1 if structure.last_tokens else None]
+    if not (cuts := [index for index, block in enumerate(cutting) if block.reduction]):
+        return []
+    shown = {cuts[(len(cuts) * part - 1) // MAPPED_CUTS] for part in range(1, MAPPED_CUTS + 1)}
+    maps = []
+    for count, image in enumerate(images[:MAPPED_IMAGES], start=1):
+        seen, name = as_seen(image.path, preprocessing), f"tokens-{number}-{count}"
+        whole = save_picture(seen, run, name)
+        views = [TokenView(block=None, tokens=structure.patches, picture=whole)]
+        pixels = torch.from_numpy(preprocessing.load(image.path))[None]
+        for index, stage in enumerate(network.block_outputs(pixels)):
+            if index in shown and stage.members is not None:
+                members = stage.members[0, prefix:, prefix:].numpy()
+                drawn = token_picture(seen, members, structure.grid)
+                picture = save_picture(drawn, run, f"{name}-{index}")
+                views.append(TokenView(block=index, tokens=len(members), picture=picture))
+        maps.append(TokenMap(file=short_name(image), views=views))
+    return maps
+
+
+def short_name(image: ImageFile) -> str:
+    return printable(f"{image.path.parent.name}/{image.path.name}")
+
+
+def analysis_cost(model: Model, scoring_images: int) -> float:
+    """About what it takes for a recipe of a few passes, in passes of the original over an image."""
+    return FIXED_COST + min(STEP_GMACS / model.gmacs(), 2 * scoring_images)
+
+
+@dataclass(frozen=True)
+class RunAnalyser:
+    """The first of `entries` is the reference."""
+
+    entries: Sequence[Entry]
+    measured: Measured
+    score: Sequence[ImageFile]
+    problem: Problem
+    harness: Harness
+    run: RunFolder
+
+    def analyse(self, shown: Sequence[Variant], with_pictures: bool) -> None:
+        """Only those `shown` get pictures. What fails here costs only its part of the report."""
+        names, entries = [each.name for each in shown], {each.name: each for each in self.entries}
+        for variant in self.measured.variants:
+            if variant.role == "baseline" and variant.name not in names:
+                continue
+            log.info("Analysing %s.", variant.name)
+            variant.analysis = analysis = Analysis()
+            is_pictured = with_pictures and variant.name in names
+            number = names.index(variant.name) + 1 if is_pictured else None
+            try:
+                self._add_changes(analysis, entries[variant.name], number)
+                self._add_breakdown(analysis, entries[variant.name], variant, number)
+            except VitedgeError as error:
+                log.warning("The analysis of %s is partial. %s", variant.name, error)
+
+    def _scored(self, entry: Entry, variant: Variant) -> ScoredModel:
+        return ScoredModel(entry.artifact, self.measured.scored[entry.name], variant)
+
+    def _add_changes(self, analysis: Analysis, entry: Entry, number: int | None) -> None:
+        """`number` tells its pictures from another model's, if it gets any."""
+        before, after = (self.measured.scored[each.name] for each in (self.entries[0], entry))
+        was_right, is_right = before.outcomes.right, after.outcomes.right
+        analysis.lost = int((was_right & ~is_right).sum())
+        analysis.gained = int((is_right & ~was_right).sum())
+        if number is not None:
+            analysis.flips = flips(before, after, self.run.path, number)
+
+    def _add_breakdown(
+        self, analysis: Analysis, entry: Entry, variant: Variant, number: int | None
+    ) -> None:
+        # Of several stages, only the answers describe the whole.
+        if entry.role == "baseline" or entry.artifact.inner:
+            return
+        if not self.harness.accuracy_only:
+            placed = self.harness.place(entry.name, entry.artifact)
+            [analysis.operators_ms] = self.harness.call("operators", model=placed)
+        scored = self._scored(entry, variant)
+        model = scored.load()
+        analysis.blocks = block_summaries(model, entry.artifact.manifest.recipe["passes"])
+        if entry.role == "reference":
+            return
+        if number is not None:
+            analysis.token_maps = token_maps(model, self.score, self.run.path, number)
+        self._add_sensitivities(analysis, model)
+        del model
+        reference = self._scored(self.entries[0], self.measured.variants[0])
+        problem, scratch = replace(self.problem, workspace=None), self.run.scratch(".steps")
+        ablation = PassAblation(reference, self.score, problem, self.harness, scratch)
+        analysis.steps, analysis.step_images = ablation.steps(scored)
+
+    def _add_sensitivities(self, analysis: Analysis, model: Model) -> None:
+        """On images that do not score, as a reader will choose settings by this."""
+        if not (isinstance(model.network, ViT) and self.problem.images):
+            return
+        affordable = max(int(LAYER_GMACS / model.gmacs()), MIN_LAYER_IMAGES)
+        count = min(affordable, MAX_LAYER_IMAGES, len(self.problem.images))
+        images = CalibrationImages(self.problem.images, Calibration())
+        # From the end, as the images that set a layer's ranges would flatter it.
+        start, preprocessing = len(images) - count, model.card.preprocessing
+        batches = images.batches(count, preprocessing, "Weighing layers", size=2, start=start)
+        analysis.layers, analysis.layer_images = layer_sensitivities(model, batches), count

@@ -1,0 +1,352 @@
+"""The latency of any shape: a linear model over kinds of work, fitted to timed samples.
+
+The samples' weights are random, as no graph's work depends on them.
+"""
+
+import random
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from statistics import median
+from typing import Self
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+
+from vitedge.deploy.harness import Harness
+from vitedge.deploy.onnx_file import write_graph
+from vitedge.models.card import Card
+from vitedge.models.model import CHECKPOINT_FOLDER, Model, save_checkpoint
+from vitedge.models.quantization import LayerQuantization
+from vitedge.models.structure import Factorable, ViTStructure
+from vitedge.models.vit import ViT, assemble
+from vitedge.passes.prune import WEIGHT_LOAD_IN_TOKENS
+from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, nearest
+from vitedge.runtime.deployable import Deployable
+from vitedge.support.cache import cached
+from vitedge.support.messages import track
+
+# Arrays give the work of every combination at once, along a last axis.
+Amount = int | np.ndarray
+Ranks = Mapping[Factorable, Amount]
+LAYERS_IN_BLOCK = 6
+RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 16, 8
+# Of the model's width.
+FACTORED_RANK_SHARE = 0.25
+# The blocks of the two fixed shapes, and the share of the tokens that each keeps.
+ANCHORS = (2, 1.0), (6, 0.1)
+# TensorRT takes minutes to build a deep model.
+DEEPEST_ON_GPU = 3
+# These are loaded together and take turns.
+AT_ONCE = 5
+RUNS = 16
+# A group whose reference is this much slower than its best was disturbed, and not evenly.
+DISTURBED = 1.3
+WEIGHT_SPREAD = 0.02
+WEIGHT_STEP, INPUT_STEP = 2.0**-10, 2.0**-5
+
+
+class Work(IntEnum):
+    CALLS = 0
+    PIXELS = 1
+    BLOCKS = 2
+    INT8_PRODUCTS = 3
+    INT8_WEIGHTS = 4
+    FLOAT_PRODUCTS = 5
+    FLOAT_WEIGHTS = 6
+    ATTENTION_PRODUCTS = 7
+    TOKEN_VALUES = 8
+    HIDDEN_VALUES = 9
+    CUTS = 10
+    CUT_PAIRS = 11
+
+
+@dataclass(frozen=True)
+class LatencySample:
+    """`weight` says how closely the fit must follow it."""
+
+    work: np.ndarray
+    milliseconds: float
+    weight: float = 1
+
+
+@dataclass(frozen=True)
+class LatencyModel:
+    """`coefficients` are milliseconds for a unit of each `Work`."""
+
+    samples: tuple[LatencySample, ...]
+    coefficients: np.ndarray
+
+    @classmethod
+    def fitted(cls, samples: Sequence[LatencySample]) -> Self:
+        """By least relative error, with no price below zero."""
+        rows = np.stack([sample.work * sample.weight / sample.milliseconds for sample in samples])
+        units = np.linalg.norm(rows, axis=0).clip(min=1e-30)
+        coefficients, _ = nnls(rows / units, np.array([sample.weight for sample in samples], float))
+        return cls(tuple(samples), coefficients / units)
+
+    @classmethod
+    def unmeasured(cls) -> Self:
+        """For a target that is not here to time. It ranks shapes, and its unit means nothing."""
+        products = dict.fromkeys([Work.INT8_PRODUCTS, Work.FLOAT_PRODUCTS], 1)
+        weights = dict.fromkeys([Work.INT8_WEIGHTS, Work.FLOAT_WEIGHTS], WEIGHT_LOAD_IN_TOKENS)
+        return cls((), _work(products | weights | {Work.ATTENTION_PRODUCTS: 2}))
+
+    def of(self, structure: ViTStructure, quantized: Collection[str]) -> float:
+        return float(count_work(structure, quantized) @ self.coefficients)
+
+    def saved_by_int8(self, structure: ViTStructure) -> dict[str, float]:
+        """For each layer."""
+        in_float = self.of(structure, ())
+        return {name: in_float - self.of(structure, [name]) for name in structure.layer_names}
+
+
+def count_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray:
+    counts, total = structure.token_counts(), ends_work(structure, quantized)
+    for index, block in enumerate(structure.blocks):
+        prefix = f"layers.{index}."
+        parts = {name.removeprefix(prefix) for name in quantized if name.startswith(prefix)}
+        before, after = counts[index : index + 2]
+        wanted = structure.last_tokens if index == len(structure.blocks) - 1 else None
+        inner, ranks = block.heads * block.head_width, block.ranks
+        total += attention_work(structure.width, inner, before, wanted or before, parts, ranks)
+        total += mlp_work(structure.width, block.mlp_width, wanted or after, parts, ranks)
+        if after < before and not wanted:
+            total += cut_work(before)
+    return total
+
+
+def ends_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray:
+    """All that is outside the blocks."""
+    tile = 3 * structure.patch_size**2
+    total = _work({Work.CALLS: 1, Work.PIXELS: structure.patches * tile})
+    total += _linear(structure.patches, tile * structure.width, "embed" in quantized)
+    total += _linear(1, structure.features * structure.classes, "head" in quantized)
+    return total
+
+
+def attention_work(
+    width: int,
+    inner: Amount,
+    keys: Amount,
+    queries: Amount,
+    quantized: Collection[str],
+    ranks: Ranks,
+) -> np.ndarray:
+    total = _work(
+        {
+            Work.BLOCKS: 1,
+            Work.ATTENTION_PRODUCTS: keys * queries * inner,
+            Work.TOKEN_VALUES: keys * width,
+            Work.HIDDEN_VALUES: 2 * (keys + queries) * inner,
+        }
+    )
+    for part, rows in (("query", queries), ("key", keys), ("value", keys)):
+        total = total + _linear(rows, ranks.get("qkv", width) * inner, part in quantized)
+    total = total + _linear(queries, width * inner, "proj" in quantized)
+    return np.asarray(total + _basis("qkv", width, keys, quantized, ranks))
+
+
+def mlp_work(
+    width: int, hidden: Amount, tokens: Amount, quantized: Collection[str], ranks: Ranks
+) -> np.ndarray:
+    total = _work({Work.TOKEN_VALUES: tokens * width, Work.HIDDEN_VALUES: 2 * tokens * hidden})
+    for part in ("fc1", "fc2"):
+        total = total + _linear(tokens, ranks.get(part, width) * hidden, part in quantized)
+        total = total + _basis(part, width, tokens, quantized, ranks)
+    return total
+
+
+def cut_work(tokens: int) -> np.ndarray:
+    return _work({Work.CUTS: 1, Work.CUT_PAIRS: tokens**2})
+
+
+def _basis(
+    name: Factorable, width: int, rows: Amount, quantized: Collection[str], ranks: Ranks
+) -> np.ndarray:
+    """It is one more layer to call, with one more tensor to write and read."""
+    if name not in ranks:
+        return _work({})
+    extra = _work({Work.BLOCKS: 1 / LAYERS_IN_BLOCK, Work.HIDDEN_VALUES: 2 * rows * ranks[name]})
+    return np.asarray(extra + _linear(rows, width * ranks[name], f"{name}_basis" in quantized))
+
+
+def _linear(rows: Amount, weights: Amount, is_int8: bool) -> np.ndarray:
+    if is_int8:
+        return _work({Work.INT8_PRODUCTS: rows * weights, Work.INT8_WEIGHTS: weights})
+    return _work({Work.FLOAT_PRODUCTS: rows * weights, Work.FLOAT_WEIGHTS: weights})
+
+
+def _work(amounts: Mapping[Work, float | np.ndarray]) -> np.ndarray:
+    total = np.zeros((*np.broadcast(0, *amounts.values()).shape, len(Work)))
+    for kind, amount in amounts.items():
+        total[..., kind] = amount
+    return total
+
+
+@dataclass
+class _Group:
+    """`medians` start with the reference's."""
+
+    shapes: Sequence[ViTStructure]
+    medians: list[float]
+    weight: float = 1
+
+    def __post_init__(self) -> None:
+        self.first_reference = self.medians[0]  # a repeat is kept only if it is quicker
+
+
+@dataclass
+class LatencySampler:
+    """A machine's speed drifts, so one sample is timed again with every group.
+
+    All are stated at its median speed. The best that was seen may be a third higher, and rare.
+    """
+
+    card: Card
+    harness: Harness
+    _reference: ViTStructure | None = None
+    _groups: list[_Group] = field(default_factory=list)
+
+    def sample(self, space: SearchSpace) -> list[LatencySample]:
+        """Shapes from all over the space. A few are in float, even where INT8 is to be had."""
+        draws, target = random.Random(0), self.harness.target
+        depth = len(space.original.blocks)
+        deepest = min(depth, DEEPEST_ON_GPU) if target.on_gpu else depth
+        has_int8, shapes = "int8" in target.precisions, []
+        # By chance, all float samples may have few tokens, and products would then pass for free.
+        for blocks, share in ANCHORS:
+            tokens = nearest(space.tokens, share * space.tokens[0])
+            shapes.append(space.structure(_anchor(space, min(blocks, deepest), tokens)))
+            shapes += [self.in_int8(shapes[-1])] if has_int8 else []
+        for number in range(1, RANDOM_SAMPLES + 1):
+            in_int8 = has_int8 and number % EVERY_NTH_IN_FLOAT > 0
+            blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
+            shape = space.structure(_random_subnet(space, blocks, draws))
+            shapes.append(self.in_int8(shape) if in_int8 else shape)
+        self._reference = shapes.pop(2 * len(ANCHORS))
+        if space.ranks:
+            # Without ranks, products and the values between layers grow together in every sample.
+            twin = space.structure(_factored_anchor(space, deepest))
+            shapes.insert(0, self.in_int8(twin) if has_int8 else twin)
+        groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
+        tracked = track(groups, "Sampling latencies")
+        self._groups = [_Group(each, self._in_turns(each)) for each in tracked]
+        for group in self._groups:
+            self._repeat_if_disturbed(group)
+        return self._samples()
+
+    def in_int8(self, shape: ViTStructure) -> ViTStructure:
+        target = self.harness.target
+        form = LayerQuantization(
+            scheme=target.scheme_for("int8"), mode=target.engine.activation_mode
+        )
+        return shape.model_copy(update={"quantized": dict.fromkeys(shape.layer_names, form)})
+
+    def time(self, shapes: Sequence[ViTStructure], weight: float = 1) -> list[LatencySample]:
+        """Those so far, and then these."""
+        self._groups.append(_Group(shapes, self._in_turns(shapes), weight))
+        self._repeat_if_disturbed(self._groups[-1])
+        return self._samples()
+
+    def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
+        assert self._reference
+        group = [self._reference, *shapes]
+        key = group, attempt, self.harness.conditions.key(), self.harness.target.key()
+        return cached("latency", key, list[float], lambda: self._medians(group))
+
+    @property
+    def _best_reference(self) -> float:
+        return min(group.medians[0] for group in self._groups)
+
+    def _repeat_if_disturbed(self, group: _Group) -> None:
+        # On a GPU that would build every engine again.
+        if group.medians[0] > DISTURBED * self._best_reference and not self.harness.target.on_gpu:
+            group.medians = min(group.medians, self._in_turns(group.shapes, attempt=2), key=sum)
+
+    def _samples(self) -> list[LatencySample]:
+        assert self._reference
+        timed = [(self._reference, 1.0, 1.0)]
+        typical_ms = median(group.first_reference for group in self._groups)
+        for group in self._groups:
+            shares = [each / group.medians[0] for each in group.medians[1:]]
+            timed += zip(group.shapes, shares, [group.weight] * len(shares), strict=True)
+        return [
+            LatencySample(count_work(shape, shape.quantized), share * typical_ms, weight)
+            for shape, share, weight in timed
+        ]
+
+    def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
+        with tempfile.TemporaryDirectory() as scratch:
+            models = [
+                self.harness.placed(self.written(shape, Path(scratch, str(number))))
+                for number, shape in enumerate(shapes)
+            ]
+            return self.harness.median_ms(models, RUNS)
+
+    def written(self, shape: ViTStructure, folder: Path) -> Deployable:
+        folder.mkdir()
+        file = folder / (target := self.harness.target).engine.model_file
+        preprocessing = self.card.preprocessing.at_size(*shape.image_size)
+        card = self.card.model_copy(update={"preprocessing": preprocessing})
+        model = Model(_random_network(shape), card)
+        deployment = target.deployment(write_graph(model, file, target.rules))
+        if target.engine.runs_checkpoint:
+            save_checkpoint(model, folder / CHECKPOINT_FOLDER)
+        precision = model.precision if model.scheme else target.float_precision
+        return Deployable.of_file("a latency sample", file, precision, preprocessing, deployment)
+
+
+def _random_network(shape: ViTStructure) -> ViT:
+    """No two tensors are equal, or an engine might keep one copy and load it from its cache."""
+    with torch.device("meta"):
+        blanks = ViT(shape).state_dict()
+    generator = torch.Generator().manual_seed(0)
+    fixed = {"weight_scale": WEIGHT_STEP, "input_scale": INPUT_STEP, "input_zero_point": 0}
+    tensors = {}
+    for name, blank in blanks.items():
+        tensor = torch.empty(blank.shape)
+        if (value := fixed.get(name.rpartition(".")[2])) is not None:
+            tensors[name] = tensor.fill_(value)
+        else:
+            is_gain = "norm" in name and name.endswith("weight")
+            tensors[name] = is_gain + tensor.uniform_(-1, 1, generator=generator) * WEIGHT_SPREAD
+    return assemble(shape, tensors)
+
+
+def _anchor(space: SearchSpace, depth: int, tokens: int) -> Subnet:
+    """The first blocks and the last at their full widths, with `tokens` left after the first."""
+    full, last = space.full_subnet, len(space.original.blocks) - 1
+    kept = tokens if depth > 1 else space.tokens[0]
+    blocks = [BlockConfig(kept, config.heads, config.mlp) for config in full.blocks]
+    blocks[depth - 1 : last] = [BlockConfig(kept, 0, 0)] * (last - depth + 1)
+    return Subnet(full.size, tuple(blocks))
+
+
+def _factored_anchor(space: SearchSpace, deepest: int) -> Subnet:
+    """The first anchor, with every layer at a low rank."""
+    subnet = _anchor(space, min(ANCHORS[0][0], deepest), space.tokens[0])
+    for (at, name), (_, *ranks) in space.ranks.items():
+        rank = nearest(ranks, FACTORED_RANK_SHARE * space.original.width)
+        subnet = subnet.changed(at, **{name: rank})
+    return subnet
+
+
+def _random_subnet(space: SearchSpace, depth: int, draws: random.Random) -> Subnet:
+    """Its blocks are alike, so each kind of work is large in some samples and small in some."""
+    size, last = draws.choice(space.sizes), len(space.original.blocks) - 1
+    heads, mlp = draws.uniform(0.2, 1.2), draws.uniform(0.1, 1.2)
+    cuts, depth_of_cut = draws.choice([0, 0.5, 1]), draws.uniform(0.6, 0.95)
+    tokens, blocks = space.patches(size), []
+    for index, block in enumerate(space.original.blocks):
+        if depth - 1 <= index < last:
+            blocks.append(BlockConfig(tokens, 0, 0))
+            continue
+        if space.can_cut(index) and draws.random() < cuts:
+            tokens = nearest(space.tokens, tokens * depth_of_cut)
+        kept = nearest(space.heads[index], heads * block.heads)
+        blocks.append(BlockConfig(tokens, kept, nearest(space.mlps[index], mlp * block.mlp_width)))
+    return Subnet(size, tuple(blocks))

@@ -1,1 +1,0 @@
-"""Ways to move through the search space."""

@@ -1,1 +1,0 @@
-"""Accuracy against cost: what is plotted, and how it is drawn."""

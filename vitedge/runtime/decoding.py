@@ -1,0 +1,246 @@
+"""What a model's outputs say: of an image, a frame or a whole clip.
+
+This is the half of each task that a device needs. A manifest names its `decoder`.
+"""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field
+from typing import Any, Dict
+
+import numpy as np
+
+from .blank import BlankTest
+from .errors import VitedgeError, printable
+from .manifest import NOVELTY_NAME
+
+# Of one image: each of the graph's outputs by its name, and then what was noted as it ran.
+Outputs = Dict[str, Any]
+# Noted of a frame that must not pass whatever its outputs are, and of one that took the long way.
+BARRED, PASSED_ON = "barred", "passed_on"
+# A model's graph gives its novelty in units of its own threshold.
+MAX_KNOWN_NOVELTY = 1.0
+DEFAULT_THRESHOLD = 0.5
+MAX_FALSE_REJECTS = 0.05
+# A prediction has these only for some models.
+OPTIONAL_FIELDS = "labels", "scores", "embedding", "known", "novelty"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The likeliest class of one image, and in `score` its probability.
+
+    `path` is empty for a camera's frame. `passed` is None unless the bundle has a pass/reject
+    threshold. A multi-label model also gives the `labels` that reach their thresholds, likeliest
+    first, and their `scores`. An embedding model gives only its `embedding`, with an `index` of -1.
+
+    Under `--reject-unknown`, an image whose `novelty` is above 1 is not `known`, and never passes.
+    """
+
+    path: str
+    index: int
+    label: str
+    score: float
+    passed: bool | None = None
+    labels: list[str] | None = field(default=None, hash=False)
+    scores: list[float] | None = field(default=None, hash=False)
+    embedding: list[float] | None = field(default=None, hash=False, repr=False)
+    known: bool | None = None
+    novelty: float | None = None
+
+    def as_line(self, as_json: bool) -> str:
+        absent = [name for name in OPTIONAL_FIELDS if getattr(self, name) is None]
+        absent += [] if self.embedding is None else ["index", "label", "score", "passed"]
+        record = {name: value for name, value in asdict(self).items() if name not in absent}
+        return json.dumps(record) if as_json else "\t".join(self._cells())
+
+    def _cells(self) -> list[str]:
+        unknown = ["unknown"] if self.known is False else []
+        if self.embedding is not None:
+            values = " ".join(f"{value:.6g}" for value in self.embedding)
+            return [printable(self.path), values, *unknown]
+        given = [(self.label, self.score)]
+        given = given if self.labels is None else list(zip(self.labels, self.scores or []))
+        cells = [cell for label, score in given for cell in (printable(label), f"{score:.4f}")]
+        decision = {None: [], True: ["pass"], False: ["reject"]}[self.passed]
+        return [printable(self.path), *cells, *decision, *unknown]
+
+
+@dataclass(frozen=True)
+class FramePrediction(Prediction):
+    """Of a clip's `frame`, counted from 0, and `seconds` after the first."""
+
+    frame: int = 0
+    seconds: float | None = None
+
+    def _cells(self) -> list[str]:
+        path, *rest = super()._cells()
+        return [f"{path}#{self.frame}", *rest]
+
+
+@dataclass(frozen=True)
+class ClipPrediction(Prediction):
+    """From the mean probabilities of so many `frames`. `fps` has their decoding in it."""
+
+    frames: int = 0
+    fps: float = 0
+
+    def _cells(self) -> list[str]:
+        return [*super()._cells(), f"{self.frames} frames, {self.fps:.1f} a second"]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The pass/reject decision on a production line, where `ok_class`, output `index`, is good.
+
+    A part passes if its decoder's `goodness` is above `threshold`, and its frame is not `blank`.
+    The threshold was set to pass at most the share `max_escape` of the defects, and to reject at
+    most `max_false_rejects` of the good parts.
+    """
+
+    ok_class: str
+    index: int
+    max_escape: float
+    threshold: float
+    max_false_rejects: float = MAX_FALSE_REJECTS
+    blank: BlankTest = field(default_factory=BlankTest)
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> Gate:
+        return cls(**{**record, "blank": BlankTest(**record.get("blank", {}))})
+
+
+class Decoder(ABC):
+    """It reads the first of the outputs that a manifest lists. `name` is the model's.
+
+    The frames of a clip are pooled by a `mean` of their `term`s, which `add` sums.
+    """
+
+    add: np.ufunc = np.add
+
+    def __init__(self, name: str, manifest: dict[str, Any]) -> None:
+        self.name, self.output, self.labels = name, manifest["outputs"][0], manifest["labels"]
+        self.gate = Gate.from_dict(manifest["gate"]) if manifest.get("gate") else None
+        self.thresholds = np.array(manifest.get("thresholds") or DEFAULT_THRESHOLD)
+
+    @abstractmethod
+    def read(self, values: np.ndarray) -> dict[str, Any]:
+        """The fields of a `Prediction` that follow from them."""
+
+    def goodness(self, values: np.ndarray, gate: Gate) -> tuple[float, bool]:
+        """The score that a gate thresholds, and whether any threshold could pass the part."""
+        raise VitedgeError(f"{self.name} has a threshold that its outputs cannot be held to.")
+
+    def term(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def mean(self, summed: np.ndarray, count: int) -> np.ndarray:
+        return np.asarray(summed / count)
+
+    def values(self, outputs: Outputs) -> np.ndarray:
+        values: np.ndarray = outputs[self.output]
+        if not np.isfinite(values).all():
+            raise VitedgeError(
+                f"{self.name} gives logits that are not finite. Check its weights, or try "
+                "--precision fp32."
+            )
+        return values
+
+    def judge(self, outputs: Outputs) -> tuple[bool | None, float, bool]:
+        """Whether the part passes, its goodness, and whether only the threshold could stop it."""
+        if not self.gate:
+            return None, 0.0, False
+        goodness, may_pass = self.goodness(outputs[self.output], self.gate)
+        may_pass = may_pass and is_known(outputs) and not outputs.get(BARRED)
+        return may_pass and goodness > self.gate.threshold, goodness, may_pass
+
+    def predict(self, path: str, outputs: Outputs) -> Prediction:
+        fields = self.read(self.values(outputs))
+        if NOVELTY_NAME in outputs:
+            fields.update(known=is_known(outputs), novelty=outputs[NOVELTY_NAME])
+        kind = FramePrediction if "frame" in outputs else Prediction
+        kind = ClipPrediction if "frames" in outputs else kind
+        fields.update(
+            {x: outputs[x] for x in ("frame", "seconds", "frames", "fps") if x in outputs}
+        )
+        return kind(path, passed=self.judge(outputs)[0], **fields)
+
+
+class OneClass(Decoder):
+    """By a softmax. Sums of probabilities are kept as logarithms, which then serve as logits."""
+
+    add = np.logaddexp
+
+    def read(self, values: np.ndarray) -> dict[str, Any]:
+        [index], score = rank(values)
+        return {"index": index, "label": self.labels[index], "score": score}
+
+    def goodness(self, values: np.ndarray, gate: Gate) -> tuple[float, bool]:
+        is_likeliest = bool(class_logits(values).argmax() == gate.index)
+        return float(log_odds(values, gate.index)), is_likeliest
+
+    def term(self, values: np.ndarray) -> np.ndarray:
+        logits = class_logits(values)
+        return np.asarray(logits - np.logaddexp.reduce(logits))
+
+    def mean(self, summed: np.ndarray, count: int) -> np.ndarray:
+        return summed
+
+
+class Labels(Decoder):
+    """Each by a sigmoid, and a threshold of its own."""
+
+    def read(self, values: np.ndarray) -> dict[str, Any]:
+        chances, order = sigmoid(values), np.argsort(-values, kind="stable")
+        index, given = int(order[0]), order[(chances >= self.thresholds)[order]]
+        likeliest = {"index": index, "label": self.labels[index], "score": float(chances[index])}
+        labels = [self.labels[each] for each in given]
+        return {**likeliest, "labels": labels, "scores": chances[given].tolist()}
+
+
+class Vector(Decoder):
+    def read(self, values: np.ndarray) -> dict[str, Any]:
+        return {"index": -1, "label": "", "score": 0.0, "embedding": values.tolist()}
+
+
+DECODERS: dict[str, type[Decoder]] = {"one class": OneClass, "labels": Labels, "vector": Vector}
+
+
+def is_known(outputs: Outputs) -> bool:
+    return bool(outputs.get(NOVELTY_NAME, 0) <= MAX_KNOWN_NOVELTY)
+
+
+def rank(logits: np.ndarray, count: int = 1) -> tuple[list[int], float]:
+    """The likeliest classes, best first, and the probability of the best."""
+    logits = class_logits(logits)
+    best: list[int] = np.argsort(-logits, kind="stable")[:count].tolist()
+    return best, 1 / float(np.exp(logits - logits[best[0]]).sum())
+
+
+def confidence(logits: np.ndarray) -> np.ndarray:
+    """The gap between the two highest probabilities, from 0 to 1."""
+    logits = class_logits(logits)
+    exponents = np.exp(logits - logits.max(-1, keepdims=True))
+    second = np.partition(exponents, -2, axis=-1)[..., -2]
+    gap: np.ndarray = (1 - second) / exponents.sum(-1)
+    return gap
+
+
+def log_odds(logits: np.ndarray, index: int) -> np.ndarray:
+    """The log-odds of one class against the rest. Unlike a probability, they do not saturate."""
+    logits = class_logits(logits)
+    others = np.logaddexp.reduce(np.delete(logits, index, axis=-1), axis=-1)
+    odds: np.ndarray = logits[..., index] - others
+    return odds
+
+
+def class_logits(logits: np.ndarray) -> np.ndarray:
+    """One for each class. A lone logit becomes two, whose softmax is its sigmoid."""
+    return np.concatenate([-logits / 2, logits / 2], -1) if logits.shape[-1] == 1 else logits
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    chances: np.ndarray = np.exp(-np.logaddexp(0, -logits))
+    return chances

@@ -1,1 +1,0 @@
-"""Predicting with a bundle."""
