@@ -106,11 +106,12 @@ def _as_artifact(who: Contender, original: Artifact) -> Artifact:
     if file.name == ONNXRUNTIME.model_file:
         return open_artifact(file.parent)
     changes = {
-        "hashes": {ONNXRUNTIME.model_file: file_sha256(file)},
+        "model_file": file.name,
+        "hashes": {file.name: file_sha256(file)},
         "preprocessing": known.preprocessing.at_size(who.side, who.side),
         "deployment": Deployment(who.engine, "bf16" if who.engine == "openvino" else "fp32"),
     }
-    return replace(original, model_file=file, manifest=known.model_copy(update=changes))
+    return replace(original, folder=file.parent, manifest=known.model_copy(update=changes))
 
 
 def _answers(who: Contender, artifact: Artifact, images: list) -> np.ndarray:

@@ -25,7 +25,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.latency import LatencySampler, count_work
+from vitedge.recipe_search.latency import LatencySampler
 from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.runtime.backends import onnxruntime_backend
 from vitedge.runtime.backends.cuda import Cuda
@@ -120,14 +120,19 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def steady_search():
-    """A tiny model's real times are mostly noise, and would give each run another plan."""
-    milliseconds = [0.01, 1e-6, 0.005, 1e-7, 1e-7, 3e-7, 4e-7, 3e-7, 1e-6, 1e-6, 0.004, 1e-6]
+    """A tiny model's real times are mostly noise, and would give each run another plan.
 
-    def steady_times(_, shapes):
-        return [float(count_work(shape, shape.quantized) @ milliseconds) for shape in shapes]
+    These are not made from the table's own kinds of work, so it fits them only roughly.
+    """
+
+    def steady_time(shape):
+        in_int8 = len(shape.quantized) / len(shape.layer_names)
+        cuts = sum(block.reduction is not None for block in shape.blocks)
+        fixed = 0.01 + 0.005 * len(shape.blocks) + 0.004 * cuts
+        return fixed + (5e-7 - 3e-7 * in_int8) * shape.macs(trimmed=True)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LatencySampler, "_medians", steady_times)
+        patch.setattr(LatencySampler, "_medians", lambda _, shapes: [*map(steady_time, shapes)])
         patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[::5])
         yield
 

@@ -136,3 +136,9 @@ def exported(model, folder):
 def error(found, expected):
     """Relative to how much the expected answers vary between images."""
     return float((found - expected).norm() / (expected - expected.mean(0)).norm())
+
+
+def tallies_for(task, logits):
+    """What scoring keeps of these outputs."""
+    rows = [task.tally(np.asarray(row, np.float32), None) for row in logits]
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}

@@ -185,23 +185,23 @@ SETS = [("cat",), ("dog",), ("cat", "dog"), ("bird", "cat"), ("bird", "cat", "do
 
 
 @pytest.mark.parametrize(
-    ("cell", "output"),
+    ("cell", "several"),
     [
         (";".join, None),
         (", ".join, None),
         ("|".join, None),
-        (" ".join, "multi-label"),
+        (" ".join, True),
         (lambda x: str(list(x)), None),
         (json.dumps, None),
     ],
 )
-def test_several_labels_in_a_cell_are_read_as_people_write_them(tmp_path, cell, output):
+def test_several_labels_in_a_cell_are_read_as_people_write_them(tmp_path, cell, several):
     write_greys(tmp_path, *(f"{at}.png" for at in range(len(SETS))))
     with (tmp_path / "labels.csv").open("w", newline="") as file:
         csv.writer(file).writerows(
             [("file", "labels"), *((f"{at}.png", cell(x)) for at, x in enumerate(SETS))]
         )
-    assert [image.labels for image in scoring_images(tmp_path, None, output)] == SETS
+    assert [image.labels for image in scoring_images(tmp_path, None, Labelling(several))] == SETS
 
 
 def test_a_column_for_each_label_is_read_and_a_comma_in_a_class_is_not(tmp_path):

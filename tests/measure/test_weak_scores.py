@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from PIL import Image
+from tiny import tallies_for
 
 from vitedge.data.folders import image_file
 from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.models.loading import load_model
-from vitedge.tasks.figures import Tallies
 
 EVEN, UNEVEN = np.arange(90) % 3, np.repeat([0, 1, 2], [80, 5, 5])
 GUESSES = np.arange(90) // 3 % 3
@@ -17,7 +17,7 @@ def warning(vit_folder, tmp_path, caplog):
 
     def of(said, truth, side=40, is_derived=False):
         Image.new("L", (side, side)).save(tmp_path / "a.png")
-        answers = Tallies.from_rows([([x], 1, None, False, np.eye(3)[x], None, 0, 0) for x in said])
+        answers = tallies_for(card.task, np.eye(3)[said])
         metrics = card.task.figures(answers, card.task.scored(answers, truth, None), card.labels)
         caplog.clear()
         warn_of_weak_score("m", metrics, card, [image_file(tmp_path / "a.png")], is_derived)

@@ -113,7 +113,13 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         errors = list(layer_errors(rounded, pixels))
         # In a full-depth CNN, late inputs fall outside the ranges that a few images showed.
         assert np.median(errors) < 0.025 and max(errors[:30]) < 0.06 and max(errors) < 0.3
-        most = 0.25 if family.name in FAINT_SIGNAL else 0.1
-        assert family.name in FULL_DEPTH or error(found, rounded.network(pixels)) < most
+        # Where the two round one value to different sides, they part by what rounding costs.
+        rounding = error(simulated := rounded.network.simulation(pixels), expected)
+        assert error(found, simulated) < max(rounding, 0.01)
+        if family.name not in FULL_DEPTH:
+            assert error(found, expected) < (0.25 if family.name in FAINT_SIGNAL else 0.1)
     for name in takes.intersection(ALONE):
-        assert after(model, [name]).identity() != model.identity()
+        changed = after(model, [name]).network.as_exported()(
+            own := pixels_of(model, colours / "val")
+        )
+        assert 0 < error(changed, model.network(own)) < 1

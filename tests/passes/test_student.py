@@ -1,3 +1,4 @@
+import copy
 import shutil
 from dataclasses import replace
 
@@ -39,6 +40,15 @@ def test_it_learns_from_the_teacher_with_no_labels_at_all(teacher, backbone, pho
     assert student.card.labels == labels and top1(student, colours) > 90
     assert len(student.card.fitted_on) == 90 and not student.card.probed_on
     assert "pseudo_labels" not in student.card.model_dump()
+
+
+def test_distilling_teaches_a_student_what_no_head_can(teacher, blind_folder, photos, colours):
+    training = {"epochs": 12, "learning_rate": 3e-3, "batch_size": 8, "augment": [], "patience": 0}
+    probed, distilled = (
+        compressed(copy.deepcopy(teacher), unlabelled_images(photos), {"student": settings})
+        for settings in ({"model": str(blind_folder), "distill": x} for x in (None, training))
+    )
+    assert top1(probed, colours) < 60 and top1(distilled, colours) > 90
 
 
 def test_pseudo_labels_that_are_right_count_as_labels_do(teacher, backbone, photos, images):

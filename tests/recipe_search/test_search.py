@@ -102,8 +102,8 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
         assert search("--max-drop", 9, "--time-budget", 20).code == 1
     for repeated in (
         "profiler.trial_logits",
-        "supernet.rank",
-        "latency.sampling.LatencySampler._medians",
+        "profiler.rank",
+        "latency.LatencySampler._medians",
     ):
         monkeypatch.setattr(f"vitedge.recipe_search.{repeated}", stop)
     monkeypatch.setattr(TeacherEstimator, "of_trial", stop)

@@ -1,7 +1,8 @@
 """The latency table, the harm table, the optimiser and the estimate of loss."""
 
 import itertools
-from random import Random
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +25,6 @@ from vitedge.recipe_search.latency import (
     LatencySample,
     LatencySampler,
     Work,
-    _random_subnet,
     count_work,
 )
 from vitedge.recipe_search.pareto import ParetoSolver
@@ -40,6 +40,8 @@ VIT_B = ViTStructure(
     classes=1000,
     blocks=(BlockStructure(heads=12, head_width=64, mlp_width=3072),) * 12,
 )
+RECORDED = json.loads(Path(__file__).with_name("recorded_timings.json").read_text())
+
 COEFFICIENTS = np.array([0.1, 1e-6, 0.05, 3e-9, 4e-8, 1e-8, 2e-7, 3e-8, 5e-7, 3e-7, 0.2, 1e-5])
 SUBNET = Subnet(
     (24, 24),
@@ -126,20 +128,37 @@ def test_a_front_trades_harm_for_time_and_can_hold_all_but_the_tokens():
         ]
 
 
-def test_the_table_predicts_shapes_that_it_did_not_time():
-    space, draws, noise = search_space(VIT_B, False), Random(1), np.random.default_rng(0)
-    shapes = [
-        space.structure(_random_subnet(space, draws.randint(1, 12), draws)) for _ in range(40)
-    ]
-    works = [
-        count_work(shape, shape.layer_names if at % 5 else ()) for at, shape in enumerate(shapes)
-    ]
-    table = LatencyModel.fitted(
-        [LatencySample(w, w @ COEFFICIENTS * noise.normal(1, 0.02)) for w in works[:20]]
+@pytest.mark.parametrize("where", RECORDED)
+def test_the_table_predicts_shapes_that_it_did_not_time(where):
+    """The times are those of ViT-Tiny's shapes on a real engine, and not made from the table."""
+    rows = RECORDED[where]
+    shapes, times = [recorded_shape(row) for row in rows], np.array([row["ms"] for row in rows])
+    is_probe = np.array([row["is_probe"] for row in rows])
+    works = np.stack(
+        [count_work(x, x.layer_names * row["int8"]) for x, row in zip(shapes, rows, strict=True)]
     )
-    assert np.stack(works[20:]) @ table.coefficients == pytest.approx(
-        np.stack(works[20:]) @ COEFFICIENTS, 0.08
-    )
+    table = LatencyModel.fitted([*map(LatencySample, works[is_probe], times[is_probe])])
+    errors = abs(works @ table.coefficients / times - 1)[~is_probe]
+    assert np.median(errors) < 0.15 and errors.max() < 0.3
+    # Counting products alone, at the probes' usual price, does worse.
+    macs = np.array([shape.macs(trimmed=True) for shape in shapes])
+    by_macs = abs(macs * np.median((times / macs)[is_probe]) / times - 1)[~is_probe]
+    assert errors.mean() < by_macs.mean()
+
+
+def recorded_shape(row):
+    blocks = [
+        BlockStructure(
+            heads=heads,
+            head_width=64,
+            mlp_width=units,
+            reduction=keep and {"method": "merge", "keep": keep},
+            ranks=ranks,
+        )
+        for heads, units, keep, ranks in row["blocks"]
+    ]
+    changes = {"image_size": (row["side"],) * 2, "width": 192, "blocks": tuple(blocks)}
+    return VIT_B.model_copy(update=changes)
 
 
 @pytest.mark.parametrize(("width", "depth"), [(192, 12), (384, 12), (768, 12), (1024, 24)])

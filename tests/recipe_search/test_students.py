@@ -1,3 +1,4 @@
+import csv
 import math
 import shutil
 from collections import ChainMap
@@ -206,6 +207,9 @@ def test_a_student_that_nearly_holds_is_distilled(
     assert results.budget.met and load_model(out).card.steps[0]["student"]["distill"]["epochs"] == 4
     again = vitedge.compress(wide, colours, tmp_path / "again", recipe=out / "recipe.yaml", **given)
     assert again.variant("search").sha256 == results.variant("search").sha256
+    [curve] = (tmp_path / "again/curves").rglob("*.csv")
+    losses = [float(x["held_out_loss"]) for x in csv.DictReader(curve.open()) if x["held_out_loss"]]
+    assert min(losses[1:]) < losses[0]
 
 
 def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(

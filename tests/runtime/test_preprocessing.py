@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from PIL import Image
 
 from vitedge.models.importers import from_timm, from_torchvision, from_transformers
 from vitedge.models.loading import load_model
-from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.inputs.preprocessing import Letterbox, Preprocessing
 from vitedge.support.messages import InputError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -134,3 +134,27 @@ def test_another_resolution_keeps_the_crop_share():
     smaller = PLAIN.at_size(112, 56)
     assert smaller.resize == (128, 64)
     assert smaller.apply(noise(90, 70)).shape == (3, 112, 56)
+
+
+@given(
+    size=st.tuples(st.integers(60, 200), st.integers(60, 200)),
+    mode=st.sampled_from(["squash", "cover", "contain"]),
+    resize=st.sampled_from([(48, 48), (56, 56), (48, 64)]),
+    roi=st.sampled_from([None, (0.25, 0.1, 0.6, 0.8), (5, 9, 50, 44)]),
+    bars_first=st.booleans(),
+)
+def test_a_map_is_laid_back_on_the_pixels_that_it_came_from(size, mode, resize, roi, bars_first):
+    """Each pixel's red and green say where it is, and its blue that it is no padding."""
+    framing = Preprocessing((48, 48), resize, mode, "bilinear", (0, 0, 0), (1, 1, 1), roi=roi)
+    framing = replace(framing, letterbox=Letterbox(bars_first=bars_first))
+    places = np.stack([*np.meshgrid(*map(np.arange, size)), np.full(size[::-1], 255)])
+    pixels = 255 * framing.apply(Image.fromarray(places.transpose(1, 2, 0).astype(np.uint8)))
+    geometry = framing.geometry(size)
+    *found, blue = (geometry.lay_back(plane, np.nan) for plane in pixels)
+    is_seen = blue > 254.5
+    (left, top, right, bottom), outside = geometry.region, np.ones(is_seen.shape, bool)
+    outside[top:bottom, left:right] = False
+    assert is_seen.sum() > 0.15 * (~outside).sum() and np.isnan(blue[outside]).all()
+    for laid, expected in zip(found, places, strict=False):
+        assert abs(np.mean((laid - expected)[is_seen])) < 0.6
+        assert np.abs(laid - expected)[is_seen].max() < 4

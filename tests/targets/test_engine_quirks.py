@@ -20,14 +20,15 @@ from vitedge.deploy.ssh import SshHost
 from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_timm
 from vitedge.runtime import machine
-from vitedge.runtime.backends import onnxruntime_backend, openvino_backend
+from vitedge.runtime.backends import load_backend, onnxruntime_backend, openvino_backend
 from vitedge.runtime.backends.trtexec import summarise_layers
+from vitedge.runtime.engines import find_engine
 
 
 @pytest.fixture
 def listed_providers(monkeypatch):
     """As with onnxruntime-gpu on a machine that lacks its libraries. Gives what was loaded."""
-    loaded, providers = [], list(onnxruntime_backend.PROVIDERS.values())
+    loaded, providers = [], [f"{x}ExecutionProvider" for x in ("CPU", "CUDA", "Tensorrt")]
     gpu = SimpleNamespace(describe=lambda: {"device": "GPU", "capability": "8.9"})
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: loaded.append("cuda"))
@@ -46,7 +47,7 @@ def test_doctor_does_not_trust_a_provider_that_is_only_listed(listed_providers, 
 
 
 def test_libraries_are_loaded_first_and_a_typed_graph_gets_no_flags(listed_providers, made_for):
-    backend = onnxruntime_backend.OnnxRuntime("onnxruntime-tensorrt")
+    backend = load_backend(find_engine("onnxruntime-tensorrt"))
     assert listed_providers == ["cuda", "tensorrt"]
     for target, is_flagged in (("tensorrt@10.3", False), ("tensorrt@8.6", True)):
         model = open_artifact(made_for(target, "int8")).deployable("model", False)

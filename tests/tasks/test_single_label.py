@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import entropy
 from sklearn.metrics import log_loss, recall_score, top_k_accuracy_score
+from tiny import tallies_for
 
-from vitedge.runtime.decoding import rank
 from vitedge.tasks.classes import Classes
-from vitedge.tasks.figures import Tallies
 
 CLASSES = 8
 seeds = st.integers(0, 999)
@@ -48,16 +47,14 @@ def test_the_fisher_direction_has_the_hessian_of_the_divergence_as_its_covarianc
 @given(seed=seeds)
 def test_a_device_decodes_as_training_does_and_the_metrics_follow(seed):
     logits, _, truth = drawn(seed)
-    answers = Tallies.from_rows(
-        [(*rank(row.numpy(), "model", 5), None, False, [], None, 0, False) for row in logits]
-    )
-    assert answers.predicted.tolist() == Classes().decode(logits).tolist()
+    answers = tallies_for(Classes(), logits)
+    assert answers["best"][:, 0].tolist() == Classes().decode(logits).tolist()
     found = Classes().figures(
         answers, Classes().scored(answers, truth.numpy(), None), list("abcdefgh")
     )
     assert found.top1 == pytest.approx(Classes().percent_right(logits, truth))
     assert found.top5 == pytest.approx(100 * top_k_accuracy_score(truth, logits, k=5))
-    recalls = 100 * recall_score(truth, answers.predicted, average=None)
+    recalls = 100 * recall_score(truth, answers["best"][:, 0], average=None)
     assert [each.recall for each in found.classes] == pytest.approx(recalls)
 
 

@@ -227,6 +227,9 @@ class Binary(Classes):
             )
         return 1
 
+    def in_words(self, named: Sequence[str], labels: int, what: str = "") -> str:
+        return f", one for each image, whose sigmoid is the chance of {named[1]} against {named[0]}"
+
     def decode(self, logits: Tensor) -> Tensor:
         return (logits[:, 0] > 0).long()
 

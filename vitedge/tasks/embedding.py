@@ -37,6 +37,7 @@ class Embedding(Task):
     """
 
     name, decoder, output = EMBEDDING, "vector", "embedding"
+    title, answer = "encoder", "embedding"
     metrics = RECALL_AT_1, COSINE
     labelling = Labelling(is_optional=True)
 
@@ -59,6 +60,9 @@ class Embedding(Task):
 
     def reading(self, width: int, model: str) -> Task:
         return self
+
+    def in_words(self, named: Sequence[str], labels: int, what: str = "") -> str:
+        return ", to be compared by cosine"
 
     def head_without_targets(self, features: Tensor, truth: Tensor) -> tuple[str, Tensor, Tensor]:
         """It shrinks whatever varies within a class: WCCN (Hatch et al., 2006)."""

@@ -26,7 +26,7 @@ NEAR_CHANCE = 0.1
 class MultiLabel(Task):
     """`truth` has a tick for each label. Thresholds are chances, and make up for rare labels."""
 
-    name, decoder = MULTI_LABEL, "labels"
+    name, decoder, answer = MULTI_LABEL, "labels", "labels"
     metrics = MAP, MACRO_F1
     labelling = Labelling(several=True)
     supports = frozenset(("thresholds",))
@@ -38,6 +38,9 @@ class MultiLabel(Task):
 
     def ticks(self, truth: np.ndarray, labels: int) -> np.ndarray:
         return truth.astype(bool).reshape(-1, labels)
+
+    def in_words(self, named: Sequence[str], labels: int, what: str = "") -> str:
+        return super().in_words(named, labels, "labels, each read by a sigmoid")
 
     def decode(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() >= logits.new_tensor(self._thresholds)

@@ -39,13 +39,16 @@ class Task(ABC):
     """`logits` are a model's outputs, of whatever kind. They and `truth` have a row for each image.
 
     `metrics` are those that suit it, the default first. `output` names its graph's output, and
-    `decoder` the class in `runtime/decoding.py` that reads that on a device.
+    `decoder` the class in `runtime/decoding.py` that reads that on a device. A model card calls
+    the model by its `title`, and shows the `answer` field of a prediction.
     """
 
     name: ClassVar[str]
     metrics: ClassVar[tuple[Metric, ...]]
     decoder: ClassVar[str]
     output: ClassVar[str] = OUTPUT_NAME
+    title: ClassVar[str] = "classifier"
+    answer: ClassVar[str] = "label"
     labelling: ClassVar[Labelling] = Labelling(several=False)
     supports: ClassVar[frozenset[Feature]] = frozenset()
 
@@ -87,6 +90,10 @@ class Task(ABC):
 
     def head_width(self, labels: Sequence[str]) -> int:
         return len(labels)
+
+    def in_words(self, named: Sequence[str], labels: int, what: str = "classes") -> str:
+        """What follows the output's name on a model card. Only the first labels are `named`."""
+        return f" for {labels} {what}: {', '.join(named)}{' and more' * (labels > len(named))}"
 
     def reading(self, width: int, model: str) -> Task:
         """The task for outputs that a model has already, if they are to be read as this one's."""
