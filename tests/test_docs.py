@@ -10,11 +10,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
 import typer
 from PIL import Image
+from safetensors.torch import load_file
 from tiny import SIDE, VIT, timm_vit
 from torchvision import datasets, transforms
 
@@ -29,11 +31,14 @@ PAGES = {
     if path.name not in OWN_PAGES
 }
 COMMANDS = typer.main.get_command(app).commands
-# The tutorial's commands build on each other, and have a test of their own.
+COMMAND = r"^(?:\$ )?((?:vitedge|python runs/\S+) .*)(\nerror: )?"
+
+# With whether it is shown as refused. The tutorial's build on each other, and have their own test.
 SHOWN = {
-    " ".join(line.split()): page
+    " ".join(line.split()): bool(error)
     for page, text in PAGES.items()
-    for line in re.findall(r"^(?:\$ )?((?:vitedge|python runs/\S+) .*)", text, re.M)
+    for block in text.split("```")[1::2]
+    for line, error in re.findall(COMMAND, block, re.M)
     if page != "tutorial.md"
 }
 VITS = r"MODEL|(google|facebook)/.*|(vit|deit)_.*"
@@ -81,13 +86,8 @@ def provide(word, finished_run, vit_folder, colours):
         Path(word).parent.mkdir(parents=True, exist_ok=True)
         Image.open(colours / "val/red/0.png").save(word)
     elif word == "last.pth":
-        shutil.copy(vit_folder / "model.safetensors", "last.safetensors")
-        from safetensors.torch import load_file
-
-        torch.save(load_file("last.safetensors"), word)
+        torch.save(load_file(vit_folder / "model.safetensors"), word)
     elif word.endswith(".mp4"):
-        import av
-
         with av.open(word, "w") as clip:
             stream = clip.add_stream("mpeg4", 10, width=SIDE, height=SIDE)
             frame = av.VideoFrame.from_image(Image.new("RGB", (SIDE, SIDE), "red"))
@@ -114,7 +114,7 @@ def test_a_command_runs(
     if words[0] in ("compress", "search"):
         words += ["--baseline", "none", "--no-analysis"]
     done = run(*words, *["--duration", "0.3"] * ("--duration" in words))
-    assert done.code in (0, 3) and done.out, done.err
+    assert done.code == 2 if SHOWN[command] else done.code in (0, 3) and done.out, done.err
 
 
 def test_every_flag_that_the_docs_name_is_taken():
@@ -122,7 +122,9 @@ def test_every_flag_that_the_docs_name_is_taken():
         flag for x in COMMANDS.values() for y in x.params for flag in y.opts + y.secondary_opts
     }
     taken |= set(re.findall(r'"(--[\w-]+)"', (ROOT / "vitedge/runtime/predictor.py").read_text()))
-    named = {flag for text in PAGES.values() for flag in re.findall(r"`(--[a-z][a-z-]+)[ `]", text)}
+    named = {
+        flag for text in PAGES.values() for flag in re.findall(r"`(--[a-z][a-z-]*[a-z])[ `]", text)
+    }
     assert len(named) > 40
     assert named - taken <= {"--help", "--system-site-packages", "--runtime"}
 

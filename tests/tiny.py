@@ -19,7 +19,7 @@ from vitedge.models.importers.common import with_card
 from vitedge.models.structure import WrappedStructure
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes import PASSES
-from vitedge.pipeline.build import apply_recipe
+from vitedge.pipeline.build import apply_recipe, build_bundle
 from vitedge.pipeline.recipe import Recipe, load_calibration
 from vitedge.recipe_search.shrink import without_shrink
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
@@ -142,3 +142,11 @@ def tallies_for(task, logits):
     """What scoring keeps of these outputs."""
     rows = [task.tally(np.asarray(row, np.float32), None) for row in logits]
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def bundle_of(model, recipe, images, target, folder):
+    """As `compress` makes it, with labels for the images."""
+    problem = Problem(images, target, images)
+    return build_bundle(
+        problem, model, without_shrink(problem, model, UNTIMED, recipe), folder
+    ).folder

@@ -15,17 +15,17 @@ if TYPE_CHECKING:
     from vitedge.commands.compare import compare as compare
     from vitedge.commands.compress import compress as compress
     from vitedge.commands.demo import demo as demo
+    from vitedge.commands.doctor import Diagnosis as Diagnosis
+    from vitedge.commands.doctor import doctor as doctor
+    from vitedge.commands.drift import drift as drift
     from vitedge.commands.evaluate import evaluate as evaluate
     from vitedge.commands.export import export_model as export_model
     from vitedge.commands.finetune import finetune as finetune
     from vitedge.commands.inspect import inspect_model as inspect_model
-    from vitedge.commands.installation import Diagnosis as Diagnosis
-    from vitedge.commands.installation import doctor as doctor
-    from vitedge.commands.installation import list_recipes as list_recipes
     from vitedge.commands.load_model import load_model as load_model
     from vitedge.commands.pack import pack as pack
-    from vitedge.commands.predict import drift as drift
     from vitedge.commands.predict import predict as predict
+    from vitedge.commands.recipes import list_recipes as list_recipes
     from vitedge.commands.report import write_report as write_report
     from vitedge.commands.search import search as search
     from vitedge.deploy.packs import Pack as Pack
@@ -47,13 +47,15 @@ _MODULES = {
     "commands.compare": ["compare"],
     "commands.compress": ["compress"],
     "commands.demo": ["demo"],
-    "commands.installation": ["Diagnosis", "doctor", "list_recipes"],
+    "commands.doctor": ["Diagnosis", "doctor"],
+    "commands.drift": ["drift"],
+    "commands.recipes": ["list_recipes"],
     "commands.evaluate": ["evaluate"],
     "commands.export": ["export_model"],
     "commands.finetune": ["finetune"],
     "commands.inspect": ["inspect_model"],
     "commands.pack": ["pack"],
-    "commands.predict": ["drift", "predict"],
+    "commands.predict": ["predict"],
     "commands.report": ["write_report"],
     "commands.search": ["search"],
     "measure.comparison": ["Comparison"],

@@ -51,8 +51,8 @@ def vitedge_command(
     """
 
 
-def _command(name: str, home: str, summary: str, group: Any, *own: Parameter) -> None:
-    """`NAME_command` in `home` is given its `own` arguments, and a value for each of the `group`.
+def _command(name: str, summary: str, group: Any, *own: Parameter) -> None:
+    """`NAME_command` is given its `own` arguments, and a value for each option of the `group`.
 
     It says whether to exit as for a missed budget.
     """
@@ -68,7 +68,7 @@ def _command(name: str, home: str, summary: str, group: Any, *own: Parameter) ->
                 given[key] = given[key] or flag.default
             elif flag.parse and given[key] is not None:
                 given[key] = flag.parse(flag.spelled(key), given[key])
-        if getattr(import_module(f"vitedge.commands.{home}"), f"{name}_command")(**given):
+        if getattr(import_module(f"vitedge.commands.{name}"), f"{name}_command")(**given):
             raise Exit(MISSED_BUDGET)
 
     vars(run)["__signature__"] = Signature([*own, *(_flag(key, *flags[key]) for key in flags)])
@@ -106,7 +106,6 @@ JSON = _parameter("as_json", bool, Option("--json", help="Print JSON."), False)
 # In the order of `--help`.
 _command(
     "compress",
-    "compress",
     "Compress a model, and measure it beside CNN baselines.",
     options.CompressOptions,
     MODEL,
@@ -114,7 +113,6 @@ _command(
     OUT,
 )
 _command(
-    "search",
     "search",
     "Find the fastest model within --max-drop, or the most accurate within --max-latency.",
     options.SearchOptions,
@@ -124,7 +122,6 @@ _command(
 )
 _command(
     "finetune",
-    "finetune",
     "Teach a model your own classes.",
     options.FinetuneOptions,
     MODEL,
@@ -133,14 +130,12 @@ _command(
 )
 _command(
     "export",
-    "export",
     "Write a model as a bundle, without measuring it.",
     options.ExportOptions,
     MODEL,
     OUT,
 )
 _command(
-    "evaluate",
     "evaluate",
     "Measure a model's accuracy, on images or clips.",
     options.EvaluateOptions,
@@ -149,7 +144,6 @@ _command(
     JSON,
 )
 _command(
-    "compare",
     "compare",
     "Show what a new model changes: its drop, each class, the images, and its speed.",
     options.CompareOptions,
@@ -160,7 +154,6 @@ _command(
 )
 _command(
     "predict",
-    "predict",
     "Classify images or clips with a bundle: a line for each image, frame and clip.",
     options.PredictOptions,
     BUNDLE,
@@ -168,7 +161,6 @@ _command(
     JSON,
 )
 _command(
-    "pack",
     "pack",
     "Write just what a device needs of a bundle, or of a run's bundle.",
     options.PackOptions,
@@ -181,7 +173,6 @@ _command(
 )
 _command(
     "drift",
-    "predict",
     "Say whether new images differ from those that a bundle was made with; exit 3 if so.",
     options.ThreadOptions,
     BUNDLE,
@@ -190,14 +181,12 @@ _command(
 )
 _command(
     "benchmark",
-    "benchmark",
     "Time models against each other, and under a sustained load.",
     options.BenchmarkOptions,
     _argument("models", list[str], "MODEL...", MODEL_HELP),
     JSON,
 )
 _command(
-    "inspect",
     "inspect",
     "Show a model's size and blocks, and look inside it.",
     options.InspectOptions,
@@ -206,7 +195,6 @@ _command(
 )
 _command(
     "report",
-    "report",
     "Compare finished runs, or write one in another format.",
     options.ReportOptions,
     _argument("runs", list[Path], "RUN...", "Run folders, or results files."),
@@ -214,27 +202,23 @@ _command(
 )
 _command(
     "recipes",
-    "installation",
     "List the recipes that ship with vitedge.",
     None,
     _argument("name", str | None, "[NAME]", "Print this one, to start your own from.", None),
 )
 _command(
     "doctor",
-    "installation",
     "Show what is installed, which targets work, and how to mend the rest.",
     options.DeviceOptions,
     JSON,
 )
 _command(
     "cache",
-    "installation",
     "Show the cache's size, or clear it.",
     None,
     _parameter("clear", bool, Option("--clear", help="Delete all that is not in use."), False),
 )
 _command(
-    "demo",
     "demo",
     "Run the whole job on a small synthetic task.",
     None,

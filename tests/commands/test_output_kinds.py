@@ -96,7 +96,7 @@ def test_it_is_compressed_scored_shipped_and_reported(
     assert title in done.said and f">{title}<" in (tmp_path / "report.html").read_text()
     [output] = onnx.load(bundle / "model.onnx").graph.output
     assert output.name == ("embedding" if kind == "embedding" else "logits")
-    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 5
+    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 6
     vitedge.write_report(tmp_path, tmp_path / "all.csv")
     rows = csv.DictReader((tmp_path / "all.csv").open(encoding="utf-8-sig"))
     assert [float(row["accuracy"]) for row in rows] == [x.accuracy for x in results.variants]

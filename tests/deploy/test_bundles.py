@@ -134,13 +134,17 @@ def test_the_script_runs_without_torch_vitedge_or_the_checkpoint(bundle, colours
     command = [sys.executable, "-c", program, "--json", colours / "val"]
     done = subprocess.run(command, cwd=bundle, capture_output=True, check=True)
     lines = [json.loads(line) for line in done.stdout.splitlines()]
-    assert lines == [vars(each) for each in vitedge.predict(bundle, colours / "val")]
+    fields, found = (
+        ("path", "index", "label", "score", "passed"),
+        vitedge.predict(bundle, colours / "val"),
+    )
+    assert lines == [{name: getattr(each, name) for name in fields} for each in found]
     assert sum(f"/{line['label']}/" in line["path"] for line in lines) >= 27
 
 
 def test_it_carries_no_code_for_measuring_on_a_device(bundle):
     folders = {path.name for path in (bundle / "vitedge_runtime").iterdir() if path.is_dir()}
-    assert folders - {"__pycache__"} == {"backends", "inference", "inputs"}
+    assert folders - {"__pycache__"} == {"backends", "inputs"}
 
 
 def test_the_manifest_records_where_the_model_came_from(made, vit_folder):

@@ -16,7 +16,7 @@ from vitedge.models.importers import from_timm
 
 @pytest.fixture
 def low_limit(monkeypatch):
-    for module in ("models.graphs.files", "export.onnx_file"):
+    for module in ("models.graphs.files", "models.wrapped"):
         monkeypatch.setattr(f"vitedge.{module}.MAX_FILE_BYTES", 10_000)
 
 

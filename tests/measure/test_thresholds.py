@@ -8,10 +8,9 @@ from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
 
 from vitedge.pipeline.last_step import defects_needed, forcing_defects, pick_threshold
-from vitedge.runtime.decoding import Gate, log_odds
+from vitedge.runtime.decoding import Gate, OneClass, log_odds
 from vitedge.support.constraints import Constraints
 from vitedge.tasks.class_figures import calibration_error, class_figures, gate_figures
-from vitedge.tasks.figures import Tallies
 
 LABELS = ["good", "dent", "<b>|=1", "rust"]
 
@@ -37,13 +36,13 @@ def test_each_classes_figures_are_those_of_scikit_learn(pairs):
 
 
 def test_the_calibration_error_is_the_gap_between_scores_and_accuracy():
-    answers = Tallies(np.zeros((20, 1)), np.repeat([1.0, 0.6], 10), *[None] * 6)
+    answers = {"best": np.zeros((20, 1)), "score": np.repeat([1.0, 0.6], 10)}
     assert calibration_error(answers, [0] * 8 + [1] * 2 + [0] * 7 + [1] * 3) == pytest.approx(15)
 
 
 def test_missed_defects_and_false_rejects_have_one_sided_bounds():
     truth, passed = [0] * 100 + [1] * 299, np.arange(399) < 97
-    answers = Tallies(None, None, passed, None, None, None, passed * 1.0, passed)
+    answers = {"passed": passed, "goodness": passed * 1.0, "may_pass": passed}
     found = gate_figures(answers, np.array(truth), Gate("good", 0, 0.01, 0), None)
     assert (found.escapes.count, found.escapes.total, found.false_rejects.rate) == (0, 299, 0.03)
     assert found.escapes.upper_bound == pytest.approx(1 - 0.05 ** (1 / 299))
@@ -60,7 +59,7 @@ def test_missed_defects_and_false_rejects_have_one_sided_bounds():
 @given(st.lists(st.tuples(st.integers(-5, 5), st.booleans()), min_size=2, max_size=30))
 def test_the_curve_of_the_two_errors_is_that_of_scikit_learn(images):
     odds, is_good = map(np.array, zip(*images, (0, True), (0, False), strict=True))
-    answers = Tallies(None, None, odds > 0, None, None, None, odds, np.ones_like(is_good))
+    answers = {"passed": odds > 0, "goodness": odds, "may_pass": np.ones_like(is_good)}
     curve = gate_figures(answers, 1 - is_good, Gate("good", 0, 0.1, 0), None).curve
     escapes, passing, _ = metrics.roc_curve(is_good, odds, drop_intermediate=False)
     counts = (escapes * (~is_good).sum()).round(), ((1 - passing) * is_good.sum()).round()
@@ -68,8 +67,10 @@ def test_the_curve_of_the_two_errors_is_that_of_scikit_learn(images):
 
 
 def test_a_part_that_is_labelled_defective_never_passes():
-    gate = Gate("good", 0, 0.5, threshold=-5)
-    assert gate.passes(np.float32([1, 0.9, 0.9])) and not gate.passes(np.float32([1, 1.1, -9]))
+    gate = vars(Gate("good", 0, 0.5, threshold=-5)) | {"blank": {}}
+    decoder = OneClass("a model", {"outputs": ["logits"], "labels": list("abc"), "gate": gate})
+    good, defective = ({"logits": np.float32(x)} for x in ([1, 0.9, 0.9], [1, 1.1, -9]))
+    assert decoder.predict("", good).passed and decoder.predict("", defective).passed is False
 
 
 def picked(odds, is_good, max_escape, max_false_rejects=1):

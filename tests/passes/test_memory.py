@@ -17,7 +17,7 @@ from pathlib import Path
 import timm
 from tiny import compressed, labelled_images, timm_vit
 from vitedge.models.importers import from_timm
-from vitedge.runtime.device.memory import peak_memory_bytes
+from vitedge.runtime.device.sensors import peak_memory_bytes
 
 SMALL = {"input_size": (3, 96, 96)}
 images = labelled_images(Path(sys.argv[1]))

@@ -251,7 +251,7 @@ def test_the_self_test_holds_the_novelty_to_what_is_stored(made, monkeypatch):
     predictor, outputs = vitedge.Predictor(made[0]), CpuSession.outputs
     assert predictor.self_test().images == 3
     monkeypatch.setattr(
-        CpuSession, "outputs", lambda *given: [outputs(*given)[0], np.zeros((1, 1))]
+        CpuSession, "outputs", lambda *given: outputs(*given) | {"novelty": np.zeros((1, 1))}
     )
     with pytest.raises(vitedge.VitedgeError, match="its novelties are not the stored ones"):
         predictor.self_test()

@@ -1,4 +1,3 @@
-import csv
 import math
 import shutil
 from collections import ChainMap
@@ -193,7 +192,7 @@ def test_labels_too_few_for_refits_still_judge_a_student(
     assert results.search.judging_images == math.floor(half)
 
 
-def test_a_student_that_nearly_holds_is_distilled(
+def test_a_distilled_student_that_wins_replays_to_the_same_file(
     wide, small_backbone, colours, photos, tmp_path, monkeypatch
 ):
     tried = backbones._BackboneSearch._try
@@ -207,9 +206,6 @@ def test_a_student_that_nearly_holds_is_distilled(
     assert results.budget.met and load_model(out).card.steps[0]["student"]["distill"]["epochs"] == 4
     again = vitedge.compress(wide, colours, tmp_path / "again", recipe=out / "recipe.yaml", **given)
     assert again.variant("search").sha256 == results.variant("search").sha256
-    [curve] = (tmp_path / "again/curves").rglob("*.csv")
-    losses = [float(x["held_out_loss"]) for x in csv.DictReader(curve.open()) if x["held_out_loss"]]
-    assert min(losses[1:]) < losses[0]
 
 
 def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(

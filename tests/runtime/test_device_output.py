@@ -116,7 +116,7 @@ def test_made_up_layers_of_later_versions_and_of_plain_builds():
 def test_made_up_outputs_that_are_not_finite():
     text = '[{"name": "logits", "dimensions": "1x4", "values": [1.5e-3, -nan, inf, -inf]}]'
     expected = np.float32([[1.5e-3, np.nan, np.inf, -np.inf]])
-    np.testing.assert_array_equal(trtexec.outputs_in(text)[0], expected)
+    np.testing.assert_array_equal(trtexec.outputs_in(text)["logits"], expected)
 
 
 @pytest.mark.parametrize("name", RELEASES)

@@ -10,7 +10,7 @@ from boards import PYTHON38
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from tiny import TARGET, compressed
+from tiny import TARGET, bundle_of, compressed
 
 import vitedge
 from vitedge.models.loading import load_model
@@ -69,8 +69,9 @@ def test_every_recipe_runs_on_the_oldest_onnx_runtime(name, vit_folder, images, 
     version = "import onnxruntime; print(onnxruntime.__version__)"
     found = subprocess.check_output([PYTHON38, "-c", version], text=True)
     assert found.startswith(OLDEST_ONNXRUNTIME)
-    problem = Problem(images, TARGET, images)
-    build_bundle(problem, load_model(vit_folder), load_recipe(name), bundle := tmp_path / "bundle")
+    bundle = bundle_of(
+        load_model(vit_folder), load_recipe(name), images, TARGET, tmp_path / "bundle"
+    )
     subprocess.run([PYTHON38, bundle / "predict.py", "--self-test"], check=True)
 
 

@@ -49,7 +49,7 @@ def test_other_inputs_other_source_and_other_libraries_each_compute_again(monkey
 
 def test_the_source_digest_follows_an_edit_and_not_the_place_of_the_install(tmp_path):
     def digest():
-        program = "from vitedge.support.sources import *; print(PACKAGE); print(source_digest())"
+        program = "from vitedge.support.cache import *; print(PACKAGE); print(source_digest())"
         output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
         assert output.startswith(str(tmp_path))
         return output.split()[-1]

@@ -50,7 +50,7 @@ def test_libraries_are_loaded_first_and_a_typed_graph_gets_no_flags(listed_provi
     backend = load_backend(find_engine("onnxruntime-tensorrt"))
     assert listed_providers == ["cuda", "tensorrt"]
     for target, is_flagged in (("tensorrt@10.3", False), ("tensorrt@8.6", True)):
-        model = open_artifact(made_for(target, "int8")).deployable("model", False)
+        model = open_artifact(made_for(target, "int8")).deployable("model")
         options = backend._tensorrt_options(model)
         assert options["trt_fp16_enable"] is options["trt_int8_enable"] is is_flagged
 
@@ -123,7 +123,7 @@ def test_attention_scores_that_overflow_fp16_are_found(is_ours, tmp_path):
 
 
 def test_openvino_on_arm_warns_of_int8_and_takes_half_precision(made_for, monkeypatch, caplog):
-    model = open_artifact(made_for("openvino", "int8")).deployable("model", False)
+    model = open_artifact(made_for("openvino", "int8")).deployable("model")
     engine, ask = openvino_backend.OpenVino(), openvino.Core.get_property
     with_half = {"OPTIMIZATION_CAPABILITIES": ["FP32", "FP16"]}
     monkeypatch.setattr(openvino.Core, "get_property", lambda *x: with_half.get(x[-1]) or ask(*x))

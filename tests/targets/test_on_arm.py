@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from ports import ARM_ROOT, BOARDS, QEMU, emulated_python
-from tiny import compressed
+from tiny import bundle_of, compressed
 
 import vitedge
 from vitedge.deploy.artifact import open_artifact
@@ -44,16 +44,13 @@ def pi(request, tmp_path_factory):
 def bundles(vit_folder, cnn_folder, images, tmp_path_factory):
     """Of each recipe. The two boards have one scheme, and so get the same files."""
     folder, target = tmp_path_factory.mktemp("arm"), find_target("raspberry-pi-4")
-    problem, few = (
-        Problem(images, target, images),
-        load_calibration({"images": 8}),
-    )
+    few = load_calibration({"images": 8})
     recipes = [load_recipe(name) for name in vitedge.list_recipes() if name not in NOT_FOR_A_CPU]
     cases = [(vit_folder, recipe) for recipe in recipes] + [(cnn_folder, load_recipe("int8"))]
     return [
-        build_bundle(
-            problem, load_model(model), replace(recipe, calibration=few), folder / str(at)
-        ).folder
+        bundle_of(
+            load_model(model), replace(recipe, calibration=few), images, target, folder / str(at)
+        )
         for at, (model, recipe) in enumerate(cases)
     ]
 

@@ -30,7 +30,7 @@ def drawn(seed, width, rows=40):
 
 @given(logit=st.floats(-30, 30))
 def test_one_logit_is_read_by_a_sigmoid(logit):
-    [best], score = rank(np.array([logit]), "model")
+    [best], score = rank(np.array([logit]))
     assert score == pytest.approx(expit(abs(logit))) and (best == (logit > 0) or score == 0.5)
     assert log_odds(np.array([logit]), 1) == pytest.approx(logit)
 

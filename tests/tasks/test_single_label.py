@@ -59,5 +59,5 @@ def test_a_device_decodes_as_training_does_and_the_metrics_follow(seed):
 
 
 def test_it_loads_no_torch():
-    program = "import sys, vitedge.outputs.single_label; sys.exit('torch' in sys.modules)"
+    program = "import sys, vitedge.tasks; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

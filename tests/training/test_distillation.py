@@ -94,7 +94,7 @@ def test_block_outputs_say_which_patches_each_token_holds(vit, images, unseen, m
         assert torch.equal(last.members.sum(2), last.sizes) and (last.members.sum(1) == 1).all()
     else:
         assert (last.members.sum(2) == 1).all() and last.members.sum(1).max() == 1
-    features = network.read_out(last.tokens, last.sizes, "tokens")
+    features = network.read_out(last, "tokens")
     torch.testing.assert_close(features, network.features(unseen), atol=1e-4, rtol=0)
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 from vitedge.models.card import Card
+from vitedge.runtime.manifest import upgrade_card
 from vitedge.support.messages import InputError
 from vitedge.support.settings import parse, read_yaml
 from vitedge.tasks.classes import Classes
@@ -100,5 +101,5 @@ def test_features_are_cached_across_heads_but_not_across_bodies(vit, images):
 def test_a_probe_of_format_2_is_known_to_have_seen_its_images(vit):
     record = vit.card.model_dump(exclude={"probed_on", "trained_on", "gate"})
     record |= {"fitted_on": ["a", "b"], "steps": [{"probe": {"images": 2, "penalty": 1}}]}
-    assert Card(**record).probed_on == ["a", "b"]
-    assert Card(**record, probed_on=[]).probed_on == []
+    assert Card(**upgrade_card(record)).probed_on == ["a", "b"]
+    assert Card(**upgrade_card(record | {"probed_on": []})).probed_on == []

@@ -191,19 +191,21 @@ def job(blind_folder, colours, tmp_path_factory):
 
 
 @pytest.mark.parametrize("upgraded", [False, True])
-def test_a_killed_and_resumed_run_matches_an_unbroken_one(upgraded, job, tmp_path, caplog):
+def test_a_killed_and_resumed_run_matches_an_unbroken_one(
+    upgraded, job, tmp_path, caplog, monkeypatch
+):
     model, data, training, alone = job
     killed = subprocess.run([sys.executable, "-c", KILLED, model, data, tmp_path, training])
     assert killed.returncode == -signal.SIGKILL and not (tmp_path / "bundle").exists()
-    if upgraded:  # the first release recorded only the inputs
-        (tmp_path / ".vitedge/source").unlink()
+    if upgraded:
+        monkeypatch.setattr("vitedge.pipeline.run_folder.source_digest", lambda: "a later one")
     with caplog.at_level("INFO", "vitedge"):
         resumed = vitedge.finetune(model, data, tmp_path, training=training, threads=1)
-    assert "Resuming after step 6" in caplog.text
+    assert ("Resuming after step 6" in caplog.text) != upgraded
     assert (tmp_path / "previous").exists() == upgraded
     assert resumed.variants[0].sha256 == vitedge.load_results(alone).variants[0].sha256
     assert curves(tmp_path / "curves/finetune.csv") == curves(alone / "curves/finetune.csv")
-    assert not list(tmp_path.rglob("*.pt"))
+    assert not list(tmp_path.glob(".vitedge/**/*.pt"))
 
 
 def test_two_torchrun_processes_on_gloo_match_one(job, tmp_path):

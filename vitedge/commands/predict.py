@@ -1,9 +1,7 @@
-"""`predict` and `drift`: what a bundle's own script does, from Python."""
+"""`predict`: what a bundle's own script does, from Python."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -17,15 +15,13 @@ from vitedge.commands.arguments import (
     require_bundle,
 )
 from vitedge.commands.flags import takes_options
-from vitedge.commands.options import PathLike, PredictOptions, ThreadOptions
+from vitedge.commands.options import PathLike, PredictOptions
 from vitedge.data.folders import ImageFile, check_readable, image_file
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.harness import Harness
 from vitedge.runtime.composition import check_sampling
 from vitedge.runtime.decoding import Prediction
-from vitedge.runtime.drift import Drift
 from vitedge.runtime.inputs.files import is_clip
-from vitedge.runtime.predictor import Predictor
 from vitedge.support.messages import log
 
 
@@ -70,22 +66,6 @@ def _predictions(
                 done += "frame" not in outputs
 
 
-@takes_options
-def drift(
-    bundle: PathLike, images: PathLike | Sequence[PathLike], **options: Unpack[ThreadOptions]
-) -> Drift:
-    """The bundle must have been made with `reject_unknown`. For frames, see `Predictor.drift`."""
-    folder = require_bundle(bundle)
-    paths = input_files(images)
-    return Predictor(folder, threads=options["threads"]).drift(paths)
-
-
 def predict_command(as_json: bool, **given: Any) -> None:
     for prediction in predict(**given):
         print(prediction.as_line(as_json), flush=True)
-
-
-def drift_command(as_json: bool, **given: Any) -> bool:
-    found = drift(**given)
-    print(json.dumps(asdict(found)) if as_json else found)
-    return found.drifted

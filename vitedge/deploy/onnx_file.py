@@ -36,7 +36,7 @@ PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.eins
 
 @dataclass(frozen=True)
 class VerifiedFile:
-    """`distance` is that of the file's logits from PyTorch's, where they can be compared."""
+    """`distance` is that of the file's logits from PyTorch's, where those mean anything."""
 
     engine: CpuSession
     distance: float | None
@@ -57,9 +57,11 @@ def write_onnx(
         sample = np.stack([preprocessing.apply(picture) for picture in pictures(preprocessing)])
     tolerance = TOLERANCES["fp16"] if rules.half else FLOAT_TOLERANCE
     tolerance = TOLERANCES[model.precision] if model.scheme else tolerance
-    expected = _logits_in_pytorch(model, sample, rules.half)
+    expected, own = _logits_in_pytorch(model, sample, rules.half)
     alone = np.concatenate([engine(image[None]) for image in sample])
     _require_close(model, engine(sample), alone, tolerance, "in a batch than one at a time")
+    # Two that round one value to different sides drift apart, each by what rounding itself costs.
+    tolerance = max(tolerance, 2 * logit_distance(own, expected))
     distance = _require_close(model, alone, expected, tolerance, "in ONNX Runtime than in PyTorch")
     return VerifiedFile(engine, distance, pinned)
 
@@ -81,12 +83,12 @@ def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
 
 
 @torch.no_grad()
-def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> np.ndarray:
-    images = torch.from_numpy(sample).split(1)
+def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> list[np.ndarray]:
+    """What the file must give, and what the network's own modules do, which may be in float."""
+    images, run = torch.from_numpy(sample).split(1), model.network.as_exported()
     with refusing_overflow(model) if in_half else nullcontext():
-        for image in images if in_half else ():
-            model.network(image)
-    return torch.cat([*map(model.network.as_exported(), images)]).numpy()
+        own = torch.cat([*map(model.network, images)]).numpy()
+    return [own if run is model.network else torch.cat([*map(run, images)]).numpy(), own]
 
 
 def _require_close(

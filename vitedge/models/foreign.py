@@ -12,9 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from vitedge.models.card import Card, Source, new_card, read_activation
 from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.files import drop_last_activation, read_graph, rename_value, set_ends
-from vitedge.models.quantization import X86_WEIGHT_LIMIT
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.images import LUMA_SHARES
+from vitedge.runtime.machine import X86_WEIGHT_LIMIT
 from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME, OUTPUT_NAME, content_key, file_sha256
 from vitedge.support.messages import InputError, first_line
 

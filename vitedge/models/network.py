@@ -45,7 +45,7 @@ class Network(nn.Module, ABC):
 
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
         """It reads the `features`, and is in float even if the old one was quantized."""
-        if not self.classifier():
+        if not self.classifier() or len(weight) != self.structure.classes:
             self.reset_classifier(len(weight))
         head = self.classifier()
         assert head

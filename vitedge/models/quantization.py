@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn, uint8
 from torch.nn import functional
 
+from vitedge.runtime.machine import X86_WEIGHT_LIMIT
+
 Limit = Tensor | int
 Nearest = Callable[[Tensor], Tensor]
 SMALLEST_SCALE = 1e-10
@@ -18,8 +20,6 @@ FP8_LIMIT = 448
 INT4_LIMIT = 7
 CLIPPING_SHARES = tuple(share / 100 for share in range(100, 29, -5))
 CODE_RANGES = {"uint8": (0, 255), "int8": (-128, 127), "fp8": (-FP8_LIMIT, FP8_LIMIT)}
-# x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 64 still fits.
-X86_WEIGHT_LIMIT = 64
 ActivationMode = Literal["static", "dynamic"]
 
 

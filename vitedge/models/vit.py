@@ -221,7 +221,7 @@ class ViT(Network):
     def logits(self, features: Tensor) -> Tensor:
         values: Tensor = self.neck(features)
         values = self.head(values) if self.head else values
-        return values.movedim(-1, 1)
+        return values.movedim(3, 1) if values.ndim == 4 else values
 
     def features_and_logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return (features := self.features(pixels)), self.logits(features)

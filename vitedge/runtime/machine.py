@@ -25,6 +25,8 @@ Item = TypeVar("Item")
 Made = TypeVar("Made")
 # Each holds a whole decoded photo.
 MAX_WORKERS = 8
+# x86 without VNNI adds two uint8 x int8 products in 16 bits. 2 x 255 x 64 still fits.
+X86_WEIGHT_LIMIT = 64
 
 
 def available_cores() -> int:

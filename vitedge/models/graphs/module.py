@@ -33,7 +33,7 @@ class GraphModule(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         outputs: Tensor = self.head(self.features(pixels))
-        return outputs.movedim(-1, 1)
+        return outputs.movedim(3, 1) if outputs.ndim == 4 else outputs
 
     def as_onnx(self, size: tuple[int, int], *shape: int) -> onnx.ModelProto:
         """With its weights as they now are. It gives that `shape` for images of `size`."""

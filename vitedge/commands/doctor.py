@@ -1,8 +1,6 @@
-"""`doctor`, `recipes` and `cache`: what is installed, what works, and what is kept."""
+"""`doctor`: what is installed, and which targets work."""
 
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,17 +21,13 @@ from vitedge.models.graphs.files import OPSET
 from vitedge.report.cells import describe_board
 from vitedge.report.terminal import print_json, print_text
 from vitedge.runtime.backends import load_backend
-from vitedge.runtime.cache import MARK_FILE, cache_root, claim, release
 from vitedge.runtime.deployable import Deployable, Deployment
 from vitedge.runtime.device.system_info import CRASHES
 from vitedge.runtime.engines import Engine
-from vitedge.runtime.errors import printable
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
-from vitedge.support.cache import SECTIONS, installed_version, section_entries
-from vitedge.support.files import remove
-from vitedge.support.messages import VitedgeError, log
-from vitedge.support.settings import find_file, presets, read_yaml
+from vitedge.support.cache import installed_version
+from vitedge.support.messages import VitedgeError
 
 OWN_PACKAGES = ("vitedge", "torch", "timm", "transformers", "onnx", "torch-tensorrt")
 SIDE = 4
@@ -166,68 +160,3 @@ def _one_layer() -> bytes:
     graph = helper.make_graph(nodes, "trial", [pixels], [logits], [weights])
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
     return bytes(model.SerializeToString())
-
-
-def list_recipes() -> dict[str, str]:
-    """Each shipped recipe's name and description."""
-    return {name: read_yaml(path)["description"] for name, path in presets("recipes").items()}
-
-
-def recipe_text(name: str) -> str:
-    return find_file("recipes", name).read_text(encoding="utf-8", errors="replace")
-
-
-def recipes_command(name: str | None) -> None:
-    if name:
-        print(recipe_text(name), end="")
-        return
-    for recipe, description in list_recipes().items():
-        print(f"{recipe:12}{description}")
-
-
-def cache_sizes() -> dict[str, int]:
-    """The bytes in each section."""
-    return {section: sum(map(_size_of, section_entries(section))) for section in SECTIONS}
-
-
-def clear_cache() -> dict[str, int]:
-    """Delete all that no running command needs, and give the bytes of each section."""
-    deleted = {}
-    for section, size in cache_sizes().items():
-        if not (entries := section_entries(section)):
-            continue
-        if not claim(section):
-            log.info("A running command has `%s` in use, so that is kept.", section)
-            continue
-        try:
-            for entry in entries:
-                _delete(entry)
-        finally:
-            release(section)
-        deleted[section] = size
-    return deleted
-
-
-def _size_of(entry: Path) -> int:
-    size = 0
-    for path in entry.rglob("*"):
-        with suppress(FileNotFoundError):  # a running command has just renamed it
-            size += path.lstat().st_size if path.is_file() else 0
-    return size
-
-
-def _delete(entry: Path) -> None:
-    """The mark goes last, so that what a kill leaves is still known as ours."""
-    with suppress(FileNotFoundError):
-        for path in entry.iterdir():
-            if path.name != MARK_FILE:
-                remove(path)
-    shutil.rmtree(entry, ignore_errors=True)
-
-
-def cache_command(clear: bool) -> None:
-    sizes = clear_cache() if clear else cache_sizes()
-    for section in filter(sizes.get, sizes):
-        print(f"{section:9}{sizes[section] / 1e6:10,.1f} MB  {SECTIONS[section]}")
-    total, root = f"{sum(sizes.values()) / 1e6:,.1f} MB", printable(str(cache_root()))
-    print(f"Deleted {total} from {root}." if clear else f"The cache holds {total}, in {root}.")
