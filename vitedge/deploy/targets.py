@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING, Self
 from vitedge.deploy.presets import ARM_CPUS, BOARDS, ArmPreset, BoardPreset, GraphRules, parser_of
 from vitedge.models.graphs.files import OPSET
 from vitedge.runtime.deployable import Deployment
-from vitedge.runtime.engines import (
-    ENGINES,
-    ONNXRUNTIME,
-    ONNXRUNTIME_CUDA,
-    TENSORRT,
-    Engine,
-)
+from vitedge.runtime.engines import ENGINES, ONNXRUNTIME, ONNXRUNTIME_CUDA, TENSORRT, Engine
 from vitedge.runtime.machine import parse_version
 from vitedge.runtime.manifest import model_bytes
 from vitedge.support.messages import InputError, log, suggestion

@@ -22,12 +22,7 @@ from vitedge.measure.scoring import (
     warn_of_unknown,
 )
 from vitedge.measure.timing import add_traffic
-from vitedge.measure.variants import (
-    Entry,
-    Measured,
-    add_scores,
-    add_timings,
-)
+from vitedge.measure.variants import Entry, Measured, add_scores, add_timings
 from vitedge.measure.verdict import (
     describe_cosine,
     describe_drop,

@@ -13,14 +13,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from vitedge.runtime.errors import (
-    InputError,
-    VitedgeError,
-    encodable,
-    first_line,
-    log,
-    printable,
-)
+from vitedge.runtime.errors import InputError, VitedgeError, encodable, first_line, log, printable
 
 __all__ = ["InputError", "VitedgeError", "encodable", "first_line", "log", "printable"]
 

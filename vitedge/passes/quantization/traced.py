@@ -20,10 +20,7 @@ from vitedge.passes.base import Context
 from vitedge.passes.calibration import Covariance
 from vitedge.passes.quantization import Quantizer, SeeTensor
 from vitedge.passes.quantization.correction import compensated, correct_outputs
-from vitedge.passes.quantization.placement import (
-    PLACEMENTS,
-    Placement,
-)
+from vitedge.passes.quantization.placement import PLACEMENTS, Placement
 from vitedge.passes.quantization.ranges import (
     Candidates,
     channel_factors,

@@ -25,13 +25,7 @@ from ..predictor import SLOW_TRTEXEC
 from ..self_test import run_self_test
 from .sensors import cpu_seconds, find_power_meter, model_peak_bytes
 from .system_info import describe_board, hottest_celsius
-from .timing import (
-    WARMUP_RUNS,
-    CameraLoop,
-    Load,
-    time_in_turns,
-    workload_of,
-)
+from .timing import WARMUP_RUNS, CameraLoop, Load, time_in_turns, workload_of
 
 PROFILED_RUNS = 9
 # The many small nodes of token reduction are reported as one operator.
