@@ -27,7 +27,7 @@ from vitedge.runtime.backends import Runner
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.device.timing import time_in_turns, workload_of
 from vitedge.support.messages import track
-from vitedge.tasks.class_figures import paired_drop
+from vitedge.tasks.figures import paired_drop
 
 MODELS = ("mobilenetv3_large_100", "efficientnet_b0")
 ORT, OPENVINO, TENSORRT = "onnxruntime", "openvino", "jetson-orin-nano"

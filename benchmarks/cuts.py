@@ -17,9 +17,9 @@ from vitedge.models.network import linear_from
 from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.cut import ReduceTokens
-from vitedge.passes.distill import Distill
 from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp, input_covariances
+from vitedge.passes.teach import Distill
 from vitedge.pipeline.build import apply_recipe, context_for
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.recipe_search.profiler import shallow_copy

@@ -28,7 +28,7 @@ from vitedge.runtime.engines import ONNXRUNTIME
 from vitedge.runtime.manifest import file_sha256
 from vitedge.support.cache import cached
 from vitedge.support.messages import track
-from vitedge.tasks.class_figures import paired_drop
+from vitedge.tasks.figures import paired_drop
 
 # For each budget, the least speed against the peer.
 GOALS = {1.0: 1.6, 2.0: 2.0}

@@ -18,10 +18,10 @@ from vitedge.data.roles import Split, draw, split_images
 from vitedge.deploy.harness import cpu_harness
 from vitedge.measure.scoring import tallies_of
 from vitedge.models.loading import load_model
-from vitedge.passes.distill import Distill
+from vitedge.passes.teach import Distill
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.tasks.class_figures import paired_drop
+from vitedge.tasks.figures import paired_drop
 from vitedge.training.features import logits_of
 from vitedge.training.problem import Problem, Workspace
 

@@ -16,7 +16,7 @@ from common import report_goals
 
 import vitedge
 from vitedge.runtime.inputs.files import PICTURES_FOLDER
-from vitedge.tasks.class_figures import class_figures
+from vitedge.tasks.figures import class_figures
 
 CLASSES, IMAGES = 1000, 50_000
 MAX_SECONDS, MAX_MB = 10, 5

@@ -7,7 +7,7 @@ from vitedge.measure.recommendation import best_baseline, check_budget, confirm,
 from vitedge.measure.results import DataUsed, Latency, Results, Variant
 from vitedge.measure.verdict import verdict
 from vitedge.support.constraints import Constraints
-from vitedge.tasks.class_figures import class_figures, paired_drop, top_k
+from vitedge.tasks.figures import class_figures, paired_drop, top_k
 
 HOSTILE = [
     "<script>alert(1)</script>",

@@ -150,7 +150,7 @@ def test_the_calls_with_a_module_and_its_data_run(page, language, colours, tmp_p
     }
     names |= {"train_loader": torch.utils.data.DataLoader(train, 8)}
     names |= {"val_loader": torch.utils.data.DataLoader(val, 8)}
-    monkeypatch.setattr("vitedge.commands.assignment.load_baselines", lambda *_: [])
+    monkeypatch.setattr("vitedge.commands.flow.load_baselines", lambda *_: [])
     [code] = code_in(page, language)
     typed = re.findall(r"^(?:>>>|\.\.\.) (.*)", code, re.M)
     exec("\n".join(typed) or code, names)

@@ -16,12 +16,12 @@ from vitedge.deploy.harness import cpu_harness
 from vitedge.deploy.onnx_file import write_onnx
 from vitedge.deploy.targets import find_target
 from vitedge.models.importers.common import with_card
-from vitedge.models.structure import WrappedStructure
+from vitedge.models.network import WrappedStructure
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes import PASSES
 from vitedge.pipeline.build import apply_recipe, build_bundle
 from vitedge.pipeline.recipe import Recipe, load_calibration
-from vitedge.recipe_search.shrink import without_shrink
+from vitedge.recipe_search.sweep import without_shrink
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.training.problem import Problem

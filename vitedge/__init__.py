@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from vitedge.commands.report import write_report as write_report
     from vitedge.commands.search import search as search
     from vitedge.deploy.packs import Pack as Pack
-    from vitedge.measure.analysis_schema import Inspection as Inspection
     from vitedge.measure.comparison import Comparison as Comparison
     from vitedge.measure.results import Evaluation as Evaluation
+    from vitedge.measure.results import Inspection as Inspection
     from vitedge.measure.results import Timing as Timing
     from vitedge.report.shown import Results as Results
     from vitedge.report.shown import load_results as load_results
@@ -59,8 +59,7 @@ _MODULES = {
     "commands.report": ["write_report"],
     "commands.search": ["search"],
     "measure.comparison": ["Comparison"],
-    "measure.analysis_schema": ["Inspection"],
-    "measure.results": ["Evaluation", "Timing"],
+    "measure.results": ["Evaluation", "Inspection", "Timing"],
     "commands.load_model": ["load_model"],
     "deploy.packs": ["Pack"],
     "report.shown": ["Results", "load_results"],

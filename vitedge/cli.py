@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from vitedge.commands import options
-from vitedge.commands.flags import Flag, flags_in
+from vitedge.commands.options import Flag, flags_in
 from vitedge.runtime.errors import VitedgeError, escape_unencodable_output, printable
 from vitedge.support import defaults
 from vitedge.version import __version__

@@ -11,7 +11,7 @@ from tiny import compressed, pixels_of, timm_vit
 import vitedge
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.models.structure import ViTStructure
+from vitedge.models.network import ViTStructure
 from vitedge.pipeline.inspection import (
     BlockAttention,
     attention_distance,

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import vitedge
-from vitedge.commands.flags import command_line
+from vitedge.commands.options import command_line
 
 
 def test_a_misspelt_argument_is_refused():

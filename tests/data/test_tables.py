@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import write_greys
 
-from vitedge.data.parts import Labelling
+from vitedge.data.layouts import Labelling
 from vitedge.data.roles import scoring_images, split_images
 from vitedge.support.messages import InputError
 

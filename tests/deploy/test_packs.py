@@ -28,8 +28,7 @@ from vitedge.deploy.bundle import amend_manifest
 from vitedge.deploy.packs.cpp import SOURCES
 from vitedge.deploy.packs.deepstream import window_for
 from vitedge.runtime.decoding import log_odds
-from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.inputs.resizing import FILTERS, resize_weights, resized
+from vitedge.runtime.inputs.preprocessing import FILTERS, Preprocessing, resize_weights, resized
 
 QUICK = {"baselines": ["none"], "analysis": False}
 FRAMINGS = {

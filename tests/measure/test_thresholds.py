@@ -10,7 +10,7 @@ from statsmodels.stats.proportion import proportion_confint
 from vitedge.pipeline.last_step import defects_needed, forcing_defects, pick_threshold
 from vitedge.runtime.decoding import Gate, OneClass, log_odds
 from vitedge.support.constraints import Constraints
-from vitedge.tasks.class_figures import calibration_error, class_figures, gate_figures
+from vitedge.tasks.figures import calibration_error, class_figures, gate_figures
 
 LABELS = ["good", "dent", "<b>|=1", "rust"]
 

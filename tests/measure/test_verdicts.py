@@ -11,8 +11,7 @@ from vitedge.measure.recommendation import check_budget, confirm, pick, pick_rec
 from vitedge.measure.results import Variant
 from vitedge.measure.timing import summarise, throughput
 from vitedge.support.constraints import Constraints
-from vitedge.tasks.class_figures import class_figures, paired_drop, top_k
-from vitedge.tasks.figures import Outcomes, Scores
+from vitedge.tasks.figures import Outcomes, Scores, class_figures, paired_drop, top_k
 from vitedge.tasks.metrics import BALANCED, TOP_1
 
 

@@ -13,7 +13,7 @@ from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import load_checkpoint, save_checkpoint
-from vitedge.models.structure import TokenReduction
+from vitedge.models.network import TokenReduction
 from vitedge.models.token_reduction import reduce_tokens
 from vitedge.passes import PASSES
 from vitedge.support.messages import InputError

@@ -6,8 +6,7 @@ from tiny import wrapped
 from torch import nn
 from torch.nn import functional
 
-from vitedge.models.graphs.operators import OPERATORS
-from vitedge.models.graphs.traced import TracedGraph
+from vitedge.models.graphs.traced import OPERATORS, TracedGraph
 
 WEIGHT = torch.linspace(-1, 1, 6 * 3 * 9).view(6, 3, 3, 3)
 ROWS = torch.linspace(-1, 1, 32 * 32).view(32, 32)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitedge.models.quantization import CPU_SCHEME
-from vitedge.passes.quantization.correction import compensated
+from vitedge.passes.quantization.rounding import compensated
 
 SCHEME = CPU_SCHEME.with_4_bit_weights()
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny import compressed, exported, timm_vit
 
 from vitedge.models.importers import from_timm
-from vitedge.models.structure import BlockStructure, ViTStructure
+from vitedge.models.network import BlockStructure, ViTStructure
 from vitedge.models.token_reduction import merge_tokens
 from vitedge.passes.cut import ReduceTokens
 

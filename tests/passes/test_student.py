@@ -13,7 +13,7 @@ from vitedge.passes.teach import Student
 from vitedge.pipeline.recipe import load_recipe
 from vitedge.support.messages import InputError
 from vitedge.training.distillation import Teacher
-from vitedge.training.linear_probe import fit_head
+from vitedge.training.supervised import fit_head
 
 
 @pytest.fixture(scope="module")

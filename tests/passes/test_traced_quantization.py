@@ -35,7 +35,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.passes.calibration import Calibration
 from vitedge.passes.quantization.placement import OnnxRuntimePlacement
-from vitedge.passes.quantization.ranges import fold_factors, pad_channels
+from vitedge.passes.quantization.rounding import fold_factors, pad_channels
 from vitedge.passes.quantization.traced import GraphQuantizer
 from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
@@ -193,7 +193,7 @@ def test_depthwise_weights_have_8_bits_and_cannot_overflow_without_vnni(
     images, tmp_path, without_vnni, monkeypatch
 ):
     # Unpadded, 20 channels take ONNX Runtime's other depthwise kernel.
-    monkeypatch.setattr("vitedge.passes.quantization.ranges.MULTIPLE", 1)
+    monkeypatch.setattr("vitedge.passes.quantization.rounding.MULTIPLE", 1)
     files = {channels: tmp_path / f"{channels}.onnx" for channels in (16, 20)}
     for channels, file in files.items():
         write_onnx(compressed(wrapped(Saturated(channels)), images[:4], every_layer()), file)

@@ -7,7 +7,7 @@ from PIL import Image
 from tiny import compressed, pass_names
 
 import vitedge
-from vitedge.commands.flags import command_line
+from vitedge.commands.options import command_line
 from vitedge.passes.prune import PruneHeads
 from vitedge.pipeline.analysis import token_picture
 from vitedge.pipeline.inspection import layer_sensitivities
@@ -39,7 +39,7 @@ def compress(vit_folder, colours, tmp_path):
 @pytest.fixture(autouse=True)
 def timings_that_agree(monkeypatch):
     """A tiny model's two timings may not, and the steps then have no speeds."""
-    monkeypatch.setattr("vitedge.pipeline.ablation.differ", lambda *_: False)
+    monkeypatch.setattr("vitedge.pipeline.analysis.differ", lambda *_: False)
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_a_failed_analysis_costs_no_result(compress, monkeypatch):
     def fail(*_):
         raise VitedgeError("No room.")
 
-    monkeypatch.setattr("vitedge.pipeline.ablation.open_artifact", fail)
+    monkeypatch.setattr("vitedge.pipeline.analysis.open_artifact", fail)
     results = compress("balanced")
     assert results.variant("balanced").top1 >= 90 and "partial. No room." in results.warnings[-1]
 

@@ -26,7 +26,7 @@ from vitedge.deploy.targets import find_target
 from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.files import read_graph
 from vitedge.models.loading import load_model
-from vitedge.pipeline.unknown_images import QUANTILES, FamiliarImages
+from vitedge.pipeline.last_step import QUANTILES, FamiliarImages
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.blank import BlankTest
 from vitedge.runtime.drift import MEASURES, Familiar, detect_drift

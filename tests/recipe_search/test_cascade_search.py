@@ -10,11 +10,9 @@ from vitedge.passes.quantize import Quantize
 from vitedge.passes.teach import FitHead
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search import sweep
-from vitedge.recipe_search.candidates import Forecast, Outcome
 from vitedge.recipe_search.cascade import Limits, Stage, pair
-from vitedge.recipe_search.context import StartingPoint
-from vitedge.recipe_search.criterion import AccuracyCriterion
-from vitedge.recipe_search.estimator import Estimate
+from vitedge.recipe_search.context import Forecast, Outcome, StartingPoint
+from vitedge.recipe_search.estimator import AccuracyCriterion, Estimate
 from vitedge.recipe_search.forms import front_forms, milder_form
 from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.support.constraints import Constraints

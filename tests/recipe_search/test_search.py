@@ -98,7 +98,7 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
     # These are first judged after the build.
     monkeypatch.setattr("vitedge.recipe_search.front.ALSO_JUDGED", ())
     with monkeypatch.context() as patch:
-        patch.setattr("vitedge.recipe_search.candidates.open_artifact", stop)
+        patch.setattr("vitedge.recipe_search.context.open_artifact", stop)
         assert search("--max-drop", 9, "--time-budget", 20).code == 1
     for repeated in (
         "profiler.trial_logits",

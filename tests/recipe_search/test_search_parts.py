@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vitedge.deploy.harness import cpu_harness
 from vitedge.models.importers import from_timm
-from vitedge.models.structure import FACTORABLE, BlockStructure, ViTStructure
+from vitedge.models.network import FACTORABLE, BlockStructure, ViTStructure
 from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search import sensitivity
+from vitedge.recipe_search import space as sensitivity
 from vitedge.recipe_search.by_teacher import estimate_by_teacher
 from vitedge.recipe_search.estimator import trial_logits
 from vitedge.recipe_search.latency import (

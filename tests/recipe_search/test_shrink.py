@@ -22,14 +22,15 @@ from vitedge.pipeline.baselines import BaselineTraining, build_baseline, load_ba
 from vitedge.pipeline.build import build_bundle, context_for
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import open_run
-from vitedge.recipe_search import shrink, sweep
-from vitedge.recipe_search.criterion import AccuracyCriterion
+from vitedge.recipe_search import sweep
+from vitedge.recipe_search import sweep as shrink
+from vitedge.recipe_search.estimator import AccuracyCriterion
 from vitedge.recipe_search.latency import LatencySampler, Work, count_work
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.constraints import Constraints
 from vitedge.support.defaults import TARGET
-from vitedge.training.linear_probe import fit_head
 from vitedge.training.problem import Problem
+from vitedge.training.supervised import fit_head
 
 
 @pytest.fixture(scope="module")

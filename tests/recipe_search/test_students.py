@@ -17,11 +17,10 @@ from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.passes.cut import ReduceTokens, Resize
 from vitedge.passes.teach import FitHead, Student
-from vitedge.recipe_search import backbones, by_teacher, students, sweep
+from vitedge.recipe_search import by_teacher, driver, students, sweep
 from vitedge.recipe_search import students as teaching
-from vitedge.recipe_search.candidates import BuiltFile, Outcome, best_outcome
-from vitedge.recipe_search.criterion import AccuracyCriterion, screening_images
-from vitedge.recipe_search.estimator import Estimate
+from vitedge.recipe_search.context import BuiltFile, Outcome, best_outcome
+from vitedge.recipe_search.estimator import AccuracyCriterion, Estimate, screening_images
 from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
 
@@ -122,9 +121,9 @@ def test_before_that_it_gets_tokens_back_in_int8(
         cuts = [block.reduction.keep for block in model.vit.blocks if block.reduction]
         return self._reference * (-1 if min(cuts, default=16) < least else 1)
 
-    monkeypatch.setattr(backbones._BackboneSearch, "_sweep_with_refits", swept)
+    monkeypatch.setattr(driver._BackboneSearch, "_sweep_with_refits", swept)
     monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
-    monkeypatch.setattr(backbones, "FRONT_COST", math.inf)
+    monkeypatch.setattr(driver, "FRONT_COST", math.inf)
     results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
     steps = ChainMap(*load_model(tmp_path).card.steps)
     assert results.variant("search").precision == "int8"
@@ -195,9 +194,9 @@ def test_labels_too_few_for_refits_still_judge_a_student(
 def test_a_distilled_student_that_wins_replays_to_the_same_file(
     wide, small_backbone, colours, photos, tmp_path, monkeypatch
 ):
-    tried = backbones._BackboneSearch._try
+    tried = driver._BackboneSearch._try
     monkeypatch.setattr(
-        backbones._BackboneSearch, "_try", lambda self, s: s.step.trains and tried(self, s)
+        driver._BackboneSearch, "_try", lambda self, s: s.step.trains and tried(self, s)
     )
     monkeypatch.setattr(teaching, "MIN_DISTILLING_IMAGES", 40)
     monkeypatch.setattr(teaching, "MAX_EPOCHS", teaching.MIN_EPOCHS)
@@ -237,7 +236,7 @@ def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
 )
 def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
     """The first is the faster, and the second the more accurate."""
-    monkeypatch.setattr("vitedge.recipe_search.candidates.median_ms", lambda *_: times)
+    monkeypatch.setattr("vitedge.recipe_search.context.median_ms", lambda *_: times)
     files = (BuiltFile(None, None, None, None, Estimate(0, bound, 0), meet) for bound in (0.9, 0.1))
     both = [Outcome(file, 0) for file in files]
     assert best_outcome(both, Constraints(**limits), None) is both[winner]
@@ -246,7 +245,7 @@ def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
 def test_a_hopeless_student_is_dropped_on_a_part_of_the_images(
     wide, vit_folder, blind_folder, images, monkeypatch
 ):
-    monkeypatch.setattr("vitedge.recipe_search.criterion.SCREENING_IMAGES", 30)
+    monkeypatch.setattr("vitedge.recipe_search.estimator.SCREENING_IMAGES", 30)
     teacher, harness = load_model(wide), cpu_harness(1)
     few = AccuracyCriterion(teacher, images, Constraints(max_drop=1), harness).screening
     blind, able = (Student(model=str(f)).replacement(teacher) for f in (blind_folder, vit_folder))

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 
 import vitedge
 from vitedge.deploy.conditions import Board
-from vitedge.measure.analysis_schema import Analysis, Step
+from vitedge.measure.results import Analysis, Step
 from vitedge.report.formats import _escaped
 from vitedge.report.headline import advice, answers, run_command
 from vitedge.report.plot_points import LATENCY, Chart, Point

@@ -8,7 +8,7 @@ from boards import SYSTEM_FILES, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vitedge.runtime.backends import trtexec
+from vitedge.runtime.backends import tensorrt_build
 from vitedge.runtime.device import system_info
 from vitedge.runtime.device.sensors import (
     BusyPeriod,
@@ -81,42 +81,42 @@ def test_a_line_cut_anywhere_gives_the_right_total_or_none(captures, end):
 def test_trtexec_logs(name, captures):
     version, cause = LOGS[name]
     log = (captures / f"trtexec_{name}.log").read_text()
-    assert (trtexec.version_in(log), trtexec.passed(log)) == (version, not cause)
+    assert (tensorrt_build.version_in(log), tensorrt_build.passed(log)) == (version, not cause)
     if cause:
-        shown = "\n".join(trtexec.useful_lines(log))
+        shown = "\n".join(tensorrt_build.useful_lines(log))
         assert cause in shown and "set up failed" not in shown
 
 
 def test_trtexec_figures(captures):
-    times = trtexec.latencies_in((captures / "exportTimes_8.x.json").read_text())
+    times = tensorrt_build.latencies_in((captures / "exportTimes_8.x.json").read_text())
     assert len(times) == 20 and times[:2] == [0.909312, 0.883712]
     log = (captures / "trtexec_8.6_pass_run.log").read_text()
-    assert trtexec.gpu_bytes_in(log) == 7 * 2**20
+    assert tensorrt_build.gpu_bytes_in(log) == 7 * 2**20
 
 
 def test_the_profile_gives_the_slowest_layers_first(captures):
     text = (captures / "exportProfile_8.x.json").read_text()
-    layers = trtexec.slowest_layers(text)
+    layers = tensorrt_build.slowest_layers(text)
     assert layers[0] == ("conv1.weight + QuantizeLinear_7 + Conv_9", 0.201728)
     assert len(layers) == len(re.findall('"name"', text))
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_precisions(name, captures):
-    found = trtexec.summarise_layers((captures / f"exportLayerInfo_{name}.json").read_text())
+    found = tensorrt_build.summarise_layers((captures / f"exportLayerInfo_{name}.json").read_text())
     assert found == {"layers": LAYERS[name], "fused_attention": 0}
 
 
 def test_made_up_layers_of_later_versions_and_of_plain_builds():
     text = '{"Layers": ["a", {"Name": "_gemm_mha_v2", "Inputs": [{"Datatype": "Half"}]}]}'
     expected = {"layers": {"other": 1, "fp16": 1}, "fused_attention": 1}
-    assert trtexec.summarise_layers(text) == expected
+    assert tensorrt_build.summarise_layers(text) == expected
 
 
 def test_made_up_outputs_that_are_not_finite():
     text = '[{"name": "logits", "dimensions": "1x4", "values": [1.5e-3, -nan, inf, -inf]}]'
     expected = np.float32([[1.5e-3, np.nan, np.inf, -np.inf]])
-    np.testing.assert_array_equal(trtexec.outputs_in(text)["logits"], expected)
+    np.testing.assert_array_equal(tensorrt_build.outputs_in(text)["logits"], expected)
 
 
 @pytest.mark.parametrize("name", RELEASES)

@@ -9,9 +9,9 @@ from PIL import Image
 
 import vitedge
 from vitedge.models.loading import load_model
-from vitedge.runtime.inputs import resizing
+from vitedge.runtime.inputs import preprocessing
 from vitedge.runtime.inputs.images import camera_frame
-from vitedge.runtime.inputs.resizing import FILTERS, PILLOW_FILTERS
+from vitedge.runtime.inputs.preprocessing import FILTERS, PILLOW_FILTERS
 
 sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))
 
@@ -19,13 +19,13 @@ sizes = st.tuples(st.integers(1, 300), st.integers(1, 300))
 @pytest.fixture(autouse=True, scope="module")
 def small_bands():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resizing, "MANY_PIXELS", 1000)
-        patch.setattr(resizing, "BAND_ROWS", 50)
+        patch.setattr(preprocessing, "MANY_PIXELS", 1000)
+        patch.setattr(preprocessing, "BAND_ROWS", 50)
         yield
 
 
 def resized(picture, size, name):
-    return resizing.resized(picture, size, name, (0, 0, *size))
+    return preprocessing.resized(picture, size, name, (0, 0, *size))
 
 
 def noise(size):
@@ -74,7 +74,9 @@ def test_the_fast_filter_is_bilinear_up_to_twice_the_size_and_still_averages_bey
 @given(size=sizes, left=st.integers(0, 19), top=st.integers(0, 9))
 def test_a_part_is_that_of_the_whole(name, size, left, top):
     frame, box = camera_frame(noise(size), "bgr", None), (left, top, left + 11, top + 11)
-    assert resizing.resized(frame, (30, 20), name, box) == resized(frame, (30, 20), name).crop(box)
+    assert preprocessing.resized(frame, (30, 20), name, box) == resized(frame, (30, 20), name).crop(
+        box
+    )
 
 
 def test_a_chosen_filter_is_trained_with_stored_and_given_to_baselines(

@@ -21,8 +21,8 @@ from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_timm
 from vitedge.runtime import machine
 from vitedge.runtime.backends import load_backend, onnxruntime_backend, openvino_backend
-from vitedge.runtime.backends.trtexec import summarise_layers
-from vitedge.runtime.engines import find_engine
+from vitedge.runtime.backends.tensorrt_build import summarise_layers
+from vitedge.runtime.engines import OPENVINO, find_engine
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_attention_scores_that_overflow_fp16_are_found(is_ours, tmp_path):
 
 def test_openvino_on_arm_warns_of_int8_and_takes_half_precision(made_for, monkeypatch, caplog):
     model = open_artifact(made_for("openvino", "int8")).deployable("model")
-    engine, ask = openvino_backend.OpenVino(), openvino.Core.get_property
+    engine, ask = load_backend(OPENVINO), openvino.Core.get_property
     with_half = {"OPTIMIZATION_CAPABILITIES": ["FP32", "FP16"]}
     monkeypatch.setattr(openvino.Core, "get_property", lambda *x: with_half.get(x[-1]) or ask(*x))
     assert engine.describe()["bf16_runs_as"] == "fp32"

@@ -10,7 +10,7 @@ from vitedge.runtime.manifest import upgrade_card
 from vitedge.support.messages import InputError
 from vitedge.support.settings import parse, read_yaml
 from vitedge.tasks.classes import Classes
-from vitedge.training import linear_probe
+from vitedge.training import supervised
 from vitedge.training.features import head_inputs
 from vitedge.training.settings import Finetuning
 
@@ -26,12 +26,12 @@ def test_held_out_answers_are_those_of_refitting_without_each_set(seed, columns,
     truth, weights = np.arange(24) % 3, random.uniform(0.2, 3, 3)
     features = random.normal(truth[:, None], random.uniform(0.5, 9, columns), (24, columns))
     sets = np.arange(24).reshape(-1, together).tolist()
-    examples = linear_probe.Examples(torch.tensor(truth), torch.tensor(weights), sets)
-    found = linear_probe.solve(torch.tensor(features), examples, penalty)
+    examples = supervised.Examples(torch.tensor(truth), torch.tensor(weights), sets)
+    found = supervised.solve(torch.tensor(features), examples, penalty)
 
-    spread = features.std(0) + linear_probe.MIN_SPREAD * features.std(0).mean()
+    spread = features.std(0) + supervised.MIN_SPREAD * features.std(0).mean()
     rows = np.c_[
-        (features - features.mean(0)) / spread / columns**0.5, [linear_probe.BIAS_FEATURE] * 24
+        (features - features.mean(0)) / spread / columns**0.5, [supervised.BIAS_FEATURE] * 24
     ]
 
     def refitted(without):
@@ -83,8 +83,8 @@ def test_balancing_finds_a_rare_class():
     features, sets = torch.randn(1000, 4) + truth[:, None], [[row] for row in range(1000)]
 
     def recall(kind):
-        examples = linear_probe.Examples(truth, Classes().class_weights(kind, truth, "ab"), sets)
-        return float(linear_probe.solve(features, examples).held_out[:15].argmax(1).float().mean())
+        examples = supervised.Examples(truth, Classes().class_weights(kind, truth, "ab"), sets)
+        return float(supervised.solve(features, examples).held_out[:15].argmax(1).float().mean())
 
     assert recall("none") < 0.3 < 0.7 < recall("balanced")
 

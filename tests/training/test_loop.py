@@ -20,11 +20,16 @@ import vitedge
 from vitedge.models.importers import from_module
 from vitedge.models.loading import load_model
 from vitedge.support.messages import VitedgeError
-from vitedge.training.augmentation import View
 from vitedge.training.distributed import has_usable_gpu
 from vitedge.training.loop import train
 from vitedge.training.problem import Workspace
-from vitedge.training.settings import ORDINARY_WEIGHT, Finetuning, parameter_groups, schedule_factor
+from vitedge.training.settings import (
+    ORDINARY_WEIGHT,
+    Finetuning,
+    View,
+    parameter_groups,
+    schedule_factor,
+)
 from vitedge.training.supervised import Supervised
 
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from vitedge.commands.options import DataLike, ModelLike, PathLike
 from vitedge.data.folders import ImageFile, require_folder
-from vitedge.data.layouts import Data
-from vitedge.data.parts import Part
+from vitedge.data.layouts import Data, Part
 from vitedge.data.roles import Split
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.harness import Harness, open_harness

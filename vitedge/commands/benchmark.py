@@ -14,8 +14,7 @@ from vitedge.commands.arguments import (
     model_spec,
     open_bundles,
 )
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import BenchmarkOptions, PathLike
+from vitedge.commands.options import BenchmarkOptions, PathLike, takes_options
 from vitedge.data.folders import (
     ImageFile,
     check_readable,

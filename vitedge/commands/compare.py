@@ -14,8 +14,7 @@ from vitedge.commands.arguments import (
     load_runnable,
     open_bundles,
 )
-from vitedge.commands.flags import command_line, takes_options
-from vitedge.commands.options import CompareOptions, PathLike
+from vitedge.commands.options import CompareOptions, PathLike, command_line, takes_options
 from vitedge.data.copies import Grouping, with_groups
 from vitedge.data.folders import (
     ImageFile,
@@ -25,8 +24,7 @@ from vitedge.data.folders import (
     unlabelled_images,
     with_bit_depth,
 )
-from vitedge.data.layouts import parts_of
-from vitedge.data.parts import Part
+from vitedge.data.layouts import Part, parts_of
 from vitedge.data.roles import draw, never_seen
 from vitedge.deploy.artifact import Artifact
 from vitedge.deploy.harness import Harness

@@ -6,10 +6,23 @@ from functools import partial
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import harness_for
-from vitedge.commands.assignment import REFERENCE, Assignment, Request, Rivals, load_assignment
-from vitedge.commands.flags import command_line, takes_options
-from vitedge.commands.flow import Plan, execute
-from vitedge.commands.options import CompressOptions, DataLike, ModelLike, PathLike
+from vitedge.commands.flow import (
+    REFERENCE,
+    Assignment,
+    Plan,
+    Request,
+    Rivals,
+    execute,
+    load_assignment,
+)
+from vitedge.commands.options import (
+    CompressOptions,
+    DataLike,
+    ModelLike,
+    PathLike,
+    command_line,
+    takes_options,
+)
 from vitedge.deploy.harness import Harness
 from vitedge.deploy.targets import Target, find_target
 from vitedge.measure.variants import Entry
@@ -18,7 +31,7 @@ from vitedge.passes.teach import Student
 from vitedge.pipeline.build import SharedPasses, build_bundle, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import RunFolder, free_name
-from vitedge.recipe_search.shrink import without_shrink
+from vitedge.recipe_search.sweep import without_shrink
 from vitedge.report.shown import Results
 from vitedge.report.terminal import show_results
 from vitedge.runtime.manifest import content_key

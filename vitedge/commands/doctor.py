@@ -11,8 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from pydantic import BaseModel
 
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import DeviceOptions
+from vitedge.commands.options import DeviceOptions, takes_options
 from vitedge.data.folders import image_file
 from vitedge.deploy.conditions import Board, Conditions
 from vitedge.deploy.harness import Harness, Host, describe, open_host, unlike_arm_target

@@ -6,8 +6,7 @@ from dataclasses import asdict
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import input_files, require_bundle
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import PathLike, ThreadOptions
+from vitedge.commands.options import PathLike, ThreadOptions, takes_options
 from vitedge.runtime.drift import Drift
 from vitedge.runtime.predictor import Predictor
 

@@ -16,8 +16,7 @@ from vitedge.commands.arguments import (
     open_bundles,
     take_output_of,
 )
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import DataLike, EvaluateOptions, ModelLike
+from vitedge.commands.options import DataLike, EvaluateOptions, ModelLike, takes_options
 from vitedge.data.copies import Grouping
 from vitedge.data.folders import ImageFile, check_readable, clips_as_frames, with_bit_depth
 from vitedge.data.labels import is_nameless

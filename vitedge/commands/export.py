@@ -9,13 +9,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import harness_for, load_runnable, take_output_of
-from vitedge.commands.assignment import Assignment, Request, pose
-from vitedge.commands.flags import command_line, takes_options
-from vitedge.commands.flow import Plan, execute
-from vitedge.commands.options import ExportOptions, ModelLike, PathLike
+from vitedge.commands.flow import Assignment, Plan, Request, execute, pose
+from vitedge.commands.options import ExportOptions, ModelLike, PathLike, command_line, takes_options
 from vitedge.data.checks import check_calibration
 from vitedge.data.folders import ImageFile, check_readable, clips_as_frames, with_bit_depth
-from vitedge.data.parts import unlabelled_part
+from vitedge.data.layouts import unlabelled_part
 from vitedge.data.roles import Split, split_images
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.bundle import amend_manifest, copy_bundle

@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import as_path, give_new_head
-from vitedge.commands.assignment import Request, pose
-from vitedge.commands.flags import command_line, takes_options
-from vitedge.commands.flow import Plan, execute
-from vitedge.commands.options import DataLike, FinetuneOptions, ModelLike, PathLike
+from vitedge.commands.flow import Plan, Request, execute, pose
+from vitedge.commands.options import (
+    DataLike,
+    FinetuneOptions,
+    ModelLike,
+    PathLike,
+    command_line,
+    takes_options,
+)
 from vitedge.data.checks import class_names
 from vitedge.data.roles import hold_out_to_select
 from vitedge.deploy.harness import Harness, cpu_harness
@@ -27,9 +32,8 @@ from vitedge.support.settings import parse, read_yaml
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.metrics import Metric
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.linear_probe import warn_of_small_classes
 from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import default_mode, probe, train_fully
+from vitedge.training.supervised import default_mode, probe, train_fully, warn_of_small_classes
 
 MODES = ("auto", "probe", "full")
 

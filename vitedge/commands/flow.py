@@ -1,4 +1,6 @@
-"""The one flow of `finetune`, `compress`, `search` and `export`, which differ only in their `Plan`.
+"""The one flow of `finetune`, `compress`, `search` and `export`, from what each is asked.
+
+The one flow of `finetune`, `compress`, `search` and `export`, which differ only in their `Plan`.
 
 The models are made, get their last step, and are chosen among. Only then do the scoring images
 speak, and they only confirm.
@@ -6,18 +8,26 @@ speak, and they only confirm.
 
 import ctypes
 import platform
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
 
-from vitedge.commands.assignment import Assignment, Request
-from vitedge.data.roles import draw
+from vitedge.commands.arguments import Inputs, as_path, give_new_head, take_output_of
+from vitedge.commands.options import DataLike, ModelLike, PathLike
+from vitedge.data.checks import check_calibration, class_names, warn_of_classes
+from vitedge.data.copies import Grouping
+from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
+from vitedge.data.labels import knows_most
+from vitedge.data.roles import Need, Split, draw, never_seen, split_images, with_validation
 from vitedge.deploy.bundle import renaming_students
 from vitedge.deploy.harness import Harness
 from vitedge.measure import recommendation
 from vitedge.measure.recommendation import check_budget
 from vitedge.measure.results import Choice, Results, Variant
+from vitedge.measure.scoring import metric_for
 from vitedge.measure.variants import (
     Entry,
     Measured,
@@ -28,21 +38,249 @@ from vitedge.measure.variants import (
     validation_rows,
 )
 from vitedge.measure.verdict import verdict
-from vitedge.models.card import public_name
+from vitedge.models.card import Card, public_name
+from vitedge.models.model import Model
 from vitedge.pipeline.analysis import RunAnalyser, mistakes
-from vitedge.pipeline.last_step import USUAL_IMAGES, Finished, LastStep
-from vitedge.pipeline.run_folder import RunFolder, open_run
+from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baseline, load_baselines
+from vitedge.pipeline.build import build_bundle
+from vitedge.pipeline.last_step import USUAL_IMAGES, Finished, LastStep, validation_need
+from vitedge.pipeline.recipe import Recipe
+from vitedge.pipeline.run_folder import RunFolder, check_run_can_start, open_run
+from vitedge.recipe_search.estimator import criterion_for
+from vitedge.recipe_search.sweep import sweep_sizes
 from vitedge.report import shown
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.manifest import BUNDLE_FOLDER, content_key
 from vitedge.support import defaults
 from vitedge.support.constraints import Constraints
-from vitedge.support.messages import encodable, log, recorded_warnings
+from vitedge.support.messages import InputError, encodable, log, recorded_warnings
+from vitedge.tasks import labelling_of
+from vitedge.tasks.metrics import TOP_1, Metric
+from vitedge.training.features import is_open, settle_framing
+from vitedge.training.problem import Problem
 
+FOR_FRAMING = Need(
+    "Finding the --mean and --std of these weights, which were not given,", must_be_unseen=False
+)
+REFERENCE = "original"
 # glibc's numbers for the two options.
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
 LARGEST_REUSED_BYTES = 2**25
 MAX_IDLE_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments, once all has been checked that needs no model and no image."""
+
+    command: str
+    inputs: Inputs
+    out: Path
+    limits: Constraints
+    options: Mapping[str, Any]
+
+    @classmethod
+    def checked(
+        cls,
+        command: str,
+        model: ModelLike,
+        data: DataLike | None,
+        out: PathLike,
+        options: Mapping[str, Any],
+        learns: bool = False,
+    ) -> Self:
+        limits = Constraints(**{each.name: options.get(each.name) for each in fields(Constraints)})
+        inputs = Inputs.of(model, data, options, learns)
+        if not inputs.spec.is_bundle:
+            limits.inheriting(None, None)  # refuses those that are incomplete
+        check_run_can_start(as_path(out), inputs.spec.name, command, *inputs.folders)
+        return cls(command, inputs, as_path(out), limits, options)
+
+    def constraints(self, card: Card) -> Constraints:
+        return self.limits.inheriting(card.gate, card.unknown_rate)
+
+    def split(self, needs_labels: bool, card: Card | None, output: str | None) -> Split:
+        """With no `card`, the targets of a data set are not taken for its classes."""
+        inputs, options = self.inputs, self.options
+        grouping = Grouping.of(options["group_by"], inputs.spec.remembered_grouping)
+        columns = options["label_column"], labelling_of(output)
+        return split_images(inputs.data(card), inputs.calibration, grouping, needs_labels, *columns)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`card` is that of the model which the run starts from. `limit` images score, or else all."""
+
+    card: Card
+    split: Split
+    constraints: Constraints
+    metric: Metric = TOP_1
+    limit: int | None = None
+
+    @cached_property
+    def score(self) -> list[ImageFile]:
+        return draw(self.split.score, self.limit)
+
+    def key(self) -> object:
+        scored = [(image.digest, image.class_name, image.group) for image in self.score]
+        return self.split.key(), self.split.group_by, scored, self.constraints, self.metric.key()
+
+    def apart_from(self, cards: Sequence[Card]) -> Self:
+        """For other models that are to be scored too."""
+        score = never_seen(self.split.score, [card.history for card in cards])
+        return replace(self, split=replace(self.split, score=score))
+
+    def problem(self, harness: Harness, run: RunFolder | None = None) -> Problem:
+        """All of it that a model may be made with, which is no image that scores."""
+        split, limits = self.split, (self.constraints, self.metric)
+        workspace = run.workspace if run else None
+        return Problem(
+            split.fit, harness.target, split.labelled, *limits, split.validation, workspace
+        )
+
+    def last_step(self, harness: Harness) -> LastStep:
+        return LastStep(self.card, replace(self.split, score=[]), self.constraints, harness)
+
+
+def pose(
+    request: Request,
+    card: Card,
+    split: Split,
+    reads_labels: bool,
+    model: Model | None = None,
+) -> Assignment:
+    """Give each image its role, and refuse what cannot work. It completes the `card`'s framing.
+
+    That of a `model` which came with none is found on the images.
+    """
+    constraints, options = request.constraints(card), request.options
+    card.truth(split.score)  # refuses unknown classes
+    is_guessed = model is not None and is_open(model, request.inputs.spec.framing)
+    need = validation_need(card, constraints)
+    need = need or (FOR_FRAMING if is_guessed and not split.labelled else None)
+    reads_labels = reads_labels or constraints.ok_class is not None
+    if split.labelled and reads_labels and card.labels:
+        class_names(split)
+        warn_of_classes(split)
+    split = with_validation(split, card.history, need, reads_labels or not card.synsets)
+    score = draw(split.score, options.get("limit"))
+    metric = metric_for(card, score, options.get("metric"))
+    needs_all = reads_labels or is_guessed or constraints.reject_unknown
+    images = [*score, *split.fit, *split.validation, *(split.labelled if needs_all else ())]
+    images = sorted(set(images), key=lambda image: image.path)
+    card.preprocessing = with_bit_depth(card.preprocessing, images)
+    check_readable(images, card.preprocessing)
+    check_calibration(split.fit, score)
+    if model and is_guessed:
+        settle_framing(model, request.inputs.spec.framing, [*split.labelled, *split.validation])
+    request.inputs.check_against_own_code(card, score, model)
+    return Assignment(card, split, constraints, metric, options.get("limit"))
+
+
+def load_assignment(
+    request: Request, reads_labels: bool, may_teach: bool = False
+) -> tuple[Model, Assignment, bool]:
+    """With whether the model lacked most of the classes, and has a head for them to be fitted.
+
+    That is so only if it `may_teach`.
+    """
+    spec = request.inputs.spec
+    # One that is yet to be taught is no model of the --output that it will have.
+    waits = may_teach and not labelling_of(spec.output).is_optional and spec.labels is None
+    source = (replace(spec, output=None) if waits else spec).load()
+    card = source.card
+    output = spec.output or card.stated_output
+    # A bare backbone may be taught, but not one that is meant as an embedding model.
+    may_teach = may_teach and (card.output_is_assumed or bool(card.labels))
+    output = None if may_teach and not spec.output and card.synsets else output
+    has_gate = request.constraints(card).ok_class is not None
+    split = request.split(reads_labels or has_gate, card, output)
+    names = {name for image in split.score for name in image.label_names} - {""}
+    if lacks := may_teach and bool(names) and not _knows_most(card, split, names):
+        split = split if split.labelled else request.split(True, card, output)
+        _give_classes(source, split, request.inputs)
+    elif (
+        request.inputs.calibration
+        and not split.labelled
+        and (card.framing_is_assumed or not card.synsets)
+    ):
+        # Baselines have yet to learn these classes. Without usable labels they are only timed.
+        with suppress(InputError):
+            split = request.split(True, card, output)
+    if spec.output and spec.output != card.output_kind:
+        source.read_output_as(spec.output)
+    card.require_supported()
+    take_output_of(split.score, card)
+    return source, pose(request, card, split, reads_labels or lacks, source), lacks
+
+
+def _knows_most(card: Card, split: Split, names: set[str]) -> bool:
+    with suppress(InputError):
+        return bool(card.labels and card.truth(split.score))
+    return knows_most(names, card.labels, card.synsets)
+
+
+def _give_classes(model: Model, split: Split, inputs: Inputs) -> None:
+    """As `finetune` would. The head is fitted once all has been checked."""
+    name = model.card.source.name
+    if not split.labelled:
+        raise InputError(
+            f"{name} does not know the classes in --data, such as '{split.score[0].class_name}', "
+            "and there are no labelled images to teach it with. Give --data a train/ folder, or "
+            "drop --calibration, so that --data is split."
+        )
+    was_backbone = not model.card.labels
+    names, targets = class_names(split), inputs.target_names()
+    give_new_head(model, targets if set(targets) == set(names) else names, split, inputs.spec)
+    log.info("%s does not know these classes, so it first gets a head for them.", name)
+    if was_backbone:
+        log.info("To keep it as an embedding model instead, give --output embedding.")
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """None of the models has seen an image that scores in `assignment`."""
+
+    source: Model
+    baselines: list[Baseline]
+    assignment: Assignment
+    harness: Harness
+
+    @classmethod
+    def load(
+        cls,
+        specs: Sequence[str],
+        source: Model,
+        assignment: Assignment,
+        harness: Harness,
+        taken: Sequence[str],
+    ) -> Self:
+        """No baseline gets one of the names that are `taken`."""
+        names, metric = [REFERENCE, *taken], assignment.metric
+        baselines = load_baselines(specs, source, assignment.split, names, harness.target, metric)
+        cards = [each.model.card for each in baselines if not each.why_unscored]
+        return cls(source, baselines, assignment.apart_from(cards), harness)
+
+    def key(self) -> object:
+        return self.source.identity(), [(each.name, each.identity()) for each in self.baselines]
+
+    def build(self, problem: Problem, run: RunFolder, judging_images: int) -> list[Entry]:
+        """The original comes first. It must still be as it was given.
+
+        If a search has `judging_images`, they also choose the sizes that each baseline is tried at.
+        """
+        training = None
+        if any(baseline.learns for baseline in self.baselines):
+            sweep = None
+            if judging_images:
+                criterion = criterion_for(self.source, problem, judging_images, self.harness)
+                sweep = partial(sweep_sizes, estimator=criterion, allowed=criterion.allowed)
+            training = BaselineTraining.like(self.source, sweep)
+        original = build_bundle(problem, self.source, Recipe(REFERENCE), run.variant(REFERENCE))
+        entries = [Entry(REFERENCE, "reference", original, run.relative(original.folder))]
+        while self.baselines:  # each is dropped, so that its weights are freed
+            entries += build_baseline(self.baselines.pop(0), problem, run, training)
+        return entries
 
 
 @dataclass(frozen=True)

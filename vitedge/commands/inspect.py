@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from vitedge.commands.arguments import as_path, model_spec
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import InspectOptions, PathLike
+from vitedge.commands.options import InspectOptions, PathLike, takes_options
 from vitedge.data.folders import ImageFile, batches, check_readable, clips_as_frames, with_bit_depth
 from vitedge.data.layouts import unscored_side
 from vitedge.data.roles import draw
-from vitedge.measure.analysis_schema import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
+from vitedge.measure.results import INSPECTION_FILE, INSPECTION_PAGE, Inspection, Rollout
 from vitedge.models.card import public_name
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import as_path, require_bundle
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import PackOptions, PathLike
+from vitedge.commands.options import PackOptions, PathLike, takes_options
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.packs import Pack, Packed, pack_for_python
 from vitedge.deploy.packs.cpp import pack_for_cpp

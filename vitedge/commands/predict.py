@@ -14,8 +14,7 @@ from vitedge.commands.arguments import (
     input_files,
     require_bundle,
 )
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import PathLike, PredictOptions
+from vitedge.commands.options import PathLike, PredictOptions, takes_options
 from vitedge.data.folders import ImageFile, check_readable, image_file
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.harness import Harness

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import as_path
-from vitedge.commands.flags import takes_options
-from vitedge.commands.options import PathLike, ReportOptions
+from vitedge.commands.options import PathLike, ReportOptions, takes_options
 from vitedge.measure.results import RESULTS_FILE, load_results
 from vitedge.report.formats import FORMATS, check_out_file, write_out_file
 from vitedge.report.groups import Run, as_sent_on

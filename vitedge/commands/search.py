@@ -5,10 +5,15 @@ from functools import partial
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import harness_for
-from vitedge.commands.assignment import Assignment, Request, Rivals, load_assignment
-from vitedge.commands.flags import command_line, takes_options
-from vitedge.commands.flow import Plan, execute
-from vitedge.commands.options import DataLike, ModelLike, PathLike, SearchOptions
+from vitedge.commands.flow import Assignment, Plan, Request, Rivals, execute, load_assignment
+from vitedge.commands.options import (
+    DataLike,
+    ModelLike,
+    PathLike,
+    SearchOptions,
+    command_line,
+    takes_options,
+)
 from vitedge.data.folders import check_readable
 from vitedge.deploy.artifact import open_artifact
 from vitedge.deploy.harness import Harness
@@ -16,7 +21,7 @@ from vitedge.deploy.targets import find_target
 from vitedge.measure import results as stored
 from vitedge.measure.scoring import tallies_of
 from vitedge.measure.variants import Entry
-from vitedge.passes.shrink import JUDGING_IMAGES
+from vitedge.passes.teach import JUDGING_IMAGES
 from vitedge.pipeline.analysis import analysis_cost
 from vitedge.pipeline.run_folder import RunFolder
 from vitedge.recipe_search.context import NAME, SearchSetup, TimeBudget, can_refit

@@ -20,9 +20,8 @@ from vitedge.data.copies import (
     with_groups,
 )
 from vitedge.data.folders import ImageFile, clips_as_frames
-from vitedge.data.layouts import Data, parts_of
-from vitedge.data.parts import UNKNOWN_LABELLING, Labelling, Part, unlabelled_part
-from vitedge.data.side_names import TEST, VAL, side_of
+from vitedge.data.layouts import UNKNOWN_LABELLING, Data, Labelling, Part, parts_of, unlabelled_part
+from vitedge.data.table_files import TEST, VAL, side_of
 from vitedge.runtime.inputs.files import is_clip
 from vitedge.runtime.manifest import content_key
 from vitedge.support.messages import InputError, log, silenced, track

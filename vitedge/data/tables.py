@@ -12,8 +12,7 @@ from vitedge.data import named_files
 from vitedge.data.folders import Label
 from vitedge.data.labels import whole_number_form
 from vitedge.data.named_files import NamedFiles, composed, has_ending
-from vitedge.data.side_names import TEST, UNLABELLED
-from vitedge.data.table_files import FIRST_ROWS, Line, SplitColumns, TableFile
+from vitedge.data.table_files import FIRST_ROWS, TEST, UNLABELLED, Line, SplitColumns, TableFile
 from vitedge.support.messages import InputError, log, suggestion
 
 SEPARATORS = ";", "|", ",", " "

@@ -15,10 +15,9 @@ from onnx import TensorProto
 from torch import nn
 
 from vitedge.deploy.graph import Graph, write_linear, write_linears
-from vitedge.models.neck import SPREAD_EPS, AttentionPool, NeckModule
-from vitedge.models.structure import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
+from vitedge.models.network import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
 from vitedge.models.token_reduction import MIN_NOVELTY, TINY, prefix_scores
-from vitedge.models.vit import Block, ViT
+from vitedge.models.vit import SPREAD_EPS, AttentionPool, Block, NeckModule, ViT
 from vitedge.runtime.manifest import INPUT_NAME
 
 

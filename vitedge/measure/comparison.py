@@ -36,9 +36,8 @@ from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import InputError
 from vitedge.tasks import MetricFunction, choose_metric
-from vitedge.tasks.class_figures import wilson_interval
 from vitedge.tasks.classes import Classes
-from vitedge.tasks.figures import UNLABELLED, Interval
+from vitedge.tasks.figures import UNLABELLED, Interval, wilson_interval
 from vitedge.tasks.metrics import Metric
 from vitedge.tasks.task import CLASSES
 from vitedge.version import __version__

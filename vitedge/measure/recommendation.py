@@ -16,14 +16,16 @@ from scipy.special import ndtri
 from vitedge.measure.results import Budget, Choice, Decision, Variant, typical_ms, worst_ms
 from vitedge.measure.timing import differ
 from vitedge.support.constraints import Constraints
-from vitedge.tasks.class_figures import (
+from vitedge.tasks.figures import (
+    CONFIDENCE,
     NORMAL_QUANTILE,
+    ClassFigures,
+    Rate,
     commonest_share,
     drop_interval,
     is_near_chance,
     rate_bound,
 )
-from vitedge.tasks.figures import CONFIDENCE, ClassFigures, Rate
 from vitedge.tasks.metrics import METRICS
 
 # Absorbs the float error in a drop that is exactly the budget.

@@ -20,8 +20,15 @@ from vitedge.runtime.manifest import NOVELTY_NAME
 from vitedge.support.cache import Cache
 from vitedge.support.messages import log, track
 from vitedge.tasks import MetricFunction, choose_metric
-from vitedge.tasks.class_figures import Groups, effective_images, rate_of
-from vitedge.tasks.figures import Metrics, Outcomes, Tallies, unknown_among
+from vitedge.tasks.figures import (
+    Groups,
+    Metrics,
+    Outcomes,
+    Tallies,
+    effective_images,
+    rate_of,
+    unknown_among,
+)
 from vitedge.tasks.metrics import Metric
 from vitedge.tasks.task import Task
 

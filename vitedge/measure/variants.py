@@ -23,8 +23,7 @@ from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.runtime.errors import BuildError
 from vitedge.support.defaults import TIMED_RUNS
 from vitedge.support.messages import log
-from vitedge.tasks.class_figures import NORMAL_QUANTILE
-from vitedge.tasks.figures import Metrics, Tallies
+from vitedge.tasks.figures import NORMAL_QUANTILE, Metrics, Tallies
 from vitedge.tasks.metrics import TOP_1, Metric
 
 # An INT8 baseline this many points below its float form gets a note.

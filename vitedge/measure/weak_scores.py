@@ -10,8 +10,14 @@ from scipy.stats import binomtest
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.models.card import Card
 from vitedge.support.messages import log
-from vitedge.tasks.class_figures import commonest_share, is_near_chance
-from vitedge.tasks.figures import CONFIDENCE, REJECTED, TOP1, Metrics
+from vitedge.tasks.figures import (
+    CONFIDENCE,
+    REJECTED,
+    TOP1,
+    Metrics,
+    commonest_share,
+    is_near_chance,
+)
 from vitedge.tasks.metrics import BALANCED
 
 # From here on, a feature of a few pixels is lost.

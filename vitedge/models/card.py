@@ -14,8 +14,7 @@ from pydantic import BaseModel, Field
 from vitedge.data.copies import History, Mark
 from vitedge.data.folders import ImageFile
 from vitedge.runtime.decoding import Gate
-from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
+from vitedge.runtime.inputs.preprocessing import PILLOW_FILTERS, Preprocessing
 from vitedge.runtime.manifest import BUNDLE_FOLDER
 from vitedge.support.files import read_text
 from vitedge.support.messages import InputError

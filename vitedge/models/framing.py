@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vitedge.runtime.inputs.preprocessing import Letterbox, Preprocessing
-from vitedge.runtime.inputs.resizing import FILTERS
+from vitedge.runtime.inputs.preprocessing import FILTERS, Letterbox, Preprocessing
 from vitedge.support.messages import InputError
 
 RESIZE_MODES = {"squash": "squash", "crop": "cover", "pad": "contain"}

@@ -14,9 +14,14 @@ from torch import nn
 from vitedge.data.labels import is_nameless, knows_most
 from vitedge.models.card import Card, read_as
 from vitedge.models.framing import Framing
-from vitedge.models.network import NoLinearHeadError
+from vitedge.models.network import (
+    NoLinearHeadError,
+    Record,
+    Structure,
+    ViTStructure,
+    WrappedStructure,
+)
 from vitedge.models.quantization import ARM_SCHEME, Scheme
-from vitedge.models.structure import Record, Structure, ViTStructure, WrappedStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.manifest import content_key, read_versioned_json, upgrade_card

@@ -1,13 +1,300 @@
-"""The interface of every network: our elastic ViT, and any other that is wrapped."""
+"""The interface of every network, and its structure: all of it but its numbers."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Literal, Self, get_args
 
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
-from vitedge.models.structure import Readout, Structure
+from vitedge.models.quantization import CPU_SCHEME, LayerQuantization, Scheme
 from vitedge.support.messages import InputError
+
+ReductionMethod = Literal["merge", "prune"]
+Factorable = Literal["qkv", "fc1", "fc2"]
+FACTORABLE: tuple[Factorable, ...] = get_args(Factorable)
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
+Readout = Literal[
+    "tokens", "tokens_and_mean", "pooled", "mean", "mean_then_norm", "raw_mean", "attention", "map"
+]
+NeckKind = Literal[
+    "linear",
+    "norm",
+    "unit",
+    "relu",
+    "leaky_relu",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "hardswish",
+    "tanh",
+    "sigmoid",
+]
+# Whether the classifier reads the leading tokens, and how many moments of the patch tokens.
+READOUT_PARTS: dict[Readout, tuple[bool, int]] = {
+    "tokens": (True, 0),
+    "tokens_and_mean": (True, 1),
+    "pooled": (True, 2),
+    "mean": (False, 1),
+    "mean_then_norm": (False, 1),
+    "raw_mean": (False, 1),
+    "attention": (False, 1),
+    "map": (False, 1),
+}
+# These average the tokens as the last block left them, and the rest once they are normalised.
+OF_RAW_TOKENS = "mean_then_norm", "raw_mean"
+QUICK_GELU_SLOPE = 1.702
+
+
+class Record(BaseModel):
+    """Part of a stored format."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class TokenReduction(Record):
+    """After a block's attention, `keep` patch tokens remain."""
+
+    method: ReductionMethod
+    keep: int
+
+
+class BlockStructure(Record):
+    """A layer with one of the `ranks` is factored. Its `basis` maps between that rank and the
+    model's width, and so runs before the query, key and value or `fc1`, but after `fc2`.
+    """
+
+    heads: int
+    head_width: int
+    mlp_width: int
+    reduction: TokenReduction | None = None
+    ranks: dict[Factorable, int] = Field(default_factory=dict)
+
+    def linears(self, width: int) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each linear layer, in the order in which they run."""
+        inner = self.heads * self.head_width
+        qkv, fc1, fc2 = (self.ranks.get(name, width) for name in FACTORABLE)
+        sizes = {
+            "qkv_basis": (width, qkv),
+            **dict.fromkeys(("query", "key", "value"), (qkv, inner)),
+            "proj": (inner, width),
+            "fc1_basis": (width, fc1),
+            "fc1": (fc1, self.mlp_width),
+            "fc2": (self.mlp_width, fc2),
+            "fc2_basis": (fc2, width),
+        }
+        absent = {f"{name}_basis" for name in FACTORABLE if name not in self.ranks}
+        return {name: size for name, size in sizes.items() if name not in absent}
+
+    def highest_rank(self, name: Factorable, width: int) -> int:
+        """Above it, two factors have no fewer weights than the one layer."""
+        other = 3 * self.heads * self.head_width if name == "qkv" else self.mlp_width
+        return (width * other - 1) // (width + other)
+
+
+class NeckLayer(Record):
+    """It gives `width` values. `constant` is a norm's epsilon, or a leaky ReLU's slope."""
+
+    kind: NeckKind
+    width: int
+    constant: float = 0
+
+
+class PoolStructure(Record):
+    heads: int
+    mlp_width: int
+
+
+class ViTStructure(Record):
+    """Prefix tokens (class, distillation, registers) come first and are never reduced.
+
+    The classifier reads the first `readout_tokens` of them, side by side. A `pooled` readout adds
+    the mean and the spread of the patch tokens, which say more than those in a shallow model.
+
+    Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
+    The readout `attention` is that of a `pool`. With `map`, the head reads each patch by itself.
+    A `neck` lies between the readout and the head, and goes when a new head is fitted.
+    """
+
+    kind: Literal["vit"] = "vit"
+    image_size: tuple[int, int]
+    patch_size: int
+    width: int
+    classes: int
+    blocks: tuple[BlockStructure, ...]
+    prefix_tokens: int = 1
+    readout_tokens: int = 1
+    readout: Readout = "tokens"
+    norm_eps: float = 1e-6
+    activation: Activation = "gelu"
+    has_class_token: bool = True
+    has_embed_norm: bool = False
+    quantized: dict[str, LayerQuantization] = {}
+    neck: tuple[NeckLayer, ...] = ()
+    pool: PoolStructure | None = None
+
+    @property
+    def has_own_layers(self) -> bool:
+        """Whether any came from the user's code, and not from a library."""
+        return bool(self.neck)
+
+    @property
+    def head_inputs(self) -> int:
+        return self.neck[-1].width if self.neck else self.features
+
+    @property
+    def scheme(self) -> Scheme | None:
+        schemes = (layer.scheme for layer in self.quantized.values())
+        return min(schemes, key=lambda scheme: scheme.bits, default=None)
+
+    @property
+    def stride(self) -> int:
+        return self.patch_size
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.image_size[0] // self.patch_size, self.image_size[1] // self.patch_size
+
+    @property
+    def patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def features(self) -> int:
+        reads_leading, moments = READOUT_PARTS[self.readout]
+        return ((self.readout_tokens if reads_leading else 0) + moments) * self.width
+
+    @property
+    def last_tokens(self) -> int | None:
+        """How many leading tokens the last block computes, if not all."""
+        return self.readout_tokens if self.readout == "tokens" else None
+
+    def as_vit(self) -> Self:
+        return self
+
+    def with_readout(self, readout: Readout | None) -> Self:
+        """This and the next two refuse what the network cannot take."""
+        if readout == "tokens" and not self.readout_tokens:
+            raise InputError("it has no class token to read. Give `readout: pooled`.")
+        return self.model_copy(update={"readout": readout or self.readout}).with_blocks(self.blocks)
+
+    def with_blocks(self, blocks: Iterable[BlockStructure]) -> Self:
+        blocks = tuple(blocks)
+        prunes = any(each.reduction and each.reduction.method == "prune" for each in blocks)
+        if prunes and self.readout == "map":
+            raise InputError("its head reads every patch, and pruned ones are gone. Merge them.")
+        return self.model_copy(update={"blocks": blocks})
+
+    def once_quantized(self, in_static_integers: bool) -> Self:
+        return self
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        for side in size:
+            if side % self.patch_size:
+                raise InputError(
+                    f"{side} px is not a multiple of the model's {self.patch_size} px patch. "
+                    f"Use {max(1, round(side / self.patch_size)) * self.patch_size}."
+                )
+
+    @property
+    def layer_names(self) -> list[str]:
+        """Of the layers that can be quantized."""
+        blocks = enumerate(self.blocks)
+        inner = [f"layers.{at}.{part}" for at, each in blocks for part in each.linears(self.width)]
+        return ["embed", *inner, *(["head"] if self.classes else [])]
+
+    def token_counts(self) -> list[int]:
+        """The tokens that enter each block, and then those that leave the last."""
+        counts = [self.prefix_tokens + self.patches]
+        for block in self.blocks:
+            cut = block.reduction
+            counts.append(self.prefix_tokens + cut.keep if cut else counts[-1])
+        return counts
+
+    def macs(self, trimmed: bool) -> int:
+        """Multiply-accumulates in one image's layers and attention, token selection aside.
+
+        `trimmed` counts the last block as it runs: only for the tokens that the classifier reads.
+        """
+        total = self.patches * 3 * self.patch_size**2 * self.width
+        if self.pool and self.readout == "attention":
+            mixing = self.pool.heads * self.token_counts()[-1]
+            total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
+        rows = self.token_counts()[-1] if self.readout == "map" else 1
+        return total + rows * self.head_inputs * self.classes + sum(self.block_macs(trimmed))
+
+    def block_macs(self, trimmed: bool) -> list[int]:
+        counts, totals = self.token_counts(), []
+        for index, block in enumerate(self.blocks):
+            keys, queries, kept = counts[index], counts[index], counts[index + 1]
+            if trimmed and self.last_tokens and index == len(self.blocks) - 1:
+                queries = kept = self.last_tokens
+            rows = dict.fromkeys(("qkv_basis", "key", "value"), keys)
+            rows |= dict.fromkeys(("query", "proj"), queries)
+            sizes = block.linears(self.width).items()
+            in_layers = sum(rows.get(name, kept) * math.prod(size) for name, size in sizes)
+            totals.append(in_layers + 2 * queries * keys * block.heads * block.head_width)
+        return totals
+
+
+class WrappedStructure(Record):
+    """Enough for the library to build the architecture again. `scheme` is set once quantized.
+
+    Only a Swin has `blocks`. A module from the user's own code is kept as its `onnx` graph.
+    """
+
+    has_class_token: ClassVar[bool] = False
+    stride: ClassVar[int] = 32
+
+    kind: Literal["wrapped"] = "wrapped"
+    library: Literal["timm", "torchvision", "transformers", "onnx"]
+    architecture: str
+    classes: int
+    image_size: tuple[int, int]
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    is_fused: bool = False
+    scheme: Scheme | None = None
+    blocks: tuple[BlockStructure, ...] = ()
+    layer_names: list[str] = Field([], exclude=True, repr=False)
+
+    @property
+    def has_own_layers(self) -> bool:
+        return self.library == "onnx"
+
+    def as_vit(self) -> ViTStructure:
+        raise InputError(
+            f"it needs a plain Vision Transformer, and {self.architecture} is not one. "
+            "Use the recipe `int8`."
+        )
+
+    def with_readout(self, readout: Readout | None) -> Self:
+        if readout not in (None, "map") or self.scheme:
+            raise InputError(
+                f"{self.architecture} is not a plain Vision Transformer, so it takes no "
+                "`readout`, and `fit_head` goes before `quantize`."
+            )
+        return self
+
+    def with_blocks(self, blocks: Iterable[BlockStructure]) -> Self:
+        if not self.blocks:
+            raise InputError(
+                f"it needs a plain Vision Transformer or a Swin, and {self.architecture} is "
+                "neither. Use the recipe `int8`."
+            )
+        return self.model_copy(update={"blocks": tuple(blocks)})
+
+    def once_quantized(self, in_static_integers: bool) -> Self:
+        if not in_static_integers:
+            raise InputError(
+                f"{self.architecture} is not a plain Vision Transformer, so it takes "
+                "neither `mode: dynamic` nor FP8. Use the recipe `int8`."
+            )
+        # The target has yet to choose the scheme; later passes need only know of one.
+        return self.model_copy(update={"scheme": CPU_SCHEME})
+
+
+Structure = ViTStructure | WrappedStructure
 
 
 class Network(nn.Module, ABC):

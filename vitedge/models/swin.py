@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.models.network import linear_from, with_rows
-from vitedge.models.structure import BlockStructure
+from vitedge.models.network import BlockStructure, linear_from, with_rows
 
 # Added between tokens that only the shift has brought together. It is the Swin paper's figure.
 APART = -100.0

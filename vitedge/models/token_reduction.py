@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vitedge.models.structure import TokenReduction
+from vitedge.models.network import TokenReduction
 
 # Keeps exact copies ranked by their attention, where they would otherwise all score zero.
 MIN_NOVELTY = 1e-3

@@ -22,9 +22,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from vitedge.models.graphs.files import MAX_FILE_BYTES, OPSET, fold_padding, name_global_pools
 from vitedge.models.graphs.module import GraphModule, before_last_pool
 from vitedge.models.graphs.quantized import QuantizedGraph, write_qdq
-from vitedge.models.network import Network, NoLinearHeadError, linear_from
+from vitedge.models.network import (
+    Network,
+    NoLinearHeadError,
+    Readout,
+    WrappedStructure,
+    linear_from,
+)
 from vitedge.models.quantization import ARM_SCHEME
-from vitedge.models.structure import Readout, WrappedStructure
 from vitedge.models.swin import SwinBlock, cut_to, make_prunable, swin_blocks
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME

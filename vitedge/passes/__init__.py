@@ -2,13 +2,11 @@
 
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
-from vitedge.passes.distill import Distill, Qat
 from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.quantize_weights import QuantizeWeights
-from vitedge.passes.shrink import Shrink
-from vitedge.passes.teach import FitHead, Student
+from vitedge.passes.teach import Distill, FitHead, Qat, Shrink, Student
 
 __all__ = ["PASSES", "Context", "Pass"]
 

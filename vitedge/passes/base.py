@@ -9,7 +9,7 @@ from pydantic import Field
 
 from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
-from vitedge.models.structure import Structure
+from vitedge.models.network import Structure
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.support.messages import log
 from vitedge.support.settings import Settings

@@ -10,7 +10,7 @@ from torch import nn
 
 from vitedge.models.framing import MAX_SIDE
 from vitedge.models.model import Model
-from vitedge.models.structure import ReductionMethod, Structure, TokenReduction, ViTStructure
+from vitedge.models.network import ReductionMethod, Structure, TokenReduction, ViTStructure
 from vitedge.models.vit import ViT
 from vitedge.passes.base import Context, Index, Pass, Ratio
 from vitedge.support.messages import InputError

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vitedge.models.model import Model
-from vitedge.models.network import linear_from
-from vitedge.models.structure import FACTORABLE, Factorable, Structure, ViTStructure
+from vitedge.models.network import FACTORABLE, Factorable, Structure, ViTStructure, linear_from
 from vitedge.models.vit import Block
 from vitedge.passes.base import Context, Pass, Ratio
 from vitedge.passes.calibration import Covariance

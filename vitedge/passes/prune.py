@@ -16,8 +16,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from vitedge.models.model import Model
-from vitedge.models.network import linear_from, with_rows
-from vitedge.models.structure import Structure, ViTStructure
+from vitedge.models.network import Structure, ViTStructure, linear_from, with_rows
 from vitedge.models.swin import SwinBlock
 from vitedge.models.vit import Block
 from vitedge.passes.base import Context, Index, Pass, Ratio

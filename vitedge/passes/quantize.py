@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
+from vitedge.models.network import Structure
 from vitedge.models.quantization import ActivationMode
-from vitedge.models.structure import Structure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context, Pass

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
-from vitedge.models.network import linear_from
+from vitedge.models.network import Structure, ViTStructure, linear_from
 from vitedge.models.quantization import (
     SMALLEST_SCALE,
     GroupedLinear,
@@ -24,7 +24,6 @@ from vitedge.models.quantization import (
     Scheme,
     weights_only_scheme,
 )
-from vitedge.models.structure import Structure, ViTStructure
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.calibration import Covariance
 from vitedge.passes.prune import input_covariances

@@ -1,4 +1,4 @@
-"""New heads solved in closed form, and smaller pretrained models that are taught the same task."""
+"""The passes that teach: new heads, distillation, and smaller pretrained students."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,25 +9,82 @@ import numpy as np
 from pydantic import Field
 
 from vitedge.data.folders import ImageFile
+from vitedge.data.roles import SELECTING_SHARE, balanced_draw, draw, hold_out_to_select
 from vitedge.models.card import Card
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
-from vitedge.models.structure import Structure
+from vitedge.models.network import Structure
+from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.calibration import CalibrationImages
 from vitedge.passes.cut import Resize, Side
-from vitedge.passes.distill import Distill
+from vitedge.passes.quantize import Quantize
 from vitedge.support.cache import cached
 from vitedge.support.messages import InputError, log
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.task import ClassWeights
-from vitedge.training.distillation import Teacher
+from vitedge.training.distillation import Distillation, DistillConfig, GraphQat, Teacher
 from vitedge.training.features import logits_of
-from vitedge.training.linear_probe import Solution, fit_head, last_class_weights, require_labels
+from vitedge.training.loop import train
 from vitedge.training.problem import Problem
+from vitedge.training.supervised import Solution, fit_head, last_class_weights, require_labels
 
+# The teacher's answers are a steady measure, so few images need to be held out.
+MAX_HELD_OUT = 96
 NewReadout = Literal["tokens", "pooled"]
 MAX_UNLABELLED = 2000
+JUDGING_IMAGES = 3000
+
+
+class Distill(Pass, DistillConfig):
+    name: ClassVar[str] = "distill"
+    needs_teacher: ClassVar[bool] = True
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.labels > 0
+
+    def check(self, structure: Structure) -> Structure:
+        return structure
+
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        if self.labels and not model.card.labels:
+            raise InputError(f"`{self.name}` reads no labels for an embedding. Set `labels: 0`.")
+        if self.labels and not problem.labelled:
+            raise InputError(
+                f"`{self.name}` with `labels` needs labelled images that do not score. Give "
+                "--data a train/ folder, or set `labels: 0`."
+            )
+        if self.labels:
+            model.card.truth(problem.labelled)  # refuses unknown classes
+
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        teacher, problem, card = context.teacher, context.problem, model.card
+        assert teacher
+        if self.by == "blocks" and not teacher.shares_blocks_with(model):
+            reason = f"{card.source.name} has no tokens to match with its teacher's"
+            return self.without("by", "logits", reason).apply(model, context)
+        pool = draw(problem.labelled, None, self.seed) if self.labels else context.images.order
+        pool = pool[: self.images]
+        fit, held = hold_out_to_select(pool, min(SELECTING_SHARE, MAX_HELD_OUT / max(len(pool), 1)))
+        is_graph = isinstance(model.network, Wrapped) and model.scheme
+        objective = (GraphQat if is_graph else Distillation)(model, teacher, self, pool)
+        earlier = sum(self.name in step for step in card.steps)
+        name = f"{self.name}-{earlier + 1}" if earlier else self.name
+        with teacher.caching(objective.blocks, self.augment, self.seed, card.preprocessing.roi):
+            train(objective, fit, held, name, problem.workspace)
+        # A teacher passes on the labels that it learned.
+        learned = {image.digest for image in fit}
+        learned &= learned if self.labels else set(card.probed_on)
+        card.trained_on = sorted(learned.union(card.trained_on))
+        return [self]
+
+
+class Qat(Distill):
+    name: ClassVar[str] = "qat"
+
+    def prerequisite(self) -> Pass:
+        return Quantize(mode="auto")
 
 
 class FitHead(Pass):
@@ -207,3 +264,28 @@ def pseudo_labels(
         replace(image, class_name=names.get(in_words(answer), in_words(answer))): answer
         for image, answer in zip(images, answers, strict=True)
     }
+
+
+class Shrink(Pass):
+    """It resolves into the plain passes that it chose. At most `images` judge each candidate."""
+
+    name: ClassVar[str] = "shrink"
+    fits_head: ClassVar[bool] = True
+    followed_by: ClassVar[tuple[str, ...]] = ()
+    spoil: ClassVar[str] = "change the model that it chose"
+    images: int = Field(JUDGING_IMAGES, ge=4, strict=True)
+
+    @property
+    def judging_images(self) -> int:
+        return self.images
+
+    def check(self, structure: Structure) -> Structure:
+        if any(block.reduction for block in structure.blocks):
+            raise InputError("the tokens are already reduced. Start from the model before that.")
+        return structure
+
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        require_labels(balanced_draw(problem.labelled, self.images), model.card, "`shrink`")
+
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        raise AssertionError("`compress` puts the passes that it chooses in its place.")

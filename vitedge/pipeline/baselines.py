@@ -29,10 +29,15 @@ from vitedge.support.settings import read_yaml
 from vitedge.tasks.metrics import TOP_1, Metric
 from vitedge.tasks.task import ClassWeights
 from vitedge.training.features import is_open, settle_framing
-from vitedge.training.linear_probe import last_class_weights
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import default_mode, probe, settings_used, train_fully
+from vitedge.training.supervised import (
+    default_mode,
+    last_class_weights,
+    probe,
+    settings_used,
+    train_fully,
+)
 
 SizeSweep = Callable[[Model], Iterable[tuple[int, int]]]
 

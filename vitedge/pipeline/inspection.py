@@ -8,15 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.measure.analysis_schema import (
-    BlockSummary,
-    LayerSensitivity,
-    Outliers,
-    PositionSimilarity,
-)
+from vitedge.measure.results import BlockSummary, LayerSensitivity, Outliers, PositionSimilarity
 from vitedge.models.model import Model
+from vitedge.models.network import ViTStructure
 from vitedge.models.quantization import CPU_SCHEME, LayerQuantization, QuantLinear
-from vitedge.models.structure import ViTStructure
 from vitedge.models.vit import ViT
 from vitedge.passes.cut import DropBlocks
 from vitedge.passes.sensitivity import (

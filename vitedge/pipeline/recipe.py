@@ -10,7 +10,7 @@ from pydantic import Field
 
 from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
-from vitedge.models.structure import Structure
+from vitedge.models.network import Structure
 from vitedge.passes import PASSES
 from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration

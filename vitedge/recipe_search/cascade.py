@@ -20,15 +20,15 @@ from vitedge.passes.base import Pass
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import export_bundle
 from vitedge.pipeline.recipe import QuickStage
-from vitedge.recipe_search.candidates import (
+from vitedge.recipe_search.context import (
     MIN_GAIN,
     SHARE_OF_LATENCY,
     BuiltFile,
     CandidateFiles,
     Outcome,
+    SearchSetup,
     median_ms,
 )
-from vitedge.recipe_search.context import SearchSetup
 from vitedge.recipe_search.estimator import AccuracyEstimator, Estimate
 from vitedge.recipe_search.forms import Form, forms_of, front_forms, milder_form
 from vitedge.recipe_search.students import StudentPool

@@ -22,15 +22,17 @@ from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import context_for, export_bundle
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search import sweep
-from vitedge.recipe_search.candidates import (
+from vitedge.recipe_search.context import (
     CandidateFiles,
     Forecast,
     Outcome,
+    SearchContext,
+    SearchSetup,
+    StartingPoint,
     best_outcome,
     median_ms,
     timed_outcome,
 )
-from vitedge.recipe_search.context import SearchContext, SearchSetup, StartingPoint
 from vitedge.recipe_search.sweep import input_sizes, sweep_sizes
 from vitedge.support.files import discard
 

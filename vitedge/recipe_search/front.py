@@ -11,11 +11,16 @@ from dataclasses import dataclass, replace
 
 from vitedge.models.model import Model
 from vitedge.passes.base import Pass
-from vitedge.passes.distill import MAX_HELD_OUT, Distill
 from vitedge.passes.quantize import Quantize
+from vitedge.passes.teach import MAX_HELD_OUT, Distill
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.candidates import BuiltFile, CandidateFiles, Forecast, Outcome
-from vitedge.recipe_search.context import SearchContext
+from vitedge.recipe_search.context import (
+    BuiltFile,
+    CandidateFiles,
+    Forecast,
+    Outcome,
+    SearchContext,
+)
 from vitedge.recipe_search.pareto import (
     COARSE,
     FINE,

@@ -20,8 +20,8 @@ from vitedge.deploy.harness import Harness
 from vitedge.deploy.onnx_file import write_graph
 from vitedge.models.card import Card
 from vitedge.models.model import CHECKPOINT_FOLDER, Model, save_checkpoint
+from vitedge.models.network import Factorable, ViTStructure
 from vitedge.models.quantization import LayerQuantization
-from vitedge.models.structure import Factorable, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.passes.prune import WEIGHT_LOAD_IN_TOKENS
 from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, nearest

@@ -11,12 +11,11 @@ from functools import partial
 
 import numpy as np
 
-from vitedge.models.structure import FACTORABLE, Factorable
+from vitedge.models.network import FACTORABLE, Factorable
 from vitedge.recipe_search import latency as work
 from vitedge.recipe_search.estimator import Estimate
 from vitedge.recipe_search.latency import LatencyModel
-from vitedge.recipe_search.sensitivity import SensitivityTable
-from vitedge.recipe_search.space import WHOLE, BlockConfig, Subnet
+from vitedge.recipe_search.space import WHOLE, BlockConfig, SensitivityTable, Subnet
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import log
 

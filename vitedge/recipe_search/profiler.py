@@ -11,7 +11,7 @@ from torch import nn
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
-from vitedge.models.structure import TokenReduction
+from vitedge.models.network import TokenReduction
 from vitedge.models.vit import Block
 from vitedge.passes import low_rank, prune
 from vitedge.passes.base import Context, Pass
@@ -20,13 +20,19 @@ from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
 from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp
 from vitedge.pipeline.build import context_for
-from vitedge.recipe_search import sensitivity
+from vitedge.recipe_search import space as sensitivity
 from vitedge.recipe_search.context import SearchContext
 from vitedge.recipe_search.estimator import Estimate, steady_divergences, trial_logits
 from vitedge.recipe_search.latency import LatencyModel, LatencySampler
 from vitedge.recipe_search.pareto import BudgetBisection, ParetoSolver
-from vitedge.recipe_search.sensitivity import Rankings, rank
-from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, search_space
+from vitedge.recipe_search.space import (
+    BlockConfig,
+    Rankings,
+    SearchSpace,
+    Subnet,
+    rank,
+    search_space,
+)
 from vitedge.support.cache import cached
 
 HEADS, MLP = PruneHeads(ratio=0.0), PruneMlp(ratio=0.0)

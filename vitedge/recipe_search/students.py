@@ -15,8 +15,7 @@ from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
 from vitedge.passes.base import Context
-from vitedge.passes.distill import Distill
-from vitedge.passes.teach import Student, classes_not_shown, pseudo_labels
+from vitedge.passes.teach import Distill, Student, classes_not_shown, pseudo_labels
 from vitedge.pipeline.build import apply_recipe, check_model_and_recipe, context_for
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search import by_teacher

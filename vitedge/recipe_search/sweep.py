@@ -1,4 +1,6 @@
-"""The fastest resolution, depth and token schedule at which a model still does the task.
+"""The fastest resolution, depth and tokens at which a model does the task, and the pass `shrink`.
+
+The fastest resolution, depth and token schedule at which a model still does the task.
 
 One pass over the images at a resolution gives the features after every block, so each depth then
 costs only a linear fit.
@@ -6,11 +8,12 @@ costs only a linear fit.
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,18 +21,28 @@ from vitedge.data.folders import ImageFile
 from vitedge.deploy.harness import Harness
 from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
-from vitedge.models.structure import ViTStructure
+from vitedge.models.network import ViTStructure
+from vitedge.models.vit import ViT
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
+from vitedge.passes.prune import PruneHeads, PruneMlp, Pruning
+from vitedge.passes.quantize import Quantize
 from vitedge.passes.teach import FitHead, NewReadout
-from vitedge.pipeline.recipe import load_recipe
-from vitedge.recipe_search.criterion import AccuracyCriterion
-from vitedge.recipe_search.estimator import AccuracyEstimator, Estimate
+from vitedge.pipeline.build import apply_recipe, context_for, keep_answers
+from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.recipe_search import sweep
+from vitedge.recipe_search.estimator import (
+    AccuracyCriterion,
+    AccuracyEstimator,
+    Estimate,
+    criterion_for,
+)
 from vitedge.recipe_search.latency import LatencyModel, LatencySampler
 from vitedge.recipe_search.space import resized, search_space
 from vitedge.support.messages import InputError, log
 from vitedge.training.features import outputs
-from vitedge.training.linear_probe import with_pseudo_labelled
+from vitedge.training.problem import Problem
+from vitedge.training.supervised import with_pseudo_labelled
 
 # Each is a share of the model's side, and the recipe whose token schedule it takes. Costs rise.
 RESOLUTIONS: list[tuple[float, str | None]] = [
@@ -51,6 +64,8 @@ RUNNERS_UP = 2
 UNCUT: list[Pass] = [FitHead()]
 # The predicted latency, and then the multiply-accumulates to settle a tie.
 Cost = tuple[float, int]
+PRUNING_RATIOS = 0.5, 0.25
+MAX_PRUNING_TRIALS = 12
 
 
 def sweep_resolution_and_depth(
@@ -225,3 +240,82 @@ def _features_by_depth(model: Model, images: Sequence[ImageFile]) -> Tensor:
         return torch.stack([model.vit.read_out(b, "pooled") for b in blocks], dim=1)
 
     return torch.stack(list(outputs(model, images, read, "Reading every depth")))
+
+
+def without_shrink(problem: Problem, source: Model, harness: Harness, recipe: Recipe) -> Recipe:
+    """With the passes that `shrink` chooses in its place, which is the last."""
+    if not recipe.judging_images:
+        return recipe
+    model, earlier = copy.deepcopy(source), replace(recipe, passes=recipe.passes[:-1])
+    keep_answers(problem, model, recipe.passes)
+    earlier = apply_recipe(problem, model, earlier)
+    context = context_for(problem, model, earlier)
+    chosen = shrink(harness, model, context, recipe.judging_images)
+    source.card.note_fitted(context.images.used)
+    return replace(earlier, passes=(*earlier.passes, *chosen))
+
+
+def shrink(harness: Harness, model: Model, context: Context, judging_images: int) -> list[Pass]:
+    criterion = criterion_for(model, context.problem, judging_images, harness)
+    log.info(
+        "On held-out training images the model scores %.1f%%, and may lose %.2g points.",
+        *(criterion.reference_accuracy, criterion.allowed),
+    )
+    if not isinstance(model.network, ViT):
+        tried = sweep.sweep_sizes(model, criterion, criterion.allowed)
+        return [Resize(size=min(tried, key=lambda size: tried[size].bound)), FitHead()]
+    on_sample = replace(context, problem=replace(context.problem, labelled=criterion.images))
+    latency, trials = sweep.fit_latency_model(model, harness), []
+    for start in sweep.sweep_resolution_and_depth(model, criterion, on_sample, latency):
+        trials.append(greedy := _Greedy(copy.deepcopy(model), criterion, on_sample, []))
+        greedy.steps += [done for step in start for done in step.apply(greedy.model, on_sample)]
+        shape = greedy.model.vit.structure
+        facts = *shape.image_size, len(shape.blocks), shape.readout
+        log.info("Starting from %dx%d px and %d blocks, with the readout `%s`.", *facts)
+        if sweep.is_prunable(model.vit.structure, start):
+            greedy.prune()
+        if "int8" in harness.target.precisions:
+            # Rounding is one try and not a search, so it needs no margin against a lucky draw.
+            greedy.attempt(Quantize(mode="auto"), "INT8", margins=0)
+    shapes = [each.model.vit.structure for each in trials]
+    best = trials[np.argmin([latency.of(shape, shape.quantized) for shape in shapes])]
+    # What was judged on a sample is fitted on all of the images.
+    *body, head = best.steps
+    return [*body, head.model_copy(update={"penalty": None})]
+
+
+@dataclass
+class _Greedy:
+    """Each change is tried on a copy, with a new head, and kept if the criterion accepts it."""
+
+    model: Model
+    criterion: AccuracyCriterion
+    context: Context
+    steps: list[Pass]
+
+    def prune(self) -> None:
+        """MLPs and heads in turn, in smaller steps once a larger one has failed."""
+        kinds: list[Callable[..., Pruning]] = [PruneMlp, PruneHeads]
+        waiting = [(kind, list(PRUNING_RATIOS)) for kind in kinds]
+        for _ in range(MAX_PRUNING_TRIALS):
+            if not waiting:
+                return
+            kind, ratios = waiting.pop(0)
+            step, shape = kind(ratio=ratios[0]), self.model.vit.structure
+            is_possible = 0 < step.count(shape) <= step.most(shape)
+            if not (is_possible and self.attempt(step, f"{step.ratio:.0%} fewer {step.what}")):
+                ratios = ratios[1:]
+            if ratios:
+                waiting.append((kind, ratios))
+
+    def attempt(self, step: Pass, what: str, margins: float = 1) -> bool:
+        trial = copy.deepcopy(self.model)
+        done = step.apply(trial, self.context)
+        head, solution = FitHead().fit(trial, self.context)
+        is_accepted = self.criterion.excess(solution.held_out, margins) <= 0
+        accuracy = self.criterion.accuracy(solution.held_out)
+        log.info("With %s: %.1f%%, %s.", what, accuracy, "kept" if is_accepted else "not kept")
+        if is_accepted:
+            self.model.network, self.model.card = trial.network, trial.card
+            self.steps += [*done, head]
+        return is_accepted

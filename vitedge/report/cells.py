@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vitedge.deploy.conditions import Board, BuiltEngine, Conditions
-from vitedge.measure.analysis_schema import BlockSummary
-from vitedge.measure.results import Power, Timing, Variant, typical_ms
+from vitedge.measure.results import BlockSummary, Power, Timing, Variant, typical_ms
 from vitedge.measure.verdict import describe_ms
 from vitedge.tasks.figures import TOP1, Interval, Metrics, Rate
 from vitedge.tasks.metrics import BALANCED, METRICS, title_of

@@ -11,9 +11,16 @@ from itertools import pairwise
 
 from scipy.stats import binomtest
 
-from vitedge.measure.analysis_schema import Analysis
 from vitedge.measure.recommendation import clearly_misses, meets, obstacle, with_usual_drop
-from vitedge.measure.results import Budget, Results, Variant, typical_ms, varies_by_image, worst_ms
+from vitedge.measure.results import (
+    Analysis,
+    Budget,
+    Results,
+    Variant,
+    typical_ms,
+    varies_by_image,
+    worst_ms,
+)
 from vitedge.measure.verdict import (
     describe_change,
     describe_change_interval,

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from vitedge.measure.analysis_schema import Inspection, Rollout
+from vitedge.measure.results import Inspection, Rollout
 from vitedge.report.cells import Cell, Table, shaded_grid, share
 from vitedge.report.html import KL_DIVERGENCE, data_address, render, terms_in
 from vitedge.report.summary import block_table, describe_model

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from vitedge.measure.analysis_schema import Inspection
-from vitedge.measure.results import Results
+from vitedge.measure.results import Inspection, Results
 from vitedge.measure.verdict import describe_change
 from vitedge.report.cells import (
     Cell,

@@ -13,9 +13,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitedge.measure.analysis_schema import INSPECTION_PAGE, Inspection
 from vitedge.measure.comparison import Comparison
-from vitedge.measure.results import Evaluation, Results, Sustained, Timing, Variant
+from vitedge.measure.results import (
+    INSPECTION_PAGE,
+    Evaluation,
+    Inspection,
+    Results,
+    Sustained,
+    Timing,
+    Variant,
+)
 from vitedge.measure.verdict import describe_interval
 from vitedge.report import cells
 from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds

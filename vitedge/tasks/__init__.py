@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.parts import Labelling
+from vitedge.data.layouts import Labelling
 from vitedge.support.messages import InputError, first_line, suggestion
 from vitedge.tasks.classes import MAX_CLASSES_KEPT, Binary, Classes
 from vitedge.tasks.embedding import Embedding

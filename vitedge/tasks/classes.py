@@ -13,14 +13,17 @@ from vitedge.data.labels import class_indices, matching_outputs
 from vitedge.runtime.decoding import Gate, class_logits, rank
 from vitedge.runtime.manifest import binary_labels
 from vitedge.support.messages import InputError, suggestion
-from vitedge.tasks.class_figures import (
+from vitedge.tasks.figures import (
+    Metrics,
+    Outcomes,
+    Tallies,
     calibration_error,
     class_figures,
     follow_threshold,
     gate_figures,
     top_k,
+    unknown_among,
 )
-from vitedge.tasks.figures import Metrics, Outcomes, Tallies, unknown_among
 from vitedge.tasks.metrics import BALANCED, MACRO_F1, TOP_1
 from vitedge.tasks.task import (
     BINARY,

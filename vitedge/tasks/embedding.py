@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.parts import Labelling
+from vitedge.data.layouts import Labelling
 from vitedge.runtime.decoding import Gate
-from vitedge.tasks.class_figures import class_figures
-from vitedge.tasks.figures import UNLABELLED, Metrics, Outcomes, Tallies
+from vitedge.tasks.figures import UNLABELLED, Metrics, Outcomes, Tallies, class_figures
 from vitedge.tasks.metrics import COSINE, RECALL_AT_1
 from vitedge.tasks.task import EMBEDDING, TEMPERATURE, Task, random_signs
 

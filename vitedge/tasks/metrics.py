@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vitedge.tasks.class_figures import (
+from vitedge.tasks.figures import (
+    CONFIDENCE,
+    TOP1,
+    Interval,
+    Outcomes,
     drop_interval,
     effective_images,
     paired_drop,
     wilson_interval,
 )
-from vitedge.tasks.figures import CONFIDENCE, TOP1, Interval, Outcomes
 
 RESAMPLES = 400
 # Past this many values in all, a bootstrap takes fewer resamples.

@@ -10,10 +10,9 @@ import numpy as np
 
 from vitedge.data.folders import NO_LABELS, ImageFile
 from vitedge.data.labels import label_ticks
-from vitedge.data.parts import Labelling
+from vitedge.data.layouts import Labelling
 from vitedge.runtime.decoding import Gate, sigmoid
-from vitedge.tasks.class_figures import label_figures
-from vitedge.tasks.figures import Metrics, Outcomes, Tallies
+from vitedge.tasks.figures import Metrics, Outcomes, Tallies, label_figures
 from vitedge.tasks.metrics import MACRO_F1, MAP, average_precisions
 from vitedge.tasks.task import MULTI_LABEL, SOFT_ERROR_SLOPE, TEMPERATURE, Task, random_signs
 

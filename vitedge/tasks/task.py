@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from scipy.optimize import minimize_scalar
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.parts import Labelling
+from vitedge.data.layouts import Labelling
 from vitedge.runtime.decoding import DEFAULT_THRESHOLD, Gate, sigmoid
 from vitedge.runtime.manifest import OUTPUT_NAME
 from vitedge.support.messages import InputError

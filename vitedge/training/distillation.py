@@ -27,16 +27,13 @@ from torch.nn import functional
 from vitedge.data.folders import ImageFile
 from vitedge.models.graphs.quantized import QuantizedGraph
 from vitedge.models.model import Model
-from vitedge.models.neck import Features
-from vitedge.models.network import Network
+from vitedge.models.network import Network, ViTStructure
 from vitedge.models.quantization import QuantLinear, Scheme, per_channel
-from vitedge.models.structure import ViTStructure
-from vitedge.models.vit import ViT
+from vitedge.models.vit import Features, ViT
 from vitedge.models.wrapped import LEVELS, Wrapped
 from vitedge.runtime.cache import existing_root
 from vitedge.support.cache import Cache
 from vitedge.support.messages import InputError
-from vitedge.training.augmentation import View
 from vitedge.training.loop import Objective
 from vitedge.training.settings import (
     Augmentation,
@@ -45,6 +42,7 @@ from vitedge.training.settings import (
     NonNegative,
     Share,
     Training,
+    View,
     groups_by_depth,
     parameter_groups,
 )

@@ -28,10 +28,15 @@ from vitedge.runtime.manifest import content_key
 from vitedge.support.files import in_the_way, staged, write_text
 from vitedge.support.messages import InputError, VitedgeError, log, track
 from vitedge.tasks.metrics import TOP_1
-from vitedge.training.augmentation import View
 from vitedge.training.distributed import Processes, has_fast_bf16, run_on_workers, within_gpu_memory
 from vitedge.training.problem import Workspace
-from vitedge.training.settings import SmallRowDamping, Training, make_optimiser, schedule_factor
+from vitedge.training.settings import (
+    SmallRowDamping,
+    Training,
+    View,
+    make_optimiser,
+    schedule_factor,
+)
 
 FORMAT_VERSION = 1
 CURVE_COLUMNS = ("step", "epoch", "learning_rate", "loss", "held_out_loss", "held_out_top1")

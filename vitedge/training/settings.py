@@ -1,16 +1,26 @@
-"""How to train, as a recipe or a `--training` file says it, and the learning rates that follow."""
+"""How to train, as a recipe or a `--training` file says it: augmentation, and learning rates.
+
+Augmented views of an image. Each depends on the image's content and its number alone.
+
+So any process draws the same view at any time, which lets a run resume and a teacher be cached.
+"""
 
 import math
+import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch
+from PIL import Image, ImageEnhance
 from pydantic import Field
 from torch import Tensor
 
+from vitedge.data.folders import ImageFile
 from vitedge.models.network import Network
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.settings import Settings
 from vitedge.tasks.task import ClassWeights
 
@@ -26,6 +36,10 @@ SGD_RATE_FACTOR = 30
 WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 ORDINARY_WEIGHT = 0.06
 POSITIONS = ("prefix", "prefix_positions", "positions")
+MIN_AREA = 0.35
+MAX_STRETCH = 4 / 3
+MAX_LIGHT_CHANGE = 0.2
+TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
 
 
 class Training(Settings):
@@ -122,3 +136,42 @@ def schedule_factor(step: int, steps: int, warmup: float) -> float:
     if step < rising:
         return (step + 1) / rising
     return (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+
+
+@dataclass(frozen=True)
+class View:
+    """View 0 is the image as it is."""
+
+    image: ImageFile
+    number: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.image.digest}-{self.number}"
+
+    def picture(self, preprocessing: Preprocessing, settings: Training) -> Image.Image:
+        """The region of interest, augmented."""
+        region = preprocessing.region(preprocessing.decode(self.image.path), str(self.image.path))
+        if not self.number:
+            return region
+        return _augmented(region, settings.augment, random.Random(f"{settings.seed}-{self.name}"))
+
+
+def _augmented(
+    picture: Image.Image, kinds: Collection[Augmentation], draw: random.Random
+) -> Image.Image:
+    if "crop" in kinds:
+        area, stretch = draw.uniform(MIN_AREA, 1), MAX_STRETCH ** draw.uniform(-1, 1)
+        width = math.ceil(picture.width * min(1, math.sqrt(area * stretch)))
+        height = math.ceil(picture.height * min(1, math.sqrt(area / stretch)))
+        left, top = draw.randint(0, picture.width - width), draw.randint(0, picture.height - height)
+        picture = picture.crop((left, top, left + width, top + height))
+    if "flip" in kinds and draw.random() < 0.5:
+        picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if "flip_vertical" in kinds and draw.random() < 0.5:
+        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    if "turn" in kinds and draw.random() < 0.75:
+        picture = picture.transpose(draw.choice(TURNS))
+    for change in (ImageEnhance.Brightness, ImageEnhance.Contrast) if "light" in kinds else ():
+        picture = change(picture).enhance(1 + draw.uniform(-1, 1) * MAX_LIGHT_CHANGE)
+    return picture

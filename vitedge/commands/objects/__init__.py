@@ -12,8 +12,7 @@ from vitedge.commands.objects.datasets import ItemTarget, UserData, label_of
 from vitedge.commands.objects.reading import FramingReading
 from vitedge.data.folders import ImageFile, image_file
 from vitedge.data.labels import is_nameless
-from vitedge.data.layouts import Data, parts_of
-from vitedge.data.parts import Labelling, Part
+from vitedge.data.layouts import Data, Labelling, Part, parts_of
 from vitedge.models.framing import Framing
 from vitedge.runtime.manifest import binary_labels
 from vitedge.support.messages import InputError, recorded_warnings, track

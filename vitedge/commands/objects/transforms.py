@@ -15,8 +15,13 @@ from PIL import Image
 
 from vitedge.models.framing import Framing, flag_values, usual_preprocessing
 from vitedge.runtime.inputs.images import LUMA_SHARES
-from vitedge.runtime.inputs.preprocessing import Letterbox, Preprocessing
-from vitedge.runtime.inputs.resizing import AREA, LINEAR, PILLOW_FILTERS
+from vitedge.runtime.inputs.preprocessing import (
+    AREA,
+    LINEAR,
+    PILLOW_FILTERS,
+    Letterbox,
+    Preprocessing,
+)
 from vitedge.support.messages import InputError, first_line
 
 # Of 255, on average over an image. Resizing a tensor differs from Pillow by about a third of it.

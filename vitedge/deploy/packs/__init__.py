@@ -13,8 +13,7 @@ from vitedge.deploy.artifact import Artifact
 from vitedge.deploy.bundle import copy_bundle
 from vitedge.deploy.targets import FLOAT_PRECISIONS, Target, find_target
 from vitedge.models.card import public_name
-from vitedge.runtime.backends.tensorrt_build import PLAN_FILE, Build
-from vitedge.runtime.backends.trtexec import NEW_FLAGS, Trtexec
+from vitedge.runtime.backends.tensorrt_build import NEW_FLAGS, PLAN_FILE, Build, Trtexec
 from vitedge.runtime.engines import TENSORRT, USUAL_TENSORRT
 from vitedge.runtime.machine import parse_version
 from vitedge.runtime.manifest import MODEL_CARD_FILE, SELF_TEST_FOLDER

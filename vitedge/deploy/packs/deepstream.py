@@ -25,8 +25,7 @@ from vitedge.models.graphs.files import read_graph
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.backends.tensorrt_build import PLAN_FILE
 from vitedge.runtime.decoding import class_logits, is_known
-from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.inputs.resizing import DEEPSTREAM, LINEAR, resize_weights
+from vitedge.runtime.inputs.preprocessing import DEEPSTREAM, LINEAR, Preprocessing, resize_weights
 from vitedge.runtime.manifest import NOVELTY_NAME
 from vitedge.support.messages import InputError, log, printable
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vitedge.models.card import Source, new_card
 from vitedge.models.model import Model, weights_sha256
-from vitedge.models.structure import BlockStructure, PoolStructure, ViTStructure
+from vitedge.models.network import BlockStructure, PoolStructure, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.images import LUMA_SHARES

@@ -37,7 +37,7 @@ from vitedge.models.importers.state_files import Weights, origin_of, read_weight
 from vitedge.models.importers.transformers_vits import as_pair, main_output
 from vitedge.models.importers.weights import fill, with_prefix_of
 from vitedge.models.model import Model, weights_sha256
-from vitedge.models.structure import WrappedStructure
+from vitedge.models.network import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped, fused, trace
 from vitedge.runtime.inputs.preprocessing import Preprocessing

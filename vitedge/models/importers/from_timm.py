@@ -48,7 +48,7 @@ from vitedge.models.importers.weights import (
     with_prefix_of,
 )
 from vitedge.models.model import Model
-from vitedge.models.structure import WrappedStructure
+from vitedge.models.network import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped, fused, is_marked_fused
 from vitedge.runtime.inputs.preprocessing import Preprocessing

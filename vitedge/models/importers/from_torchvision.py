@@ -17,7 +17,7 @@ from vitedge.models.importers.weights import (
     size_from_positions,
 )
 from vitedge.models.model import Model
-from vitedge.models.structure import WrappedStructure
+from vitedge.models.network import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.inputs.preprocessing import Preprocessing

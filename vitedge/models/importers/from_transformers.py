@@ -38,7 +38,7 @@ from vitedge.models.importers.weights import (
     without_adapter,
 )
 from vitedge.models.model import Model, weights_sha256
-from vitedge.models.structure import WrappedStructure
+from vitedge.models.network import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import ATTENTION, Wrapped, transformers_classifiers
 from vitedge.runtime.inputs.preprocessing import Preprocessing

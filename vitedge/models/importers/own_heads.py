@@ -15,7 +15,7 @@ from torchvision.models.vision_transformer import VisionTransformer
 
 from vitedge.models.importers import from_timm, from_torchvision, transformers_vits
 from vitedge.models.importers.common import LUMA, first_convolution, fold_colours
-from vitedge.models.structure import NeckLayer, Readout, ViTStructure
+from vitedge.models.network import NeckLayer, Readout, ViTStructure
 from vitedge.models.vit import ViT, assemble
 from vitedge.support.messages import VitedgeError
 

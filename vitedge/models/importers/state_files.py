@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vitedge.models.framing import Framing
-from vitedge.runtime.inputs.resizing import PILLOW_FILTERS
+from vitedge.runtime.inputs.preprocessing import PILLOW_FILTERS
 from vitedge.support.messages import InputError, log
 
 State = dict[str, Tensor]

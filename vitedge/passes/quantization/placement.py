@@ -10,7 +10,7 @@ from torch import Size
 
 from vitedge.models.graphs.files import attributes
 from vitedge.models.graphs.traced import GraphLayer, TracedGraph
-from vitedge.passes.quantization.ranges import flat_below
+from vitedge.passes.quantization.rounding import flat_below
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
 
 POOL = "GlobalAveragePool"

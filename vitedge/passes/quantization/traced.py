@@ -19,11 +19,12 @@ from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context
 from vitedge.passes.calibration import Covariance
 from vitedge.passes.quantization import Quantizer, SeeTensor
-from vitedge.passes.quantization.correction import compensated, correct_outputs
 from vitedge.passes.quantization.placement import PLACEMENTS, Placement
-from vitedge.passes.quantization.ranges import (
+from vitedge.passes.quantization.rounding import (
     Candidates,
     channel_factors,
+    compensated,
+    correct_outputs,
     flat_below,
     fold_factors,
     pad_channels,

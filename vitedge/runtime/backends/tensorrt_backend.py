@@ -24,10 +24,9 @@ from ..errors import BuildError, InputError, VitedgeError, log
 from ..machine import call_in_subprocess, parse_version
 from ..manifest import INPUT_NAME, content_key, file_sha256, read_versioned_json
 from . import Backend, Runner, tensorrt_build
-from . import trtexec as tensorrt_logs
+from . import tensorrt_build as tensorrt_logs
 from .cuda import Buffer, Cuda, Stream
-from .tensorrt_build import LAYERS_FILE, PLAN_FILE, Build
-from .trtexec import Trtexec, TrtexecRunner
+from .tensorrt_build import LAYERS_FILE, PLAN_FILE, Build, Trtexec, TrtexecRunner
 
 OLDEST = (8, 5)
 RECORD_FILE = "engine.json"

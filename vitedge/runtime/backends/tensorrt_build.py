@@ -1,19 +1,50 @@
-"""Building an engine with TensorRT's Python API, 8.5 to 11, and what a build is asked for."""
+"""Building an engine, by TensorRT's Python API (8.5 to 11) or by trtexec, which also runs one."""
 
 from __future__ import annotations
 
 import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
 import sys
+import tempfile
+import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
+
+import numpy as np
 
 from ..deployable import Deployable
+from ..errors import VitedgeError
 from ..machine import parse_version
 from ..manifest import INPUT_NAME
+from . import GPU_WARMUP_SECONDS, Runner
 
 PLAN_FILE = "model.plan"
 LAYERS_FILE = "layers.json"
+MAX_LINES = 8
+LONGEST_LINE = 300
+_TAGGED = re.compile(r"(?:\[[\d/:-]+\] )?(?:\[TRT\] )?\[([EFWIV])\] ?(?:\[TRT\] )?(.*)")
+# Said after every failure, whatever its cause.
+_AFTERMATH = re.compile(
+    r"--- (Begin|End) node|^(input|output): |Engine could not be created|Building engine failed"
+    r"|Failed to create engine from|Engine set up failed|Parsing model failed|Failed to parse onnx"
+)
+_PRECISIONS = {
+    "int8": "int8",
+    "fp8": "fp8",
+    "bf16": "bf16|bfloat",
+    "fp16": "fp16|half",
+    "fp32": "fp32|float",
+}
+# JetPack leaves it off the PATH.
+JETPACK_FOLDER = "/usr/src/tensorrt/bin"
+# The versions from which a build takes other flags.
+NEW_FLAGS = "8.4", "8.6", "10.0", "11.0"
 
 
 @dataclass(frozen=True)
@@ -95,3 +126,205 @@ def _configure(trt: Any, builder: Any, network: Any, job: Build) -> Any:
             layer.precision = trt.float32
             layer.set_output_type(0, trt.float32)
     return config
+
+
+def version_in(log: str) -> str | None:
+    """trtexec's tag is v8502 for 8.5.2, and v100300 for 10.3.0."""
+    tag = re.search(r"\[TensorRT v(?:(\d\d)(\d\d)|(\d)(\d))(\d\d)\]", log)
+    return tag and ".".join(str(int(part)) for part in tag.groups() if part)
+
+
+def passed(log: str) -> bool:
+    """A crash leaves no verdict, and so has not passed."""
+    return bool(re.search(r"^&&&& PASSED", log, re.MULTILINE))
+
+
+def useful_lines(log: str) -> list[str]:
+    """The errors, with the untagged lines after them, where the cause often is."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    found, in_error = [], False
+    for line in lines:
+        tagged = _TAGGED.match(line)
+        if tagged or line.startswith("&&&&"):
+            in_error = bool(tagged and tagged.group(1) in "EF")
+        text = tagged.group(2) if tagged else line
+        if (in_error or "No importer registered" in text) and not _AFTERMATH.search(text):
+            found.append(text)
+    chosen = list(dict.fromkeys(found))[:MAX_LINES] or lines[-MAX_LINES:]
+    return [line[:LONGEST_LINE] for line in chosen]
+
+
+def gpu_bytes_in(log: str) -> int | None:
+    """What TensorRT held on the GPU once the engine and its context were loaded."""
+    totals = re.findall(r"TensorRT-managed allocation .* GPU (\d+) \(MiB\)", log)
+    return int(totals[-1]) << 20 if totals else None
+
+
+def latencies_in(times: str) -> list[float]:
+    """From --exportTimes: each run's milliseconds, with the copies to and from the GPU."""
+    return [run["latencyMs"] for run in json.loads(times)]
+
+
+def slowest_layers(profile: str) -> list[tuple[str, float]]:
+    """From --exportProfile: names and median milliseconds. It is not JSON if a name has quotes."""
+    layers = re.findall(r'"name" : "(.*)", "timeMs".*"medianMs" : ([^,]+),', profile)
+    return sorted(((name, float(time)) for name, time in layers), key=lambda layer: -layer[1])
+
+
+def outputs_in(exported: str) -> dict[str, np.ndarray]:
+    """From --exportOutput, which spells what is not finite as C does."""
+    spelled = re.sub(r"-?\bnan\b", "NaN", re.sub(r"\binf\b", "Infinity", exported))
+    found = {}
+    for output in json.loads(spelled):
+        shape = [int(size) for size in output["dimensions"].split("x")]
+        found[output["name"]] = np.array(output["values"], np.float32).reshape(shape)
+    return found
+
+
+def summarise_layers(layer_info: str) -> dict[str, Any]:
+    """How many layers read each precision, and how many are fused attention kernels.
+
+    The latter is unknown if TensorRT made whole blocks into one opaque layer, as version 8 does.
+    """
+    layers = json.loads(layer_info, strict=False)["Layers"]
+    described = [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
+    names = [f"{layer.get('Name')} {layer.get('TacticName')}".lower() for layer in described]
+    precisions = dict(Counter(map(_precision_of, described)))
+    fused, is_opaque = sum("mha" in x for x in names), any("foreignnode" in x for x in names)
+    return {"layers": precisions, "fused_attention": fused or (None if is_opaque else 0)}
+
+
+def _precision_of(layer: dict[str, Any]) -> str:
+    """That of its narrowest input."""
+    inputs = layer.get("Inputs", [])
+    types = " ".join(str(each.get("Datatype") or each.get("Format/Datatype")) for each in inputs)
+    for precision, spellings in _PRECISIONS.items():
+        if re.search(spellings, types, re.IGNORECASE):
+            return precision
+    return "other"
+
+
+@dataclass(frozen=True)
+class Trtexec:
+    """An unknown flag is fatal to it, so each version gets its own."""
+
+    program: str
+    version: str
+
+    @classmethod
+    def find(cls) -> Trtexec | None:
+        program = shutil.which("trtexec") or shutil.which("trtexec", path=JETPACK_FOLDER)
+        version = program and version_in(_run([program, "--help"])[1])
+        return cls(os.path.abspath(program), version) if program and version else None
+
+    def build(self, job: Build) -> tuple[int, str]:
+        """The exit code and the log."""
+        code, log, _ = _run([self.program, *self.building_flags(job)])
+        return code or int(not passed(log)), log
+
+    def building_flags(self, job: Build) -> list[str]:
+        version = parse_version(self.version)
+        shape = f"{INPUT_NAME}:{'x'.join(map(str, job.shape))}"
+        # It refuses shapes for a graph that has them all fixed.
+        bounds = () if job.fixed_batch else ("min", "opt", "max")
+        # Before 8.4 it can pin no layer, so one that needs float32 keeps all of them in that.
+        is_old = version < (8, 4)
+        allowed = [x for x in job.allow if x != "fp16" or not (is_old and job.float32_layers)]
+        flags = [
+            f"--onnx={job.onnx}",
+            f"--saveEngine={Path(job.folder, PLAN_FILE)}",
+            f"--timingCacheFile={job.timing_cache}",
+            *(f"--{bound}Shapes={shape}" for bound in bounds),
+            # With no unit, as 10.3 would read MiB as bytes.
+            f"--{'workspace=' if is_old else 'memPoolSize=workspace:'}{job.workspace_mib}",
+            "--profilingVerbosity=detailed",
+            "--noTF32",
+            "--buildOnly" if version < (8, 6) else "--skipInference",
+            *(f"--{precision}" for precision in allowed),
+        ]
+        if not job.weakly_typed and version >= (10,):
+            flags.append("--stronglyTyped")
+        if job.float32_layers and not is_old:
+            pins = ",".join(f"{name}:fp32" for name in job.float32_layers)
+            flags += ["--precisionConstraints=obey"]
+            flags += [f"--layerPrecisions={pins}", f"--layerOutputTypes={pins}"]
+        return flags
+
+    def running_flags(self) -> list[str]:
+        """As a bundle runs: a CUDA graph, copies included, no spinning. 11 flipped the defaults."""
+        if parse_version(self.version) >= (11,):
+            return ["--includeDataTransfers", "--noSpinWait"]
+        return ["--useCudaGraph"]
+
+
+class TrtexecRunner(Runner):
+    """Each call starts trtexec, which takes seconds. Times are therefore trtexec's own."""
+
+    on_gpu = True
+    stays_loaded = False
+
+    def __init__(
+        self,
+        trtexec: Trtexec,
+        plan: Path,
+        shape: tuple[int, int, int, int],
+        outputs: Sequence[str] = (),
+    ) -> None:
+        self.image_size, self._shape, self._names = shape[2:], shape, outputs
+        self._command = [trtexec.program, f"--loadEngine={plan.resolve()}"]
+        self._command += trtexec.running_flags()
+        self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")
+
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        flags = ["--warmUp=0", "--duration=0", "--iterations=1"]
+        found = outputs_in(self._export("Output", pixels, flags)[0])
+        return {name: found[name] for name in self._names}
+
+    def layer_info(self) -> str:
+        flags = ["--duration=0", "--iterations=1", "--profilingVerbosity=detailed"]
+        return self._export("LayerInfo", self.sample_input(self._shape[0]), flags)[0]
+
+    def profile(self) -> list[tuple[str, float]]:
+        flags = ["--duration=0", "--iterations=20", "--separateProfileRun"]
+        profile, _ = self._export("Profile", self.sample_input(self._shape[0]), flags)
+        return slowest_layers(profile)
+
+    def time(self, *flags: str) -> tuple[list[float], float]:
+        """The milliseconds that trtexec measured, and when it began to run the engine."""
+        warmed = [f"--warmUp={GPU_WARMUP_SECONDS * 1000:.0f}", *flags]
+        times, began = self._export("Times", self.sample_input(self._shape[0]), warmed)
+        return latencies_in(times), began
+
+    def _export(self, what: str, pixels: np.ndarray, flags: list[str]) -> tuple[str, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            pixels.astype("<f4").reshape(self._shape).tofile(Path(folder, "pixels"))
+            # Relative names, as a comma or colon in a path would split the flag's value.
+            files = [f"--loadInputs={INPUT_NAME}:pixels", f"--export{what}=exported"]
+            code, log, began = _run([*self._command, *flags, *files], folder)
+            exported = Path(folder, "exported")
+            if code or not passed(log) or not exported.is_file():
+                raise VitedgeError(
+                    f"trtexec could not run the engine, or wrote no {what.lower()}. Check that "
+                    "the GPU has free memory, and try again.",
+                    details=useful_lines(log),
+                )
+            self.gpu_bytes = gpu_bytes_in(log)
+            return exported.read_text(), began
+
+
+def _run(command: list[str], folder: str | None = None) -> tuple[int, str, float]:
+    """The exit code, the log, and when inference began."""
+    lines, began = [], time.perf_counter()
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        for line in process.stdout or ():
+            began = time.perf_counter() if "Starting inference" in line else began
+            lines.append(line)
+    return process.returncode, "".join(lines), began

@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 
 from ..backends import GPU_WARMUP_SECONDS
-from ..backends.trtexec import TrtexecRunner
+from ..backends.tensorrt_build import TrtexecRunner
 from ..composition import Composition
 from ..errors import VitedgeError
 from .sensors import MAX_SENSOR_READINGS, BusyPeriod, resident_bytes
