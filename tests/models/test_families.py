@@ -4,7 +4,6 @@ import copy
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from families import FAINT_SIGNAL, FAMILIES, FULL_DEPTH, TAKES, support_table, tiny_torchvision
@@ -14,7 +13,6 @@ from vitedge.models.loading import load_model
 from vitedge.models.model import load_checkpoint, save_checkpoint, weights_sha256
 from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import Recipe
-from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.messages import InputError
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Finetuning
@@ -67,27 +65,6 @@ def layer_errors(model, pixels):
             yield float((found + expected.mean(0) - expected).norm() / expected.norm())
 
 
-def steps_from_the_file(network, pixels):
-    """The mean gap at each rounding between the file and its simulation, and the logits of both.
-
-    In a deep net with random weights, one tie that falls the other way changes all that follows.
-    So the simulation goes on from the file's own values.
-    """
-    simulation, graph, gaps = network.simulation, network.graph(), []
-    graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in simulation.roundings)
-    theirs = CpuSession(graph.SerializeToString(), for_gpu=True).outputs(pixels.numpy())
-
-    def follow(name, values):
-        if rounding := simulation.roundings.get(name):
-            found = torch.from_numpy(theirs[name])
-            gaps.append(float(((rounding(values) - found) / rounding.scale).abs().mean()))
-            return found
-        return None
-
-    weights = {name: x for layer in simulation.layers for name, x in layer.constants().items()}
-    return gaps, (simulation.graph(pixels, follow, weights), torch.from_numpy(theirs["logits"]))
-
-
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
 def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("torchvision.models.get_model", tiny_torchvision)
@@ -136,8 +113,7 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         errors = list(layer_errors(rounded, pixels))
         # In a full-depth CNN, late inputs fall outside the ranges that a few images showed.
         assert np.median(errors) < 0.025 and max(errors[:30]) < 0.06 and max(errors) < 0.3
-        steps, logits = steps_from_the_file(rounded.network, pixels)
-        assert max(steps) < 0.05 and error(*logits) < 1e-3
+        assert max(rounded.network.gaps_from_simulation(pixels)) < 0.05
         if family.name not in FULL_DEPTH:
             assert error(found, expected) < (0.25 if family.name in FAINT_SIGNAL else 0.1)
     for name in takes.intersection(ALONE):

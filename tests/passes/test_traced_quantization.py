@@ -40,7 +40,7 @@ from vitedge.passes.quantization.traced import GraphQuantizer
 from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
-from vitedge.support.messages import InputError
+from vitedge.support.messages import InputError, VitedgeError
 from vitedge.tasks.classes import Classes
 from vitedge.training.problem import Problem
 
@@ -396,3 +396,12 @@ def test_a_setting_that_a_cnn_cannot_take_is_refused(cnn_folder, images):
     ]:
         with pytest.raises(InputError, match=cause):
             compressed(load_model(cnn_folder), images, quantize(**keys))
+
+
+@pytest.mark.parametrize("layer", [0, 5, -2])
+def test_a_graph_that_is_not_its_simulation_is_not_exported(cnn_folder, images, tmp_path, layer):
+    model = compressed(load_model(cnn_folder), images, {"quantize": {}}, calibration={"images": 8})
+    changed = model.network.simulation.layers[layer]
+    changed.weight = changed.weight.flip(0)
+    with pytest.raises(VitedgeError, match="rounds differently"):
+        exported(model, tmp_path)

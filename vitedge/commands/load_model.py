@@ -11,6 +11,7 @@ from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.models import loading
 from vitedge.models.card import Card
 from vitedge.models.model import CHECKPOINT_FOLDER, weights_sha256
+from vitedge.models.wrapped import Wrapped
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.images import to_rgb
 from vitedge.runtime.manifest import find_bundle
@@ -58,6 +59,6 @@ def load_model(bundle: str | os.PathLike[str]) -> nn.Module:
         )
     artifact = open_artifact(folder)
     model = loading.load_model(folder) if (folder / CHECKPOINT_FOLDER).is_dir() else None
-    if model is None or model.network.as_exported() is not model.network:
+    if model is None or (model.scheme and isinstance(model.network, Wrapped)):
         return LoadedModel(artifact, _OnnxFile(artifact)).eval()
     return LoadedModel(artifact, model.network, model.card).eval()

@@ -31,6 +31,8 @@ from vitedge.support.messages import VitedgeError
 
 CHECK_IMAGES = 3
 FLOAT_TOLERANCE = 1e-3
+# Ties and 32-bit biases move a few values by one step.
+MAX_STEPS_APART = 0.5
 PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.einsum
 
 
@@ -57,11 +59,12 @@ def write_onnx(
         sample = np.stack([preprocessing.apply(picture) for picture in pictures(preprocessing)])
     tolerance = TOLERANCES["fp16"] if rules.half else FLOAT_TOLERANCE
     tolerance = TOLERANCES[model.precision] if model.scheme else tolerance
-    expected, own = _logits_in_pytorch(model, sample, rules.half)
+    expected = _logits_in_pytorch(model, sample, rules.half)
     alone = np.concatenate([engine(image[None]) for image in sample])
     _require_close(model, engine(sample), alone, tolerance, "in a batch than one at a time")
-    # Two that round one value to different sides drift apart, each by what rounding itself costs.
-    tolerance = max(tolerance, 2 * logit_distance(own, expected))
+    if model.scheme and isinstance(model.network, Wrapped):
+        _require_simulated(model.card.source.name, model.network, sample)
+        return VerifiedFile(engine, None, pinned)
     distance = _require_close(model, alone, expected, tolerance, "in ONNX Runtime than in PyTorch")
     return VerifiedFile(engine, distance, pinned)
 
@@ -83,12 +86,20 @@ def write_graph(model: Model, path: Path, rules: GraphRules) -> list[str]:
 
 
 @torch.no_grad()
-def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> list[np.ndarray]:
-    """What the file must give, and what the network's own modules do, which may be in float."""
-    images, run = torch.from_numpy(sample).split(1), model.network.as_exported()
+def _logits_in_pytorch(model: Model, sample: np.ndarray, in_half: bool) -> np.ndarray:
     with refusing_overflow(model) if in_half else nullcontext():
-        own = torch.cat([*map(model.network, images)]).numpy()
-    return [own if run is model.network else torch.cat([*map(run, images)]).numpy(), own]
+        return torch.cat([model.network(image[None]) for image in torch.from_numpy(sample)]).numpy()
+
+
+@torch.no_grad()
+def _require_simulated(name: str, network: Wrapped, sample: np.ndarray) -> None:
+    """Its modules stay in float, so a quantized graph is held to its simulation."""
+    gap = max(network.gaps_from_simulation(torch.from_numpy(sample[:1])), default=0)
+    if not gap <= MAX_STEPS_APART:
+        raise VitedgeError(
+            f"The export of {name} rounds differently in ONNX Runtime than in PyTorch: a layer is "
+            f"{gap:.1f} steps off. Try a recipe that does not quantize."
+        )
 
 
 def _require_close(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -345,6 +346,15 @@ class Variant(Scores):
     mistakes: list[Mistake] = Field(default_factory=list)
     classes: list[ClassFigures] = Field(default_factory=list)
     analysis: Analysis | None = None
+
+    def rename_sources(self, rename: Callable[[str], str]) -> None:
+        self.source = self.source and rename(self.source)
+        if self.cascade:
+            self.cascade.quick_source = rename(self.cascade.quick_source)
+
+    def stage_figures(self) -> dict[str, float | None]:
+        """Null for a single model."""
+        return {key: getattr(self.cascade, key, None) for key in ("passed_on", "worst_ms")}
 
 
 class Budget(BaseModel):

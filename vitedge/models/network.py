@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -337,10 +337,6 @@ class Network(nn.Module, ABC):
         head = self.classifier()
         assert head
         self.set_submodule(head[0], linear_from(weight, bias))
-
-    def as_exported(self) -> Callable[[Tensor], Tensor]:
-        """What its ONNX file must compute."""
-        return self
 
     def stored_graphs(self) -> dict[str, bytes]:
         """What a checkpoint keeps of it beside its tensors, by the names of the files."""

@@ -8,7 +8,6 @@ A checkpoint keeps them apart, unless its weights came fused. The exported graph
 import copy
 import io
 import warnings
-from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -29,7 +28,7 @@ from vitedge.models.network import (
     WrappedStructure,
     linear_from,
 )
-from vitedge.models.quantization import ARM_SCHEME
+from vitedge.models.quantization import ACTIVATION_LEVELS
 from vitedge.models.swin import SwinBlock, cut_to, make_prunable, swin_blocks
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
@@ -155,14 +154,29 @@ class Wrapped(Network):
         self._simulations, self.quantized_graph = [], None
         self._built_as = self._built_as.model_copy(update={"scheme": None})
 
-    def as_exported(self) -> Callable[[Tensor], Tensor]:
-        """Once it has been saved, the graph that was verified then stands for the simulation."""
-        if self._simulations:
-            return self.simulation
-        if not (self.quantized_graph and (scheme := self._built_as.scheme)):
-            return self
-        engine = CpuSession(self.quantized_graph, None, scheme.symmetric, scheme == ARM_SCHEME)
-        return lambda pixels: torch.from_numpy(engine(pixels.numpy()))
+    def gaps_from_simulation(self, pixels: Tensor) -> list[float]:
+        """At each rounding, how many steps the quantized graph is from its simulation, on average.
+
+        In a deep network, one tie that falls the other way can change all that follows. So the
+        simulation goes on from the graph's own values. One that was loaded has no simulation.
+        """
+        if not self._simulations:
+            return []
+        simulation, graph, gaps = self.simulation, self.graph(), []
+        graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in simulation.roundings)
+        theirs = CpuSession(graph.SerializeToString(), for_gpu=True).outputs(pixels.numpy())
+
+        def follow(name: str, values: Tensor) -> Tensor | None:
+            if name not in simulation.roundings:
+                return None
+            rounding, found = simulation.roundings[name], torch.from_numpy(theirs[name])
+            gaps.append(float(((rounding(values) - found) / rounding.scale).abs().mean()))
+            return found
+
+        logits = simulation.graph(pixels, follow, simulation.constants())
+        # The logits are counted in the steps that rounding them would take.
+        apart = (logits - torch.from_numpy(theirs[OUTPUT_NAME])).abs().mean()
+        return [*gaps, float(ACTIVATION_LEVELS * apart / logits.abs().max().clamp(min=1))]
 
     def check_exportable(self, name: str) -> None:
         if 4 * (parameters := sum(each.numel() for each in self.parameters())) > MAX_FILE_BYTES:

@@ -83,7 +83,7 @@ class TeacherEstimator(AccuracyEstimator):
         self.key = [each.loss for each in self._students]
 
     def answers(self, model: Model) -> Tensor:
-        """Each model answers once, though it may be judged, swept and tried in a cascade."""
+        """Each model answers once, though it may be judged, swept and tried as a stage."""
         if (key := model.identity()) not in self._answered:
             self._answered[key] = trial_logits([model], self.images, "Judging a candidate")[0]
         return self._answered[key]

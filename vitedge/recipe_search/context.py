@@ -290,7 +290,7 @@ class CandidateFiles:
     def build_stage(
         self, model: Model, earlier: Sequence[Pass], steps: Sequence[Pass]
     ) -> BuiltFile:
-        """A part of a cascade, which is not held to the budget by itself."""
+        """It is not held to the budget by itself."""
         search, estimator = self._search, self._search.start.estimator
         model, done = self.applied(model, steps)
         model.card.note_fitted(image.digest for image in estimator.images)

@@ -194,7 +194,7 @@ def _row(number: int, group: Group, run: Run, variant: Variant) -> dict[str, Any
     row |= {"images": results.data and results.data.scoring_images}
     row |= {"conditions": group.label, "note": variant.note, "source": variant.source}
     row["mean_ms"] = variant.latency_ms and variant.latency_ms.mean
-    row |= {key: getattr(variant.cascade, key, None) for key in ("passed_on", "worst_ms")}
+    row |= variant.stage_figures()
     low, high = variant.speedup_ci or (None, None)
     row |= {"speedup_low": low, "speedup_high": high, "metric": variant.metric}
     low, high = variant.accuracy_ci or (None, None)

@@ -76,10 +76,8 @@ class Censor:
 
     def variant(self, given: Variant) -> Variant:
         variant = given.model_copy(deep=True)
-        variant.source = variant.source and public_name(variant.source)
+        variant.rename_sources(public_name)
         variant.note = variant.note and self.text(variant.note)
-        if variant.cascade:
-            variant.cascade.quick_source = public_name(variant.cascade.quick_source)
         if variant.built_engine:
             variant.built_engine.path = "in the device's cache"
         analysis = variant.analysis

@@ -114,8 +114,10 @@ class QuantizedGraph(nn.Module):
             rounding = self.roundings.get(name)
             return rounding.forward(values) if rounding else on_value(name, values)
 
-        weights = {name: each for layer in self.layers for name, each in layer.constants().items()}
-        return self.graph(pixels, rounded, weights)
+        return self.graph(pixels, rounded, self.constants())
+
+    def constants(self) -> dict[str, Tensor]:
+        return {name: each for layer in self.layers for name, each in layer.constants().items()}
 
 
 def write_qdq(quantized: QuantizedGraph) -> onnx.ModelProto:
