@@ -240,7 +240,7 @@ def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
     try:
         sides = split.labelled, split.score
         taught, scored = (source.card.labels_shown(source.card.truth(side)) for side in sides)
-        if len(taught) < 2 or not set(scored) <= set(taught):
+        if len(taught) < min(2, len(labels)) or not set(scored) <= set(taught):
             return False
         if "other classes" not in source.card.task.supports:
             taught = list(range(len(labels)))
