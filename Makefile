@@ -6,7 +6,7 @@ VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint python38 arm64 cpp
+.PHONY: install demo test quick lint python38 arm64 cpp
 
 install: $(VENV)/.installed
 
@@ -15,6 +15,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+quick:
+	$(MAKE) test ARGS="-m 'not slow and not pretrained' $(ARGS)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -94,6 +94,7 @@ def provide(word, finished_run, vit_folder, colours):
             clip.mux([*(x for _ in range(12) for x in stream.encode(frame)), *stream.encode()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", SHOWN)
 def test_a_command_runs(
     command, run, workplace, finished_run, vit_folder, cnn_folder, colours, steady_search
@@ -137,6 +138,7 @@ def test_every_name_that_the_docs_give_is_public():
     assert all(getattr(vitedge, name) for name in names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "language"), [("README.md", "python"), ("python.md", "pycon")])
 def test_the_calls_with_a_module_and_its_data_run(page, language, colours, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -58,6 +58,7 @@ def test_stored_self_tests_pass(stored):
                 predictor.self_test()
 
 
+@pytest.mark.slow
 def test_checkpoints_export_to_the_same_answers(stored):
     for bundle, expected in stored.items():
         vitedge.export_model(bundle, "again", target=target_of(bundle))
@@ -126,6 +127,7 @@ def test_results_keep_every_field(stored):
     assert holds(vitedge.load_results("run").model_dump(mode="json"), written)
 
 
+@pytest.mark.slow
 def test_the_recipe_replays(stored):
     options = {"recipe": "run/recipe.yaml", "target": target_of("run/bundle")}
     vitedge.compress("vit", "colours", "again", baselines=["none"], **options)

@@ -30,6 +30,7 @@ def test_help_loads_no_heavy_library():
     assert not loaded_modules("--help") & {"torch", "numpy", "onnxruntime", "pydantic"}
 
 
+@pytest.mark.slow
 def test_running_a_bundle_loads_no_torch(bundle, colours):
     found = loaded_modules("predict", bundle, colours) | loaded_modules("benchmark", bundle)
     assert "onnxruntime" in found and "torch" not in found
@@ -121,6 +122,7 @@ def test_a_printed_recipe_is_a_recipe_file(run, tmp_path):
     assert load_recipe(tmp_path / "fast.yaml") == load_recipe("fast")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["backbone", "cnn"])
 def test_a_probe_learns_new_classes_from_training_images_alone(
     run, kind, cnn_folder, colours, tmp_path

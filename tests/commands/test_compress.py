@@ -58,6 +58,7 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
+@pytest.mark.slow
 def test_the_run_folder_holds_what_scripts_expect(finished):
     out, results = finished
     for name in ("model.onnx", "manifest.json", "predict.py", "checkpoint"):
@@ -125,6 +126,7 @@ def test_names_stay_text_in_the_page(finished):
     assert sum(results.model in text for text in page.texts) >= 4
 
 
+@pytest.mark.slow
 def test_the_resolved_recipe_replays_to_the_same_file(compress, tmp_path):
     passes = "drop_blocks: {ratio: 0.25}, reduce_tokens: {keep: 0.4}, prune_heads: {ratio: 0.2}, "
     passes += "prune_mlp: {ratio: 0.2}, quantize"
@@ -149,6 +151,7 @@ def test_a_ruined_model_exits_3_and_keeps_its_results(compress, tmp_path):
     assert (tmp_path / "out" / "bundle" / "model.onnx").is_file()
 
 
+@pytest.mark.slow
 def test_a_baseline_that_int8_ruins_is_flagged(compress, cnn_folder, tmp_path, monkeypatch):
     ruinous = Calibration(range="percentile", percentile=50.01)
     monkeypatch.setattr("vitedge.pipeline.baselines.load_calibration", lambda _: ruinous)
@@ -160,6 +163,7 @@ def test_a_baseline_that_int8_ruins_is_flagged(compress, cnn_folder, tmp_path, m
     assert "INT8 cost this baseline" in done.said and int8.name not in done.out.split("\n\n")[-1]
 
 
+@pytest.mark.slow
 def test_the_same_inputs_resume_and_others_move_the_run_aside(compress, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
@@ -282,6 +286,7 @@ def test_warnings_are_recorded_even_if_none_is_shown(vit_folder, colours, tmp_pa
     assert "it takes 299" in results.warnings[0] and not caplog.messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_labels", [True, False])
 def test_scoring_images_that_favour_a_ruined_recipe_do_not_put_it_in_the_bundle(
     has_labels, vit_folder, colours, photos, tmp_path

@@ -74,6 +74,7 @@ def collate(items):
     return torch.stack([OWN(image) for image, _ in items]), [target for _, target in items]
 
 
+@pytest.mark.slow
 def test_a_module_and_its_loaders_give_the_bundle_of_the_same_files(
     module, vit_folder, colours, tmp_path
 ):

@@ -38,6 +38,7 @@ def data(colours, tmp_path):
     return shutil.copytree(colours, tmp_path / "data")
 
 
+@pytest.mark.slow
 def test_full_training_learns_what_a_probe_cannot(run, blind_folder, colours, images, tmp_path):
     options = "--epochs", 4, "--batch-size", 8, "--learning-rate", 0.003, "--size", "48x64"
     done = run("finetune", blind_folder, "--data", colours, *options, "--out", tmp_path)
@@ -227,6 +228,7 @@ def test_a_users_checkpoint_brings_its_class_count_and_takes_their_labels(
     assert vitedge.evaluate(tmp_path, colours).top1 >= 95
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_work(run, vit_folder, colours, tmp_path, monkeypatch):
     text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text().replace("\\\n", "")
     commands = [shlex.split(line) for line in re.findall(r"^(?:vitedge|python) .*", text, re.M)]

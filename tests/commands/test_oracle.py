@@ -74,6 +74,7 @@ MODULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODULES)
 def test_the_bundle_gives_the_modules_own_scores(kind, module, colours, tmp_path):
     make, as_chances = MODULES[kind]

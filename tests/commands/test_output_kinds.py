@@ -80,6 +80,7 @@ def scored_by_scikit_learn(kind, bundle, folder):
     return {"map": metrics.average_precision_score(truth, outputs), "macro-f1": f1}
 
 
+@pytest.mark.slow
 def test_it_is_compressed_scored_shipped_and_reported(
     kind, trained, data, cnn_folder, tmp_path, run
 ):
@@ -112,6 +113,7 @@ def test_it_is_compressed_scored_shipped_and_reported(
     assert vitedge.evaluate(bundle, data[kind]).accuracy == chosen.accuracy
 
 
+@pytest.mark.slow
 def test_it_takes_every_pass(kind, trained, data, cnn_folder, tmp_path):
     split = split_images(data[kind])
     cuts = {"drop_blocks": {"remove": [3]}, "resize": {"size": 24}, "reduce_tokens": {"keep": 0.7}}
@@ -136,6 +138,7 @@ def test_it_takes_every_pass(kind, trained, data, cnn_folder, tmp_path):
         assert output.metrics[0].points(outcomes) > 80, list(steps)
 
 
+@pytest.mark.slow
 def test_a_search_follows_its_metric(kind, trained, data, tmp_path, steady_search):
     metric = {"binary": "balanced-accuracy", "multi-label": "macro-f1", "embedding": "cosine"}[kind]
     options = {"max_drop": 5, "metric": metric, "students": ["none"], "time_budget": 0.05}
@@ -148,6 +151,7 @@ def test_a_search_follows_its_metric(kind, trained, data, tmp_path, steady_searc
         assert winner.drop == pytest.approx(results.search.winner.drop, abs=2)
 
 
+@pytest.mark.slow
 def test_a_search_by_recall_starts_from_the_least_size_that_keeps_it(
     backbone, colours, tmp_path, steady_search
 ):

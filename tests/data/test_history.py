@@ -71,6 +71,7 @@ def test_an_image_has_one_role_and_none_that_was_learned_validates(colours, lear
     assert split.validation or not has_need
 
 
+@pytest.mark.slow
 def test_no_command_scores_what_trained_the_model_or_its_lots(vit_folder, photos, tmp_path):
     write_colours(data := tmp_path / "data", 30, seed=3)
     for file in list(data.glob("*/*.png")):

@@ -368,6 +368,7 @@ def test_namesakes_unlisted_images_and_rival_tables_are_told_of(tmp_path, caplog
         scoring_images(tmp_path / "b.csv")
 
 
+@pytest.mark.slow
 def test_the_whole_job_runs_on_a_table_under_paths_in_any_script(
     run, vit_folder, colours, tmp_path
 ):

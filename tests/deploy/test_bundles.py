@@ -43,6 +43,7 @@ def bundle(made, tmp_path):
     return shutil.copytree(made[1], tmp_path / "bundle")
 
 
+@pytest.mark.slow
 def test_a_new_process_reloads_it_with_identical_logits_and_exports_it(made, colours, tmp_path):
     model, folder = made
     pixels = pixels_of(model, colours / "val")
@@ -59,6 +60,7 @@ def test_a_new_process_reloads_it_with_identical_logits_and_exports_it(made, col
     assert again.read_bytes() == (folder / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "steps"),
     [

@@ -67,6 +67,7 @@ def build_with_rtx(file, size, folder):
     return plan.stat().st_size if plan.exists() else 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids="-".join)
 def test_each_form_is_valid_and_answers_as_its_checkpoint_does(form, made_for, colours):
     bundle = made_for(*form)
@@ -78,6 +79,7 @@ def test_each_form_is_valid_and_answers_as_its_checkpoint_does(form, made_for, c
     assert vitedge.evaluate(bundle, colours).top1 >= 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids="-".join)
 def test_tensorrt_builds_each_form(form, made_for, tmp_path):
     size, log = build_with_rtx(made_for(*form) / "model.onnx", (32, 32), tmp_path)
@@ -89,6 +91,7 @@ def test_tensorrt_refuses_the_cpus_int8(made_for, tmp_path):
     assert size == 0 and "[E]" in log and "zero" in log.lower()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["jetson-orin-nano", "jetson-xavier-nx"])
 def test_a_cnn_in_int8_keeps_its_answers_and_builds(target, cnn_folder, colours, tmp_path):
     vitedge.export_model(
@@ -102,6 +105,7 @@ def test_a_cnn_in_int8_keeps_its_answers_and_builds(target, cnn_folder, colours,
     assert size > 10_000, log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["jetson-nano", "jetson-xavier-nx", "jetson-orin-nano"])
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_convnext2", "test_vit3"])
 def test_other_architectures_take_each_form(name, target, tmp_path):
@@ -236,6 +240,7 @@ def test_the_quantizer_rounds_as_onnx_does(seed, reach, kind):
     np.testing.assert_array_equal(scheme.round_activation(values, scale, zero).flatten(1), expected)
 
 
+@pytest.mark.slow
 def test_full_range_weights_score_rightly_without_vnni(made_for, without_vnni):
     script = made_for("jetson-xavier-nx", "int8") / "predict.py"
     command = [*without_vnni, sys.executable, "-B", script, "--self-test", "--json"]
@@ -243,6 +248,7 @@ def test_full_range_weights_score_rightly_without_vnni(made_for, without_vnni):
     assert json.loads(done.stdout)["logit_distance"] < 0.02
 
 
+@pytest.mark.slow
 def test_the_compilers_of_the_torch_targets_take_the_model_whole(with_outliers, unseen):
     network, pixels = with_outliers.network, unseen[:2]
     compiled = torch.compile(network, backend="eager", fullgraph=True, dynamic=False)

@@ -110,6 +110,7 @@ def words_and_numbers(line):
     return words, [float(cell) for cell, number in zip(cells, is_number, strict=True) if number]
 
 
+@pytest.mark.slow
 def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
     classify, bundle_of, made_for, frames, tmp_path
 ):
@@ -348,6 +349,7 @@ def test_what_a_pack_cannot_carry_is_refused_and_nothing_is_lost(
     assert [path.name for path in tmp_path.rglob("*")] == ["mine", "main.cpp"]
 
 
+@pytest.mark.slow
 def test_a_pack_as_a_baseline_gets_a_new_test_for_unknown_images(
     bundle_of, vit_folder, colours, tmp_path
 ):

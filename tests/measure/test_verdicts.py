@@ -68,6 +68,7 @@ def recommended_drops(true_drops, budget, noise, validation_images, draws=400):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation_images", [100, 300])
 @pytest.mark.parametrize(("budget", "noise"), [(1, 1), (3, 2)])
 def test_of_thirty_noisy_rows_none_that_is_far_past_the_budget_is_recommended(

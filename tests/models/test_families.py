@@ -65,6 +65,7 @@ def layer_errors(model, pixels):
             yield float((found + expected.mean(0) - expected).norm() / expected.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
 def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("torchvision.models.get_model", tiny_torchvision)

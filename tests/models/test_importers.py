@@ -363,6 +363,7 @@ def test_a_torchvision_vit_becomes_ours_with_the_same_logits():
     assert_same_logits(model, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -51,6 +51,7 @@ def test_a_variant_is_read_from_the_tensors_or_the_arguments(loaded, options, ar
     assert error(model.network(PIXELS), module(PIXELS)) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fastvit_t8", "repvit_m0_9"])
 def test_fused_weights_load_and_are_stored(loaded, name, tmp_path):
     module = scrambled(timm.create_model(name, num_classes=3), spread=0.02)

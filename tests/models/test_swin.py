@@ -46,6 +46,7 @@ def test_removal_equals_zeroing(swin, images, heads, units):
     assert [block.heads for block in pruned.network.structure.blocks] == left
 
 
+@pytest.mark.slow
 def test_a_head_that_says_nothing_goes_first_and_repair_helps(swin, images, colours):
     swin.network.blocks[2].proj.weight[:, 4:8] = 0
     pixels = pixels_of(swin, colours / "val")

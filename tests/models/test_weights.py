@@ -111,6 +111,7 @@ def test_published_lite0_weights_fill_timms_architecture(lite0_file):
     assert model.card.preprocessing.mean == timm.get_pretrained_cfg("tf_efficientnet_lite0").mean
 
 
+@pytest.mark.slow
 def test_published_lite0_weights_recognise_real_photos(lite0_file, real_data):
     model = load_model("tf_efficientnet_lite0", lite0_file)
     images = labelled_images(real_data / "imagenet-val")[::50]

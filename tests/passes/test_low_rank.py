@@ -45,6 +45,7 @@ def test_the_factors_give_the_principal_components_that_scikit_learn_finds(name,
     assert error(outputs(block, name, rows), expected) < 1e-3
 
 
+@pytest.mark.slow
 @given(ranks=st.lists(ANY_RANKS, min_size=4, max_size=4))
 def test_the_file_and_the_count_of_work_follow_any_ranks(images, tmp_path_factory, ranks):
     model = from_timm.convert(timm_vit(), "tiny")

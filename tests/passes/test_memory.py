@@ -36,6 +36,7 @@ for count in (32, 512):
 """
 
 
+@pytest.mark.slow
 def test_512_images_take_no_more_memory_than_32(tmp_path):
     write_colours(tmp_path, 171, seed=0)
     command = [sys.executable, "-c", PROGRAM, tmp_path]

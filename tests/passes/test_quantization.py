@@ -95,11 +95,13 @@ def test_the_largest_sum_is_exact_on_this_cpu(mode, tmp_path):
     assert largest_sum(CPU_SCHEME, mode, tmp_path) == 2_072_640
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_the_largest_sum_is_exact_without_vnni(mode, tmp_path, without_vnni):
     assert largest_sum(CPU_SCHEME, mode, tmp_path, without_vnni) == 2_072_640
 
 
+@pytest.mark.slow
 def test_full_range_weights_would_clip_without_vnni(tmp_path, without_vnni):
     assert largest_sum(Scheme("full", 127), "static", tmp_path, without_vnni) == 1_048_544
 

@@ -33,6 +33,7 @@ def test_plain_rounding_is_that_of_the_textbook(weights, levels):
     assert np.isclose(found, expected, rtol=2**-11, atol=1e-6).mean() > 0.999
 
 
+@pytest.mark.slow
 def test_gptq_beats_plain_rounding_on_new_images(images, unseen):
     wanted = timm_vit()(unseen)
     plain, gptq = (
@@ -41,6 +42,7 @@ def test_gptq_beats_plain_rounding_on_new_images(images, unseen):
     assert error(gptq, wanted) < 0.7 * error(plain, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "method", "group"),
     [("int4", "gptq", 16), ("int4", "rtn", 64), ("int8", "gptq", 32), ("int8", "rtn", 16)],
@@ -55,6 +57,7 @@ def test_the_file_answers_as_pytorch_does_at_any_width(
     assert (found - expected).norm(dim=1).median() < 0.03 * expected.norm(dim=1).median()
 
 
+@pytest.mark.slow
 def test_the_bundle_holds_4_bit_weights_and_reloads_to_the_same_answers(images, unseen, tmp_path):
     model = rounded(images, group=32)
     artifact = build_bundle(Problem(images, TARGET), model, Recipe("small"), tmp_path / "bundle")

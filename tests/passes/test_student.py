@@ -42,6 +42,7 @@ def test_it_learns_from_the_teacher_with_no_labels_at_all(teacher, backbone, pho
     assert "pseudo_labels" not in student.card.model_dump()
 
 
+@pytest.mark.slow
 def test_distilling_teaches_a_student_what_no_head_can(teacher, blind_folder, photos, colours):
     training = {"epochs": 12, "learning_rate": 3e-3, "batch_size": 8, "augment": [], "patience": 0}
     probed, distilled = (

@@ -189,6 +189,7 @@ class Saturated(nn.Module):
         return self.head(maps.amax((2, 3)))
 
 
+@pytest.mark.slow
 def test_depthwise_weights_have_8_bits_and_cannot_overflow_without_vnni(
     images, tmp_path, without_vnni, monkeypatch
 ):

@@ -48,6 +48,7 @@ def ruin(recipe):
     return recipe("ruin", "drop_blocks: {remove: [1]}", TOKENS, RUIN, before=narrow)
 
 
+@pytest.mark.slow
 def test_each_step_is_the_model_that_the_shorter_recipe_gives(compress, recipe):
     passes = "drop_blocks: {remove: [0, 2]}", TOKENS, "prune_mlp: {ratio: 0.5}", "quantize"
     recipes = [recipe(f"first-{count}", *passes[:count]) for count in (4, 1, 2, 3)]
@@ -64,6 +65,7 @@ def test_each_step_is_the_model_that_the_shorter_recipe_gives(compress, recipe):
     assert "choosing tokens" not in original.analysis.operators_ms
 
 
+@pytest.mark.slow
 def test_flips_are_the_images_that_predict_answers_otherwise(compress, ruin, colours, tmp_path):
     results, out = compress(ruin), tmp_path / "out"
     analysis = results.variant("ruin").analysis
@@ -96,6 +98,7 @@ def test_flips_are_the_images_that_predict_answers_otherwise(compress, ruin, col
         assert "data:image" not in text and ".png" not in text
 
 
+@pytest.mark.slow
 def test_training_is_not_repeated_and_a_stale_head_is_not_scored(compress, recipe):
     taught = recipe("taught", TOKENS, "distill: {epochs: 1, images: 12}", HEADS, "quantize")
     probed = recipe("probed", "resize: {size: [16, 16]}", "drop_blocks: {remove: [3]}", "fit_head")
@@ -123,6 +126,7 @@ def test_a_failed_analysis_costs_no_result(compress, monkeypatch):
     assert results.variant("balanced").top1 >= 90 and "partial. No room." in results.warnings[-1]
 
 
+@pytest.mark.slow
 def test_recipes_share_their_first_passes_and_give_the_files_of_lone_runs(
     compress, recipe, monkeypatch
 ):
@@ -139,6 +143,7 @@ def test_recipes_share_their_first_passes_and_give_the_files_of_lone_runs(
         assert alone.variant(file.stem).sha256 == together.variant(file.stem).sha256
 
 
+@pytest.mark.slow
 def test_the_bundle_is_a_recipe_within_the_budget_and_the_command_repeats_the_run(
     compress, run, ruin, tmp_path
 ):
@@ -197,6 +202,7 @@ def test_a_token_map_shows_kept_merged_and_pruned_patches():
     assert set(drawn[11:, :10].ravel()) == {30, 110}
 
 
+@pytest.mark.slow
 def test_openvino_tells_its_operators_too(compress):
     pytest.importorskip("openvino")
     spent = compress("int8", target="openvino").variant("int8").analysis.operators_ms

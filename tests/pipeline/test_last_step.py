@@ -78,6 +78,7 @@ def test_the_bundle_decides_as_it_was_scored(gated, parts, run):
     assert "0 of 20 defects" in card and "0 of 10 good parts" in card and ").passed)" in card
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -95,6 +96,7 @@ def test_a_changed_model_gets_a_threshold_of_its_own(change, gated, parts, tmp_p
     assert results.data.digest == gated[1].data.digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_earlier", [False, True])
 def test_a_run_is_exported_with_its_own_images_and_no_others(
     gated, parts, colours, is_earlier, tmp_path
@@ -127,6 +129,7 @@ def test_without_images_only_the_same_file_is_exported(gated, colours, vit_folde
     assert manifest_of(tmp_path / "new").gate is None
 
 
+@pytest.mark.slow
 def test_a_users_own_checkpoint_gets_its_threshold_from_half_of_val(vit_folder, colours, tmp_path):
     options = QUICK | {"ok_class": "red", "max_escape": 0.1}
     with pytest.raises(vitedge.InputError, match="nothing says which images it was trained on"):

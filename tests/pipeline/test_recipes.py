@@ -127,6 +127,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PASSES)
 @given(data=st.data())
 def test_any_settings_are_accepted_or_plainly_refused(name, data, vit_folder, tmp_path_factory):

@@ -90,6 +90,7 @@ def command(request, vit_folder, colours, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_no_fault_loses_finished_work_and_a_rerun_ends_the_same(command, tmp_path):
     calm, folder = attempt(command, tmp_path / "calm"), tmp_path / "struck"
     assert calm["code"] == 0, calm

@@ -23,6 +23,7 @@ def cut_short(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
+@pytest.mark.slow
 def test_the_users_folders_stay_through_a_first_run_and_a_second(vit_folder, colours, tmp_path):
     for name in USERS_FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +48,7 @@ def test_a_users_file_under_a_name_of_ours_is_refused(run, vit_folder, tmp_path,
     assert contents(tmp_path) == {tmp_path / name: b"mine"}
 
 
+@pytest.mark.slow
 def test_a_run_inside_the_data_is_never_read(vit_folder, colours, tmp_path):
     data = shutil.copytree(colours, tmp_path / "data")
     before = [split_images(each) for each in (data, data / "train")]
@@ -67,6 +69,7 @@ def finished(vit_folder, colours, tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

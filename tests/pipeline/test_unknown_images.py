@@ -97,6 +97,7 @@ def test_openvino_keeps_the_small_distances_of_tight_classes(spread, precision):
     assert found[:, 0] == pytest.approx(test(new), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_cnn", "target", "step"),
     [
@@ -123,6 +124,7 @@ def test_the_features_are_what_the_head_reads(
     assert torch.cosine_similarity(torch.from_numpy(found), expected).min() > 0.97
 
 
+@pytest.mark.slow
 def test_every_model_of_the_run_rejects_what_is_blank_or_noise_and_passes_none_of_it(made, more):
     out, results = made
     random = np.random.default_rng(5)
@@ -175,6 +177,7 @@ def test_each_way_to_predict_gives_the_same_novelty(made, typical, tmp_path, run
     assert vitedge.drift(made[0], tmp_path / "a.mkv").images == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["openvino", "jetson-orin-nano", "jetson-xavier-nx"])
 def test_other_engines_give_it_too(
     target, vit_folder, colours, typical, tmp_path, board, jetson, no_gpu
@@ -207,6 +210,7 @@ def test_a_cascade_passes_on_what_its_sure_quick_stage_does_not_know(
     assert both(flat(0)).known is False and both(flat(0)).novelty != quick(flat(0)).novelty
 
 
+@pytest.mark.slow
 def test_what_is_made_from_the_bundle_keeps_the_test_or_is_refused(vit_folder, colours, tmp_path):
     first = vitedge.finetune(vit_folder, colours, tmp_path / "a", reject_unknown=0.01, epochs=1)
     assert any("it takes 99 to hold a rate of 0.01" in each for each in first.warnings)
@@ -226,6 +230,7 @@ def test_what_is_made_from_the_bundle_keeps_the_test_or_is_refused(vit_folder, c
     assert (compared.old.unknown.total, compared.new.unknown) == (compared.images, None)
 
 
+@pytest.mark.slow
 def test_a_recipe_that_trains_leaves_few_images_and_says_so(vit_folder, colours, tmp_path):
     (recipe := tmp_path / "a.yaml").write_text(
         "passes: [prune_heads: {ratio: 0.25}, distill: {epochs: 1}]"

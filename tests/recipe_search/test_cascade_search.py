@@ -87,6 +87,7 @@ def by_work(monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.cascade.median_ms", milliseconds)
 
 
+@pytest.mark.slow
 def test_a_cut_of_the_same_vit_goes_first(
     vit_folder, colours, photos, tmp_path, by_work, monkeypatch
 ):

@@ -44,6 +44,7 @@ def test_judges_find_about_what_the_labels_do(seed, noise):
     assert by_judges.bound > by_judges.drop
 
 
+@pytest.mark.slow
 def test_an_equal_student_is_refused_by_the_teacher_and_mostly_accepted_once_judged(vit):
     accepted = 0
     for seed in range(5):
@@ -54,6 +55,7 @@ def test_an_equal_student_is_refused_by_the_teacher_and_mostly_accepted_once_jud
     assert accepted >= 4
 
 
+@pytest.mark.slow
 def test_a_student_s_gain_is_not_spent_on_its_cuts(vit):
     _, (original, student, other) = world(0, 0.35, 0.35, 0.35)
     cut, alone = student + 0.3 * other, estimator_with(vit, student)

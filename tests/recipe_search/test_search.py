@@ -42,6 +42,7 @@ def search(run, vit_folder, colours, photos, tmp_path):
     return command
 
 
+@pytest.mark.slow
 def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
     out, results = unlabelled
     original, winner = results.variants
@@ -83,6 +84,7 @@ def test_no_plan_on_the_front_beats_another_and_each_has_a_recipe(
     assert fastest.gmacs_exported < original.gmacs_exported
 
 
+@pytest.mark.slow
 def test_scoring_images_choose_nothing(unlabelled, vit_folder, photos, tmp_path, monkeypatch):
     with_distillation(monkeypatch)
     write_colours(tmp_path / "other", 10, seed=7)
@@ -91,6 +93,7 @@ def test_scoring_images_choose_nothing(unlabelled, vit_folder, photos, tmp_path,
     assert other.variant("search").sha256 == unlabelled[1].variant("search").sha256
 
 
+@pytest.mark.slow
 def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypatch):
     def stop(*_):
         raise OSError("No space left on device")
@@ -110,6 +113,7 @@ def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypat
     assert search("--max-drop", 9, "--time-budget", 20).code == 0
 
 
+@pytest.mark.slow
 def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path, monkeypatch):
     """Trials that flatter every plan must not decide."""
     monkeypatch.setattr(TeacherEstimator, "of_trial", lambda *_: Estimate(0, 0, 100))
@@ -125,6 +129,7 @@ def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path
     assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == checked[1] > checked[0]
 
 
+@pytest.mark.slow
 def test_distillation_that_ends_slower_is_dropped(search, tmp_path, monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
     monkeypatch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
@@ -135,6 +140,7 @@ def test_distillation_that_ends_slower_is_dropped(search, tmp_path, monkeypatch)
     assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")
 
 
+@pytest.mark.slow
 def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
     search, tmp_path, monkeypatch
 ):
@@ -158,6 +164,7 @@ def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
     )
 
 
+@pytest.mark.slow
 def test_with_labels_each_candidate_gets_its_own_head(vit_folder, colours, tmp_path):
     results = vitedge.search(vit_folder, colours, tmp_path / "out", max_drop=5, **ALONE)
     original, winner = results.variants
@@ -169,6 +176,7 @@ def test_with_labels_each_candidate_gets_its_own_head(vit_folder, colours, tmp_p
     assert again.variant("search").sha256 == winner.sha256
 
 
+@pytest.mark.slow
 def test_a_loose_latency_budget_removes_nothing(search, tmp_path):
     done = search("--max-latency", 5000)
     original, winner = vitedge.load_results(tmp_path / "out").variants
@@ -176,6 +184,7 @@ def test_a_loose_latency_budget_removes_nothing(search, tmp_path):
     assert winner.gmacs_exported == original.gmacs_exported
 
 
+@pytest.mark.slow
 def test_a_budget_that_nothing_meets_exits_3_and_keeps_the_closest(search, tmp_path):
     done = search("--max-latency", 0.0001)
     results = json.loads((tmp_path / "out" / "results.json").read_text())
@@ -184,6 +193,7 @@ def test_a_budget_that_nothing_meets_exits_3_and_keeps_the_closest(search, tmp_p
     assert len(load_model(tmp_path / "out").network.blocks) == 1
 
 
+@pytest.mark.slow
 def test_with_no_time_it_still_ends_with_a_model_and_says_that_it_overran(search, tmp_path):
     done = search("--max-drop", 1, "--time-budget", 0.001)
     assert "against a --time-budget of 0.001" in done.err
@@ -191,6 +201,7 @@ def test_with_no_time_it_still_ends_with_a_model_and_says_that_it_overran(search
     assert open_artifact(tmp_path / "out" / "bundle")
 
 
+@pytest.mark.slow
 def test_the_latency_table_is_measured_on_the_device(search, board, tmp_path, monkeypatch):
     monkeypatch.setattr(LatencySampler, "_medians", REAL_TIMES)
     assert search("--max-drop", 8, "--device", "board").code == 0
@@ -216,6 +227,7 @@ def test_bad_budgets_exit_2_before_the_model_is_looked_for(search, tmp_path, opt
     assert done.code == 2 and cause in done.err and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_cnn_is_searched_by_its_size_and_precision(search, cnn_folder, tmp_path):
     assert search("--max-drop", 8, "--no-analysis", model=cnn_folder).code == 0
     results = vitedge.load_results(tmp_path / "out")
@@ -224,6 +236,7 @@ def test_a_cnn_is_searched_by_its_size_and_precision(search, cnn_folder, tmp_pat
     assert results.search.front and results.search.winner.divergence is None
 
 
+@pytest.mark.slow
 def test_a_model_that_lacks_the_classes_is_first_given_a_head(run, colours, tmp_path):
     backbone = save_timm(tmp_path / "backbone", timm_vit(num_classes=0), [], VIT)
     given = "--data", colours, "--baseline", "none", "--no-analysis", "--out", tmp_path / "out"

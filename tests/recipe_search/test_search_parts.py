@@ -93,6 +93,7 @@ def every_subnet(space):
                 yield subnet
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 999), multiplier=st.floats(1e-4, 0.1), pooled=st.booleans())
 def test_the_optimiser_finds_what_trying_every_plan_finds(seed, multiplier, pooled):
     readout = "pooled" if pooled else "tokens"
@@ -110,6 +111,7 @@ def test_the_optimiser_finds_what_trying_every_plan_finds(seed, multiplier, pool
     assert cost(solver.best(multiplier)) == pytest.approx(min(map(cost, every_subnet(space))))
 
 
+@pytest.mark.slow
 def test_a_front_trades_harm_for_time_and_can_hold_all_but_the_tokens():
     space = search_space(VIT_B, on_gpu=False)
     solver = ParetoSolver(random_table(space, 0), LatencyModel((), COEFFICIENTS), in_int8=True)

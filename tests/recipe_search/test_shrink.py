@@ -50,6 +50,7 @@ def inspected(colours, tmp_path_factory):
         return folder, vitedge.compress("probe", colours, "out", **options)
 
 
+@pytest.mark.slow
 def test_an_easy_task_loses_most_of_the_model_and_none_of_its_accuracy(inspected):
     original, shrunk = inspected[1].variants[:2]
     assert shrunk.gmacs < 0.1 * original.gmacs and shrunk.top1 >= 95
@@ -94,6 +95,7 @@ def test_every_size_that_a_baseline_was_tried_at_is_built_though_it_missed(
     assert [each.name.removeprefix(cnn.name) for each in entries] == ["", "@64", "@32"]
 
 
+@pytest.mark.slow
 def test_a_baseline_is_trained_in_full_if_the_model_was(vit_folder, colours, tmp_path):
     cnn = timm.create_model("test_efficientnet", num_classes=2)
     cnn = save_timm(tmp_path / "cnn", cnn, ["a", "b"], {})

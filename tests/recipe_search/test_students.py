@@ -49,6 +49,7 @@ def taught(wide, vit_folder, colours, photos, tmp_path_factory):
     return out, vitedge.search(wide, colours, out, max_drop=5, students=[vit_folder], **given)
 
 
+@pytest.mark.slow
 def test_a_faster_student_wins_and_is_said_to_be_one(taught, vit_folder):
     out, results = taught
     original, winner = results.variants
@@ -77,6 +78,7 @@ def test_if_no_student_holds_the_budget_the_own_weights_win(wide, blind_folder, 
     assert winner.gmacs_exported < original.gmacs_exported
 
 
+@pytest.mark.slow
 def test_so_they_do_if_a_student_fails_only_once_it_is_built(
     wide, vit_folder, colours, tmp_path, monkeypatch
 ):
@@ -108,6 +110,7 @@ def test_a_student_that_fails_in_int8_is_kept_in_float(
     assert results.variant("search").is_student and results.variant("search").precision == "fp32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("least", "counts"), [(10, [16, 12, 10, 10]), (16, None)])
 def test_before_that_it_gets_tokens_back_in_int8(
     wide, vit_folder, colours, tmp_path, monkeypatch, least, counts
@@ -140,6 +143,7 @@ def test_once_time_is_up_no_other_vit_is_swept_beside_one_that_holds(
     assert "no time left to try the student" in caplog.text
 
 
+@pytest.mark.slow
 def test_with_no_labels_a_student_learns_from_the_teacher_and_wins(
     wide, small_backbone, colours, photos, tmp_path
 ):
@@ -154,6 +158,7 @@ def test_with_no_labels_a_student_learns_from_the_teacher_and_wins(
     assert len(set(searched) - set(replayed)) == results.search.judging_images
 
 
+@pytest.mark.slow
 def test_no_student_gets_a_head_from_images_that_lack_a_class(
     wide, small_backbone, colours, photos, tmp_path
 ):
@@ -164,6 +169,7 @@ def test_no_student_gets_a_head_from_images_that_lack_a_class(
     assert not results.variant("search").is_student
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_judges", [True, False])
 def test_the_results_say_who_judged_a_student(
     wide, vit_folder, colours, photos, tmp_path, monkeypatch, has_judges
@@ -179,6 +185,7 @@ def test_the_results_say_who_judged_a_student(
     assert has_judges != any("nor independent judges" in each for each in results.warnings)
 
 
+@pytest.mark.slow
 def test_labels_too_few_for_refits_still_judge_a_student(
     wide, small_backbone, colours, tmp_path, monkeypatch, caplog
 ):
@@ -191,6 +198,7 @@ def test_labels_too_few_for_refits_still_judge_a_student(
     assert results.search.judging_images == math.floor(half)
 
 
+@pytest.mark.slow
 def test_a_distilled_student_that_wins_replays_to_the_same_file(
     wide, small_backbone, colours, photos, tmp_path, monkeypatch
 ):
@@ -207,6 +215,7 @@ def test_a_distilled_student_that_wins_replays_to_the_same_file(
     assert again.variant("search").sha256 == results.variant("search").sha256
 
 
+@pytest.mark.slow
 def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(
     wide, small_backbone, colours, photos, tmp_path
 ):
@@ -217,6 +226,7 @@ def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(
     assert not winner.is_student and winner.gmacs_exported == original.gmacs_exported
 
 
+@pytest.mark.slow
 def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
     monkeypatch.setattr("vitedge.recipe_search.sweep.predicted_ms", lambda *_: 1e6)
     results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
@@ -279,12 +289,14 @@ LISTED = {entry["model"]: entry for entry in read_yaml(students.LIST_FILE)}
 DINO = LISTED.pop("facebook/dinov2-small")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", LISTED.values(), ids=LISTED)
 def test_the_list_agrees_with_timm(entry):
     assert timm.get_pretrained_cfg(entry["model"]).license == entry["licence"]
     assert from_timm.untrained(entry["model"]).gmacs() == pytest.approx(entry["gmacs"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_dinov2_agrees_with_timm_s_copy_at_the_size_of_its_own_processor():
     name = "vit_small_patch14_dinov2.lvd142m"
     assert timm.get_pretrained_cfg(name).license == DINO["licence"]

@@ -90,6 +90,7 @@ def overlap(one, other):
     return across > 0 and min(one["bottom"], other["bottom"]) > max(one["top"], other["top"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -113,6 +114,7 @@ def test_nothing_overlaps_overflows_or_is_requested(opened, name):
                 assert frame["left"] - 1 <= box["left"] and box["right"] <= frame["right"] + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "count"), [("real", 5), ("crowded", 10), ("forty", 3)])
 def test_a_leader_joins_every_point_to_its_own_label(opened, run, count):
     with opened(f"{run}/report.html") as page:
@@ -142,6 +144,7 @@ def test_pointing_at_a_model_names_it_and_the_table_shows_what_is_plotted(browse
     page.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["forty/report.html", "compared.html"])
 def test_a_scrolled_table_keeps_its_names_and_headings(opened, name):
     with opened(name) as page:
@@ -157,6 +160,7 @@ def test_a_scrolled_table_keeps_its_names_and_headings(opened, name):
         assert {"drop", "top-1", "precision"} <= set(page.locator(".terms dt").all_inner_texts())
 
 
+@pytest.mark.slow
 def test_the_figures_are_those_of_the_results(opened, pages):
     stored = json.loads((pages / "real" / "results.json").read_text())
     with opened("real/report.html") as page:
@@ -175,6 +179,7 @@ def test_the_figures_are_those_of_the_results(opened, pages):
         assert stored["command"] in page.inner_text(".facts")
 
 
+@pytest.mark.slow
 def test_the_first_screen_holds_the_decision_and_the_cost_can_be_swapped(opened):
     with opened("real/report.html") as page:
         for part in (".verdict", ".answers", ".plot"):

@@ -45,6 +45,7 @@ def leaks(*paths):
     return [file for file in files if file.is_file() and secrets.search(file.read_bytes())]
 
 
+@pytest.mark.slow
 def test_no_bundle_pack_or_page_holds_a_path_or_an_image(home, tmp_path):
     for kind in ("python", "cpp"):
         vitedge.pack(home / "small/bundle", kind, tmp_path / kind)

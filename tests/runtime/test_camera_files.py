@@ -64,6 +64,7 @@ def test_an_opened_file_gets_the_answer_of_that_file(predictor, tmp_path):
         assert predictor.predict(Image.open(path)).score == predictor.predict_file(path).score
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_that_is_forked_in_the_middle_of_a_run_gets_its_answer(predictor):
     expected, stop = predictor.predict(COLOUR).score, threading.Event()

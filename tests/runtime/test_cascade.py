@@ -64,6 +64,7 @@ def expected(made, scored):
     return np.where((ranked[:, -1] - ranked[:, -2] < threshold)[:, None], last, quick)
 
 
+@pytest.mark.slow
 def test_each_image_is_answered_by_the_stage_that_is_sure(made, scored, expected):
     predictor, paths = vitedge.Predictor(made[0]), [image.path for image in scored]
     frames = (np.asarray(Image.open(path)) for path in paths)
@@ -101,6 +102,7 @@ def test_benchmark_needs_to_know_how_many_images_are_passed_on(made, run, colour
         assert done.code == 2 and cause in done.err
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_device(made, board, colours, scored, expected):
     said = vitedge.predict(made[0], [image.path for image in scored], device="board")
     assert [each.score for each in said] == pytest.approx(

@@ -146,6 +146,7 @@ def test_a_missing_path_or_an_empty_folder_is_refused(tmp_path):
         expand_paths([tmp_path])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [10, 12, 14, 16])
 def test_a_cameras_depth_is_found_stored_and_applied(bits, vit_folder, colours, tmp_path):
     for file in colours.glob("*/*/[0-4].png"):

@@ -18,6 +18,7 @@ def opened(bundle, batch_size=1):
     return load_backend(find_engine("openvino")).open(model, 1, batch_size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-3), ("bf16", 0.1), ("int8", 0.15)])
 def test_it_answers_as_pytorch_does(made_for, unseen, precision, limit):
     bundle = made_for("openvino", precision)
@@ -35,6 +36,7 @@ def test_every_quantized_layer_runs_on_an_integer_kernel(made_for):
     assert len(in_integers) == len(load_model(bundle).network.structure.quantized)
 
 
+@pytest.mark.slow
 def test_the_main_job_measures_on_it_and_the_bundle_runs_alone(
     vit_folder, cnn_folder, colours, tmp_path
 ):
@@ -61,6 +63,7 @@ def test_without_the_package_it_says_what_to_install(run, vit_folder, monkeypatc
     assert "pip install openvino" in run("benchmark", vit_folder, "--target", "openvino").err
 
 
+@pytest.mark.slow
 def test_figures_name_the_precision_that_ran(made_for, colours):
     bundle = made_for("openvino", "bf16")
     ran = opened(bundle).compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()

@@ -79,6 +79,7 @@ def test_a_part_is_that_of_the_whole(name, size, left, top):
     )
 
 
+@pytest.mark.slow
 def test_a_chosen_filter_is_trained_with_stored_and_given_to_baselines(
     vit_folder, cnn_folder, colours, tmp_path
 ):

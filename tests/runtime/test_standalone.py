@@ -45,6 +45,7 @@ def predictor(made_for):
     return vitedge.Predictor(made_for("onnxruntime", "fp32"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
 @pytest.mark.parametrize(
     "form", [("onnxruntime", "int8"), ("jetson-xavier-nx", "int8"), ("jetson-orin-nano", "int8")]
@@ -63,6 +64,7 @@ def test_it_runs_on_a_real_python_3_8_without_torch(form, copied, colours, no_gp
     assert ("towards zero" in done.stderr) == (form[0] == "jetson-orin-nano")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
 @pytest.mark.parametrize("name", sorted(set(vitedge.list_recipes()) - {"fp8"}))
 def test_every_recipe_runs_on_the_oldest_onnx_runtime(name, vit_folder, images, tmp_path):
@@ -75,6 +77,7 @@ def test_every_recipe_runs_on_the_oldest_onnx_runtime(name, vit_folder, images, 
     subprocess.run([PYTHON38, bundle / "predict.py", "--self-test"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
 def test_a_file_for_a_newer_onnx_runtime_says_which(vit_folder, images, tmp_path):
     model = compressed(load_model(vit_folder), images, {"quantize_weights": {"weights": "int8"}})
@@ -84,6 +87,7 @@ def test_a_file_for_a_newer_onnx_runtime_says_which(vit_folder, images, tmp_path
     assert done.returncode == 2 and "needs ONNX Runtime 1.22 or later" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"GPU_CANNOT_CAPTURE": 1}, {"TRT_VERSION": "11.4.1"}])
 def test_the_engine_is_built_once_and_serves_a_camera_thread(settings, jetson, copied, colours):
     bundle = copied("jetson-orin-nano", "int8")
@@ -97,6 +101,7 @@ def test_the_engine_is_built_once_and_serves_a_camera_thread(settings, jetson, c
     assert loop.stdout == "red\n" and (built["network"], built["flags"]) == (2, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.plan", "engine.json"])
 def test_a_damaged_engine_in_the_cache_is_built_again(name, jetson, copied):
     bundle = copied("jetson-orin-nano", "fp16")
@@ -108,6 +113,7 @@ def test_a_damaged_engine_in_the_cache_is_built_again(name, jetson, copied):
     assert "passed with tensorrt" in again.stdout and len(jetson.events("built")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

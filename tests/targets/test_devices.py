@@ -28,6 +28,7 @@ def compress(run, vit_folder, colours, tmp_path):
     return command
 
 
+@pytest.mark.slow
 def test_the_main_job_builds_scores_and_measures_on_the_board(
     compress, board, jetson, cnn_folder, tmp_path, server
 ):
@@ -67,6 +68,7 @@ def test_the_main_job_builds_scores_and_measures_on_the_board(
     assert int8["builds_in_timing_cache"] == 2
 
 
+@pytest.mark.slow
 def test_without_the_board_there_is_accuracy_and_no_latency(compress, tmp_path, no_gpu, cnn_folder):
     done = compress("--max-drop", 10, baseline=cnn_folder)
     results = vitedge.load_results(tmp_path)
@@ -79,6 +81,7 @@ def test_without_the_board_there_is_accuracy_and_no_latency(compress, tmp_path, 
     assert "speed was not measured" in (tmp_path / "bundle" / "MODEL_CARD.md").read_text()
 
 
+@pytest.mark.slow
 def test_two_power_modes_are_kept_apart_and_no_model_is_copied_twice(
     compress, board, jetson, tmp_path
 ):
@@ -91,6 +94,7 @@ def test_two_power_modes_are_kept_apart_and_no_model_is_copied_twice(
     assert [each.conditions.board.power_mode for each in runs] == ["15W", "MAXN_SUPER"]
 
 
+@pytest.mark.slow
 def test_a_dropped_link_loses_no_finished_stage(compress, board, server, tmp_path):
     def drop(record):
         if record.getMessage().startswith("Scoring jetson"):
@@ -112,6 +116,7 @@ def test_a_dropped_link_loses_no_finished_stage(compress, board, server, tmp_pat
     assert "Pass 1" not in resumed.err and resumed.err.count("Copying") == 1  # only the images
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "building", "running"),
     [
@@ -135,6 +140,7 @@ def test_trtexec_alone_builds_checks_and_times(version, building, running, board
     assert timing.power.watts == timing.power.millijoules_per_image == pytest.approx(19.78)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_trtexec_gets_no_shapes_for_a_file_with_a_fixed_batch(board, jetson, tmp_path):
     board.set(TRT_ONLY_TRTEXEC=1)
@@ -145,6 +151,7 @@ def test_trtexec_gets_no_shapes_for_a_file_with_a_fixed_batch(board, jetson, tmp
     assert timing.built_engine and not any("Shapes" in flag for flag in built["flags"])
 
 
+@pytest.mark.slow
 def test_a_plain_linux_box_answers_as_this_machine_does_and_names_stay_text(
     board, server, made_for, colours, tmp_path
 ):
@@ -159,12 +166,14 @@ def test_a_plain_linux_box_answers_as_this_machine_does_and_names_stay_text(
     assert (timing.conditions.board, timing.power, timing.sustained.frames) == (None, None, 6)
 
 
+@pytest.mark.slow
 def test_a_board_without_rails_has_no_power_figure(board, jetson, made_for, run):
     board.set(TEGRASTATS="tegrastats_tx2_no_rails.txt")
     done = run("benchmark", made_for(ORIN, "fp16"), "--device", "board", "--json")
     assert json.loads(done.out)[0]["power"] is None and "no known rail" in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "options", "code", "said"),
     [
@@ -199,6 +208,7 @@ def test_trouble_gives_its_cause_and_no_timing(
     assert (done.code, done.out) == (code, "") and said in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patch", "said"),
     [
@@ -244,6 +254,7 @@ def test_a_host_that_cannot_be_used_stops_the_run_first(
     assert done.code == code and said in done.err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_doctor_says_what_works_on_the_board(run, board, jetson):
     found = json.loads(run("doctor", "--device", "board", "--json").out)
     working = {each["name"] for each in found["targets"] if each["works"]}

@@ -55,6 +55,7 @@ def test_libraries_are_loaded_first_and_a_typed_graph_gets_no_flags(listed_provi
         assert options["trt_fp16_enable"] is options["trt_int8_enable"] is is_flagged
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_tensorrt_that_imports_and_cannot_build_or_answer(board, jetson, tmp_path):
     def detail():
         found = {each.name: each for each in vitedge.doctor(device="board").targets}
@@ -75,6 +76,7 @@ def test_doctor_outlives_an_engine_that_aborts_as_it_is_imported(board):
     assert "cores are offline" in found.targets[0].detail and found.packages["numpy"]
 
 
+@pytest.mark.slow
 def test_a_board_that_throttles_keeps_its_figures(board, jetson, made_for, monkeypatch, caplog):
     limit, call = "root/sys/devices/system/cpu/cpu0/cpufreq/scaling_{}_freq", Harness.call
 

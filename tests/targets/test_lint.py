@@ -79,6 +79,7 @@ def test_a_graph_for_one_target_is_refused_by_another(made_for):
         find_target("jetson-xavier-nx").check_graph(fp8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TARGETS if name.startswith("jetson")])
 def test_every_board_gets_an_opset_that_its_tensorrt_reads(name, made_for):
     highest = {"8.2": 13, "8.5": 17, "10.3": 20, "10.13": 20}[TARGETS[name].tensorrt]

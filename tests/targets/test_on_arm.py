@@ -55,6 +55,7 @@ def bundles(vit_folder, cnn_folder, images, tmp_path_factory):
     ]
 
 
+@pytest.mark.slow
 def test_every_recipe_passes_its_self_test_and_answers_as_it_does_here(pi, bundles, colours):
     image = colours / "val/green/0.png"
     done = subprocess.run(
@@ -66,6 +67,7 @@ def test_every_recipe_passes_its_self_test_and_answers_as_it_does_here(pi, bundl
     assert max(distances) < 0.05
 
 
+@pytest.mark.slow
 def test_the_agent_measures_on_the_right_board_alone(pi, board, made_for, colours, run):
     name, python = pi
     there = {"device": "board", "device_python": str(python), "threads": 1}
@@ -78,6 +80,7 @@ def test_the_agent_measures_on_the_right_board_alone(pi, board, made_for, colour
         vitedge.evaluate(made_for(name, "int8"), colours, target=other, **there)
 
 
+@pytest.mark.slow
 def test_without_a_board_there_is_accuracy_and_no_latency(run, vit_folder, colours, tmp_path):
     options = "--recipe", "small", "--recipe", "int8", "--baseline", "none", "--no-analysis"
     given = vit_folder, "--data", colours, "--out", tmp_path, "--target", "raspberry-pi-4"
@@ -99,6 +102,7 @@ def test_arm_has_the_full_range_and_takes_what_is_safe_on_x86(made_for, tmp_path
         vitedge.export_model(for_arm, tmp_path / "back")
 
 
+@pytest.mark.slow
 def test_a_cpu_without_vnni_says_so_and_still_answers_rightly(
     vit_folder, images, colours, tmp_path, without_vnni
 ):

@@ -40,6 +40,7 @@ def fresh():
     return from_timm.convert(timm_vit(), "tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "by"),
     [
@@ -69,6 +70,7 @@ def test_labels_can_overrule_the_teacher(vit_folder, images, colours):
     assert 50 < len(model.card.trained_on) < len(model.card.fitted_on) == 72
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_teacher_answers_each_view_once_and_the_cache_changes_nothing(
     images, tmp_path, monkeypatch, precision
@@ -115,6 +117,7 @@ def test_the_gradients_are_those_of_pytorchs_learned_step_size(seed, scheme):
     torch.testing.assert_close(gradients(scheme.round_activation), theirs, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "weights", "mode"),
     [
@@ -152,6 +155,7 @@ def test_qat_gains_survive_export_and_reload(images, unseen, tmp_path, target, w
     assert error(found, wanted) == pytest.approx(error(trained, wanted), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "jetson-xavier-nx"])
 def test_qat_of_a_cnn_wins_back_what_4_bits_cost_in_the_exported_file(
     images, unseen, tmp_path, target
@@ -227,6 +231,7 @@ def test_qat_is_given_the_quantize_that_it_starts_from(tmp_path):
         load_recipe(tmp_path / "r.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("teacher", ["vit_folder", "cnn_folder"])
 @pytest.mark.parametrize("student", ["vit_folder", "cnn_folder"])
 def test_any_model_teaches_any_other(request, teacher, student, images, colours):

@@ -195,6 +195,7 @@ def job(blind_folder, colours, tmp_path_factory):
     return blind_folder, colours, folder / "training.yaml", folder / "alone"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upgraded", [False, True])
 def test_a_killed_and_resumed_run_matches_an_unbroken_one(
     upgraded, job, tmp_path, caplog, monkeypatch
@@ -213,6 +214,7 @@ def test_a_killed_and_resumed_run_matches_an_unbroken_one(
     assert not list(tmp_path.glob(".vitedge/**/*.pt"))
 
 
+@pytest.mark.slow
 def test_two_torchrun_processes_on_gloo_match_one(job, tmp_path):
     model, data, training, alone = job
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

@@ -2,7 +2,7 @@
 
 As in EViT, the class token's attention ranks the tokens, but ours discounts any that a stronger
 one resembles. As in ToMe, tokens merge by size, but ours go to their nearest kept token, with no
-bipartite matching, and keep their length. `export/token_reduction.py` writes the same steps as
+bipartite matching, and keep their length. `deploy/vit_graph.py` writes the same steps as
 ONNX; change the two together.
 """
 

@@ -5,8 +5,12 @@ whole model, it would hold every image's activations. So it gets one layer at a 
 have the covariance of that layer's centred inputs, and the bias takes the mean error.
 """
 
+import gc
 import importlib.util
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from tempfile import gettempdir
 from typing import Any, ClassVar, Literal
@@ -69,10 +73,11 @@ class QuantizeWeights(Pass):
         if self.method == "gptq":
             watched = [network.linear(point.consumers[0]) for point in points]
             covariances = [*input_covariances(model, watched, context, "inputs")]
-        for point in track(points, "Rounding weights"):
-            covariance = covariances.pop(0)
-            for name in point.consumers:
-                network.set_submodule(name, self._rounded(name, network.linear(name), covariance))
+        with _quick_collections():
+            for point in track(points, "Rounding weights"):
+                inputs = covariances.pop(0)
+                for name in point.consumers:
+                    network.set_submodule(name, self._rounded(name, network.linear(name), inputs))
         return [self]
 
     @torch.no_grad()
@@ -93,10 +98,34 @@ def _require_neural_compressor() -> None:
         raise InputError("it needs Neural Compressor. Run `pip install 'vitedge[small]'`.")
 
 
+@cache
+def _neural_compressor() -> Any:
+    """As it loads, it warns of accelerators that it does not find."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        return import_module("neural_compressor.torch.quantization")
+    finally:
+        logging.disable(before)
+        logging.getLogger("neural_compressor").setLevel(logging.ERROR)
+
+
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """It collects garbage after each layer, and walking all of torch takes longer than GPTQ."""
+    was_frozen = gc.get_freeze_count()
+    _neural_compressor()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
 def _codes(weight: Tensor, scheme: Scheme, covariance: Tensor | None) -> tuple[Tensor, ...]:
     """With their scales and zero points: by GPTQ, or with no `covariance` to the nearest."""
-    library = import_module("neural_compressor.torch.quantization")
-    logging.getLogger("neural_compressor").setLevel(logging.ERROR)
+    library = _neural_compressor()
     # It keeps scales in half precision, in which those of a very small row would vanish.
     reach = weight.abs().amax(1, keepdim=True).clamp(min=SMALLEST_SCALE)
     block = _Wrapper(linear_from(weight / reach, None))

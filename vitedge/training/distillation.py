@@ -2,7 +2,7 @@
 
 LSQ (Esser et al., 2020): the scales of a quantized network, as something to learn.
 
-Ours learns each scale's logarithm, in place of scaling its gradient. `quant/rounding.py` has the
+Ours learns each scale's logarithm, in place of scaling its gradient. `models/quantization.py` has the
 gradient itself.
 
 Knowledge distillation (Hinton et al., 2015), with the hints of FitNets (Romero et al., 2015).

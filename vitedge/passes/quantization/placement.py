@@ -21,7 +21,7 @@ CONVERSION_COST, SWISH_COST, WINDOW_COST = 50, 30, 60
 MAX_FLOAT_STRIDE = 8
 # A layer on pooled features spends its time on loading weights. From this many, a CPU gains.
 MANY_WEIGHTS = 50_000
-# ONNX Runtime runs these on integers, and a HardSwish as `models/graphs/qdq.py` writes it.
+# ONNX Runtime runs these on integers, and a HardSwish as `models/graphs/quantized.py` writes it.
 MAP_OPERATORS = ("Add", "Concat", "HardSwish", "MaxPool", "Mul", "Sigmoid", POOL)
 
 

@@ -115,7 +115,7 @@ class Candidates:
     def _rounding(self, gain: Tensor | None, ends: Tensor) -> Rounding:
         scheme = self._scheme
         if self._floor == HARD_SWISH_FLOOR and not scheme.symmetric:
-            # The floor must be code 0 exactly, for the gate in `models/graphs/qdq.py`.
+            # The floor must be code 0 exactly, for the gate in `models/graphs/quantized.py`.
             steps = ACTIVATION_LEVELS / (1 + ends[1].clamp(min=3) / 3)
             zero_point = steps.floor().clamp(min=1)
             return Rounding(scheme, 3 / zero_point, zero_point, None, is_fixed=True)
