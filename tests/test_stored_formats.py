@@ -74,7 +74,9 @@ def test_an_embedding_bundle_and_its_checkpoint_give_the_stored_vectors(stored):
         np.testing.assert_allclose(found, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("stored", [FORMATS / "version-6-outputs.zip"], indirect=True)
+@pytest.mark.parametrize(
+    "stored", [FORMATS / "version-6-outputs.zip", FORMATS / "version-7.zip"], indirect=True
+)
 def test_a_multi_label_bundle_gives_its_stored_labels_and_keeps_its_thresholds(stored):
     expected = json.loads(Path("labels.json").read_text())
     vitedge.export_model("multi-label", "again")
@@ -88,7 +90,7 @@ def test_a_multi_label_bundle_gives_its_stored_labels_and_keeps_its_thresholds(s
 
 
 @pytest.mark.parametrize(
-    "stored", [FORMATS / "version-5-devices.zip", FORMATS / "version-6-outputs.zip"], indirect=True
+    "stored", [FORMATS / f"version-{x}.zip" for x in ("5-devices", "6-outputs", "7")], indirect=True
 )
 def test_a_test_for_unknown_images_gives_its_stored_novelties(stored):
     found = [each.novelty for each in vitedge.predict("run", "colours/val")]
@@ -96,6 +98,7 @@ def test_a_test_for_unknown_images_gives_its_stored_novelties(stored):
     assert not vitedge.drift("run", "colours/train").drifted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stored", [FORMATS / "version-5-gates.zip", FORMATS / "version-6.zip"], indirect=True
 )
@@ -118,6 +121,7 @@ def test_stored_fingerprints_still_tell_a_copy(stored):
     assert vitedge.evaluate("run", "colours/train").images == unused == 6
 
 
+@pytest.mark.slow
 def test_bundles_can_be_packed(stored):
     assert vitedge.pack("run/bundle", "cpp", "pack").size_mb > 0
 

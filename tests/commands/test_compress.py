@@ -138,6 +138,7 @@ def test_the_resolved_recipe_replays_to_the_same_file(compress, tmp_path):
     assert first.read_bytes() == again.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_ruined_model_exits_3_and_keeps_its_results(compress, tmp_path):
     ruin = tmp_path / "ruin.yaml"
     ruin.write_text(
@@ -177,6 +178,7 @@ def test_the_same_inputs_resume_and_others_move_the_run_aside(compress, tmp_path
     assert vitedge.load_results(out).budget.met is True
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_bundle_and_resumes(compress, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -189,6 +191,7 @@ def test_an_interrupted_run_keeps_its_bundle_and_resumes(compress, tmp_path, mon
     assert done.code == 0 and "Pass 1" not in done.err
 
 
+@pytest.mark.slow
 def test_a_run_can_start_from_the_bundle_in_its_own_out(compress, run, vit_folder, tmp_path):
     run("export", vit_folder, "--out", tmp_path / "out")
     assert compress(model=tmp_path / "out" / "bundle").code == 0
@@ -245,6 +248,7 @@ def test_a_weightless_baseline_shows_its_published_figure_on_imagenet(monkeypatc
     assert baseline.published_top1 == 67.64 and "Only timed" in baseline.why_unscored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [False, True])
 def test_the_normalisation_of_bare_weights_is_found_on_images_that_do_not_score(apart, tmp_path):
     """The shades differ only in brightness, so no other normalisation tells them apart."""

@@ -134,6 +134,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_data_is_scored_on_the_users_own_pixels(form, module, colours):
     given, options = FORMS[form](colours / "val")

@@ -174,6 +174,7 @@ def test_a_region_of_interest_is_a_slice_of_the_image(left, top, width, as_share
     )
 
 
+@pytest.mark.slow
 def test_the_framing_is_the_same_in_training_and_in_the_bundle(vit_folder, data, tmp_path):
     """Outside the region, the images that score show another class than those that train."""
     for path in data.glob("*/*/*.png"):

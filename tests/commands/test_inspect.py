@@ -110,6 +110,7 @@ def test_a_planted_outlier_is_found(vit, unseen):
     assert worst.peak == pytest.approx(500, abs=5) and worst.ratio == pytest.approx(32**0.5, 0.02)
 
 
+@pytest.mark.slow
 def test_the_command_looks_inside_a_compressed_model(run, made_for, colours, tmp_path):
     bundle = made_for("onnxruntime", "int8")
     done = run("inspect", bundle, "--data", colours, "--out", tmp_path, "--limit", 9, "--json")

@@ -165,6 +165,7 @@ def test_a_search_by_recall_starts_from_the_least_size_that_keeps_it(
     assert replayed.variants[1].sha256 == results.variants[1].sha256
 
 
+@pytest.mark.slow
 def test_a_backbone_needs_no_labels(backbone, colours, tmp_path):
     flat = colours / "train" / "red"
     results = vitedge.compress(backbone, flat, tmp_path, recipe="int8", max_drop=1, **QUICK)

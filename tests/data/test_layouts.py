@@ -240,6 +240,7 @@ def test_a_training_side_scores_only_a_model_whose_training_is_known(tmp_path, l
         never_seen(images, [known, unknown])
 
 
+@pytest.mark.slow
 def test_no_command_scores_your_checkpoint_on_a_contests_training_side(
     vit_folder, blind_folder, colours, tmp_path
 ):

@@ -110,6 +110,7 @@ def test_a_single_class_gets_the_remedy_for_its_cause(data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_names_that_are_not_utf8_work_or_are_refused_by_name(run, data, vit_folder, tmp_path):
     data = data.rename(tmp_path / NOT_UTF8)
     for side in ("train", "val"):

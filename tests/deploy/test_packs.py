@@ -191,6 +191,7 @@ def test_a_packed_graph_takes_bytes_and_describes_itself(bundle_of, frames, tmp_
     assert not (tmp_path / "build_engine.sh").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*FRAMINGS, "binary", "line"])
 def test_nvinfers_arithmetic_gives_the_bundles_answers(case, bundle_of, frames, tmp_path):
     vitedge.pack(bundle_of(case), "deepstream", tmp_path, frame_size=FRAME)
@@ -297,6 +298,7 @@ def test_the_build_script_suits_each_version_or_says_which_it_needs(
         assert varying.intersection(jetson.events("built")[0]["flags"]) == flags
 
 
+@pytest.mark.slow
 def test_a_run_packs_its_bundle_and_only_python_carries_a_cascade(
     vit_folder, colours, tmp_path, run
 ):

@@ -35,6 +35,7 @@ def timed(random, milliseconds, drift, of_turns):
     return [Samples((each * np.exp(noise)).ravel(), PER_TURN) for each, noise in pairs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("drift", "of_turns"), [(0, 0), (0, 0.3), (0.3, 0.05)])
 def test_the_interval_holds_the_true_speedup_and_is_not_idly_wide(drift, of_turns):
     random = np.random.default_rng(0)

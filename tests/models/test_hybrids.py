@@ -34,6 +34,7 @@ def test_fastvits_training_branches_are_fused_in_the_file_and_kept_in_the_model(
     assert model.gmacs(trimmed=True) < model.gmacs() and model.identity() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["timm-LeViT", "Hugging_Face-LeViT"])
 def test_levit_has_one_head_and_no_batch_norm_between_its_layers(name, tmp_path):
     model = loaded(name, tmp_path)

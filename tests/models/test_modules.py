@@ -104,6 +104,7 @@ def outputs_of(module, pixels=PIXELS):
     return getattr(found, "logits", found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VITS)
 def test_a_vit_is_recognised_whatever_is_around_it(name, tmp_path):
     module = built(VITS[name])
@@ -114,6 +115,7 @@ def test_a_vit_is_recognised_whatever_is_around_it(name, tmp_path):
     assert error(found, outputs_of(module)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_head_of_its_own_survives_the_passes_and_goes_with_a_new_one(images, tmp_path):
     module = built(VITS["an MLP head"])
     steps = {"reduce_tokens": {"keep": 0.9}}, {"prune_mlp": {"ratio": 0.1}}, {"quantize": {}}
@@ -193,6 +195,7 @@ def test_a_cnn_of_a_library_stays_that_architecture():
         assert error(model.network(PIXELS), outputs_of(module)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_backbone_or_a_clip_model_is_an_embedding():
     cnn = scrambled(torchvision.models.shufflenet_v2_x0_5(), spread=0.05)
     cnn.fc = nn.Identity()

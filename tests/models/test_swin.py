@@ -30,6 +30,7 @@ def removals(sizes):
     return st.tuples(*(st.lists(st.integers(0, n - 1), max_size=n // 2) for n in sizes)).map(list)
 
 
+@pytest.mark.slow
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(heads=removals(HEADS), units=removals(UNITS))
 def test_removal_equals_zeroing(swin, images, heads, units):

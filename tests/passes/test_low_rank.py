@@ -32,6 +32,7 @@ def pixels_for(model, images):
     return torch.stack([torch.from_numpy(model.card.preprocessing.load(x.path)) for x in images])
 
 
+@pytest.mark.slow
 @given(name=st.sampled_from(["qkv", "fc1", "fc2"]), rank=st.integers(1, 23))
 def test_the_factors_give_the_principal_components_that_scikit_learn_finds(name, rank):
     block = from_timm.convert(timm_vit(), "tiny").network.blocks[0]
@@ -116,6 +117,7 @@ def test_ranks_that_cannot_be_are_refused(vit, images, steps, message):
         compressed(vit, images, *({"low_rank": step} for step in steps))
 
 
+@pytest.mark.slow
 def test_a_run_shows_its_ranks(vit_folder, colours, tmp_path):
     (recipe := tmp_path / "split.yaml").write_text(f"passes: [low_rank: {{ranks: {RANKS}}}]")
     vitedge.compress(vit_folder, colours, tmp_path / "run", recipe=recipe, baselines=["none"])

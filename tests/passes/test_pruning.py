@@ -34,6 +34,7 @@ def test_removal_equals_zeroing_in_the_source_library(images, heads, units):
     torch.testing.assert_close(model.network(pixels), source(pixels), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_head_of_deit_tiny_takes_49344_parameters(images, tmp_path):
     model = from_timm.convert(timm.create_model("deit_tiny_patch16_224"), "deit")
     exported(model, tmp_path)
@@ -66,6 +67,7 @@ def test_a_copied_input_goes_first_and_its_twin_takes_over():
     assert error(repaired(rows[:, torch.arange(16) != gone]), layer(rows)) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["prune_heads", "prune_mlp"])
 def test_repair_lowers_the_error_on_new_images(name, images, unseen):
     def error_with(repair):

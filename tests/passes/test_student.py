@@ -33,6 +33,7 @@ def top1(model, colours):
     return model.card.task.percent_right(model.network(pixels_of(model, colours / "val")), truth)
 
 
+@pytest.mark.slow
 def test_it_learns_from_the_teacher_with_no_labels_at_all(teacher, backbone, photos, colours):
     labels, pool = teacher.card.labels, unlabelled_images(photos)
     student = compressed(teacher, pool, {"student": {"model": backbone, "unlabelled": 90}})
@@ -70,6 +71,7 @@ def test_a_copy_of_a_labelled_image_is_not_labelled_again(teacher, backbone, ima
     assert not student.card.pseudo_labels
 
 
+@pytest.mark.slow
 def test_one_that_knows_the_classes_keeps_its_head(teacher, cnn_folder, images):
     framing = {"roi": (0.0, 0.0, 0.5, 1.0), "resize": (48, 48)}
     teacher.card.preprocessing = replace(teacher.card.preprocessing, **framing)

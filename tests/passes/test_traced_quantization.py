@@ -156,6 +156,7 @@ PARTS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @example(parts=["ReLU", "Hardswish"])
 @given(parts=st.lists(st.sampled_from([*PARTS]), min_size=1, max_size=6))
@@ -247,6 +248,7 @@ def test_each_layers_outputs_get_back_their_means_and_spreads(cnn_folder, images
     assert (mean_and_spread_errors(True) < 0.6 * mean_and_spread_errors(False)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "first"),
     [
@@ -273,6 +275,7 @@ def test_preferring_size_quantizes_the_layers_that_gain_no_speed(cnn_folder, ima
     assert all(each.rounding for each in small.simulation.layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_convolutions_beside_a_layer_norm_are_quantized_and_the_stream_is_not(images, target):
     torch.manual_seed(0)
@@ -367,6 +370,7 @@ def test_a_cnn_layers_sensitivity_is_the_divergence_of_the_file_with_only_it_rou
     assert found[worst] == pytest.approx(float(measured), rel=0.3)
 
 
+@pytest.mark.slow
 def test_a_cnn_keeps_its_sensitive_layers_in_float_and_the_engine_leaves_them_so(
     cnn_folder, colours, images, tmp_path
 ):

@@ -108,6 +108,7 @@ def test_training_is_not_repeated_and_a_stale_head_is_not_scored(compress, recip
     assert probed[2].passes == ["drop_blocks", "fit_head"] and probed[1].speedup
 
 
+@pytest.mark.slow
 def test_a_pass_that_changes_nothing_is_left_out(compress, recipe, tmp_path):
     idle = "resize: {size: 32}", "reduce_tokens: {keep: 1.0}", "prune_heads: {ratio: 0.01}"
     _, padded, plain = compress([recipe("a", *idle, "quantize"), recipe("b", "quantize")]).variants
@@ -117,6 +118,7 @@ def test_a_pass_that_changes_nothing_is_left_out(compress, recipe, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_analysis_costs_no_result(compress, monkeypatch):
     def fail(*_):
         raise VitedgeError("No room.")

@@ -59,6 +59,7 @@ def assert_derived_from_its_own_file(run, folder):
     assert made.gate.threshold == pytest.approx((min(odds[True]) + max(odds[False])) / 2, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_bundle_decides_as_it_was_scored(gated, parts, run):
     out, results = gated
     gate, predictor = results.variants[0].gate, vitedge.Predictor(out)
@@ -147,6 +148,7 @@ def test_a_users_own_checkpoint_gets_its_threshold_from_half_of_val(vit_folder, 
     assert vitedge.evaluate(tmp_path / "b", colours).images == 15
 
 
+@pytest.mark.slow
 def test_both_errors_stop_a_model_and_the_image_that_forces_it_is_named(
     gated, vit_folder, parts, run, tmp_path
 ):

@@ -62,6 +62,7 @@ def flat(colour):
     return np.full((50, 70, 3), colour, np.uint8)
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 99), rate=st.sampled_from([0.02, 0.1]), has_classes=st.booleans())
 def test_the_rate_holds_on_new_images_and_other_classes_are_rejected(seed, rate, has_classes):
     random = np.random.default_rng(seed)
@@ -142,6 +143,7 @@ def test_every_model_of_the_run_rejects_what_is_blank_or_noise_and_passes_none_o
     assert "novelty" in (out / "bundle/MODEL_CARD.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_logits_are_those_of_a_run_without_it_which_is_not_given_its_bundle(
     made, vit_folder, colours, tmp_path
 ):
@@ -195,6 +197,7 @@ def test_other_engines_give_it_too(
         assert "novelty/ReduceSum" in board.events("built")[0]["flags"]["layerPrecisions"]
 
 
+@pytest.mark.slow
 def test_a_cascade_passes_on_what_its_sure_quick_stage_does_not_know(
     vit_folder, colours, typical, tmp_path
 ):
@@ -241,6 +244,7 @@ def test_a_recipe_that_trains_leaves_few_images_and_says_so(vit_folder, colours,
     assert any("it takes 49 to hold" in each for each in results.warnings)
 
 
+@pytest.mark.slow
 def test_padding_does_not_hide_a_blank_frame(vit_folder, colours, typical, tmp_path):
     vitedge.finetune(vit_folder, colours, tmp_path, mode="probe", resize="pad", reject_unknown=0.05)
     predictor = vitedge.Predictor(tmp_path)
@@ -262,6 +266,7 @@ def test_the_self_test_holds_the_novelty_to_what_is_stored(made, monkeypatch):
         predictor.self_test()
 
 
+@pytest.mark.slow
 def test_an_embedding_needs_no_labels_for_it(vit_folder, photos, tmp_path):
     (tmp_path / "flat").mkdir()
     for at, path in enumerate(sorted(photos.rglob("*.png"))):
@@ -287,6 +292,7 @@ def test_what_cannot_work_is_refused_first(run, vit_folder, colours, images, tmp
         familiar.check(card)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -126,6 +126,7 @@ def test_both_stages_may_come_from_the_front_of_the_single_model(vit):
     assert quick == [(8, 9.0), (6, 7.0), (2, 4.0)]
 
 
+@pytest.mark.slow
 def test_where_no_cascade_pays_the_single_model_is_kept(
     vit_folder, cnn_folder, colours, tmp_path, by_work
 ):

@@ -65,6 +65,7 @@ def test_a_student_s_gain_is_not_spent_on_its_cuts(vit):
     assert gains.agreement == Classes().percent_right(cut, original.argmax(1))
 
 
+@pytest.mark.slow
 def test_a_model_that_memorised_the_images_gets_no_credit_from_another_s_judges(vit):
     truth, (original, student) = world(0, 0.35, 0.35)
     estimator = estimator_with(vit, original, (student, Estimate(0, 0.5, 90)))

@@ -55,6 +55,7 @@ def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
     assert f"would take about {results.budget.images_to_prove} to prove" in results.verdict
 
 
+@pytest.mark.slow
 def test_compress_replays_the_recipe_to_the_same_file(
     unlabelled, vit_folder, colours, photos, tmp_path
 ):
@@ -69,6 +70,7 @@ def test_compress_replays_the_recipe_to_the_same_file(
     assert set(searched.fitted_on).isdisjoint(i.digest for i in labelled_images(colours / "val"))
 
 
+@pytest.mark.slow
 def test_no_plan_on_the_front_beats_another_and_each_has_a_recipe(
     unlabelled, vit_folder, colours, photos, tmp_path
 ):

@@ -245,6 +245,7 @@ def test_trials_around_a_plan_mend_a_curve_that_was_wrong():
     assert second.mlps[4] == pytest.approx(truth.mlps[4], rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_bound_on_the_loss_holds_nine_times_in_ten():
     """Labels are drawn from the original's own chances, and the true loss is counted on them."""
     random = np.random.default_rng(0)

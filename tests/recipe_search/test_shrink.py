@@ -58,6 +58,7 @@ def test_an_easy_task_loses_most_of_the_model_and_none_of_its_accuracy(inspected
     assert vitedge.load_results(inspected[0] / "out").variants[1].analysis == shrunk.analysis
 
 
+@pytest.mark.slow
 def test_its_recipe_is_plain_passes_that_replay(inspected, colours, tmp_path):
     folder, results = inspected
     recipe = folder / "out" / "recipe.yaml"
@@ -108,6 +109,7 @@ def test_a_baseline_is_trained_in_full_if_the_model_was(vit_folder, colours, tmp
     assert theirs.steps[0]["finetune"]["batch_size"] == 29
 
 
+@pytest.mark.slow
 def test_a_task_of_fine_detail_keeps_its_resolution(tmp_path):
     """Stripes one pixel wide are gone at any smaller size."""
     random = np.random.default_rng(0)
@@ -149,6 +151,7 @@ def test_each_constraint_bounds_the_shrinking(vit_folder, images, constraints, i
     assert (criterion.excess(logits) <= 0) == is_accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["onnxruntime", "jetson-orin-nano", "jetson-nano"])
 @pytest.mark.parametrize("method", [None, "merge", "prune"])
 def test_a_pooled_readout_exports_for_each_target(
@@ -228,6 +231,7 @@ def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
     assert (len(found.blocks), found.patches) == (depth, 16 if depth == 1 else 1)
 
 
+@pytest.mark.slow
 def test_a_runner_up_wins_if_it_is_the_faster_once_pruned(vit_folder, images, monkeypatch):
     """Only the second start has accuracy to spare for pruning."""
     prune, starts = shrink._Greedy.prune, []

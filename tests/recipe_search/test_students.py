@@ -71,6 +71,7 @@ def test_its_recipe_replays_to_the_same_file(taught, wide, colours, photos, tmp_
     assert load_model(out).card.steps[0]["student"]["unlabelled"] == 120
 
 
+@pytest.mark.slow
 def test_if_no_student_holds_the_budget_the_own_weights_win(wide, blind_folder, colours, tmp_path):
     results = vitedge.search(wide, colours, tmp_path, students=[blind_folder], **QUICK)
     original, winner = results.variants
@@ -95,6 +96,7 @@ def test_so_they_do_if_a_student_fails_only_once_it_is_built(
     assert refused and results.budget.met and not results.variant("search").is_student
 
 
+@pytest.mark.slow
 def test_a_student_that_fails_in_int8_is_kept_in_float(
     wide, vit_folder, colours, tmp_path, monkeypatch
 ):
@@ -133,6 +135,7 @@ def test_before_that_it_gets_tokens_back_in_int8(
     assert steps.get("reduce_tokens", {}).get("keep") == counts
 
 
+@pytest.mark.slow
 def test_once_time_is_up_no_other_vit_is_swept_beside_one_that_holds(
     wide, vit_folder, small_backbone, colours, tmp_path, caplog
 ):

@@ -196,6 +196,7 @@ def test_the_first_screen_holds_the_decision_and_the_cost_can_be_swapped(opened)
             assert shown.startswith(axis)
 
 
+@pytest.mark.slow
 def test_the_first_screen_gives_both_errors_and_the_mistakes_are_shown(opened, pages):
     gate = vitedge.load_results(pages / "line").variants[0].gate
     with opened("line/report.html") as page:
@@ -211,6 +212,7 @@ def test_the_first_screen_gives_both_errors_and_the_mistakes_are_shown(opened, p
         assert "`" not in page.inner_text("body")
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_dark_mode_reaches_the_plot(opened):
     with opened("hostile/report.html", color_scheme="dark") as page:
         names = page.locator("table").first.locator("tbody th").all_inner_texts()

@@ -94,6 +94,7 @@ def commands_in(page):
     return [*map(html.unescape, found)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["tuned/report", "small/report", "exported/report", "changes"])
 def test_the_commands_that_a_page_prints_run(home, page, run, colours):
     *others, private = commands_in(home / f"{page}.private.html")

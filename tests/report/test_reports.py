@@ -182,6 +182,7 @@ def test_top5_is_shown_only_past_five_classes(report, labels, is_shown):
         assert ("top-5" in text) == is_shown and "FP32" in text and "onnxruntime" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "max_drop", "said"),
     [
@@ -205,6 +206,7 @@ def test_the_front_is_the_measured_points_that_none_beats(given):
     assert Chart(LATENCY, points, [], []).front == sorted(measured - beaten)
 
 
+@pytest.mark.slow
 def test_a_thousand_classes_make_a_small_page(report):
     results = made_up(labels=map("class {}".format, range(1000)), images=50_000)
     page = report("html", results)

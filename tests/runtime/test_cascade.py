@@ -132,6 +132,7 @@ def test_it_is_exported_whole_or_not_at_all(made, run, tmp_path):
     assert done.code == 2 and "could change only its last stage" in done.err
 
 
+@pytest.mark.slow
 def test_one_threshold_passes_or_rejects_for_both_stages(
     made, vit_folder, colours, images, tmp_path
 ):

@@ -32,6 +32,7 @@ def noise(size):
     return np.random.default_rng(size).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILTERS)
 @given(size=sizes, wanted=sizes)
 def test_a_frame_in_any_layout_gets_the_very_pixels_of_its_file(name, size, wanted):

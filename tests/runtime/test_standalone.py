@@ -130,6 +130,7 @@ def test_an_engine_from_another_machine_is_refused_until_rebuilt(change, named, 
     assert jetson.python(script, "--rebuild", "--self-test").returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "settings", "said"),
     [

@@ -57,6 +57,7 @@ def test_a_leak_reads_as_growth():
     assert found["memory_growth_mb"] == pytest.approx(80, abs=10)
 
 
+@pytest.mark.slow
 def test_the_command_reports_the_loop(run, made_for):
     options = ["--runs", 4, "--duration", 0.5, "--rate", 10, "--deadline", 0.001]
     bundle = made_for("onnxruntime", "fp32")

@@ -65,6 +65,7 @@ def clips(colours, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stride", "smooth"), [(1, 1), (1, 3), (2, 2), (4, 9), (50, 1)])
 def test_frames_and_the_clip_are_means_of_probabilities(bundle, scene, clip, stride, smooth):
     predictor = vitedge.Predictor(bundle)
@@ -126,11 +127,13 @@ def test_evaluate_counts_each_clip_once(run, bundle, clips, clip, tmp_path):
     assert "frames a second with decoding" in run("evaluate", bundle, "--data", clips).said
 
 
+@pytest.mark.slow
 def test_a_device_decodes_the_clips_itself(bundle, clips, board):
     here, there = (vitedge.evaluate(bundle, clips, device=each) for each in (None, "board"))
     assert (there.top1, there.video.frames) == (here.top1, 72)
 
 
+@pytest.mark.slow
 def test_clips_calibrate_and_the_bundle_remembers_them(vit_folder, colours, clips, tmp_path):
     given = {"calibration": clips, "baselines": ["none"], "analysis": False}
     results = vitedge.compress(vit_folder, colours / "val", tmp_path, **given)

@@ -61,6 +61,7 @@ def test_the_source_digest_follows_an_edit_and_not_the_place_of_the_install(tmp_
     assert digest() != source_digest()
 
 
+@pytest.mark.slow
 def test_damaged_features_and_scores_give_the_same_model_and_figures(
     vit_folder, colours, root, tmp_path
 ):

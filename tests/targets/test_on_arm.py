@@ -56,6 +56,7 @@ def bundles(vit_folder, cnn_folder, images, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_every_recipe_passes_its_self_test_and_answers_as_it_does_here(pi, bundles, colours):
     image = colours / "val/green/0.png"
     done = subprocess.run(

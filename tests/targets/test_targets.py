@@ -104,6 +104,7 @@ def test_another_float_precision_is_another_run(vit_folder, tmp_path):
     assert (half.precision, full.precision) == ("fp16", "fp32") and half.size_mb < full.size_mb
 
 
+@pytest.mark.slow
 def test_doctor_gives_a_remedy_for_each_target_that_does_not_work(run, no_gpu):
     statuses = {each.name: each for each in vitedge.doctor().targets}
     assert [name for name in statuses if statuses[name].works] == ["onnxruntime", "openvino"]
@@ -113,6 +114,7 @@ def test_doctor_gives_a_remedy_for_each_target_that_does_not_work(run, no_gpu):
     assert done.code == 0 and all(name in done.out for name in statuses)
 
 
+@pytest.mark.slow
 def test_an_architecture_without_weights_is_exported_in_half_to_be_timed(tmp_path):
     model = load_model_or_architecture("efficientnet_b0", None)
     assert not model.card.source.pretrained

@@ -174,6 +174,7 @@ def test_qat_of_a_cnn_wins_back_what_4_bits_cost_in_the_exported_file(
     assert distance({"qat": QUICKLY}) < 0.8 * distance()
 
 
+@pytest.mark.slow
 def test_a_cnns_4_bit_weights_lie_two_to_a_byte_and_run_on_integer_kernels(
     cnn_folder, images, tmp_path
 ):

@@ -154,6 +154,7 @@ def test_a_loss_that_turns_nan_is_named_and_the_last_good_model_kept(model, imag
     torch.testing.assert_close(kept.network.state_dict(), objective.seen[1], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @given(number=st.integers(1, 50), kind=st.sampled_from(["flip", "flip_vertical", "turn", "light"]))
 def test_a_view_repeats_and_only_cropping_loses_an_edge(vit_folder, images, number, kind):
     preprocessing = load_model(vit_folder).card.preprocessing

@@ -1,9 +1,7 @@
-"""The one flow of `finetune`, `compress`, `search` and `export`, from what each is asked.
+"""The one flow of `finetune`, `compress`, `search` and `export`, which differ only in their `Plan`.
 
-The one flow of `finetune`, `compress`, `search` and `export`, which differ only in their `Plan`.
-
-The models are made, get their last step, and are chosen among. Only then do the scoring images
-speak, and they only confirm.
+A request is checked, and each image is given its role. The models are made, get their last step,
+and are chosen among. Only then do the scoring images speak, and they only confirm.
 """
 
 import ctypes

@@ -1,9 +1,7 @@
-"""Every keyword argument of the API, and how it is checked and spelled as a flag.
+"""Every keyword argument of the API, in groups, each with its default and its command-line flag.
 
-Every keyword argument of the API, in groups, each with its default and its command-line flag.
-
-The functions' signatures, the commands' flags and the command that a run records all come from
-here. `--help` reads it, so it imports no numeric library.
+The functions' signatures, their checks, the commands' flags and the command that a run records all
+come from here. `--help` reads it, so it imports no numeric library.
 """
 
 import inspect

@@ -1,7 +1,5 @@
 """The one reader of a data set's layout: what is a side of its split, a class, or a table.
 
-The one reader of a data set's layout: what is a side of its split, a class, or a table.
-
 It gives a part that may train and one that scores. What could be read in two ways is refused.
 """
 

@@ -1,8 +1,7 @@
-"""Writing an ONNX graph node by node. Values are passed around by name.
+"""Writing an ONNX graph node by node, and its linear layers in the patterns that engines fuse.
 
-Linear layers as ONNX operators, in the patterns that engines fuse.
-
-A CPU's 4-bit weights lie two to a byte, and are spread to INT8 once, as the file loads.
+Values are passed around by name. A CPU's 4-bit weights lie two to a byte, and are spread to INT8
+once, as the file loads.
 """
 
 from collections import Counter

@@ -1,7 +1,5 @@
 """Checking a graph before it is built or run: for TensorRT, and for a CPU's integer kernels.
 
-Checking a graph against a version of TensorRT, before any build.
-
 Some of these faults would not stop a build, and would give an engine that is quietly wrong.
 """
 

@@ -31,8 +31,8 @@ from vitedge.support.messages import VitedgeError
 
 CHECK_IMAGES = 3
 FLOAT_TOLERANCE = 1e-3
-# Ties and 32-bit biases move a few values by one step.
-MAX_STEPS_APART = 0.5
+# The file also rounds its biases, which can move a layer by a step. A fault moves it by tens.
+MAX_STEPS_APART = 4
 PRODUCTS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.einsum
 
 

@@ -1,8 +1,7 @@
 """Our ViT as an ONNX graph. It is written directly, so every shape but the batch is a constant.
 
-Token reduction as plain ONNX operators with static shapes: no scatter, no loop.
-
-It mirrors `models/token_reduction.py`, arranged for the fewest passes over the wide tensors.
+Token reduction mirrors `models/token_reduction.py`, with no scatter and no loop. It is arranged for
+the fewest passes over the wide tensors.
 """
 
 import math

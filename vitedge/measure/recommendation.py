@@ -1,8 +1,7 @@
 """Whether a model keeps to the user's budget, and which one to ship.
 
-Which model to ship. It is picked on validation images, and scoring images only confirm that.
-
-Only measured figures are used, and no difference in speed that is within the noise.
+That is picked on validation images, and scoring images only confirm it. Only measured figures are
+used, and no difference in speed that is within the noise.
 """
 
 import math

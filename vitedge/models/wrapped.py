@@ -1,8 +1,7 @@
 """Architectures that keep their own modules: CNNs, and transformers that our ViT cannot hold.
 
-Fusing branches and norms that serve only training, as in RepVGG (Ding et al., 2021).
-
-A checkpoint keeps them apart, unless its weights came fused. The exported graph is always fused.
+Branches and norms that serve only training are fused in the exported graph, as in RepVGG (Ding et
+al., 2021). A checkpoint keeps them apart, unless its weights came fused.
 """
 
 import copy

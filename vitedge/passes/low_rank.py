@@ -1,6 +1,4 @@
-"""Splitting layers into two thinner ones.
-
-Low-rank factoring by a layer's outputs, as in AAFM (Yu and Wu, 2023).
+"""Low-rank factoring by a layer's outputs, as in AAFM (Yu and Wu, 2023).
 
 A ViT's weights have full rank, but its early activations do not. So a layer becomes two thinner
 ones, which keep only the leading principal components of its outputs. Ours factors the query, key

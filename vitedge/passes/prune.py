@@ -1,10 +1,9 @@
 """Removing attention heads, and hidden units from the MLPs.
 
-Optimal Brain Surgeon (OBS; Hassibi and Stork, 1992), grouped as in ZipLM (Kurtic et al., 2023).
-
-A group of a layer's inputs is removed, and the layer is refitted to predict it from those that
-stay. Its cost is the part that cannot be predicted. Unlike ZipLM, ours weighs that error by the
-Fisher information at the layer's output, and so can compare the layers without a search.
+This is Optimal Brain Surgeon (OBS; Hassibi and Stork, 1992), grouped as in ZipLM (Kurtic et al.,
+2023). A group of a layer's inputs is removed, and the layer is refitted to predict it from those
+that stay. Its cost is the part that cannot be predicted. Unlike ZipLM, ours weighs that error by
+the Fisher information at the layer's output, and so can compare the layers without a search.
 """
 
 from abc import abstractmethod

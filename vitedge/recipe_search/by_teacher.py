@@ -1,9 +1,8 @@
 """What a candidate loses, told with no labels, by how it departs from a model of known loss.
 
-What a student loses against the original: by labels, or else by models that are neither.
-
-A judge has to know the classes from labels of its own. One that learned them from the original
-would lack the same examples as the student does, and vouch for its mistakes.
+What a student loses is told by labels, or else by judges. A judge has to know the classes from
+labels of its own. One that learned them from the original would lack the same examples as the
+student does, and vouch for its mistakes.
 """
 
 from collections.abc import Sequence

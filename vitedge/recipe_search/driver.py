@@ -1,8 +1,7 @@
 """A search from end to end: planning its time, running it, and recording what it found.
 
-The students and the user's own weights each get their fastest form, and the best one wins.
-
-Small networks go first, as what they reach spares the large ones most of their trials.
+The students and the user's own weights each get their fastest form, and the best one wins. Small
+networks go first, as what they reach spares the large ones most of their trials.
 """
 
 import copy

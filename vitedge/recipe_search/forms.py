@@ -1,8 +1,6 @@
 """A backbone at each of a few sizes: to rank it by, or as all that a CNN's search varies.
 
-The strategy for a network that is no plain ViT: its input size, and whether it is in INT8.
-
-There are so few candidates that each one which matters is built and timed.
+A CNN has so few candidates that each one which matters is built and timed.
 """
 
 import copy

@@ -1,6 +1,4 @@
-"""The strategy for a plain ViT: building the subnets of its front, and distilling a faster one.
-
-The strategy for a plain ViT: find where the budget falls on the Pareto front.
+"""The strategy for a plain ViT: find where the budget falls on the Pareto front.
 
 It profiles, finds a subnet near the budget, profiles again around that, distils if there is time,
 and builds and checks the winner.

@@ -1,11 +1,8 @@
 """What a search may vary, and what each choice costs. A subnet is one choice of size and shape.
 
-The order in which each block's heads and MLP units go, by OBS, and what that costs.
-
-What each choice costs, as KL divergence from the original. A subnet's divergence is their sum.
-
-Each choice is first tried alone. As choices interact, they are tried again around a good subnet.
-Ranks need no trials, as gradients give their divergences.
+Costs are KL divergences from the original, and a subnet's is the sum of its choices'. Heads and MLP
+units go in the order of OBS. Each choice is first tried alone. As choices interact, they are tried
+again around a good subnet. Ranks need no trials, as gradients give their divergences.
 """
 
 from collections.abc import Callable, Sequence

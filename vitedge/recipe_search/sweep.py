@@ -1,7 +1,5 @@
 """The fastest resolution, depth and tokens at which a model does the task, and the pass `shrink`.
 
-The fastest resolution, depth and token schedule at which a model still does the task.
-
 One pass over the images at a resolution gives the features after every block, so each depth then
 costs only a linear fit.
 """

@@ -1,6 +1,4 @@
-"""The cache, and vitedge's own source, which is in every key.
-
-The one cache. It saves time and never changes a result, so any of it may be deleted.
+"""The one cache. It saves time and never changes a result, so any of it may be deleted.
 
 A key holds all of a result's inputs, vitedge's source and its libraries' versions. Each entry
 starts with its checksum, and one that is damaged counts as absent.

@@ -1,13 +1,10 @@
-"""Teaching a student to answer as its teacher does. Any network can teach any other.
+"""Knowledge distillation (Hinton et al., 2015), with the hints of FitNets (Romero et al., 2015).
 
-LSQ (Esser et al., 2020): the scales of a quantized network, as something to learn.
+Any network can teach any other of the same classes. Our hints need no adapter: the teacher's tokens
+are merged just as the student merged its own.
 
-Ours learns each scale's logarithm, in place of scaling its gradient. `models/quantization.py` has the
-gradient itself.
-
-Knowledge distillation (Hinton et al., 2015), with the hints of FitNets (Romero et al., 2015).
-
-Our hints need no adapter: the teacher's tokens are merged just as the student merged its own.
+A quantized student also learns its scales, by LSQ (Esser et al., 2020). Ours learns each scale's
+logarithm, in place of scaling its gradient. `models/quantization.py` has the gradient itself.
 """
 
 import copy

@@ -1,8 +1,7 @@
 """How to train, as a recipe or a `--training` file says it: augmentation, and learning rates.
 
-Augmented views of an image. Each depends on the image's content and its number alone.
-
-So any process draws the same view at any time, which lets a run resume and a teacher be cached.
+A view of an image depends on its content and its number alone. So any process draws the same view
+at any time, which lets a run resume and a teacher be cached.
 """
 
 import math

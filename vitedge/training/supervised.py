@@ -1,11 +1,8 @@
 """Teaching a model the user's classes: its head alone, in closed form, or all of it.
 
-A linear probe: a head solved for a frozen model's features.
-
-Ridge regression with exact leave-one-out answers (Rifkin and Lippert, 2007), from one fit.
-
-So every training image can also validate a model, with no share held back. Ours leaves out the
-near-duplicates and the other photos of a part together.
+A head is solved by ridge regression, with exact leave-one-out answers from one fit (Rifkin and
+Lippert, 2007). So every training image can also validate a model, with no share held back. Ours
+leaves out the near-duplicates and the other photos of a part together.
 """
 
 from collections.abc import Sequence

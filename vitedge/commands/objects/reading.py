@@ -1,8 +1,7 @@
 """How the user prepares their images, read from a transform or their data, and checked.
 
-The user's own module as the oracle: the same real files must get the same answers from ours.
-
-Each export then proves that the bundle's file answers as our model does.
+Their own module is the oracle: the same real files must get the same answers from ours. Each export
+then proves that the bundle's file answers as our model does.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,8 +1,7 @@
 """An ONNX graph that runs in PyTorch, so that its values and its layers can be seen and changed.
 
-The ONNX operators that pixels pass through in a traced classifier, as PyTorch functions.
-
-Each takes the node's inputs in order, with None for one that is left out, and then its attributes.
+Each of the `OPERATORS` takes its node's inputs in order, with None for one that is left out, and
+then its attributes.
 """
 
 import math

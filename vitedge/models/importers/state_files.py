@@ -1,8 +1,7 @@
 """Finding a model's tensors in the files that training scripts save, without running their code.
 
-What a training script saved beside its weights, of the things that change a model's answers.
-
-Its other settings, such as a learning rate, only shaped those weights.
+Of the settings beside them, only those that change a model's answers are read. The others, such as
+a learning rate, only shaped the weights.
 """
 
 import re

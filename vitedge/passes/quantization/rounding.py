@@ -1,23 +1,16 @@
 """A traced graph's rounding: each tensor's grids, fitting channels to them, and making up for it.
 
-The grids that a tensor of a traced graph might be rounded to, and fitting its channels to them.
+A tensor's channels are evened out, so that one range suits them all. Ahead of a depthwise
+convolution this costs the weights nothing, and so amounts to a range for each channel. Elsewhere it
+is SmoothQuant. Where only a ReLU lies between two layers, the factors are folded into both, which
+is cross-layer equalisation (Nagel et al., 2019) by measured ranges.
 
-Evening out a tensor's channels, so that one range suits them all.
+Weights are rounded so that their errors cancel in the layer's outputs. This is GPTQ (Frantar et
+al., 2023), which minimises what AdaRound (Nagel et al., 2020) learns to.
 
-Ahead of a depthwise convolution this costs the weights nothing, and so amounts to a range for each
-channel. Elsewhere it is SmoothQuant. Where only a ReLU lies between two layers, the factors are
-folded into both, which is cross-layer equalisation (Nagel et al., 2019) by measured ranges.
-
-Making up for rounding in a traced graph: in each layer's weights, and then in its outputs.
-
-Rounding a layer's weights so that their errors cancel in its outputs.
-
-This is GPTQ (Frantar et al., 2023), which minimises what AdaRound (Nagel et al., 2020) learns to.
-
-Giving each layer's outputs the means and the spreads that they had in float.
-
-The means are iterative bias correction (Finkelstein et al., 2019). Alone, that shrinks the signal
-a little in every layer, as the noise that an activation rectifies is taken out of the next bias.
+Each layer's outputs then get the means and the spreads that they had in float. The means are
+iterative bias correction (Finkelstein et al., 2019). Alone, that shrinks the signal a little in
+every layer, as the noise that an activation rectifies is taken out of the next bias.
 """
 
 import math

@@ -1,12 +1,9 @@
-"""Quantizing our ViT.
+"""Quantizing our ViT, by swapping its linear layers.
 
-SmoothQuant (Xiao et al., 2023): evening out a layer's input channels, so one range suits all.
-
-Each channel is divided by a factor that the layer's weights take on. Where a LayerNorm or a linear
-layer makes the input, that is folded into it. Ours also centres each channel, and chooses the
-strength for each layer by its predicted error.
-
-Quantizing our ViT, by swapping its linear layers.
+SmoothQuant (Xiao et al., 2023) evens out a layer's input channels, so that one range suits all.
+Each is divided by a factor that the layer's weights take on. Where a LayerNorm or a linear layer
+makes the input, that is folded into it. Ours also centres each channel, and chooses the strength
+for each layer by its predicted error.
 
 Smoothing makes every channel just fit the images that it saw, so other images overshoot. It
 therefore sees only the first half; ranges see three quarters; and the last quarter, new to both,

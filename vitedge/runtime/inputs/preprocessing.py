@@ -1,7 +1,5 @@
 """How a model wants its images, and the filters that they are resized with.
 
-The filters that an image or a frame is resized with.
-
 OpenCV's are here in NumPy too, to within one level, for scoring what a port will see.
 """
 
