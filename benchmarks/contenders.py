@@ -64,8 +64,8 @@ class _AtOneBatchSize(Runner):
         options.add_free_dimension_override_by_name("batch", batch_size)
         self._session, self.image_size = open_session(file, options), image_size
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return self._session.run(None, {"pixels": pixels})
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        return {"logits": self._session.run(None, {"pixels": pixels})[0]}
 
 
 class _InPyTorch(Runner):
@@ -73,8 +73,8 @@ class _InPyTorch(Runner):
         self._module, self.image_size = module, image_size
 
     @torch.no_grad()
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return [self._module(torch.from_numpy(pixels)).float().numpy()]
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        return {"logits": self._module(torch.from_numpy(pixels)).float().numpy()}
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,13 @@ class Eager(Runner):
         self.image_size = (self._model.config.image_size,) * 2
 
     @torch.inference_mode()
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return [self._model(torch.from_numpy(pixels).cuda().half()).logits.float().cpu().numpy()]
+    def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            "logits": self._model(torch.from_numpy(pixels).cuda().half())
+            .logits.float()
+            .cpu()
+            .numpy()
+        }
 
 
 def runners_of(name: str, given: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Runner]]:

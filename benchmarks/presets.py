@@ -18,7 +18,6 @@ from vitedge.deploy.harness import cpu_harness
 from vitedge.measure.results import Variant
 from vitedge.measure.variants import Entry, measure_variants
 from vitedge.report.cells import COLUMNS, describe_conditions
-from vitedge.runtime.engines import ONNXRUNTIME
 from vitedge.runtime.manifest import file_sha256
 
 MAX_GB = 4
@@ -87,9 +86,9 @@ def _float_and_peer(model: str, folder: Path) -> list[Entry]:
 def _with_file(artifact: Artifact, file: Path) -> Artifact:
     """Another tool's file of the same model, with that model's labels and preprocessing."""
     manifest = artifact.manifest.model_copy(
-        update={"hashes": {ONNXRUNTIME.model_file: file_sha256(file)}}
+        update={"model_file": file.name, "hashes": {file.name: file_sha256(file)}}
     )
-    return replace(artifact, model_file=file, manifest=manifest)
+    return replace(artifact, folder=file.parent, manifest=manifest)
 
 
 def _misses(variant: Variant, speed: float, size_share: float, cost: Cost) -> list[str]:
