@@ -9,6 +9,7 @@ from tiny import pixels_of
 
 import vitedge
 from vitedge.data.folders import labelled_images
+from vitedge.deploy.bundle import amend_manifest
 from vitedge.models.loading import load_model
 
 
@@ -105,3 +106,24 @@ def test_an_out_that_would_lose_a_file_is_refused(run, pair, colours):
         before = out.read_bytes()
         done = run("compare", *pair, "--data", colours, "--out", out)
         assert done.code == 2 and "would be lost" in done.err and out.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_gates_are_compared_by_name_where_the_classes_are_in_another_order(
+    vit_folder, colours, tmp_path
+):
+    orders = {"old": ["red", "green", "blue"], "new": ["green", "blue", "red"]}
+    for (name, labels), threshold in zip(orders.items(), (-1e9, 1e9), strict=True):
+        vitedge.finetune(vit_folder, colours, tmp_path / name, labels=labels, images=False)
+        gate = {"ok_class": "green", "index": labels.index("green"), "max_escape": 0.5}
+        gate |= {"threshold": threshold, "blank": {"least_contrast": 0}}
+        amend_manifest(tmp_path / name / "bundle", {"gate": gate})
+    found = vitedge.compare(tmp_path / "old", tmp_path / "new", colours)
+    rejected = [each.gate.false_rejects for each in (found.old, found.new)]
+    assert [(each.count, each.total) for each in rejected] == [(0, 10), (10, 10)]
+    assert [each.passed for each in found.new.classes if each.label == "green"] == [0]
+    assert [x.confusion for x in found.new.classes if x.label == "green"] == [{"(rejected)": 10}]
+    assert found.agreement == 100
+    assert [(x.truth, x.old_passed, x.new_passed) for x in found.changed] == [
+        ("green", True, False)
+    ] * 10

@@ -86,3 +86,13 @@ def test_without_the_extra_it_says_what_to_install(vit, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"vitedge\[small\]"):
         load_recipe("small").check(vit)
+
+
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_a_very_small_row_keeps_its_precision(images, method):
+    """DINOv2's LayerScale leaves such rows."""
+    model = from_timm.convert(timm_vit(), "tiny")
+    model.network.blocks[0].fc2.weight[0] *= 1e-7
+    step = {"quantize_weights": {"method": method, "weights": "int8", "group": 16}}
+    layer = compressed(model, images, step).network.blocks[0].fc2
+    assert (layer.rounded_weight()[0] - layer.weight[0]).norm() < 0.02 * layer.weight[0].norm()

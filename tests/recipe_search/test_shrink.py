@@ -11,7 +11,7 @@ from PIL import Image
 from tiny import VIT, compressed, error, pixels_of, save_timm, timm_vit
 
 import vitedge
-from vitedge.data.folders import labelled_images
+from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.data.roles import split_images
 from vitedge.deploy.harness import cpu_harness
 from vitedge.deploy.targets import find_target
@@ -23,7 +23,6 @@ from vitedge.pipeline.build import build_bundle, context_for
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import open_run
 from vitedge.recipe_search import sweep
-from vitedge.recipe_search import sweep as shrink
 from vitedge.recipe_search.estimator import AccuracyCriterion
 from vitedge.recipe_search.latency import LatencySampler, Work, count_work
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
@@ -234,14 +233,14 @@ def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
 @pytest.mark.slow
 def test_a_runner_up_wins_if_it_is_the_faster_once_pruned(vit_folder, images, monkeypatch):
     """Only the second start has accuracy to spare for pruning."""
-    prune, starts = shrink._Greedy.prune, []
+    prune, starts = sweep._Greedy.prune, []
 
     def prune_the_second(greedy):
         starts.append(greedy.model.vit.structure)
         if len(starts) == 2:
             prune(greedy)
 
-    monkeypatch.setattr(shrink._Greedy, "prune", prune_the_second)
+    monkeypatch.setattr(sweep._Greedy, "prune", prune_the_second)
     problem = {"labelled": images, "constraints": Constraints(max_drop=20)}
     found = compressed(load_model(vit_folder), images, {"shrink": {}}, **problem).vit.structure
     assert len(starts) == 3 and starts[0].macs(True) < starts[1].macs(True)
@@ -254,3 +253,18 @@ def test_the_sweep_takes_its_token_schedules_from_the_shipped_recipes(vit):
     swept = {tokens for size, tokens in sweep.sizes_and_tokens(structure) if size == (112, 112)}
     shipped = (load_recipe(name).passes[0].counts(structure) for name in ("balanced", "fast"))
     assert swept == {(), *map(tuple, shipped)}
+
+
+@pytest.mark.slow
+def test_images_that_only_a_rejected_trial_read_are_remembered(
+    vit_folder, images, photos, monkeypatch
+):
+    def try_and_reject(harness, model, context, judging_images):
+        next(context.images.batches(5, model.card.preprocessing, "A trial"))
+        return []
+
+    monkeypatch.setattr(sweep, "shrink", try_and_reject)
+    model = compressed(
+        load_model(vit_folder), unlabelled_images(photos), {"shrink": {}}, labelled=images
+    )
+    assert len(model.card.fitted_on) == 5

@@ -19,7 +19,11 @@ import vitedge
 from vitedge.data.folders import labelled_images
 from vitedge.deploy.artifact import open_artifact
 from vitedge.measure.timing import Traffic
+from vitedge.models.loading import load_model
+from vitedge.pipeline.build import build_bundle
+from vitedge.pipeline.recipe import load_recipe
 from vitedge.runtime.decoding import confidence, log_odds
+from vitedge.training.problem import Problem
 
 ALONE = {"baselines": ["none"], "threads": 1}
 QUICK = [{"resize": {"size": 16}}, {"drop_blocks": {"remove": [1, 2, 3]}}]
@@ -170,3 +174,18 @@ def test_the_mean_is_exact_however_few_runs_are_timed(share, runs):
     if not marks.all():
         mean = traffic.mean_ms(np.where(marks, 11.0, 1.0), worst_ms=11)
         assert mean == pytest.approx(1 + 10 * share)
+
+
+def test_its_work_is_the_mean_over_the_images(made):
+    run, results, _ = made
+    quick, last = (part.manifest.gmacs_exported for part in open_artifact(run / "bundle").parts)
+    assert results.variant("two").gmacs_exported == pytest.approx(quick + 12 / 30 * last)
+
+
+def test_it_remembers_the_images_that_only_its_quick_stage_read(vit_folder, images, tmp_path):
+    cascade = {"threshold": 0.5, "passes": ["quantize"], "calibration": {"images": 8}}
+    (recipe := tmp_path / "two.yaml").write_text(yaml.safe_dump({"passes": [], "cascade": cascade}))
+    made = build_bundle(
+        Problem(images), load_model(vit_folder), load_recipe(recipe), tmp_path / "b"
+    )
+    assert len(made.manifest.fitted_on) == 8

@@ -13,6 +13,7 @@ from vitedge.tasks.classes import Classes
 from vitedge.training import supervised
 from vitedge.training.features import head_inputs
 from vitedge.training.settings import Finetuning
+from vitedge.training.supervised import Examples
 
 
 @given(
@@ -103,3 +104,16 @@ def test_a_probe_of_format_2_is_known_to_have_seen_its_images(vit):
     record |= {"fitted_on": ["a", "b"], "steps": [{"probe": {"images": 2, "penalty": 1}}]}
     assert Card(**upgrade_card(record)).probed_on == ["a", "b"]
     assert Card(**upgrade_card(record | {"probed_on": []})).probed_on == []
+
+
+def test_a_class_of_one_part_cannot_be_held_out():
+    examples = Examples(torch.tensor([0, 0, 1, 1, 1]), torch.ones(2), [[0, 1], [2, 3], [4]])
+    assert examples.can_hold_out.tolist() == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("step", "elsewhere"), [("probe", False), ("finetune", False), ("resize", True)]
+)
+def test_the_steps_of_an_earlier_card_say_where_it_learned_its_classes(vit, step, elsewhere):
+    record = vit.card.model_dump(exclude={"was_trained_elsewhere"}) | {"steps": [{step: {}}]}
+    assert Card(**upgrade_card(record)).was_trained_elsewhere == elsewhere
