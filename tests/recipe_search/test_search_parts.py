@@ -17,7 +17,6 @@ from vitedge.models.importers import from_timm
 from vitedge.models.network import FACTORABLE, BlockStructure, ViTStructure
 from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search import space as sensitivity
 from vitedge.recipe_search.by_teacher import estimate_by_teacher
 from vitedge.recipe_search.estimator import trial_logits
 from vitedge.recipe_search.latency import (
@@ -29,7 +28,15 @@ from vitedge.recipe_search.latency import (
 )
 from vitedge.recipe_search.pareto import ParetoSolver
 from vitedge.recipe_search.profiler import Supernet
-from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, search_space
+from vitedge.recipe_search.space import (
+    BlockConfig,
+    SearchSpace,
+    SensitivityTable,
+    Subnet,
+    refine,
+    search_space,
+    single_changes,
+)
 from vitedge.tasks.classes import Classes
 from vitedge.training.problem import Problem
 
@@ -66,7 +73,7 @@ def random_table(space, seed):
     def rising(count):
         return np.cumsum([0, *random.exponential(0.01, count - 1)])
 
-    return sensitivity.SensitivityTable(
+    return SensitivityTable(
         space,
         rising(len(space.sizes)),
         np.append(random.exponential(0.05, len(space.heads) - 1), np.inf),
@@ -225,7 +232,7 @@ def test_a_trial_of_ranks_alone_is_exactly_what_its_recipe_makes(supernet, image
 
 def test_sharing_the_early_blocks_changes_no_answer(supernet, images):
     whole = supernet.space.full_subnet
-    subnets = [whole, *sensitivity.single_changes(supernet.space)]
+    subnets = [whole, *single_changes(supernet.space)]
     models = supernet.models(subnets)
     for model, found in zip(models, trial_logits(models, images[:5], ""), strict=True):
         pixels = np.stack([model.card.preprocessing.load(image.path) for image in images[:5]])
@@ -240,7 +247,7 @@ def test_trials_around_a_plan_mend_a_curve_that_was_wrong():
     def measure(centre, subnets):
         return np.array([[truth.of(subnet) - truth.of(centre)] * 4 for subnet in subnets])
 
-    second = sensitivity.refine(first, space.full_subnet, measure)
+    second = refine(first, space.full_subnet, measure)
     assert second.mlps[3][1:] == pytest.approx(truth.mlps[3][1:], rel=0.15)
     assert second.mlps[4] == pytest.approx(truth.mlps[4], rel=0.01)
 

@@ -27,7 +27,7 @@ from vitedge.training.problem import Problem
 
 
 class SharedPasses:
-    """All of the recipes must start from the same model, images, target and task."""
+    """All of the recipes must start from the same model, and have the same problem."""
 
     def __init__(self, recipes: Sequence[Recipe] = ()) -> None:
         self._wanted = Counter(

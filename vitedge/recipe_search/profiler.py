@@ -20,7 +20,6 @@ from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
 from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp
 from vitedge.pipeline.build import context_for
-from vitedge.recipe_search import space as sensitivity
 from vitedge.recipe_search.context import SearchContext
 from vitedge.recipe_search.estimator import Estimate, steady_divergences, trial_logits
 from vitedge.recipe_search.latency import LatencyModel, LatencySampler
@@ -30,7 +29,9 @@ from vitedge.recipe_search.space import (
     Rankings,
     SearchSpace,
     Subnet,
+    measure_table,
     rank,
+    refine,
     search_space,
 )
 from vitedge.support.cache import cached
@@ -182,14 +183,14 @@ class Profiler:
         # From the end, as the images that fitted a repair would flatter it.
         self._images = context.images.order[: start.fitting][::-1][: 2 * search.counts.sensitivity]
         measure = partial(self._added, self._images[::2])
-        first = sensitivity.measure_table(space, self.supernet.rankings, measure)
+        first = measure_table(space, self.supernet.rankings, measure)
         self.solver = ParetoSolver(first, latency, gains and "int8" in target.precisions)
 
     def refine(self, subnet: Subnet, with_trials: bool) -> None:
         """Refine the sensitivities and the latency model around a subnet that is about right."""
         known = self.solver
         measure = partial(self._added, self._images[1::2] or self._images)
-        closer = sensitivity.refine(known.table, subnet, measure) if with_trials else known.table
+        closer = refine(known.table, subnet, measure) if with_trials else known.table
         shape = self.supernet.space.structure(subnet)
         shape = self._sampler.in_int8(shape) if known.in_int8 else shape
         samples = self._sampler.time([shape], NEAR_SAMPLE_WEIGHT)

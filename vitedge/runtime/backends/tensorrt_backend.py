@@ -24,7 +24,6 @@ from ..errors import BuildError, InputError, VitedgeError, log
 from ..machine import call_in_subprocess, parse_version
 from ..manifest import INPUT_NAME, content_key, file_sha256, read_versioned_json
 from . import Backend, Runner, tensorrt_build
-from . import tensorrt_build as tensorrt_logs
 from .cuda import Buffer, Cuda, Stream
 from .tensorrt_build import LAYERS_FILE, PLAN_FILE, Build, Trtexec, TrtexecRunner
 
@@ -235,7 +234,7 @@ class TensorRT(Backend):
             **self.identity(model, batch_size),
             "plan_sha256": file_sha256(folder / PLAN_FILE),
             "size_mb": (folder / PLAN_FILE).stat().st_size / 1e6,
-            **tensorrt_logs.summarise_layers(layers.read_text(encoding="utf-8")),
+            **tensorrt_build.summarise_layers(layers.read_text(encoding="utf-8")),
             "slowest_layers_ms": self._profile(folder / PLAN_FILE, model, batch_size),
         }
         (folder / RECORD_FILE).write_text(json.dumps(record, indent=1))
@@ -268,7 +267,7 @@ class TensorRT(Backend):
         return BuildError(
             f"TensorRT {self._version} could not build {model.name}. {remedy}. The whole log is "
             f"in {kept}.",
-            details=tensorrt_logs.useful_lines(output),
+            details=tensorrt_build.useful_lines(output),
         )
 
 
