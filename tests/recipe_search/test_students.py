@@ -18,9 +18,9 @@ from vitedge.models.model import Model
 from vitedge.passes.cut import ReduceTokens, Resize
 from vitedge.passes.teach import FitHead, Student
 from vitedge.recipe_search import by_teacher, driver, students, sweep
-from vitedge.recipe_search import students as teaching
 from vitedge.recipe_search.context import BuiltFile, Outcome, best_outcome
 from vitedge.recipe_search.estimator import AccuracyCriterion, Estimate, screening_images
+from vitedge.recipe_search.students import MIN_EPOCHS
 from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
 
@@ -209,8 +209,8 @@ def test_a_distilled_student_that_wins_replays_to_the_same_file(
     monkeypatch.setattr(
         driver._BackboneSearch, "_try", lambda self, s: s.step.trains and tried(self, s)
     )
-    monkeypatch.setattr(teaching, "MIN_DISTILLING_IMAGES", 40)
-    monkeypatch.setattr(teaching, "MAX_EPOCHS", teaching.MIN_EPOCHS)
+    monkeypatch.setattr("vitedge.recipe_search.students.MIN_DISTILLING_IMAGES", 40)
+    monkeypatch.setattr("vitedge.recipe_search.students.MAX_EPOCHS", MIN_EPOCHS)
     out, given = tmp_path / "out", {"calibration": photos, "analysis": False, **ALONE}
     results = vitedge.search(wide, colours, out, max_drop=5, students=[small_backbone], **given)
     assert results.budget.met and load_model(out).card.steps[0]["student"]["distill"]["epochs"] == 4

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from PIL import Image
 from tiny import TARGET, bundle_of, compressed
 
 import vitedge
+from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.bundle import amend_manifest
 from vitedge.models.loading import load_model
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
@@ -75,6 +78,26 @@ def test_every_recipe_runs_on_the_oldest_onnx_runtime(name, vit_folder, images, 
         load_model(vit_folder), load_recipe(name), images, TARGET, tmp_path / "bundle"
     )
     subprocess.run([PYTHON38, bundle / "predict.py", "--self-test"], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
+@pytest.mark.parametrize(("name", "side"), [("bicubic", 80), ("bicubic", 224), ("lanczos", 32)])
+def test_a_squashed_tall_picture_passes_on_the_oldest_pillow(vit_folder, tmp_path, name, side):
+    vitedge.export_model(vit_folder, tmp_path, size=side, resize="squash", filter=name)
+    subprocess.run([PYTHON38, tmp_path / "bundle/predict.py", "--self-test"], check=True)
+
+
+@pytest.mark.parametrize(
+    "change", [{"interpolation": "bilinear"}, {"resize": (82, 82)}, {"mean": (0.5, 0.5, 0.49)}]
+)
+def test_the_self_test_still_tells_another_filter_crop_or_level(vit_folder, tmp_path, change):
+    framing = {"size": 80, "resize": "squash", "filter": "bicubic", "mean": [0.5]}
+    vitedge.export_model(vit_folder, tmp_path, **framing)
+    own = asdict(open_artifact(bundle := tmp_path / "bundle").manifest.preprocessing)
+    amend_manifest(bundle, {"preprocessing": own | change})
+    with pytest.raises(vitedge.VitedgeError, match="preprocessing here differs"):
+        vitedge.Predictor(bundle).self_test()
 
 
 @pytest.mark.slow

@@ -56,8 +56,9 @@ def run_self_test(model: Deployable, runner: Runner, batch_size: int = 1) -> Out
     for number in numbers:
         pixels = np.fromfile(files[PIXELS.format(number)], STORED_TYPE)
         pixels = pixels.reshape(1, 3, *preprocessing.size)
-        apart = np.abs(preprocessing.load(files[IMAGE.format(number)]) - pixels[0])
-        levels.append(255 * float((apart.max(axis=(1, 2)) * preprocessing.std).max()))
+        ours = (each.load(files[IMAGE.format(number)]) for each in preprocessing.on_any_pillow())
+        apart = (np.abs(each - pixels[0]).max(axis=(1, 2)) * preprocessing.std for each in ours)
+        levels.append(255 * min(float(each.max()) for each in apart))
         outputs = runner.outputs(pixels.repeat(batch_size, axis=0))
         found.append(outputs[model.outputs[0]][-1].ravel())
         novelties += [outputs[NOVELTY_NAME][-1]] if NOVELTY_NAME in outputs else []

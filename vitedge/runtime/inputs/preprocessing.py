@@ -33,8 +33,6 @@ BAND_ROWS = 135
 # Below this many pixels, starting threads costs more than they save.
 MANY_PIXELS = 250_000
 Box = Tuple[int, int, int, int]
-# Pillow 7 has no enums.
-AFFINE, BILINEAR = vars(Image)["AFFINE"], vars(Image)["BILINEAR"]
 SomePicture = TypeVar("SomePicture", Image.Image, CameraFrame)
 
 
@@ -124,9 +122,13 @@ def _filtered(picture: Picture, size: tuple[int, int], name: str) -> Image.Image
     if name in OPENCV_FILTERS:
         levels = picture.levels if isinstance(picture, CameraFrame) else np.asarray(picture)
         return CameraFrame(resized_as_opencv(levels, size, name), False).copied()
+    name, _, first = name.partition(":")
     resample = pillow_constant("Resampling", name.upper())
     if not isinstance(picture, CameraFrame):
-        return picture.resize(size, resample)
+        halfway = {"rows": (size[0], picture.height), "columns": (picture.width, size[1])}
+        return (picture.resize(halfway[first], resample) if first else picture).resize(
+            size, resample
+        )
     # From Pillow 13 on, a tall image has its columns resized first.
     is_tall = 2 * (picture.width - size[0]) <= max(picture.height - size[1], 0)
     if is_tall or picture.width * picture.height < MANY_PIXELS:
@@ -206,7 +208,12 @@ class Geometry:
         to_map = across, 0, (x - left) * across, 0, down, (y - top) * down
         plane, size = Image.fromarray(values.astype(np.float32)), (ends[0] - x, ends[1] - y)
         whole = Image.new("F", self.size, unseen)
-        whole.paste(plane.transform(size, AFFINE, to_map, BILINEAR, fillcolor=unseen), (x, y))
+        how = (
+            pillow_constant("Transform", "AFFINE"),
+            to_map,
+            pillow_constant("Resampling", "BILINEAR"),
+        )
+        whole.paste(plane.transform(size, *how, fillcolor=unseen), (x, y))
         return np.asarray(whole)
 
 
@@ -244,6 +251,17 @@ class Preprocessing:
         """The same framing at another resolution."""
         resize = self.resize[0] * height // self.size[0], self.resize[1] * width // self.size[1]
         return replace(self, size=(height, width), resize=resize)
+
+    def on_any_pillow(self) -> list[Preprocessing]:
+        """What it may come to on another machine.
+
+        From 13 on, Pillow resizes a tall image's columns before its rows. A filter that overshoots
+        is clipped between the two, so the order shows at sharp edges.
+        """
+        if self.interpolation not in ("bicubic", "lanczos"):
+            return [self]
+        orders = (f"{self.interpolation}:{first}" for first in ("rows", "columns"))
+        return [self, *(replace(self, interpolation=each) for each in orders)]
 
     @property
     def least_width_height(self) -> tuple[int, int]:
