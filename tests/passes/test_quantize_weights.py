@@ -28,9 +28,7 @@ def test_plain_rounding_is_that_of_the_textbook(weights, levels):
     step = (high - low) / levels
     zero = np.round(-low / step)
     expected = (np.clip(np.round(groups / step) + zero, 0, levels) - zero) * step
-    # Scales are kept in half precision, with 11 bits.
-    found = layer.rounded_weight().reshape(-1, 16)
-    assert np.isclose(found, expected, rtol=2**-11, atol=1e-6).mean() > 0.999
+    assert np.isclose(layer.rounded_weight().reshape(-1, 16), expected, atol=1e-6).mean() > 0.999
 
 
 @pytest.mark.slow

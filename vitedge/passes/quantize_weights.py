@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from vitedge.deploy.targets import Target
 from vitedge.models.model import Model
@@ -114,7 +115,7 @@ def _neural_compressor() -> Any:
 def _quick_collections() -> Iterator[None]:
     """It collects garbage after each layer, and walking all of torch takes longer than GPTQ."""
     was_frozen = gc.get_freeze_count()
-    _neural_compressor()
+    _neural_compressor()  # first, so that its own objects are frozen too
     gc.freeze()
     try:
         yield
@@ -126,9 +127,13 @@ def _quick_collections() -> Iterator[None]:
 def _codes(weight: Tensor, scheme: Scheme, covariance: Tensor | None) -> tuple[Tensor, ...]:
     """With their scales and zero points: by GPTQ, or with no `covariance` to the nearest."""
     library = _neural_compressor()
-    # It keeps scales in half precision, in which those of a very small row would vanish.
-    reach = weight.abs().amax(1, keepdim=True).clamp(min=SMALLEST_SCALE)
-    block = _Wrapper(linear_from(weight / reach, None))
+    # It keeps scales in half precision. Where a group's step is its unit, the scale is exactly 1.
+    # GPTQ moves error between groups, so a row has one unit, which keeps tiny scales above zero.
+    units = _steps(weight, scheme) if covariance is None else weight.abs().amax(1, keepdim=True)
+    units = units.clamp(min=SMALLEST_SCALE)
+    spread = scheme.group if covariance is None else weight.shape[1]
+    in_units = weight / units.repeat_interleave(spread, dim=1)[:, : weight.shape[1]]
+    block = _Wrapper(linear_from(in_units, None))
     model = _Wrapper(nn.Sequential(block))
     grid = {"bits": scheme.bits, "group_size": scheme.group, "use_sym": False}
     if covariance is None:
@@ -140,7 +145,15 @@ def _codes(weight: Tensor, scheme: Scheme, covariance: Tensor | None) -> tuple[T
         model = library.prepare(model, config)
         model(torch.linalg.cholesky(covariance).T[None])
     found = library.convert(model).inner[0].inner.unpack()
-    return found.get("int_weight"), found.get("scales").float() * reach, found.get("zp")
+    return found.get("int_weight"), found.get("scales").float() * units, found.get("zp")
+
+
+def _steps(weight: Tensor, scheme: Scheme) -> Tensor:
+    """Between the levels of each group, whose grid spans its weights and zero."""
+    groups = functional.pad(weight, (0, -weight.shape[1] % scheme.group))
+    low, high = groups.unflatten(1, (-1, scheme.group)).aminmax(dim=2)
+    span: Tensor = high.clamp(min=0) - low.clamp(max=0)
+    return span.div(2**scheme.bits - 1)
 
 
 class _Wrapper(nn.Module):
