@@ -3,6 +3,7 @@
 import itertools
 import json
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from vitedge.recipe_search.latency import (
     LatencySample,
     LatencySampler,
     Work,
+    _random_subnet,
     count_work,
 )
 from vitedge.recipe_search.pareto import ParetoSolver
@@ -135,6 +137,22 @@ def test_a_front_trades_harm_for_time_and_can_hold_all_but_the_tokens():
         assert [(s.heads, s.mlp, s.ranks) for s in point.subnet.blocks] == [
             (s.heads, s.mlp, s.ranks) for s in like.blocks
         ]
+
+
+def test_the_fit_recovers_known_prices_from_noisy_times():
+    space, draws, noise = search_space(VIT_B, False), Random(1), np.random.default_rng(0)
+    shapes = [
+        space.structure(_random_subnet(space, draws.randint(1, 12), draws)) for _ in range(40)
+    ]
+    works = [
+        count_work(shape, shape.layer_names if at % 5 else ()) for at, shape in enumerate(shapes)
+    ]
+    table = LatencyModel.fitted(
+        [LatencySample(w, w @ COEFFICIENTS * noise.normal(1, 0.02)) for w in works[:20]]
+    )
+    assert np.stack(works[20:]) @ table.coefficients == pytest.approx(
+        np.stack(works[20:]) @ COEFFICIENTS, 0.08
+    )
 
 
 @pytest.mark.parametrize("where", RECORDED)
