@@ -162,7 +162,7 @@ class Inputs:
 
 def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
     """Where the model does not say what its outputs are, images with several labels do."""
-    if not card.stated_output and any(image.labels is not None for image in images):
+    if not card.stated_output and task_for(images) == MULTI_LABEL:
         log.info("The images have several labels each, so each output is read by a sigmoid.")
         read_as(card, MULTI_LABEL)
     if not (card.task.labelling.is_optional or all(image.class_name for image in images)):

@@ -56,11 +56,8 @@ def compare(
     `out` is a page or a JSON file to write. A missed budget is no error: see `budget.met`.
     """
     command = command_line("compare", compare, [old, new], {"data": data, **options})
-    out, constraints, models = (
-        as_path(options["out"]),
-        Constraints(options["max_drop"], options["max_class_drop"]),
-        [old, new],
-    )
+    out, models = as_path(options["out"]), [old, new]
+    constraints = Constraints(options["max_drop"], options["max_class_drop"])
     check_metric_name(options["metric"])
     if out:
         check_out_file(out, COMPARISON_FORMATS, [*map(Path, models)])

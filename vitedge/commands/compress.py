@@ -116,10 +116,8 @@ def _build_all(
 
 def _build_key(source: Model, recipe: Recipe, assignment: Assignment, harness: Harness) -> str:
     """What decides the bundle's file. A search also goes by the budget and the machine."""
-    limits, inputs = (
-        assignment.constraints,
-        (source.identity(), recipe.record(), assignment.split.key()),
-    )
+    limits = assignment.constraints
+    inputs = source.identity(), recipe.record(), assignment.split.key()
     searched = recipe.judging_images and (limits, assignment.metric.key(), harness.conditions.key())
     return content_key(inputs, harness.target.key(), limits.reject_unknown, searched)
 

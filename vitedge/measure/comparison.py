@@ -205,8 +205,9 @@ def compare_models(
         if chosen:
             figures = add_scores(variant, scored, before if scored is after else None, chosen)
             warn_of_weak_score(entry.name, figures, entry.artifact.manifest, images)
+        else:
+            add_unknown_rate(variant, entry.artifact.manifest, scored.tallies, groups)
         add_traffic(variant, entry.artifact, scored.tallies)
-        add_unknown_rate(variant, entry.artifact.manifest, measured.tallies[entry.name], groups)
         warn_of_unknown(entry.name, entry.artifact.manifest, variant)
     add_timings(measured, entries, images, harness)
     old, new = measured.variants

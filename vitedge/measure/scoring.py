@@ -67,10 +67,8 @@ def tallies_of(
 
 
 def _tally(task: Task, decoder: Decoder, outputs: Outputs, image: ImageFile) -> dict[str, Any]:
-    row, (passed, goodness, may_pass) = (
-        task.tally(decoder.values(outputs), image),
-        decoder.judge(outputs),
-    )
+    row = task.tally(decoder.values(outputs), image)
+    passed, goodness, may_pass = decoder.judge(outputs)
     row |= {"passed": bool(passed), "goodness": goodness, "may_pass": may_pass}
     row |= {NOVELTY_NAME: outputs[NOVELTY_NAME]} if NOVELTY_NAME in outputs else {}
     return row | {PASSED_ON: outputs.get(PASSED_ON, False)}

@@ -205,7 +205,8 @@ class Pruning(Pass):
         return 1
 
     def check(self, structure: Structure) -> Structure:
-        sizes = self._sizes(structure.with_blocks(structure.blocks))
+        structure.with_blocks(structure.blocks)  # refuses a model that has none
+        sizes = self._sizes(structure)
         if self.remove is None:
             if self.count(structure) > self.most(structure):
                 most = self.most(structure) * 100 // sum(sizes) / 100

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.layouts import Labelling
+from vitedge.data.layouts import UNKNOWN_LABELLING, Labelling
 from vitedge.support.messages import InputError, first_line, suggestion
 from vitedge.tasks.classes import MAX_CLASSES_KEPT, Binary, Classes
 from vitedge.tasks.embedding import Embedding
@@ -45,7 +45,7 @@ def task_named(name: str, thresholds: Sequence[float] | None = None) -> Task:
 
 
 def labelling_of(name: str | None) -> Labelling:
-    return task_named(name).labelling if name else Labelling()
+    return task_named(name).labelling if name else UNKNOWN_LABELLING
 
 
 def task_for(images: Iterable[ImageFile]) -> str:

@@ -214,11 +214,8 @@ def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
     """Those that labelled images do not show, or that a head could not be fitted without."""
     if not (targets := card.targets(images)):
         return []
-    counts, shown = (
-        _examples(images, card, "none").sets_of_each_class,
-        card.labels_shown(targets.values()),
-    )
-    enough = {at for at in shown if counts[at] > 1}
+    counts = _examples(images, card, "none").sets_of_each_class
+    enough = {at for at in card.labels_shown(targets.values()) if counts[at] > 1}
     return [label for at, label in enumerate(card.labels) if at not in enough]
 
 

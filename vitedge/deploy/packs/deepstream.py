@@ -52,11 +52,8 @@ def pack_for_deepstream(
             "--for cpp, or make it again with --resize pad."
         )
     frame_size = _frame_size(manifest, frame_size)
-    window, model, labels = (
-        window_for(framing, frame_size),
-        read_graph(artifact.model_file),
-        _labels(manifest),
-    )
+    window = window_for(framing, frame_size)
+    model, labels = read_graph(artifact.model_file), _labels(manifest)
     in_float32 = reject_blanks(model, manifest)
     take_levels(model, framing, window)
     in_float32 += give_probabilities(model, manifest)
@@ -171,10 +168,8 @@ def _verify(artifact: Artifact, packed: Path, window: Window) -> None:
         seen.paste(frame.crop(window.box), window.padding[:2])
         pixels = as_it_is.apply(seen) if _nvinfer_resizes(framing) else framing.apply(frame)
         logits, novelty = bundle_outputs(own, artifact.manifest, pixels)
-        chances, (passes, _, may_pass) = (
-            softmax(class_logits(logits)),
-            decoder.judge({decoder.output: logits}),
-        )
+        chances = softmax(class_logits(logits))
+        passes, _, may_pass = decoder.judge({decoder.output: logits})
         overruling = [may_pass and not passes] * bool(decoder.gate)
         overruling += [not is_known({NOVELTY_NAME: novelty})] * has_novelty(artifact.manifest)
         for is_overruled in overruling:
