@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
-from vitedge.recipe_search.by_teacher import estimate_by_teacher
+from vitedge.recipe_search.estimator import loss_and_error
+from vitedge.tasks.metrics import TOP_1
 from vitedge.training.distributed import has_fast_bf16
 from vitedge.training.features import outputs
 
@@ -82,7 +83,7 @@ def tuned(model: Model, method: str, budgets: Sequence[float], images: Sequence[
             return torch.stack(list(outputs(trial, images, trial.network, method))).float()
 
     def drop(steps: int) -> float:
-        return estimate_by_teacher(model.card.task, logits(0), logits(steps)).drop
+        return loss_and_error(TOP_1, model.card.task, logits(0), logits(steps))[0]
 
     shape = model.network.structure
     most = shape.patches // len(shape.blocks) if method == "merging" else shape.grid[0] // 3

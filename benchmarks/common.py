@@ -41,7 +41,7 @@ def data_options(description: str) -> argparse.ArgumentParser:
 
 
 def _show_progress() -> None:
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("vitedge").setLevel(logging.INFO)
 
 

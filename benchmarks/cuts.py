@@ -22,7 +22,6 @@ from vitedge.passes.prune import PruneHeads, PruneMlp, input_covariances
 from vitedge.passes.teach import Distill
 from vitedge.pipeline.build import apply_recipe, context_for
 from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.recipe_search.profiler import shallow_copy
 from vitedge.training.features import logits_of
 from vitedge.training.problem import Problem
 
@@ -75,7 +74,7 @@ def without_attention(model: Model, problem: Problem) -> tuple[Model, int]:
     trials = {}
     # A block that merges tokens needs its attention to choose them.
     for index in (at for at, block in enumerate(blocks[:-1]) if not block.reduction):
-        trials[index], layer = shallow_copy(model), blocks[index].proj
+        trials[index], layer = copy.deepcopy(model), blocks[index].proj
         mean = layer(covariances[index].mean)
         trials[index].vit.blocks[index].proj = linear_from(0 * layer.weight, mean)
     few = context.images.order[-RANKING_IMAGES:]

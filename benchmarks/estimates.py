@@ -13,18 +13,20 @@ from common import MODEL, data_options, print_markdown
 from torch import Tensor
 
 from vitedge.data.folders import ImageFile, labelled_images, unlabelled_images
-from vitedge.deploy.harness import cpu_harness
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
-from vitedge.recipe_search.by_teacher import (
+from vitedge.recipe_search.estimator import (
     JUDGE_COUNT,
     JUDGES,
-    JudgedStudent,
-    TeacherEstimator,
+    MARGIN,
+    Anchor,
+    Estimate,
+    Estimator,
     loss_by_judges,
 )
-from vitedge.recipe_search.estimator import Estimate
 from vitedge.runtime.decoding import confidence
+from vitedge.support.constraints import Constraints
+from vitedge.tasks.metrics import TOP_1
 from vitedge.training.features import logits_of
 
 SMALL = "vit_small_patch16_224.augreg_in21k_ft_in1k"
@@ -88,13 +90,13 @@ def candidates(logits: dict[str, Tensor]) -> dict[str, Tensor]:
 def estimates(
     original: Model, logits: dict[str, Tensor], with_judges: bool = True
 ) -> dict[str, Estimate]:
-    estimator = TeacherEstimator(original, (), 1, cpu_harness())
-    estimator.reference, student = logits[ORIGINAL], logits[JUDGED]
+    rows, student = range(len(logits[ORIGINAL])), logits[JUDGED]
+    estimate = Estimator(original.card, logits[ORIGINAL], None, len(rows), Constraints(max_drop=1))
     if with_judges:
         panel = [logits[name] for name in JUDGES[:JUDGE_COUNT]]
-        loss = loss_by_judges(original.card.task, panel, logits[ORIGINAL], student)
-        estimator.add_student(JudgedStudent(student, loss))
-    return {name: estimator.estimate(each) for name, each in candidates(logits).items()}
+        drop, error = loss_by_judges(TOP_1, original.card.task, panel, logits[ORIGINAL], student)
+        estimate.anchor = Anchor(student, Estimate(drop, drop + MARGIN * error))
+    return {name: estimate(each, rows) for name, each in candidates(logits).items()}
 
 
 if __name__ == "__main__":

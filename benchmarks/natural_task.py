@@ -1,9 +1,7 @@
-"""A task of natural photos, made by grouping ImageNet's classes. Several groups look alike.
-
-The calibration photos train it, and the validation photos score it.
-"""
+"""Tasks of natural photos, made by grouping ImageNet's or Caltech's classes."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 from vitedge.models.card import imagenet_classes
@@ -31,8 +29,39 @@ GROUPS = {
     "fruit and vegetables": [(936, 957)],
 }
 
+CALTECH_GROUPS = {
+    "mammals": "beaver cougar_body cougar_face dalmatian dolphin elephant gerenuk hedgehog "
+    "kangaroo leopards llama okapi panda platypus rhino wild_cat",
+    "other animals": "ant bass butterfly crab crayfish crocodile crocodile_head dragonfly emu "
+    "flamingo flamingo_head hawksbill ibis lobster mayfly nautilus octopus pigeon rooster scorpion "
+    "sea_horse starfish tick",
+    "plants": "bonsai joshua_tree lotus strawberry sunflower water_lilly",
+    "vehicles": "airplanes car_side ferry helicopter ketch motorbikes schooner",
+    "instruments": "accordion electric_guitar euphonium grand_piano mandolin saxophone",
+    "household": "barrel binocular camera ceiling_fan cellphone chair chandelier cup ewer "
+    "headphone lamp laptop scissors stapler umbrella watch windsor_chair wrench",
+}
+
+
+def write_caltech_groups(data: Path, destination: Path) -> Path:
+    for group, names in CALTECH_GROUPS.items():
+        for part, name in product(("train", "val"), names.split()):
+            (folder := destination / part / group).mkdir(parents=True, exist_ok=True)
+            for path in find_inputs(data / "caltech" / part / name):
+                shutil.copyfile(path, folder / f"{name}-{path.name}")
+    return destination
+
+
+def write_caltech_photos(data: Path, destination: Path) -> Path:
+    """All that do not score, with no labels. The unlabelled ones alone lack some classes."""
+    destination.mkdir(parents=True, exist_ok=True)
+    for path in (*find_inputs(data / "caltech/train"), *find_inputs(data / "caltech-unlabelled")):
+        shutil.copyfile(path, destination / path.name)
+    return destination
+
 
 def write_natural_task(data: Path, destination: Path) -> Path:
+    """Several groups look alike. The calibration photos train it, and the others score it."""
     synsets = imagenet_classes()[1]
     groups = {
         synset: group

@@ -20,7 +20,7 @@ from vitedge.deploy.harness import cpu_harness, open_harness
 from vitedge.deploy.targets import find_target
 from vitedge.measure.scoring import tallies_of
 from vitedge.models.loading import load_model
-from vitedge.recipe_search.latency import LatencySampler
+from vitedge.recipe_search.latency import LatencySampler, written
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.deployable import Deployment
 from vitedge.runtime.device.timing import time_in_turns, workload_of
@@ -169,7 +169,8 @@ def prediction(run: Path) -> float:
         TemporaryDirectory() as scratch,
     ):
         sampler = LatencySampler(original.card, harness)
-        whole = sampler.written(sampler.in_int8(original.network.structure), Path(scratch, "whole"))
+        in_int8 = sampler.random_model(sampler.in_int8(original.network.structure))
+        whole = written(in_int8, harness.target, Path(scratch, "whole"))
         models = [harness.place("winner", open_artifact(run / "bundle")), harness.placed(whole)]
         ours, theirs = sampler.harness.median_ms(models, RUNS[1])
     raw = winner / results.variant("search").latency_ms.p50

@@ -8,12 +8,14 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 from common import MODEL, THREADS, Cost, alone, data_options, print_markdown, report_goals
 from contenders import Workshop
+from natural_task import write_caltech_groups, write_caltech_photos, write_natural_task
 
 import vitedge
 from vitedge.data.folders import ImageFile
@@ -23,38 +25,56 @@ from vitedge.deploy.harness import Harness, cpu_harness
 from vitedge.measure.results import Variant
 from vitedge.measure.scoring import tallies_of
 from vitedge.measure.timing import Traffic
+from vitedge.models.loading import load_model
+from vitedge.recipe_search.latency import median_ms
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.backends import load_backend
 from vitedge.runtime.composition import compose
 from vitedge.runtime.device.timing import Workload, time_in_turns, workload_of
+from vitedge.runtime.inputs.files import find_inputs
 
+# A folder of the data, or a function that makes one.
+Source = str | Callable[[Path, Path], Path]
 RUNS, MAX_GB = 200, 6
 HEADINGS = ["Search", "Model", "Weights", "Against the peer", "ms", "Passed on", "Worst ms"]
-HEADINGS += ["Drop (95% interval)", "Minutes", "Peak GB"]
+HEADINGS += ["Drop (95% interval)", "Minutes", "Peak GB", "Passes beyond the images"]
 
 
 @dataclass(frozen=True)
 class Search:
     """`goals` are speeds against the peer: of one model, and then of a cascade if it has one.
 
-    It is given a `time_budget` in minutes, and may take `minutes`.
+    It may take `times` as long as the original's passes over the images given and `passes` more.
     """
 
-    data: str
-    calibration: str
+    data: Source
+    calibration: Source | None
     goals: tuple[float, ...]
+    model: str = MODEL
     students: str = "auto"
     max_drop: float = 1
-    time_budget: float = 30
-    minutes: float = 45
+    passes: int = 4000
+    times: int = 1
+
+    def folders(self, data: Path, out: Path) -> list[Path]:
+        """Those of --data and of any --calibration."""
+        return [
+            data / x if isinstance(x, str) else x(data, out / x.__name__.removeprefix("write_"))
+            for x in filter(None, (self.data, self.calibration))
+        ]
 
 
 IMAGENET = "imagenet-val", "imagenet-calibration"
+SIGLIP = "google/siglip-base-patch16-224"
 SEARCHES = {
-    "caltech": Search("caltech", "caltech-unlabelled", (5, 9)),
-    "imagenet": Search(*IMAGENET, (3.8, 6.5)),
-    "own-weights": Search(*IMAGENET, (1.7, 2.1), "none", time_budget=45),
-    "own-weights-2": Search(*IMAGENET, (2.0,), "none", max_drop=2, time_budget=45, minutes=90),
+    "caltech-groups": Search(write_caltech_groups, None, (18, 24)),
+    "imagenet-groups": Search(write_natural_task, None, (18, 24)),
+    "steel": Search("steel-defects", None, (80,)),
+    "caltech": Search("caltech", "caltech-unlabelled", (6.5, 14)),
+    "caltech-capped": Search("caltech", "caltech-unlabelled", (3.25,), passes=1500),
+    "imagenet": Search(*IMAGENET, (4.5, 6)),
+    "own-weights": Search(*IMAGENET, (1.73,), students="none", times=3),
+    "class-names": Search("caltech/val", write_caltech_photos, (5,), SIGLIP, max_drop=2),
 }
 
 
@@ -64,28 +84,32 @@ def main() -> int:
     given = parser.parse_args()
     (out := given.out.resolve()).mkdir(parents=True, exist_ok=True)
     costs = {name: searched(name, given.data, out) for name in given.searches}
+    results = {name: vitedge.load_results(out / name) for name in costs}
     found = [
-        (name, variant)
-        for name in costs
-        for variant in vitedge.load_results(out / name).variants[::-1]
-        if variant.role == "compressed"
+        (name, x) for name in costs for x in results[name].variants[::-1] if x.role == "compressed"
     ]
     peers, times = timed(found, given.data, out)
     peer_ms, rows, goals = min(peers.values()), [], {}
     for (name, variant), ms in zip(found, times, strict=True):
         search, cost = SEARCHES[name], costs[name]
-        rows.append([name, *cells(variant, ms, peer_ms), *cost_cells(cost)])
+        passes = 1000 * cost.seconds / results[name].variants[0].latency_ms.p50
+        beyond = passes / search.times - images_given(search, given.data, out)
+        rows.append([name, *cells(variant, ms, peer_ms), *cost_cells(cost), f"{beyond:,.0f}"])
         what = f"{name}, {'cascade' if variant.cascade else 'one model'}"
         goals[f"{what}: accuracy"] = round(variant.drop, 6) <= search.max_drop
         # Where no cascade won, the one model is held to both goals.
         goal = search.goals[-1 if variant.name == "search" else 0]
         goals[f"{what}: {goal:g}x"] = peer_ms / ms >= goal
-        goals[f"{name}: time"] = cost.seconds <= 60 * search.minutes
+        goals[f"{name}: time"] = beyond <= search.passes
         goals[f"{name}: memory"] = cost.peak_gb <= MAX_GB
     print_markdown(HEADINGS, rows)
     print("\n" + " ".join(f"{name} takes {ms:.1f} ms." for name, ms in peers.items()))
     print(describe_conditions(cpu_harness(THREADS).conditions, 1))
     return report_goals(goals)
+
+
+def images_given(search: Search, data: Path, out: Path) -> int:
+    return sum(len(find_inputs(folder)) for folder in search.folders(data, out))
 
 
 def searched(name: str, data: Path, out: Path) -> Cost:
@@ -99,15 +123,19 @@ def searched(name: str, data: Path, out: Path) -> Cost:
 
 def _search(name: str, data: Path, out: Path) -> None:
     os.environ["VITEDGE_CACHE"], search = str(out / f"{name}-cache"), SEARCHES[name]
+    minutes, (images, *calibration) = None, search.folders(data, out)
+    if search.passes != Search.passes:
+        [ms] = median_ms([load_model(search.model)], cpu_harness(THREADS))
+        minutes = (images_given(search, data, out) + search.passes) * ms / 60_000
     vitedge.search(
-        MODEL,
-        data / search.data,
+        search.model,
+        images,
         out / name,
-        calibration=data / search.calibration,
+        calibration=next(iter(calibration), None),
         max_drop=search.max_drop,
         students=[search.students],
         cascade=len(search.goals) > 1,
-        time_budget=search.time_budget,
+        time_budget=minutes,
         threads=THREADS,
     )
 
@@ -121,7 +149,7 @@ def timed(
     framing = open_artifact(out / "original" / "bundle").manifest.preprocessing
     loads, harness = [workload_of(who.open(framing, 1), 1) for who in stock], cpu_harness(THREADS)
     for name, variant in found:
-        images = draw(scoring_images(data / SEARCHES[name].data), None)
+        images = draw(scoring_images(SEARCHES[name].folders(data, out)[0]), None)
         loads.append(_workload(open_artifact(out / name / variant.bundle), images, harness))
     samples = np.concatenate(list(time_in_turns(loads, RUNS)), axis=1)
     peers = {who.name: float(np.median(times)) for who, times in zip(stock, samples, strict=False)}

@@ -23,9 +23,10 @@ from vitedge.data.folders import labelled_images
 from vitedge.deploy.targets import find_target
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
+from vitedge.models.vit import ViT
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.latency import LatencySampler
+from vitedge.recipe_search.latency import LatencySampler, Timer
 from vitedge.recipe_search.pareto import MULTIPLIERS
 from vitedge.runtime.backends import onnxruntime_backend
 from vitedge.runtime.backends.cuda import Cuda
@@ -131,7 +132,13 @@ def steady_search():
         fixed = 0.01 + 0.005 * len(shape.blocks) + 0.004 * cuts
         return fixed + (5e-7 - 3e-7 * in_int8) * shape.macs(trimmed=True)
 
+    def of_model(model):
+        is_vit = isinstance(model.network, ViT)
+        return steady_time(model.network.structure) if is_vit else 0.02 + 100 * model.gmacs()
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Timer, "of_models", lambda _, models: [*map(of_model, models)])
+        patch.setattr(Timer, "of_file", lambda _, file: of_model(load_model(file.folder)))
         patch.setattr(LatencySampler, "_medians", lambda _, shapes: [*map(steady_time, shapes)])
         patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[::5])
         yield

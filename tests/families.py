@@ -13,7 +13,7 @@ from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.efficientnet import MBConvConfig
 from torchvision.models.resnet import BasicBlock
 
-FOR_ANY = {"fit_head", "distill", "quantize", "qat", "shrink"}
+FOR_ANY = {"fit_head", "teach", "distill", "quantize", "qat", "shrink"}
 FOR_VITS = {"drop_blocks", "reduce_tokens", "low_rank", "quantize_weights"}
 PRUNING = {"prune_heads", "prune_mlp"}
 TAKES = {

@@ -21,7 +21,7 @@ from vitedge.models.wrapped import Wrapped
 from vitedge.passes import PASSES
 from vitedge.pipeline.build import apply_recipe, build_bundle
 from vitedge.pipeline.recipe import Recipe, load_calibration
-from vitedge.recipe_search.sweep import without_shrink
+from vitedge.recipe_search.driver import without_shrink
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.training.problem import Problem

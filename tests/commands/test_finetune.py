@@ -28,7 +28,7 @@ from vitedge.support.messages import InputError
 from vitedge.tasks.classes import Classes
 from vitedge.training import distributed
 from vitedge.training.features import logits_of
-from vitedge.training.supervised import default_mode
+from vitedge.training.teach import default_mode
 
 PLAIN = Preprocessing((8, 8), (8, 8), "squash", "bilinear", (0.5,) * 3, (0.5,) * 3)
 

@@ -118,7 +118,13 @@ def test_it_takes_every_pass(kind, trained, data, cnn_folder, tmp_path):
     split = split_images(data[kind])
     cuts = {"drop_blocks": {"remove": [3]}, "resize": {"size": 24}, "reduce_tokens": {"keep": 0.7}}
     cuts |= {name: {"ratio": 0.25} for name in ("prune_heads", "prune_mlp", "low_rank")}
-    training = {"distill": {"epochs": 1}, "fit_head": {}, "quantize": {}, "qat": {"epochs": 1}}
+    training = {
+        "distill": {"epochs": 1},
+        "teach": {"epochs": 1},
+        "fit_head": {},
+        "quantize": {},
+        "qat": {"epochs": 1},
+    }
     student = {"student": {"model": str(cnn_folder)}}
     for steps in (cuts | training, {"quantize_weights": {}}, {"shrink": {}}, student):
         recipe = [{name: settings} for name, settings in steps.items()]
@@ -141,7 +147,7 @@ def test_it_takes_every_pass(kind, trained, data, cnn_folder, tmp_path):
 @pytest.mark.slow
 def test_a_search_follows_its_metric(kind, trained, data, tmp_path, steady_search):
     metric = {"binary": "balanced-accuracy", "multi-label": "macro-f1", "embedding": "cosine"}[kind]
-    options = {"max_drop": 5, "metric": metric, "students": ["none"], "time_budget": 0.05}
+    options = {"max_drop": 5, "metric": metric, "students": ["none"]}
     results = vitedge.search(trained, data[kind], tmp_path, **options, **QUICK)
     original, winner = results.variants
     assert (results.metric, results.format_version) == (metric, 3)
@@ -152,10 +158,10 @@ def test_a_search_follows_its_metric(kind, trained, data, tmp_path, steady_searc
 
 
 @pytest.mark.slow
-def test_a_search_by_recall_starts_from_the_least_size_that_keeps_it(
+def test_a_search_by_recall_finds_a_smaller_input_and_replays(
     backbone, colours, tmp_path, steady_search
 ):
-    options = {"max_drop": 20, "output": "embedding", "students": ["none"], "time_budget": 0.05}
+    options = {"max_drop": 20, "output": "embedding", "students": ["none"]}
     results = vitedge.search(backbone, colours, tmp_path, **options, **QUICK)
     assert results.metric == "recall@1" and results.budget.met
     assert pass_names(tmp_path / "recipe.yaml")[0] == "resize"

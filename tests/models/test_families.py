@@ -15,8 +15,8 @@ from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import Recipe
 from vitedge.support.messages import InputError
 from vitedge.training.problem import Problem
-from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import train_fully
+from vitedge.training.settings import Effort
+from vitedge.training.teach import finetune
 
 FEW = {"images": 16, "pruning_images": 8}
 IN_FLOAT = {
@@ -28,6 +28,7 @@ IN_FLOAT = {
     "low_rank": {"ratio": 0.05},
     "distill": {"epochs": 1, "images": 8},
     "fit_head": {},
+    "teach": {"epochs": 1, "labelled": 12, "unlabelled": 0, "blocks": 2},
 }
 ROUNDING = {"quantize": {}, "qat": {"epochs": 1, "images": 8}}
 ALONE = {"quantize_weights": {"method": "rtn"}, "shrink": {"images": 18}}
@@ -79,7 +80,7 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         model.resize((3 * SIDE, 2 * SIDE) if family.kind == "vit" else (SIDE + 8, SIDE))
     labelled = images[::3]
     model.reset_head(list(COLOURS))
-    train_fully(model, Problem(labelled=labelled), Finetuning(epochs=1), "tiny")
+    finetune(model, Problem(labelled=labelled), Effort(epochs=1), "tiny")
     settings = IN_FLOAT | ROUNDING | ALONE
     if family.kind != "vit":
         settings["resize"] = {"size": 2 * SIDE}
@@ -118,4 +119,6 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         if family.name not in FULL_DEPTH:
             assert error(found, expected) < (0.25 if family.name in FAINT_SIGNAL else 0.1)
     for name in takes.intersection(ALONE):
-        assert weights_sha256(after(model, [name]).network) != weights_sha256(model.network)
+        # So few images may allow `shrink` only INT8, which a traced network keeps in its graph.
+        changed = after(model, [name]).network
+        assert weights_sha256(changed) != weights_sha256(model.network) or changed.quantized_graph

@@ -22,8 +22,8 @@ from vitedge.models.wrapped import Wrapped
 from vitedge.pipeline.build import check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe
 from vitedge.training.problem import Problem
-from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import train_fully
+from vitedge.training.settings import Effort
+from vitedge.training.teach import teach
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
 SHAPE |= {"intermediate_size": 64, "image_size": SIDE}
@@ -219,7 +219,7 @@ def test_any_other_module_trains_resizes_and_quantizes_as_its_graph(images, colo
     model = from_module.load(small_cnn(), None, (SIDE, SIDE))
     first = model.network.module.layers[0].weight.clone()
     model.reset_head(["red", "green", "blue"])
-    train_fully(model, Problem(labelled=images), Finetuning(epochs=2, learning_rate=0.01), "own")
+    teach(model, Problem(labelled=images), Effort(epochs=2, learning_rate=0.01), "own")
     assert not torch.equal(model.network.module.layers[0].weight, first)
     model = compressed(model, images, {"resize": {"size": 24}}, {"fit_head": {}}, labelled=images)
     pixels = pixels_of(model, colours / "val")

@@ -41,7 +41,9 @@ def test_every_layer_runs_on_an_integer_kernel_and_stays_close(vit, images, unse
     model = compressed(vit, images, quantize(mode=mode))
     found = exported(model, tmp_path)(unseen)
     operators = optimised_operators(tmp_path / "model.onnx")
-    assert sum(operators[name] for name in INTEGER_KERNELS) == LAYERS
+    # In all but the last block, dynamic ranges join the query, key and value into one product.
+    joined = 2 * (len(model.vit.blocks) - 1) * (mode == "dynamic")
+    assert sum(operators[name] for name in INTEGER_KERNELS) == LAYERS - joined
     assert operators["DequantizeLinear"] == 0
     assert 0 < error(found, timm_vit()(unseen)) < 0.06
     assert error(found, model.network(unseen)) < 0.03

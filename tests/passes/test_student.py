@@ -13,7 +13,7 @@ from vitedge.passes.teach import Student
 from vitedge.pipeline.recipe import load_recipe
 from vitedge.support.messages import InputError
 from vitedge.training.distillation import Teacher
-from vitedge.training.supervised import fit_head
+from vitedge.training.heads import fit_head
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,6 @@ def test_it_learns_from_the_teacher_with_no_labels_at_all(teacher, backbone, pho
     assert student.vit.structure.width == 16 and student.card.source.name == backbone
     assert student.card.labels == labels and top1(student, colours) > 90
     assert len(student.card.fitted_on) == 90 and not student.card.probed_on
-    assert "pseudo_labels" not in student.card.model_dump()
 
 
 @pytest.mark.slow
@@ -68,7 +67,7 @@ def test_pseudo_labels_that_are_right_count_as_labels_do(teacher, backbone, phot
 def test_a_copy_of_a_labelled_image_is_not_labelled_again(teacher, backbone, images):
     pool = [replace(image, class_name="") for image in images]
     student = compressed(teacher, pool, {"student": {"model": backbone}}, labelled=images)
-    assert not student.card.pseudo_labels
+    assert not student.teacher_answers
 
 
 @pytest.mark.slow

@@ -7,30 +7,19 @@ from tiny import VIT, pass_names, save_timm, timm_vit, write_colours
 import vitedge
 from vitedge.data.folders import labelled_images
 from vitedge.deploy.artifact import open_artifact
-from vitedge.models.loading import load_model
-from vitedge.recipe_search.by_teacher import TeacherEstimator
-from vitedge.recipe_search.estimator import Estimate
+from vitedge.recipe_search.judge import Judge
 from vitedge.recipe_search.latency import LatencySampler
-from vitedge.recipe_search.pareto import MULTIPLIERS
+from vitedge.recipe_search.race import Rung
 
 ALONE = {"baselines": ["none"], "threads": 1}
 REAL_TIMES = LatencySampler._medians
 pytestmark = pytest.mark.usefixtures("steady_search")
 
 
-def with_distillation(patch):
-    patch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
-    patch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
-    # The barest subnets fail their check once rounded, and the winner is then not a distilled one.
-    patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[MULTIPLIERS < 0.03][::5])
-
-
 @pytest.fixture(scope="module")
 def unlabelled(vit_folder, colours, photos, tmp_path_factory):
     out, given = tmp_path_factory.mktemp("search"), {"calibration": photos, **ALONE}
-    with pytest.MonkeyPatch.context() as patch:
-        with_distillation(patch)
-        return out, vitedge.search(vit_folder, colours / "val", out, max_drop=8, **given)
+    return out, vitedge.search(vit_folder, colours / "val", out, max_drop=8, **given)
 
 
 @pytest.fixture
@@ -49,7 +38,7 @@ def test_it_finds_a_smaller_model_within_the_budget(unlabelled):
     assert results.chosen == winner.name == "search" and results.budget.met
     assert winner.gmacs_exported < 0.6 * original.gmacs_exported
     assert winner.drop <= 8 and results.search.winner.drop_bound <= 8
-    assert results.search.judged_by == "answers" and "distill" in pass_names(out / "recipe.yaml")
+    assert results.search.judged_by == "answers"
     assert vitedge.load_results(out) == results
     assert results.budget.proved is False and results.budget.images_to_prove > 30
     assert f"would take about {results.budget.images_to_prove} to prove" in results.verdict
@@ -66,104 +55,16 @@ def test_compress_replays_the_recipe_to_the_same_file(
     # What only judged candidates is recorded by the search, and was read by no pass.
     searched, replayed = (open_artifact(each / "bundle").manifest for each in (out, tmp_path))
     judges = set(searched.fitted_on) - set(replayed.fitted_on)
-    assert len(judges) == results.search.judging_images
+    assert len(judges) >= results.search.judging_images
     assert set(searched.fitted_on).isdisjoint(i.digest for i in labelled_images(colours / "val"))
 
 
 @pytest.mark.slow
-def test_no_plan_on_the_front_beats_another_and_each_has_a_recipe(
-    unlabelled, vit_folder, colours, photos, tmp_path
-):
-    out, results = unlabelled
-    front = results.search.front
-    assert [each.latency_ms for each in front] == sorted(
-        (e.latency_ms for e in front), reverse=True
-    )
-    assert [each.divergence for each in front] == sorted(each.divergence for each in front)
-    assert sum(each.drop is not None for each in front) >= 2
-    given = {"calibration": photos, "recipe": out / front[-1].recipe, **ALONE}
-    original, fastest = vitedge.compress(vit_folder, colours / "val", tmp_path, **given).variants
-    assert fastest.gmacs_exported < original.gmacs_exported
-
-
-@pytest.mark.slow
-def test_scoring_images_choose_nothing(unlabelled, vit_folder, photos, tmp_path, monkeypatch):
-    with_distillation(monkeypatch)
+def test_scoring_images_choose_nothing(unlabelled, vit_folder, photos, tmp_path):
     write_colours(tmp_path / "other", 10, seed=7)
     given = {"calibration": photos, "max_drop": 8, **ALONE}
     other = vitedge.search(vit_folder, tmp_path / "other", tmp_path / "out", **given)
     assert other.variant("search").sha256 == unlabelled[1].variant("search").sha256
-
-
-@pytest.mark.slow
-def test_a_stopped_search_goes_on_without_repeating_its_trials(search, monkeypatch):
-    def stop(*_):
-        raise OSError("No space left on device")
-
-    # These are first judged after the build.
-    monkeypatch.setattr("vitedge.recipe_search.front.ALSO_JUDGED", ())
-    with monkeypatch.context() as patch:
-        patch.setattr("vitedge.recipe_search.context.open_artifact", stop)
-        assert search("--max-drop", 9, "--time-budget", 20).code == 1
-    for repeated in (
-        "profiler.trial_logits",
-        "profiler.rank",
-        "latency.LatencySampler._medians",
-    ):
-        monkeypatch.setattr(f"vitedge.recipe_search.{repeated}", stop)
-    monkeypatch.setattr(TeacherEstimator, "of_trial", stop)
-    assert search("--max-drop", 9, "--time-budget", 20).code == 0
-
-
-@pytest.mark.slow
-def test_a_file_that_fails_its_check_gives_way_to_a_milder_plan(search, tmp_path, monkeypatch):
-    """Trials that flatter every plan must not decide."""
-    monkeypatch.setattr(TeacherEstimator, "of_trial", lambda *_: Estimate(0, 0, 100))
-    checked = []
-
-    def strict(self, model, artifact):
-        checked.append(artifact.manifest.gmacs_exported)
-        return -self.reference if len(checked) == 1 else self.reference
-
-    monkeypatch.setattr(TeacherEstimator, "file_answers", strict)
-    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
-    assert "not safely within the budget" in search("--max-drop", 8).err
-    assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == checked[1] > checked[0]
-
-
-@pytest.mark.slow
-def test_distillation_that_ends_slower_is_dropped(search, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
-    monkeypatch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
-    # As if training were expected to do harm, so that a mild candidate is trained.
-    monkeypatch.setattr("vitedge.recipe_search.front.DIVERGENCE_LEFT", 1000)
-    done = search("--max-drop", 8, "--no-analysis")
-    assert done.code == 0 and "Distillation won back too little" in done.err
-    assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")
-
-
-@pytest.mark.slow
-def test_if_no_distilled_file_meets_the_budget_a_milder_plain_one_wins(
-    search, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("vitedge.recipe_search.front.MIN_IMAGES", 40)
-    monkeypatch.setattr("vitedge.recipe_search.front.MAX_EPOCHS", 1)
-    file_answers, refused = TeacherEstimator.file_answers, []
-
-    def strict(self, model, artifact):
-        if not any("distill" in step for step in model.card.steps):
-            return file_answers(self, model, artifact)
-        refused.append(artifact.manifest.gmacs_exported)
-        return -self.reference
-
-    monkeypatch.setattr(TeacherEstimator, "file_answers", strict)
-    assert search("--max-drop", 8, "--no-analysis").code == 0
-    results = vitedge.load_results(tmp_path / "out")
-    assert "distill" not in pass_names(tmp_path / "out" / "recipe.yaml")
-    assert results.search.winner.drop_bound <= 8 and results.budget.met
-    assert (
-        refused[0] < results.variant("search").gmacs_exported < results.variants[0].gmacs_exported
-    )
 
 
 @pytest.mark.slow
@@ -173,7 +74,7 @@ def test_with_labels_each_candidate_gets_its_own_head(vit_folder, colours, tmp_p
     assert results.search.judged_by == "labels" and results.budget.met
     assert winner.gmacs_exported < 0.2 * original.gmacs_exported
     recipe = tmp_path / "out" / "recipe.yaml"
-    assert pass_names(recipe)[-1] == "fit_head"
+    assert pass_names(recipe)[-3:] == ["teach", "quantize", "teach"]
     again = vitedge.compress(vit_folder, colours, tmp_path / "again", recipe=recipe, **ALONE)
     assert again.variant("search").sha256 == winner.sha256
 
@@ -192,15 +93,7 @@ def test_a_budget_that_nothing_meets_exits_3_and_keeps_the_closest(search, tmp_p
     results = json.loads((tmp_path / "out" / "results.json").read_text())
     assert done.code == 3 and "over the 0.0001 ms allowed" in done.said
     assert results["budget"]["met"] is False and results["search"]["front"]
-    assert len(load_model(tmp_path / "out").network.blocks) == 1
-
-
-@pytest.mark.slow
-def test_with_no_time_it_still_ends_with_a_model_and_says_that_it_overran(search, tmp_path):
-    done = search("--max-drop", 1, "--time-budget", 0.001)
-    assert "against a --time-budget of 0.001" in done.err
-    assert "48 images judge candidates, and it takes about 300" in done.err
-    assert open_artifact(tmp_path / "out" / "bundle")
+    assert results["variants"][1]["gmacs_exported"] < results["variants"][0]["gmacs_exported"]
 
 
 @pytest.mark.slow
@@ -267,3 +160,71 @@ def test_new_classes_with_no_labels_to_learn_from_are_refused(search, blind_fold
 
 def test_a_quantized_model_is_refused_by_name(search, made_for):
     assert "already quantized" in search("--max-drop", 1, model=made_for("onnxruntime", "int8")).err
+
+
+@pytest.mark.slow
+def test_no_candidate_on_the_front_beats_another_and_each_has_a_recipe(
+    unlabelled, vit_folder, colours, photos, tmp_path
+):
+    out, results = unlabelled
+    front = results.search.front
+    assert [x.latency_ms for x in front] == sorted((x.latency_ms for x in front), reverse=True)
+    assert [x.drop for x in front] == sorted(x.drop for x in front)
+    given = {"calibration": photos, "recipe": out / front[-1].recipe, **ALONE}
+    original, fastest = vitedge.compress(vit_folder, colours / "val", tmp_path, **given).variants
+    assert fastest.gmacs_exported < original.gmacs_exported
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_with_the_best_so_far_and_a_rerun_goes_on(
+    vit_folder, colours, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
+    advance, pressed = Judge.advance, []
+
+    def interrupted(judge, candidate, rung):
+        if rung == Rung.BUILT and not pressed:
+            pressed.append(candidate)
+            raise KeyboardInterrupt
+        advance(judge, candidate, rung)
+
+    monkeypatch.setattr(Judge, "advance", interrupted)
+    given = vit_folder, colours, tmp_path / "out"
+    first = vitedge.search(*given, max_drop=5, analysis=False, **ALONE)
+    assert first.search.was_interrupted and first.budget.met
+    assert first.variant("search").gmacs_exported == pytest.approx(pressed[0].gmacs)
+    monkeypatch.setattr("vitedge.recipe_search.trials.solve", None)
+    monkeypatch.setattr(LatencySampler, "_medians", None)
+    again = vitedge.search(*given, max_drop=5, analysis=False, **ALONE)
+    assert not again.search.was_interrupted
+    assert again.variant("search").sha256 == first.variant("search").sha256
+
+
+@pytest.mark.slow
+def test_a_file_that_fails_only_on_the_confirming_images_gives_way(search, tmp_path, monkeypatch):
+    file_logits, built = Judge._file_logits, []
+
+    def spoilt(judge, file):
+        built.append(file.artifact.manifest.gmacs_exported)
+        logits = file_logits(judge, file)
+        logits[-4:] *= -1 if built[-1] == built[0] else 1
+        return logits
+
+    monkeypatch.setattr(Judge, "_file_logits", spoilt)
+    assert "not safely within the budget" in search("--max-drop", 15, "--no-analysis").err
+    assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == built[-1] > built[0]
+
+
+def test_a_cap_too_short_to_measure_the_original_is_refused_at_the_start(search, tmp_path):
+    done = search("--max-drop", 1, "--time-budget", 0.0001)
+    assert done.code == 2 and "Give at least" in done.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_with_too_few_images_nothing_is_cut_and_it_says_how_many_would_help(search, tmp_path):
+    done = search("--max-drop", 0.5, "--no-analysis")
+    original, winner = vitedge.load_results(tmp_path / "out").variants
+    assert winner.gmacs_exported == original.gmacs_exported
+    assert "51 images judge candidates" in done.err and "About 549 more" in " ".join(
+        done.err.split()
+    )

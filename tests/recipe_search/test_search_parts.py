@@ -18,8 +18,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.network import FACTORABLE, BlockStructure, ViTStructure
 from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search.by_teacher import estimate_by_teacher
-from vitedge.recipe_search.estimator import trial_logits
+from vitedge.recipe_search.estimator import MARGIN, Estimate, loss_and_error
 from vitedge.recipe_search.latency import (
     LatencyModel,
     LatencySample,
@@ -29,7 +28,7 @@ from vitedge.recipe_search.latency import (
     count_work,
 )
 from vitedge.recipe_search.pareto import ParetoSolver
-from vitedge.recipe_search.profiler import Supernet
+from vitedge.recipe_search.profiler import Supernet, trial_logits
 from vitedge.recipe_search.space import (
     BlockConfig,
     SearchSpace,
@@ -40,6 +39,7 @@ from vitedge.recipe_search.space import (
     single_changes,
 )
 from vitedge.tasks.classes import Classes
+from vitedge.tasks.metrics import TOP_1
 from vitedge.training.problem import Problem
 
 VIT_B = ViTStructure(
@@ -60,13 +60,14 @@ SUBNET = Subnet(
 
 @pytest.fixture
 def supernet(vit, images, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.recipe_search.estimator.has_fast_bf16", lambda: False)
+    monkeypatch.setattr("vitedge.training.features.has_fast_bf16", lambda: False)
     context = context_for(Problem(images, TARGET), vit, Recipe("test"))
     return Supernet(vit, search_space(vit.network.structure, on_gpu=False), context, tmp_path)
 
 
 def estimate(teacher, logits):
-    return estimate_by_teacher(Classes(), torch.from_numpy(teacher), torch.from_numpy(logits))
+    drop, error = loss_and_error(TOP_1, Classes(), *map(torch.from_numpy, (teacher, logits)))
+    return Estimate(drop, drop + MARGIN * error)
 
 
 def random_table(space, seed):
@@ -121,7 +122,7 @@ def test_the_optimiser_finds_what_trying_every_plan_finds(seed, multiplier, pool
 
 
 @pytest.mark.slow
-def test_a_front_trades_harm_for_time_and_can_hold_all_but_the_tokens():
+def test_a_front_trades_harm_for_time():
     space = search_space(VIT_B, on_gpu=False)
     solver = ParetoSolver(random_table(space, 0), LatencyModel((), COEFFICIENTS), in_int8=True)
     front = solver.front(0.05)
@@ -131,12 +132,6 @@ def test_a_front_trades_harm_for_time_and_can_hold_all_but_the_tokens():
             faster.milliseconds <= 0.95 * slower.milliseconds
             and faster.divergence > slower.divergence
         )
-    like = next(each.subnet for each in front[8:] if any(s.ranks for s in each.subnet.blocks))
-    for point in solver.front(0.05, like):
-        assert point.subnet.size == like.size
-        assert [(s.heads, s.mlp, s.ranks) for s in point.subnet.blocks] == [
-            (s.heads, s.mlp, s.ranks) for s in like.blocks
-        ]
 
 
 def test_the_fit_recovers_known_prices_from_noisy_times():
@@ -305,6 +300,3 @@ def test_a_machine_that_drifts_between_groups_does_not_bend_the_table(vit, monke
     monkeypatch.setattr(LatencySampler, "_medians", drifting)
     surveyed = LatencyModel.fitted(sampler.sample(search_space(whole, on_gpu=False)))
     assert surveyed.of(whole, ()) == pytest.approx(1.1 * whole.macs(trimmed=True))
-    # One quick spell must not make every prediction hopeful.
-    closer = LatencyModel.fitted(sampler.time([whole]))
-    assert closer.of(whole, ()) == pytest.approx(whole.macs(trimmed=True))

@@ -1,6 +1,4 @@
 import json
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,24 +10,17 @@ from tiny import VIT, compressed, error, pixels_of, save_timm, timm_vit
 
 import vitedge
 from vitedge.data.folders import labelled_images, unlabelled_images
-from vitedge.data.roles import split_images
-from vitedge.deploy.harness import cpu_harness
 from vitedge.deploy.targets import find_target
 from vitedge.models.framing import Framing
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
-from vitedge.pipeline.baselines import BaselineTraining, build_baseline, load_baselines
-from vitedge.pipeline.build import build_bundle, context_for
-from vitedge.pipeline.recipe import Recipe, load_recipe
-from vitedge.pipeline.run_folder import open_run
-from vitedge.recipe_search import sweep
-from vitedge.recipe_search.estimator import AccuracyCriterion
-from vitedge.recipe_search.latency import LatencySampler, Work, count_work
+from vitedge.pipeline.build import build_bundle
+from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.estimator import Estimator
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.support.constraints import Constraints
-from vitedge.support.defaults import TARGET
+from vitedge.training.heads import fit_head
 from vitedge.training.problem import Problem
-from vitedge.training.supervised import fit_head
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +53,7 @@ def test_its_recipe_is_plain_passes_that_replay(inspected, colours, tmp_path):
     folder, results = inspected
     recipe = folder / "out" / "recipe.yaml"
     names = [name for step in yaml.safe_load(recipe.read_text())["passes"] for name in step]
-    assert names[0] == "resize" and names[-2:] == ["quantize", "fit_head"]
+    assert names[0] == "resize" and names[-2:] == ["quantize", "teach"]
     again = vitedge.compress(folder / "probe", colours, tmp_path, recipe=recipe, baselines=["none"])
     assert again.variants[1].sha256 == results.variants[1].sha256
 
@@ -71,28 +62,14 @@ def test_a_baseline_learns_the_same_images_and_framing_and_is_searched(inspected
     folder, results = inspected
     ours = load_model(folder / "out").card
     taught = [each for each in results.variants if each.name.startswith("cnn")]
-    assert [each.name for each in taught] == ["cnn", "cnn-int8", "cnn@32", "cnn@32-int8"]
+    assert [each.name for each in taught] == ["cnn@32", "cnn@32-int8"]
     for variant in taught[::2]:
         card = load_model(folder / "out" / variant.bundle).card
-        assert (card.labels, card.probed_on) == (ours.labels, ours.probed_on) and variant.top1 >= 90
+        assert (card.labels, card.probed_on) == (ours.labels, ours.probed_on)
+        assert card.trained_on and variant.top1 >= 90
         assert (card.preprocessing.roi, card.preprocessing.mode) == ((0.1, 0, 0.9, 1), "squash")
     weightless = results.variant("test_resnet")
     assert weightless.top1 is None and weightless.bundle is None and weightless.latency_ms
-
-
-def test_every_size_that_a_baseline_was_tried_at_is_built_though_it_missed(
-    inspected, colours, tmp_path
-):
-    source, split = load_model(inspected[0] / "probe"), split_images(colours, needs_labels=True)
-    target = replace(find_target(TARGET), precisions=("fp32",))
-    [cnn] = load_baselines([str(inspected[0] / "cnn")], source, split, [], target)
-    missed_by = {(32, 32): 9, (64, 64): 5, (96, 96): 1}
-    training = BaselineTraining.like(source, lambda _: missed_by)
-    with open_run(tmp_path / "out", "key", "inspect") as run:
-        problem = Problem(split.fit, target, split.labelled)
-        entries = build_baseline(cnn, problem, run, training)
-    assert [each.artifact.manifest.preprocessing.size[0] for each in entries] == [96, 64, 32]
-    assert [each.name.removeprefix(cnn.name) for each in entries] == ["", "@64", "@32"]
 
 
 @pytest.mark.slow
@@ -142,12 +119,11 @@ def test_a_task_of_fine_detail_keeps_its_resolution(tmp_path):
 def test_each_constraint_bounds_the_shrinking(vit_folder, images, constraints, is_accepted):
     """Of 72 images, one blue is taken for red, more surely than any red one is."""
     model = load_model(vit_folder)
-    criterion = AccuracyCriterion(
-        model, images, Constraints(**constraints).inheriting(None, None), cpu_harness(1)
-    )
-    logits = 8 * torch.eye(3)[model.card.truth(images)]
+    truth, limits = torch.tensor(model.card.truth(images)), Constraints(**constraints)
+    logits = 8 * torch.eye(3)[truth]
+    estimate = Estimator(model.card, logits.clone(), truth, 72, limits.inheriting(None, None))
     logits[0] = torch.tensor([12, 0, 0])
-    assert (criterion.excess(logits) <= 0) == is_accepted
+    assert (estimate(logits, range(72)).bound <= estimate.allowed) == is_accepted
 
 
 @pytest.mark.slow
@@ -201,70 +177,9 @@ def test_without_labels_it_is_refused_before_any_work(run, vit_folder, colours, 
     )
 
 
-@pytest.mark.parametrize(("slow", "depth"), [(Work.BLOCKS, 1), (Work.PIXELS, 4)])
-def test_the_measured_latency_decides_between_a_shallow_model_and_a_small_one(
-    vit_folder, images, tmp_path, monkeypatch, slow, depth
-):
-    """The task is made to need all of the patches, or else all of the blocks."""
-    model, shapes = load_model(vit_folder), []
-
-    def features(trial, _):
-        shapes.append(trial.vit.structure)
-        return torch.arange(1.0, 5).reshape(1, 4, 1) + 4 * (shapes[-1].patches == 16)
-
-    def medians(_, timed):
-        return [1 + float(count_work(shape, ())[slow]) for shape in timed]
-
-    monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path))
-    monkeypatch.setattr(LatencySampler, "_medians", medians)
-    monkeypatch.setattr("vitedge.recipe_search.sweep._features_by_depth", features)
-    criterion = SimpleNamespace(
-        images=images, held_out=lambda rows, _: float(rows), excess=lambda worth: 4 - worth
-    )
-    criterion.screening = criterion
-    context = context_for(Problem(images, find_target(TARGET)), model, Recipe("test"))
-    latency = sweep.fit_latency_model(model, cpu_harness(1))
-    for step in sweep.sweep_resolution_and_depth(model, criterion, context, latency)[0][:-1]:
-        step.apply(model, context)
-    found = model.vit.structure
-    assert (len(found.blocks), found.patches) == (depth, 16 if depth == 1 else 1)
-
-
 @pytest.mark.slow
-def test_a_runner_up_wins_if_it_is_the_faster_once_pruned(vit_folder, images, monkeypatch):
-    """Only the second start has accuracy to spare for pruning."""
-    prune, starts = sweep._Greedy.prune, []
-
-    def prune_the_second(greedy):
-        starts.append(greedy.model.vit.structure)
-        if len(starts) == 2:
-            prune(greedy)
-
-    monkeypatch.setattr(sweep._Greedy, "prune", prune_the_second)
-    problem = {"labelled": images, "constraints": Constraints(max_drop=20)}
-    found = compressed(load_model(vit_folder), images, {"shrink": {}}, **problem).vit.structure
-    assert len(starts) == 3 and starts[0].macs(True) < starts[1].macs(True)
-    assert (found.image_size, found.readout) == (starts[1].image_size, starts[1].readout)
-    assert found.macs(True) < starts[0].macs(True)
-
-
-def test_the_sweep_takes_its_token_schedules_from_the_shipped_recipes(vit):
-    structure = vit.vit.structure.model_copy(update={"image_size": (112, 112)})
-    swept = {tokens for size, tokens in sweep.sizes_and_tokens(structure) if size == (112, 112)}
-    shipped = (load_recipe(name).passes[0].counts(structure) for name in ("balanced", "fast"))
-    assert swept == {(), *map(tuple, shipped)}
-
-
-@pytest.mark.slow
-def test_images_that_only_a_rejected_trial_read_are_remembered(
-    vit_folder, images, photos, monkeypatch
-):
-    def try_and_reject(harness, model, context, judging_images):
-        next(context.images.batches(5, model.card.preprocessing, "A trial"))
-        return []
-
-    monkeypatch.setattr(sweep, "shrink", try_and_reject)
-    model = compressed(
-        load_model(vit_folder), unlabelled_images(photos), {"shrink": {}}, labelled=images
-    )
-    assert len(model.card.fitted_on) == 5
+def test_images_that_only_judged_are_remembered(vit_folder, images, photos):
+    pool = unlabelled_images(photos)
+    problem = {"labelled": images[::2], "validation": images[1::2]}
+    model = compressed(load_model(vit_folder), pool, {"shrink": {}}, **problem)
+    assert {image.digest for image in images} <= set(model.card.fitted_on)

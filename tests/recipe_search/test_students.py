@@ -1,28 +1,19 @@
-import math
 import shutil
-from collections import ChainMap
-from dataclasses import replace
 
 import pytest
 import timm
-from hypothesis import given
-from hypothesis import strategies as st
 from tiny import TARGET, VIT, pass_names, save_timm, timm_vit
 
 import vitedge
-from vitedge.data.folders import ImageFile
-from vitedge.deploy.harness import cpu_harness
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
-from vitedge.passes.cut import ReduceTokens, Resize
-from vitedge.passes.teach import FitHead, Student
-from vitedge.recipe_search import by_teacher, driver, students, sweep
-from vitedge.recipe_search.context import BuiltFile, Outcome, best_outcome
-from vitedge.recipe_search.estimator import AccuracyCriterion, Estimate, screening_images
-from vitedge.recipe_search.students import MIN_EPOCHS
-from vitedge.support.constraints import Constraints
+from vitedge.recipe_search import estimator, proposers
+from vitedge.recipe_search.judge import Judge
+from vitedge.recipe_search.latency import Timer
+from vitedge.recipe_search.trials import Trials
 from vitedge.support.settings import read_yaml
+from vitedge.training.teach import teach
 
 ALONE = {"baselines": ["none"], "threads": 1}
 QUICK = {"max_drop": 5, "analysis": False, **ALONE}
@@ -72,81 +63,6 @@ def test_its_recipe_replays_to_the_same_file(taught, wide, colours, photos, tmp_
 
 
 @pytest.mark.slow
-def test_if_no_student_holds_the_budget_the_own_weights_win(wide, blind_folder, colours, tmp_path):
-    results = vitedge.search(wide, colours, tmp_path, students=[blind_folder], **QUICK)
-    original, winner = results.variants
-    assert results.budget.met and winner.source == original.source and not winner.is_student
-    assert winner.gmacs_exported < original.gmacs_exported
-
-
-@pytest.mark.slow
-def test_so_they_do_if_a_student_fails_only_once_it_is_built(
-    wide, vit_folder, colours, tmp_path, monkeypatch
-):
-    file_answers, refused = AccuracyCriterion.file_answers, []
-
-    def strict(self, model, artifact):
-        if model.card.source.name != str(vit_folder):
-            return file_answers(self, model, artifact)
-        refused.append(artifact)
-        return -self.answers(model)
-
-    monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
-    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
-    assert refused and results.budget.met and not results.variant("search").is_student
-
-
-@pytest.mark.slow
-def test_a_student_that_fails_in_int8_is_kept_in_float(
-    wide, vit_folder, colours, tmp_path, monkeypatch
-):
-    file_answers = AccuracyCriterion.file_answers
-
-    def strict(self, model, artifact):
-        return file_answers(self, model, artifact) * (-1 if model.scheme else 1)
-
-    monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
-    monkeypatch.setattr("vitedge.recipe_search.front.MAX_BUILDS", 1)
-    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
-    assert results.budget.met and results.search.winner.drop_bound <= 5
-    assert results.variant("search").is_student and results.variant("search").precision == "fp32"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("least", "counts"), [(10, [16, 12, 10, 10]), (16, None)])
-def test_before_that_it_gets_tokens_back_in_int8(
-    wide, vit_folder, colours, tmp_path, monkeypatch, least, counts
-):
-    def swept(self, model, *_):
-        if model.card.source.name != str(vit_folder):
-            return sweep.UNCUT, math.inf
-        return [Resize(size=(32, 32)), ReduceTokens(keep=[16, 8, 4, 4]), FitHead()], 1.0
-
-    def strict(self, model, artifact):
-        cuts = [block.reduction.keep for block in model.vit.blocks if block.reduction]
-        return self._reference * (-1 if min(cuts, default=16) < least else 1)
-
-    monkeypatch.setattr(driver._BackboneSearch, "_sweep_with_refits", swept)
-    monkeypatch.setattr(AccuracyCriterion, "file_answers", strict)
-    monkeypatch.setattr(driver, "FRONT_COST", math.inf)
-    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
-    steps = ChainMap(*load_model(tmp_path).card.steps)
-    assert results.variant("search").precision == "int8"
-    assert steps.get("reduce_tokens", {}).get("keep") == counts
-
-
-@pytest.mark.slow
-def test_once_time_is_up_no_other_vit_is_swept_beside_one_that_holds(
-    wide, vit_folder, small_backbone, colours, tmp_path, caplog
-):
-    caplog.set_level("INFO", "vitedge")
-    both = [vit_folder, small_backbone]
-    results = vitedge.search(wide, colours, tmp_path, students=both, time_budget=1e-4, **QUICK)
-    assert results.variant("search").is_student and caplog.text.count("Trying the student") == 1
-    assert "no time left to try the student" in caplog.text
-
-
-@pytest.mark.slow
 def test_with_no_labels_a_student_learns_from_the_teacher_and_wins(
     wide, small_backbone, colours, photos, tmp_path
 ):
@@ -158,7 +74,7 @@ def test_with_no_labels_a_student_learns_from_the_teacher_and_wins(
     again = vitedge.compress(wide, data, tmp_path / "again", recipe=out / "recipe.yaml", **given)
     assert again.variant("search").sha256 == winner.sha256
     searched, replayed = (load_model(tmp_path / each).card.fitted_on for each in ("out", "again"))
-    assert len(set(searched) - set(replayed)) == results.search.judging_images
+    assert set(replayed) < set(searched)  # the rest confirmed it
 
 
 @pytest.mark.slow
@@ -179,43 +95,13 @@ def test_the_results_say_who_judged_a_student(
 ):
     same_order = tmp_path / "student"
     vitedge.finetune(vit_folder, colours, same_order, mode="probe")
-    monkeypatch.setattr(by_teacher, "load_judges", lambda *_: [load_model(wide)] * has_judges)
+    monkeypatch.setattr(estimator, "load_judges", lambda *_: [load_model(wide)] * has_judges)
     monkeypatch.setenv("VITEDGE_CACHE", str(tmp_path / "cache"))
     given = {"calibration": photos, "students": [same_order], **QUICK}
     results = vitedge.search(wide, colours / "val", tmp_path / "out", **given)
     page = (tmp_path / "out/report.html").read_text()
     assert len(results.search.judges) == has_judges == ("judged the student" in page)
     assert has_judges != any("nor independent judges" in each for each in results.warnings)
-
-
-@pytest.mark.slow
-def test_labels_too_few_for_refits_still_judge_a_student(
-    wide, small_backbone, colours, tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr("vitedge.recipe_search.context.MIN_IMAGES_PER_CLASS", 100)
-    caplog.set_level("INFO", "vitedge")
-    results = vitedge.search(wide, colours, tmp_path, students=[small_backbone], **QUICK)
-    assert f"By the labels, {small_backbone} loses" in caplog.text
-    half = (72 - results.data.validation_images) / 2
-    assert f"from {math.ceil(half)} labels" in caplog.text
-    assert results.search.judging_images == math.floor(half)
-
-
-@pytest.mark.slow
-def test_a_distilled_student_that_wins_replays_to_the_same_file(
-    wide, small_backbone, colours, photos, tmp_path, monkeypatch
-):
-    tried = driver._BackboneSearch._try
-    monkeypatch.setattr(
-        driver._BackboneSearch, "_try", lambda self, s: s.step.trains and tried(self, s)
-    )
-    monkeypatch.setattr("vitedge.recipe_search.students.MIN_DISTILLING_IMAGES", 40)
-    monkeypatch.setattr("vitedge.recipe_search.students.MAX_EPOCHS", MIN_EPOCHS)
-    out, given = tmp_path / "out", {"calibration": photos, "analysis": False, **ALONE}
-    results = vitedge.search(wide, colours, out, max_drop=5, students=[small_backbone], **given)
-    assert results.budget.met and load_model(out).card.steps[0]["student"]["distill"]["epochs"] == 4
-    again = vitedge.compress(wide, colours, tmp_path / "again", recipe=out / "recipe.yaml", **given)
-    assert again.variant("search").sha256 == results.variant("search").sha256
 
 
 @pytest.mark.slow
@@ -229,66 +115,19 @@ def test_a_model_that_meets_a_latency_budget_whole_needs_no_student(
     assert not winner.is_student and winner.gmacs_exported == original.gmacs_exported
 
 
-@pytest.mark.slow
-def test_a_cnn_can_win(wide, cnn_folder, colours, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.recipe_search.sweep.predicted_ms", lambda *_: 1e6)
-    results = vitedge.search(wide, colours, tmp_path, students=[cnn_folder], **QUICK)
-    assert results.budget.met and results.variant("search").source == cnn_folder.name
-    assert "Would another small CNN have done?" in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.parametrize(
-    ("limits", "times", "meet", "winner"),
-    [
-        ({"max_drop": 1}, [1.0, 2.0], True, 0),
-        ({"max_drop": 1}, [1.0, 1.04], True, 1),
-        ({"max_drop": 1}, [1.0, 2.0], False, 1),
-        ({"max_latency": 5}, [1.0, 2.0], True, 1),
-        ({"max_latency": 0.5}, [1.0, 2.0], False, 0),
-    ],
-)
-def test_which_of_two_backbones_wins(limits, times, meet, winner, monkeypatch):
-    """The first is the faster, and the second the more accurate."""
-    monkeypatch.setattr("vitedge.recipe_search.context.median_ms", lambda *_: times)
-    files = (BuiltFile(None, None, None, None, Estimate(0, bound, 0), meet) for bound in (0.9, 0.1))
-    both = [Outcome(file, 0) for file in files]
-    assert best_outcome(both, Constraints(**limits), None) is both[winner]
-
-
-def test_a_hopeless_student_is_dropped_on_a_part_of_the_images(
-    wide, vit_folder, blind_folder, images, monkeypatch
-):
-    monkeypatch.setattr("vitedge.recipe_search.estimator.SCREENING_IMAGES", 30)
-    teacher, harness = load_model(wide), cpu_harness(1)
-    few = AccuracyCriterion(teacher, images, Constraints(max_drop=1), harness).screening
-    blind, able = (Student(model=str(f)).replacement(teacher) for f in (blind_folder, vit_folder))
-    assert len(few.images) == 30
-    assert few.is_hopeless(few.answers(blind)) and not few.is_hopeless(few.answers(able))
-
-
-@given(st.integers(2, 120), st.integers(10, 40))
-def test_screening_keeps_enough_images_of_each_class_that_it_takes(classes, each):
-    blank = ImageFile(None, "")
-    pool = [
-        replace(blank, digest=str(n), class_name=str(n % classes)) for n in range(classes * each)
-    ]
-    names = [image.class_name for image in screening_images(pool)]
-    assert len(names) == min(400, len(pool)) and min(map(names.count, set(names))) >= 10
-
-
 def test_listed_students_are_tried_only_if_they_are_smaller(vit_folder, monkeypatch, caplog):
     """Nothing can be downloaded here, so each that is tried is skipped by name."""
     teacher = load_model(vit_folder)
-    assert not students.load_students(["auto"], teacher, TARGET) and not caplog.messages
+    assert not proposers.load_students(["auto"], teacher, TARGET) and not caplog.messages
     monkeypatch.setattr(Model, "gmacs", lambda *_: 0.4)
     skipped = (
         "The student mobilenetv3_large_100.ra_in1k was skipped, as it could not be downloaded."
     )
     for name in ("auto", "none"):
-        assert not students.load_students([name], teacher, TARGET) and caplog.messages == [skipped]
+        assert not proposers.load_students([name], teacher, TARGET) and caplog.messages == [skipped]
 
 
-LISTED = {entry["model"]: entry for entry in read_yaml(students.LIST_FILE)}
+LISTED = {entry["model"]: entry for entry in read_yaml(proposers.LIST_FILE)}
 DINO = LISTED.pop("facebook/dinov2-small")
 
 
@@ -319,3 +158,85 @@ def test_a_bad_student_exits_2_before_any_work(run, vit_folder, colours, tmp_pat
     given = "--data", colours, "--max-drop", 1, "--out", tmp_path / "out"
     done = run("search", vit_folder, *given, *options)
     assert done.code == 2 and cause in done.err and not (tmp_path / "out").exists()
+
+
+@pytest.fixture(scope="module")
+def nearly_blind(tmp_path_factory):
+    """It sees only a faint grey, so no head can tell the colours. A little training mends that."""
+    arguments = VIT | {"depth": 1}
+    module = timm_vit(num_classes=0, **arguments)
+    module.patch_embed.proj.weight[:] = 0.01 * module.patch_embed.proj.weight.mean(1, keepdim=True)
+    return save_timm(tmp_path_factory.mktemp("nearly-blind"), module, [], arguments)
+
+
+@pytest.mark.slow
+def test_where_a_probe_fails_a_trained_student_wins_and_replays(
+    wide, nearly_blind, colours, tmp_path, monkeypatch
+):
+    # A real student's errors are not halved by training, so none that guesses would get any.
+    monkeypatch.setattr("vitedge.recipe_search.race.ERRORS_LEFT", 0.0)
+    [probe] = vitedge.finetune(nearly_blind, colours, tmp_path / "probe", mode="probe").variants
+    folds = []
+
+    def watched(model, problem, effort):
+        folds.append({image.digest for image in problem.labelled})
+        return teach(model, problem, effort)
+
+    def answered(trials, candidate, held):
+        found = trained_without(trials, candidate, held)
+        assert (
+            folds[-1].isdisjoint(image.digest for image in held)
+            and len(folds[-1]) + len(held) == 58
+        )
+        return found
+
+    trained_without = Trials._trained_without
+    monkeypatch.setattr("vitedge.recipe_search.trials.teach", watched)
+    monkeypatch.setattr(Trials, "_trained_without", answered)
+    out = tmp_path / "out"
+    winner = vitedge.search(wide, colours, out, students=[nearly_blind], **QUICK).variant("search")
+    assert probe.top1 < 60 and winner.top1 > 95 and winner.is_student and len(folds) >= 3
+    assert load_model(out).card.trained_on
+    again = vitedge.compress(wide, colours, tmp_path / "again", recipe=out / "recipe.yaml", **QUICK)
+    assert again.variant("search").sha256 == winner.sha256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fails_in", [{"int8"}, {"int8", "fp32"}])
+def test_a_student_that_fails_as_built_is_kept_in_float_or_gives_way(
+    wide, vit_folder, colours, tmp_path, monkeypatch, fails_in
+):
+    file_logits = Judge._file_logits
+
+    def spoilt(judge, file):
+        is_student = file.model.card.source.name == str(vit_folder)
+        return file_logits(judge, file) * (
+            -1 if is_student and file.model.precision in fails_in else 1
+        )
+
+    monkeypatch.setattr(Judge, "_file_logits", spoilt)
+    results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
+    winner = results.variant("search")
+    assert results.budget.met and winner.is_student == ("fp32" not in fails_in)
+    assert winner.precision == ("fp32" if winner.is_student else "int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("students", "wins"), [("auto", True), ("none", False)])
+def test_a_baseline_runs_in_the_race_and_may_win_it(
+    wide, cnn_folder, colours, tmp_path, monkeypatch, students, wins
+):
+    monkeypatch.setattr(Timer, "of_models", lambda _, models: [1e-3] * len(models))
+    cnn = load_model(cnn_folder).network.module
+    cnn = save_timm(tmp_path / "cnn", cnn, ["a", "b", "c"], {})
+    options = QUICK | {"baselines": [str(cnn)], "students": [students]}
+    monkeypatch.setattr(
+        Timer, "of_file", lambda _, file: 1e-3 if "cnn" in file.manifest.source.name else 1
+    )
+    results = vitedge.search(wide, colours, tmp_path / "out", **options)
+    assert (results.variant("search").source == "cnn") == wins and results.budget.met
+    rows = [each for each in results.variants if each.role == "baseline"]
+    assert len(rows) == (0 if wins else 2)
+    assert len([*(tmp_path / "out/variants").iterdir()]) == 1 + len(rows)
+    for row in rows:
+        assert load_model(tmp_path / "out" / row.bundle).card.trained_on and row.top1 > 90

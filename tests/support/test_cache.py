@@ -56,7 +56,7 @@ def test_the_source_digest_follows_an_edit_and_not_the_place_of_the_install(tmp_
 
     shutil.copytree(PACKAGE, tmp_path / "vitedge")
     assert digest() == source_digest()
-    with (tmp_path / "vitedge/training/supervised.py").open("a") as file:
+    with (tmp_path / "vitedge/training/heads.py").open("a") as file:
         file.write("BIAS_FEATURE = 4.0\n")
     assert digest() != source_digest()
 

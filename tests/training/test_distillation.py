@@ -140,6 +140,9 @@ def test_qat_gains_survive_export_and_reload(images, unseen, tmp_path, target, w
     assert torch.equal(load_model(tmp_path).network(unseen), trained)
 
     stored = [numpy_helper.to_array(each) for each in read_graph(file).graph.initializer]
+    if mode == "dynamic":  # the query, key and value are joined
+        joined = [each for each in stored if each.ndim == 1 and len(each) % 3 == 0]
+        stored += [part for each in joined for part in np.split(each, 3)]
     for kind in ["weight_scale", *["input_scale"] * (mode == "static")]:
         for name in model.network.structure.quantized:
             scale = getattr(model.network.linear(name), kind)
@@ -202,7 +205,7 @@ def test_4_bit_weights_lie_two_to_a_byte_and_run_on_integer_kernels(images, unse
     packed = sum(len(each.raw_data) for each in tensors if each.data_type == each.UINT8)
     assert packed == pytest.approx(sum(layer.weight.numel() for layer in layers) / 2, rel=0.01)
     assert find_target("onnxruntime").check_graph(tmp_path / "model.onnx") == {
-        "integer_kernels": 26
+        "integer_kernels": 26 if mode == "static" else 20  # the query, key and value are joined
     }
 
 

@@ -10,10 +10,10 @@ from vitedge.runtime.manifest import upgrade_card
 from vitedge.support.messages import InputError
 from vitedge.support.settings import parse, read_yaml
 from vitedge.tasks.classes import Classes
-from vitedge.training import supervised
+from vitedge.training import heads
 from vitedge.training.features import head_inputs
-from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import Examples
+from vitedge.training.heads import Examples
+from vitedge.training.settings import Effort
 
 
 @given(
@@ -27,13 +27,11 @@ def test_held_out_answers_are_those_of_refitting_without_each_set(seed, columns,
     truth, weights = np.arange(24) % 3, random.uniform(0.2, 3, 3)
     features = random.normal(truth[:, None], random.uniform(0.5, 9, columns), (24, columns))
     sets = np.arange(24).reshape(-1, together).tolist()
-    examples = supervised.Examples(torch.tensor(truth), torch.tensor(weights), sets)
-    found = supervised.solve(torch.tensor(features), examples, penalty)
+    examples = heads.Examples(torch.tensor(truth), torch.tensor(weights), sets)
+    found = heads.solve(torch.tensor(features), examples, penalty)
 
-    spread = features.std(0) + supervised.MIN_SPREAD * features.std(0).mean()
-    rows = np.c_[
-        (features - features.mean(0)) / spread / columns**0.5, [supervised.BIAS_FEATURE] * 24
-    ]
+    spread = features.std(0) + heads.MIN_SPREAD * features.std(0).mean()
+    rows = np.c_[(features - features.mean(0)) / spread / columns**0.5, [heads.BIAS_FEATURE] * 24]
 
     def refitted(without):
         kept = np.setdiff1d(range(24), without)
@@ -65,7 +63,7 @@ def test_a_faultless_set_does_not_make_the_scores_certain():
 
 def test_a_class_name_needs_no_quotes_in_yaml(tmp_path):
     (tmp_path / "a.yaml").write_text("class_weights: {1: 2, 007: 3, no: 4, 1.50: 5}")
-    found = parse(Finetuning, read_yaml(tmp_path / "a.yaml"), "a.yaml").class_weights
+    found = parse(Effort, read_yaml(tmp_path / "a.yaml"), "a.yaml").class_weights
     assert found == {"1": 2, "007": 3, "no": 4, "1.50": 5}
 
 
@@ -84,8 +82,8 @@ def test_balancing_finds_a_rare_class():
     features, sets = torch.randn(1000, 4) + truth[:, None], [[row] for row in range(1000)]
 
     def recall(kind):
-        examples = supervised.Examples(truth, Classes().class_weights(kind, truth, "ab"), sets)
-        return float(supervised.solve(features, examples).held_out[:15].argmax(1).float().mean())
+        examples = heads.Examples(truth, Classes().class_weights(kind, truth, "ab"), sets)
+        return float(heads.solve(features, examples).held_out[:15].argmax(1).float().mean())
 
     assert recall("none") < 0.3 < 0.7 < recall("balanced")
 

@@ -21,23 +21,26 @@ from vitedge.models.importers import from_module
 from vitedge.models.loading import load_model
 from vitedge.support.messages import VitedgeError
 from vitedge.training.distributed import has_usable_gpu
+from vitedge.training.heads import examples_of
 from vitedge.training.loop import train
 from vitedge.training.problem import Workspace
 from vitedge.training.settings import (
     ORDINARY_WEIGHT,
-    Finetuning,
+    Effort,
     View,
     parameter_groups,
     schedule_factor,
 )
-from vitedge.training.supervised import Supervised
+from vitedge.training.teach import Teaching
 
 
-class Scripted(Supervised):
+class Scripted(Teaching):
     """Its held-out losses are given. By default each epoch is the best so far."""
 
     def __init__(self, model, images, losses=range(0, -99, -1), **settings):
-        super().__init__(model, Finetuning(**{"precision": "fp32"} | settings), images)
+        effort = Effort(**{"precision": "fp32"} | settings)
+        examples = examples_of(model.card, images, model.teacher_answers, effort.class_weights)
+        super().__init__(model, effort, examples)
         self.losses, self.seen = iter(losses), []
 
     def validation_metrics(self, rows, images):
@@ -109,7 +112,7 @@ def test_the_schedule_is_that_of_transformers_without_its_idle_first_step(steps,
 
 
 def test_rates_decay_by_layer_as_timms_do(vit):
-    ours = parameter_groups(vit.network.requires_grad_(), Finetuning(layer_decay=0.5), 1)
+    ours = parameter_groups(vit.network.requires_grad_(), Effort(layer_decay=0.5), 1)
     theirs = param_groups_layer_decay(timm_vit().requires_grad_(), layer_decay=0.5)
 
     def sizes(groups, rate):
@@ -160,7 +163,7 @@ def test_a_view_repeats_and_only_cropping_loses_an_edge(vit_folder, images, numb
     preprocessing = load_model(vit_folder).card.preprocessing
 
     def picture(number, *kinds):
-        return np.asarray(View(images[0], number).picture(preprocessing, Finetuning(augment=kinds)))
+        return np.asarray(View(images[0], number).picture(preprocessing, Effort(augment=kinds)))
 
     plain, changed = picture(0, kind, "crop"), picture(number, kind)
     assert np.array_equal(changed, picture(number, kind)) and changed.shape == plain.shape

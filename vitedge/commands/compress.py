@@ -31,7 +31,7 @@ from vitedge.passes.teach import Student
 from vitedge.pipeline.build import SharedPasses, build_bundle, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import RunFolder, free_name
-from vitedge.recipe_search.sweep import without_shrink
+from vitedge.recipe_search.driver import race_baselines, without_shrink
 from vitedge.report.shown import Results
 from vitedge.report.terminal import show_results
 from vitedge.runtime.manifest import content_key
@@ -73,7 +73,12 @@ def _plan(request: Request, recipes: list[Recipe], harness: Harness) -> Plan:
 
     def make(run: RunFolder) -> list[Entry]:
         problem, judging = assignment.problem(harness, run), max(x.judging_images for x in recipes)
-        original, *baselines = rivals.build(problem, run, judging)
+        original = rivals.original(problem, run)
+        if judging:
+            rivals.baselines[:] = race_baselines(
+                source, rivals.baselines, problem, harness, judging
+            )
+        baselines = rivals.build(problem, run)
         made = _build_all(source, recipes, keys, problem, run, harness)
         source.network.to("meta")  # frees the weights before measuring
         return [original, *made, *baselines]

@@ -31,9 +31,10 @@ from vitedge.support.messages import InputError
 from vitedge.support.settings import parse, read_yaml
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.metrics import Metric
+from vitedge.training import teach
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import default_mode, probe, train_fully, warn_of_small_classes
+from vitedge.training.heads import warn_of_small_classes
+from vitedge.training.settings import Effort
 
 MODES = ("auto", "probe", "full")
 
@@ -56,7 +57,7 @@ def finetune(
     return execute(request, opening, partial(_plan, request, mode, settings))
 
 
-def _plan(request: Request, mode: str, settings: Finetuning, harness: Harness) -> Plan:
+def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Plan:
     spec, split = request.inputs.spec, request.split(False, None, request.inputs.spec.output)
     if not (split.labelled and all(image.class_name for image in split.score)):
         raise InputError(
@@ -75,10 +76,9 @@ def _plan(request: Request, mode: str, settings: Finetuning, harness: Harness) -
 
     def make(run: RunFolder) -> list[Entry]:
         problem, folder = assignment.problem(harness, run), run.variant(mode)
-        if not folder.exists() and mode == "probe":
-            probe(source, problem, settings)
-        elif not folder.exists():
-            train_fully(source, problem, settings, "finetune")
+        if not folder.exists():
+            effort = settings.model_copy(update={"blocks": 0}) if mode == "probe" else settings
+            teach.finetune(source, problem, effort)
         artifact = build_bundle(problem, source, Recipe(mode), folder)
         source.network.to("meta")  # frees the weights before measuring
         return [Entry(mode, "reference", artifact, run.relative(folder))]
@@ -86,25 +86,25 @@ def _plan(request: Request, mode: str, settings: Finetuning, harness: Harness) -
     return Plan(assignment, (mode, source.identity(), settings), make)
 
 
-def _settings(options: Mapping[str, Any]) -> Finetuning:
+def _settings(options: Mapping[str, Any]) -> Effort:
     training, keys = options["training"], ("epochs", "batch_size", "learning_rate", "seed")
     written: Any = dict(training) if isinstance(training, Mapping) else {}
     if isinstance(training, PathLike):
         if not (path := as_path(training)).is_file():
             raise InputError(f"--training {path} is not a file. Give a YAML file of settings.")
         written = read_yaml(path) or {}
-        parse(Finetuning, written, str(path))
+        parse(Effort, written, str(path))
     given = {key: options[key] for key in keys if options[key] is not None}
-    return parse(Finetuning, written | given, "The training settings")
+    return parse(Effort, written | given, "The training settings")
 
 
-def _mode(mode: str, settings: Finetuning) -> str:
+def _mode(mode: str, settings: Effort) -> str:
     if mode not in MODES:
         raise InputError(f"--mode {mode} is not available. Use {', '.join(MODES)}.")
     for_full = sorted(settings.model_fields_set - {"class_weights", "seed"})
     if mode == "probe" and for_full:
         raise InputError(f"A probe is solved at once, and has no `{for_full[0]}`. Use --mode full.")
-    return mode if mode != "auto" else "full" if for_full else default_mode()
+    return mode if mode != "auto" else "full" if for_full else teach.default_mode()
 
 
 def _in_order(names: list[str], spec: ModelSpec, targets: list[str]) -> list[str]:
@@ -120,7 +120,7 @@ def _in_order(names: list[str], spec: ModelSpec, targets: list[str]) -> list[str
     return listed
 
 
-def _check_output(model: Model, settings: Finetuning, metric: Metric) -> None:
+def _check_output(model: Model, settings: Effort, metric: Metric) -> None:
     if isinstance(settings.class_weights, dict):
         model.card.require("class weights", "A weight for each class")
     if not metric.needs_labels:

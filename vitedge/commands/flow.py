@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,15 +37,14 @@ from vitedge.measure.variants import (
 )
 from vitedge.measure.verdict import verdict
 from vitedge.models.card import Card, public_name
+from vitedge.models.importers.class_names import has_named_classes, name_classes
 from vitedge.models.model import Model
 from vitedge.pipeline.analysis import RunAnalyser, mistakes
-from vitedge.pipeline.baselines import Baseline, BaselineTraining, build_baseline, load_baselines
+from vitedge.pipeline.baselines import Baseline, build_baseline, effort_like, load_baselines
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.last_step import USUAL_IMAGES, Finished, LastStep, validation_need
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_run_can_start, open_run
-from vitedge.recipe_search.estimator import criterion_for
-from vitedge.recipe_search.sweep import sweep_sizes
 from vitedge.report import shown
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.manifest import BUNDLE_FOLDER, content_key
@@ -53,8 +52,9 @@ from vitedge.support import defaults
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import InputError, encodable, log, recorded_warnings
 from vitedge.tasks import labelling_of
-from vitedge.tasks.metrics import TOP_1, Metric
-from vitedge.training.features import is_open, settle_framing
+from vitedge.tasks.metrics import AGREEMENT, TOP_1, Metric
+from vitedge.tasks.task import EMBEDDING
+from vitedge.training.features import is_open, logits_of, settle_framing
 from vitedge.training.problem import Problem
 
 FOR_FRAMING = Need(
@@ -192,11 +192,18 @@ def load_assignment(
     may_teach = may_teach and (card.output_is_assumed or bool(card.labels))
     output = None if may_teach and not spec.output and card.synsets else output
     has_gate = request.constraints(card).ok_class is not None
-    split = request.split(reads_labels or has_gate, card, output)
+    is_named = may_teach and has_named_classes(source) and not has_gate
+    # Such a model needs no labels at all, and neither does an embedding.
+    split = request.split(reads_labels or has_gate, card, EMBEDDING if is_named else output)
+    if is_named and not any(image.class_name for image in split.score):
+        return source, _by_agreement(request, source, split), False
     names = {name for image in split.score for name in image.label_names} - {""}
     if lacks := may_teach and bool(names) and not _knows_most(card, split, names):
         split = split if split.labelled else request.split(True, card, output)
-        _give_classes(source, split, request.inputs)
+        if lacks := bool(split.labelled) or not spec.takes_class_names(source):
+            _give_classes(source, split, request.inputs)
+        else:
+            name_classes(source, sorted(names))
     elif (
         request.inputs.calibration
         and not split.labelled
@@ -210,6 +217,19 @@ def load_assignment(
     card.require_supported()
     take_output_of(split.score, card)
     return source, pose(request, card, split, reads_labels or lacks, source), lacks
+
+
+def _by_agreement(request: Request, source: Model, split: Split) -> Assignment:
+    """The scoring images are model-labelled, by the original."""
+    card, images = source.card, draw(split.score, request.options.get("limit"))
+    if request.options.get("metric"):
+        raise InputError("That --metric needs labels, and the images have none. Leave it out.")
+    check_readable(images, card.preprocessing)
+    answers = card.task.decode(logits_of(source, images)).tolist()
+    score = [x.labelled(card.labels[answer]) for x, answer in zip(images, answers, strict=True)]
+    said = " They have no labels, so each model is scored by its agreement with the original."
+    split = replace(split, score=score, description=split.description + said)
+    return replace(pose(request, card, split, False, source), metric=AGREEMENT)
 
 
 def _knows_most(card: Card, split: Split, names: set[str]) -> bool:
@@ -262,22 +282,17 @@ class Rivals:
     def key(self) -> object:
         return self.source.identity(), [(each.name, each.identity()) for each in self.baselines]
 
-    def build(self, problem: Problem, run: RunFolder, judging_images: int) -> list[Entry]:
-        """The original comes first. It must still be as it was given.
+    def original(self, problem: Problem, run: RunFolder) -> Entry:
+        """It must still be as it was given."""
+        bundle = build_bundle(problem, self.source, Recipe(REFERENCE), run.variant(REFERENCE))
+        return Entry(REFERENCE, "reference", bundle, run.relative(bundle.folder))
 
-        If a search has `judging_images`, they also choose the sizes that each baseline is tried at.
-        """
-        training = None
-        if any(baseline.learns for baseline in self.baselines):
-            sweep = None
-            if judging_images:
-                criterion = criterion_for(self.source, problem, judging_images, self.harness)
-                sweep = partial(sweep_sizes, estimator=criterion, allowed=criterion.allowed)
-            training = BaselineTraining.like(self.source, sweep)
-        original = build_bundle(problem, self.source, Recipe(REFERENCE), run.variant(REFERENCE))
-        entries = [Entry(REFERENCE, "reference", original, run.relative(original.folder))]
+    def build(
+        self, problem: Problem, run: RunFolder, has_time: Callable[[], bool] = lambda: True
+    ) -> list[Entry]:
+        entries, effort = [], effort_like(self.source)
         while self.baselines:  # each is dropped, so that its weights are freed
-            entries += build_baseline(self.baselines.pop(0), problem, run, training)
+            entries += build_baseline(self.baselines.pop(0), problem, run, effort, has_time)
         return entries
 
 
@@ -287,7 +302,7 @@ class Plan:
 
     `key` is whatever decides them, beside the assignment. `students` are named as the user gave
     them. If the first own model `is_chosen` already, no other may take `bundle/`. `annotate` may
-    add to the results.
+    add to the results. They are analysed only if it `has_time`.
     """
 
     assignment: Assignment
@@ -296,6 +311,7 @@ class Plan:
     students: Sequence[str] = ()
     is_chosen: bool = False
     annotate: Callable[[Results], None] | None = None
+    has_time: Callable[[], bool] = lambda: True
 
 
 def execute(
@@ -388,7 +404,7 @@ def _judged(
             built[variant.name].name_forcing_defects()
         if options["images"]:
             variant.mistakes = mistakes(measured.scored[variant.name], run.path, number)
-    if options.get("analysis"):
+    if options.get("analysis") and plan.has_time():
         problem = assignment.problem(harness, run)
         analyser = RunAnalyser(entries, measured, assignment.score, problem, harness, run)
         analyser.analyse(described, options["images"])

@@ -390,7 +390,9 @@ class CompressOptions(JobOptions, total=False):
 
 class SearchOptions(JobOptions, total=False):
     max_latency: Annotated[float | None, Flag("MS", "Find the most accurate that is no slower.")]
-    time_budget: Annotated[float, Flag("MINUTES", "For the whole run.", defaults.SEARCH_MINUTES)]
+    time_budget: Annotated[
+        float | None, Flag("MINUTES", "A cap on the whole run. [default: by the model and images]")
+    ]
     students: Annotated[
         Sequence[str],
         Flag(

@@ -21,30 +21,29 @@ from vitedge.deploy.targets import find_target
 from vitedge.measure import results as stored
 from vitedge.measure.scoring import tallies_of
 from vitedge.measure.variants import Entry
-from vitedge.passes.teach import JUDGING_IMAGES
 from vitedge.pipeline.analysis import analysis_cost
 from vitedge.pipeline.run_folder import RunFolder
-from vitedge.recipe_search.context import NAME, SearchSetup, TimeBudget, can_refit
-from vitedge.recipe_search.driver import (
-    Found,
-    check_searchable,
-    find_winner,
-    warn_if_too_few_score,
-    warn_if_too_little_time,
-)
-from vitedge.recipe_search.students import check_students, load_students
+from vitedge.recipe_search import driver
+from vitedge.recipe_search.latency import median_ms
+from vitedge.recipe_search.proposers import NONE, check_students, load_students
+from vitedge.recipe_search.race import Deadline
+from vitedge.recipe_search.trials import NAME, roles_for
 from vitedge.report.shown import Results
 from vitedge.report.terminal import show_results
-from vitedge.runtime.manifest import content_key
 from vitedge.support.constraints import Constraints
 from vitedge.support.files import discard
 from vitedge.support.messages import InputError, log
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import probe
+from vitedge.training.teach import HEAD_ONLY, finetune
 
 # The row of the best single model, where a cascade wins.
 SINGLE = f"{NAME}-single"
+# In passes of the original over an image: the usual cap beyond the images given, and the least that
+# timing and the report take. The original's own weights are slow to try, so they alone get more.
+USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 260, 3
+MIN_USUAL_SECONDS = 300
+# Of the usual time, what analysing takes however small the winner is.
+ANALYSIS_SHARE = 0.2
 
 
 @on_rank_zero
@@ -57,7 +56,7 @@ def search(
     A model that lacks the classes in `data` is first given a head for them. `students` are other,
     smaller models that may win in its place: "auto", "none", or names to add. With `cascade`, a
     quick model that passes its unsure images on may win, and `max_latency` bounds its worst case.
-    `time_budget` is in minutes, for the whole call. A missed budget is no error: see `budget.met`.
+    `time_budget` caps the call, in minutes. A missed budget is no error: see `budget.met`.
     """
     command = command_line("search", search, model, {"data": data, "out": out, **options})
     target = find_target(options["target"], options["precision"])
@@ -66,54 +65,100 @@ def search(
     given = options["students"]
     wanted = list(map(str, [given] if isinstance(given, PathLike) else given))
     check_students(wanted)
-    plan_for = partial(_plan, request, wanted, TimeBudget(60.0 * options["time_budget"]))
-    return execute(request, harness_for(target, options), plan_for)
+    deadline = Deadline()
+    return execute(request, harness_for(target, options), partial(_plan, request, wanted, deadline))
 
 
-def _plan(request: Request, wanted: list[str], time_budget: TimeBudget, harness: Harness) -> Plan:
+def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harness) -> Plan:
     options, cascade = request.options, request.options["cascade"]
     source, assignment, lacked_classes = load_assignment(
         request, reads_labels=False, may_teach=True
     )
-    check_searchable(source)
+    driver.check_searchable(source)
     if cascade:
         source.card.require("confidence", "--cascade")
-    by_labels = can_refit(source, assignment.problem(harness))
-    if by_labels:
-        check_readable(assignment.split.labelled, source.card.preprocessing)
-    warn_if_too_few_score(len(assignment.score), assignment.constraints)
+    roles = roles_for(source, assignment.problem(harness))
+    check_readable(roles.labelled, source.card.preprocessing)
+    driver.warn_if_too_few_score(len(assignment.score), assignment.constraints)
     students = load_students(wanted, source, harness.target)
     rivals = Rivals.load(options["baselines"], source, assignment, harness, [NAME, SINGLE])
     assignment, records = rivals.assignment, list[stored.SearchRecord]()
-    key = content_key(source.identity(), assignment.split.key(), assignment.metric.key())
+    last_step, in_torch = (
+        assignment.last_step(harness),
+        driver.seconds_per_pass(source, roles.judging),
+    )
+    one_pass = max(median_ms([source], harness)[0] / 1000, in_torch / 2)
+    deadline.runs, deadline.kept = (
+        len(assignment.score) + len(last_step.images),
+        LEAST_PASSES * one_pass,
+    )
+    teaching = len(
+        {
+            *roles.labelled,
+            *roles.unlabelled,
+            *roles.confirming,
+            *assignment.split.labelled * lacked_classes,
+        }
+    )
+    least = deadline.spent + deadline.kept + deadline.runs * one_pass + teaching * in_torch
+    deadline.seconds = _cap(options["time_budget"], least)
+    if options["time_budget"] is None:
+        passes = (len(assignment.score) + teaching + USUAL_PASSES) * (
+            1 if students else TIMES_WITHOUT_STUDENTS
+        )
+        deadline.seconds = max(passes * one_pass, deadline.spent + MIN_USUAL_SECONDS)
+    analysis = analysis_cost(source, len(assignment.score)) * one_pass * bool(options["analysis"])
 
     def make(run: RunFolder) -> list[Entry]:
-        problem, scratch = assignment.problem(harness, run), run.workspace.scratch / "candidates"
-        setup = SearchSetup(source, problem, harness, time_budget, scratch, key)
-        validation = assignment.last_step(harness).images
-        time_budget.scoring = len(assignment.score) + len(validation)
-        after = analysis_cost(source, len(assignment.score)) if options["analysis"] else 0
+        problem = assignment.problem(harness, run)
         if lacked_classes:
-            probe(source, problem, Finetuning())
-        warn_if_too_little_time(setup, after)
-        # What takes a fixed time is done first, so that the search knows what is left.
-        built = rivals.build(problem, run, JUDGING_IMAGES if by_labels else 0)
-        original, *baselines = (_measured_early(each, assignment, harness) for each in built)
-        found = find_winner(setup, students, cascade, after, run.path)
-        source.network.to("meta")  # frees the weights before measuring
+            finetune(source, problem, HEAD_ONLY)
+        # What takes a fixed time is done first, so that the race knows what is left.
+        original = _measured_early(rivals.original(problem, run), assignment, harness)
+        contest = driver.Contest(
+            source, problem, harness, run.workspace.scratch / "candidates", deadline, in_torch
+        )
+        contest.enter(students, rivals.baselines, baselines_may_win=NONE not in wanted)
+        deadline.kept += (for_analysis := min(ANALYSIS_SHARE * analysis, deadline.left / 10))
+        found = contest.find_winner(cascade, run.path)
         records.append(found.record)
-        return [original, *_entries(found, run), *baselines]
+        entries = _entries(found, run)
+        deadline.kept += deadline.runs * found.record.winner.latency_ms / 1000
+        rivals.baselines[:] = contest.baseline_rows()
+        has_time = partial(contest.has_time_for, driver.INT8_ROW_GMACS)
+        baselines = [
+            _measured_early(x, assignment, harness) for x in rivals.build(problem, run, has_time)
+        ]
+        deadline.kept -= for_analysis
+        if found.record.was_interrupted:
+            run.mark_cut_short()
+        source.network.to("meta")  # frees the weights before measuring
+        return [original, *entries, *baselines]
+
+    def has_time_to_analyse() -> bool:
+        share = min(ANALYSIS_SHARE + 2 * records[0].winner.latency_ms / 1000 / one_pass, 1)
+        if not (has_time := deadline.seconds - deadline.spent > share * analysis):
+            log.info("There is no time left for the analysis, so the report has only measurements.")
+        return has_time
 
     def annotate(results: stored.Results) -> None:
         results.search = record = records[0]
-        record.seconds, record.fitted_head = time_budget.spent, lacked_classes
-        if time_budget.spent > time_budget.seconds:
-            log.warning(_overran(time_budget))
+        record.seconds, record.fitted_head = deadline.spent, lacked_classes
 
-    tried = cascade, [each.step.sha256 for each in students], time_budget.seconds
-    names = [each.step.model for each in students]
-    whole_key = NAME, rivals.key(), harness.target.key(), tried
-    return Plan(assignment, whole_key, make, names, is_chosen=True, annotate=annotate)
+    tried = cascade, [each.model.card.source.sha256 for each in students], options["time_budget"]
+    names = [each.student.model for each in students if each.student]
+    names += [each.student for each in rivals.baselines if each.student]
+    key = NAME, rivals.key(), harness.target.key(), tried
+    return Plan(assignment, key, make, names, True, annotate, has_time_to_analyse)
+
+
+def _cap(minutes: float | None, least_seconds: float) -> float:
+    if minutes is not None and 60 * minutes < least_seconds:
+        raise InputError(
+            f"A --time-budget of {minutes:g} minutes is too short to measure the original. Give at "
+            f"least {math.ceil(least_seconds / 6 * 1.1) / 10:g}, or fewer images with --limit."
+        )
+    return 60 * (minutes or math.inf)
 
 
 def _measured_early(entry: Entry, assignment: Assignment, harness: Harness) -> Entry:
@@ -128,7 +173,7 @@ def _measured_early(entry: Entry, assignment: Assignment, harness: Harness) -> E
     return finished.entry
 
 
-def _entries(found: Found, run: RunFolder) -> list[Entry]:
+def _entries(found: driver.Found, run: RunFolder) -> list[Entry]:
     """The winner first."""
     entries = []
     for name, bundle in ((NAME, found.winner), (SINGLE, found.single)):
@@ -136,10 +181,11 @@ def _entries(found: Found, run: RunFolder) -> list[Entry]:
             discard(folder := run.variant(name))
             bundle.rename(folder)
             entries.append(Entry(name, "compressed", open_artifact(folder), run.relative(folder)))
+    discard(run.workspace.scratch / "candidates")
     return entries
 
 
-def _check_budgets(constraints: Constraints, minutes: float, cascade: bool) -> None:
+def _check_budgets(constraints: Constraints, minutes: float | None, cascade: bool) -> None:
     if constraints.max_drop is None and constraints.max_latency is None:
         raise InputError("A search needs a budget. Give --max-drop POINTS or --max-latency MS.")
     if constraints.max_drop is not None and constraints.max_latency is not None and not cascade:
@@ -147,16 +193,8 @@ def _check_budgets(constraints: Constraints, minutes: float, cascade: bool) -> N
             "--max-drop asks for the fastest model, and --max-latency for the most accurate. "
             "Give one; the results show both figures."
         )
-    if not 0 < minutes < math.inf:
+    if minutes is not None and not 0 < minutes < math.inf:
         raise InputError(f"--time-budget is {minutes:g}. Give minutes above 0, such as 30.")
-
-
-def _overran(budget: TimeBudget) -> str:
-    return (
-        f"This took {budget.spent / 60:.1f} minutes, against a --time-budget of "
-        f"{budget.seconds / 60:g}. Scoring and the least search cannot be cut short. Give more "
-        "time, a --limit, or --baseline none."
-    )
 
 
 def search_command(**given: Any) -> bool:

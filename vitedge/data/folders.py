@@ -1,11 +1,12 @@
 """Finding images and the classes that their folders name. Frames stand for their clips."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -189,10 +190,16 @@ def _digest(path: Path) -> str:
 
 
 def batches(
-    images: Sequence[ImageFile], preprocessing: Preprocessing, batch_size: int, description: str
+    images: Sequence[Any],
+    preprocessing: Preprocessing,
+    batch_size: int,
+    description: str,
+    load: Callable[[Any], np.ndarray] | None = None,
 ) -> Iterator[np.ndarray]:
     """Batches in order, the last one short. The next decodes while the caller works on this one."""
-    loaded = prefetch(preprocessing.load, (image.path for image in images), spare=batch_size)
+    loaded = prefetch(
+        load or (lambda image: preprocessing.load(image.path)), images, spare=batch_size
+    )
     for _ in track(range(0, len(images), batch_size), description):
         yield np.stack(list(islice(loaded, batch_size)))
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import onnx
+import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
@@ -148,8 +149,19 @@ def write_linears(graph: Graph, layers: list[nn.Linear], values: str) -> list[st
         grid = _input_grid(layer)
         if grid not in rounded:
             rounded[grid] = _round_input(graph, layer, values)
-        outputs.append(_integer_product(graph, layer, *rounded[grid]))
+        outputs.append(_integer_product(graph, [layer], *rounded[grid]))
     return outputs
+
+
+def write_joined(graph: Graph, layers: Sequence[nn.Linear], values: str) -> str | None:
+    """Their outputs side by side, from one product, if they all round `values` at run time.
+
+    ONNX Runtime then fuses that rounding into the product, and starts its threads only once.
+    """
+    dynamic = [x for x in layers if isinstance(x, QuantLinear) and _input_grid(x) is None]
+    if len(dynamic) < len(layers):
+        return None
+    return _integer_product(graph, dynamic, *_round_input(graph, dynamic[0], values))
 
 
 def write_linear(graph: Graph, layer: nn.Linear, values: str) -> str:
@@ -180,19 +192,22 @@ def _codes(values: Tensor, kind: str) -> np.ndarray:
     return values.detach().numpy().astype(helper.tensor_dtype_to_np_dtype(CODE_TYPES[kind]))
 
 
-def _stored(graph: Graph, layer: QuantLinear) -> str:
-    scheme, codes = layer.quantization.scheme, layer.weight_codes().T.contiguous()
+def _stored(graph: Graph, layers: Sequence[QuantLinear]) -> str:
+    scheme = layers[0].quantization.scheme
+    codes = torch.cat([layer.weight_codes() for layer in layers]).T.contiguous()
     if scheme.weights != "int4" or scheme.symmetric:
         return graph.value(_codes(codes, scheme.precision))
     return write_packed(graph, _codes(codes, "int8"))
 
 
-def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, zero: str) -> str:
-    precision = layer.quantization.scheme.precision
-    weight = _stored(graph, layer)
-    weight_scale = layer.weight_scale[0] if precision == "fp8" else layer.weight_scale
-    weight_zero = _codes(0 * weight_scale, precision)
-    if layer.quantization.mode == "static":
+def _integer_product(
+    graph: Graph, layers: Sequence[QuantLinear], codes: str, scale: str, zero: str
+) -> str:
+    form, weight = layers[0].quantization, _stored(graph, layers)
+    weight_scale = torch.cat([layer.weight_scale for layer in layers])
+    weight_scale = weight_scale[0] if form.scheme.precision == "fp8" else weight_scale
+    weight_zero = _codes(0 * weight_scale, form.scheme.precision)
+    if form.mode == "static":
         values = graph.op("DequantizeLinear", codes, scale, zero)
         weight = graph.op("DequantizeLinear", weight, weight_scale, weight_zero, axis=1)
         product = graph.op("MatMul", values, weight)
@@ -200,7 +215,7 @@ def _integer_product(graph: Graph, layer: QuantLinear, codes: str, scale: str, z
         sums = graph.op("MatMulInteger", codes, weight, zero, weight_zero)
         scales = graph.op("Mul", scale, weight_scale)
         product = graph.op("Mul", graph.op("Cast", sums, to=TensorProto.FLOAT), scales)
-    return graph.op("Add", product, layer.bias + layer.bias_shift)
+    return graph.op("Add", product, torch.cat([each.bias + each.bias_shift for each in layers]))
 
 
 def _grouped_product(graph: Graph, layer: GroupedLinear, values: str) -> str:

@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto
 from torch import nn
 
-from vitedge.deploy.graph import Graph, write_linear, write_linears
+from vitedge.deploy.graph import Graph, write_joined, write_linear, write_linears
 from vitedge.models.network import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
 from vitedge.models.token_reduction import MIN_NOVELTY, TINY, prefix_scores
 from vitedge.models.vit import SPREAD_EPS, AttentionPool, Block, NeckModule, ViT
@@ -77,11 +77,15 @@ def _of_class_query(
 
 def _project(graph: Graph, block: Block, normed: str, axis: int, wanted: int | None) -> list[str]:
     """Queries, keys and values by head. The tokens lie along `axis`."""
+    layers = [block.query, block.key, block.value]
+    if not wanted and (joined := write_joined(graph, layers, normed)):
+        by_head = graph.op("Reshape", joined, [0, 0, 3 * block.heads, block.head_width])
+        return graph.op_with_outputs(3, "Split", by_head, axis=2)
     if wanted:
         query = write_linear(graph, block.query, graph.slice(normed, axis, 0, wanted))
-        parts = [query, *write_linears(graph, [block.key, block.value], normed)]
+        parts = [query, *write_linears(graph, layers[1:], normed)]
     else:
-        parts = write_linears(graph, [block.query, block.key, block.value], normed)
+        parts = write_linears(graph, layers, normed)
     return [graph.op("Reshape", part, [0, 0, block.heads, block.head_width]) for part in parts]
 
 

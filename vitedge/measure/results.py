@@ -434,6 +434,7 @@ class SearchRecord(BaseModel):
     seconds: float
     fitted_head: bool = False
     judges: list[str] = []
+    was_interrupted: bool = False
 
 
 class Results(BaseModel):

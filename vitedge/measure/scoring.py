@@ -29,7 +29,7 @@ from vitedge.tasks.figures import (
     rate_of,
     unknown_among,
 )
-from vitedge.tasks.metrics import Metric
+from vitedge.tasks.metrics import AGREEMENT, Metric
 from vitedge.tasks.task import Task
 
 SECONDS_BETWEEN_SAVES = 20
@@ -152,6 +152,14 @@ class Scored:
 def with_metrics(
     found: Metrics, outcomes: Outcomes, metric: Metric, others: Sequence[Metric]
 ) -> Metrics:
+    if metric is AGREEMENT:  # any other figure would pass for accuracy
+        others, found.top1, found.top1_ci, found.top5, found.calibration_error = (
+            (),
+            None,
+            None,
+            None,
+            None,
+        )
     usable = (each for each in (*others, metric) if each.can_score(outcomes))
     found.metric, found.metrics = metric.name, {each.name: each.points(outcomes) for each in usable}
     found.metric_ci = metric.interval(outcomes)

@@ -49,9 +49,7 @@ class Card(BaseModel):
 
     `steps` is all that was done to the source's weights, in order, each with its settings. Of the
     images, `trained_on` are those whose labels shaped more than the head, and `probed_on` those
-    that a linear head was solved for. A student's heads are also solved for its `pseudo_labels`,
-    which are its teacher's answers, and are not stored. For an embedding they are the teacher's
-    embeddings, of the labelled images too.
+    that a linear head was solved for.
 
     `marks` tell those images again, and `group_by` is how they were grouped. A model that
     `was_trained_elsewhere` on its classes may have learned any image before vitedge had it.
@@ -82,7 +80,6 @@ class Card(BaseModel):
     framing_is_assumed: bool = Field(False, exclude=True, repr=False)
     ended_in_activation: bool = Field(False, exclude=True, repr=False)
     is_regression: bool = Field(False, exclude=True, repr=False)
-    pseudo_labels: dict[ImageFile, Any] = Field({}, exclude=True, repr=False)
 
     @property
     def history(self) -> History:

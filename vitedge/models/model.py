@@ -1,7 +1,9 @@
 """A network with its card, saved as tensors and JSON so that loading one never runs its code."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
+from vitedge.data.folders import ImageFile
 from vitedge.data.labels import is_nameless, knows_most
 from vitedge.models.card import Card, read_as
 from vitedge.models.framing import Framing
@@ -35,10 +38,33 @@ STRUCTURE_FILE = "structure.json"
 WEIGHTS_FILE = "model.safetensors"
 
 
+@dataclass(frozen=True)
+class Answers:
+    """A model's logits for each of the images, and the features that its head read."""
+
+    images: Sequence[ImageFile] = ()
+    logits: Tensor = field(default_factory=Tensor)
+    features: Tensor = field(default_factory=Tensor)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def of(self, images: Sequence[ImageFile]) -> "Answers":
+        rows = [self._rows[image] for image in images]
+        return Answers(images, self.logits[rows], self.features[rows])
+
+    @cached_property
+    def _rows(self) -> dict[ImageFile, int]:
+        return {image: row for row, image in enumerate(self.images)}
+
+
 @dataclass
 class Model:
+    """While a recipe runs, whatever is taught also learns the `teacher_answers`."""
+
     network: ViT | Wrapped
     card: Card
+    teacher_answers: Answers = field(default_factory=Answers)
 
     @property
     def parameters(self) -> int:
@@ -49,6 +75,9 @@ class Model:
         """The network, for code that only runs on a plain ViT."""
         assert isinstance(self.network, ViT)
         return self.network
+
+    def become(self, other: "Model") -> None:
+        vars(self).update(vars(other))
 
     def gmacs(self, trimmed: bool = False) -> float:
         return self.network.macs(trimmed) / 1e9
@@ -121,7 +150,7 @@ class Model:
         )
         card.was_trained_elsewhere = had_them and not card.history.is_whole
         card.labels, card.synsets, card.probed_on = labels, None, []
-        card.pseudo_labels, card.thresholds = {}, None
+        card.thresholds, self.teacher_answers = None, Answers()
         card.output_kind, card.output_is_assumed = kind, False
 
     def require_classifier(self) -> None:
@@ -200,7 +229,8 @@ def upgrade_checkpoint(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load_network(structure: Structure, folder: Path) -> ViT | Wrapped:
-    tensors = load_file(folder / WEIGHTS_FILE)
+    # Copies are aligned in memory, and kernels sum in another order on tensors that are not.
+    tensors = {name: each.clone() for name, each in load_file(folder / WEIGHTS_FILE).items()}
     match structure:
         case ViTStructure():
             return assemble(structure, tensors)

@@ -10,6 +10,7 @@ from vitedge.models.card import Card, check_labels, name_outputs, read_as, read_
 from vitedge.models.framing import Framing
 from vitedge.runtime.manifest import find_bundle, read_manifest
 from vitedge.support.messages import InputError, log
+from vitedge.tasks.task import CLASSES
 
 if TYPE_CHECKING:
     from vitedge.models.foreign import ForeignModel
@@ -79,11 +80,28 @@ class ModelSpec:
     def load(self, or_architecture: bool = False) -> "Model":
         spec = self.with_recorded()
         model = spec.load_as_given(or_architecture)
+        if (names := spec.label_names()) and spec.takes_class_names(model):
+            from vitedge.models.importers.class_names import name_classes
+
+            name_classes(model, names)
         if spec.output:
             model.read_output_as(spec.output)
         spec._name_outputs(model.card)
         model.take_framing(spec.framing)
         return model
+
+    def takes_class_names(self, model: "Model") -> bool:
+        """Other weights would no longer match the text side."""
+        if (
+            model.card.labels
+            or self.module is not None
+            or self.weights
+            or self.output not in (None, CLASSES)
+        ):
+            return False
+        from vitedge.models.importers.class_names import reads_text
+
+        return reads_text(model)
 
     def load_as_given(self, or_architecture: bool = False) -> "Model":
         """With only its weights. The framing fills in what its files leave open."""

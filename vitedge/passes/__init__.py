@@ -6,7 +6,7 @@ from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.quantize_weights import QuantizeWeights
-from vitedge.passes.teach import Distill, FitHead, Qat, Shrink, Student
+from vitedge.passes.teach import Distill, FitHead, Qat, Shrink, Student, Teach
 
 __all__ = ["PASSES", "Context", "Pass"]
 
@@ -21,6 +21,7 @@ PASSES: dict[str, type[Pass]] = {
         PruneMlp,
         LowRank,
         FitHead,
+        Teach,
         Distill,
         Quantize,
         QuantizeWeights,

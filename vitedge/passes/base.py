@@ -51,6 +51,11 @@ class Pass(Settings):
     spoil: ClassVar[str]
 
     @property
+    def acts_as(self) -> str:
+        """Its name, as far as the order of passes goes."""
+        return self.name
+
+    @property
     def reads_labels(self) -> bool:
         return self.fits_head
 

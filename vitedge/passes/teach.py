@@ -2,32 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import Field
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import SELECTING_SHARE, balanced_draw, draw, hold_out_to_select
 from vitedge.models.card import Card
 from vitedge.models.loading import load_model
-from vitedge.models.model import Model
+from vitedge.models.model import Answers, Model
 from vitedge.models.network import Structure
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.calibration import CalibrationImages
 from vitedge.passes.cut import Resize, Side
 from vitedge.passes.quantize import Quantize
-from vitedge.support.cache import cached
 from vitedge.support.messages import InputError, log
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.task import ClassWeights
 from vitedge.training.distillation import Distillation, DistillConfig, GraphQat, Teacher
-from vitedge.training.features import logits_of
+from vitedge.training.features import answers_of
+from vitedge.training.heads import examples_of, fit_head, last_class_weights, require_labels
 from vitedge.training.loop import train
 from vitedge.training.problem import Problem
-from vitedge.training.supervised import Solution, fit_head, last_class_weights, require_labels
+from vitedge.training.settings import Effort, Epochs
+from vitedge.training.teach import teach
 
 # The teacher's answers are a steady measure, so few images need to be held out.
 MAX_HELD_OUT = 96
@@ -108,33 +107,93 @@ class FitHead(Pass):
             require_labels(problem.labelled, model.card, "`fit_head`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        return [self.fit(model, context)[0]]
-
-    def fit(self, model: Model, context: Context) -> tuple["FitHead", Solution]:
         if self.readout:
             model.vit.change_readout(self.readout)
         weights = self.class_weights or last_class_weights(model.card)
         solution = fit_head(model, context.problem.labelled, weights, self.penalty)
         found = {"class_weights": weights, "penalty": solution.penalty}
-        return self.model_copy(update=found), solution
+        return [self.model_copy(update=found)]
 
 
-class Student(Pass):
-    """One that lacks the classes gets a head in closed form, from labels and pseudo-labels.
+class Taught(Pass):
+    """It learns from labels, and from the teacher's answers on at most `unlabelled` other images.
 
-    Those are the teacher's answers on at most `unlabelled` calibration images (Lee, 2013).
-    Only the first `images` of those may teach it, by label or not. `sha256` is that of its
-    weights, so that a replay cannot get others under the same name.
+    Only the first `images` of the calibration images may teach it, by label or not, and only so
+    many `labelled` ones, drawn evenly from the classes.
+    """
+
+    fits_head: ClassVar[bool] = True
+    images: int | None = Field(None, ge=0, strict=True)
+    labelled: int | None = Field(None, ge=0, strict=True)
+    unlabelled: int = Field(MAX_UNLABELLED, ge=0, strict=True)
+
+    def check(self, structure: Structure) -> Structure:
+        return structure
+
+    def teaching_images(self, context: Context) -> tuple[list[ImageFile], list[ImageFile]]:
+        """The labelled, and the unlabelled."""
+        order, labelled = context.images.order, context.problem.labelled
+        labelled = labelled if self.labelled is None else balanced_draw(labelled, self.labelled)
+        allowed, known = order[: self.images], {image.digest for image in labelled}
+        barred = {image.digest for image in order[len(allowed) :]}
+        unlabelled = [image for image in allowed if image.digest not in known][: self.unlabelled]
+        return [image for image in labelled if image.digest not in barred], unlabelled
+
+
+class Teach(Taught, Effort):
+    """By default it takes about a minute: the last blocks train on cached activations."""
+
+    name: ClassVar[str] = "teach"
+    needs_teacher: ClassVar[bool] = True
+    readout: NewReadout | None = None
+    blocks: int | None = Field(4, ge=0, strict=True)
+    views: int | None = Field(2, ge=1, strict=True)
+    epochs: Epochs = 4
+    learning_rate: float | None = Field(5e-4, gt=0, strict=True)
+    layer_decay: float = Field(1.0, gt=0, le=1, strict=True)
+
+    @property
+    def acts_as(self) -> str:
+        return FitHead.name if self.blocks == 0 else self.name
+
+    def check(self, structure: Structure) -> Structure:
+        return structure.with_readout(self.readout)
+
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        model.card.truth(problem.labelled)  # refuses unknown classes
+        check_class_weights(self.class_weights, model.card.labels)
+
+    def record(self) -> dict[str, Any]:
+        """None is no default here, but says that all blocks train, or in any number of views."""
+        if self.blocks == 0:  # a head is solved for, and has no settings of training
+            own = {*Taught.model_fields, "blocks", "readout", "class_weights", "temperature"}
+            return {self.name: self.model_dump(mode="json", include=own, exclude_none=True)}
+        return {
+            self.name: super().record()[self.name] | {"blocks": self.blocks, "views": self.views}
+        }
+
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        assert context.teacher
+        labelled, unlabelled = self.teaching_images(context)
+        model.teacher_answers = answers_of(context.teacher.model, [*labelled, *unlabelled])
+        require_every_class(model, labelled)
+        if self.readout:
+            model.vit.change_readout(self.readout)
+        teach(model, replace(context.problem, labelled=labelled), self)
+        return [self.model_copy(update={"unlabelled": len(unlabelled)})]
+
+
+class Student(Taught):
+    """One that lacks the classes gets a head in closed form.
+
+    `sha256` is that of its weights, so that a replay cannot get others under the same name.
     """
 
     name: ClassVar[str] = "student"
-    fits_head: ClassVar[bool] = True
     comes_first: ClassVar[bool] = True
     model: str = Field(min_length=1)
     sha256: str | None = None
     size: Side | tuple[Side, Side] | None = None
-    images: int | None = Field(None, ge=0, strict=True)
-    unlabelled: int = Field(MAX_UNLABELLED, ge=0, strict=True)
     class_weights: ClassWeights | None = None
     distill: Distill | None = None
     becomes_teacher: bool | None = None
@@ -150,9 +209,6 @@ class Student(Pass):
     def replacement(self, model: Model) -> Model:
         """With the classes of `model`, and its region. A new head is yet to be fitted."""
         return self.load(model)[0]
-
-    def check(self, structure: Structure) -> Structure:
-        return structure
 
     def check_problem(self, model: Model, problem: Problem) -> None:
         model.card.truth(problem.labelled)  # refuses unknown classes
@@ -171,39 +227,27 @@ class Student(Pass):
         card.note_fitted(model.card.fitted_on)
         card.marks = card.marks | model.card.marks
         weights = self.class_weights or last_class_weights(model.card)
+        problem, head = (
+            replace(context.problem, labelled=labelled),
+            Effort(blocks=0, class_weights=weights),
+        )
         if not knows_classes:
-            card.pseudo_labels = pseudo_labels(model, unlabelled, labelled)
-            self._announce(card, labelled)
-            fit_head(student, labelled, weights)
+            unanswered = [] if card.targets(labelled) else labelled
+            student.teacher_answers = answers_of(model, [*unanswered, *unlabelled])
+            require_every_class(student, labelled)
+            log.info(
+                "Teaching %s from %d labels, and from the teacher's answers on %d other images.",
+                *(self.model, len(labelled), len(unlabelled)),
+            )
+            teach(student, problem, head)
         if self.distill:
             self.distill.apply(student, _distilling(context, model, unlabelled))
             if (labelled or not card.labels) and not knows_classes:
-                fit_head(student, labelled, weights)
-        model.network, model.card = student.network, card
+                teach(student, problem, head)
+        model.become(student)
         found = {"sha256": card.source.sha256, "class_weights": weights}
         used = unlabelled if self.distill or not knows_classes else []
         return [self.model_copy(update=found | {"unlabelled": len(used)})]
-
-    def teaching_images(self, context: Context) -> tuple[list[ImageFile], list[ImageFile]]:
-        """The labelled, and the unlabelled."""
-        order, labelled = context.images.order, context.problem.labelled
-        allowed, known = order[: self.images], {image.digest for image in labelled}
-        barred = {image.digest for image in order[len(allowed) :]}
-        unlabelled = [image for image in allowed if image.digest not in known][: self.unlabelled]
-        return [image for image in labelled if image.digest not in barred], unlabelled
-
-    def _announce(self, card: Card, labelled: Sequence[ImageFile]) -> None:
-        if not (labelled or card.pseudo_labels):
-            raise InputError("A student needs images to learn from. Give --calibration DIR.")
-        log.info(
-            "Teaching %s from %d labels, and from the teacher's answers on %d images.",
-            *(self.model, len(card.targets(labelled)), len(card.pseudo_labels)),
-        )
-        if unseen := classes_not_shown(card, labelled):
-            raise InputError(
-                f"No image shows the student '{unseen[0]}' ({len(unseen)} such classes), so it "
-                "could never answer that. Give images of every class."
-            )
 
     def load(self, original: Model) -> tuple[Model, bool]:
         """The student, and whether its own head already has the teacher's classes."""
@@ -227,9 +271,19 @@ class Student(Pass):
         return student, knows_classes
 
 
-def classes_not_shown(card: Card, labelled: Sequence[ImageFile]) -> list[str]:
-    shown = set(card.labels_shown([*card.targets(labelled).values(), *card.pseudo_labels.values()]))
+def classes_not_shown(card: Card, labelled: Sequence[ImageFile], answers: Answers) -> list[str]:
+    shown = card.labels_shown(examples_of(card, labelled, answers, "none").truth.tolist())
     return [label for index, label in enumerate(card.labels) if index not in shown]
+
+
+def require_every_class(model: Model, labelled: Sequence[ImageFile]) -> None:
+    if not (labelled or model.teacher_answers):
+        raise InputError("A student needs images to learn from. Give --calibration DIR.")
+    if unseen := classes_not_shown(model.card, labelled, model.teacher_answers):
+        raise InputError(
+            f"No image shows the student '{unseen[0]}' ({len(unseen)} such classes), so it "
+            "could never answer that. Give images of every class."
+        )
 
 
 def _distilling(context: Context, teacher: Model, images: Sequence[ImageFile]) -> Context:
@@ -239,31 +293,6 @@ def _distilling(context: Context, teacher: Model, images: Sequence[ImageFile]) -
     problem = replace(context.problem.within(Student.name), images=images, labelled=())
     drawn = CalibrationImages(images, context.calibration)
     return replace(context, problem=problem, images=drawn, teacher=Teacher(teacher))
-
-
-def pseudo_labels(
-    teacher: Model, images: Sequence[ImageFile], labelled: Sequence[ImageFile]
-) -> dict[ImageFile, Any]:
-    """A `labelled` image whose label is no target, as for an embedding, gets one too."""
-    card, targets = teacher.card, teacher.card.targets(labelled)
-    if not (images := [*(image for image in labelled if image not in targets), *images]):
-        return {}
-    inputs = teacher.identity(), [image.digest for image in images]
-    answers = cached(
-        "answers",
-        inputs,
-        list[Any],
-        lambda: card.task.decode(logits_of(teacher, images)).tolist(),
-    )
-    if not card.labels:
-        return dict(zip(images, np.array(answers, np.float32), strict=True))
-    # Named as the labelled images are, so that a near copy of one is held out together with it.
-    in_words = partial(card.task.describe, labels=card.labels)
-    names = {in_words(target): image.class_name for image, target in targets.items()}
-    return {
-        replace(image, class_name=names.get(in_words(answer), in_words(answer))): answer
-        for image, answer in zip(images, answers, strict=True)
-    }
 
 
 class Shrink(Pass):

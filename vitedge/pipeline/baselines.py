@@ -1,10 +1,8 @@
 """The CNNs that a compressed ViT is set beside, each in float and in INT8."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split
@@ -17,8 +15,6 @@ from vitedge.models.framing import flag_values
 from vitedge.models.loading import ONLY_LAST_STAGE, load_model
 from vitedge.models.model import CHECKPOINT_FOLDER, Model
 from vitedge.models.spec import ModelSpec, is_onnx_file
-from vitedge.models.vit import ViT
-from vitedge.passes.cut import Resize
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import build_bundle, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_calibration
@@ -27,50 +23,38 @@ from vitedge.runtime.manifest import find_bundle
 from vitedge.support.messages import InputError, VitedgeError, log
 from vitedge.support.settings import read_yaml
 from vitedge.tasks.metrics import TOP_1, Metric
-from vitedge.tasks.task import ClassWeights
 from vitedge.training.features import is_open, settle_framing
+from vitedge.training.heads import last_class_weights
 from vitedge.training.problem import Problem
-from vitedge.training.settings import Finetuning
-from vitedge.training.supervised import (
-    default_mode,
-    last_class_weights,
-    probe,
-    settings_used,
-    train_fully,
-)
-
-SizeSweep = Callable[[Model], Iterable[tuple[int, int]]]
+from vitedge.training.settings import Effort
+from vitedge.training.teach import default_mode, effort_used, finetune
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """`why_unscored` is set if it can only be timed. One that `learns` is yet to be trained."""
+    """`why_unscored` is set if it can only be timed. One that `learns` is yet to be trained.
+
+    One that a race can teach has the name that it loads by as its `student`.
+    """
 
     name: str
     model: Model | ForeignModel
     why_unscored: str | None
     published_top1: float | None = None
     learns: bool = False
+    student: str | None = None
 
     def identity(self) -> str:
         return self.model.identity()
 
 
-@dataclass(frozen=True)
-class BaselineTraining:
-    """What the ViT was given, and a baseline gets too: full training, and a sweep of sizes."""
-
-    finetuning: Finetuning | None
-    class_weights: ClassWeights
-    sweep_sizes: SizeSweep | None
-
-    @classmethod
-    def like(cls, source: Model, sweep_sizes: SizeSweep | None) -> Self:
-        """How a checkpoint was trained is unknown, so its baselines get the hardware's default."""
-        card, settings = source.card, settings_used(source.card)
-        if not (settings or card.probed_on) and default_mode() == "full":
-            settings = Finetuning()
-        return cls(settings, last_class_weights(card), sweep_sizes)
+def effort_like(source: Model) -> Effort:
+    """What the ViT was given. If that is unknown, its baselines get the hardware's default."""
+    card = source.card
+    if effort := effort_used(card):
+        return effort
+    is_probe = card.probed_on or default_mode() == "probe"
+    return Effort(blocks=0, class_weights=last_class_weights(card)) if is_probe else Effort()
 
 
 def load_baselines(
@@ -121,7 +105,8 @@ def load_baselines(
             named.warn_of_assumed(model.card, model.knows_its_size)
         name = free_name(public_name(given).removeprefix("timm/"), names)
         published = _published(given) if is_published else None
-        baselines.append(Baseline(name, model, why, published, learns))
+        may_race = model.card.source.pretrained and not weights and (learns or why)
+        baselines.append(Baseline(name, model, why, published, learns, given if may_race else None))
     return baselines
 
 
@@ -156,48 +141,27 @@ def build_baseline(
     baseline: Baseline,
     problem: Problem,
     run: RunFolder,
-    training: BaselineTraining | None,
+    effort: Effort,
+    has_time: Callable[[], bool] = lambda: True,
 ) -> list[Entry]:
-    """Its entries at its own size, and at each that a sweep tries."""
-    if isinstance(baseline.model, ForeignModel):
-        return [_entry(baseline, Recipe(baseline.name), problem, run)]
-    forms: Iterable[Baseline] = [baseline]
-    if baseline.learns:
-        assert training
-        forms = _trained(baseline, baseline.model, run, problem, training)
-    entries = []
-    for form in forms:
-        entries.append(_entry(form, Recipe(form.name), problem, run))
-        if baseline.model.scheme or "int8" not in problem.target.precisions:
-            continue
-        try:
-            entries.append(_entry(form, _int8_recipe(form), problem, run))
-        except VitedgeError as error:
-            log.warning("%s has no INT8 row. %s", form.name, error)
+    """In float and, if it `has_time`, in INT8. One that learns is taught with that `effort`."""
+    name, model = baseline.name, baseline.model
+    if baseline.learns and isinstance(model, Model):
+        log.info("Teaching %s these classes.", name)
+        if run.variant(name).exists():
+            baseline = replace(baseline, model=load_model(run.variant(name)))
+        else:
+            finetune(model, problem, effort, name)
+    entries = [_entry(baseline, Recipe(name), problem, run)]
+    if isinstance(model, ForeignModel) or model.scheme or "int8" not in problem.target.precisions:
+        return entries
+    try:
+        if not has_time():
+            raise VitedgeError("The --time-budget leaves no time for it.")
+        entries.append(_entry(baseline, _int8_recipe(baseline), problem, run))
+    except VitedgeError as error:
+        log.warning("%s has no INT8 row. %s", name, error)
     return entries
-
-
-def _trained(
-    baseline: Baseline, model: Model, run: RunFolder, problem: Problem, training: BaselineTraining
-) -> Iterator[Baseline]:
-    name = baseline.name
-    log.info("Teaching %s these classes.", name)
-    if run.variant(name).exists():
-        model = load_model(run.variant(name))
-    elif training.finetuning:
-        train_fully(model, problem, training.finetuning, name)
-    else:
-        probe(model, problem, Finetuning(class_weights=training.class_weights))
-    sweep = None if isinstance(model.network, ViT) else training.sweep_sizes
-    # One that missed on the training images is shown too, as the sweep judges with a margin.
-    sizes = set(sweep(model) if sweep else ()) - {model.card.preprocessing.size}
-    yield replace(baseline, model=copy.deepcopy(model))
-    for size in sorted(sizes, reverse=True):
-        smaller = copy.deepcopy(model)
-        smaller.resize(size)
-        smaller.card.steps.append(Resize(size=size).record())
-        probe(smaller, problem, Finetuning(class_weights=training.class_weights))
-        yield replace(baseline, name=f"{name}@{max(size)}", model=smaller)
 
 
 def _entry(baseline: Baseline, recipe: Recipe, problem: Problem, run: RunFolder) -> Entry:

@@ -18,11 +18,13 @@ from vitedge.models.foreign import ForeignModel
 from vitedge.models.model import Model
 from vitedge.passes.base import Context, Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
-from vitedge.passes.teach import MAX_UNLABELLED, pseudo_labels
+from vitedge.passes.teach import MAX_UNLABELLED
 from vitedge.pipeline.recipe import Recipe
 from vitedge.runtime.manifest import QUICK_FOLDER, content_key
 from vitedge.support.messages import InputError, log
 from vitedge.training.distillation import Teacher
+from vitedge.training.distributed import FastProducts
+from vitedge.training.features import answers_of
 from vitedge.training.problem import Problem
 
 
@@ -43,7 +45,7 @@ class SharedPasses:
         if key in self._kept:
             log.info("An earlier recipe has done this.")
             made, done, used = self._kept.pop(key)
-            model.network, model.card = made.network, made.card
+            model.become(made)
             context.images.used |= used
         else:
             done = passes[-1].apply(model, context)
@@ -100,16 +102,24 @@ def build_bundle(
 
 
 def apply_recipe(
-    problem: Problem, model: Model, recipe: Recipe, shared: SharedPasses | None = None
+    problem: Problem,
+    model: Model,
+    recipe: Recipe,
+    shared: SharedPasses | None = None,
+    original: Model | None = None,
 ) -> Recipe:
-    """Change the model in place, and give the recipe with every choice written in."""
-    context, passes = context_for(problem, model, recipe), recipe.passes
+    """Change the model in place, and give the recipe with every choice written in.
+
+    If earlier passes made the model, the `original` that they started from is its teacher.
+    """
+    context, passes = context_for(problem, original or model, recipe), recipe.passes
     resolved, shared = [], shared or SharedPasses()
     keep_answers(problem, model, passes)
     for number, step in enumerate(passes, start=1):
         log.info("Pass %d of %d: %s.", number, len(passes), step.name)
         before = model.network.structure
-        done = shared.apply(passes[:number], model, context)
+        with FastProducts():
+            done = shared.apply(passes[:number], model, context)
         if step.only_reshapes and model.network.structure == before:
             log.info("`%s` changes nothing in this model, and is left out.", step.name)
             continue
@@ -130,10 +140,10 @@ def context_for(problem: Problem, model: Model, recipe: Recipe) -> Context:
 def keep_answers(problem: Problem, model: Model, passes: Sequence[Pass]) -> None:
     """With no classes, a new head is fitted to what the model gives before the `passes`."""
     card, fitters = model.card, [step for step in passes if step.fits_head]
-    if fitters and not (card.labels or card.pseudo_labels or fitters[0].comes_first):
+    if fitters and not (card.labels or model.teacher_answers or fitters[0].comes_first):
         known = {image.digest for image in problem.labelled}
         others = draw([x for x in problem.images if x.digest not in known], MAX_UNLABELLED)
-        card.pseudo_labels = pseudo_labels(model, others, problem.labelled)
+        model.teacher_answers = answers_of(model, [*problem.labelled, *others])
 
 
 def export_bundle(

@@ -175,7 +175,7 @@ def _in_working_order(passes: tuple[Pass, ...], where: str) -> tuple[Pass, ...]:
                 "first pass."
             )
         for earlier in ordered:
-            if earlier.followed_by is None or step.name in earlier.followed_by:
+            if earlier.followed_by is None or step.acts_as in earlier.followed_by:
                 continue
             allowed = " and ".join(f"`{name}`" for name in earlier.followed_by)
             raise InputError(

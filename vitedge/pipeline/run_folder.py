@@ -181,6 +181,10 @@ class RunFolder:
                 with staged(destination) as staging:
                     shutil.copytree(earlier, staging)
 
+    def mark_cut_short(self) -> None:
+        """The same command will then move this run aside, and go on from what is cached."""
+        self.scratch("inputs").unlink()
+
     def promote(self, variant: Path) -> None:
         """Make it the run's `bundle/`. That comes last, so no unfinished model is ever there."""
         write_text(self.scratch(PROMOTED), variant.name)

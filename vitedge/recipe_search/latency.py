@@ -5,9 +5,10 @@ The samples' weights are random, as no graph's work depends on them.
 
 import random
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Self
@@ -16,15 +17,17 @@ import numpy as np
 import torch
 from scipy.optimize import nnls
 
+from vitedge.deploy.artifact import Artifact
 from vitedge.deploy.harness import Harness
 from vitedge.deploy.onnx_file import write_graph
+from vitedge.deploy.targets import Target
 from vitedge.models.card import Card
 from vitedge.models.model import CHECKPOINT_FOLDER, Model, save_checkpoint
 from vitedge.models.network import Factorable, ViTStructure
 from vitedge.models.quantization import LayerQuantization
 from vitedge.models.vit import ViT, assemble
 from vitedge.passes.prune import WEIGHT_LOAD_IN_TOKENS
-from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, nearest
+from vitedge.recipe_search.space import BlockConfig, SearchSpace, Subnet, nearest, search_space
 from vitedge.runtime.deployable import Deployable
 from vitedge.support.cache import cached
 from vitedge.support.messages import track
@@ -33,6 +36,7 @@ from vitedge.support.messages import track
 Amount = int | np.ndarray
 Ranks = Mapping[Factorable, Amount]
 LAYERS_IN_BLOCK = 6
+SAMPLED_SCALES = 1, 0.7, 0.5, 0.35, 0.2
 RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 16, 8
 # Of the model's width.
 FACTORED_RANK_SHARE = 0.25
@@ -66,11 +70,8 @@ class Work(IntEnum):
 
 @dataclass(frozen=True)
 class LatencySample:
-    """`weight` says how closely the fit must follow it."""
-
     work: np.ndarray
     milliseconds: float
-    weight: float = 1
 
 
 @dataclass(frozen=True)
@@ -83,17 +84,20 @@ class LatencyModel:
     @classmethod
     def fitted(cls, samples: Sequence[LatencySample]) -> Self:
         """By least relative error, with no price below zero."""
-        rows = np.stack([sample.work * sample.weight / sample.milliseconds for sample in samples])
+        rows = np.stack([sample.work / sample.milliseconds for sample in samples])
         units = np.linalg.norm(rows, axis=0).clip(min=1e-30)
-        coefficients, _ = nnls(rows / units, np.array([sample.weight for sample in samples], float))
+        coefficients, _ = nnls(rows / units, np.ones(len(samples)))
         return cls(tuple(samples), coefficients / units)
 
     @classmethod
     def unmeasured(cls) -> Self:
         """For a target that is not here to time. It ranks shapes, and its unit means nothing."""
-        products = dict.fromkeys([Work.INT8_PRODUCTS, Work.FLOAT_PRODUCTS], 1)
-        weights = dict.fromkeys([Work.INT8_WEIGHTS, Work.FLOAT_WEIGHTS], WEIGHT_LOAD_IN_TOKENS)
-        return cls((), _work(products | weights | {Work.ATTENTION_PRODUCTS: 2}))
+        products = {Work.INT8_PRODUCTS: 0.5, Work.FLOAT_PRODUCTS: 1}
+        weights = {
+            Work.INT8_WEIGHTS: WEIGHT_LOAD_IN_TOKENS / 2,
+            Work.FLOAT_WEIGHTS: WEIGHT_LOAD_IN_TOKENS,
+        }
+        return cls((), _work(products | weights | {Work.ATTENTION_PRODUCTS: 2}) / 1e9)
 
     def of(self, structure: ViTStructure, quantized: Collection[str]) -> float:
         return float(count_work(structure, quantized) @ self.coefficients)
@@ -193,7 +197,6 @@ class _Group:
 
     shapes: Sequence[ViTStructure]
     medians: list[float]
-    weight: float = 1
 
     def __post_init__(self) -> None:
         self.first_reference = self.medians[0]  # a repeat is kept only if it is quicker
@@ -246,12 +249,6 @@ class LatencySampler:
         )
         return shape.model_copy(update={"quantized": dict.fromkeys(shape.layer_names, form)})
 
-    def time(self, shapes: Sequence[ViTStructure], weight: float = 1) -> list[LatencySample]:
-        """Those so far, and then these."""
-        self._groups.append(_Group(shapes, self._in_turns(shapes), weight))
-        self._repeat_if_disturbed(self._groups[-1])
-        return self._samples()
-
     def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
         assert self._reference
         group = [self._reference, *shapes]
@@ -269,35 +266,83 @@ class LatencySampler:
 
     def _samples(self) -> list[LatencySample]:
         assert self._reference
-        timed = [(self._reference, 1.0, 1.0)]
+        timed = [(self._reference, 1.0)]
         typical_ms = median(group.first_reference for group in self._groups)
         for group in self._groups:
             shares = [each / group.medians[0] for each in group.medians[1:]]
-            timed += zip(group.shapes, shares, [group.weight] * len(shares), strict=True)
+            timed += zip(group.shapes, shares, strict=True)
         return [
-            LatencySample(count_work(shape, shape.quantized), share * typical_ms, weight)
-            for shape, share, weight in timed
+            LatencySample(count_work(shape, shape.quantized), share * typical_ms)
+            for shape, share in timed
         ]
 
     def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
-        with tempfile.TemporaryDirectory() as scratch:
-            models = [
-                self.harness.placed(self.written(shape, Path(scratch, str(number))))
-                for number, shape in enumerate(shapes)
-            ]
-            return self.harness.median_ms(models, RUNS)
+        return median_ms(map(self.random_model, shapes), self.harness)
 
-    def written(self, shape: ViTStructure, folder: Path) -> Deployable:
-        folder.mkdir()
-        file = folder / (target := self.harness.target).engine.model_file
+    def random_model(self, shape: ViTStructure) -> Model:
         preprocessing = self.card.preprocessing.at_size(*shape.image_size)
         card = self.card.model_copy(update={"preprocessing": preprocessing})
-        model = Model(_random_network(shape), card)
-        deployment = target.deployment(write_graph(model, file, target.rules))
-        if target.engine.runs_checkpoint:
-            save_checkpoint(model, folder / CHECKPOINT_FOLDER)
-        precision = model.precision if model.scheme else target.float_precision
-        return Deployable.of_file("a latency sample", file, precision, preprocessing, deployment)
+        return Model(_random_network(shape), card)
+
+
+class Timer:
+    """A ViT's latency is predicted, by one model for all of them. Any other network's is timed.
+
+    Where the target is not here to time, work stands in, and the unit means nothing.
+    """
+
+    def __init__(self, models: Sequence[Model], harness: Harness) -> None:
+        self._harness, self.has_int8 = harness, "int8" in harness.target.precisions
+        # The widest student's shapes take far less time to sample than the original's.
+        vits = [each for each in models if isinstance(each.network, ViT)]
+        self._sampled = max(vits[1:] or vits, key=Model.gmacs, default=None)
+        self._sampler = LatencySampler(
+            self._sampled.card if self._sampled else models[0].card, harness
+        )
+
+    @cached_property
+    def model(self) -> LatencyModel:
+        if self._harness.accuracy_only or not self._sampled:
+            return LatencyModel.unmeasured()
+        space = search_space(
+            self._sampled.vit.structure, self._harness.target.on_gpu, SAMPLED_SCALES
+        )
+        return LatencyModel.fitted(self._sampler.sample(space))
+
+    def of_shape(self, shape: ViTStructure) -> float:
+        """In INT8, if the target has that."""
+        return self.model.of(shape, shape.layer_names if self.has_int8 else ())
+
+    def of_models(self, models: Sequence[Model]) -> list[float]:
+        if self._harness.accuracy_only:
+            return [model.gmacs() for model in models]
+        inputs = [each.network.structure for each in models], self._harness.conditions.key()
+        return cached("latency", inputs, list[float], lambda: median_ms(models, self._harness))
+
+    def of_file(self, artifact: Artifact) -> float:
+        if self._harness.accuracy_only:
+            return artifact.manifest.gmacs_exported / (1 + (artifact.manifest.precision == "int8"))
+        return self._harness.median_ms([self._harness.place("a candidate", artifact)], 2 * RUNS)[0]
+
+
+def median_ms(models: Iterable[Model], harness: Harness) -> list[float]:
+    """Timed in turns, with no check of their files."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [
+            written(each, harness.target, Path(scratch, str(at))) for at, each in enumerate(models)
+        ]
+        return harness.median_ms([*map(harness.placed, files)], RUNS)
+
+
+def written(model: Model, target: Target, folder: Path) -> Deployable:
+    folder.mkdir()
+    file, preprocessing = folder / target.engine.model_file, model.card.preprocessing
+    deployment = target.deployment(write_graph(model, file, target.rules))
+    if target.engine.runs_checkpoint:
+        save_checkpoint(model, folder / CHECKPOINT_FOLDER)
+    precision = model.precision if model.scheme else target.float_precision
+    sample = Deployable.of_file("a latency sample", file, precision, preprocessing, deployment)
+    return sample.altered(gmacs_exported=model.gmacs(trimmed=True))
 
 
 def _random_network(shape: ViTStructure) -> ViT:

@@ -5,38 +5,23 @@ states. SPDY (Frantar and Alistarh, 2022) solves for layers' sparsities alike; h
 each block to the next. Sweeping the multiplier gives the front.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from vitedge.models.network import FACTORABLE, Factorable
 from vitedge.recipe_search import latency as work
-from vitedge.recipe_search.estimator import Estimate
 from vitedge.recipe_search.latency import LatencyModel
 from vitedge.recipe_search.space import WHOLE, BlockConfig, SensitivityTable, Subnet
-from vitedge.support.constraints import Constraints
-from vitedge.support.messages import log
 
 # The divergence that is worth the whole model's time runs between these.
 MULTIPLIERS = np.geomspace(1e-4, 1e4, 800)
 PARTS = "embed", "head", "query", "key", "value", "proj", "fc1", "fc2"
 BASES = tuple(f"{name}_basis" for name in FACTORABLE)
-# Neighbours on a front differ in latency by at least these shares.
-COARSE, FINE = 0.08, 0.015
 # Of subnets that tie, the one that changes less wins.
 TIE = 1e-12
-# Trials are in float, and rounding then adds a little to their loss.
-SHARE_FOR_TRIALS = 0.93
-# One that uses this much of the budget leaves too little to try again for.
-NEAR_ENOUGH = 0.8
-# Room for the latency model's error, and for a machine that is not always as quick.
-SHARE_OF_LATENCY = 0.95
-# Only a first guess, which the judged subnets then correct.
-DIVERGENCE_PER_POINT = 0.012
-LONGEST_JUMP = 4
-MAX_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -58,9 +43,8 @@ class _Choice:
     divergences: np.ndarray
     milliseconds: np.ndarray
 
-    def costs(self, multiplier: float, like: BlockConfig | None) -> np.ndarray:
-        barred = _barred(self.values, like and getattr(like, self.field))
-        return np.asarray(multiplier * self.milliseconds + (self.divergences + barred))
+    def costs(self, multiplier: float) -> np.ndarray:
+        return np.asarray(multiplier * self.milliseconds + self.divergences)
 
 
 @dataclass(frozen=True)
@@ -74,12 +58,10 @@ class _Half:
     width: _Choice
     ranks: list[_Choice]
 
-    def best(
-        self, multiplier: float, like: BlockConfig | None
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def best(self, multiplier: float) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """For each token count: the least cost, and the value of each field that gives it."""
-        by_rank = [choice.costs(multiplier, like) for choice in self.ranks]
-        costs = self.width.costs(multiplier, like) + sum(each.min(2) for each in by_rank)
+        by_rank = [choice.costs(multiplier) for choice in self.ranks]
+        costs = self.width.costs(multiplier) + sum(each.min(2) for each in by_rank)
         states, widths = np.arange(len(costs)), costs.argmin(1)
         fields = {self.width.field: np.array(self.width.values)[widths]}
         for choice, each in zip(self.ranks, by_rank, strict=True):
@@ -115,12 +97,12 @@ class ParetoSolver:
     def point(self, subnet: Subnet, multiplier: float = 0) -> ParetoPoint:
         return ParetoPoint(subnet, self.milliseconds(subnet), self.table.of(subnet), multiplier)
 
-    def front(self, spacing: float, like: Subnet | None = None) -> list[ParetoPoint]:
-        """Slowest first, each faster by at least `spacing`. Only tokens differ from `like`."""
+    def front(self, spacing: float) -> list[ParetoPoint]:
+        """Slowest first, each faster by at least `spacing`."""
         original = self.milliseconds(self._space.full_subnet)
         front: list[ParetoPoint] = []
         for multiplier in [0, *MULTIPLIERS / original]:
-            subnet = self.best(multiplier, like)
+            subnet = self.best(multiplier)
             if front and subnet == front[-1].subnet:
                 continue
             point = self.point(subnet, float(multiplier))
@@ -128,16 +110,15 @@ class ParetoSolver:
                 front.append(point)
         return front
 
-    def best(self, multiplier: float, like: Subnet | None = None) -> Subnet:
+    def best(self, multiplier: float) -> Subnet:
         """The subnet with the least divergence + `multiplier` x milliseconds."""
         space, table = self._space, self.table
         starts = [space.tokens.index(space.patches(size)) for size in space.sizes]
         totals = np.full(len(space.tokens), np.inf)
         totals[starts] = table.sizes + multiplier * self._ends
-        totals[starts] += _barred(space.sizes, like and like.size)
         ways = []
         for at in range(len(space.original.blocks)):
-            totals, origins, way = self._through_block(at, totals, multiplier, like)
+            totals, origins, way = self._through_block(at, totals, multiplier)
             ways.append((origins, way))
         state, blocks = int(totals.argmin()), []
         for origins, way in reversed(ways):
@@ -163,77 +144,19 @@ class ParetoSolver:
         return _Half(_Choice(*width, whole[..., 0]), ranks)
 
     def _through_block(
-        self, at: int, totals: np.ndarray, multiplier: float, subnet: Subnet | None
+        self, at: int, totals: np.ndarray, multiplier: float
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         """For each count that leaves: the least total, the state before, and the block's fields."""
         space, table, states = self._space, self.table, np.arange(len(totals))
-        like = subnet.blocks[at] if subnet else None
-        attention, attention_fields = self._attention[at].best(multiplier, like)
-        mlp, mlp_fields = self._mlp[at].best(multiplier, like)
+        attention, attention_fields = self._attention[at].best(multiplier)
+        mlp, mlp_fields = self._mlp[at].best(multiplier)
         cuts = table.tokens[at] - table.tokens[at][:, None] + multiplier * self._cuts[:, None] + TIE
         cuts[(states[:, None] > states) | (not space.can_cut(at))] = np.inf
         cuts[states, states] = 0
         routes = (totals + attention)[:, None] + cuts + mlp
         origins, kept = routes.argmin(0), routes.min(0)
         fields = {field: values[origins] for field, values in attention_fields.items()} | mlp_fields
-        dropped = totals + (np.inf if like and like.heads else table.drops[at])
+        dropped = totals + table.drops[at]
         stays = kept <= dropped
         fields = {field: values * stays for field, values in fields.items()}
         return np.minimum(kept, dropped), np.where(stays, origins, states), fields
-
-
-def _barred(choices: list[int] | list[tuple[int, int]], only: object) -> np.ndarray:
-    return np.array([0 if only in (None, choice) else np.inf for choice in choices])
-
-
-@dataclass
-class BudgetBisection:
-    """`floor` is the bound at no divergence. `judged` gathers every subnet that was estimated."""
-
-    constraints: Constraints
-    estimate: Callable[[Subnet], Estimate]
-    has_time: Callable[[], bool]
-    floor: float = 0
-    judged: dict[Subnet, Estimate] = field(default_factory=dict)
-
-    def along(
-        self, front: Sequence[ParetoPoint], divergence: float = 0, tries: int = MAX_TRIES
-    ) -> int:
-        """The place of the best point for the budget, or else of the closest.
-
-        The loss grows about as the divergence does, which says where to look after `divergence`.
-        """
-        if self.constraints.max_drop is None:
-            assert self.constraints.max_latency is not None
-            limit = SHARE_OF_LATENCY * self.constraints.max_latency
-            fitting = (at for at, point in enumerate(front) if point.milliseconds <= limit)
-            return next(fitting, len(front) - 1)
-        allowed = SHARE_FOR_TRIALS * self.constraints.max_drop
-        room, safe, unsafe = max(allowed - self.floor, 0), 0, len(front)
-        divergence = divergence or DIVERGENCE_PER_POINT * room
-        for attempt in range(tries):
-            if unsafe - safe == 1 or (attempt and not self.has_time()):
-                break
-            at = nearest_divergence(front, divergence, range(safe + 1, unsafe))
-            bound = self.judge(front[at]).bound
-            safe, unsafe = (at, unsafe) if bound <= allowed else (safe, at)
-            if self.floor + NEAR_ENOUGH * room <= bound <= allowed:
-                return at
-            jump = room / (bound - self.floor) if bound > self.floor else LONGEST_JUMP
-            divergence = front[at].divergence * min(max(jump, 1 / LONGEST_JUMP), LONGEST_JUMP)
-        return nearest_divergence(front, divergence, range(safe, unsafe))
-
-    def judge(self, point: ParetoPoint) -> Estimate:
-        if point.subnet not in self.judged:
-            found = self.judged[point.subnet] = self.estimate(point.subnet)
-            log.info(
-                "At %.3g ms it loses about %.2f points (at most %.2f).",
-                *(point.milliseconds, found.drop, found.bound),
-            )
-        return self.judged[point.subnet]
-
-
-def nearest_divergence(
-    front: Sequence[ParetoPoint], divergence: float, among: range | None = None
-) -> int:
-    return min(among or range(len(front)), key=lambda at: abs(front[at].divergence - divergence))

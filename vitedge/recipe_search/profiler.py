@@ -1,29 +1,31 @@
-"""A search's measurements of the model and of the target, and the trial models that they use."""
+"""The solver as a proposer: it tries each change to a ViT, and proposes the best sums of them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model
 from vitedge.models.network import TokenReduction
-from vitedge.models.vit import Block
+from vitedge.models.vit import Block, ViT
 from vitedge.passes import low_rank, prune
 from vitedge.passes.base import Context, Pass
-from vitedge.passes.calibration import Covariance
+from vitedge.passes.calibration import Calibration, Covariance
 from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
 from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp
+from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import context_for
-from vitedge.recipe_search.context import SearchContext
-from vitedge.recipe_search.estimator import Estimate, steady_divergences, trial_logits
-from vitedge.recipe_search.latency import LatencyModel, LatencySampler
-from vitedge.recipe_search.pareto import BudgetBisection, ParetoSolver
+from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.latency import Timer
+from vitedge.recipe_search.pareto import ParetoPoint, ParetoSolver
+from vitedge.recipe_search.race import Candidate
 from vitedge.recipe_search.space import (
     BlockConfig,
     Rankings,
@@ -33,8 +35,13 @@ from vitedge.recipe_search.space import (
     rank,
     refine,
     search_space,
+    single_changes,
 )
 from vitedge.support.cache import cached
+from vitedge.tasks.task import Task
+from vitedge.training.distributed import best_device
+from vitedge.training.features import outputs
+from vitedge.training.problem import Problem
 
 HEADS, MLP = PruneHeads(ratio=0.0), PruneMlp(ratio=0.0)
 ATTENTION_LAYERS = "qkv_basis", "query", "key", "value", "proj"
@@ -42,8 +49,15 @@ MLP_LAYERS = "fc1_basis", "fc1", "fc2", "fc2_basis"
 # Pruned layers are kept for this many subnets' worth of blocks.
 SUBNETS_KEPT = 2
 Module = TypeVar("Module", bound=nn.Module)
-# A sample of the very shape that is wanted counts for this many others.
-NEAR_SAMPLE_WEIGHT = 4
+# In passes of the whole model over one image, and the share of the work left that they may take.
+RANKING_COST, TRIAL_COST, SHARE_OF_WORK = 4.6, 0.45, 0.5
+MIN_RANKING, MIN_TRIED, MAX_TRIED = 16, 4, 64
+# Only a first guess, which the race then corrects.
+DIVERGENCE_PER_POINT = 0.012
+# So many are proposed, each faster than the last by this share.
+PROPOSED, SPACING = 12, 0.03
+# Below this divergence, a layer's own figure is too uncertain to keep it in float for.
+NEGLIGIBLE = 1e-3
 
 
 class Supernet:
@@ -103,9 +117,20 @@ class Supernet:
     def model(self, subnet: Subnet) -> Model:
         return self.models([subnet])[0]
 
-    def free_trials(self) -> None:
-        """Free the pruned layers of earlier trials."""
-        self._reduced.cache_clear()
+    def added(
+        self, images: Sequence[ImageFile], centre: Subnet, subnets: Sequence[Subnet]
+    ) -> np.ndarray:
+        """The divergence that each subnet adds to the centre's, on each image."""
+
+        def measure() -> list[list[float]]:
+            models = self.models([self.space.full_subnet, centre, *subnets])
+            [original] = trial_logits(models[:1], images, "Reading the original")
+            logits = trial_logits(models[1:], images, f"Trying {len(subnets)} changes")
+            first, *rest = steady_divergences(models[0].card.task, original, logits)
+            return [(each - first).tolist() for each in rest]
+
+        inputs = self.key, [image.digest for image in images], centre, subnets
+        return np.array(cached("trials", inputs, list[list[float]], measure))
 
     @cached_property
     def _covariances(self) -> list[Covariance]:
@@ -156,69 +181,108 @@ def with_blocks(model: Model, blocks: Sequence[Block]) -> Model:
     return Model(network, model.card.model_copy(update={"steps": list(model.card.steps)}))
 
 
-def shallow_copy(model: Model) -> Model:
-    return with_blocks(model, [_shallow(block) for block in model.vit.blocks])
-
-
 def _shallow(module: Module) -> Module:
     shell = copy.copy(module)
     shell._modules, shell._parameters = dict(module._modules), dict(module._parameters)
     return shell
 
 
-class Profiler:
-    """Making one times the samples, and tries each choice alone."""
+def solved_candidates(
+    whole: Candidate, problem: Problem, allowed: float, timer: Timer, gmacs: float, key: object
+) -> list[Candidate]:
+    """The part of the `whole` backbone's Pareto front that may be within `allowed` points."""
+    model, assumed = whole.backbone.model, whole.estimate
+    space = search_space(model.vit.structure, problem.target.on_gpu)
+    trials = TRIAL_COST * len(single_changes(space))
+    if (
+        not assumed
+        or gmacs < whole.gmacs * (RANKING_COST * MIN_RANKING + trials * MIN_TRIED) / SHARE_OF_WORK
+    ):
+        return []
 
-    def __init__(self, search: SearchContext) -> None:
-        start, target = search.start, search.harness.target
-        original = start.model.vit.structure
-        self._search, space = search, search_space(original, target.on_gpu)
-        self.key = search.key, search.counts, [step.record() for step in start.steps], space
-        self._sampler = LatencySampler(start.model.card, search.harness)
-        latency = LatencyModel.fitted(self._sampler.sample(space))
-        gains = latency.of(original, original.layer_names) < latency.of(original, ())
-        ranking = search.recipe(search.counts.ranking)
-        context = context_for(search.problem, start.model, ranking)
-        self.supernet = Supernet(start.model, space, context, self.key)
-        # From the end, as the images that fitted a repair would flatter it.
-        self._images = context.images.order[: start.fitting][::-1][: 2 * search.counts.sensitivity]
-        measure = partial(self._added, self._images[::2])
-        first = measure_table(space, self.supernet.rankings, measure)
-        self.solver = ParetoSolver(first, latency, gains and "int8" in target.precisions)
+    def affordable() -> tuple[int, int]:
+        passes = SHARE_OF_WORK * min(gmacs / whole.gmacs, 1e6)
+        ranking = np.clip(passes / 3 / RANKING_COST, MIN_RANKING, Calibration().pruning_images)
+        return int(ranking), int(np.clip(passes / 3 / trials, MIN_TRIED, MAX_TRIED))
 
-    def refine(self, subnet: Subnet, with_trials: bool) -> None:
-        """Refine the sensitivities and the latency model around a subnet that is about right."""
-        known = self.solver
-        measure = partial(self._added, self._images[1::2] or self._images)
-        closer = refine(known.table, subnet, measure) if with_trials else known.table
-        shape = self.supernet.space.structure(subnet)
-        shape = self._sampler.in_int8(shape) if known.in_int8 else shape
-        samples = self._sampler.time([shape], NEAR_SAMPLE_WEIGHT)
-        self.solver = ParetoSolver(closer, LatencyModel.fitted(samples), known.in_int8)
+    # Cached, so that a stopped search goes on with the same numbers of images.
+    ranking, tried = cached("counts", key, tuple[int, int], affordable)
+    context = context_for(
+        problem, model, Recipe("ranking", (), Calibration(pruning_images=ranking))
+    )
+    supernet = Supernet(model, space, context, (key, ranking))
+    # From the end, as the images that fitted a repair would flatter it.
+    images = context.images.order[::-1][: 2 * tried]
+    table = measure_table(space, supernet.rankings, partial(supernet.added, images[::2]))
+    latency, room = timer.model, max(allowed - assumed.bound, allowed / 10)
+    in_int8 = timer.has_int8 and sum(latency.saved_by_int8(space.original).values()) > 0
+    limit = problem.constraints.max_latency if problem.constraints.max_drop is None else None
 
-    def bisection(
-        self, stage: object = None, trial: Callable[[Subnet], Model] | None = None
-    ) -> BudgetBisection:
-        """`trial` makes a subnet's model in some other way, which `stage` names."""
-        start, constraints = self._search.start, self._search.constraints
-        make, judge = trial or self.supernet.model, start.estimator.of_trial
+    def distance(point: ParetoPoint) -> float:
+        share = (
+            point.milliseconds / limit if limit else point.divergence / DIVERGENCE_PER_POINT / room
+        )
+        return float(abs(np.log(share + 1e-9)))
 
-        def estimate(subnet: Subnet) -> Estimate:
-            budget = constraints if start.estimator.last_steps else None
-            inputs = self.key, stage, subnet, budget, start.estimator.key
-            return cached("estimate", inputs, Estimate, lambda: judge(make(subnet)))
+    near = min(ParetoSolver(table, latency, in_int8).front(SPACING), key=distance)
+    table = refine(table, near.subnet, partial(supernet.added, images[1::2] or images))
+    found = []
+    for point in sorted(ParetoSolver(table, latency, in_int8).front(SPACING), key=distance)[
+        :PROPOSED
+    ]:
+        shape, points = space.structure(point.subnet), point.divergence / DIVERGENCE_PER_POINT
+        # A layer stays in float if rounding it loses more than the time saved is worth.
+        limits = {
+            name: max(point.multiplier * saved, NEGLIGIBLE) if saved > 0 else 0.0
+            for name, saved in latency.saved_by_int8(shape).items()
+        }
+        gmacs = shape.macs(trimmed=True) / 1e9
+        name = f"{model.card.source.name}, cut to {gmacs / whole.gmacs:.0%} of its work"
+        facts = point.milliseconds, gmacs, shape.image_size, len(shape.blocks)
+        each = Candidate(name, whole.backbone, tuple(supernet.passes(point.subnet)), *facts)
+        each.rounding, each.divergence = Quantize(mode="auto", float_above=limits), point.divergence
+        each.shortcut = partial(supernet.model, point.subnet)
+        each.estimate = replace(assumed.moved(points), doubt=0.6 * points)
+        found.append(each)
+    return found
 
-        return BudgetBisection(constraints, estimate, self._search.has_time, start.floor)
 
-    def _added(
-        self, images: Sequence[ImageFile], centre: Subnet, subnets: Sequence[Subnet]
-    ) -> np.ndarray:
-        def measure() -> list[list[float]]:
-            models = self.supernet.models([self.supernet.space.full_subnet, centre, *subnets])
-            [original] = trial_logits(models[:1], images, "Reading the original")
-            logits = trial_logits(models[1:], images, f"Trying {len(subnets)} changes")
-            first, *rest = steady_divergences(models[0].card.task, original, logits)
-            return [(each - first).tolist() for each in rest]
+def trial_logits(models: Sequence[Model], images: Sequence[ImageFile], description: str) -> Tensor:
+    """(models, images, classes). Each model starts where it parts from the first of its size."""
+    found: dict[int, Tensor] = {}
+    for preprocessing in dict.fromkeys(model.card.preprocessing for model in models):
+        places = [at for at, each in enumerate(models) if each.card.preprocessing == preprocessing]
+        networks = nn.ModuleList(models[at].vit for at in places).to(best_device())
+        run = partial(_logits, [models[at].vit for at in places])
+        rows = torch.stack([*outputs(models[places[0]], images, run, description, False)], dim=1)
+        found |= zip(places, rows, strict=True)
+        networks.cpu()
+    return torch.stack([found[at] for at in range(len(models))])
 
-        inputs = self.key, [image.digest for image in images], centre, subnets
-        return np.array(cached("trials", inputs, list[list[float]], measure))
+
+def _logits(networks: Sequence[ViT], pixels: Tensor) -> Tensor:
+    start: tuple[Tensor, Tensor | None] = networks[0].embedded(pixels), None
+    shared: dict[tuple[Block, ...], tuple[Tensor, Tensor | None]] = {}
+    found = []
+    for network in networks:
+        flow, blocks = start, tuple(network.blocks)
+        for depth, block in enumerate(blocks[:-1], start=1):
+            flow = shared.get(blocks[:depth]) or block(*flow)
+            if network is networks[0]:
+                shared[blocks[:depth]] = flow
+        tokens, sizes = blocks[-1](*flow, network.last_tokens)
+        with torch.autocast(pixels.device.type, enabled=False):
+            found.append(network.logits(network.read_out(network.features_of(tokens, sizes))))
+    return torch.stack(found, dim=1)
+
+
+def steady_divergences(task: Task, original: Tensor, logits: Tensor) -> Tensor:
+    """(models, images), on the scale of the KL divergence, but with far less noise.
+
+    One image near a decision boundary can be most of a divergence, so each is blended with the
+    squared error of the logits, which no image dominates.
+    """
+    exact = torch.stack([task.divergence(original, each) for each in logits]).clamp(min=0)
+    blended = (exact * task.squared_errors(original, logits)).sqrt()
+    ratios = exact.sum(1) / blended.sum(1)
+    return blended * ratios.nanmedian().nan_to_num(1, 1)

@@ -81,14 +81,6 @@ class SearchSpace:
     def at_size(self, size: tuple[int, int]) -> Subnet:
         return replace(self.full_subnet.changed(0, tokens=self.patches(size)), size=size)
 
-    def with_tokens(self, counts: Sequence[int]) -> Subnet:
-        """The full subnet, with the token schedule that is nearest to `counts`."""
-        subnet = self.full_subnet
-        for index, count in enumerate(counts):
-            if self.can_cut(index):
-                subnet = subnet.changed(index, tokens=nearest(self.tokens, count))
-        return subnet
-
     def flows(self, subnet: Subnet) -> list[tuple[int, int]]:
         """The patch tokens that enter and leave each block."""
         leaving = (config.tokens for config in subnet.blocks)

@@ -8,11 +8,11 @@ from vitedge.deploy.conditions import Board, BuiltEngine, Conditions
 from vitedge.measure.results import BlockSummary, Power, Timing, Variant, typical_ms
 from vitedge.measure.verdict import describe_ms
 from vitedge.tasks.figures import TOP1, Interval, Metrics, Rate
-from vitedge.tasks.metrics import BALANCED, METRICS, title_of
+from vitedge.tasks.metrics import AGREEMENT, BALANCED, METRICS, title_of
 
 ABSENT, MEAN_MARK = "-", "^"
 METRIC_HEADINGS = {name: each.title for name, each in METRICS.items() if name != TOP1}
-METRIC_HEADINGS[BALANCED.name] = "balanced"
+METRIC_HEADINGS |= {BALANCED.name: "balanced", AGREEMENT.name: "agreement"}
 OWN_METRIC = "your metric"
 ACCURACY_COLUMNS = "top-1", *METRIC_HEADINGS.values(), OWN_METRIC
 PUBLISHED_NOTE = (

@@ -30,6 +30,7 @@ TERMS = {
     "threshold": "The chance from which a label is given.",
     "recall@1": "The percentage of images whose nearest other scoring image is of the same class.",
     "cosine": "The mean cosine of the model's embeddings to the original's, times 100.",
+    "agreement": "With no labels: the percentage of images that get the original's answer.",
     "your metric": "The function that was given as the metric, times 100.",
     "top-5": "The percentage whose class was among its five likeliest answers.",
     "drop": "The percentage points of accuracy lost against the original, on the same images.",

@@ -22,8 +22,9 @@ from vitedge.tasks.metrics import title_of
 
 FRONT_HEADINGS = "recipe", "ms", "divergence", "drop", "at most", "agrees %"
 FRONT_CAPTION = (
-    "The front, before any distillation. These are estimates: latency from timed samples, and "
-    "loss from images that do not score. Give one to compress as --recipe to measure it."
+    "The candidates that no other beat in both speed and loss. These are estimates: latency from "
+    "timed samples, and loss from images that do not score. Give one to compress as --recipe to "
+    "measure it."
 )
 MAX_LISTED = 12
 CLASS_COLUMNS: dict[str, Callable[[ClassFigures], str]] = {

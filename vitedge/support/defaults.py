@@ -3,6 +3,5 @@
 RECIPE = "balanced"
 TARGET = "onnxruntime"
 BASELINES = ("mobilenetv3_large_100", "efficientnet_b0")
-SEARCH_MINUTES = 30
 TIMED_RUNS = 100
 DEMO_FOLDER = "runs/demo"

@@ -151,7 +151,9 @@ MACRO_F1 = Metric("macro-f1", "macro F1", _mean_f1, weighs_classes=True)
 MAP = Metric("map", "mAP", _mean_average_precision, weighs_classes=True)
 RECALL_AT_1 = Metric("recall@1", "recall@1", _share_right, counts_right=True)
 COSINE = Metric("cosine", "cosine", _mean_cosine, needs_labels=False)
-METRICS = {each.name: each for each in (TOP_1, BALANCED, MACRO_F1, MAP, RECALL_AT_1, COSINE)}
+# Where the scoring images have no labels, the original's answers stand in for them.
+AGREEMENT = Metric("agreement", "agreement with the original", _share_right, counts_right=True)
+METRICS = {x.name: x for x in (TOP_1, BALANCED, MACRO_F1, MAP, RECALL_AT_1, COSINE, AGREEMENT)}
 OTHER_NAMES = {"accuracy": TOP_1, "f1": MACRO_F1, "f1macro": MACRO_F1, "recallat1": RECALL_AT_1}
 
 

@@ -15,7 +15,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from accelerate import PartialState
 from torch import Tensor, distributed, nn
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from vitedge.runtime.machine import cpu_flags
 from vitedge.support.messages import InputError, VitedgeError, first_line, is_worker, log
@@ -24,6 +26,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 # Workers wait while the first process calibrates, exports and measures.
 LONGEST_WAIT = timedelta(days=7)
+# In multiplications.
+LARGE_PRODUCT = 2**25
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,24 @@ def has_fast_bf16() -> bool:
     if has_usable_gpu():
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return "avx512_bf16" in cpu_flags()
+
+
+class FastProducts(TorchFunctionMode):
+    """Runs large linear layers as convolutions, which takes them from MKL to oneDNN.
+
+    On AMD's CPUs that is twice as fast in float32, and on Intel's it makes no difference.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.linear or kwargs or torch.is_autocast_enabled("cpu"):
+            return func(*args, **(kwargs or {}))
+        values, weight, *bias = args
+        is_large = values.numel() * len(weight) >= LARGE_PRODUCT
+        if not (is_large and values.is_cpu and values.dtype is torch.float32):
+            return func(*args)
+        column = values.reshape(1, -1, 1, weight.shape[1]).permute(0, 3, 1, 2)
+        found = functional.conv2d(column, weight[:, :, None, None], *bias)
+        return found.permute(0, 2, 3, 1).reshape(*values.shape[:-1], -1)
 
 
 def on_rank_zero(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

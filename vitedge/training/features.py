@@ -1,7 +1,9 @@
 """Running a frozen model over images: for features, answers, or the framing that suits it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
@@ -9,11 +11,11 @@ from torch import Tensor
 from vitedge.data.folders import ImageFile, batches
 from vitedge.data.roles import balanced_draw
 from vitedge.models.framing import USUAL_LEVELS, Framing, flag_values
-from vitedge.models.model import Model, weights_sha256
+from vitedge.models.model import Answers, Model, weights_sha256
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.cache import Cache
 from vitedge.support.messages import VitedgeError, log
-from vitedge.training.distributed import best_device, within_gpu_memory
+from vitedge.training.distributed import FastProducts, best_device, has_fast_bf16, within_gpu_memory
 
 # Small images go in larger batches, as each batch has to load all of the weights.
 PIXELS_AT_ONCE = 6 * 224**2
@@ -31,18 +33,31 @@ def images_at_once(preprocessing: Preprocessing) -> int:
 
 @torch.no_grad()
 def outputs(
-    model: Model, images: Sequence[ImageFile], run: Callable[[Tensor], Tensor], description: str
+    model: Model,
+    items: Sequence[Any],
+    run: Callable[[Tensor], Tensor],
+    description: str,
+    is_exact: bool = True,
+    load: Callable[[Any], np.ndarray] | None = None,
 ) -> Iterator[Tensor]:
-    """What `run`, which uses the model's network, gives for each image."""
+    """What `run`, which uses the model's network, gives for each image, or for what `load` takes.
+
+    Unless it `is_exact`, it runs in bfloat16 where that is fast.
+    """
     device, preprocessing = best_device(), model.card.preprocessing
+    size, is_half = images_at_once(preprocessing), not is_exact and has_fast_bf16()
     try:
         with within_gpu_memory():
             model.network.to(device)
-        for pixels in batches(images, preprocessing, images_at_once(preprocessing), description):
-            # Convolutions are far faster with the channels last.
-            with within_gpu_memory():
+        for pixels in batches(items, preprocessing, size, description, load):
+            with (
+                within_gpu_memory(),
+                FastProducts(),
+                torch.autocast(device.type, torch.bfloat16, is_half),
+            ):
+                # Convolutions are far faster with the channels last.
                 given = torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)
-                rows = run(given).cpu()
+                rows = run(given).float().cpu()
             if not rows.isfinite().all():
                 raise VitedgeError(
                     f"{model.card.source.name} gives NaN or infinite values. Check its weights."
@@ -52,21 +67,56 @@ def outputs(
         model.network.cpu()
 
 
-def logits_of(model: Model, images: Sequence[ImageFile]) -> Tensor:
-    return torch.stack(list(outputs(model, images, model.network, "Reading answers")))
+def logits_of(model: Model, images: Sequence[ImageFile], is_exact: bool = True) -> Tensor:
+    return torch.stack([*outputs(model, images, model.network, "Reading answers", is_exact)])
 
 
 def head_inputs(model: Model, images: Sequence[ImageFile]) -> Tensor:
-    """What the classifier reads. It is cached for each image, whatever the classifier is."""
-    network = model.network
+    """What the classifier reads. It is cached for each image, whatever the classifier is.
+
+    Only a quantized model runs exactly. bfloat16 moves the features too little to change a head.
+    """
+    network, is_exact = model.network, model.scheme is not None
     name = "head" if not model.card.labels and not network.classifier() else model.head[0]
     shape = network.structure.model_dump(exclude={"classes": True, "quantized": {name}})
-    body = weights_sha256(network, without=f"{name}.")
-    cache = Cache("features", shape, model.card.preprocessing, body)
+    body = shape, weights_sha256(network, without=f"{name}.")
+    return _cached_outputs(model, images, network.features, body, is_exact)
+
+
+def answers_of(teacher: Model, images: Sequence[ImageFile]) -> Answers:
+    """The features of the images that its own head was fitted on are at hand already."""
+    network, probed = teacher.network, set(teacher.card.probed_on)
+    known = [image for image in images if image.digest in probed]
+    others, parts = [image for image in images if image.digest not in probed], []
+    if known:
+        features = head_inputs(teacher, known)
+        parts.append(torch.cat([teacher.head[1](features), features], dim=1))
+    if others:
+
+        def run(pixels: Tensor) -> Tensor:
+            features, logits = network.features_and_logits(pixels)
+            return torch.cat([logits.float(), features.float()], dim=1)
+
+        whole = network.structure.model_dump(), weights_sha256(network)
+        parts.append(_cached_outputs(teacher, others, run, whole, False))
+    if not parts:
+        return Answers()
+    rows, width = torch.cat(parts), teacher.width
+    return Answers([*known, *others], rows[:, :width], rows[:, width:]).of(images)
+
+
+def _cached_outputs(
+    model: Model,
+    images: Sequence[ImageFile],
+    run: Callable[[Tensor], Tensor],
+    key: object,
+    is_exact: bool,
+) -> Tensor:
+    cache = Cache("features", key, model.card.preprocessing, is_exact)
     found = {image.digest: cache.get(image.digest) for image in images}
     rows = {digest: load(entry)["features"] for digest, entry in found.items() if entry}
     missing = [image for image in images if image.digest not in rows]
-    computed = outputs(model, missing, network.features, "Reading features")
+    computed = outputs(model, missing, run, "Reading features", is_exact)
     for row, image in zip(computed, missing, strict=True):
         rows[image.digest] = row
         cache.put(image.digest, save({"features": row.contiguous()}))

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitedge.data.folders import ImageFile
 from vitedge.models.model import Model, save_checkpoint
@@ -28,7 +29,15 @@ from vitedge.runtime.manifest import content_key
 from vitedge.support.files import in_the_way, staged, write_text
 from vitedge.support.messages import InputError, VitedgeError, log, track
 from vitedge.tasks.metrics import TOP_1
-from vitedge.training.distributed import Processes, has_fast_bf16, run_on_workers, within_gpu_memory
+from vitedge.training.distributed import (
+    FastProducts,
+    Processes,
+    best_device,
+    has_fast_bf16,
+    run_on_workers,
+    within_gpu_memory,
+)
+from vitedge.training.features import images_at_once
 from vitedge.training.problem import Workspace
 from vitedge.training.settings import (
     SmallRowDamping,
@@ -58,6 +67,7 @@ class Objective(nn.Module, ABC):
         super().__init__()
         self.model, self.network, self.settings = model, model.network, settings
         self.task = model.card.task
+        self.least_at_once = images_at_once(model.card.preprocessing)
 
     @abstractmethod
     def groups(self) -> list[dict[str, Any]]:
@@ -154,7 +164,10 @@ def train(
     name: str,
     workspace: Workspace | None,
 ) -> int:
-    """Leave the model as it was after its best epoch on `held`, and give that epoch's number."""
+    """Leave the model as it was after its best epoch on `held`, and give that epoch's number.
+
+    With no such images, that is the last.
+    """
     fit, held = (sorted(part, key=lambda image: image.digest) for part in (fit, held))
     model, files = objective.model, None
     if workspace:
@@ -164,7 +177,9 @@ def train(
         if files.curves.exists() and not (checkpoint.exists() or holds_curves(files.curves)):
             raise in_the_way(files.curves)
     state = load_state(files.checkpoint) if files else State()
-    log.info("Training on %d images; %d others tell when to stop.", len(fit), len(held))
+    log.info(
+        "Training on %d images%s.", len(fit), f"; {len(held)} others tell when to stop" * bool(held)
+    )
     if state.step:
         log.info("Resuming after step %d.", state.step)
     run_on_workers(partial(_run, objective, (fit, held), state, None))
@@ -179,7 +194,9 @@ def train(
 def _run(objective: Objective, images: _FitAndHeld, state: State, files: _Files | None) -> bool:
     """False if the loss stopped being finite."""
     decoding = ThreadPoolExecutor(min(available_cores(), 8))
-    with decoding as decoders, torch.enable_grad(), within_gpu_memory():
+    # On a CPU, the fused kernel's backward pass takes several times as long as the plain one.
+    attention = sdpa_kernel(SDPBackend.MATH) if best_device().type == "cpu" else nullcontext()
+    with decoding as decoders, torch.enable_grad(), within_gpu_memory(), FastProducts(), attention:
         loop = _Loop(objective, state, decoders, files)
         stayed_finite = loop.run(*images)
         loop.finish()
@@ -206,7 +223,8 @@ class _Loop:
             self._optimiser.load_state_dict(state.optimiser)
             self._scaler.load_state_dict(state.scaler or self._scaler.state_dict())
         is_told = self._settings.accumulation
-        self._most_at_once = self._settings.batch_size if is_told else AT_ONCE[self._device.type]
+        usual = max(AT_ONCE[self._device.type], objective.least_at_once)
+        self._most_at_once = self._settings.batch_size if is_told else usual
         self._parallel = self._processes.parallel(objective)
 
     def run(self, fit: list[ImageFile], held: list[ImageFile]) -> bool:
@@ -322,6 +340,11 @@ class _Loop:
 
     def _end_epoch(self, epoch: int, held: list[ImageFile]) -> bool:
         state, settings = self._state, self._settings
+        if not held:
+            state.best_epoch, state.stopped = epoch, epoch == settings.epochs
+            if time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS:
+                self._save()
+            return True
         rows = self._validated(held)
         if not rows.isfinite().all():
             return False
@@ -373,10 +396,10 @@ def _in_parts(items: list[Item], size: int) -> list[list[Item]]:
 
 def _diverged(objective: Objective, state: State, name: str, files: _Files | None) -> VitedgeError:
     fault = f"The loss of {name} turned NaN or infinite at step {state.step + 1}."
-    if not state.best:
+    if not (state.best or state.step):
         return VitedgeError(f"{fault} Nothing had been trained yet, so check the model's weights.")
     message = f"{fault} Lower the learning rate, or train with `precision: fp32`."
-    if files:
+    if files and state.best:
         folder = files.checkpoint.with_name(f"{files.checkpoint.stem}-epoch-{state.best_epoch}")
         if not folder.exists():
             with staged(folder) as staging:

@@ -62,7 +62,18 @@ class Training(Settings):
     seed: int = Field(0, ge=0, lt=2**32, strict=True)
 
 
-class Finetuning(Training):
+class Effort(Training):
+    """The last `blocks` train: all of them by default, and with 0 only a head is solved for.
+
+    Each image is seen in as many `views`, in turn, or else in a new one each epoch. `features` is
+    the weight of matching a teacher's, if there is one. A head that is solved for gets the
+    `temperature` that suits its leave-one-out answers, unless one is given.
+    """
+
+    blocks: int | None = Field(None, ge=0, strict=True)
+    views: int | None = Field(None, ge=1, strict=True)
+    features: NonNegative = 1.0
+    temperature: float | None = Field(None, gt=0, strict=True)
     layer_decay: float = Field(0.8, gt=0, le=1, strict=True)
     label_smoothing: float = Field(0.1, ge=0, lt=1, strict=True)
     class_weights: ClassWeights = "balanced"
@@ -118,7 +129,7 @@ class SmallRowDamping:
         for layer in network.folded_layers():
             sizes = layer.weight.detach().square().mean(1).sqrt()
             share = 1 - (sizes / ORDINARY_WEIGHT).clamp(max=1)
-            if share.any():
+            if share.any() and layer.weight.requires_grad:
                 self._held_back += [(layer.weight, share[:, None]), (layer.bias, share)]
 
     @contextmanager
@@ -153,6 +164,10 @@ class View:
         region = preprocessing.region(preprocessing.decode(self.image.path), str(self.image.path))
         if not self.number:
             return region
+        # Alternating flips (Jordan, 2024), so that two views are never the same way round.
+        parity = random.Random(f"{settings.seed}-{self.image.digest}").getrandbits(1)
+        if "flip" in settings.augment and self.number % 2 == parity:
+            region = region.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return _augmented(region, settings.augment, random.Random(f"{settings.seed}-{self.name}"))
 
 
@@ -165,8 +180,6 @@ def _augmented(
         height = math.ceil(picture.height * min(1, math.sqrt(area / stretch)))
         left, top = draw.randint(0, picture.width - width), draw.randint(0, picture.height - height)
         picture = picture.crop((left, top, left + width, top + height))
-    if "flip" in kinds and draw.random() < 0.5:
-        picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if "flip_vertical" in kinds and draw.random() < 0.5:
         picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     if "turn" in kinds and draw.random() < 0.75:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import platform
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..cache import cache_folder
 from ..deployable import Deployable, Deployment
 from ..engines import Engine
 from ..errors import BuildError, InputError, VitedgeError, first_line, log
-from ..machine import may_overflow_full_range, parse_version, physical_cores
+from ..machine import ARM_MACHINES, may_overflow_full_range, parse_version, physical_cores
 from ..manifest import INPUT_NAME
 from . import Backend, Runner
 from .cuda import Cuda
@@ -26,6 +27,7 @@ from .cuda import Cuda
 ENGINE_NAME = f"ONNX Runtime {onnxruntime.__version__}"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 TENSORRT_PROVIDER = "TensorrtExecutionProvider"
+ONE_THREAD_GMACS = 0.05
 
 
 def session_options(
@@ -38,6 +40,12 @@ def session_options(
     for switch in ("session.force_spinning_stop", *overflow_switches(for_gpu, full_range)):
         options.add_session_config_entry(switch, "1")
     return options
+
+
+def threads_that_pay(model: Deployable, threads: int | None) -> int | None:
+    """An x86 core ends a tiny layer sooner than it could hand half of it to another."""
+    is_tiny = 0 < (model.manifest.get("gmacs_exported") or 0) < ONE_THREAD_GMACS
+    return 1 if is_tiny and platform.machine().lower() not in ARM_MACHINES else threads
 
 
 def overflow_switches(for_gpu: bool, full_range: bool) -> list[str]:
@@ -105,7 +113,7 @@ class OnnxRuntime(Backend):
     def open(self, model: Deployable, threads: int | None, batch_size: int) -> Runner:
         _warn_of_this_cpu(model)
         try:
-            return CpuSession.of(model.file, model.deployment, threads)
+            return CpuSession.of(model.file, model.deployment, threads_that_pay(model, threads))
         except Exception as error:  # its errors share no base class
             oldest = model.deployment.onnxruntime
             if parse_version(ENGINE_NAME) < parse_version(oldest):
@@ -124,7 +132,9 @@ class OnnxRuntime(Backend):
     ) -> Iterator[tuple[str, str, float]]:
         with tempfile.TemporaryDirectory() as scratch:
             made = model.deployment
-            options = session_options(threads, made.for_gpu, made.full_range)
+            options = session_options(
+                threads_that_pay(model, threads), made.for_gpu, made.full_range
+            )
             options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
             session = open_session(model.file, options)
             for _ in range(runs):

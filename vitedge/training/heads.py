@@ -1,4 +1,4 @@
-"""Teaching a model the user's classes: its head alone, in closed form, or all of it.
+"""A linear head for a model's features, in closed form.
 
 A head is solved by ridge regression, with exact leave-one-out answers from one fit (Rifkin and
 Lippert, 2007). So every training image can also validate a model, with no share held back. Ours
@@ -8,7 +8,6 @@ leaves out the near-duplicates and the other photos of a part together.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,17 +15,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.roles import hold_out_to_select, inseparable
+from vitedge.data.roles import inseparable
 from vitedge.models.card import Card
-from vitedge.models.model import Model
+from vitedge.models.model import Answers, Model
 from vitedge.support.messages import InputError, log
 from vitedge.tasks.classes import Classes
 from vitedge.tasks.task import ClassWeights, Task
-from vitedge.training.distributed import best_device
-from vitedge.training.features import head_inputs, logits_of
-from vitedge.training.loop import Objective, train
-from vitedge.training.problem import Problem
-from vitedge.training.settings import Finetuning, View, parameter_groups
+from vitedge.training.features import head_inputs
 
 PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 # For images that cannot be held out, as each class is one part or picture.
@@ -53,6 +48,7 @@ class Examples:
     """`sets` are the rows that are left out together. `weights` has one for each class.
 
     If `labelled` is given, only so many rows at the start have true labels to validate by.
+    `images` are those of the rows.
     """
 
     truth: Tensor
@@ -60,6 +56,7 @@ class Examples:
     sets: Sequence[Sequence[int]]
     task: Task = field(default_factory=Classes)
     labelled: int | None = None
+    images: Sequence[ImageFile] = ()
 
     @cached_property
     def sets_of_each_class(self) -> Tensor:
@@ -81,8 +78,13 @@ class Examples:
         return usable
 
 
-def solve(features: Tensor, examples: Examples, penalty: float | None = None) -> Solution:
-    """Without a `penalty`, the one whose held-out answers are best."""
+def solve(
+    features: Tensor,
+    examples: Examples,
+    penalty: float | None = None,
+    temperature: float | None = None,
+) -> Solution:
+    """Without a `penalty` or a `temperature`, the one whose held-out answers are best."""
     centre, spread = features.double().mean(0), features.double().std(0, correction=0)
     scale = (spread + MIN_SPREAD * spread.mean() + 1e-12) * features.shape[1] ** 0.5
     rows = functional.pad((features - centre) / scale, (0, 1), value=BIAS_FEATURE)
@@ -98,7 +100,10 @@ def solve(features: Tensor, examples: Examples, penalty: float | None = None) ->
     penalty = penalty or (min(PENALTIES, key=loss) if len(truth) else PLAIN_PENALTY)
     held_out = ridge.held_out(penalty)
     held_out = held_out - (middle := midpoints(held_out[usable], truth))
-    temperature = fit_temperature(held_out[usable], truth)[0] if len(truth) else PLAIN_TEMPERATURE
+    if not temperature:
+        temperature = (
+            fit_temperature(held_out[usable], truth)[0] if len(truth) else PLAIN_TEMPERATURE
+        )
     solved = ridge.weights(penalty).T / temperature
     weight = solved[:, :-1] / scale
     bias = solved[:, -1] * BIAS_FEATURE - weight @ centre - middle / temperature
@@ -139,24 +144,20 @@ class _Ridge:
 
 def fit_head(
     model: Model,
-    images: Sequence[ImageFile],
+    labelled: Sequence[ImageFile],
     class_weights: ClassWeights,
     penalty: float | None = None,
+    temperature: float | None = None,
 ) -> Solution:
-    card, fitting = model.card, with_pseudo_labelled(images, model.card)
+    card = model.card
+    examples = examples_of(card, labelled, model.teacher_answers, class_weights)
     if not card.labels:
-        _check_enough_to_project(len(fitting), model.width)
-    solution = solve_head(head_inputs(model, fitting), images, card, class_weights, penalty)
+        _check_enough_to_project(len(examples.images), model.width)
+    solution = solve(head_inputs(model, examples.images), examples, penalty, temperature)
     model.network.set_classifier(solution.weight, solution.bias)
-    card.probed_on = sorted({image.digest for image in images})
-    card.note_fitted(image.digest for image in fitting)
+    card.probed_on = sorted({image.digest for image in labelled})
+    card.note_fitted(image.digest for image in examples.images)
     return solution
-
-
-def with_pseudo_labelled(images: Sequence[ImageFile], card: Card) -> list[ImageFile]:
-    """All that a head is solved for, given the labelled `images`."""
-    labelled = set(images)
-    return [*images, *(image for image in card.pseudo_labels if image not in labelled)]
 
 
 def _check_enough_to_project(images: int, width: int) -> None:
@@ -164,18 +165,6 @@ def _check_enough_to_project(images: int, width: int) -> None:
         raise InputError("A head for an embedding needs images to fit on. Give --calibration DIR.")
     if images < width:
         log.info("A head fitted on %d images spans only part of %d values.", images, width)
-
-
-def solve_head(
-    features: Tensor,
-    images: Sequence[ImageFile],
-    card: Card,
-    class_weights: ClassWeights,
-    penalty: float | None = None,
-) -> Solution:
-    """`features` are those of `with_pseudo_labelled`. Only `images` get held-out answers."""
-    solution = solve(features, _examples(images, card, class_weights), penalty)
-    return replace(solution, held_out=solution.held_out[: len(images)])
 
 
 def last_class_weights(card: Card) -> ClassWeights:
@@ -214,112 +203,35 @@ def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
     """Those that labelled images do not show, or that a head could not be fitted without."""
     if not (targets := card.targets(images)):
         return []
-    counts = _examples(images, card, "none").sets_of_each_class
+    counts = examples_of(card, images, Answers(), "none").sets_of_each_class
     enough = {at for at in card.labels_shown(targets.values()) if counts[at] > 1}
     return [label for at, label in enumerate(card.labels) if at not in enough]
 
 
-def _examples(images: Sequence[ImageFile], card: Card, class_weights: ClassWeights) -> Examples:
-    wanted, fitting = card.pseudo_labels | card.targets(images), with_pseudo_labelled(images, card)
-    truth = torch.from_numpy(np.array([wanted[image] for image in fitting]))
+def examples_of(
+    card: Card, labelled: Sequence[ImageFile], answers: Answers, class_weights: ClassWeights
+) -> Examples:
+    """The `labelled` images come first. A teacher's answer is a pseudo-label (Lee, 2013)."""
+    targets, known = card.targets(labelled), set(labelled)
+    images = [*labelled, *(image for image in answers.images if image not in known)]
+    said = (
+        dict(zip(answers.images, card.task.decode(answers.logits).tolist(), strict=True))
+        if answers
+        else {}
+    )
+    wanted = [(targets[image] if image in targets else said[image]) for image in images]
+    truth, named = torch.tensor(wanted), images
+    if card.labels:
+        # Named by their answers, so that a near copy of a labelled one is held out with it.
+        rows = zip(images, wanted, strict=True)
+        named = [
+            replace(x, class_name=card.task.describe(answer, card.labels)) for x, answer in rows
+        ]
     weights = card.task.class_weights(class_weights, truth, card.labels)
-    return Examples(truth, weights, _sets(tuple(fitting)), card.task, len(images))
+    return Examples(truth, weights, _sets(tuple(named)), card.task, len(labelled), images)
 
 
 @lru_cache(maxsize=4)  # a search fits many heads on the same images
 def _sets(images: tuple[ImageFile, ...]) -> list[list[int]]:
     rows = {image: row for row, image in enumerate(images)}
     return [[rows[image] for image in some] for some in inseparable(images)]
-
-
-def default_mode() -> str:
-    """On a CPU a probe takes minutes, and training all of a ViT takes hours."""
-    return "full" if best_device().type == "cuda" else "probe"
-
-
-def probe(model: Model, problem: Problem, settings: Finetuning) -> None:
-    log.info("Fitting the head on %d images.", len(problem.labelled))
-    card, images = model.card, problem.labelled
-    if not card.targets(images):
-        features, truth = head_inputs(model, images), torch.tensor(card.truth(images))
-        method, weight, bias = card.task.head_without_targets(features, truth)
-        model.network.set_classifier(weight, bias)
-        card.probed_on = sorted({image.digest for image in images})
-        card.note_fitted(card.probed_on)
-        card.steps.append({method: {"images": len(images)}})
-        return
-    solution = fit_head(model, problem.labelled, settings.class_weights)
-    record = {"images": len(problem.labelled), "class_weights": settings.class_weights}
-    found = {"penalty": solution.penalty, "temperature": solution.temperature}
-    model.card.steps.append({"probe": record | found})
-
-
-def train_fully(model: Model, problem: Problem, settings: Finetuning, name: str) -> None:
-    """LP-FT (Kumar et al., 2022): a probe first, as an unfitted head would spoil the features."""
-    if not model.card.labels:
-        kind = model.card.output_kind
-        # It learns as a classifier, whose head then goes (Zhai and Wu, 2019).
-        model.reset_head(model.card.labels_for(problem.labelled))
-        train_fully(model, problem, settings, name)
-        model.reset_head([], kind)
-        return
-    card, fit, held = model.card, problem.labelled, problem.validation
-    if not held:
-        fit, held = hold_out_to_select(fit)
-    start = fit_head(model, fit, settings.class_weights)
-    _scale_temperature(model, start.held_out, fit, settings.label_smoothing or None)
-    card.trained_on, card.probed_on = sorted({*card.trained_on, *card.probed_on}), []
-    best_epoch = train(Supervised(model, settings, fit), fit, held, name, problem.workspace)
-    temperature = _scale_temperature(model, logits_of(model, held), held)
-    found = {"images": len(fit), "best_epoch": best_epoch, "temperature": temperature}
-    card.steps.append({"finetune": found | settings.model_dump(mode="json", exclude_none=True)})
-
-
-def _scale_temperature(
-    model: Model, logits: Tensor, images: Sequence[ImageFile], smoothing: float | None = None
-) -> float:
-    """The head takes the temperature in, so that the exported logits need no further step."""
-    truth, (_, head) = torch.tensor(model.card.truth(images)), model.head
-    temperature, _ = model.card.task.fit_temperature(logits, truth, None, smoothing)
-    model.network.set_classifier(head.weight / temperature, head.bias / temperature)
-    return temperature
-
-
-def settings_used(card: Card) -> Finetuning | None:
-    """Those of the model's last full fine-tuning, if it had one."""
-    for step in reversed(card.steps):
-        if record := step.get("finetune"):
-            keys = record.keys() & Finetuning.model_fields
-            return Finetuning(**{key: record[key] for key in keys})
-    return None
-
-
-class Supervised(Objective):
-    def __init__(self, model: Model, settings: Finetuning, fit: Sequence[ImageFile]) -> None:
-        super().__init__(model, settings)
-        truth = torch.tensor(model.card.truth(fit))
-        self._indices = dict(zip((image.class_name for image in fit), truth.tolist(), strict=True))
-        self._weights = self.task.class_weights(settings.class_weights, truth, model.card.labels)
-        self._smoothing = settings.label_smoothing
-
-    def groups(self) -> list[dict[str, Any]]:
-        network = self.network.requires_grad_()
-        return parameter_groups(network, self.settings, network.finetuning_rate)
-
-    def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        logits = self.validate(views, *inputs)
-        truth = torch.tensor([self._indices[view.image.class_name] for view in views])
-        losses = self.task.loss(logits, truth.to(logits.device), self._smoothing)
-        return losses * self.task.image_weights(truth, self._weights).to(logits.device)
-
-    def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        logits: Tensor = self.network(*inputs).float()
-        return logits
-
-    def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
-        """At the best temperature, which the shipped model will have."""
-        truth = torch.tensor(self.model.card.truth(images))
-        _, loss = self.task.fit_temperature(
-            rows, truth, self.task.image_weights(truth, self._weights)
-        )
-        return loss, self.task.percent_right(rows, truth)

@@ -1,0 +1,243 @@
+"""What enters the race: backbones at many sizes and depths, and narrower forms of a leader."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+
+from vitedge.deploy.targets import Target
+from vitedge.models.importers.weights import WeightsUnavailableError
+from vitedge.models.model import Model
+from vitedge.models.network import ViTStructure
+from vitedge.models.vit import ViT
+from vitedge.models.wrapped import LEVELS
+from vitedge.passes.base import Pass
+from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
+from vitedge.passes.prune import PruneHeads, PruneMlp, Pruning
+from vitedge.passes.teach import NewReadout, Student, Teach
+from vitedge.pipeline.build import check_model_and_recipe
+from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.recipe_search.latency import Timer
+from vitedge.recipe_search.race import ERRORS_LEFT, Backbone, Candidate, Rung
+from vitedge.support.messages import InputError, log
+from vitedge.support.settings import read_yaml
+
+AUTO, NONE = "auto", "none"
+LIST_FILE = Path(__file__).with_name("students.yaml")
+# A listed student is tried only if it takes at most this share of the model's work.
+MAX_SHARE = 0.6
+# Shares of a model's own side. The first that is tried of each backbone is the scout's.
+SCALES = tuple(side / 16 for side in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16))
+SCOUT_SCALE = 0.5
+# Below this share of its own side, a model that keeps its head is sure of too little.
+MIN_KEPT_SCALE = 0.6
+# The recipes whose token schedules are tried. With fewer patches, merging saves nothing.
+SCHEDULES, MIN_PATCHES_TO_MERGE = ("balanced", "fast"), 64
+# The shares of a leader's MLP units and heads that go.
+PRUNING_RATIOS = (0.25, 0.0), (0.5, 0.0), (0.5, 0.34), (0.75, 0.5)
+# A guess at how errors grow as work shrinks, and how far off that is for half the side or depth.
+ERRORS_BY_WORK, DOUBT = -0.4, 0.35
+# Depth matters so much more than size that a guess is best made at the same one.
+DEPTH_WEIGHT = 12
+
+
+def check_students(given: Sequence[str]) -> None:
+    if {AUTO, NONE} <= set(given):
+        raise InputError("--student auto cannot go with --student none. Give one or the other.")
+    if "" in given:
+        raise InputError("--student is empty. Give auto, none, or the name of a model.")
+
+
+def load_students(given: Sequence[str], teacher: Model, target: Target) -> list[Backbone]:
+    """From the least work to the most."""
+    most = MAX_SHARE * teacher.gmacs() if given and NONE not in given else 0
+    listed = [each["model"] for each in read_yaml(LIST_FILE) if each["gmacs"] <= most]
+    named, found = [x for x in given if x not in (AUTO, NONE)], dict[str, Backbone]()
+    for name in dict.fromkeys([*named, *listed]):
+        try:
+            student = load_student(name, teacher, target)
+            found.setdefault(student.model.card.source.sha256, student)
+        except WeightsUnavailableError:
+            log.warning("The student %s was skipped, as it could not be downloaded.", name)
+        except InputError as error:
+            if name in named:
+                raise InputError(f"--student {name} cannot be used. {error}") from error
+            log.info("The student %s was skipped. %s", name, error)
+    return sorted(found.values(), key=lambda each: each.model.gmacs())
+
+
+def load_student(name: str, teacher: Model, target: Target) -> Backbone:
+    model, knows_classes = Student(model=name).load(teacher)
+    check_model_and_recipe(model, Recipe(name), target)
+    if any(block.reduction for block in model.network.structure.blocks):
+        raise InputError("Its tokens are already reduced. Name the model before that.")
+    return Backbone(model, Student(model=name, sha256=model.card.source.sha256), knows_classes)
+
+
+def shapes_of(backbone: Backbone, timer: Timer, is_taught: bool) -> list[Candidate]:
+    """A new head lets far more go, so only those that get one are cut to any size and depth."""
+    model, own = backbone.model, backbone.model.card.preprocessing.size
+    sizes = [x for x in _input_sizes(model) if is_taught or x[0] >= MIN_KEPT_SCALE * own[0]]
+    if isinstance(model.network, ViT):
+        found = [each for size in sizes for each in _vit_shapes(backbone, size, timer, is_taught)]
+    else:
+        ends = [copy.deepcopy(model), model]
+        ends[0].resize(sizes[0])
+        areas, times = [math.prod(x) for x in (sizes[0], own)], timer.of_models(ends)
+        per_pixel, found = model.gmacs() / areas[1], []
+        for size in sizes:
+            cuts, area = (Resize(size=size),) * (size != own), math.prod(size)
+            costs = float(np.interp(area, areas, times)), per_pixel * area
+            found.append(
+                Candidate(
+                    _name(backbone, size), backbone, cuts, *costs, size, LEVELS, None, is_taught
+                )
+            )
+    side = SCOUT_SCALE * own[0] if is_taught else own[0]
+    whole = (x for x in found if all(isinstance(step, Resize) for step in x.cuts))
+    min(whole, key=lambda each: abs(each.size[0] - side)).is_scout = True
+    return found
+
+
+def narrower(leader: Candidate, timer: Timer, errors: float) -> Iterator[Candidate]:
+    """Pruning weighs units by what the head makes of them, so one is fitted first."""
+    head = Teach(blocks=0, readout=leader.readout)
+    shape = _shape_after(leader.backbone, [*leader.cuts, head])
+    for units, heads in PRUNING_RATIOS:
+        steps = PruneMlp(ratio=units), PruneHeads(ratio=heads)
+        if leader.estimate and (
+            pruning := [x for x in steps if 0 < x.count(shape) <= x.most(shape)]
+        ):
+            name = f"{leader.name}, " + " and ".join(
+                f"{x.ratio:.0%} fewer {x.what}" for x in pruning
+            )
+            each = _vit(
+                name, leader.backbone, [*leader.cuts, head, *pruning], timer, leader.readout
+            )
+            # Its first rungs are untrained, even if the leader's last were not.
+            before = (errors + max(leader.drop, 0) + 1) / (ERRORS_LEFT if leader.is_trained else 1)
+            after = before * (each.gmacs / leader.gmacs) ** ERRORS_BY_WORK
+            each.estimate = replace(
+                leader.estimate.moved(after - errors - 1 - leader.drop), doubt=DOUBT * after
+            )
+            yield each
+
+
+def guess_from(tried: Candidate, field: Sequence[Candidate], errors: float) -> None:
+    """At the other shapes of its backbone, unless a nearer one has told more.
+
+    Less work means more `errors` than the original's, whether it is in pixels, tokens or blocks.
+    """
+    is_shape = tried.family or not isinstance(tried.backbone.model.network, ViT)
+    if tried.is_trained or not (is_shape and tried.estimate):
+        return
+    own = errors + max(tried.drop, 0) + 1
+    for each in (x for x in field if x.rung == Rung.PROPOSED and not x.is_scout and x is not tried):
+        if (each.backbone, each.is_taught, not each.family) == (
+            tried.backbone,
+            tried.is_taught,
+            not tried.family,
+        ):
+            ratio, depths = each.gmacs / tried.gmacs, each.depth / tried.depth
+            apart = abs(math.log2(ratio / depths)) / 2 + DEPTH_WEIGHT * abs(math.log2(depths))
+            if apart <= each.apart:
+                guess = own * ratio**ERRORS_BY_WORK * min(depths, 1) ** ERRORS_BY_WORK
+                doubt = DOUBT * min(guess, own) * (min(apart, 1.5) + 0.2)
+                each.apart, each.estimate = (
+                    apart,
+                    replace(tried.estimate.moved(guess - own), doubt=doubt),
+                )
+
+
+def family_of(candidate: Candidate, field: Sequence[Candidate]) -> list[Candidate]:
+    """By rising depth, up to twice its work."""
+    own = candidate.backbone, candidate.family, candidate.is_taught
+    kin = (x for x in field if (x.backbone, x.family, x.is_taught) == own and not x.is_float)
+    return sorted((x for x in kin if x.gmacs < 2 * candidate.gmacs), key=lambda each: each.depth)
+
+
+def read_class_token(candidate: Candidate, timer: Timer) -> None:
+    """Training teaches it to gather the image, so the last block may skip all other tokens."""
+    if candidate.family and candidate.backbone.model.vit.structure.has_class_token:
+        before, after = (
+            _vit("", candidate.backbone, candidate.cuts, timer, x)
+            for x in (candidate.readout, "tokens")
+        )
+        candidate.milliseconds *= after.milliseconds / before.milliseconds
+        candidate.readout, candidate.gmacs = after.readout, after.gmacs
+
+
+def _vit(
+    name: str, backbone: Backbone, cuts: Sequence[Pass], timer: Timer, readout: NewReadout | None
+) -> Candidate:
+    """With no `readout`, it keeps its head."""
+    shape = _shape_after(backbone, cuts).with_readout(readout)
+    # Where a share of the units will go is not known yet, so each block is taken to lose it.
+    for step in (each for each in cuts if isinstance(each, Pruning)):
+        part, left = "heads" if isinstance(step, PruneHeads) else "mlp_width", 1 - (step.ratio or 0)
+        shape = shape.with_blocks(
+            x.model_copy(update={part: math.ceil(left * getattr(x, part))}) for x in shape.blocks
+        )
+    costs = backbone.slowness * timer.of_shape(shape), shape.macs(trimmed=True) / 1e9
+    return Candidate(
+        name,
+        backbone,
+        tuple(cuts),
+        *costs,
+        shape.image_size,
+        len(shape.blocks),
+        None,
+        bool(readout),
+        readout,
+    )
+
+
+def _shape_after(backbone: Backbone, cuts: Sequence[Pass]) -> ViTStructure:
+    return reduce(
+        lambda shape, step: step.check(shape).as_vit(), cuts, backbone.model.vit.structure
+    )
+
+
+def _vit_shapes(
+    backbone: Backbone, size: tuple[int, int], timer: Timer, is_taught: bool
+) -> Iterator[Candidate]:
+    original = backbone.model.vit.structure
+    resize, blocks = [Resize(size=size)] * (size != original.image_size), len(original.blocks)
+    shape, schedules = _shape_after(backbone, resize), {"": list[int]()}
+    for recipe in SCHEDULES if shape.patches >= MIN_PATCHES_TO_MERGE and blocks > 1 else ():
+        [step] = (each for each in load_recipe(recipe).passes if isinstance(each, ReduceTokens))
+        schedules[f", merging as `{recipe}` does"] = step.counts(shape)
+    for merging, counts in schedules.items():
+        for depth in range(1 if is_taught else blocks, blocks + 1):
+            if counts and (depth == 1 or counts[depth - 2] == shape.patches):
+                continue
+            cuts: list[Pass] = [*resize]
+            cuts += [DropBlocks(remove=list(range(depth, blocks)))] if depth < blocks else []
+            cuts += [ReduceTokens(keep=counts[:depth])] if counts else []
+            name = _name(backbone, size) + f" and {depth} blocks" * (depth < blocks) + merging
+            # Untrained, the class token gathers the image only in the last block.
+            readout: NewReadout = (
+                "tokens" if original.has_class_token and depth == blocks else "pooled"
+            )
+            each = _vit(name, backbone, cuts, timer, readout if is_taught else None)
+            each.family = size, merging
+            yield each
+
+
+def _input_sizes(model: Model) -> list[tuple[int, int]]:
+    """Those that it can run at, rising to its own."""
+    own, sizes = model.card.preprocessing.size, []
+    for size in dict.fromkeys(Resize(scale=x).image_size(model.network.structure) for x in SCALES):
+        with suppress(InputError):
+            model.network.check_size(size)
+            sizes += [size] if size < own else []
+    return [*sizes, own]
+
+
+def _name(backbone: Backbone, size: tuple[int, int]) -> str:
+    return "{} at {}x{} px".format(backbone.model.card.source.name, *size)

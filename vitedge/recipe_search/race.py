@@ -1,0 +1,354 @@
+"""The race: asynchronous successive halving (Li et al., 2020), until the winner is clear.
+
+The favourite is the best candidate that is likely to hold the budget. Its rivals are ranked by what
+they may gain on it, and each rung has half the places of the one before. Only this reads the clock.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from statistics import NormalDist, fmean
+from typing import Protocol
+
+from torch import Tensor
+
+from vitedge.deploy.artifact import Artifact
+from vitedge.models.model import Model
+from vitedge.passes.base import Pass
+from vitedge.passes.teach import NewReadout, Student
+from vitedge.pipeline.recipe import Recipe
+from vitedge.recipe_search.estimator import Estimate
+from vitedge.support.messages import log
+
+LIKELY, HOPEFUL = 0.8, 0.15
+# A smaller gain in speed is worth neither a loss of accuracy nor a second model.
+MIN_GAIN = 1.05
+# Under a latency budget, the points that a rival must win.
+MIN_POINTS = 0.2
+# The share of a head's errors that training leaves, until the race has seen more, and its spread.
+ERRORS_LEFT, ERRORS_LEFT_SPREAD = 0.68, 0.12
+# Trained blocks make other mistakes, which moves an estimate by this share of its error.
+NEW_MISTAKES = 0.5
+MAX_TRAINED = 8
+# Of the race's time, the most that rivals may take on each rung before training.
+UNTRAINED_SHARE = 0.15
+# Trials are in float, and rounding then adds a little to their loss.
+SHARE_FOR_TRIALS = 0.9
+# Room for the latency model's error.
+SHARE_OF_LATENCY = 0.95
+
+
+class Rung(IntEnum):
+    """How far a candidate has come. Only one that `is_taught` is ever trained."""
+
+    PROPOSED = 0
+    FEW_IMAGES = 1
+    ALL_IMAGES = 2
+    ONE_FOLD = 3
+    ALL_FOLDS = 4
+    BUILT = 5
+
+
+PLACES = {Rung.FEW_IMAGES: 8, Rung.ALL_IMAGES: 4, Rung.ONE_FOLD: 2, Rung.ALL_FOLDS: 1}
+
+
+@dataclass(eq=False)
+class Backbone:
+    """`model` has the task's classes. With no `student` to put it in place, it is the original.
+
+    Its files have taken `slowness` times as long as was predicted.
+    """
+
+    model: Model
+    student: Student | None = None
+    knows_classes: bool = True
+    may_win: bool = True
+    slowness: float = 1
+
+
+@dataclass(frozen=True)
+class BuiltFile:
+    artifact: Artifact
+    recipe: Recipe
+    model: Model
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One that `is_taught` gets a new head, and any other keeps its backbone's.
+
+    The ViTs of one `family` differ only in their `depth`. A scout is the first that is tried.
+
+    `answers` are its logits for the images that have judged it. Until there are any, its `estimate`
+    is a guess from another that is so far `apart`. A `shortcut` makes its model for a trial
+    faster than the `cuts` would.
+    """
+
+    name: str
+    backbone: Backbone
+    cuts: tuple[Pass, ...]
+    milliseconds: float
+    gmacs: float
+    size: tuple[int, int]
+    depth: int
+    family: object = None
+    is_taught: bool = False
+    readout: NewReadout | None = None
+    rounding: Pass | None = None
+    is_float: bool = False
+    divergence: float | None = None
+    shortcut: Callable[[], Model] | None = None
+    is_scout: bool = False
+    rung: Rung = Rung.PROPOSED
+    is_trained: bool = False
+    answers: Tensor | None = None
+    estimate: Estimate | None = None
+    apart: float = math.inf
+    temperature: float | None = None
+    file: BuiltFile | None = None
+    is_out: bool = False
+
+    @property
+    def is_judged(self) -> bool:
+        """On all of the images."""
+        return not self.is_out and self.rung in (Rung.ALL_IMAGES, Rung.ALL_FOLDS, Rung.BUILT)
+
+    @property
+    def drop(self) -> float:
+        return self.estimate.drop if self.estimate else math.inf
+
+    @property
+    def is_original(self) -> bool:
+        return not (self.backbone.student or self.cuts or self.is_taught)
+
+
+class Judging(Protocol):
+    """`allowed` points may be lost. The original is `errors` points from a faultless score."""
+
+    field: list[Candidate]
+    allowed: float
+    errors: float
+
+    def advance(self, candidate: Candidate, rung: Rung) -> None:
+        """Give it its answers and its estimate at that rung. A file that fails puts it out."""
+
+    def work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
+        """In GMACs."""
+
+    def propose(self, leader: Candidate, gmacs: float) -> None:
+        """Add to the field what might beat the leader, with at most so much work."""
+
+
+@dataclass
+class Deadline:
+    """Of the `seconds`, some are `kept` for what follows, which runs the winner `runs` times."""
+
+    seconds: float = math.inf
+    clock: Callable[[], float] = time.monotonic
+    kept: float = 0
+    runs: int = 0
+
+    def __post_init__(self) -> None:
+        self._started = self.clock()
+
+    @property
+    def spent(self) -> float:
+        return self.clock() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.kept - self.spent
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """If a candidate goes on through `rungs`, which take `seconds`: its `drop`, and the `bound`."""
+
+    candidate: Candidate
+    rungs: Sequence[Rung]
+    seconds: float
+    drop: float
+    bound: float
+    spread: float
+
+    def chance_below(self, value: float, limit: float) -> float:
+        return NormalDist(value, self.spread + 1e-9).cdf(limit + 1e-6)
+
+
+@dataclass
+class Race:
+    """With `max_ms` it is for the most accurate that is no slower, and otherwise for the fastest.
+
+    `pace` is a first guess at the seconds for a GMAC.
+    """
+
+    judge: Judging
+    deadline: Deadline
+    pace: float
+    max_ms: float | None = None
+    was_interrupted: bool = False
+    _paces: dict[object, float] = field(default_factory=dict)
+    _errors_left: list[float] = field(default_factory=lambda: [ERRORS_LEFT])
+    _spent: dict[Rung, float] = field(default_factory=lambda: dict.fromkeys(Rung, 0.0))
+    _led: list[Candidate] = field(default_factory=list)
+
+    def run(self) -> Candidate | None:
+        """The winner, built and confirmed. Ctrl-C leaves it to the best so far."""
+        try:
+            while step := self._next_step():
+                self.advance(*step)
+        except KeyboardInterrupt:
+            self.was_interrupted = True
+            log.info("Finishing with the best so far. Press Ctrl-C again to stop at once.")
+        while self.was_interrupted and (leader := self.leader) and not leader.file:
+            self.advance(leader, Rung.BUILT)
+        built = [each for each in self._entrants() if each.file]
+        return min(built, key=self._merit, default=None)
+
+    @property
+    def leader(self) -> Candidate | None:
+        """The best of those that all images have shown to hold the budget."""
+        proved = [each for each in self._entrants() if each.is_judged and self._holds(each)]
+        return min(proved, key=self._merit, default=None)
+
+    def advance(self, candidate: Candidate, rung: Rung) -> None:
+        leader, before, started = self.leader, candidate.drop, self.deadline.spent
+        work = self.judge.work(candidate, rung, candidate.is_trained or rung == Rung.ONE_FOLD)
+        self.judge.advance(candidate, rung)
+        candidate.rung, kind = rung, self._kind(candidate, rung)
+        self._spent[rung] += (seconds := self.deadline.spent - started)
+        known, seen = self._pace(candidate, rung), seconds / work
+        # A step that was cached says nothing of the next.
+        self._paces[kind] = (known + seen) / 2 if seen > known / 10 else known
+        if rung == Rung.ONE_FOLD:
+            after, untrained = (self.judge.errors + max(x, 0) + 1 for x in (candidate.drop, before))
+            self._errors_left.append(min(after / untrained, 1))
+        if (new := self.leader) and new is not leader and new.estimate:
+            facts = new.name, new.milliseconds, new.drop, new.estimate.bound
+            log.info("Best so far: %s, in about %.3g ms. It loses %.2f (at most %.2f).", *facts)
+
+    def seconds(self, candidate: Candidate, rungs: Sequence[Rung]) -> float:
+        is_trained = candidate.is_trained or Rung.ONE_FOLD in rungs
+        total = self.deadline.runs * candidate.milliseconds / 1000 * (Rung.BUILT in rungs)
+        for rung in rungs:
+            total += self._pace(candidate, rung) * self.judge.work(candidate, rung, is_trained)
+        return total
+
+    def outlook(
+        self, candidate: Candidate, seconds: float = math.inf, kept: float = 0
+    ) -> Outlook | None:
+        """With training, unless it holds the budget without, or `seconds` are too few for that.
+
+        If it loses, another has to be finished in its place, which takes `kept` seconds.
+        """
+        if not (now := candidate.estimate):
+            return None
+        ahead = [rung for rung in Rung if rung > candidate.rung]
+        spread = math.hypot(now.error * math.sqrt(1 - now.share), now.doubt)
+        bound = now.bound - now.margin * now.error * (1 - math.sqrt(now.share))
+        paths = [(ahead, 0.0, spread)]
+        if not candidate.is_trained:
+            untrained: list[Rung] = [
+                rung for rung in ahead if rung not in (Rung.ONE_FOLD, Rung.ALL_FOLDS)
+            ]
+            paths = [(untrained, 0, spread)]
+            needs_none = self.max_ms is None and bound + spread <= self._allowed
+            has_place = len(self._errors_left) <= MAX_TRAINED
+            if candidate.is_taught and ahead and has_place and not needs_none:
+                errors = max(self.judge.errors + now.drop, 0)
+                left = fmean(self._errors_left)
+                doubt = math.hypot(
+                    left * spread, ERRORS_LEFT_SPREAD * errors, NEW_MISTAKES * now.error
+                )
+                paths.insert(0, (ahead, (1 - left) * errors, doubt))
+        for rungs, gain, doubt in paths:
+            needed = self.seconds(candidate, rungs)
+            if not rungs or max(needed, self.seconds(candidate, rungs[:-1]) + kept) <= seconds:
+                return Outlook(candidate, rungs, needed, now.drop - gain, bound - gain, doubt)
+        return None
+
+    def _next_step(self) -> tuple[Candidate, Rung] | None:
+        for scout in (each for each in self.judge.field if each.is_scout and not each.estimate):
+            if 4 * self.seconds(scout, [Rung.FEW_IMAGES]) < self.deadline.left:
+                return scout, Rung.FEW_IMAGES
+        favourite = self._favourite()
+        # The original is only the last resort, so no time is kept back for it.
+        kept = favourite.seconds if favourite and not favourite.candidate.is_original else 0
+        rivals = self._rivals(favourite, kept)
+        most = UNTRAINED_SHARE * (self.deadline.left + sum(self._spent.values()))
+        if self._spent[Rung.FEW_IMAGES] > most:
+            rivals = [each for each in rivals if each.candidate.rung > Rung.PROPOSED]
+        if self._spent[Rung.ALL_IMAGES] > most:
+            rivals = [x for x in rivals if x is rivals[0] or x.candidate.rung >= Rung.ALL_IMAGES]
+        for rung, places in PLACES.items():
+            for rival in (each for each in rivals[:places] if each.rungs[0] == rung):
+                return rival.candidate, rung
+        if not favourite or (not favourite.rungs and favourite.candidate in self._led):
+            return None
+        if favourite.rungs[1:] or favourite.candidate in self._led:
+            return favourite.candidate, favourite.rungs[0]
+        self._led.append(favourite.candidate)
+        self.judge.propose(favourite.candidate, (self.deadline.left - kept) / self.pace)
+        return self._next_step()
+
+    def _favourite(self) -> Outlook | None:
+        able = self._outlooks(0)
+        if self.max_ms is not None:
+            return min(able, key=lambda x: (not x.candidate.is_original, x.drop), default=None)
+        likely = [each for each in able if self._chance(each) >= LIKELY]
+        return min(likely, key=lambda each: each.candidate.milliseconds, default=None)
+
+    def _rivals(self, favourite: Outlook | None, kept: float) -> list[Outlook]:
+        """The most promising first."""
+        slowest = max(each.milliseconds for each in self.judge.field)
+        to_beat = favourite.candidate.milliseconds if favourite else MIN_GAIN * slowest
+        promise: dict[int, float] = {}
+        for at, each in enumerate(able := self._outlooks(kept)):
+            if self.max_ms is None:
+                chance, gain = self._chance(each), math.log(to_beat / each.candidate.milliseconds)
+            elif favourite and not favourite.candidate.is_original:
+                chance, gain = each.chance_below(each.drop, favourite.drop - MIN_POINTS), 1
+            else:
+                continue
+            is_open = each.rungs[1:] and each.candidate is not (favourite and favourite.candidate)
+            if is_open and chance >= HOPEFUL and chance * gain >= math.log(MIN_GAIN) / 2:
+                promise[at] = chance * gain
+        return [able[at] for at in sorted(promise, key=lambda at: -promise[at])]
+
+    def _outlooks(self, kept: float) -> list[Outlook]:
+        left = self.deadline.left
+        return [found for each in self._entrants() if (found := self.outlook(each, left, kept))]
+
+    def _entrants(self) -> list[Candidate]:
+        limit = self.max_ms or math.inf
+        return [
+            each
+            for each in self.judge.field
+            if each.backbone.may_win and not each.is_out
+            if each.file or each.milliseconds <= SHARE_OF_LATENCY * limit
+        ]
+
+    def _chance(self, outlook: Outlook) -> float:
+        """A file has been held to the budget as it was built."""
+        return 1 if outlook.candidate.file else outlook.chance_below(outlook.bound, self._allowed)
+
+    def _holds(self, candidate: Candidate) -> bool:
+        is_within = candidate.estimate and candidate.estimate.bound <= self._allowed
+        return bool(self.max_ms or candidate.file or is_within)
+
+    def _merit(self, candidate: Candidate) -> float:
+        return candidate.drop if self.max_ms else candidate.milliseconds
+
+    @property
+    def _allowed(self) -> float:
+        return SHARE_FOR_TRIALS * self.judge.allowed
+
+    def _pace(self, candidate: Candidate, rung: Rung) -> float:
+        return self._paces.get(self._kind(candidate, rung), self.pace)
+
+    @staticmethod
+    def _kind(candidate: Candidate, rung: Rung) -> object:
+        """Those of a kind run at about one pace."""
+        return type(candidate.backbone.model.network), min(rung, Rung.ONE_FOLD), rung == Rung.BUILT

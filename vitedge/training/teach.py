@@ -1,0 +1,286 @@
+"""`teach`, the one way in which a model learns a task: from a head in closed form to all of it.
+
+It learns from labels, and from a teacher's answers and features on any images. Training starts from
+a fitted head, as an unfitted one would spoil the features: LP-FT (Kumar et al., 2022).
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vitedge.data.folders import ImageFile
+from vitedge.data.roles import hold_out_to_select
+from vitedge.models.card import Card
+from vitedge.models.model import Model
+from vitedge.models.network import Network, linear_from
+from vitedge.support.messages import log
+from vitedge.training.distributed import best_device
+from vitedge.training.features import head_inputs, logits_of, outputs
+from vitedge.training.heads import Examples, examples_of, fit_head
+from vitedge.training.loop import Objective, train
+from vitedge.training.problem import Problem
+from vitedge.training.settings import Effort, View, parameter_groups
+
+HEAD_ONLY = Effort(blocks=0)
+# Past this, the frozen layers run again in each epoch.
+MAX_CACHED_BYTES = 2e9
+# For the map from a student's features to its teacher's, which is first solved for.
+HINT_PENALTY, HINT_RATE = 0.3, 3e-4
+
+
+def teach(
+    model: Model, problem: Problem, effort: Effort, name: str = "teach", stops_early: bool = False
+) -> dict[str, Any]:
+    """From the labelled images, and from any `model.teacher_answers`. Give what was found.
+
+    A model that has been taught goes on from where it is. If it `stops_early`, the validation
+    images tell when, or else a share of the labelled ones.
+    """
+    card, fit, held = model.card, problem.labelled, list[ImageFile]()
+    if not (card.targets(fit) or model.teacher_answers):
+        return _teach_without_targets(model, problem, effort, name, stops_early)
+    if effort.blocks == 0:
+        solution = fit_head(model, fit, effort.class_weights, None, effort.temperature)
+        return {
+            "images": len(fit),
+            "penalty": solution.penalty,
+            "temperature": solution.temperature,
+        }
+    if stops_early:
+        fit, held = (fit, [*problem.validation]) if problem.validation else hold_out_to_select(fit)
+    start = fit_head(model, fit, effort.class_weights)
+    examples = examples_of(card, fit, model.teacher_answers, effort.class_weights)
+    smoothing = effort.label_smoothing or None
+    _divide_logits(
+        model, card.task.fit_temperature(start.held_out, examples.truth, None, smoothing)[0]
+    )
+    card.trained_on, card.probed_on = sorted({*card.trained_on, *card.probed_on}), []
+    objective = Teaching(model, effort, examples, held)
+    found: dict[str, Any] = {"images": len(fit)}
+    found["best_epoch"] = train(objective, examples.images, held, name, problem.workspace)
+    if held:
+        truth = torch.tensor(card.truth(held))
+        found["temperature"] = card.task.fit_temperature(logits_of(model, held), truth)[0]
+        _divide_logits(model, found["temperature"])
+    else:  # so few steps leave the head behind the features
+        fit_head(model, fit, effort.class_weights, None, effort.temperature)
+    return found
+
+
+def _teach_without_targets(
+    model: Model, problem: Problem, effort: Effort, name: str, stops_early: bool
+) -> dict[str, Any]:
+    """An embedding's labels say only which images belong together."""
+    card, images = model.card, problem.labelled
+    if effort.blocks == 0:
+        features, truth = head_inputs(model, images), torch.tensor(card.truth(images))
+        method, weight, bias = card.task.head_without_targets(features, truth)
+        model.network.set_classifier(weight, bias)
+        card.probed_on = sorted({image.digest for image in images})
+        card.note_fitted(card.probed_on)
+        return {"method": method, "images": len(images)}
+    # It learns as a classifier, whose head then goes (Zhai and Wu, 2019).
+    kind = card.output_kind
+    model.reset_head(card.labels_for(images))
+    found = teach(model, problem, effort, name, stops_early)
+    model.reset_head([], kind)
+    return found
+
+
+def finetune(model: Model, problem: Problem, effort: Effort, name: str = "finetune") -> None:
+    """`teach` outside a recipe, so that the card has to record it."""
+    if effort.blocks == 0:
+        log.info("Fitting the head on %d images.", len(problem.labelled))
+    found = teach(model, problem, effort, name, stops_early=True)
+    if method := found.pop("method", None):
+        model.card.steps.append({method: found})
+    elif effort.blocks == 0:
+        model.card.steps.append({"probe": found | {"class_weights": effort.class_weights}})
+    else:
+        settings = effort.model_dump(mode="json", exclude_none=True)
+        model.card.steps.append({"finetune": found | settings})
+
+
+def default_mode() -> str:
+    """On a CPU a probe takes minutes, and training all of a ViT takes hours."""
+    return "full" if best_device().type == "cuda" else "probe"
+
+
+def effort_used(card: Card) -> Effort | None:
+    """That of the model's last fine-tuning, if it had one."""
+    for step in reversed(card.steps):
+        if record := step.get("finetune") or step.get("teach"):
+            return Effort(
+                **{
+                    key: record[key]
+                    for key in record.keys() & Effort.model_fields.keys() - {"temperature"}
+                }
+            )
+    return None
+
+
+def _divide_logits(model: Model, temperature: float) -> None:
+    """The head takes the temperature in, so that the exported logits need no further step."""
+    _, head = model.head
+    model.network.set_classifier(head.weight / temperature, head.bias / temperature)
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the layer that is wanted."""
+
+
+class FrozenFront:
+    """The layers of a network up to `last`, whose output is all that the later ones read."""
+
+    def __init__(self, network: Network, last: nn.Module) -> None:
+        self._network, self._last = network, last
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, network: Network) -> "FrozenFront | None":
+        """The longest, found by trial, as any library's layers may be joined in any way."""
+        lists = [x for x in network.modules() if isinstance(x, nn.Sequential | nn.ModuleList)]
+        stages = {stage for each in lists for stage in each.children()}
+        generator = torch.Generator().manual_seed(0)
+        pixels = torch.randn(2, 3, *network.structure.image_size, generator=generator)
+        expected, _ = network.features_and_logits(pixels)
+        for stage in (each for each in reversed([*network.modules()]) if each in stages):
+            weights, front = [*stage.parameters()], cls(network, stage)
+            if weights and not any(each.requires_grad for each in weights):
+                with suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+                    found, _ = front.run_rest(front.run(pixels))
+                    if found.shape == expected.shape and torch.allclose(found, expected):
+                        return front
+        return None
+
+    def run(self, pixels: Tensor) -> Tensor:
+        """A block of our ViT also gives its tokens' sizes, which become one more channel."""
+        seen = []
+
+        def stop(_: nn.Module, given: object, output: Any) -> None:
+            seen.append(output)
+            raise _Reached
+
+        with suppress(_Reached), self._last.register_forward_hook(stop):
+            self._network(pixels)
+        if isinstance(output := seen[0], Tensor):
+            return output
+        tokens, sizes = output
+        return tokens if sizes is None else torch.cat([tokens, sizes[..., None]], dim=2)
+
+    def run_rest(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Features and logits. One blank image goes through the front, and `values` replace it."""
+
+        def replaced(_: nn.Module, given: object, output: Any) -> Any:
+            if isinstance(output, Tensor):
+                return values
+            return (values, None) if output[1] is None else (values[..., :-1], values[..., -1])
+
+        blank = values.new_zeros(1, 3, *self._network.structure.image_size)
+        with self._last.register_forward_hook(replaced):
+            return self._network.features_and_logits(blank)
+
+
+class Teaching(Objective):
+    """The frozen front's output is kept for each view, so an epoch runs only the last blocks.
+
+    A teacher answers each image as it is, and its answer stands for every view of that image.
+    """
+
+    def __init__(
+        self, model: Model, effort: Effort, examples: Examples, held: Sequence[ImageFile] = ()
+    ) -> None:
+        super().__init__(model, effort)
+        self._effort, self._examples, self._answers = effort, examples, model.teacher_answers
+        self._rows = {image: row for row, image in enumerate(examples.images)}
+        depths, most = self.network.parameter_depths(), effort.blocks
+        for name, parameter in self.network.named_parameters():
+            parameter.requires_grad_(most is None or depths[name] <= most)
+        self.hint = Hint(model, examples.images) if self._answers and effort.features else None
+        self._front: FrozenFront | None = None
+        self._cached: dict[str, np.ndarray] = {}
+        if most is not None and effort.views and (front := FrozenFront.of(self.network)):
+            numbers = range(1, min(effort.views, effort.epochs) + 1)
+            views = [View(*each) for each in product(examples.images, numbers)]
+            self._cache(front, [*views, *map(View, held)])
+
+    def groups(self) -> list[dict[str, Any]]:
+        groups = parameter_groups(self.network, self.settings, self.network.finetuning_rate)
+        if self.hint:
+            groups.append({"params": [*self.hint.parameters()], "lr": HINT_RATE})
+        return groups
+
+    def view_number(self, epoch: int) -> int:
+        return 1 + epoch % (self._effort.views or self._effort.epochs)
+
+    def inputs(self, view: View) -> tuple[np.ndarray, ...]:
+        return (self._cached[view.name],) if self._front else super().inputs(view)
+
+    def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+        features, logits = self._run(*inputs)
+        images, examples, device = [view.image for view in views], self._examples, logits.device
+        truth = examples.truth[[self._rows[image] for image in images]]
+        losses = self.task.loss(logits, truth.to(device), self._effort.label_smoothing)
+        losses = losses * self.task.image_weights(truth, examples.weights).to(device)
+        if self.hint:
+            theirs = self._answers.of(images).features.to(device)
+            losses = losses + self._effort.features * self.hint(features, theirs)
+        return losses
+
+    def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
+        return self._run(*inputs)[1]
+
+    def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
+        """At the best temperature, which the shipped model will have."""
+        truth = torch.tensor(self.model.card.truth(images))
+        weights = self.task.image_weights(truth, self._examples.weights)
+        return self.task.fit_temperature(rows, truth, weights)[1], self.task.percent_right(
+            rows, truth
+        )
+
+    def _run(self, given: Tensor) -> tuple[Tensor, Tensor]:
+        run = self._front.run_rest if self._front else self.network.features_and_logits
+        # Convolutions are far faster with the channels last.
+        order = torch.channels_last if given.ndim == 4 else torch.preserve_format
+        features, logits = run(given.to(torch.float32, memory_format=order))
+        return features.float(), logits.float()
+
+    def _cache(self, front: FrozenFront, views: Sequence[View]) -> None:
+        with torch.no_grad():
+            one = front.run(torch.zeros(1, 3, *self.network.structure.image_size))
+        if 2 * one.numel() * len(views) > MAX_CACHED_BYTES:
+            return
+        load = partial(Objective.inputs, self)
+        rows = outputs(
+            self.model, views, front.run, "Reading activations", False, lambda x: load(x)[0]
+        )
+        limit = torch.finfo(torch.float16).max
+        for row, view in zip(rows, views, strict=True):
+            self._cached[view.name] = row.float().clamp(-limit, limit).half().numpy()
+        self._front, self.least_at_once = front, self.settings.batch_size
+
+
+class Hint(nn.Module):
+    """How far a linear map of a student's features is from its teacher's: FitNets' hint (Romero et
+    al., 2015), by cosine. The features tell far more of each image than its class does."""
+
+    def __init__(self, model: Model, images: Sequence[ImageFile]) -> None:
+        super().__init__()
+        ours, theirs = head_inputs(model, images), model.teacher_answers.of(images).features
+        self.ours, self.theirs = nn.Buffer(ours.mean(0)), nn.Buffer(theirs.mean(0))
+        self._spread = float(ours.std(0).mean()) + 1e-12
+        ours, theirs = (ours - self.ours) / self._spread, theirs - self.theirs
+        ridged = ours.T @ ours + HINT_PENALTY * len(ours) * torch.eye(ours.shape[1])
+        weight = torch.linalg.solve(ridged, ours.T @ theirs / (theirs.std(0).mean() + 1e-12))
+        self.map = linear_from(weight.T, None).requires_grad_()
+
+    def forward(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        mapped = self.map((ours - self.ours) / self._spread).float()
+        return 1 - functional.cosine_similarity(mapped, theirs - self.theirs)
