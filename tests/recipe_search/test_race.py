@@ -114,6 +114,11 @@ def test_a_cap_too_short_to_train_still_gives_a_winner():
     assert winner.file and not winner.is_trained
 
 
+def test_time_that_was_lent_goes_to_the_race_before_it_ends_with_nothing():
+    (race := (judge := MadeUp()).race(400)).deadline.lent = 390
+    assert race.run().file and judge.now <= 400
+
+
 def test_the_budget_holds_in_nine_races_of_ten():
     judges = [MadeUp(seed, noise=0.6) for seed in range(100)]
     winners = [judge.race().run() for judge in judges]

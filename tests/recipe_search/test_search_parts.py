@@ -198,7 +198,7 @@ def test_the_probes_tell_what_int8_and_ranks_save_through_noise(vit, monkeypatch
         return [count_work(s, s.quantized) @ coefficients * noise.normal(1, 0.03) for s in shapes]
 
     monkeypatch.setattr(
-        LatencySampler, "_in_turns", lambda p, shapes, **_: noisy(p, [p._reference, *shapes])
+        LatencySampler, "_in_turns", lambda p, shapes, **_: noisy(p, [p.reference, *shapes])
     )
     for _ in range(10):
         table = LatencyModel.fitted(

@@ -59,7 +59,9 @@ def test_its_recipe_replays_to_the_same_file(taught, wide, colours, photos, tmp_
     given = {"calibration": photos, "recipe": out / "recipe.yaml", "analysis": False, **ALONE}
     again = vitedge.compress(wide, colours, tmp_path, **given)
     assert again.variant("search").sha256 == results.variant("search").sha256
-    assert load_model(out).card.steps[0]["student"]["unlabelled"] == 120
+    # The original's answers carry the labels that are held out, so no head is fitted on them.
+    steps = [settings for step in load_model(out).card.steps for settings in step.values()]
+    assert {each["unlabelled"] for each in steps if "unlabelled" in each} == {0}
 
 
 @pytest.mark.slow

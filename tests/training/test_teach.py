@@ -6,6 +6,8 @@ from tiny import compressed, pixels_of
 
 from vitedge.data.folders import labelled_images, unlabelled_images
 from vitedge.models.loading import load_model
+from vitedge.pipeline.recipe import load_recipe
+from vitedge.support.messages import InputError
 from vitedge.training.distributed import FastProducts
 from vitedge.training.features import answers_of, logits_of
 from vitedge.training.problem import Problem
@@ -104,3 +106,11 @@ def test_products_run_as_convolutions_keep_their_values_and_gradients():
         torch.autograd.grad(x.square().mean(), [values, layer.weight]) for x in (found, expected)
     )
     torch.testing.assert_close(*gradients)
+
+
+def test_only_a_head_may_be_taught_after_quantizing(tmp_path):
+    (file := tmp_path / "recipe.yaml").write_text("passes: [quantize, teach: {blocks: 0}]")
+    assert len(load_recipe(file).passes) == 2
+    file.write_text("passes: [quantize, teach]")
+    with pytest.raises(InputError, match="`teach` follows `quantize`"):
+        load_recipe(file)

@@ -287,12 +287,10 @@ class Rivals:
         bundle = build_bundle(problem, self.source, Recipe(REFERENCE), run.variant(REFERENCE))
         return Entry(REFERENCE, "reference", bundle, run.relative(bundle.folder))
 
-    def build(
-        self, problem: Problem, run: RunFolder, has_time: Callable[[], bool] = lambda: True
-    ) -> list[Entry]:
-        entries, effort = [], effort_like(self.source)
+    def build(self, problem: Problem, run: RunFolder) -> list[Entry]:
+        entries, effort = list[Entry](), effort_like(self.source)
         while self.baselines:  # each is dropped, so that its weights are freed
-            entries += build_baseline(self.baselines.pop(0), problem, run, effort, has_time)
+            entries += build_baseline(self.baselines.pop(0), problem, run, effort)
         return entries
 
 

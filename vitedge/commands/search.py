@@ -1,6 +1,7 @@
 """`search`: the recipe that suits a budget, found and measured."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Any, Unpack
 
@@ -21,7 +22,9 @@ from vitedge.deploy.targets import find_target
 from vitedge.measure import results as stored
 from vitedge.measure.scoring import tallies_of
 from vitedge.measure.variants import Entry
+from vitedge.passes.teach import MAX_UNLABELLED
 from vitedge.pipeline.analysis import analysis_cost
+from vitedge.pipeline.baselines import build_baseline, effort_like
 from vitedge.pipeline.run_folder import RunFolder
 from vitedge.recipe_search import driver
 from vitedge.recipe_search.latency import median_ms
@@ -30,6 +33,7 @@ from vitedge.recipe_search.race import Deadline
 from vitedge.recipe_search.trials import NAME, roles_for
 from vitedge.report.shown import Results
 from vitedge.report.terminal import show_results
+from vitedge.runtime.errors import BuildError
 from vitedge.support.constraints import Constraints
 from vitedge.support.files import discard
 from vitedge.support.messages import InputError, log
@@ -40,8 +44,8 @@ from vitedge.training.teach import HEAD_ONLY, finetune
 SINGLE = f"{NAME}-single"
 # In passes of the original over an image: the usual cap beyond the images given, and the least that
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
-USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 260, 3
-MIN_USUAL_SECONDS = 300
+USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 400, 3
+MIN_SECONDS_TO_RACE = 240
 # Of the usual time, what analysing takes however small the winner is.
 ANALYSIS_SHARE = 0.2
 
@@ -83,30 +87,16 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     students = load_students(wanted, source, harness.target)
     rivals = Rivals.load(options["baselines"], source, assignment, harness, [NAME, SINGLE])
     assignment, records = rivals.assignment, list[stored.SearchRecord]()
-    last_step, in_torch = (
-        assignment.last_step(harness),
-        driver.seconds_per_pass(source, roles.judging),
-    )
+    in_torch = driver.seconds_per_pass(source, roles.judging)
     one_pass = max(median_ms([source], harness)[0] / 1000, in_torch / 2)
-    deadline.runs, deadline.kept = (
-        len(assignment.score) + len(last_step.images),
-        LEAST_PASSES * one_pass,
-    )
-    teaching = len(
-        {
-            *roles.labelled,
-            *roles.unlabelled,
-            *roles.confirming,
-            *assignment.split.labelled * lacked_classes,
-        }
-    )
+    deadline.runs = len(assignment.score) + len(assignment.last_step(harness).images)
+    deadline.kept, probed = LEAST_PASSES * one_pass, assignment.split.labelled * lacked_classes
+    teaching = len({*roles.labelled, *roles.unlabelled, *roles.confirming, *probed})
     least = deadline.spent + deadline.kept + deadline.runs * one_pass + teaching * in_torch
-    deadline.seconds = _cap(options["time_budget"], least)
-    if options["time_budget"] is None:
-        passes = (len(assignment.score) + teaching + USUAL_PASSES) * (
-            1 if students else TIMES_WITHOUT_STUDENTS
-        )
-        deadline.seconds = max(passes * one_pass, deadline.spent + MIN_USUAL_SECONDS)
+    given = {*assignment.split.fit[:MAX_UNLABELLED], *roles.labelled, *roles.confirming, *probed}
+    usual = (len(assignment.score) + max(len(given), teaching) + USUAL_PASSES) * one_pass
+    usual *= 1 if students else TIMES_WITHOUT_STUDENTS
+    deadline.seconds = _cap(options["time_budget"], least, usual)
     analysis = analysis_cost(source, len(assignment.score)) * one_pass * bool(options["analysis"])
 
     def make(run: RunFolder) -> list[Entry]:
@@ -119,21 +109,20 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
             source, problem, harness, run.workspace.scratch / "candidates", deadline, in_torch
         )
         contest.enter(students, rivals.baselines, baselines_may_win=NONE not in wanted)
-        deadline.kept += (for_analysis := min(ANALYSIS_SHARE * analysis, deadline.left / 10))
+        deadline.lent += (for_analysis := min(ANALYSIS_SHARE * analysis, deadline.left / 10))
         found = contest.find_winner(cascade, run.path)
         records.append(found.record)
-        entries = _entries(found, run)
-        deadline.kept += deadline.runs * found.record.winner.latency_ms / 1000
-        rivals.baselines[:] = contest.baseline_rows()
-        has_time = partial(contest.has_time_for, driver.INT8_ROW_GMACS)
-        baselines = [
-            _measured_early(x, assignment, harness) for x in rivals.build(problem, run, has_time)
-        ]
-        deadline.kept -= for_analysis
+        entries = [_measured_early(each, assignment, harness) for each in _entries(found, run)]
+        has_time, effort = partial(contest.has_time_for, driver.INT8_ROW_GMACS), effort_like(source)
+        # Each row is scored before the next is begun, so that the clock says what is left.
+        for baseline in contest.baseline_rows():
+            rows = build_baseline(baseline, problem, run, effort, has_time)
+            entries += (_measured_early(each, assignment, harness) for each in rows)
+        deadline.lent -= for_analysis
         if found.record.was_interrupted:
             run.mark_cut_short()
         source.network.to("meta")  # frees the weights before measuring
-        return [original, *entries, *baselines]
+        return [original, *entries]
 
     def has_time_to_analyse() -> bool:
         share = min(ANALYSIS_SHARE + 2 * records[0].winner.latency_ms / 1000 / one_pass, 1)
@@ -152,24 +141,29 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     return Plan(assignment, key, make, names, True, annotate, has_time_to_analyse)
 
 
-def _cap(minutes: float | None, least_seconds: float) -> float:
-    if minutes is not None and 60 * minutes < least_seconds:
+def _cap(minutes: float | None, least: float, usual: float) -> float:
+    """In seconds, as `least` and `usual` are."""
+    if minutes is None:
+        return max(usual, least + MIN_SECONDS_TO_RACE)
+    if 60 * minutes < least:
+        enough = math.ceil(11 * least / 60) / 10  # a tenth more, as the next timing may differ
         raise InputError(
             f"A --time-budget of {minutes:g} minutes is too short to measure the original. Give at "
-            f"least {math.ceil(least_seconds / 6 * 1.1) / 10:g}, or fewer images with --limit."
+            f"least {enough:g}, or fewer images with --limit."
         )
-    return 60 * (minutes or math.inf)
+    return 60 * minutes
 
 
 def _measured_early(entry: Entry, assignment: Assignment, harness: Harness) -> Entry:
     """Its answers go into the cache, where the flow finds them."""
     last_step = assignment.last_step(harness)
     finished = last_step.finish(entry)
-    if entry.scored and not entry.float_twin:
-        harness.prepare(entry.name, artifact := finished.entry.artifact)
-        tallies_of(entry.name, artifact, assignment.score, harness)
-        if last_step.images and not finished.tallies:
-            tallies_of(entry.name, artifact, last_step.images, harness, "Validating")
+    with suppress(BuildError):  # the flow meets it again, and knows what it means for that row
+        if entry.scored:
+            harness.prepare(entry.name, artifact := finished.entry.artifact)
+            tallies_of(entry.name, artifact, assignment.score, harness)
+            if last_step.images and not finished.tallies:
+                tallies_of(entry.name, artifact, last_step.images, harness, "Validating")
     return finished.entry
 
 

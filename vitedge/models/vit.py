@@ -255,7 +255,7 @@ class ViT(Network):
         self.layers = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width, eps)
         pool = structure.pool if structure.readout == "attention" else None
-        self.pool = pool and AttentionPool(pool, width, eps, _activation(structure))
+        self.pool = AttentionPool(pool, width, eps, _activation(structure)) if pool else None
         self.neck, classes = build_neck(structure.neck, structure.features), structure.classes
         self.head = nn.Linear(structure.head_inputs, classes) if classes else None
         for name, quantization in structure.quantized.items():

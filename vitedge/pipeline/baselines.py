@@ -1,6 +1,6 @@
 """The CNNs that a compressed ViT is set beside, each in float and in INT8."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -143,7 +143,7 @@ def build_baseline(
     run: RunFolder,
     effort: Effort,
     has_time: Callable[[], bool] = lambda: True,
-) -> list[Entry]:
+) -> Iterator[Entry]:
     """In float and, if it `has_time`, in INT8. One that learns is taught with that `effort`."""
     name, model = baseline.name, baseline.model
     if baseline.learns and isinstance(model, Model):
@@ -152,16 +152,15 @@ def build_baseline(
             baseline = replace(baseline, model=load_model(run.variant(name)))
         else:
             finetune(model, problem, effort, name)
-    entries = [_entry(baseline, Recipe(name), problem, run)]
+    yield _entry(baseline, Recipe(name), problem, run)
     if isinstance(model, ForeignModel) or model.scheme or "int8" not in problem.target.precisions:
-        return entries
+        return
     try:
         if not has_time():
-            raise VitedgeError("The --time-budget leaves no time for it.")
-        entries.append(_entry(baseline, _int8_recipe(baseline), problem, run))
+            raise VitedgeError("No time was left for it.")
+        yield _entry(baseline, _int8_recipe(baseline), problem, run)
     except VitedgeError as error:
         log.warning("%s has no INT8 row. %s", name, error)
-    return entries
 
 
 def _entry(baseline: Baseline, recipe: Recipe, problem: Problem, run: RunFolder) -> Entry:

@@ -16,7 +16,7 @@ from torch import Tensor
 from vitedge.pipeline.recipe import QuickStage
 from vitedge.recipe_search.estimator import Estimator
 from vitedge.recipe_search.judge import SHARE_OF_LATENCY, Judge
-from vitedge.recipe_search.race import MIN_GAIN, Candidate, Race, Rung
+from vitedge.recipe_search.race import MIN_GAIN, TRAINING, Candidate, Race, Rung
 from vitedge.runtime.decoding import confidence
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import log
@@ -81,9 +81,8 @@ def search_cascade(
     lasts = [single, *_judged(race, [share * single.milliseconds for share in LAST_SHARES])]
     best = fastest(quicks, [*dict.fromkeys(lasts)])
     quick = best.quick if best else next(iter(quicks), single)
-    training = [Rung.ONE_FOLD, Rung.ALL_FOLDS]
-    if quick.is_taught and quick.rung == Rung.ALL_IMAGES and _has_time(race, quick, training):
-        for rung in training:
+    if quick.is_taught and quick.rung == Rung.ALL_IMAGES and _has_time(race, quick, TRAINING):
+        for rung in TRAINING:
             race.advance(quick, rung)
         best = fastest(quicks, lasts)
     if not best or MIN_GAIN * best.mean_ms > single.milliseconds:

@@ -35,10 +35,12 @@ from vitedge.training.problem import Problem
 TO_SCORE = 1200
 # With fewer, the margin takes over half of the budget.
 TO_JUDGE = 300
-# Of the time that is left, what the race keeps back for a cascade, and at most for the baselines.
-CASCADE_SHARE, BASELINES_SHARE = 0.3, 0.2
+# Of the time that is left, the most that is lent to a cascade, and to the baselines.
+CASCADE_SHARE, BASELINES_SHARE = 0.25, 0.15
 # Quantizing a small CNN, and scoring it, take about as long as this work.
 INT8_ROW_GMACS = 4000
+# A cascade takes about as long as so many of those.
+CASCADE_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,18 @@ class Contest:
         log.info(
             "Racing %d candidates, with %d images to judge by and at most %.1f minutes.", *facts
         )
-        for_baselines = min(
-            BASELINES_SHARE * left, 2 * INT8_ROW_GMACS * self.race.pace * len(self._baselines)
-        )
-        for_cascade = CASCADE_SHARE * left * cascade
-        deadline.kept += for_baselines + for_cascade
+        one_row = INT8_ROW_GMACS * self.race.pace
+        # A baseline that is not to be taught needs far less.
+        rows = sum(2 if backbone else 1 for _, backbone in self._baselines)
+        for_baselines = min(BASELINES_SHARE * left, rows * one_row)
+        for_cascade = min(CASCADE_SHARE * left, CASCADE_ROWS * one_row) * cascade
+        deadline.lent += for_baselines + for_cascade
         winner = single = self.winner()
-        deadline.kept -= for_cascade
+        deadline.lent -= for_cascade
         if cascade and not self.race.was_interrupted:
-            winner = search_cascade(self.race, judge, single, limits) or single
-        deadline.kept -= for_baselines
+            with self.race.until_interrupted():
+                winner = search_cascade(self.race, judge, single, limits) or single
+        deadline.lent -= for_baselines
         if cascade and winner is single:
             log.warning("No cascade beat the best single model, so the bundle holds that.")
         _warn_if_too_few_judge(count, limits)
@@ -129,48 +133,48 @@ class Contest:
 
     def winner(self) -> Candidate:
         """If none holds the budget: the fastest for a latency, and else the original, uncut."""
-        judge, race = self.judge, self.race
-        if not (found := race.run()) and race.max_ms:
-            found = min(judge.field, key=lambda x: (not x.backbone.may_win, x.milliseconds))
-            if not found.file:
-                judge.advance(found, Rung.ALL_IMAGES)
-                judge.build(found)
-        elif not (race.max_ms or (found and not found.is_original)):
+        race = self.race
+        found = race.run() or (self._fastest() if race.max_ms else self._uncut())
+        if found.is_original and not race.max_ms:
             log.warning("No candidate was shown to be safely within the budget, so nothing is cut.")
-        if not found:
-            found = replace(judge.uncut, is_float=True)
-            if not judge.uncut.file and self.has_time_for(judge.work(found, Rung.BUILT, False)):
-                judge.build(judge.uncut)
-            if judge.uncut.file and not judge.uncut.is_out:
-                found = judge.uncut
-            else:
-                judge.build(found)
         self._winner = found
         return found
 
-    def baseline_rows(self) -> list[Baseline]:
+    def _fastest(self) -> Candidate:
+        found = min(self.judge.field, key=lambda x: (not x.backbone.may_win, x.milliseconds))
+        if not found.file:
+            self.judge.advance(found, Rung.ALL_IMAGES)
+            self.judge.build(found)
+        return found
+
+    def _uncut(self) -> Candidate:
+        """In INT8 if there is time, and that loses no more than is allowed."""
+        found = self.judge.uncut
+        if not found.file and self.has_time_for(self.judge.work(found, Rung.BUILT, False)):
+            self.judge.build(found)
+        if found.is_out or not found.file:
+            self.judge.build(found := replace(found, is_float=True))
+        return found
+
+    def baseline_rows(self) -> Iterator[Baseline]:
         """Each at its fastest size that is likely to hold the budget, or else at its best.
 
         It is trained as the race's candidates are. The winner's own backbone needs no second row.
         """
-        rows = []
-        for baseline, backbone in self._baselines:
+        for done, (baseline, backbone) in enumerate(self._baselines):
             own = [x for x in self.judge.field if x.backbone is backbone and x.is_taught]
             if self._winner and self._winner.backbone is backbone:
                 continue
             if not self.has_time_for(INT8_ROW_GMACS):
-                log.warning(
-                    "%s has no row, as the --time-budget leaves no time for it.", baseline.name
-                )
+                log.warning("%s has no row, as no time was left for it.", baseline.name)
             elif not own:
-                rows.append(baseline)
+                yield baseline
             else:
-                best = self._best_of(own, self.deadline.left / (2 * len(self._baselines)))
+                best = self._best_of(own, self.deadline.left / (len(self._baselines) - done))
                 is_own_size = best.size == best.backbone.model.card.preprocessing.size
                 name = baseline.name + f"@{max(best.size)}" * (not is_own_size)
                 log.info("Teaching %s these classes.", name)
-                rows.append(Baseline(name, self.judge.made(best)[0], None))
-        return rows
+                yield Baseline(name, self.judge.made(best)[0], None)
 
     def has_time_for(self, gmacs: float) -> bool:
         return not self.race.was_interrupted and gmacs * self.race.pace < self.deadline.left
@@ -240,7 +244,7 @@ def race_baselines(
     with TemporaryDirectory() as scratch:
         contest = Contest(source, problem, harness, Path(scratch), judging_images=images)
         contest.enter([], baselines, baselines_may_win=False)
-        return contest.baseline_rows()
+        return [*contest.baseline_rows()]
 
 
 def seconds_per_pass(model: Model, images: Sequence[ImageFile]) -> float:

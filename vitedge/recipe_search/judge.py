@@ -25,17 +25,18 @@ from vitedge.recipe_search.estimator import MARGIN, Anchor, Estimate, Estimator
 from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.profiler import solved_candidates
 from vitedge.recipe_search.race import Backbone, BuiltFile, Candidate, Rung
-from vitedge.recipe_search.trials import FOLDS, SHALLOW, Roles, Trials
+from vitedge.recipe_search.trials import FEW_CLASSES, FEW_IMAGES, FOLDS, SHALLOW, Roles, Trials
 from vitedge.support.files import discard
 from vitedge.support.messages import log, track
 from vitedge.training.features import answers_of
 from vitedge.training.heads import Examples, solve
 from vitedge.training.problem import Problem
 
-# A head needs several images of a class, so of many classes the first rung has only some.
-FEW_IMAGES, FEW_CLASSES, FEW_WITH_OWN_HEAD = 400, 40, 150
+FEW_WITH_OWN_HEAD = 150
 # Reading an image takes about as long as this work. Quantizing is in passes over an image.
-READING_GMACS, EXPORT_GMACS, QUANTIZING_PASSES = 0.15, 300, 600
+READING_GMACS, EXPORT_GMACS, QUANTIZING_PASSES = 0.15, 300, 500
+# What running a file costs, against a trial.
+FILE_PASS = 0.7
 # Of its backbone's time. Only a leader that is so mildly cut can be beaten by the solver.
 SOLVER_REACH = 0.5
 SHARE_OF_LATENCY, FLOAT_SLOWDOWN = 0.98, 2
@@ -79,7 +80,11 @@ class Judge:
         unseen = classes_not_shown(
             card, labelled, self.trials.teacher.of([*labelled, *self._roles.unlabelled])
         )
-        if unseen and not all(each.knows_classes for each in backbones):
+        if (
+            unseen
+            and not any(each.student and each.knows_classes for each in backbones)
+            and backbones[1:]
+        ):
             log.warning(
                 "No student gets a new head, as no image that may teach shows '%s' (%d such "
                 "classes). Add a few images of each to --calibration, for a much faster model.",
@@ -148,15 +153,15 @@ class Judge:
         if rung == Rung.FEW_IMAGES:
             return each * min(judging, FEW_IMAGES if candidate.is_taught else FEW_WITH_OWN_HEAD)
         if rung == Rung.ALL_IMAGES:
-            return each * (examples if candidate.is_taught else judging)
+            return each * (len(self.trials.all_examples.images) if candidate.is_taught else judging)
         effort = self.trials.training(candidate)
         share = (effort["blocks"] or candidate.depth) / candidate.depth
         # The front is read in two views, and a step takes three passes.
-        training = each * (2 * (1 - share) + 3 * share * effort["epochs"]) * is_trained
+        training: float = each * (2 * (1 - share) + 3 * share * effort["epochs"]) * is_trained
         if rung < Rung.BUILT:
             return training * (examples - judging / FOLDS) + 1.5 * each * examples
         teaching = (training + 2 * each * candidate.is_taught) * examples
-        return teaching + each * (2 * len(self._images) + QUANTIZING_PASSES) + EXPORT_GMACS
+        return teaching + each * (FILE_PASS * len(self._images) + QUANTIZING_PASSES) + EXPORT_GMACS
 
     def propose(self, leader: Candidate, gmacs: float) -> None:
         backbone = leader.backbone
@@ -174,7 +179,7 @@ class Judge:
             or leader.milliseconds > SOLVER_REACH * uncut.milliseconds
         ):
             self._solved.add(backbone)
-            fitting = (self._roles.unlabelled or self._roles.labelled)[: self._roles.fitting]
+            fitting = (self._roles.labelled or self._roles.unlabelled)[: self._roles.fitting]
             problem, key = (
                 replace(self._problem, images=fitting),
                 (self._key, backbone.model.card.source.sha256),
@@ -236,7 +241,11 @@ class Judge:
             return [()]
         if isinstance(candidate.backbone.model.network, ViT):
             # Rounding shifts the tokens' mean and spread, so a head on those is fitted again.
-            head = [self.trials.head(candidate)] if candidate.readout == "pooled" else []
+            head = (
+                [self.trials.head(candidate.readout, candidate.temperature)]
+                if candidate.readout == "pooled"
+                else []
+            )
             return [(candidate.rounding or Quantize(mode="auto"), *head)]
         return [(), (Quantize(),)]
 

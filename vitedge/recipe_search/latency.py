@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Self
@@ -211,7 +212,7 @@ class LatencySampler:
 
     card: Card
     harness: Harness
-    _reference: ViTStructure | None = None
+    reference: ViTStructure | None = None
     _groups: list[_Group] = field(default_factory=list)
 
     def sample(self, space: SearchSpace) -> list[LatencySample]:
@@ -230,7 +231,7 @@ class LatencySampler:
             blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
             shape = space.structure(_random_subnet(space, blocks, draws))
             shapes.append(self.in_int8(shape) if in_int8 else shape)
-        self._reference = shapes.pop(2 * len(ANCHORS))
+        self.reference = shapes.pop(2 * len(ANCHORS))
         if space.ranks:
             # Without ranks, products and the values between layers grow together in every sample.
             twin = space.structure(_factored_anchor(space, deepest))
@@ -250,8 +251,8 @@ class LatencySampler:
         return shape.model_copy(update={"quantized": dict.fromkeys(shape.layer_names, form)})
 
     def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
-        assert self._reference
-        group = [self._reference, *shapes]
+        assert self.reference
+        group = [self.reference, *shapes]
         key = group, attempt, self.harness.conditions.key(), self.harness.target.key()
         return cached("latency", key, list[float], lambda: self._medians(group))
 
@@ -265,8 +266,8 @@ class LatencySampler:
             group.medians = min(group.medians, self._in_turns(group.shapes, attempt=2), key=sum)
 
     def _samples(self) -> list[LatencySample]:
-        assert self._reference
-        timed = [(self._reference, 1.0)]
+        assert self.reference
+        timed = [(self.reference, 1.0)]
         typical_ms = median(group.first_reference for group in self._groups)
         for group in self._groups:
             shares = [each / group.medians[0] for each in group.medians[1:]]
@@ -317,7 +318,16 @@ class Timer:
         if self._harness.accuracy_only:
             return [model.gmacs() for model in models]
         inputs = [each.network.structure for each in models], self._harness.conditions.key()
-        return cached("latency", inputs, list[float], lambda: median_ms(models, self._harness))
+        if not self.model.samples:
+            return cached("latency", inputs, list[float], lambda: median_ms(models, self._harness))
+        # The machine's speed drifts, so they are stated at the speed that the ViTs' samples are.
+        shape = self._sampler.reference
+        assert shape
+        group = chain(map(self._sampler.random_model, [shape]), models)
+        reference, *own = cached(
+            "latency", (inputs, shape), list[float], lambda: median_ms(group, self._harness)
+        )
+        return [each / reference * self.model.samples[0].milliseconds for each in own]
 
     def of_file(self, artifact: Artifact) -> float:
         if self._harness.accuracy_only:

@@ -6,7 +6,8 @@ they may gain on it, and each rung has half the places of the one before. Only t
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from statistics import NormalDist, fmean
@@ -51,6 +52,7 @@ class Rung(IntEnum):
     BUILT = 5
 
 
+TRAINING: tuple[Rung, ...] = Rung.ONE_FOLD, Rung.ALL_FOLDS
 PLACES = {Rung.FEW_IMAGES: 8, Rung.ALL_IMAGES: 4, Rung.ONE_FOLD: 2, Rung.ALL_FOLDS: 1}
 
 
@@ -143,11 +145,15 @@ class Judging(Protocol):
 
 @dataclass
 class Deadline:
-    """Of the `seconds`, some are `kept` for what follows, which runs the winner `runs` times."""
+    """Of the `seconds`, some are `kept` for what follows, which runs the winner `runs` times.
+
+    Others are `lent` to what is less needed than a winner, and so only the favourite may take them.
+    """
 
     seconds: float = math.inf
     clock: Callable[[], float] = time.monotonic
     kept: float = 0
+    lent: float = 0
     runs: int = 0
 
     def __post_init__(self) -> None:
@@ -159,7 +165,7 @@ class Deadline:
 
     @property
     def left(self) -> float:
-        return self.seconds - self.kept - self.spent
+        return self.seconds - self.kept - self.lent - self.spent
 
 
 @dataclass(frozen=True)
@@ -196,16 +202,21 @@ class Race:
 
     def run(self) -> Candidate | None:
         """The winner, built and confirmed. Ctrl-C leaves it to the best so far."""
-        try:
+        with self.until_interrupted():
             while step := self._next_step():
                 self.advance(*step)
-        except KeyboardInterrupt:
-            self.was_interrupted = True
-            log.info("Finishing with the best so far. Press Ctrl-C again to stop at once.")
         while self.was_interrupted and (leader := self.leader) and not leader.file:
             self.advance(leader, Rung.BUILT)
         built = [each for each in self._entrants() if each.file]
         return min(built, key=self._merit, default=None)
+
+    @contextmanager
+    def until_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.was_interrupted = True
+            log.info("Finishing with the best so far. Press Ctrl-C again to stop at once.")
 
     @property
     def leader(self) -> Candidate | None:
@@ -248,21 +259,14 @@ class Race:
         ahead = [rung for rung in Rung if rung > candidate.rung]
         spread = math.hypot(now.error * math.sqrt(1 - now.share), now.doubt)
         bound = now.bound - now.margin * now.error * (1 - math.sqrt(now.share))
-        paths = [(ahead, 0.0, spread)]
-        if not candidate.is_trained:
-            untrained: list[Rung] = [
-                rung for rung in ahead if rung not in (Rung.ONE_FOLD, Rung.ALL_FOLDS)
-            ]
-            paths = [(untrained, 0, spread)]
-            needs_none = self.max_ms is None and bound + spread <= self._allowed
-            has_place = len(self._errors_left) <= MAX_TRAINED
-            if candidate.is_taught and ahead and has_place and not needs_none:
-                errors = max(self.judge.errors + now.drop, 0)
-                left = fmean(self._errors_left)
-                doubt = math.hypot(
-                    left * spread, ERRORS_LEFT_SPREAD * errors, NEW_MISTAKES * now.error
-                )
-                paths.insert(0, (ahead, (1 - left) * errors, doubt))
+        untrained = [rung for rung in ahead if candidate.is_trained or rung not in TRAINING]
+        paths = [(untrained, 0.0, spread)]
+        needs_none = self.max_ms is None and bound + spread <= self._allowed
+        has_place = len(self._errors_left) <= MAX_TRAINED
+        if candidate.is_taught and ahead != untrained and has_place and not needs_none:
+            errors, left = max(self.judge.errors + now.drop, 0), fmean(self._errors_left)
+            doubt = math.hypot(left * spread, ERRORS_LEFT_SPREAD * errors, NEW_MISTAKES * now.error)
+            paths.insert(0, (ahead, (1 - left) * errors, doubt))
         for rungs, gain, doubt in paths:
             needed = self.seconds(candidate, rungs)
             if not rungs or max(needed, self.seconds(candidate, rungs[:-1]) + kept) <= seconds:
@@ -276,10 +280,20 @@ class Race:
         favourite = self._favourite()
         # The original is only the last resort, so no time is kept back for it.
         kept = favourite.seconds if favourite and not favourite.candidate.is_original else 0
-        rivals = self._rivals(favourite, kept)
-        most = UNTRAINED_SHARE * (self.deadline.left + sum(self._spent.values()))
-        if self._spent[Rung.FEW_IMAGES] > most:
-            rivals = [each for each in rivals if each.candidate.rung > Rung.PROPOSED]
+        # With no other favourite, a rival is what stands between the user and an uncut model.
+        is_needed = not (favourite and (kept or favourite.candidate.file))
+        whole = self.deadline.left + self.deadline.lent
+        rivals = self._rivals(favourite, whole if is_needed else self.deadline.left, kept)
+        most = UNTRAINED_SHARE * (whole + sum(self._spent.values()))
+        # A few images cost little, and may show one that could take the favourite's place.
+        if self._spent[Rung.FEW_IMAGES] < most or is_needed:
+            for each in self._rivals(favourite, whole, 0)[: PLACES[Rung.FEW_IMAGES]]:
+                if (
+                    each.rungs[0] == Rung.FEW_IMAGES
+                    and self.seconds(each.candidate, each.rungs[:1]) + kept < whole
+                ):
+                    return each.candidate, Rung.FEW_IMAGES
+        rivals = [each for each in rivals if each.candidate.rung > Rung.PROPOSED]
         if self._spent[Rung.ALL_IMAGES] > most:
             rivals = [x for x in rivals if x is rivals[0] or x.candidate.rung >= Rung.ALL_IMAGES]
         for rung, places in PLACES.items():
@@ -294,18 +308,18 @@ class Race:
         return self._next_step()
 
     def _favourite(self) -> Outlook | None:
-        able = self._outlooks(0)
+        able = self._outlooks(self.deadline.left + self.deadline.lent, 0)
         if self.max_ms is not None:
             return min(able, key=lambda x: (not x.candidate.is_original, x.drop), default=None)
         likely = [each for each in able if self._chance(each) >= LIKELY]
         return min(likely, key=lambda each: each.candidate.milliseconds, default=None)
 
-    def _rivals(self, favourite: Outlook | None, kept: float) -> list[Outlook]:
+    def _rivals(self, favourite: Outlook | None, left: float, kept: float) -> list[Outlook]:
         """The most promising first."""
         slowest = max(each.milliseconds for each in self.judge.field)
         to_beat = favourite.candidate.milliseconds if favourite else MIN_GAIN * slowest
         promise: dict[int, float] = {}
-        for at, each in enumerate(able := self._outlooks(kept)):
+        for at, each in enumerate(able := self._outlooks(left, kept)):
             if self.max_ms is None:
                 chance, gain = self._chance(each), math.log(to_beat / each.candidate.milliseconds)
             elif favourite and not favourite.candidate.is_original:
@@ -317,8 +331,7 @@ class Race:
                 promise[at] = chance * gain
         return [able[at] for at in sorted(promise, key=lambda at: -promise[at])]
 
-    def _outlooks(self, kept: float) -> list[Outlook]:
-        left = self.deadline.left
+    def _outlooks(self, left: float, kept: float) -> list[Outlook]:
         return [found for each in self._entrants() if (found := self.outlook(each, left, kept))]
 
     def _entrants(self) -> list[Candidate]:

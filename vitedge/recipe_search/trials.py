@@ -22,7 +22,7 @@ from vitedge.models.vit import ViT
 from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.cut import Resize
-from vitedge.passes.teach import JUDGING_IMAGES, MAX_UNLABELLED, Teach
+from vitedge.passes.teach import JUDGING_IMAGES, MAX_UNLABELLED, NewReadout, Teach
 from vitedge.pipeline.build import context_for
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.race import Candidate
@@ -36,8 +36,12 @@ from vitedge.training.teach import teach
 
 NAME = "search"
 FOLDS = 2
+# A head needs several images of a class, so of many classes the first rung has only some.
+FEW_IMAGES, FEW_CLASSES = 400, 40
 MIN_IMAGES_PER_CLASS = 5
 CONFIRMING_SHARE = 0.15
+# Unlabelled images make up so many. More would leave a CPU no time to train at all.
+TRAINED_ON_A_CPU = 1200
 # A shallow candidate trains whole, for as many epochs as this work for each image allows.
 SHALLOW, SHALLOW_GMACS, MAX_EPOCHS = 4, 1.0, 12
 EPOCHS, CNN_RATE = 4, 1e-3
@@ -66,7 +70,9 @@ def roles_for(model: Model, problem: Problem, most: int = JUDGING_IMAGES) -> Rol
     order, labelled = CalibrationImages(problem.images, Calibration()).order, problem.labelled
     known, labelled = {image.digest for image in labelled}, balanced_draw(labelled, most)
     if problem.metric.needs_labels and _can_judge_by(labelled, model):
-        others = [image for image in order if image.digest not in known][:MAX_UNLABELLED]
+        others = [image for image in order if image.digest not in known][
+            : MAX_UNLABELLED if has_usable_gpu() else max(TRAINED_ON_A_CPU - len(labelled), 0)
+        ]
         return Roles(labelled, draw(problem.validation, most // 3), labelled, others, len(order))
     order = order[:MAX_UNLABELLED]
     fitting = min(Calibration().pruning_images, -(-len(order) // 2))
@@ -99,6 +105,8 @@ class Trials:
         self._original, self._problem, self._roles, self._key = original, problem, roles, key
         wanted = [*roles.labelled, *roles.unlabelled, *roles.confirming]
         self.teacher = answers_of(original, wanted)
+        # The original learned the labels, and its answers would leak them into held-out ones.
+        self.for_heads = [] if roles.labelled and original.card.labels else roles.unlabelled
         self._weights = last_class_weights(original.card)
         self._features: dict[object, Tensor] = {}
         self._answered: dict[object, Tensor] = {}
@@ -109,7 +117,7 @@ class Trials:
 
     @cached_property
     def all_examples(self) -> Examples:
-        return self.examples(self._roles.labelled, self._roles.unlabelled)
+        return self.examples(self._roles.labelled, self.for_heads)
 
     def own_answers(self, candidate: Candidate, images: Sequence[ImageFile]) -> Tensor:
         if not candidate.cuts:
@@ -146,8 +154,9 @@ class Trials:
     def effort(self, candidate: Candidate) -> Teach:
         return self._teach(**self.training(candidate))
 
-    def head(self, candidate: Candidate) -> Teach:
-        return self._teach(blocks=0, readout=candidate.readout, temperature=candidate.temperature)
+    def head(self, readout: NewReadout | None, temperature: float | None = None) -> Teach:
+        step = self._teach(blocks=0, readout=readout, temperature=temperature)
+        return step.model_copy(update={"unlabelled": len(self.for_heads)})
 
     def training(self, candidate: Candidate) -> dict[str, Any]:
         """A CPU trains the last blocks, and a GPU all of them."""
@@ -168,19 +177,17 @@ class Trials:
     def recipe(self, candidate: Candidate) -> Recipe:
         """In float. None of its passes can reach the images that only confirm, or only judge."""
         steps: list[Pass] = [
-            self._teach(blocks=0, readout=step.readout) if isinstance(step, Teach) else step
-            for step in candidate.cuts
+            self.head(step.readout) if isinstance(step, Teach) else step for step in candidate.cuts
         ]
         if student := candidate.backbone.student:
             # It gets its first head at the size that it will have, which takes far less time.
-            student = student.model_copy(update={"size": candidate.size, **self._teaching})
+            own = {"size": candidate.size, "unlabelled": len(self.for_heads)}
+            student = student.model_copy(update=self._teaching | own)
             steps = [student, *(step for step in steps if not isinstance(step, Resize))]
-        if candidate.is_trained:
-            steps.append(
-                self.effort(candidate).model_copy(update={"temperature": candidate.temperature})
-            )
-        elif candidate.is_taught:
-            steps.append(self.head(candidate))
+        steps += [self.effort(candidate)] if candidate.is_trained else []
+        steps += (
+            [self.head(candidate.readout, candidate.temperature)] if candidate.is_taught else []
+        )
         usual, most = Calibration(), self._roles.fitting
         counts = {name: min(getattr(usual, name), most) for name in ("images", "pruning_images")}
         return Recipe(NAME, tuple(steps), usual.model_copy(update=counts))
@@ -188,7 +195,9 @@ class Trials:
     def _head_inputs(
         self, candidate: Candidate, deepest: Candidate, images: Sequence[ImageFile]
     ) -> Tensor:
-        if not candidate.family:
+        # Training and building will read these again, and then find them cached.
+        is_whole = candidate.readout == "tokens" and len(images) > FEW_IMAGES
+        if is_whole or not candidate.family:
             return head_inputs(self._cut(candidate), images)
         key = candidate.backbone, candidate.family, len(images)
         if (found := self._features.pop(key, None)) is None or found.shape[1] < candidate.depth:
@@ -228,7 +237,7 @@ class Trials:
         if candidate.shortcut:
             return candidate.shortcut()
         model, roles = copy.deepcopy(candidate.backbone.model), self._roles
-        model.teacher_answers = self.teacher.of([*roles.labelled, *roles.unlabelled])
+        model.teacher_answers = self.teacher.of([*roles.labelled, *self.for_heads])
         context = context_for(self._problem, model, replace(self.recipe(candidate), passes=()))
         for step in candidate.cuts:
             if candidate.readout:

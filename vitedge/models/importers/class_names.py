@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
+from transformers.utils.hub import cached_file
 
 from vitedge.models.importers.from_transformers import TOWERS, UNREADABLE
 from vitedge.models.model import Model
@@ -30,7 +31,7 @@ def reads_text(model: Model) -> bool:
     if model.card.labels or model.card.steps or not isinstance(model.network, ViT):
         return False
     with suppress(*UNREADABLE):
-        config = transformers.utils.cached_file(model.card.source.name, "config.json")
+        config = cached_file(model.card.source.name, "config.json")
         with open(config or "", encoding="utf-8") as file:
             return not TOWERS.keys().isdisjoint(json.load(file).get("architectures") or ())
     return False
