@@ -119,6 +119,14 @@ def test_time_that_was_lent_goes_to_the_race_before_it_ends_with_nothing():
     assert race.run().file and judge.now <= 400
 
 
+def test_with_time_for_one_a_fair_chance_of_speed_beats_a_sure_slow_model():
+    judge = MadeUp(times=[20, 38, 200])
+    judge.field[0].estimate = Estimate(0.2, 0.2, doubt=1)
+    judge.field[1].estimate = Estimate(-2, -2, doubt=0.1)
+    judge.race(130).run()
+    assert judge.steps[0][0] is judge.field[0]
+
+
 def test_the_budget_holds_in_nine_races_of_ten():
     judges = [MadeUp(seed, noise=0.6) for seed in range(100)]
     winners = [judge.race().run() for judge in judges]

@@ -23,7 +23,7 @@ from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.estimator import Estimate
 from vitedge.support.messages import log
 
-LIKELY, HOPEFUL = 0.8, 0.15
+LIKELY, FAIR, HOPEFUL = 0.8, 0.6, 0.15
 # A smaller gain in speed is worth neither a loss of accuracy nor a second model.
 MIN_GAIN = 1.05
 # Under a latency budget, the points that a rival must win.
@@ -311,8 +311,16 @@ class Race:
         able = self._outlooks(self.deadline.left + self.deadline.lent, 0)
         if self.max_ms is not None:
             return min(able, key=lambda x: (not x.candidate.is_original, x.drop), default=None)
-        likely = [each for each in able if self._chance(each) >= LIKELY]
-        return min(likely, key=lambda each: each.candidate.milliseconds, default=None)
+        if (leader := self.leader) and not leader.is_original:
+            likely = [each for each in able if self._chance(each) >= LIKELY]
+            return min(likely, key=lambda each: each.candidate.milliseconds, default=None)
+        # With nothing to fall back on yet, a fair chance of much speed beats a sure one of little.
+        slowest = max(each.milliseconds for each in self.judge.field)
+
+        def promise(each: Outlook) -> float:
+            return self._chance(each) * math.log(slowest / each.candidate.milliseconds)
+
+        return max((x for x in able if self._chance(x) >= FAIR), key=promise, default=None)
 
     def _rivals(self, favourite: Outlook | None, left: float, kept: float) -> list[Outlook]:
         """The most promising first."""
