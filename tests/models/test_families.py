@@ -13,6 +13,7 @@ from vitedge.models.loading import load_model
 from vitedge.models.model import load_checkpoint, save_checkpoint, weights_sha256
 from vitedge.passes import PASSES
 from vitedge.pipeline.recipe import Recipe
+from vitedge.support.constraints import Constraints
 from vitedge.support.messages import InputError
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort
@@ -88,9 +89,11 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         with pytest.raises(InputError, match=f"cannot run `{name}`"):
             Recipe("any", (PASSES[name](**settings[name]),)).check(model)
 
-    def after(model, names):
+    def after(model, names, **problem):
         steps = [{name: settings[name]} for name in names if name in takes]
-        return compressed(copy.deepcopy(model), images, *steps, calibration=FEW, labelled=labelled)
+        return compressed(
+            copy.deepcopy(model), images, *steps, calibration=FEW, labelled=labelled, **problem
+        )
 
     small = after(model, IN_FLOAT)
     assert (small.parameters < model.parameters) == ("prune_mlp" in takes)
@@ -119,6 +122,7 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         if family.name not in FULL_DEPTH:
             assert error(found, expected) < (0.25 if family.name in FAINT_SIGNAL else 0.1)
     for name in takes.intersection(ALONE):
-        # So few images may allow `shrink` only INT8, which a traced network keeps in its graph.
-        changed = after(model, [name]).network
+        # On so few images, `shrink` rightly changes nothing unless its budget is wide. Where the
+        # size is fixed it only quantizes, which a traced network keeps in its graph.
+        changed = after(model, [name], constraints=Constraints(max_drop=100)).network
         assert weights_sha256(changed) != weights_sha256(model.network) or changed.quantized_graph
