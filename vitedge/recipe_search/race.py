@@ -33,6 +33,8 @@ ERRORS_LEFT, ERRORS_LEFT_SPREAD = 0.68, 0.12
 # Trained blocks make other mistakes, which moves an estimate by this share of its error.
 NEW_MISTAKES = 0.5
 MAX_TRAINED = 8
+# Steps overrun, so this many times what the favourite needs is kept back for it.
+RESERVE = 1.4
 # Of the race's time, the most that rivals may take on each rung before training.
 UNTRAINED_SHARE = 0.15
 # Trials are in float, and rounding then adds a little to their loss.
@@ -280,6 +282,7 @@ class Race:
         favourite = self._favourite()
         # The original is only the last resort, so no time is kept back for it.
         kept = favourite.seconds if favourite and not favourite.candidate.is_original else 0
+        kept *= RESERVE
         # With no other favourite, a rival is what stands between the user and an uncut model.
         is_needed = not (favourite and (kept or favourite.candidate.file))
         whole = self.deadline.left + self.deadline.lent
@@ -293,6 +296,10 @@ class Race:
                     and self.seconds(each.candidate, each.rungs[:1]) + kept < whole
                 ):
                     return each.candidate, Rung.FEW_IMAGES
+        # It is judged before any rival's dearer steps, while there is time for another if it fails.
+        has_leader = self.leader and not self.leader.is_original
+        if not has_leader and favourite and favourite.candidate.rung < Rung.ALL_IMAGES:
+            return favourite.candidate, favourite.rungs[0]
         rivals = [each for each in rivals if each.candidate.rung > Rung.PROPOSED]
         if self._spent[Rung.ALL_IMAGES] > most:
             rivals = [x for x in rivals if x is rivals[0] or x.candidate.rung >= Rung.ALL_IMAGES]
