@@ -1,8 +1,12 @@
-"""Tasks of natural photos, made by grouping ImageNet's or Caltech's classes."""
+"""Tasks of natural photos, made by grouping ImageNet's or Caltech's classes, or from CamVid."""
 
 import shutil
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from vitedge.models.card import imagenet_classes
 from vitedge.runtime.inputs.files import find_inputs
@@ -41,11 +45,13 @@ CALTECH_GROUPS = {
     "household": "barrel binocular camera ceiling_fan cellphone chair chandelier cup ewer "
     "headphone lamp laptop scissors stapler umbrella watch windsor_chair wrench",
 }
+STREET_CLASSES = "building", "car", "pavement", "road", "sky", "tree"
+CROP, CROPS_OF_A_CLASS, PARTS = 96, 200, ("train", "val")
 
 
 def write_caltech_groups(data: Path, destination: Path) -> Path:
     for group, names in CALTECH_GROUPS.items():
-        for part, name in product(("train", "val"), names.split()):
+        for part, name in product(PARTS, names.split()):
             (folder := destination / part / group).mkdir(parents=True, exist_ok=True)
             for path in find_inputs(data / "caltech" / part / name):
                 shutil.copyfile(path, folder / f"{name}-{path.name}")
@@ -75,4 +81,28 @@ def write_natural_task(data: Path, destination: Path) -> Path:
             if synset in groups:
                 (destination / part / groups[synset]).mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, destination / part / groups[synset] / path.name)
+    return destination
+
+
+def write_street_crops(data: Path, destination: Path) -> Path:
+    """What fills the middle of a window. Of three frames, one is spare, to try settings on."""
+    names = (data / "camvid/classes.txt").read_text().split()
+    frames, draws = find_inputs(data / "camvid/train/images"), np.random.default_rng(0)
+    for turn, part in enumerate(PARTS):
+        windows = defaultdict(list)
+        for frame in frames[turn::3]:
+            mask = np.asarray(Image.open(frame.parent.with_name("masks") / f"{frame.stem}.png"))
+            for top, left in product(
+                *(range(0, side - CROP + 1, CROP // 4) for side in mask.shape)
+            ):
+                middle = mask[top : top + CROP, left : left + CROP][16:-16, 16:-16]
+                counts = np.bincount(middle.ravel(), minlength=256)[: len(names)]
+                if counts.max() > middle.size / 2:
+                    windows[names[counts.argmax()]].append((frame, left, top))
+        for name in STREET_CLASSES:
+            (folder := destination / part / name).mkdir(parents=True, exist_ok=True)
+            for at in draws.permutation(len(windows[name]))[:CROPS_OF_A_CLASS]:
+                frame, left, top = windows[name][at]
+                crop = Image.open(frame).crop((left, top, left + CROP, top + CROP))
+                crop.save(folder / f"{frame.stem}-{left}-{top}.png")
     return destination

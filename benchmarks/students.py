@@ -15,7 +15,12 @@ from pathlib import Path
 import numpy as np
 from common import MODEL, THREADS, Cost, alone, data_options, print_markdown, report_goals
 from contenders import Workshop
-from natural_task import write_caltech_groups, write_caltech_photos, write_natural_task
+from natural_task import (
+    write_caltech_groups,
+    write_caltech_photos,
+    write_natural_task,
+    write_street_crops,
+)
 
 import vitedge
 from vitedge.data.folders import ImageFile
@@ -67,6 +72,7 @@ class Search:
 IMAGENET = "imagenet-val", "imagenet-calibration"
 SIGLIP = "google/siglip-base-patch16-224"
 SEARCHES = {
+    "street-crops": Search(write_street_crops, None, (18, 24)),
     "caltech-groups": Search(write_caltech_groups, None, (18, 24)),
     "imagenet-groups": Search(write_natural_task, None, (18, 24)),
     "steel": Search("steel-defects", None, (80,)),

@@ -136,9 +136,12 @@ def steady_search():
         is_vit = isinstance(model.network, ViT)
         return steady_time(model.network.structure) if is_vit else 0.02 + 100 * model.gmacs()
 
+    def of_file(file):
+        return of_model(load_model(file.folder)) + sum(map(of_file, file.inner))
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Timer, "of_models", lambda _, models: [*map(of_model, models)])
-        patch.setattr(Timer, "of_file", lambda _, file: of_model(load_model(file.folder)))
+        patch.setattr(Timer, "of_files", lambda _, files: [*map(of_file, files)])
         patch.setattr(LatencySampler, "_medians", lambda _, shapes: [*map(steady_time, shapes)])
         patch.setattr("vitedge.recipe_search.pareto.MULTIPLIERS", MULTIPLIERS[::5])
         yield

@@ -125,4 +125,7 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
         # On so few images, `shrink` rightly changes nothing unless its budget is wide. Where the
         # size is fixed it only quantizes, which a traced network keeps in its graph.
         changed = after(model, [name], constraints=Constraints(max_drop=100)).network
-        assert weights_sha256(changed) != weights_sha256(model.network) or changed.quantized_graph
+        if name == "shrink" and "resize" not in takes:
+            assert changed.quantized_graph
+        else:
+            assert weights_sha256(changed) != weights_sha256(model.network)

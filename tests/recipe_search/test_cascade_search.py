@@ -10,6 +10,7 @@ from vitedge.models.loading import load_model
 from vitedge.recipe_search.cascade import pair
 from vitedge.recipe_search.driver import Contest
 from vitedge.recipe_search.estimator import Estimate, Estimator
+from vitedge.recipe_search.latency import Timer
 from vitedge.support.constraints import Constraints
 
 ALONE = {"baselines": ["none"], "threads": 1}
@@ -74,14 +75,15 @@ def test_what_the_last_stage_gains_is_not_spent_on_the_quick_one(
     assert found.passed_on in (pytest.approx(17 / 72), pytest.approx(18 / 72))
 
 
+def the_whole(contest):
+    """The colours are so easy that any single model would do."""
+    contest.race.run()
+    contest.judge.build(contest.judge.uncut)
+    return contest.judge.uncut
+
+
 @pytest.mark.slow
 def test_a_cut_of_the_same_vit_goes_first(vit_folder, colours, photos, tmp_path, monkeypatch):
-    def the_whole(contest):
-        """The colours are so easy that any single model would do."""
-        contest.race.run()
-        contest.judge.build(contest.judge.uncut)
-        return contest.judge.uncut
-
     monkeypatch.setattr(Contest, "winner", the_whole)
     data, out, given = colours, tmp_path / "out", {"calibration": photos, **ALONE}
     results = vitedge.search(
@@ -106,3 +108,18 @@ def test_where_no_cascade_pays_the_single_model_is_kept(vit_folder, cnn_folder, 
     results = vitedge.search(vit_folder, colours, tmp_path, max_drop=5, **given)
     assert [each.cascade for each in results.variants] == [None, None] and results.budget.met
     assert "No cascade beat the best single model" in " ".join(results.warnings)
+
+
+@pytest.mark.slow
+def test_a_cascade_that_is_slower_once_whole_gives_way(vit_folder, colours, tmp_path, monkeypatch):
+    def slowed(timer, files):
+        return [
+            ms + 10 * bool(x.inner) for ms, x in zip(of_files(timer, files), files, strict=True)
+        ]
+
+    of_files = Timer.of_files
+    monkeypatch.setattr(Timer, "of_files", slowed)
+    monkeypatch.setattr(Contest, "winner", the_whole)
+    given = {"max_drop": 8, "cascade": True, "analysis": False, **ALONE}
+    results = vitedge.search(vit_folder, colours, tmp_path, **given)
+    assert [each.cascade for each in results.variants] == [None, None]

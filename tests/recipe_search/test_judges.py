@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vitedge.models.importers.weights import WeightsUnavailableError
+from vitedge.models.model import Answers
 from vitedge.recipe_search import estimator
 from vitedge.recipe_search.estimator import MARGIN, Anchor, Estimate, Estimator
 from vitedge.support.constraints import Constraints
 from vitedge.tasks.classes import Classes
 from vitedge.tasks.metrics import TOP_1
+from vitedge.training.problem import Problem
 
 IMAGES, CLASSES = 20_000, 10
 
@@ -36,6 +39,39 @@ def test_judges_find_about_what_the_labels_do(seed, noise):
     right = [100 * float((each.argmax(1) == truth).float().mean()) for each in (original, student)]
     drop, error = estimator.loss_by_judges(TOP_1, Classes(), panel, original, student)
     assert drop == pytest.approx(right[0] - right[1], abs=0.5, rel=0.35) and error > 0
+
+
+def anchored(vit, monkeypatch, logits, labelled, truth=None):
+    """Images are their own rows. `logits` are the original's, the student's and any judges'."""
+    models, asked = [SimpleNamespace(card=copy.copy(vit.card), logits=x) for x in logits], []
+
+    def answers_of(model, rows):
+        asked.append(len(rows))
+        return Answers(rows, model.logits[rows], model.logits[rows])
+
+    monkeypatch.setattr(estimator, "answers_of", answers_of)
+    monkeypatch.setattr(estimator, "load_judges", lambda *_: models[2:])
+    monkeypatch.setattr(type(vit.card), "truth", lambda _, rows: truth[rows].tolist())
+    monkeypatch.setattr(type(vit.card.history), "fitted_among", lambda *_: [])
+    rows = [*range(IMAGES)]
+    return estimator.anchor_at(*models[:2], Problem(labelled=labelled), rows, rows).loss, asked
+
+
+def test_judges_see_only_disputed_images_and_say_the_same(vit, monkeypatch):
+    _, (original, student, *panel) = world(0, 0.35, 0.36, 0.3, 0.3)
+    loss, asked = anchored(vit, monkeypatch, [original, student, *panel], [])
+    assert loss.drop == estimator.loss_by_judges(TOP_1, Classes(), panel, original, student)[0]
+    assert asked[2:4] == [int((original.argmax(1) != student.argmax(1)).sum())] * 2
+
+
+def test_by_labels_a_sure_student_loses_just_what_they_count(vit, monkeypatch):
+    """Only an answer near a tie counts in part."""
+    truth, both = world(0, 0.35, 0.37)
+    right = [100 * float((each.argmax(1) == truth).float().mean()) for each in both]
+    sure, _ = anchored(vit, monkeypatch, [1e6 * x for x in both], range(IMAGES), truth)
+    calibrated, _ = anchored(vit, monkeypatch, both, range(IMAGES), truth)
+    assert sure.drop == pytest.approx(right[0] - right[1], abs=1e-3)
+    assert calibrated.drop == pytest.approx(sure.drop, abs=0.3)
 
 
 @pytest.mark.slow

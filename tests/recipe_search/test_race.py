@@ -15,13 +15,13 @@ from vitedge.recipe_search.race import MAX_TRAINED, Backbone, Candidate, Deadlin
 SHARES = {Rung.FEW_IMAGES: 0.3, Rung.ALL_IMAGES: 1, Rung.ONE_FOLD: 1 / 3, Rung.ALL_FOLDS: 1}
 COSTS = {Rung.FEW_IMAGES: 0.3, Rung.ALL_IMAGES: 1, Rung.ONE_FOLD: 5, Rung.ALL_FOLDS: 10}
 STUDENT = Backbone(SimpleNamespace(network=None), student="a student")
-TIMES = np.geomspace(1, 30, 24)
+TIMES, ERRORS = np.geomspace(1, 30, 24), 8
 
 
 class MadeUp:
     """With a head, a model has 40 / sqrt(ms) points of errors. Training has `left` a share."""
 
-    allowed, errors = 1, 8
+    allowed, errors_left = 1, 0.68
 
     def __init__(self, seed=0, left=0.7, noise=0.0, times=TIMES):
         self.now, self.steps, self.left, self.noise = 0.0, [], left, noise
@@ -35,7 +35,10 @@ class MadeUp:
         return Candidate(f"{ms:.2f}", STUDENT, (), ms, ms, (8, 8), 1, None, True, estimate=guess)
 
     def truth(self, ms, is_trained):
-        return 40 / math.sqrt(ms) * (self.left if is_trained else 1) - self.errors
+        return 40 / math.sqrt(ms) * (self.left if is_trained else 1) - ERRORS
+
+    def errors(self, drop):
+        return max(ERRORS + drop, 0) + 1
 
     def work(self, candidate, rung, is_trained):
         return candidate.gmacs * COSTS.get(rung, 9 if is_trained else 2)
@@ -80,9 +83,8 @@ def test_training_wins_a_much_faster_model_than_a_head_could():
 def test_each_rung_takes_fewer_and_only_the_winner_is_built():
     (judge := MadeUp(noise=0.3)).race().run()
     counts = Counter(rung for _, rung in judge.steps)
-    assert (
-        len(TIMES) / 2 > counts[Rung.FEW_IMAGES] >= counts[Rung.ALL_IMAGES] > counts[Rung.ONE_FOLD]
-    )
+    assert all(judge.truth(each.milliseconds, True) < 6 for each, _ in judge.steps)
+    assert counts[Rung.FEW_IMAGES] >= 2 * counts[Rung.ALL_IMAGES] > 2 * counts[Rung.ONE_FOLD]
     assert counts[Rung.ONE_FOLD] >= counts[Rung.ALL_FOLDS] >= counts[Rung.BUILT] == 1
 
 
@@ -133,6 +135,17 @@ def test_the_budget_holds_in_nine_races_of_ten():
     losses = [judges[0].truth(each.milliseconds, each.is_trained) for each in winners]
     assert np.mean(np.array(losses) <= 1) >= 0.9
     assert np.median([each.milliseconds for each in winners]) < fastest_within(judges[0], False)
+
+
+def test_training_takes_no_time_that_was_lent_while_a_head_would_do():
+    (race := (judge := MadeUp()).race(2_000)).deadline.lent = 1_840
+    assert not race.run().is_trained and judge.now <= 160
+
+
+def test_a_model_that_training_spoils_still_wins_untrained():
+    winner = (judge := MadeUp(left=1.3)).race(max_ms=10).run()
+    assert any(each.is_trained for each in judge.field) and not winner.is_trained
+    assert winner.milliseconds == TIMES[TIMES <= 9.5][-1]
 
 
 def test_a_file_that_fails_gives_way_to_the_next():

@@ -1,7 +1,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from tiny import VIT, pass_names, save_timm, timm_vit, write_colours
 
 import vitedge
@@ -164,14 +166,21 @@ def test_a_quantized_model_is_refused_by_name(search, made_for):
 
 @pytest.mark.slow
 def test_no_candidate_on_the_front_beats_another_and_each_has_a_recipe(
-    unlabelled, vit_folder, colours, photos, tmp_path
+    vit_folder, colours, tmp_path
 ):
-    out, results = unlabelled
-    front = results.search.front
+    """On pictures of no clear tint, every cut changes some answers."""
+    (photos := tmp_path / "photos").mkdir()
+    for number, levels in enumerate(np.random.default_rng(0).integers(256, size=(120, 8, 8, 3))):
+        Image.fromarray(levels.astype(np.uint8)).resize((40, 40)).save(photos / f"{number}.png")
+    out, given = tmp_path / "out", {"calibration": photos, "analysis": False, **ALONE}
+    front = vitedge.search(vit_folder, colours / "val", out, max_drop=20, **given).search.front
+    assert len(front) >= 2
     assert [x.latency_ms for x in front] == sorted((x.latency_ms for x in front), reverse=True)
     assert [x.drop for x in front] == sorted(x.drop for x in front)
-    given = {"calibration": photos, "recipe": out / front[-1].recipe, **ALONE}
-    original, fastest = vitedge.compress(vit_folder, colours / "val", tmp_path, **given).variants
+    given |= {"recipe": out / front[-1].recipe}
+    original, fastest = vitedge.compress(
+        vit_folder, colours / "val", tmp_path / "again", **given
+    ).variants
     assert fastest.gmacs_exported < original.gmacs_exported
 
 
@@ -213,6 +222,8 @@ def test_a_file_that_fails_only_on_the_confirming_images_gives_way(search, tmp_p
     monkeypatch.setattr(Judge, "_file_logits", spoilt)
     assert "not safely within the budget" in search("--max-drop", 15, "--no-analysis").err
     assert open_artifact(tmp_path / "out/bundle").manifest.gmacs_exported == built[-1] > built[0]
+    results = vitedge.load_results(tmp_path / "out")
+    assert results.search.winner.drop_bound <= 15 and results.budget.met
 
 
 def test_a_cap_too_short_to_measure_the_original_is_refused_at_the_start(search, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import Counter
 from pathlib import Path
 from random import Random
 
@@ -38,6 +39,7 @@ from vitedge.recipe_search.space import (
     search_space,
     single_changes,
 )
+from vitedge.recipe_search.trials import few_rows
 from vitedge.tasks.classes import Classes
 from vitedge.tasks.metrics import TOP_1
 from vitedge.training.problem import Problem
@@ -300,3 +302,11 @@ def test_a_machine_that_drifts_between_groups_does_not_bend_the_table(vit, monke
     monkeypatch.setattr(LatencySampler, "_medians", drifting)
     surveyed = LatencyModel.fitted(sampler.sample(search_space(whole, on_gpu=False)))
     assert surveyed.of(whole, ()) == pytest.approx(1.1 * whole.macs(trimmed=True))
+
+
+@pytest.mark.parametrize(("classes", "each"), [(99, 10), (6, 200), (40, 10), (1000, 1)])
+def test_the_first_rung_has_several_images_of_each_of_its_classes(classes, each):
+    names = [*range(classes)] * each
+    counts = Counter(names[row] for row in few_rows(names))
+    assert len(counts) == min(classes, 40) and counts.total() == min(400, 40 * each)
+    assert max(counts.values()) - min(counts.values()) <= 1

@@ -9,6 +9,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.recipe_search import estimator, proposers
+from vitedge.recipe_search.driver import Contest
 from vitedge.recipe_search.judge import Judge
 from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.trials import Trials
@@ -176,7 +177,7 @@ def test_where_a_probe_fails_a_trained_student_wins_and_replays(
     wide, nearly_blind, colours, tmp_path, monkeypatch
 ):
     # A real student's errors are not halved by training, so none that guesses would get any.
-    monkeypatch.setattr("vitedge.recipe_search.race.ERRORS_LEFT", 0.0)
+    monkeypatch.setattr("vitedge.recipe_search.judge.ERRORS_LEFT", (0, 0))
     [probe] = vitedge.finetune(nearly_blind, colours, tmp_path / "probe", mode="probe").variants
     folds = []
 
@@ -219,7 +220,8 @@ def test_a_student_that_fails_as_built_is_kept_in_float_or_gives_way(
     monkeypatch.setattr(Judge, "_file_logits", spoilt)
     results = vitedge.search(wide, colours, tmp_path, students=[vit_folder], **QUICK)
     winner = results.variant("search")
-    assert results.budget.met and winner.is_student == ("fp32" not in fails_in)
+    assert results.budget.met and results.search.winner.drop_bound <= 5
+    assert winner.is_student == ("fp32" not in fails_in)
     assert winner.precision == ("fp32" if winner.is_student else "int8")
 
 
@@ -232,9 +234,11 @@ def test_a_baseline_runs_in_the_race_and_may_win_it(
     cnn = load_model(cnn_folder).network.module
     cnn = save_timm(tmp_path / "cnn", cnn, ["a", "b", "c"], {})
     options = QUICK | {"baselines": [str(cnn)], "students": [students]}
-    monkeypatch.setattr(
-        Timer, "of_file", lambda _, file: 1e-3 if "cnn" in file.manifest.source.name else 1
-    )
+
+    def of_files(_, files):
+        return [1e-3 if "cnn" in each.manifest.source.name else 1 for each in files]
+
+    monkeypatch.setattr(Timer, "of_files", of_files)
     results = vitedge.search(wide, colours, tmp_path / "out", **options)
     assert (results.variant("search").source == "cnn") == wins and results.budget.met
     rows = [each for each in results.variants if each.role == "baseline"]
@@ -242,3 +246,24 @@ def test_a_baseline_runs_in_the_race_and_may_win_it(
     assert len([*(tmp_path / "out/variants").iterdir()]) == 1 + len(rows)
     for row in rows:
         assert load_model(tmp_path / "out" / row.bundle).card.trained_on and row.top1 > 90
+    assert not results.search.baselines_cut_short and "The time ran out" not in results.verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_row", [True, False])
+def test_the_verdict_names_a_baseline_that_time_cut_short(
+    wide, cnn_folder, colours, tmp_path, monkeypatch, has_row
+):
+    def with_no_time(contest):
+        contest.deadline.seconds = 0
+        return baseline_rows(contest)
+
+    baseline_rows = Contest.baseline_rows
+    monkeypatch.setattr(Contest, "baseline_rows", with_no_time)
+    monkeypatch.setattr("vitedge.recipe_search.judge.IMAGES_OF_A_CLASS", (1, 10))
+    monkeypatch.setattr(Contest, "has_time_for", lambda *_: has_row)
+    cnn = save_timm(tmp_path / "cnn", load_model(cnn_folder).network.module, ["a", "b", "c"], {})
+    options = QUICK | {"baselines": [str(cnn)], "students": ["none"]}
+    results = vitedge.search(wide, colours, tmp_path / "out", **options)
+    assert any(each.role == "baseline" for each in results.variants) == has_row
+    assert "The time ran out before cnn had a full turn" in results.verdict

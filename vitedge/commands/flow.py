@@ -300,7 +300,7 @@ class Plan:
 
     `key` is whatever decides them, beside the assignment. `students` are named as the user gave
     them. If the first own model `is_chosen` already, no other may take `bundle/`. `annotate` may
-    add to the results. They are analysed only if it `has_time`.
+    add to the results. `check_time` ends the analysis with an error, once the time is up.
     """
 
     assignment: Assignment
@@ -309,7 +309,7 @@ class Plan:
     students: Sequence[str] = ()
     is_chosen: bool = False
     annotate: Callable[[Results], None] | None = None
-    has_time: Callable[[], bool] = lambda: True
+    check_time: Callable[[], None] = lambda: None
 
 
 def execute(
@@ -402,10 +402,10 @@ def _judged(
             built[variant.name].name_forcing_defects()
         if options["images"]:
             variant.mistakes = mistakes(measured.scored[variant.name], run.path, number)
-    if options.get("analysis") and plan.has_time():
+    if options.get("analysis"):
         problem = assignment.problem(harness, run)
-        analyser = RunAnalyser(entries, measured, assignment.score, problem, harness, run)
-        analyser.analyse(described, options["images"])
+        given = entries, measured, assignment.score, problem, harness, run
+        RunAnalyser(*given, plan.check_time).analyse(described, options["images"])
     clips = {image.clip for image in (*assignment.split.fit, *assignment.split.validation)}
     fitted = set(built[own].entry.artifact.manifest.fitted_on) - clips
     return _results(

@@ -2,7 +2,9 @@
 
 import math
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import harness_for
@@ -23,7 +25,6 @@ from vitedge.measure import results as stored
 from vitedge.measure.scoring import tallies_of
 from vitedge.measure.variants import Entry
 from vitedge.passes.teach import MAX_UNLABELLED
-from vitedge.pipeline.analysis import analysis_cost
 from vitedge.pipeline.baselines import build_baseline, effort_like
 from vitedge.pipeline.run_folder import RunFolder
 from vitedge.recipe_search import driver
@@ -36,7 +37,7 @@ from vitedge.report.terminal import show_results
 from vitedge.runtime.errors import BuildError
 from vitedge.support.constraints import Constraints
 from vitedge.support.files import discard
-from vitedge.support.messages import InputError, log
+from vitedge.support.messages import InputError, VitedgeError
 from vitedge.training.distributed import on_rank_zero
 from vitedge.training.teach import HEAD_ONLY, finetune
 
@@ -45,9 +46,11 @@ SINGLE = f"{NAME}-single"
 # In passes of the original over an image: the usual cap beyond the images given, and the least that
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
 USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 400, 3
-MIN_SECONDS_TO_RACE = 240
-# Of the usual time, what analysing takes however small the winner is.
-ANALYSIS_SHARE = 0.2
+MIN_SECONDS_TO_RACE = 180
+# Of the cap, for Python's start and for a last step that overruns.
+SPARE_SHARE = 0.03
+# In passes, the most that the analysis does between two looks at the clock.
+ANALYSIS_STEP = 150
 
 
 @on_rank_zero
@@ -88,16 +91,15 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     rivals = Rivals.load(options["baselines"], source, assignment, harness, [NAME, SINGLE])
     assignment, records = rivals.assignment, list[stored.SearchRecord]()
     in_torch = driver.seconds_per_pass(source, roles.judging)
-    one_pass = max(median_ms([source], harness)[0] / 1000, in_torch / 2)
     deadline.runs = len(assignment.score) + len(assignment.last_step(harness).images)
-    deadline.kept, probed = LEAST_PASSES * one_pass, assignment.split.labelled * lacked_classes
+    probed = assignment.split.labelled * lacked_classes
     teaching = len({*roles.labelled, *roles.unlabelled, *roles.confirming, *probed})
-    least = deadline.spent + deadline.kept + deadline.runs * one_pass + teaching * in_torch
     given = {*assignment.split.fit[:MAX_UNLABELLED], *roles.labelled, *roles.confirming, *probed}
-    usual = (len(assignment.score) + max(len(given), teaching) + USUAL_PASSES) * one_pass
-    usual *= 1 if students else TIMES_WITHOUT_STUDENTS
-    deadline.seconds = _cap(options["time_budget"], least, usual)
-    analysis = analysis_cost(source, len(assignment.score)) * one_pass * bool(options["analysis"])
+    passes = len(assignment.score) + max(len(given), teaching) + USUAL_PASSES
+    passes *= 1 if students else TIMES_WITHOUT_STUDENTS
+    one_pass = max(median_ms([source], harness)[0] / 1000, in_torch / 2)
+    cap = _Cap(deadline, options["time_budget"], passes, one_pass)
+    cap.check(deadline.runs * one_pass + teaching * in_torch)
 
     def make(run: RunFolder) -> list[Entry]:
         problem = assignment.problem(harness, run)
@@ -105,30 +107,20 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
             finetune(source, problem, HEAD_ONLY)
         # What takes a fixed time is done first, so that the race knows what is left.
         original = _measured_early(rivals.original(problem, run), assignment, harness)
+        cap.settle(max(median_ms([], harness, [original.artifact])[0] / 1000, in_torch / 2))
         contest = driver.Contest(
             source, problem, harness, run.workspace.scratch / "candidates", deadline, in_torch
         )
         contest.enter(students, rivals.baselines, baselines_may_win=NONE not in wanted)
-        deadline.lent += (for_analysis := min(ANALYSIS_SHARE * analysis, deadline.left / 10))
         found = contest.find_winner(cascade, run.path)
         records.append(found.record)
         entries = [_measured_early(each, assignment, harness) for each in _entries(found, run)]
-        has_time, effort = partial(contest.has_time_for, driver.INT8_ROW_GMACS), effort_like(source)
-        # Each row is scored before the next is begun, so that the clock says what is left.
-        for baseline in contest.baseline_rows():
-            rows = build_baseline(baseline, problem, run, effort, has_time)
-            entries += (_measured_early(each, assignment, harness) for each in rows)
-        deadline.lent -= for_analysis
+        entries += _baseline_entries(contest, run, assignment)
+        found.record.baselines_cut_short = contest.cut_short
         if found.record.was_interrupted:
             run.mark_cut_short()
         source.network.to("meta")  # frees the weights before measuring
         return [original, *entries]
-
-    def has_time_to_analyse() -> bool:
-        share = min(ANALYSIS_SHARE + 2 * records[0].winner.latency_ms / 1000 / one_pass, 1)
-        if not (has_time := deadline.seconds - deadline.spent > share * analysis):
-            log.info("There is no time left for the analysis, so the report has only measurements.")
-        return has_time
 
     def annotate(results: stored.Results) -> None:
         results.search = record = records[0]
@@ -138,20 +130,42 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     names = [each.student.model for each in students if each.student]
     names += [each.student for each in rivals.baselines if each.student]
     key = NAME, rivals.key(), harness.target.key(), tried
-    return Plan(assignment, key, make, names, True, annotate, has_time_to_analyse)
+    return Plan(assignment, key, make, names, True, annotate, cap.check_time)
 
 
-def _cap(minutes: float | None, least: float, usual: float) -> float:
-    """In seconds, as `least` and `usual` are."""
-    if minutes is None:
-        return max(usual, least + MIN_SECONDS_TO_RACE)
-    if 60 * minutes < least:
-        enough = math.ceil(11 * least / 60) / 10  # a tenth more, as the next timing may differ
-        raise InputError(
-            f"A --time-budget of {minutes:g} minutes is too short to measure the original. Give at "
-            f"least {enough:g}, or fewer images with --limit."
+@dataclass
+class _Cap:
+    """The `minutes` that were given, or else so many `passes` of `one_pass` seconds each."""
+
+    deadline: Deadline
+    minutes: float | None
+    passes: int
+    one_pass: float
+
+    def check(self, for_original: float) -> None:
+        """Refuse one that leaves the original fewer than so many seconds."""
+        least = self.deadline.spent + for_original + LEAST_PASSES * self.one_pass
+        if self.minutes and 60 * self.minutes < least:
+            enough = math.ceil(11 * least / 60) / 10  # a tenth more, as the next timing may differ
+            raise InputError(
+                f"A --time-budget of {self.minutes:g} minutes is too short to measure the "
+                f"original. Give at least {enough:g}, or fewer images with --limit."
+            )
+
+    def settle(self, one_pass: float) -> None:
+        """As the race starts, by a second timing. The quicker was the less disturbed."""
+        self.one_pass, deadline = min(self.one_pass, one_pass), self.deadline
+        deadline.kept = LEAST_PASSES * self.one_pass
+        usual = max(
+            self.passes * self.one_pass, deadline.spent + deadline.kept + MIN_SECONDS_TO_RACE
         )
-    return 60 * minutes
+        deadline.seconds = 60 * self.minutes if self.minutes else usual
+        deadline.kept += SPARE_SHARE * deadline.seconds
+
+    def check_time(self) -> None:
+        end = self.deadline.spent + ANALYSIS_STEP * self.one_pass
+        if end > (1 - SPARE_SHARE) * self.deadline.seconds:
+            raise VitedgeError("The --time-budget leaves no time for the rest of it.")
 
 
 def _measured_early(entry: Entry, assignment: Assignment, harness: Harness) -> Entry:
@@ -165,6 +179,18 @@ def _measured_early(entry: Entry, assignment: Assignment, harness: Harness) -> E
             if last_step.images and not finished.tallies:
                 tallies_of(entry.name, artifact, last_step.images, harness, "Validating")
     return finished.entry
+
+
+def _baseline_entries(
+    contest: driver.Contest, run: RunFolder, assignment: Assignment
+) -> list[Entry]:
+    """All get their float rows first. Each is scored at once, so that the clock stays true."""
+    effort, begun = effort_like(contest.original), []
+    for baseline in contest.baseline_rows():
+        rows = build_baseline(baseline, contest.problem, run, effort, contest.has_time_for)
+        measured = (_measured_early(each, assignment, contest.harness) for each in rows)
+        begun.append(chain([next(measured)], measured))
+    return [*chain(*begun)]
 
 
 def _entries(found: driver.Found, run: RunFolder) -> list[Entry]:

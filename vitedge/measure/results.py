@@ -419,10 +419,11 @@ class Candidate(BaseModel):
 
 
 class SearchRecord(BaseModel):
-    """`front` is the Pareto front before distillation, slowest first. `winner` is the bundle.
+    """`front` is the Pareto front, slowest first. `winner` is the bundle.
 
     With `fitted_head`, the model lacked the classes, and the original is the model with a new head.
     `judges` are the models whose answers stood in for labels, to tell what a student loses.
+    The time ran out before the `baselines_cut_short` were trained, or before they had any row.
     """
 
     winner: Candidate
@@ -435,6 +436,7 @@ class SearchRecord(BaseModel):
     fitted_head: bool = False
     judges: list[str] = []
     was_interrupted: bool = False
+    baselines_cut_short: list[str] = []
 
 
 class Results(BaseModel):

@@ -42,6 +42,11 @@ def verdict(results: Results) -> str:
         said.append(_in_brief(f"Of the small CNNs that serve as baselines, {rival.name}", rival))
     elif not rival and any(variant.role == "baseline" for variant in results.variants):
         said.append("No small CNN could be scored as a baseline.")
+    if results.search and (names := results.search.baselines_cut_short):
+        said.append(
+            f"The time ran out before {' and '.join(names)} had a full turn, so a small CNN may do "
+            "better than this shows. A longer --time-budget would tell."
+        )
     return " ".join(said)
 
 

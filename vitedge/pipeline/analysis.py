@@ -4,7 +4,7 @@ For that, a recipe is made again one pass at a time, and each model on the way i
 """
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -59,8 +59,6 @@ MAX_ESCAPES, MAX_FALSE_REJECTS = 24, 12
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
 LAYER_GMACS = 200
 MIN_LAYER_IMAGES, MAX_LAYER_IMAGES = 8, 32
-# Making, exporting and timing the steps, and weighing the layers, in passes of the original.
-FIXED_COST = 450
 
 
 @dataclass(frozen=True)
@@ -84,6 +82,7 @@ class PassAblation:
     problem: Problem
     harness: Harness
     scratch: Path
+    check_time: Callable[[], None] = lambda: None
 
     def steps(self, final: ScoredModel) -> tuple[list[Step], int]:
         """The steps from the reference on, and how many images scored them."""
@@ -100,6 +99,7 @@ class PassAblation:
                 elif _awaits_a_head(steps[index:]):
                     continue
                 else:
+                    self.check_time()
                     name, harness = f"step {index}", self._step_harness
                     harness.prepare(name, artifact)
                     tallies = tallies_of(name, artifact, before.images, harness)
@@ -133,6 +133,7 @@ class PassAblation:
         context = context_for(self.problem, model, replace(recipe, passes=()))
         keep_answers(self.problem, model, [step for group in groups[:-1] for step in group])
         for index, group in enumerate(groups[:-1]):
+            self.check_time()
             names += [step.name for step in group]
             if _only_rounds(groups[index + 1 :]):
                 model = final.load()
@@ -157,6 +158,7 @@ class PassAblation:
 
     def _add_speed(self, steps: list[Step], artifacts: list[Artifact], final: Variant) -> None:
         """A timing that contradicts the run's own was made in other conditions, and is dropped."""
+        self.check_time()
         models = [self.harness.place("a step", artifact) for artifact in artifacts]
         times = self.harness.time_in_turns(models, 1, TIMED_RUNS)
         samples = [Samples(each, self.harness.runs_per_turn) for each in times]
@@ -328,14 +330,9 @@ def short_name(image: ImageFile) -> str:
     return printable(f"{image.path.parent.name}/{image.path.name}")
 
 
-def analysis_cost(model: Model, scoring_images: int) -> float:
-    """About what it takes for a recipe of a few passes, in passes of the original over an image."""
-    return FIXED_COST + min(STEP_GMACS / model.gmacs(), 2 * scoring_images)
-
-
 @dataclass(frozen=True)
 class RunAnalyser:
-    """The first of `entries` is the reference."""
+    """The first of `entries` is the reference. `check_time` raises an error once that is up."""
 
     entries: Sequence[Entry]
     measured: Measured
@@ -343,6 +340,7 @@ class RunAnalyser:
     problem: Problem
     harness: Harness
     run: RunFolder
+    check_time: Callable[[], None]
 
     def analyse(self, shown: Sequence[Variant], with_pictures: bool) -> None:
         """Only those `shown` get pictures. What fails here costs only its part of the report."""
@@ -378,6 +376,7 @@ class RunAnalyser:
         # Of several stages, only the answers describe the whole.
         if entry.role == "baseline" or entry.artifact.inner:
             return
+        self.check_time()
         if not self.harness.accuracy_only:
             placed = self.harness.place(entry.name, entry.artifact)
             [analysis.operators_ms] = self.harness.call("operators", model=placed)
@@ -392,7 +391,8 @@ class RunAnalyser:
         del model
         reference = self._scored(self.entries[0], self.measured.variants[0])
         problem, scratch = replace(self.problem, workspace=None), self.run.scratch(".steps")
-        ablation = PassAblation(reference, self.score, problem, self.harness, scratch)
+        given = reference, self.score, problem, self.harness
+        ablation = PassAblation(*given, scratch, self.check_time)
         analysis.steps, analysis.step_images = ablation.steps(scored)
 
     def _add_sensitivities(self, analysis: Analysis, model: Model) -> None:

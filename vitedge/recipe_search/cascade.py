@@ -15,8 +15,8 @@ from torch import Tensor
 
 from vitedge.pipeline.recipe import QuickStage
 from vitedge.recipe_search.estimator import Estimator
-from vitedge.recipe_search.judge import SHARE_OF_LATENCY, Judge
-from vitedge.recipe_search.race import MIN_GAIN, TRAINING, Candidate, Race, Rung
+from vitedge.recipe_search.judge import Judge
+from vitedge.recipe_search.race import MEASURED_SHARE, MIN_GAIN, TRAINING, Candidate, Race, Rung
 from vitedge.runtime.decoding import confidence
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import log
@@ -68,7 +68,7 @@ def search_cascade(
     """One that beats `single`, if any does. With no accuracy budget, it is to be as accurate."""
     assert single.estimate
     allowed = single.estimate.bound if limits.max_drop is None else limits.max_drop
-    worst_ms = SHARE_OF_LATENCY * (limits.max_latency or math.inf)
+    worst_ms = MEASURED_SHARE * (limits.max_latency or math.inf)
 
     def fastest(quicks: Sequence[Candidate], lasts: Sequence[Candidate]) -> Pairing | None:
         able = (
@@ -81,9 +81,10 @@ def search_cascade(
     lasts = [single, *_judged(race, [share * single.milliseconds for share in LAST_SHARES])]
     best = fastest(quicks, [*dict.fromkeys(lasts)])
     quick = best.quick if best else next(iter(quicks), single)
-    if quick.is_taught and quick.rung == Rung.ALL_IMAGES and _has_time(race, quick, TRAINING):
+    if race.may_train(quick) and quick is not single and _has_time(race, quick, TRAINING):
         for rung in TRAINING:
             race.advance(quick, rung)
+        quicks += filter(None, [quick.untrained])
         best = fastest(quicks, lasts)
     if not best or MIN_GAIN * best.mean_ms > single.milliseconds:
         return None
@@ -93,19 +94,23 @@ def search_cascade(
         if _has_time(race, stage, []):
             judge.build(stage, must_hold=False)
     best = fastest([x for x in [best.quick] if x.file], [x for x in lasts if x.file])
-    if (
-        not best
-        or MIN_GAIN * best.mean_ms > single.milliseconds
-        or not judge.is_confirmed(best.answers())
-    ):
+    if not (built := _built(judge, best, single) if best else None):
         log.info("As built, the cascade does not beat the one model.")
-        return None
+    return built
+
+
+def _built(judge: Judge, best: Pairing, single: Candidate) -> Candidate | None:
+    """It is timed whole, as going from stage to stage can cost a tiny model all that it gains."""
     first, last, answers = best.quick.file, best.last.file, best.answers()
-    assert first and last
+    assert first and last and single.file
     quick_stage = QuickStage(first.recipe, best.threshold, round(best.passed_on, 4))
     file = judge.export(last.model, replace(last.recipe, quick=quick_stage), first.model)
-    estimate = judge.estimate(answers, range(len(answers)))
-    return replace(single, milliseconds=best.mean_ms, divergence=None, estimate=estimate, file=file)
+    worst, of_last, alone = judge.timer.of_files([x.artifact for x in (file, last, single.file)])
+    share = (worst - (1 - best.passed_on) * of_last) / alone
+    if MIN_GAIN * share > 1 or not judge.is_confirmed(answers):
+        return None
+    estimate, mean_ms = judge.estimate(answers, range(len(answers))), share * single.milliseconds
+    return replace(single, milliseconds=mean_ms, divergence=None, estimate=estimate, file=file)
 
 
 def _judged(race: Race, limits: Sequence[float]) -> list[Candidate]:

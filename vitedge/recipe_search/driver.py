@@ -19,7 +19,8 @@ from vitedge.pipeline.build import apply_recipe, keep_answers
 from vitedge.pipeline.recipe import Recipe, as_yaml
 from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
 from vitedge.recipe_search.cascade import search_cascade
-from vitedge.recipe_search.judge import READING_GMACS, Judge
+from vitedge.recipe_search.judge import CNN_INT8_GMACS, READING_GMACS, Judge
+from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.proposers import load_student
 from vitedge.recipe_search.race import LIKELY, Backbone, Candidate, Deadline, Race, Rung
 from vitedge.recipe_search.trials import roles_for
@@ -36,11 +37,11 @@ TO_SCORE = 1200
 # With fewer, the margin takes over half of the budget.
 TO_JUDGE = 300
 # Of the time that is left, the most that is lent to a cascade, and to the baselines.
-CASCADE_SHARE, BASELINES_SHARE = 0.25, 0.15
-# Quantizing a small CNN, and scoring it, take about as long as this work.
-INT8_ROW_GMACS = 4000
-# A cascade takes about as long as so many of those.
-CASCADE_ROWS = 3
+CASCADE_SHARE, BASELINES_SHARE = 0.2, 0.25
+# Each takes about as long as this work: a small CNN's row, its training, and a cascade.
+ROW_GMACS, TRAINING_GMACS, CASCADE_GMACS = 4000, 10_000, 20_000
+# With no time for a trial, a baseline is trained if that should leave at most this share of errors.
+HELPS = 0.85
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,12 @@ class Contest:
             [[(x.digest, x.class_name, x.group) for x in part] for part in parts],
         )
         entrants = [Backbone(original), *backbones.values()]
-        self.judge = Judge(entrants, problem, roles, self.harness, self.scratch, key)
+        timer = Timer([x.model for x in entrants], self.harness, limits.max_latency is not None)
+        self.judge = Judge(entrants, problem, roles, timer, self.scratch, key)
         pace = self.one_pass / (original.gmacs() + READING_GMACS)
         self.race = Race(self.judge, self.deadline, pace, problem.constraints.max_latency)
         self._winner: Candidate | None = None
+        self.cut_short: list[str] = []
 
     def find_winner(self, cascade: bool, run: Path) -> Found:
         """The recipes of the front are written in `run`."""
@@ -101,11 +104,9 @@ class Contest:
         log.info(
             "Racing %d candidates, with %d images to judge by and at most %.1f minutes.", *facts
         )
-        one_row = INT8_ROW_GMACS * self.race.pace
-        # A baseline that is not to be taught needs far less.
-        rows = sum(2 if backbone else 1 for _, backbone in self._baselines)
-        for_baselines = min(BASELINES_SHARE * left, rows * one_row)
-        for_cascade = min(CASCADE_SHARE * left, CASCADE_ROWS * one_row) * cascade
+        rows = sum(ROW_GMACS + TRAINING_GMACS * bool(taught) for _, taught in self._baselines)
+        for_baselines = min(BASELINES_SHARE * left, rows * self.race.pace)
+        for_cascade = min(CASCADE_SHARE * left, CASCADE_GMACS * self.race.pace) * cascade
         deadline.lent += for_baselines + for_cascade
         winner = single = self.winner()
         deadline.lent -= for_cascade
@@ -122,7 +123,7 @@ class Contest:
             front=[*self._written_front(run)],
             judged_by="labels" if self._roles.labelled else "answers",
             judging_images=count,
-            judges=judge.judges,
+            judges=[*judge.estimate.anchor.judges] if judge.estimate.anchor else [],
             probes=len(judge.timer.model.samples),
             time_budget_s=deadline.seconds,
             seconds=deadline.spent,
@@ -159,49 +160,61 @@ class Contest:
     def baseline_rows(self) -> Iterator[Baseline]:
         """Each at its fastest size that is likely to hold the budget, or else at its best.
 
-        It is trained as the race's candidates are. The winner's own backbone needs no second row.
+        It is trained as the race's candidates are, or else is named among those `cut_short`. The
+        winner's own backbone needs no second row.
         """
         for done, (baseline, backbone) in enumerate(self._baselines):
             own = [x for x in self.judge.field if x.backbone is backbone and x.is_taught]
             if self._winner and self._winner.backbone is backbone:
                 continue
-            if not self.has_time_for(INT8_ROW_GMACS):
+            if not self.has_time_for(ROW_GMACS):
                 log.warning("%s has no row, as no time was left for it.", baseline.name)
+                self.cut_short.append(baseline.name)
             elif not own:
                 yield baseline
             else:
-                best = self._best_of(own, self.deadline.left / (len(self._baselines) - done))
+                seconds = self.deadline.left / (len(self._baselines) - done)
+                best, had_its_turn = self._trained_if_better(self._best_size(own), seconds)
+                self.cut_short += [baseline.name] * (not had_its_turn)
                 is_own_size = best.size == best.backbone.model.card.preprocessing.size
                 name = baseline.name + f"@{max(best.size)}" * (not is_own_size)
                 log.info("Teaching %s these classes.", name)
                 yield Baseline(name, self.judge.made(best)[0], None)
 
-    def has_time_for(self, gmacs: float) -> bool:
+    def has_time_for(self, gmacs: float = ROW_GMACS + CNN_INT8_GMACS) -> bool:
         return not self.race.was_interrupted and gmacs * self.race.pace < self.deadline.left
 
-    def _best_of(self, sizes: Sequence[Candidate], seconds: float) -> Candidate:
+    def _best_size(self, sizes: Sequence[Candidate]) -> Candidate:
         race, allowed = self.race, self.judge.allowed
         for scout in (each for each in sizes if each.is_scout and not each.estimate):
             race.advance(scout, Rung.FEW_IMAGES)
         while True:
-            outlooks = [found for each in sizes if (found := race.outlook(each))]
-            likely = [each for each in outlooks if each.chance_below(each.drop, allowed) >= LIKELY]
-            best = (
-                min(likely, key=lambda x: x.candidate.milliseconds)
-                if likely
-                else min(outlooks, key=lambda x: x.drop)
+            outlooks = [*filter(None, map(race.outlook, sizes))]
+            likely = [x for x in outlooks if race.chance_below(x.drop, x.spread, allowed) >= LIKELY]
+            fastest = min(likely, key=lambda each: each.candidate.milliseconds, default=None)
+            best = (fastest or min(outlooks, key=lambda each: each.drop)).candidate
+            if best.rung > Rung.PROPOSED:
+                return best
+            race.advance(best, Rung.FEW_IMAGES)
+
+    def _trained_if_better(self, candidate: Candidate, seconds: float) -> tuple[Candidate, bool]:
+        """With few images of each class it does harm. Also give whether `seconds` were enough."""
+        race = self.race
+        trial = [x for x in (Rung.ALL_IMAGES, Rung.ONE_FOLD) if x > candidate.rung]
+        trained = replace(candidate, is_float=True, is_trained=True)
+        if candidate.is_trained or race.seconds(trained, [*trial, Rung.BUILT]) <= seconds:
+            for rung in trial:
+                race.advance(candidate, rung)
+            head = candidate.untrained
+            assert head and candidate.estimate
+            return (
+                head if candidate.drop > head.drop + candidate.estimate.error else candidate,
+                True,
             )
-            if best.candidate.rung > Rung.PROPOSED:
-                break
-            race.advance(best.candidate, Rung.FEW_IMAGES)
-        best.candidate.is_trained = True
-        if race.seconds(best.candidate, [Rung.BUILT]) > seconds:
-            log.warning(
-                "The --time-budget leaves %s only a new head, which understates it.",
-                best.candidate.name,
-            )
-            best.candidate.is_trained = False
-        return best.candidate
+        if self.judge.errors_left > HELPS:
+            return candidate, True
+        has_time = race.seconds(trained, [Rung.BUILT]) <= seconds
+        return trained if has_time else candidate, has_time
 
     def _written_front(self, run: Path) -> Iterator[results.Candidate]:
         front: list[Candidate] = []

@@ -8,12 +8,14 @@ is often right where it differs. So a candidate may also be measured from an `An
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vitedge.data.folders import ImageFile
 from vitedge.data.labels import ok_index
 from vitedge.models.card import Card
 from vitedge.models.importers.weights import WeightsUnavailableError
@@ -22,9 +24,12 @@ from vitedge.models.model import Model
 from vitedge.pipeline.last_step import pick_threshold
 from vitedge.runtime.decoding import log_odds
 from vitedge.support.constraints import Constraints
+from vitedge.support.messages import log
 from vitedge.tasks.classes import Classes
 from vitedge.tasks.metrics import AGREEMENT, TOP_1, Metric
 from vitedge.tasks.task import SOFT_ERROR_SLOPE, Task
+from vitedge.training.features import answers_of
+from vitedge.training.problem import Problem
 
 # In standard errors. The true loss is below the bound nine times in ten.
 MARGIN = 1.28
@@ -68,10 +73,11 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Anchor:
-    """A student's answers, and what it loses by labels or by independent judges."""
+    """A student's answers, and what it loses by labels or by independent `judges`."""
 
     answers: Tensor
     loss: Estimate
+    judges: Sequence[str] = ()
 
 
 @dataclass
@@ -199,6 +205,42 @@ def drop_and_error(
     error = np.sqrt((groups - 1) * np.var(without_each or [0]))
     unseen = 100 * UNSEEN_LOSS / metric.effective_images(ours) if metric.needs_labels else 0
     return float(drop), float(np.hypot(error, unseen))
+
+
+def anchor_at(
+    original: Model,
+    student: Model,
+    problem: Problem,
+    unlearned: Sequence[ImageFile],
+    images: Sequence[ImageFile],
+) -> Anchor | None:
+    """Its loss is told from images that it has not learned, and its answers are for `images`."""
+    metric, task, name = problem.metric, original.card.task, student.card.source.name
+    if student.card.history.fitted_among(images):
+        return None
+    has_labels = set(images) <= set(problem.labelled)
+    panel = [] if has_labels else load_judges(original, student)
+    if not (has_labels or panel):
+        log.warning(
+            f"There are neither labels nor independent judges for the student {name}, so "
+            "every answer that it changes counts against it. Give --data a train/ folder."
+        )
+        return None
+    ours, theirs = (answers_of(each, unlearned).logits for each in (student, original))
+    if has_labels:
+        truth = torch.tensor(original.card.truth(unlearned))
+        drop, error = loss_and_error(metric, task, theirs, ours, truth)
+    else:
+        # Where the two give one answer, no judge could change a count of right ones.
+        is_asked = (task.agreement(ours, theirs) < 1) | (not metric.counts_right)
+        verdicts = [theirs.clone() for _ in panel]
+        for judge, verdict in zip(panel, verdicts, strict=True) if is_asked.any() else ():
+            verdict[is_asked] = answers_of(judge, [*compress(unlearned, is_asked)]).logits
+        drop, error = loss_by_judges(metric, task, verdicts, theirs, ours)
+    loss, judges = Estimate(drop, drop + MARGIN * error), [x.card.source.name for x in panel]
+    by = " and ".join(judges) or "the labels"
+    log.info("By %s, %s loses %.2f points (at most %.2f).", by, name, loss.drop, loss.bound)
+    return Anchor(answers_of(student, images).logits, loss, judges)
 
 
 def load_judges(original: Model, student: Model) -> list[Model]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from vitedge.deploy.artifact import open_artifact
-from vitedge.deploy.harness import Harness
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
 from vitedge.passes.base import Pass
@@ -20,12 +19,12 @@ from vitedge.passes.quantize import Quantize
 from vitedge.passes.teach import classes_not_shown
 from vitedge.pipeline.build import apply_recipe, export_bundle
 from vitedge.pipeline.recipe import Recipe
-from vitedge.recipe_search import estimator, proposers
-from vitedge.recipe_search.estimator import MARGIN, Anchor, Estimate, Estimator
+from vitedge.recipe_search import proposers
+from vitedge.recipe_search.estimator import MARGIN, Estimate, Estimator, anchor_at
 from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.profiler import solved_candidates
-from vitedge.recipe_search.race import Backbone, BuiltFile, Candidate, Rung
-from vitedge.recipe_search.trials import FEW_CLASSES, FEW_IMAGES, FOLDS, SHALLOW, Roles, Trials
+from vitedge.recipe_search.race import MEASURED_SHARE, Backbone, BuiltFile, Candidate, Rung
+from vitedge.recipe_search.trials import FEW_IMAGES, FOLDS, SHALLOW, Roles, Trials, few_rows
 from vitedge.support.files import discard
 from vitedge.support.messages import log, track
 from vitedge.training.features import answers_of
@@ -33,13 +32,30 @@ from vitedge.training.heads import Examples, solve
 from vitedge.training.problem import Problem
 
 FEW_WITH_OWN_HEAD = 150
-# Reading an image takes about as long as this work. Quantizing is in passes over an image.
-READING_GMACS, EXPORT_GMACS, QUANTIZING_PASSES = 0.15, 300, 500
-# What running a file costs, against a trial.
-FILE_PASS = 0.7
+# Each takes about as long as this work: reading an image, exporting, and quantizing a small CNN.
+READING_GMACS, EXPORT_GMACS, CNN_INT8_GMACS = 0.15, 300, 4000
+# In trials on one image: quantizing a ViT, and running its file on one.
+QUANTIZING_PASSES, FILE_PASS = 500, 0.7
 # Of its backbone's time. Only a leader that is so mildly cut can be beaten by the solver.
 SOLVER_REACH = 0.5
-SHARE_OF_LATENCY, FLOAT_SLOWDOWN = 0.98, 2
+FLOAT_SLOWDOWN = 2
+# With so many images of each class, training is expected to leave these shares of a head's errors.
+IMAGES_OF_A_CLASS, ERRORS_LEFT = (10, 100), (0.9, 0.65)
+# If one half of the images leaves a share s of a head's errors, the other leaves s to this power.
+SECOND_HALF = 0.25
+# Of what all images show that the first few hid, the share that is taken to hold for others too.
+SHARED_SURPRISE = 0.6
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A candidate in one precision, as it was exported."""
+
+    file: BuiltFile
+    milliseconds: float
+    answers: Tensor
+    estimate: Estimate
+    is_out: bool
 
 
 class Judge:
@@ -50,41 +66,38 @@ class Judge:
         backbones: Sequence[Backbone],
         problem: Problem,
         roles: Roles,
-        harness: Harness,
+        timer: Timer,
         scratch: Path,
         key: object,
     ) -> None:
         self._original, self._problem = backbones[0].model, replace(problem, workspace=None)
-        self._roles, self._harness, self._scratch, self._key = roles, harness, scratch, key
+        self._roles, self.timer, self._scratch, self._key = roles, timer, scratch, key
         self._images, self._rows = [*roles.judging, *roles.confirming], range(len(roles.judging))
         self._builds, self._solved = count(), set[Backbone]()
-        self.timer = Timer([each.model for each in backbones], harness)
         self.trials = Trials(self._original, self._problem, roles, key)
-        self.field, self.judges = list[Candidate](), list[str]()
+        self.field = list[Candidate]()
         card, reference = self._original.card, self.trials.teacher.of(self._images).logits
         # Its own answers would flatter a head on the images that it was fitted on.
-        self._is_probed = bool(
-            card.labels and set(card.probed_on) & {x.digest for x in roles.labelled}
-        )
+        probed = set(card.probed_on) & {image.digest for image in roles.labelled}
+        self._is_probed = bool(card.labels and probed)
         if self._is_probed:
             reference[self._rows] = self._original_head(self.trials.examples(roles.labelled, []))
         truth = torch.tensor(card.truth(self._images)) if roles.labelled else None
         self.estimate = Estimator(
             card, reference, truth, len(self._rows), problem.constraints, problem.metric
         )
-        self.allowed, self.errors = self.estimate.allowed, self.estimate.errors
+        self.allowed, self._surprises = self.estimate.allowed, 0.0
+        self.errors_left = float(np.interp(self.trials.of_a_class, IMAGES_OF_A_CLASS, ERRORS_LEFT))
         self._enter(backbones)
+
+    def errors(self, drop: float) -> float:
+        return max(self.estimate.errors + drop, 0) + 1
 
     def _enter(self, backbones: Sequence[Backbone]) -> None:
         labelled, card = self._roles.labelled, self._original.card
-        unseen = classes_not_shown(
-            card, labelled, self.trials.teacher.of([*labelled, *self._roles.unlabelled])
-        )
-        if (
-            unseen
-            and not any(each.student and each.knows_classes for each in backbones)
-            and backbones[1:]
-        ):
+        answers = self.trials.teacher.of([*labelled, *self._roles.unlabelled])
+        unseen = classes_not_shown(card, labelled, answers)
+        if unseen and backbones[1:] and not any(each.knows_classes for each in backbones[1:]):
             log.warning(
                 "No student gets a new head, as no image that may teach shows '%s' (%d such "
                 "classes). Add a few images of each to --calibration, for a much faster model.",
@@ -111,41 +124,66 @@ class Judge:
             self.build(candidate)
             return
         if candidate is self._to_anchor and rung == Rung.FEW_IMAGES:
-            self._set_anchor(candidate.backbone.model)
-        judging, rows, handicap = self._roles.judging, list(self._rows), 0.0
+            parties, unfitted = (self._original, candidate.backbone.model), self._roles.unlabelled
+            self.estimate.anchor = anchor_at(*parties, self._problem, unfitted, self._images)
         if rung >= Rung.ONE_FOLD:
-            rows, answers = self._cross_fitted(candidate, FOLDS if rung == Rung.ALL_FOLDS else 1)
+            self._cross_fit(candidate, FOLDS if rung == Rung.ALL_FOLDS else 1)
         elif candidate.is_taught:
-            whole = rows, self.trials.all_examples, handicap
-            rows, examples, handicap = self._few if rung == Rung.FEW_IMAGES else whole
-            deepest = proposers.family_of(candidate, self.field)[-1]
-            answers = self.trials.head_answers(
-                candidate, deepest, examples, [judging[x] for x in rows]
-            )
+            self._try_head(candidate, rung)
         else:
-            parts = (
-                judging[:FEW_WITH_OWN_HEAD],
-                judging[FEW_WITH_OWN_HEAD:] * (rung > Rung.FEW_IMAGES),
-            )
-            answers = torch.cat(
-                [self.trials.own_answers(candidate, part) for part in parts if part]
-            )
-            rows = rows[: len(answers)]
-        self._record(candidate, answers, rows, handicap)
+            self._try_as_it_is(candidate, rung)
         how = "Trained, " if candidate.is_trained else "With a new head, " * candidate.is_taught
-        facts = how, candidate.name, candidate.milliseconds, candidate.drop, len(rows)
         say = log.info if rung > Rung.FEW_IMAGES or candidate.is_scout else log.debug
-        say("%s%s (%.3g ms) loses about %.1f points on %d images.", *facts)
-        if (
-            candidate.is_scout
-            and candidate.is_taught
-            and candidate.family
-            and rung == Rung.FEW_IMAGES
-        ):
+        assert candidate.answers is not None
+        facts = candidate.name, candidate.milliseconds, candidate.drop, len(candidate.answers)
+        say("%s%s (%.3g ms) loses about %.1f points on %d images.", how, *facts)
+        is_first = candidate.is_scout and rung == Rung.FEW_IMAGES
+        if is_first and candidate.is_taught and candidate.family:
             # Their features were read with its own, and tell what depth is worth at any size.
             for each in proposers.family_of(candidate, self.field)[:-1]:
                 self.advance(each, rung)
                 each.rung = rung
+
+    def _try_as_it_is(self, candidate: Candidate, rung: Rung) -> None:
+        first, rest = (
+            self._roles.judging[x] for x in np.s_[:FEW_WITH_OWN_HEAD, FEW_WITH_OWN_HEAD:]
+        )
+        parts = [first, rest] if rest and rung > Rung.FEW_IMAGES else [first]
+        answers = torch.cat([self.trials.own_answers(candidate, part) for part in parts])
+        self._record(candidate, answers, range(len(answers)))
+
+    def _try_head(self, candidate: Candidate, rung: Rung) -> None:
+        rows, examples, offset = list(self._rows), self.trials.all_examples, 0.0
+        if rung == Rung.FEW_IMAGES:
+            rows, examples, handicap = self._few
+            offset = self._surprises - handicap
+        deepest, before = proposers.family_of(candidate, self.field)[-1], candidate.drop
+        images = [self._roles.judging[row] for row in rows]
+        answers = self.trials.head_answers(candidate, deepest, examples, images)
+        self._record(candidate, answers, rows, offset)
+        if candidate.rung == Rung.FEW_IMAGES:
+            # All met the same few images, and so had much the same luck.
+            shift = SHARED_SURPRISE * (candidate.drop - before)
+            self._surprises += shift
+            for each in (x for x in self.field if x.rung == Rung.FEW_IMAGES and x.is_taught):
+                if each.estimate and each is not candidate:
+                    each.estimate = each.estimate.moved(shift)
+                    proposers.guess_from(each, self.field, self.errors)
+
+    def _cross_fit(self, candidate: Candidate, folds: int) -> None:
+        """At the temperature that suits its answers, which the built model then gets."""
+        if not candidate.is_trained and candidate.depth > SHALLOW:
+            proposers.read_class_token(candidate, self.timer)
+        rows, answers = self.trials.trained_answers(candidate, folds)
+        card, truth, untrained = self._original.card, self.estimate.truth, candidate.untrained
+        if truth is None or not card.labels:
+            truth = card.task.decode(self.estimate.reference)
+        candidate.temperature, _ = card.task.fit_temperature(answers, truth[rows])
+        candidate.is_trained = True
+        # One fold may be easier than the other, as the untrained form's answers show.
+        assert untrained and untrained.answers is not None
+        luck = untrained.drop - self.estimate(untrained.answers[rows], rows).drop
+        self._record(candidate, answers / candidate.temperature, rows, luck)
 
     def work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
         each, judging = candidate.gmacs + READING_GMACS, len(self._rows)
@@ -160,30 +198,28 @@ class Judge:
         training: float = each * (2 * (1 - share) + 3 * share * effort["epochs"]) * is_trained
         if rung < Rung.BUILT:
             return training * (examples - judging / FOLDS) + 1.5 * each * examples
-        teaching = (training + 2 * each * candidate.is_taught) * examples
-        return teaching + each * (FILE_PASS * len(self._images) + QUANTIZING_PASSES) + EXPORT_GMACS
+        # The class token's features are kept from the trial.
+        is_read = is_trained or (candidate.is_taught and candidate.readout != "tokens")
+        teaching = (training + 2 * each * is_read) * examples
+        is_vit = isinstance(candidate.backbone.model.network, ViT)
+        rounding = each * QUANTIZING_PASSES if is_vit else CNN_INT8_GMACS
+        rounding *= self.timer.has_int8 and not candidate.is_float
+        return teaching + rounding + EXPORT_GMACS + each * FILE_PASS * len(self._images)
 
     def propose(self, leader: Candidate, gmacs: float) -> None:
         backbone = leader.backbone
         if leader.family and leader.is_taught and not leader.is_float:
             self.field += proposers.narrower(leader, self.timer, self.errors)
         whole = (x for x in self.field if x.backbone is backbone and not (x.cuts or x.is_taught))
-        if (
-            not (leader.family and (uncut := next(whole, None)))
-            or self._is_probed
-            or backbone in self._solved
-        ):
+        uncut = next(whole, None)
+        if not (uncut and leader.family) or self._is_probed or backbone in self._solved:
             return
-        if (
-            self._problem.constraints.max_latency
-            or leader.milliseconds > SOLVER_REACH * uncut.milliseconds
-        ):
+        is_mild = leader.milliseconds > SOLVER_REACH * uncut.milliseconds
+        if is_mild or self._problem.constraints.max_latency:
             self._solved.add(backbone)
             fitting = (self._roles.labelled or self._roles.unlabelled)[: self._roles.fitting]
-            problem, key = (
-                replace(self._problem, images=fitting),
-                (self._key, backbone.model.card.source.sha256),
-            )
+            problem = replace(self._problem, images=fitting)
+            key = self._key, backbone.model.card.source.sha256
             self.field += solved_candidates(uncut, problem, self.allowed, self.timer, gmacs, key)
 
     def made(self, candidate: Candidate) -> tuple[Model, Recipe]:
@@ -198,73 +234,63 @@ class Judge:
         """It is held to the budget as it was exported, on the confirming images too."""
         log.info("Building %s.", candidate.name)
         model, recipe = self.made(candidate)
-        moved, found = torch.zeros_like(self.estimate.reference), []
+        moved = torch.zeros_like(self.estimate.reference)
         # Where it has learned the images, only what exporting changes is taken from its file.
         if candidate.answers is not None and (candidate.is_taught or self._is_probed):
             moved[self._rows] = candidate.answers - answers_of(model, self._roles.judging).logits
-        for rounding in self.roundings(candidate):
-            rounded = copy.deepcopy(model)
-            done = apply_recipe(
-                self._problem, rounded, replace(recipe, passes=rounding), original=self._original
-            )
-            file = self.export(rounded, replace(recipe, passes=recipe.passes + done.passes))
-            answers = (
-                moved + self._file_logits(file) if file.recipe.passes else self.estimate.reference
-            )
-            estimate = self._estimated(candidate, answers, range(len(answers)))
-            milliseconds = self.timer.of_file(file.artifact)
-            is_out = must_hold and not self._holds(candidate, estimate, answers, milliseconds)
-            log.info(
-                "As built in %s, it takes %.3g ms and loses about %.2f points (at most %.2f)%s.",
-                *(
-                    file.artifact.manifest.precision.upper(),
-                    milliseconds,
-                    estimate.drop,
-                    estimate.bound,
-                ),
-                ", which is not safely within the budget" * is_out,
-            )
-            found.append((is_out, milliseconds, file, answers, estimate))
-        self._learn_from(candidate, *found[0][:2], found[0][4])
-        best = min(found, key=lambda each: each[:2])
-        (
-            candidate.is_out,
-            candidate.milliseconds,
-            candidate.file,
-            candidate.answers,
-            candidate.estimate,
-        ) = best
+        files = (self._rounded(model, recipe, each) for each in self.roundings(candidate))
+        found = [self._checked(candidate, file, moved, must_hold) for file in files]
+        self._learn_from(candidate, found[0])
+        best = min(found, key=lambda each: (each.is_out, each.milliseconds))
+        candidate.file, candidate.milliseconds = best.file, best.milliseconds
+        candidate.answers, candidate.estimate = best.answers, best.estimate
+        candidate.is_out = best.is_out
 
     def roundings(self, candidate: Candidate) -> list[tuple[Pass, ...]]:
         """INT8 does not always pay for other networks than our ViT, so they are built both ways."""
         if candidate.is_float or not self.timer.has_int8:
             return [()]
-        if isinstance(candidate.backbone.model.network, ViT):
-            # Rounding shifts the tokens' mean and spread, so a head on those is fitted again.
-            head = (
-                [self.trials.head(candidate.readout, candidate.temperature)]
-                if candidate.readout == "pooled"
-                else []
-            )
-            return [(candidate.rounding or Quantize(mode="auto"), *head)]
-        return [(), (Quantize(),)]
+        if not isinstance(candidate.backbone.model.network, ViT):
+            return [(), (Quantize(),)]
+        rounding = candidate.rounding or Quantize(mode="auto")
+        if candidate.readout == "pooled":  # rounding shifts the tokens' mean and spread
+            return [(rounding, self.trials.head(candidate.readout, candidate.temperature))]
+        return [(rounding,)]
 
-    def _learn_from(self, built: Candidate, is_out: bool, ms: float, estimate: Estimate) -> None:
-        """Its kin will miss their predictions as it did. If INT8 failed, it may try in float."""
-        slower, worse = (
-            ms / built.milliseconds,
-            min(max(estimate.drop - built.drop, 0), self.allowed / 2),
+    def _rounded(self, model: Model, recipe: Recipe, rounding: tuple[Pass, ...]) -> BuiltFile:
+        model, rest = copy.deepcopy(model), replace(recipe, passes=rounding)
+        done = apply_recipe(self._problem, model, rest, original=self._original)
+        return self.export(model, replace(recipe, passes=recipe.passes + done.passes))
+
+    def _checked(
+        self, candidate: Candidate, file: BuiltFile, moved: Tensor, must_hold: bool
+    ) -> _Checked:
+        answers = moved + self._file_logits(file) if file.recipe.passes else self.estimate.reference
+        estimate = self._credited(candidate, self.estimate(answers, range(len(answers))))
+        [milliseconds] = self.timer.of_files([file.artifact])
+        is_out = must_hold and not self._holds(candidate, estimate, answers, milliseconds)
+        log.info(
+            "As built in %s, it takes %.3g ms and loses about %.2f points (at most %.2f)%s.",
+            *(file.artifact.manifest.precision.upper(), milliseconds),
+            *(estimate.drop, estimate.bound, ", which is not safely within the budget" * is_out),
         )
-        kin = [
-            x for x in self.field if x.backbone is built.backbone and x is not built and not x.file
-        ]
+        return _Checked(file, milliseconds, answers, estimate, is_out)
+
+    def _learn_from(self, built: Candidate, found: _Checked) -> None:
+        """Its kin will miss their predictions as it did. If INT8 failed, it may try in float."""
+        if built.is_float:
+            return
+        slower = found.milliseconds / built.milliseconds
+        worse = min(max(found.estimate.drop - built.drop, 0), self.allowed / 2)
         built.backbone.slowness *= slower
-        for each in kin:
-            each.milliseconds *= slower
-            if is_out and each.estimate and not each.is_original:
-                each.estimate = each.estimate.moved(worse)
-        if is_out and self.roundings(built)[0]:
-            self.field.append(replace(built, is_float=True, milliseconds=FLOAT_SLOWDOWN * ms))
+        for each in (x for x in self.field if x.backbone is built.backbone and not x.file):
+            if each is not built:
+                each.milliseconds *= slower
+                if found.is_out and each.estimate and not (each.is_original or each.is_float):
+                    each.estimate = each.estimate.moved(worse)
+        if found.is_out and self.roundings(built)[0]:
+            in_float = FLOAT_SLOWDOWN * found.milliseconds
+            self.field.append(replace(built, is_float=True, milliseconds=in_float))
 
     def export(self, model: Model, recipe: Recipe, quick: Model | None = None) -> BuiltFile:
         discard(folder := self._scratch / str(next(self._builds)))
@@ -280,73 +306,29 @@ class Judge:
 
     def _holds(self, candidate: Candidate, estimate: Estimate, answers: Tensor, ms: float) -> bool:
         if limit := self._problem.constraints.max_latency:
-            return ms <= SHARE_OF_LATENCY * limit
+            return ms <= MEASURED_SHARE * limit
         # The original needs no margin, or few images could not even allow its INT8 form.
         loss = estimate.drop if candidate.is_original else estimate.bound
         return loss <= self.allowed and self.is_confirmed(answers)
 
     def _file_logits(self, file: BuiltFile) -> Tensor:
-        self._harness.prepare("the candidate", file.artifact)
-        rows = self._harness.logits("the candidate", file.artifact, self._images)
+        self.timer.harness.prepare("the candidate", file.artifact)
+        rows = self.timer.harness.logits("the candidate", file.artifact, self._images)
         return torch.from_numpy(np.stack([*track(rows, "Judging the file", len(self._images))]))
 
     def _record(
-        self, tried: Candidate, answers: Tensor, rows: Sequence[int], handicap: float = 0
+        self, tried: Candidate, answers: Tensor, rows: Sequence[int], offset: float = 0
     ) -> None:
-        tried.answers, tried.estimate = (
-            answers,
-            self._estimated(tried, answers, rows).moved(-handicap),
-        )
+        tried.answers = answers
+        tried.estimate = self._credited(tried, self.estimate(answers, rows).moved(offset))
         proposers.guess_from(tried, self.field, self.errors)
 
-    def _estimated(self, candidate: Candidate, answers: Tensor, rows: Sequence[int]) -> Estimate:
-        """Blocks that learned half of the images understate the model, which is margin enough."""
-        found = self.estimate(answers, rows)
-        spared = (found.margin - MARGIN) * candidate.is_trained
-        return replace(
-            found, bound=found.bound - spared * found.error, margin=found.margin - spared
-        )
-
-    def _cross_fitted(self, candidate: Candidate, folds: int) -> tuple[list[int], Tensor]:
-        """At the temperature that suits them, which the built model then gets."""
-        if not candidate.is_trained and candidate.depth > SHALLOW:
-            proposers.read_class_token(candidate, self.timer)
-        rows, answers = self.trials.trained_answers(candidate, folds)
-        card, truth = self._original.card, self.estimate.truth
-        truth = (
-            truth
-            if card.labels and truth is not None
-            else card.task.decode(self.estimate.reference)
-        )
-        candidate.temperature, _ = card.task.fit_temperature(answers, truth[rows])
-        candidate.is_trained = True
-        return rows, answers / candidate.temperature
-
-    def _set_anchor(self, student: Model) -> None:
-        original, metric, name = self._original, self._problem.metric, student.card.source.name
-        has_labels = set(self._images) <= set(self._problem.labelled)
-        panel = [] if has_labels else estimator.load_judges(original, student)
-        if student.card.history.fitted_among(self._images):
-            return
-        if not (has_labels or panel):
-            log.warning(
-                f"There are neither labels nor independent judges for the student {name}, so "
-                "every answer that it changes counts against it. Give --data a train/ folder."
-            )
-            return
-        # It has learned nothing from the images that fit, so they help to judge it.
-        images, task = self._roles.unlabelled, original.card.task
-        ours, theirs = answers_of(student, images).logits, self.trials.teacher.of(images).logits
-        self.judges = [each.card.source.name for each in panel]
-        if panel:
-            verdicts = [answers_of(each, images).logits for each in panel]
-            drop, error = estimator.loss_by_judges(metric, task, verdicts, theirs, ours)
-        else:
-            truth = torch.tensor(original.card.truth(images))
-            drop, error = estimator.loss_and_error(metric, task, theirs, ours, truth)
-        loss, by = Estimate(drop, drop + MARGIN * error), " and ".join(self.judges) or "the labels"
-        log.info("By %s, %s loses %.2f points (at most %.2f).", by, name, loss.drop, loss.bound)
-        self.estimate.anchor = Anchor(answers_of(student, self._images).logits, loss)
+    def _credited(self, candidate: Candidate, found: Estimate) -> Estimate:
+        """Its blocks were judged after half of the images, and are to learn all of them."""
+        if not candidate.untrained:
+            return found
+        before, after = self.errors(candidate.untrained.drop), self.errors(found.drop)
+        return found.moved(-(after - 1) * (1 - min(after / before, 1) ** SECOND_HALF))
 
     @cached_property
     def _few(self) -> tuple[list[int], Examples, float]:
@@ -355,8 +337,7 @@ class Judge:
         names: Sequence[object] = [image.class_name for image in judging]
         if not self._roles.labelled and "other classes" in task.supports:
             names = task.decode(self.estimate.reference[self._rows]).tolist()
-        kept = [*dict.fromkeys(names)][: FEW_CLASSES if len(judging) > FEW_IMAGES else None]
-        rows = [row for row, name in enumerate(names) if name in kept][:FEW_IMAGES]
+        rows = few_rows(names)
         images = [judging[row] for row in rows]
         examples = self.trials.examples(*((images, []) if self._roles.labelled else ([], images)))
         return rows, examples, self.estimate(self._original_head(examples), rows).drop

@@ -289,11 +289,13 @@ class LatencySampler:
 class Timer:
     """A ViT's latency is predicted, by one model for all of them. Any other network's is timed.
 
-    Where the target is not here to time, work stands in, and the unit means nothing.
+    Where the target is not here to time, work stands in, and the unit means nothing. Where the
+    latency `has_limit`, a file's time is stated as it was measured.
     """
 
-    def __init__(self, models: Sequence[Model], harness: Harness) -> None:
-        self._harness, self.has_int8 = harness, "int8" in harness.target.precisions
+    def __init__(self, models: Sequence[Model], harness: Harness, has_limit: bool) -> None:
+        self.harness, self._has_limit = harness, has_limit
+        self.has_int8 = "int8" in harness.target.precisions
         # The widest student's shapes take far less time to sample than the original's.
         vits = [each for each in models if isinstance(each.network, ViT)]
         self._sampled = max(vits[1:] or vits, key=Model.gmacs, default=None)
@@ -303,10 +305,10 @@ class Timer:
 
     @cached_property
     def model(self) -> LatencyModel:
-        if self._harness.accuracy_only or not self._sampled:
+        if self.harness.accuracy_only or not self._sampled:
             return LatencyModel.unmeasured()
         space = search_space(
-            self._sampled.vit.structure, self._harness.target.on_gpu, SAMPLED_SCALES
+            self._sampled.vit.structure, self.harness.target.on_gpu, SAMPLED_SCALES
         )
         return LatencyModel.fitted(self._sampler.sample(space))
 
@@ -315,33 +317,41 @@ class Timer:
         return self.model.of(shape, shape.layer_names if self.has_int8 else ())
 
     def of_models(self, models: Sequence[Model]) -> list[float]:
-        if self._harness.accuracy_only:
+        if self.harness.accuracy_only:
             return [model.gmacs() for model in models]
-        inputs = [each.network.structure for each in models], self._harness.conditions.key()
-        if not self.model.samples:
-            return cached("latency", inputs, list[float], lambda: median_ms(models, self._harness))
-        # The machine's speed drifts, so they are stated at the speed that the ViTs' samples are.
-        shape = self._sampler.reference
-        assert shape
+        inputs = [x.network.structure for x in models], self.harness.conditions.key()
+        key = inputs, [each.milliseconds for each in self.model.samples[:1]]
+        return cached("latency", key, list[float], lambda: self._steadied(models, []))
+
+    def of_files(self, artifacts: Sequence[Artifact]) -> list[float]:
+        """Timed in turns. A cascade's is its worst case."""
+        if self.harness.accuracy_only:
+            manifests = (each.manifest for each in artifacts)
+            return [each.gmacs_exported / (1 + (each.precision == "int8")) for each in manifests]
+        if self._has_limit:
+            return median_ms([], self.harness, artifacts)
+        return self._steadied([], artifacts)
+
+    def _steadied(self, models: Sequence[Model], artifacts: Sequence[Artifact]) -> list[float]:
+        """The machine's speed drifts, so they are stated at the speed that the samples are."""
+        if not (self.model.samples and (shape := self._sampler.reference)):
+            return median_ms(models, self.harness, artifacts)
         group = chain(map(self._sampler.random_model, [shape]), models)
-        reference, *own = cached(
-            "latency", (inputs, shape), list[float], lambda: median_ms(group, self._harness)
-        )
+        reference, *own = median_ms(group, self.harness, artifacts)
         return [each / reference * self.model.samples[0].milliseconds for each in own]
 
-    def of_file(self, artifact: Artifact) -> float:
-        if self._harness.accuracy_only:
-            return artifact.manifest.gmacs_exported / (1 + (artifact.manifest.precision == "int8"))
-        return self._harness.median_ms([self._harness.place("a candidate", artifact)], 2 * RUNS)[0]
 
-
-def median_ms(models: Iterable[Model], harness: Harness) -> list[float]:
-    """Timed in turns, with no check of their files."""
+def median_ms(
+    models: Iterable[Model], harness: Harness, artifacts: Sequence[Artifact] = ()
+) -> list[float]:
+    """Timed in turns, with no check of the models' files."""
     with tempfile.TemporaryDirectory() as scratch:
-        files = [
-            written(each, harness.target, Path(scratch, str(at))) for at, each in enumerate(models)
+        files = (written(x, harness.target, Path(scratch, str(at))) for at, x in enumerate(models))
+        placed = [
+            *map(harness.placed, files),
+            *(harness.place("a candidate", x) for x in artifacts),
         ]
-        return harness.median_ms([*map(harness.placed, files)], RUNS)
+        return harness.median_ms(placed, 2 * RUNS if artifacts else RUNS)
 
 
 def written(model: Model, target: Target, folder: Path) -> Deployable:

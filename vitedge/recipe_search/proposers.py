@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -22,8 +22,9 @@ from vitedge.passes.prune import PruneHeads, PruneMlp, Pruning
 from vitedge.passes.teach import NewReadout, Student, Teach
 from vitedge.pipeline.build import check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_recipe
+from vitedge.recipe_search.estimator import Estimate
 from vitedge.recipe_search.latency import Timer
-from vitedge.recipe_search.race import ERRORS_LEFT, Backbone, Candidate, Rung
+from vitedge.recipe_search.race import Backbone, Candidate, Rung
 from vitedge.support.messages import InputError, log
 from vitedge.support.settings import read_yaml
 
@@ -32,18 +33,21 @@ LIST_FILE = Path(__file__).with_name("students.yaml")
 # A listed student is tried only if it takes at most this share of the model's work.
 MAX_SHARE = 0.6
 # Shares of a model's own side. The first that is tried of each backbone is the scout's.
-SCALES = tuple(side / 16 for side in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16))
+SCALES = tuple(side / 16 for side in (*range(2, 13), 14, 16))
 SCOUT_SCALE = 0.5
 # Below this share of its own side, a model that keeps its head is sure of too little.
 MIN_KEPT_SCALE = 0.6
-# The recipes whose token schedules are tried. With fewer patches, merging saves nothing.
-SCHEDULES, MIN_PATCHES_TO_MERGE = ("balanced", "fast"), 64
+# The recipe whose token schedule is tried. With fewer patches, a smaller input does better.
+SCHEDULE, MIN_PATCHES_TO_MERGE = "balanced", 144
 # The shares of a leader's MLP units and heads that go.
 PRUNING_RATIOS = (0.25, 0.0), (0.5, 0.0), (0.5, 0.34), (0.75, 0.5)
 # A guess at how errors grow as work shrinks, and how far off that is for half the side or depth.
-ERRORS_BY_WORK, DOUBT = -0.4, 0.35
+ERRORS_BY_WORK, DOUBT = -0.5, 0.35
 # Depth matters so much more than size that a guess is best made at the same one.
 DEPTH_WEIGHT = 12
+HARMLESS_DEPTH = 3
+# From a drop to the points that are missing from a faultless score, and one more.
+Errors = Callable[[float], float]
 
 
 def check_students(given: Sequence[str]) -> None:
@@ -93,65 +97,75 @@ def shapes_of(backbone: Backbone, timer: Timer, is_taught: bool) -> list[Candida
         for size in sizes:
             cuts, area = (Resize(size=size),) * (size != own), math.prod(size)
             costs = float(np.interp(area, areas, times)), per_pixel * area
-            found.append(
-                Candidate(
-                    _name(backbone, size), backbone, cuts, *costs, size, LEVELS, None, is_taught
-                )
-            )
+            each = Candidate(_name(backbone, size), backbone, cuts, *costs, size, LEVELS)
+            found.append(replace(each, is_taught=is_taught))
     side = SCOUT_SCALE * own[0] if is_taught else own[0]
     whole = (x for x in found if all(isinstance(step, Resize) for step in x.cuts))
     min(whole, key=lambda each: abs(each.size[0] - side)).is_scout = True
     return found
 
 
-def narrower(leader: Candidate, timer: Timer, errors: float) -> Iterator[Candidate]:
+def narrower(leader: Candidate, timer: Timer, errors: Errors) -> Iterator[Candidate]:
     """Pruning weighs units by what the head makes of them, so one is fitted first."""
-    head = Teach(blocks=0, readout=leader.readout)
-    shape = _shape_after(leader.backbone, [*leader.cuts, head])
+    # Their first rungs are untrained, even if the leader's last were not.
+    start = leader.untrained or leader
+    cuts = [*start.cuts, Teach(blocks=0, readout=start.readout)]
+    shape, before = _shape_after(start.backbone, cuts), errors(start.drop)
     for units, heads in PRUNING_RATIOS:
         steps = PruneMlp(ratio=units), PruneHeads(ratio=heads)
-        if leader.estimate and (
-            pruning := [x for x in steps if 0 < x.count(shape) <= x.most(shape)]
-        ):
-            name = f"{leader.name}, " + " and ".join(
-                f"{x.ratio:.0%} fewer {x.what}" for x in pruning
-            )
-            each = _vit(
-                name, leader.backbone, [*leader.cuts, head, *pruning], timer, leader.readout
-            )
-            # Its first rungs are untrained, even if the leader's last were not.
-            before = (errors + max(leader.drop, 0) + 1) / (ERRORS_LEFT if leader.is_trained else 1)
-            after = before * (each.gmacs / leader.gmacs) ** ERRORS_BY_WORK
-            each.estimate = replace(
-                leader.estimate.moved(after - errors - 1 - leader.drop), doubt=DOUBT * after
-            )
+        pruning = [step for step in steps if 0 < step.count(shape) <= step.most(shape)]
+        if pruning and start.estimate:
+            fewer = " and ".join(f"{step.ratio:.0%} fewer {step.what}" for step in pruning)
+            name, passes = f"{start.name}, {fewer}", [*cuts, *pruning]
+            each = _vit(name, start.backbone, passes, timer, start.readout)
+            # The harm adds up from block to block.
+            power = ERRORS_BY_WORK * max(start.depth / HARMLESS_DEPTH, 1)
+            after = before * (each.gmacs / start.gmacs) ** power
+            each.estimate = replace(start.estimate.moved(after - before), doubt=DOUBT * after)
             yield each
 
 
-def guess_from(tried: Candidate, field: Sequence[Candidate], errors: float) -> None:
+def guess_from(tried: Candidate, field: Sequence[Candidate], errors: Errors) -> None:
     """At the other shapes of its backbone, unless a nearer one has told more.
 
-    Less work means more `errors` than the original's, whether it is in pixels, tokens or blocks.
+    Less work means more errors. But those that come of too few blocks stay at any size.
     """
+    if tried.divergence and tried.estimate:
+        _guess_by_divergence(tried.estimate, tried.divergence, tried.backbone, field)
     is_shape = tried.family or not isinstance(tried.backbone.model.network, ViT)
     if tried.is_trained or not (is_shape and tried.estimate):
         return
-    own = errors + max(tried.drop, 0) + 1
-    for each in (x for x in field if x.rung == Rung.PROPOSED and not x.is_scout and x is not tried):
-        if (each.backbone, each.is_taught, not each.family) == (
-            tried.backbone,
-            tried.is_taught,
-            not tried.family,
+    own, kind = errors(tried.drop), (tried.backbone, tried.is_taught, not tried.family)
+    kin = [x for x in field if (x.backbone, x.is_taught, not x.family) == kind and x is not tried]
+    at_other_depths = (
+        x for x in kin if x.family and x.family == tried.family and x.answers is not None
+    )
+    by_size = min([own, *(errors(x.drop) for x in at_other_depths if not x.is_trained)])
+    for each in (x for x in kin if x.rung == Rung.PROPOSED and not x.is_scout):
+        depths = each.depth / tried.depth
+        areas = each.gmacs / tried.gmacs / depths
+        apart = abs(math.log2(areas)) / 2 + DEPTH_WEIGHT * abs(math.log2(depths))
+        if apart <= each.apart:
+            guess = own + by_size * (areas**ERRORS_BY_WORK - 1)
+            guess *= (depths * min(depths, 1)) ** ERRORS_BY_WORK
+            unsure = min(guess, by_size if depths == 1 else own) * min(apart, 1.5)
+            each.apart, doubt = apart, DOUBT * (unsure + 0.2 * min(guess, own))
+            each.estimate = replace(tried.estimate.moved(guess - own), doubt=doubt)
+
+
+def _guess_by_divergence(
+    known: Estimate, divergence: float, backbone: Backbone, field: Sequence[Candidate]
+) -> None:
+    """What the solver proposes loses about in proportion to its divergence."""
+    for each in (x for x in field if x.rung == Rung.PROPOSED and x.backbone is backbone):
+        if (
+            each.divergence
+            and (apart := abs(math.log2(each.divergence / divergence))) <= each.apart
         ):
-            ratio, depths = each.gmacs / tried.gmacs, each.depth / tried.depth
-            apart = abs(math.log2(ratio / depths)) / 2 + DEPTH_WEIGHT * abs(math.log2(depths))
-            if apart <= each.apart:
-                guess = own * ratio**ERRORS_BY_WORK * min(depths, 1) ** ERRORS_BY_WORK
-                doubt = DOUBT * min(guess, own) * (min(apart, 1.5) + 0.2)
-                each.apart, each.estimate = (
-                    apart,
-                    replace(tried.estimate.moved(guess - own), doubt=doubt),
-                )
+            own = max(known.drop, known.error)
+            guess = own * each.divergence / divergence
+            each.apart = apart
+            each.estimate = replace(known.moved(guess - own), doubt=DOUBT * guess * min(apart, 1.5))
 
 
 def family_of(candidate: Candidate, field: Sequence[Candidate]) -> list[Candidate]:
@@ -184,17 +198,8 @@ def _vit(
             x.model_copy(update={part: math.ceil(left * getattr(x, part))}) for x in shape.blocks
         )
     costs = backbone.slowness * timer.of_shape(shape), shape.macs(trimmed=True) / 1e9
-    return Candidate(
-        name,
-        backbone,
-        tuple(cuts),
-        *costs,
-        shape.image_size,
-        len(shape.blocks),
-        None,
-        bool(readout),
-        readout,
-    )
+    each = Candidate(name, backbone, tuple(cuts), *costs, shape.image_size, len(shape.blocks))
+    return replace(each, is_taught=bool(readout), readout=readout)
 
 
 def _shape_after(backbone: Backbone, cuts: Sequence[Pass]) -> ViTStructure:
@@ -209,9 +214,9 @@ def _vit_shapes(
     original = backbone.model.vit.structure
     resize, blocks = [Resize(size=size)] * (size != original.image_size), len(original.blocks)
     shape, schedules = _shape_after(backbone, resize), {"": list[int]()}
-    for recipe in SCHEDULES if shape.patches >= MIN_PATCHES_TO_MERGE and blocks > 1 else ():
-        [step] = (each for each in load_recipe(recipe).passes if isinstance(each, ReduceTokens))
-        schedules[f", merging as `{recipe}` does"] = step.counts(shape)
+    if shape.patches >= MIN_PATCHES_TO_MERGE and blocks > 1:
+        [step] = (each for each in load_recipe(SCHEDULE).passes if isinstance(each, ReduceTokens))
+        schedules[", merging tokens"] = step.counts(shape)
     for merging, counts in schedules.items():
         for depth in range(1 if is_taught else blocks, blocks + 1):
             if counts and (depth == 1 or counts[depth - 2] == shape.patches):

@@ -1,14 +1,15 @@
 """The race: asynchronous successive halving (Li et al., 2020), until the winner is clear.
 
-The favourite is the best candidate that is likely to hold the budget. Its rivals are ranked by what
-they may gain on it, and each rung has half the places of the one before. Only this reads the clock.
+The favourite is the best candidate that is likely to hold the budget as it is. Its rivals, which
+may need training, are ranked by what they may gain on it for their cost. Each rung has half the
+places of the one before.
 """
 
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from statistics import NormalDist, fmean
 from typing import Protocol
@@ -26,10 +27,12 @@ from vitedge.support.messages import log
 LIKELY, FAIR, HOPEFUL = 0.8, 0.6, 0.15
 # A smaller gain in speed is worth neither a loss of accuracy nor a second model.
 MIN_GAIN = 1.05
+# A rival's chance, times the logarithm of the speed that it would gain.
+WORTH_TRYING, WORTH_TRAINING = 0.025, 0.08
 # Under a latency budget, the points that a rival must win.
 MIN_POINTS = 0.2
-# The share of a head's errors that training leaves, until the race has seen more, and its spread.
-ERRORS_LEFT, ERRORS_LEFT_SPREAD = 0.68, 0.12
+# How far the share of a head's errors that training leaves differs between candidates.
+ERRORS_LEFT_SPREAD = 0.12
 # Trained blocks make other mistakes, which moves an estimate by this share of its error.
 NEW_MISTAKES = 0.5
 MAX_TRAINED = 8
@@ -39,8 +42,8 @@ RESERVE = 1.4
 UNTRAINED_SHARE = 0.15
 # Trials are in float, and rounding then adds a little to their loss.
 SHARE_FOR_TRIALS = 0.9
-# Room for the latency model's error.
-SHARE_OF_LATENCY = 0.95
+# Of a latency budget, what a prediction may take, and what a file may.
+PREDICTED_SHARE, MEASURED_SHARE = 0.95, 0.98
 
 
 class Rung(IntEnum):
@@ -87,7 +90,7 @@ class Candidate:
 
     `answers` are its logits for the images that have judged it. Until there are any, its `estimate`
     is a guess from another that is so far `apart`. A `shortcut` makes its model for a trial
-    faster than the `cuts` would.
+    faster than the `cuts` would. Once it is trained, its `untrained` form runs on beside it.
     """
 
     name: str
@@ -107,6 +110,7 @@ class Candidate:
     is_scout: bool = False
     rung: Rung = Rung.PROPOSED
     is_trained: bool = False
+    untrained: "Candidate | None" = None
     answers: Tensor | None = None
     estimate: Estimate | None = None
     apart: float = math.inf
@@ -129,11 +133,14 @@ class Candidate:
 
 
 class Judging(Protocol):
-    """`allowed` points may be lost. The original is `errors` points from a faultless score."""
+    """`allowed` points may be lost. Training is expected to leave a share of a head's errors."""
 
     field: list[Candidate]
     allowed: float
-    errors: float
+    errors_left: float
+
+    def errors(self, drop: float) -> float:
+        """The points that a model with that drop is from a faultless score, and one more."""
 
     def advance(self, candidate: Candidate, rung: Rung) -> None:
         """Give it its answers and its estimate at that rung. A file that fails puts it out."""
@@ -181,9 +188,6 @@ class Outlook:
     bound: float
     spread: float
 
-    def chance_below(self, value: float, limit: float) -> float:
-        return NormalDist(value, self.spread + 1e-9).cdf(limit + 1e-6)
-
 
 @dataclass
 class Race:
@@ -198,7 +202,7 @@ class Race:
     max_ms: float | None = None
     was_interrupted: bool = False
     _paces: dict[object, float] = field(default_factory=dict)
-    _errors_left: list[float] = field(default_factory=lambda: [ERRORS_LEFT])
+    _trained: dict[Candidate, float] = field(default_factory=dict)
     _spent: dict[Rung, float] = field(default_factory=lambda: dict.fromkeys(Rung, 0.0))
     _led: list[Candidate] = field(default_factory=list)
 
@@ -227,20 +231,32 @@ class Race:
         return min(proved, key=self._merit, default=None)
 
     def advance(self, candidate: Candidate, rung: Rung) -> None:
-        leader, before, started = self.leader, candidate.drop, self.deadline.spent
-        work = self.judge.work(candidate, rung, candidate.is_trained or rung == Rung.ONE_FOLD)
+        leader, started = self.leader, self.deadline.spent
+        if rung == Rung.ONE_FOLD:
+            candidate.untrained = replace(candidate)
+        work = self.judge.work(candidate, rung, bool(candidate.untrained))
         self.judge.advance(candidate, rung)
         candidate.rung, kind = rung, self._kind(candidate, rung)
         self._spent[rung] += (seconds := self.deadline.spent - started)
         known, seen = self._pace(candidate, rung), seconds / work
         # A step that was cached says nothing of the next.
         self._paces[kind] = (known + seen) / 2 if seen > known / 10 else known
-        if rung == Rung.ONE_FOLD:
-            after, untrained = (self.judge.errors + max(x, 0) + 1 for x in (candidate.drop, before))
-            self._errors_left.append(min(after / untrained, 1))
+        if rung in TRAINING and (untrained := candidate.untrained):
+            self.judge.field += [untrained] * (untrained not in self._trained)
+            after, before = (self.judge.errors(each.drop) for each in (candidate, untrained))
+            self._trained[untrained] = min(after / before, 1)
         if (new := self.leader) and new is not leader and new.estimate:
             facts = new.name, new.milliseconds, new.drop, new.estimate.bound
             log.info("Best so far: %s, in about %.3g ms. It loses %.2f (at most %.2f).", *facts)
+
+    def chance_below(self, drop: float, spread: float, limit: float) -> float:
+        """Errors are taken to be log-normal, as a guess is off by a factor and not by a sum."""
+        ours, most = self.judge.errors(drop), self.judge.errors(limit + 1e-6)
+        return NormalDist(math.log(ours), spread / ours + 1e-9).cdf(math.log(most))
+
+    def may_train(self, candidate: Candidate) -> bool:
+        has_place = len(self._trained) < MAX_TRAINED and candidate not in self._trained
+        return has_place and candidate.is_taught and candidate.rung < Rung.ONE_FOLD
 
     def seconds(self, candidate: Candidate, rungs: Sequence[Rung]) -> float:
         is_trained = candidate.is_trained or Rung.ONE_FOLD in rungs
@@ -250,7 +266,7 @@ class Race:
         return total
 
     def outlook(
-        self, candidate: Candidate, seconds: float = math.inf, kept: float = 0
+        self, candidate: Candidate, seconds: float = math.inf, kept: float = 0, trains: bool = True
     ) -> Outlook | None:
         """With training, unless it holds the budget without, or `seconds` are too few for that.
 
@@ -264,9 +280,9 @@ class Race:
         untrained = [rung for rung in ahead if candidate.is_trained or rung not in TRAINING]
         paths = [(untrained, 0.0, spread)]
         needs_none = self.max_ms is None and bound + spread <= self._allowed
-        has_place = len(self._errors_left) <= MAX_TRAINED
-        if candidate.is_taught and ahead != untrained and has_place and not needs_none:
-            errors, left = max(self.judge.errors + now.drop, 0), fmean(self._errors_left)
+        if trains and self.may_train(candidate) and not needs_none:
+            errors = max(self.judge.errors(now.drop) - 1, 0)
+            left = fmean([self.judge.errors_left, *self._trained.values()])
             doubt = math.hypot(left * spread, ERRORS_LEFT_SPREAD * errors, NEW_MISTAKES * now.error)
             paths.insert(0, (ahead, (1 - left) * errors, doubt))
         for rungs, gain, doubt in paths:
@@ -312,10 +328,11 @@ class Race:
             return favourite.candidate, favourite.rungs[0]
         self._led.append(favourite.candidate)
         self.judge.propose(favourite.candidate, (self.deadline.left - kept) / self.pace)
+        self._spent = dict.fromkeys(Rung, 0.0)  # the newcomers get their own shares
         return self._next_step()
 
     def _favourite(self) -> Outlook | None:
-        able = self._outlooks(self.deadline.left + self.deadline.lent, 0)
+        able = self._outlooks(self.deadline.left + self.deadline.lent, 0, trains=False)
         if self.max_ms is not None:
             return min(able, key=lambda x: (not x.candidate.is_original, x.drop), default=None)
         if (leader := self.leader) and not leader.is_original:
@@ -334,20 +351,27 @@ class Race:
         slowest = max(each.milliseconds for each in self.judge.field)
         to_beat = favourite.candidate.milliseconds if favourite else MIN_GAIN * slowest
         promise: dict[int, float] = {}
-        for at, each in enumerate(able := self._outlooks(left, kept)):
+        for at, each in enumerate(able := self._outlooks(left, kept, trains=True)):
             if self.max_ms is None:
                 chance, gain = self._chance(each), math.log(to_beat / each.candidate.milliseconds)
             elif favourite and not favourite.candidate.is_original:
-                chance, gain = each.chance_below(each.drop, favourite.drop - MIN_POINTS), 1
+                chance, gain = (
+                    self.chance_below(each.drop, each.spread, favourite.drop - MIN_POINTS),
+                    1,
+                )
             else:
                 continue
-            is_open = each.rungs[1:] and each.candidate is not (favourite and favourite.candidate)
-            if is_open and chance >= HOPEFUL and chance * gain >= math.log(MIN_GAIN) / 2:
-                promise[at] = chance * gain
+            least = WORTH_TRAINING if Rung.ONE_FOLD in each.rungs[:2] else WORTH_TRYING
+            # A guess may be far off, and costs little to check.
+            has_hope = chance >= HOPEFUL or each.candidate.rung == Rung.PROPOSED
+            if each.rungs[1:] and has_hope and chance * gain >= least:
+                trains = Rung.ALL_FOLDS in each.rungs
+                work = sum(self.judge.work(each.candidate, rung, trains) for rung in each.rungs)
+                promise[at] = chance * gain / math.sqrt(work)
         return [able[at] for at in sorted(promise, key=lambda at: -promise[at])]
 
-    def _outlooks(self, left: float, kept: float) -> list[Outlook]:
-        return [found for each in self._entrants() if (found := self.outlook(each, left, kept))]
+    def _outlooks(self, left: float, kept: float, trains: bool) -> list[Outlook]:
+        return [*filter(None, (self.outlook(x, left, kept, trains) for x in self._entrants()))]
 
     def _entrants(self) -> list[Candidate]:
         limit = self.max_ms or math.inf
@@ -355,12 +379,14 @@ class Race:
             each
             for each in self.judge.field
             if each.backbone.may_win and not each.is_out
-            if each.file or each.milliseconds <= SHARE_OF_LATENCY * limit
+            if each.file or each.milliseconds <= PREDICTED_SHARE * limit
         ]
 
     def _chance(self, outlook: Outlook) -> float:
         """A file has been held to the budget as it was built."""
-        return 1 if outlook.candidate.file else outlook.chance_below(outlook.bound, self._allowed)
+        if outlook.candidate.file:
+            return 1
+        return self.chance_below(outlook.bound, outlook.spread, self._allowed)
 
     def _holds(self, candidate: Candidate) -> bool:
         is_within = candidate.estimate and candidate.estimate.bound <= self._allowed
@@ -374,7 +400,9 @@ class Race:
         return SHARE_FOR_TRIALS * self.judge.allowed
 
     def _pace(self, candidate: Candidate, rung: Rung) -> float:
-        return self._paces.get(self._kind(candidate, rung), self.pace)
+        """Until it is known, that of the last rung before it that is."""
+        kinds = (self._kind(candidate, each) for each in reversed(Rung) if each <= rung)
+        return next((self._paces[kind] for kind in kinds if kind in self._paces), self.pace)
 
     @staticmethod
     def _kind(candidate: Candidate, rung: Rung) -> object:

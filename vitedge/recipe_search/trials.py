@@ -45,6 +45,8 @@ TRAINED_ON_A_CPU = 1200
 # A shallow candidate trains whole, for as many epochs as this work for each image allows.
 SHALLOW, SHALLOW_GMACS, MAX_EPOCHS = 4, 1.0, 12
 EPOCHS, CNN_RATE = 4, 1e-3
+# With so many images of each class, matching the teacher's features only wastes a small model.
+ENOUGH_WITHOUT_HINTS = 50
 # The features of so many passes over the images are kept.
 PASSES_KEPT = 8
 
@@ -98,6 +100,12 @@ def _can_judge_by(labelled: Sequence[ImageFile], model: Model) -> bool:
     return len(labelled) >= MIN_IMAGES_PER_CLASS * len(model.card.labels)
 
 
+def few_rows(classes: Sequence[object]) -> list[int]:
+    """Of images with these classes, those of the first rung."""
+    kept = [*dict.fromkeys(classes)][: FEW_CLASSES if len(classes) > FEW_IMAGES else None]
+    return [row for row, name in enumerate(classes) if name in kept][:FEW_IMAGES]
+
+
 class Trials:
     """`key` stands for the `original` and the images. Answers are cached, so a rerun continues."""
 
@@ -107,6 +115,8 @@ class Trials:
         self.teacher = answers_of(original, wanted)
         # The original learned the labels, and its answers would leak them into held-out ones.
         self.for_heads = [] if roles.labelled and original.card.labels else roles.unlabelled
+        teaching = len(roles.labelled) + len(self.for_heads)
+        self.of_a_class = teaching / max(len(original.card.labels), 1)
         self._weights = last_class_weights(original.card)
         self._features: dict[object, Tensor] = {}
         self._answered: dict[object, Tensor] = {}
@@ -160,9 +170,10 @@ class Trials:
 
     def training(self, candidate: Candidate) -> dict[str, Any]:
         """A CPU trains the last blocks, and a GPU all of them."""
-        settings: dict[str, Any] = {"blocks": SHALLOW, "epochs": EPOCHS} | {
-            "readout": candidate.readout
-        }
+        settings: dict[str, Any] = {"blocks": SHALLOW, "epochs": EPOCHS}
+        settings |= {"readout": candidate.readout}
+        if self._original.card.labels and self.of_a_class >= ENOUGH_WITHOUT_HINTS:
+            settings |= {"features": 0}
         is_vit = isinstance(candidate.backbone.model.network, ViT)
         settings |= {} if is_vit else {"learning_rate": CNN_RATE}
         if has_usable_gpu():
