@@ -71,7 +71,7 @@ class MadeUp:
 
 
 def fastest_within(judge, is_trained):
-    return min(ms for ms in TIMES if judge.truth(ms, is_trained) <= 0.9)
+    return min(ms for ms in TIMES if judge.truth(ms, is_trained) <= 0.8)
 
 
 def test_training_wins_a_much_faster_model_than_a_head_could():

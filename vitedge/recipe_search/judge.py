@@ -217,10 +217,10 @@ class Judge:
         is_mild = leader.milliseconds > SOLVER_REACH * uncut.milliseconds
         if is_mild or self._problem.constraints.max_latency:
             self._solved.add(backbone)
-            fitting = (self._roles.labelled or self._roles.unlabelled)[: self._roles.fitting]
-            problem = replace(self._problem, images=fitting)
+            problem = replace(self._problem, images=self._roles.labelled or self._roles.unlabelled)
             key = self._key, backbone.model.card.source.sha256
-            self.field += solved_candidates(uncut, problem, self.allowed, self.timer, gmacs, key)
+            limits = self.allowed, gmacs, self._roles.fitting
+            self.field += solved_candidates(uncut, problem, self.timer, key, *limits)
 
     def made(self, candidate: Candidate) -> tuple[Model, Recipe]:
         """By the ordinary passes, so that `compress` can replay it."""

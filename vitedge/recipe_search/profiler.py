@@ -54,8 +54,8 @@ RANKING_COST, TRIAL_COST, SHARE_OF_WORK = 4.6, 0.45, 0.5
 MIN_RANKING, MIN_TRIED, MAX_TRIED = 16, 4, 64
 # Only a first guess, which the race then corrects.
 DIVERGENCE_PER_POINT = 0.012
-# So many are proposed, each faster than the last by this share.
-PROPOSED, SPACING = 12, 0.03
+# Each that is proposed is faster than the last by this share.
+SPACING = 0.03
 # Below this divergence, a layer's own figure is too uncertain to keep it in float for.
 NEGLIGIBLE = 1e-3
 
@@ -188,9 +188,18 @@ def _shallow(module: Module) -> Module:
 
 
 def solved_candidates(
-    whole: Candidate, problem: Problem, allowed: float, timer: Timer, gmacs: float, key: object
+    whole: Candidate,
+    problem: Problem,
+    timer: Timer,
+    key: object,
+    allowed: float,
+    gmacs: float,
+    fitting: int,
 ) -> list[Candidate]:
-    """The part of the `whole` backbone's Pareto front that may be within `allowed` points."""
+    """The `whole` backbone's Pareto front, which is at its best near a loss of `allowed` points.
+
+    Finding it takes a share of `gmacs`, and only the first `fitting` images fit its repairs.
+    """
     model, assumed = whole.backbone.model, whole.estimate
     space = search_space(model.vit.structure, problem.target.on_gpu)
     trials = TRIAL_COST * len(single_changes(space))
@@ -207,6 +216,7 @@ def solved_candidates(
 
     # Cached, so that a stopped search goes on with the same numbers of images.
     ranking, tried = cached("counts", key, tuple[int, int], affordable)
+    ranking = min(ranking, fitting)
     context = context_for(
         problem, model, Recipe("ranking", (), Calibration(pruning_images=ranking))
     )
@@ -227,9 +237,7 @@ def solved_candidates(
     near = min(ParetoSolver(table, latency, in_int8).front(SPACING), key=distance)
     table = refine(table, near.subnet, partial(supernet.added, images[1::2] or images))
     found = []
-    for point in sorted(ParetoSolver(table, latency, in_int8).front(SPACING), key=distance)[
-        :PROPOSED
-    ]:
+    for point in ParetoSolver(table, latency, in_int8).front(SPACING)[1:]:
         shape, points = space.structure(point.subnet), point.divergence / DIVERGENCE_PER_POINT
         # A layer stays in float if rounding it loses more than the time saved is worth.
         limits = {

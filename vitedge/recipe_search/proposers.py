@@ -33,7 +33,7 @@ LIST_FILE = Path(__file__).with_name("students.yaml")
 # A listed student is tried only if it takes at most this share of the model's work.
 MAX_SHARE = 0.6
 # Shares of a model's own side. The first that is tried of each backbone is the scout's.
-SCALES = tuple(side / 16 for side in (*range(2, 13), 14, 16))
+SCALES = tuple(side / 16 for side in (*range(2, 15), 16))
 SCOUT_SCALE = 0.5
 # Below this share of its own side, a model that keeps its head is sure of too little.
 MIN_KEPT_SCALE = 0.6
@@ -45,7 +45,7 @@ PRUNING_RATIOS = (0.25, 0.0), (0.5, 0.0), (0.5, 0.34), (0.75, 0.5)
 ERRORS_BY_WORK, DOUBT = -0.5, 0.35
 # Depth matters so much more than size that a guess is best made at the same one.
 DEPTH_WEIGHT = 12
-HARMLESS_DEPTH = 3
+HARMLESS_DEPTH, LOSS_BY_DIVERGENCE = 3, 1.5
 # From a drop to the points that are missing from a faultless score, and one more.
 Errors = Callable[[float], float]
 
@@ -102,6 +102,9 @@ def shapes_of(backbone: Backbone, timer: Timer, is_taught: bool) -> list[Candida
     side = SCOUT_SCALE * own[0] if is_taught else own[0]
     whole = (x for x in found if all(isinstance(step, Resize) for step in x.cuts))
     min(whole, key=lambda each: abs(each.size[0] - side)).is_scout = True
+    # A head that is kept bears merging far better than a smaller input, so neither tells of both.
+    for each in (x for x in found if x.size == own and not is_taught):
+        each.is_scout = True
     return found
 
 
@@ -156,16 +159,16 @@ def guess_from(tried: Candidate, field: Sequence[Candidate], errors: Errors) -> 
 def _guess_by_divergence(
     known: Estimate, divergence: float, backbone: Backbone, field: Sequence[Candidate]
 ) -> None:
-    """What the solver proposes loses about in proportion to its divergence."""
+    """Cuts interact, so the loss grows faster than the sum of their divergences."""
+    own = max(known.drop, known.error, 1e-9)
     for each in (x for x in field if x.rung == Rung.PROPOSED and x.backbone is backbone):
-        if (
-            each.divergence
-            and (apart := abs(math.log2(each.divergence / divergence))) <= each.apart
-        ):
-            own = max(known.drop, known.error)
-            guess = own * each.divergence / divergence
-            each.apart = apart
-            each.estimate = replace(known.moved(guess - own), doubt=DOUBT * guess * min(apart, 1.5))
+        ratio = (each.divergence or 0) / divergence
+        if ratio and (apart := abs(math.log2(ratio))) <= each.apart:
+            guess = own * ratio**LOSS_BY_DIVERGENCE
+            error = known.error * math.sqrt(guess / own)  # as fewer answers change
+            each.apart, doubt = apart, DOUBT * guess * min(apart, 1.5)
+            bound = guess + known.margin * error
+            each.estimate = replace(known, drop=guess, bound=bound, error=error, doubt=doubt)
 
 
 def family_of(candidate: Candidate, field: Sequence[Candidate]) -> list[Candidate]:

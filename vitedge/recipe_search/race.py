@@ -40,8 +40,8 @@ MAX_TRAINED = 8
 RESERVE = 1.4
 # Of the race's time, the most that rivals may take on each rung before training.
 UNTRAINED_SHARE = 0.15
-# Trials are in float, and rounding then adds a little to their loss.
-SHARE_FOR_TRIALS = 0.9
+# Trials are in float, and rounding then adds about a fifth of a point to their loss.
+SHARE_FOR_TRIALS = 0.8
 # Of a latency budget, what a prediction may take, and what a file may.
 PREDICTED_SHARE, MEASURED_SHARE = 0.95, 0.98
 
