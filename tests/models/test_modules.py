@@ -219,6 +219,7 @@ def test_any_other_module_trains_resizes_and_quantizes_as_its_graph(images, colo
     model = from_module.load(small_cnn(), None, (SIDE, SIDE))
     first = model.network.module.layers[0].weight.clone()
     model.reset_head(["red", "green", "blue"])
+    # With no early stop: the head alone tells these colours, so that would keep the first weights.
     teach(model, Problem(labelled=images), Effort(epochs=2, learning_rate=0.01), "own")
     assert not torch.equal(model.network.module.layers[0].weight, first)
     model = compressed(model, images, {"resize": {"size": 24}}, {"fit_head": {}}, labelled=images)

@@ -163,6 +163,13 @@ def test_ctrl_c_builds_the_best_so_far_and_tries_nothing_else():
     assert len(judge.steps) == len(calm.steps) and winner.estimate.bound <= 1
 
 
+def test_ctrl_c_while_the_leader_trains_builds_its_untrained_form():
+    (calm := MadeUp()).race(max_ms=10).run()
+    (judge := MadeUp()).interrupts_at = [rung for _, rung in calm.steps].index(Rung.ONE_FOLD)
+    winner = judge.race(max_ms=10).run()
+    assert winner.file and any(each.untrained is winner for each in judge.field)
+
+
 def test_under_a_latency_budget_the_most_accurate_that_fits_wins():
     winner = MadeUp().race(max_ms=10).run()
     assert winner.is_trained and winner.milliseconds == TIMES[TIMES <= 9.5][-1]

@@ -94,12 +94,12 @@ def search_cascade(
         if _has_time(race, stage, []):
             judge.build(stage, must_hold=False)
     best = fastest([x for x in [best.quick] if x.file], [x for x in lasts if x.file])
-    if not (built := _built(judge, best, single) if best else None):
+    if not (built := _built(judge, best, single, worst_ms) if best else None):
         log.info("As built, the cascade does not beat the one model.")
     return built
 
 
-def _built(judge: Judge, best: Pairing, single: Candidate) -> Candidate | None:
+def _built(judge: Judge, best: Pairing, single: Candidate, worst_ms: float) -> Candidate | None:
     """It is timed whole, as going from stage to stage can cost a tiny model all that it gains."""
     first, last, answers = best.quick.file, best.last.file, best.answers()
     assert first and last and single.file
@@ -107,7 +107,7 @@ def _built(judge: Judge, best: Pairing, single: Candidate) -> Candidate | None:
     file = judge.export(last.model, replace(last.recipe, quick=quick_stage), first.model)
     worst, of_last, alone = judge.timer.of_files([x.artifact for x in (file, last, single.file)])
     share = (worst - (1 - best.passed_on) * of_last) / alone
-    if MIN_GAIN * share > 1 or not judge.is_confirmed(answers):
+    if MIN_GAIN * share > 1 or worst > worst_ms or not judge.is_confirmed(answers):
         return None
     estimate, mean_ms = judge.estimate(answers, range(len(answers))), share * single.milliseconds
     return replace(single, milliseconds=mean_ms, divergence=None, estimate=estimate, file=file)

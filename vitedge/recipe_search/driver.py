@@ -198,7 +198,7 @@ class Contest:
             race.advance(best, Rung.FEW_IMAGES)
 
     def _trained_if_better(self, candidate: Candidate, seconds: float) -> tuple[Candidate, bool]:
-        """With few images of each class it does harm. Also give whether `seconds` were enough."""
+        """Training harms where each class has few images. Also give whether `seconds` sufficed."""
         race = self.race
         trial = [x for x in (Rung.ALL_IMAGES, Rung.ONE_FOLD) if x > candidate.rung]
         trained = replace(candidate, is_float=True, is_trained=True)
@@ -207,10 +207,8 @@ class Contest:
                 race.advance(candidate, rung)
             head = candidate.untrained
             assert head and candidate.estimate
-            return (
-                head if candidate.drop > head.drop + candidate.estimate.error else candidate,
-                True,
-            )
+            does_harm = candidate.drop > head.drop + candidate.estimate.error
+            return head if does_harm else candidate, True
         if self.judge.errors_left > HELPS:
             return candidate, True
         has_time = race.seconds(trained, [Rung.BUILT]) <= seconds

@@ -45,7 +45,9 @@ PRUNING_RATIOS = (0.25, 0.0), (0.5, 0.0), (0.5, 0.34), (0.75, 0.5)
 ERRORS_BY_WORK, DOUBT = -0.5, 0.35
 # Depth matters so much more than size that a guess is best made at the same one.
 DEPTH_WEIGHT = 12
-HARMLESS_DEPTH, LOSS_BY_DIVERGENCE = 3, 1.5
+# Up to this depth, pruning harms no more than any other way to save that work.
+HARMLESS_DEPTH = 3
+LOSS_BY_DIVERGENCE = 1.5
 # From a drop to the points that are missing from a faultless score, and one more.
 Errors = Callable[[float], float]
 

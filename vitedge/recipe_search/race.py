@@ -233,7 +233,9 @@ class Race:
     def advance(self, candidate: Candidate, rung: Rung) -> None:
         leader, started = self.leader, self.deadline.spent
         if rung == Rung.ONE_FOLD:
-            candidate.untrained = replace(candidate)
+            # At once, as Ctrl-C may leave it half changed.
+            candidate.untrained, candidate.rung = replace(candidate), rung
+            self.judge.field.append(candidate.untrained)
         work = self.judge.work(candidate, rung, bool(candidate.untrained))
         self.judge.advance(candidate, rung)
         candidate.rung, kind = rung, self._kind(candidate, rung)
@@ -242,7 +244,6 @@ class Race:
         # A step that was cached says nothing of the next.
         self._paces[kind] = (known + seen) / 2 if seen > known / 10 else known
         if rung in TRAINING and (untrained := candidate.untrained):
-            self.judge.field += [untrained] * (untrained not in self._trained)
             after, before = (self.judge.errors(each.drop) for each in (candidate, untrained))
             self._trained[untrained] = min(after / before, 1)
         if (new := self.leader) and new is not leader and new.estimate:
@@ -354,11 +355,9 @@ class Race:
         for at, each in enumerate(able := self._outlooks(left, kept, trains=True)):
             if self.max_ms is None:
                 chance, gain = self._chance(each), math.log(to_beat / each.candidate.milliseconds)
-            elif favourite and not favourite.candidate.is_original:
-                chance, gain = (
-                    self.chance_below(each.drop, each.spread, favourite.drop - MIN_POINTS),
-                    1,
-                )
+            elif favourite and self._can_be_bettered(favourite):
+                better = favourite.drop - MIN_POINTS
+                chance, gain = self.chance_below(each.drop, each.spread, better), 1
             else:
                 continue
             least = WORTH_TRAINING if Rung.ONE_FOLD in each.rungs[:2] else WORTH_TRYING
@@ -369,6 +368,9 @@ class Race:
                 work = sum(self.judge.work(each.candidate, rung, trains) for rung in each.rungs)
                 promise[at] = chance * gain / math.sqrt(work)
         return [able[at] for at in sorted(promise, key=lambda at: -promise[at])]
+
+    def _can_be_bettered(self, best: Outlook) -> bool:
+        return not best.candidate.is_original and self.judge.errors(best.drop) > 1 + MIN_POINTS
 
     def _outlooks(self, left: float, kept: float, trains: bool) -> list[Outlook]:
         return [*filter(None, (self.outlook(x, left, kept, trains) for x in self._entrants()))]
