@@ -123,7 +123,7 @@ def test_time_that_was_lent_goes_to_the_race_before_it_ends_with_nothing():
 
 def test_with_time_for_one_a_fair_chance_of_speed_beats_a_sure_slow_model():
     judge = MadeUp(times=[20, 38, 200])
-    judge.field[0].estimate = Estimate(0.2, 0.2, doubt=1)
+    judge.field[0].estimate = Estimate(0.1, 0.1, doubt=1)
     judge.field[1].estimate = Estimate(-2, -2, doubt=0.1)
     judge.race(130).run()
     assert judge.steps[0][0] is judge.field[0]
@@ -164,8 +164,8 @@ def test_ctrl_c_builds_the_best_so_far_and_tries_nothing_else():
 
 
 def test_ctrl_c_while_the_leader_trains_builds_its_untrained_form():
-    (calm := MadeUp()).race(max_ms=10).run()
-    (judge := MadeUp()).interrupts_at = [rung for _, rung in calm.steps].index(Rung.ONE_FOLD)
+    leader = (calm := MadeUp()).race(max_ms=10).run()
+    (judge := MadeUp()).interrupts_at = calm.steps.index((leader, Rung.ONE_FOLD))
     winner = judge.race(max_ms=10).run()
     assert winner.file and any(each.untrained is winner for each in judge.field)
 

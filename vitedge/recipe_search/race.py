@@ -40,8 +40,8 @@ MAX_TRAINED = 8
 RESERVE = 1.4
 # Of the race's time, the most that rivals may take on each rung before training.
 UNTRAINED_SHARE = 0.15
-# Trials are in float, and rounding then adds about a fifth of a point to their loss.
-SHARE_FOR_TRIALS = 0.8
+# Trials are in float. Rounding then adds about so many points, or that share of a smaller budget.
+ROUNDING_LOSS = 0.2
 # Of a latency budget, what a prediction may take, and what a file may.
 PREDICTED_SHARE, MEASURED_SHARE = 0.95, 0.98
 
@@ -399,7 +399,7 @@ class Race:
 
     @property
     def _allowed(self) -> float:
-        return SHARE_FOR_TRIALS * self.judge.allowed
+        return self.judge.allowed - ROUNDING_LOSS * min(self.judge.allowed, 1)
 
     def _pace(self, candidate: Candidate, rung: Rung) -> float:
         """Until it is known, that of the last rung before it that is."""
