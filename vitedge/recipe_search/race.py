@@ -36,6 +36,7 @@ ERRORS_LEFT_SPREAD = 0.12
 # Trained blocks make other mistakes, which moves an estimate by this share of its error.
 NEW_MISTAKES = 0.5
 MAX_TRAINED = 8
+MIN_GMACS_TO_PACE = 50
 # Steps overrun, so this many times what the favourite needs is kept back for it.
 RESERVE = 1.4
 # Of the race's time, the most that rivals may take on each rung before training.
@@ -241,8 +242,9 @@ class Race:
         candidate.rung, kind = rung, self._kind(candidate, rung)
         self._spent[rung] += (seconds := self.deadline.spent - started)
         known, seen = self._pace(candidate, rung), seconds / work
-        # A step that was cached says nothing of the next.
-        self._paces[kind] = (known + seen) / 2 if seen > known / 10 else known
+        # A step that was cached, or was all overhead, says nothing of the next.
+        is_telling = seen > known / 10 and work >= MIN_GMACS_TO_PACE
+        self._paces[kind] = (known + seen) / 2 if is_telling else known
         if rung in TRAINING and (untrained := candidate.untrained):
             after, before = (self.judge.errors(each.drop) for each in (candidate, untrained))
             self._trained[untrained] = min(after / before, 1)
