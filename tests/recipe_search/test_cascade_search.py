@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("steady_search")
 class Errors:
     """Class 0 is always right."""
 
-    judging = 100
+    judging, truth = 100, None
 
     def __call__(self, answers, rows, against=None):
         drop = 100 * float((answers.argmax(1) != 0).float().mean())
@@ -57,10 +57,13 @@ def test_a_share_that_holds_the_budget_by_chance_is_not_taken():
 
 
 @pytest.mark.parametrize("original_errors", [0, 18])
-def test_what_the_last_stage_gains_is_not_spent_on_the_quick_one(
+def test_a_quick_stage_may_cost_a_third_of_the_budget_whatever_the_last_gains(
     vit_folder, images, original_errors
 ):
-    """Of 72 images, the quick stage has wrong the 18 that it is least sure of. 5 points allow 1."""
+    """Of 72 images, the quick stage has wrong the 18 that it is least sure of.
+
+    15 points allow it 5, which is one of them.
+    """
     model = load_model(vit_folder)
     right = 20 * torch.eye(3)[model.card.truth(images)]
 
@@ -68,10 +71,10 @@ def test_what_the_last_stage_gains_is_not_spent_on_the_quick_one(
         return torch.cat([right[:count].roll(1, 1), right[count:]])
 
     criterion = Estimator(
-        model.card, with_errors(original_errors), right.argmax(1), 72, Constraints(max_drop=5)
+        model.card, with_errors(original_errors), right.argmax(1), 72, Constraints(max_drop=15)
     )
     quick = with_errors(18) * torch.linspace(0.2, 0.4, 72)[:, None]
-    found = pair(stage(quick, 1.0), stage(right, 10.0), criterion, 5)
+    found = pair(stage(quick, 1.0), stage(right, 10.0), criterion, 15)
     assert found.passed_on in (pytest.approx(17 / 72), pytest.approx(18 / 72))
 
 

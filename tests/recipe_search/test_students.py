@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
 from vitedge.recipe_search import estimator, proposers
-from vitedge.recipe_search.driver import Contest
+from vitedge.recipe_search.driver import ROW_GMACS, Contest
 from vitedge.recipe_search.judge import Judge
 from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.trials import Trials
@@ -244,26 +245,55 @@ def test_a_baseline_runs_in_the_race_and_may_win_it(
     rows = [each for each in results.variants if each.role == "baseline"]
     assert len(rows) == (0 if wins else 2)
     assert len([*(tmp_path / "out/variants").iterdir()]) == 1 + len(rows)
-    for row in rows:
-        assert load_model(tmp_path / "out" / row.bundle).card.trained_on and row.top1 > 90
+    assert all(row.top1 > 90 for row in rows)
     assert not results.search.baselines_cut_short and "The time ran out" not in results.verdict
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_row", [True, False])
-def test_the_verdict_names_a_baseline_that_time_cut_short(
-    wide, cnn_folder, colours, tmp_path, monkeypatch, has_row
+@pytest.mark.parametrize("helps", [True, False])
+def test_a_baseline_is_trained_if_its_trial_beats_its_head(
+    wide, cnn_folder, colours, tmp_path, monkeypatch, helps
 ):
-    def with_no_time(contest):
-        contest.deadline.seconds = 0
-        return baseline_rows(contest)
+    def spoilt(judge, tried, answers, *rest):
+        is_spoilt = not tried.backbone.may_win and tried.is_trained != helps
+        record(judge, tried, answers.roll(1, 0) if is_spoilt else answers, *rest)
 
-    baseline_rows = Contest.baseline_rows
-    monkeypatch.setattr(Contest, "baseline_rows", with_no_time)
-    monkeypatch.setattr("vitedge.recipe_search.judge.IMAGES_OF_A_CLASS", (1, 10))
-    monkeypatch.setattr(Contest, "has_time_for", lambda *_: has_row)
+    record = Judge._record
+    monkeypatch.setattr(Judge, "_record", spoilt)
     cnn = save_timm(tmp_path / "cnn", load_model(cnn_folder).network.module, ["a", "b", "c"], {})
     options = QUICK | {"baselines": [str(cnn)], "students": ["none"]}
     results = vitedge.search(wide, colours, tmp_path / "out", **options)
-    assert any(each.role == "baseline" for each in results.variants) == has_row
-    assert "The time ran out before cnn had a full turn" in results.verdict
+    row, _ = (each for each in results.variants if each.role == "baseline")
+    assert bool(load_model(tmp_path / "out" / row.bundle).card.trained_on) == helps
+    assert row.top1 > 90 and not results.search.baselines_cut_short
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seconds", "most_gmacs", "is_stopped", "rows", "said"),
+    [
+        (0, math.inf, False, 2, "The time ran out"),  # untrained
+        (math.inf, ROW_GMACS, False, 1, "The time ran out"),  # not in INT8
+        (0, 0, False, 0, "The time ran out"),
+        (math.inf, math.inf, True, 1, "The search was stopped"),
+    ],
+)
+def test_the_verdict_names_a_baseline_that_was_cut_short(
+    wide, cnn_folder, colours, tmp_path, monkeypatch, seconds, most_gmacs, is_stopped, rows, said
+):
+    def with_little_time(contest):
+        contest.deadline.seconds = seconds
+        monkeypatch.setattr(contest, "_has_time_for", lambda gmacs: gmacs <= most_gmacs)
+        yield from baseline_rows(contest)
+        if is_stopped:
+            raise KeyboardInterrupt
+
+    baseline_rows = Contest.baseline_rows
+    monkeypatch.setattr(Contest, "baseline_rows", with_little_time)
+    cnn = save_timm(tmp_path / "cnn", load_model(cnn_folder).network.module, ["a", "b", "c"], {})
+    options = QUICK | {"baselines": [str(cnn)], "students": ["none"]}
+    results = vitedge.search(wide, colours, tmp_path / "out", **options)
+    assert sum(each.role == "baseline" for each in results.variants) == rows
+    assert results.search.was_interrupted == is_stopped
+    [name] = results.search.baselines_cut_short
+    assert name.startswith("cnn") and f"{said} before {name} had a full turn" in results.verdict

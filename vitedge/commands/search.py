@@ -1,10 +1,10 @@
 """`search`: the recipe that suits a budget, found and measured."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import harness_for
@@ -117,7 +117,8 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
         entries = [_measured_early(each, assignment, harness) for each in _entries(found, run)]
         entries += _baseline_entries(contest, run, assignment)
         found.record.baselines_cut_short = contest.cut_short
-        if found.record.was_interrupted:
+        if contest.race.was_interrupted:
+            found.record.was_interrupted = True
             run.mark_cut_short()
         source.network.to("meta")  # frees the weights before measuring
         return [original, *entries]
@@ -185,12 +186,16 @@ def _baseline_entries(
     contest: driver.Contest, run: RunFolder, assignment: Assignment
 ) -> list[Entry]:
     """All get their float rows first. Each is scored at once, so that the clock stays true."""
-    effort, begun = effort_like(contest.original), []
-    for baseline in contest.baseline_rows():
-        rows = build_baseline(baseline, contest.problem, run, effort, contest.has_time_for)
-        measured = (_measured_early(each, assignment, contest.harness) for each in rows)
-        begun.append(chain([next(measured)], measured))
-    return [*chain(*begun)]
+    effort, turns = effort_like(contest.original), list[tuple[list[Entry], Iterator[Entry]]]()
+    with contest.race.until_interrupted():
+        for baseline in contest.baseline_rows():
+            has_time = partial(contest.may_go_on, baseline.name)
+            rows = build_baseline(baseline, contest.problem, run, effort, has_time)
+            measured = (_measured_early(each, assignment, contest.harness) for each in rows)
+            turns.append(([next(measured)], measured))
+        for done, rest in turns:
+            done += rest
+    return [entry for done, _ in turns for entry in done]
 
 
 def _entries(found: driver.Found, run: RunFolder) -> list[Entry]:

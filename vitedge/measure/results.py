@@ -423,7 +423,7 @@ class SearchRecord(BaseModel):
 
     With `fitted_head`, the model lacked the classes, and the original is the model with a new head.
     `judges` are the models whose answers stood in for labels, to tell what a student loses.
-    The time ran out before the `baselines_cut_short` were trained, or before they had any row.
+    Time or Ctrl-C left the `baselines_cut_short` untrained, or without one of their rows.
     """
 
     winner: Candidate

@@ -43,9 +43,11 @@ def verdict(results: Results) -> str:
     elif not rival and any(variant.role == "baseline" for variant in results.variants):
         said.append("No small CNN could be scored as a baseline.")
     if results.search and (names := results.search.baselines_cut_short):
+        was_stopped = results.search.was_interrupted
         said.append(
-            f"The time ran out before {' and '.join(names)} had a full turn, so a small CNN may do "
-            "better than this shows. A longer --time-budget would tell."
+            f"The {'search was stopped' if was_stopped else 'time ran out'} before "
+            f"{' and '.join(names)} had a full turn, so a small CNN may do better than this shows. "
+            f"{'The same command again' if was_stopped else 'A longer --time-budget'} would tell."
         )
     return " ".join(said)
 

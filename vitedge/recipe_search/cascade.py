@@ -24,6 +24,9 @@ from vitedge.support.messages import log
 SHARES_PASSED_ON = np.linspace(0.02, 0.8, 40)
 # So many of the next larger shares must hold the budget too, or one could do so by chance.
 CONFIRMING_SHARES = 3
+# With labels, the share of the budget that a quick stage may cost. The last stage was chosen for
+# how well it did on these images, so the room that it seems to leave is partly luck.
+QUICK_STAGE_SHARE = 1 / 3
 # The best candidate within each of these shares of the single model's time is tried as a stage.
 QUICK_SHARES, LAST_SHARES = (0.3, 0.18, 0.45, 0.1), (1.6,)
 
@@ -52,11 +55,13 @@ def pair(quick: Candidate, last: Candidate, estimate: Estimator, allowed: float)
     assert quick.answers is not None and last.answers is not None
     rows, within = range(estimate.judging), list[Pairing]()
     sureness = confidence(quick.answers[rows].numpy())
+    # Without labels, each changed answer counts against it, which is caution enough.
+    own = allowed * (1 if estimate.truth is None else QUICK_STAGE_SHARE)
+    limits = (None, allowed), (last.answers[rows], own)
     for threshold in np.quantile(sureness, SHARES_PASSED_ON).round(6).tolist():
         found = Pairing(quick, last, threshold, float((sureness < threshold).mean()))
         answers = found.answers(len(rows))
-        # The last stage was chosen for how well it did here, so any gain of its may not last.
-        holds = all(estimate(answers, rows, x).bound <= allowed for x in (None, last.answers[rows]))
+        holds = all(estimate(answers, rows, against).bound <= most for against, most in limits)
         if len(within := [*within, found] if holds else []) > CONFIRMING_SHARES:
             break
     return within[0] if within else None

@@ -93,8 +93,7 @@ class Contest:
         self.judge = Judge(entrants, problem, roles, timer, self.scratch, key)
         pace = self.one_pass / (original.gmacs() + READING_GMACS)
         self.race = Race(self.judge, self.deadline, pace, problem.constraints.max_latency)
-        self._winner: Candidate | None = None
-        self.cut_short: list[str] = []
+        self._cut_short = set[str]()
 
     def find_winner(self, cascade: bool, run: Path) -> Found:
         """The recipes of the front are written in `run`."""
@@ -127,7 +126,6 @@ class Contest:
             probes=len(judge.timer.model.samples),
             time_budget_s=deadline.seconds,
             seconds=deadline.spent,
-            was_interrupted=self.race.was_interrupted,
         )
         beaten = None if winner is single else single.file.artifact.folder
         return Found(winner.file.artifact.folder, beaten, record)
@@ -138,7 +136,8 @@ class Contest:
         found = race.run() or (self._fastest() if race.max_ms else self._uncut())
         if found.is_original and not race.max_ms:
             log.warning("No candidate was shown to be safely within the budget, so nothing is cut.")
-        self._winner = found
+        # Its own backbone needs no second row.
+        self._baselines = [each for each in self._baselines if each[1] is not found.backbone]
         return found
 
     def _fastest(self) -> Candidate:
@@ -151,7 +150,7 @@ class Contest:
     def _uncut(self) -> Candidate:
         """In INT8 if there is time, and that loses no more than is allowed."""
         found = self.judge.uncut
-        if not found.file and self.has_time_for(self.judge.work(found, Rung.BUILT, False)):
+        if not found.file and self._has_time_for(self.judge.work(found, Rung.BUILT, False)):
             self.judge.build(found)
         if found.is_out or not found.file:
             self.judge.build(found := replace(found, is_float=True))
@@ -160,28 +159,37 @@ class Contest:
     def baseline_rows(self) -> Iterator[Baseline]:
         """Each at its fastest size that is likely to hold the budget, or else at its best.
 
-        It is trained as the race's candidates are, or else is named among those `cut_short`. The
-        winner's own backbone needs no second row.
+        It is trained as the race's candidates are, if that helps. One that time leaves less than
+        this is among those `cut_short`.
         """
         for done, (baseline, backbone) in enumerate(self._baselines):
             own = [x for x in self.judge.field if x.backbone is backbone and x.is_taught]
-            if self._winner and self._winner.backbone is backbone:
-                continue
-            if not self.has_time_for(ROW_GMACS):
+            if not self.may_go_on(baseline.name, ROW_GMACS):
                 log.warning("%s has no row, as no time was left for it.", baseline.name)
-                self.cut_short.append(baseline.name)
             elif not own:
                 yield baseline
             else:
-                seconds = self.deadline.left / (len(self._baselines) - done)
-                best, had_its_turn = self._trained_if_better(self._best_size(own), seconds)
-                self.cut_short += [baseline.name] * (not had_its_turn)
+                end = self.deadline.spent + self.deadline.left / (len(self._baselines) - done)
+                best, had_its_turn = self._trained_if_better(self._best_size(own), end)
                 is_own_size = best.size == best.backbone.model.card.preprocessing.size
                 name = baseline.name + f"@{max(best.size)}" * (not is_own_size)
+                self._cut_short |= set() if had_its_turn else {name}
                 log.info("Teaching %s these classes.", name)
                 yield Baseline(name, self.judge.made(best)[0], None)
 
-    def has_time_for(self, gmacs: float = ROW_GMACS + CNN_INT8_GMACS) -> bool:
+    @property
+    def cut_short(self) -> list[str]:
+        if self.race.was_interrupted:
+            return [baseline.name for baseline, _ in self._baselines]
+        return sorted(self._cut_short)
+
+    def may_go_on(self, baseline: str, gmacs: float = ROW_GMACS + CNN_INT8_GMACS) -> bool:
+        """To a row of that baseline, which takes so much work. If not, it is `cut_short`."""
+        if not (has_time := self._has_time_for(gmacs)):
+            self._cut_short.add(baseline)
+        return has_time
+
+    def _has_time_for(self, gmacs: float) -> bool:
         return not self.race.was_interrupted and gmacs * self.race.pace < self.deadline.left
 
     def _best_size(self, sizes: Sequence[Candidate]) -> Candidate:
@@ -197,22 +205,25 @@ class Contest:
                 return best
             race.advance(best, Rung.FEW_IMAGES)
 
-    def _trained_if_better(self, candidate: Candidate, seconds: float) -> tuple[Candidate, bool]:
-        """Training harms where each class has few images. Also give whether `seconds` sufficed."""
-        race = self.race
+    def _trained_if_better(self, candidate: Candidate, end: float) -> tuple[Candidate, bool]:
+        """Training harms where each class has few images. Also give whether time sufficed."""
+
+        def has_time(each: Candidate, rungs: Sequence[Rung]) -> bool:
+            seconds = self.race.seconds(replace(each, is_float=True), rungs)
+            return self.deadline.spent + seconds <= end
+
         trial = [x for x in (Rung.ALL_IMAGES, Rung.ONE_FOLD) if x > candidate.rung]
-        trained = replace(candidate, is_float=True, is_trained=True)
-        if candidate.is_trained or race.seconds(trained, [*trial, Rung.BUILT]) <= seconds:
+        # Where it is sure to help, a trial must not take the time that training needs.
+        helps, trained = self.judge.errors_left <= HELPS, replace(candidate, is_trained=True)
+        if not trial or has_time(trained, trial + [Rung.BUILT] * helps):
             for rung in trial:
-                race.advance(candidate, rung)
+                self.race.advance(candidate, rung)
             head = candidate.untrained
-            assert head and candidate.estimate
-            does_harm = candidate.drop > head.drop + candidate.estimate.error
-            return head if does_harm else candidate, True
-        if self.judge.errors_left > HELPS:
-            return candidate, True
-        has_time = race.seconds(trained, [Rung.BUILT]) <= seconds
-        return trained if has_time else candidate, has_time
+            assert head
+            if head.drop <= candidate.drop:
+                return head, True
+            return (candidate, True) if has_time(candidate, [Rung.BUILT]) else (head, False)
+        return (trained, True) if helps and has_time(trained, [Rung.BUILT]) else (candidate, False)
 
     def _written_front(self, run: Path) -> Iterator[results.Candidate]:
         front: list[Candidate] = []

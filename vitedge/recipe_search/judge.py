@@ -145,9 +145,8 @@ class Judge:
                 each.rung = rung
 
     def _try_as_it_is(self, candidate: Candidate, rung: Rung) -> None:
-        first, rest = (
-            self._roles.judging[x] for x in np.s_[:FEW_WITH_OWN_HEAD, FEW_WITH_OWN_HEAD:]
-        )
+        images = self._roles.judging
+        first, rest = images[:FEW_WITH_OWN_HEAD], images[FEW_WITH_OWN_HEAD:]
         parts = [first, rest] if rest and rung > Rung.FEW_IMAGES else [first]
         answers = torch.cat([self.trials.own_answers(candidate, part) for part in parts])
         self._record(candidate, answers, range(len(answers)))
@@ -219,8 +218,9 @@ class Judge:
             self._solved.add(backbone)
             problem = replace(self._problem, images=self._roles.labelled or self._roles.unlabelled)
             key = self._key, backbone.model.card.source.sha256
-            limits = self.allowed, gmacs, self._roles.fitting
-            self.field += solved_candidates(uncut, problem, self.timer, key, *limits)
+            self.field += solved_candidates(
+                uncut, problem, self.timer, key, self.allowed, gmacs, fitting=self._roles.fitting
+            )
 
     def made(self, candidate: Candidate) -> tuple[Model, Recipe]:
         """By the ordinary passes, so that `compress` can replay it."""

@@ -221,7 +221,7 @@ def solved_candidates(
         problem, model, Recipe("ranking", (), Calibration(pruning_images=ranking))
     )
     supernet = Supernet(model, space, context, (key, ranking))
-    # From the end, as the images that fitted a repair would flatter it.
+    # The last ones only choose. Those that fitted a repair would flatter it.
     images = context.images.order[::-1][: 2 * tried]
     table = measure_table(space, supernet.rankings, partial(supernet.added, images[::2]))
     latency, room = timer.model, max(allowed - assumed.bound, allowed / 10)
