@@ -212,6 +212,24 @@ def test_nvinfers_arithmetic_gives_the_bundles_answers(case, bundle_of, frames, 
     )
 
 
+@pytest.mark.parametrize("camera", [(320, 240), (640, 480), (1920, 1080)])
+def test_a_model_that_squashes_answers_any_camera_with_no_frame_size(camera, vit_folder, tmp_path):
+    vitedge.export_model(vit_folder, tmp_path / "run", resize="squash")
+    vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "pack")
+    draws = np.random.default_rng(0)
+    blots = cv2.resize(draws.uniform(40, 215, (6, 8, 3)), camera)
+    frame = (blots + draws.uniform(-40, 40, blots.shape)).astype(np.uint8)
+    expected = softmax(vitedge.Predictor(tmp_path / "run").logits(frame, order="bgr"))
+    np.testing.assert_allclose(Nvinfer(tmp_path / "pack").probabilities(frame), expected, atol=0.01)
+
+
+def test_a_threshold_is_never_packed_for_a_frame_size_that_was_guessed(bundle_of, tmp_path):
+    bundle = shutil.copytree(bundle_of("gate") / "bundle", tmp_path / "bundle")
+    amend_manifest(bundle, {"image_size": None})
+    with pytest.raises(vitedge.InputError, match="its threshold would not hold"):
+        vitedge.pack(bundle, "deepstream", tmp_path / "pack")
+
+
 @given(
     have=st.tuples(*[st.integers(2, 90)] * 2),
     want=st.tuples(*[st.integers(1, 40)] * 2),

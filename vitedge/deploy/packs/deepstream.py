@@ -33,6 +33,7 @@ REJECTED, UNKNOWN = "rejected", "unknown"
 NETWORK_MODES = {"fp32": 0, "bf16": 0, "int8": 1}
 HALF_MODE = 2
 MAX_SIDE = 8192
+USUAL_FRAME = 1280, 720
 
 
 def pack_for_deepstream(
@@ -81,7 +82,7 @@ def pack_for_deepstream(
 
 
 def _frame_size(manifest: Manifest, given: tuple[int, int] | None) -> tuple[int, int] | None:
-    """Only a model that squashes whole frames, with nvinfer's own filter, needs none."""
+    """Only a model that squashes whole frames can do without the camera's own."""
     framing = manifest.preprocessing
     squashes = framing.mode == "squash" and not framing.roi
     if given or (squashes and _nvinfer_resizes(framing)):
@@ -89,6 +90,10 @@ def _frame_size(manifest: Manifest, given: tuple[int, int] | None) -> tuple[int,
     if squashes and manifest.image_size:
         log.info("It is made for frames of %d x %d px, as its images were.", *manifest.image_size)
         return manifest.image_size
+    # A frame that is scaled on the way gives the same picture, but its blur may move a threshold.
+    if squashes and not (manifest.gate or has_novelty(manifest)):
+        log.info("It is made for frames of %d x %d px, unless you give --frame-size.", *USUAL_FRAME)
+        return USUAL_FRAME
     what = {"cover": "crops", "contain": "pads", "squash": "smooths"}[framing.mode]
     raise InputError(
         f"This model {'reads a region of' if framing.roi else what} each image, and nvinfer "
