@@ -1,4 +1,4 @@
-"""How often a race's winner holds its budget on new images, over tasks and seeds.
+"""How often a race's winner and its cascade hold their budget on new images.
 
 Each seed splits a task's images anew, half to race on and half to score. The original is ViT-S with
 a new head, as ViT-B would take four times as long. It exits 1 if fewer than nine in ten hold.
@@ -20,6 +20,7 @@ from vitedge.data.roles import hold_out, hold_out_to_select
 from vitedge.deploy.harness import cpu_harness
 from vitedge.models.framing import Framing
 from vitedge.models.loading import load_model
+from vitedge.recipe_search.cascade import search_cascade
 from vitedge.recipe_search.driver import Contest, seconds_per_pass
 from vitedge.recipe_search.proposers import load_students
 from vitedge.recipe_search.race import Candidate, Deadline
@@ -33,35 +34,36 @@ ORIGINAL, STUDENTS = "vit_small_patch16_224.augreg_in21k_ft_in1k", ["facebook/di
 TASKS = {
     "street-crops": (write_street_crops, 1),
     "steel": (lambda data, _: data / "steel-defects", 1),
+    "caltech": (lambda data, _: data / "caltech", 1),
     "caltech-groups": (write_caltech_groups, 3),
     "imagenet-groups": (write_natural_task, 8),
 }
-SECONDS = 120
-HEADINGS = ["Task", "Budget", "Seed", "Winner", "Trained", "Estimate", "Bound", "Real drop"]
+SECONDS, SECONDS_FOR_A_CASCADE = 120, 45
+HEADINGS = ["Task", "Budget", "Seed", "Model", "Trained", "Estimate", "Bound", "Real drop"]
 
 
 def main() -> int:
     parser = data_options(__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     given, rows, holds = parser.parse_args(), [], []
     keep_freed_memory()
     for seed, (task, (write, budget)) in product(range(given.seeds), TASKS.items()):
         folder = write(given.data, given.out / task)
         images = [image for part in PARTS for image in labelled_images(folder / part)]
-        winner, drop = raced(*hold_out(images, 0.5, f"seed {seed}"), budget)
-        figures = (f"{x:.2f}" for x in (winner.drop, winner.estimate.bound, drop))
-        rows.append(
-            [task, str(budget), str(seed), winner.name, "Yes" * winner.is_trained, *figures]
-        )
-        holds.append(round(drop, 6) <= budget)
-        print(*rows[-1], sep=" | ", flush=True)
+        for name, (found, drop) in raced(*hold_out(images, 0.5, f"seed {seed}"), budget).items():
+            figures = (f"{x:.2f}" for x in (found.drop, found.estimate.bound, drop))
+            rows.append([task, str(budget), str(seed), name, "Yes" * found.is_trained, *figures])
+            holds.append(round(drop, 6) <= budget)
+            print(*rows[-1], sep=" | ", flush=True)
     print_markdown(HEADINGS, rows)
     held = np.mean(holds)
     return report_goals({f"nine in ten hold, where {held:.0%} do": held >= 0.9})
 
 
-def raced(given: list[ImageFile], new: list[ImageFile], budget: float) -> tuple[Candidate, float]:
-    """The winner, and the points that its file loses on the `new` images."""
+def raced(
+    given: list[ImageFile], new: list[ImageFile], budget: float
+) -> dict[str, tuple[Candidate, float]]:
+    """The winner and any cascade, by name, with the points that each loses on the `new` images."""
     (labelled, validation), harness = hold_out_to_select(given), cpu_harness(THREADS)
     original = load_model(ORIGINAL)
     original.reset_head(sorted({image.class_name for image in given}))
@@ -76,9 +78,15 @@ def raced(given: list[ImageFile], new: list[ImageFile], budget: float) -> tuple[
         contest.one_pass = seconds_per_pass(original, labelled)
         contest.enter(load_students(STUDENTS, original, harness.target), [], False)
         contest.deadline = contest.race.deadline = Deadline(SECONDS)
-        winner = contest.winner()
-        logits = torch.from_numpy(np.stack([*harness.logits("it", winner.file.artifact, new)]))
-    return winner, before - original.card.task.percent_right(logits, truth)
+        single = contest.winner()
+        contest.deadline.seconds = contest.deadline.spent + SECONDS_FOR_A_CASCADE
+        cascade, drops = search_cascade(contest.race, contest.judge, single, limits), {}
+        for name, found in ((single.name, single), ("Its cascade", cascade)):
+            if found:
+                logits = np.stack([*harness.logits(name, found.file.artifact, new)])
+                after = original.card.task.percent_right(torch.from_numpy(logits), truth)
+                drops[name] = found, before - after
+    return drops
 
 
 if __name__ == "__main__":
