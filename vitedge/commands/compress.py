@@ -75,9 +75,8 @@ def _plan(request: Request, recipes: list[Recipe], harness: Harness) -> Plan:
         problem, judging = assignment.problem(harness, run), max(x.judging_images for x in recipes)
         original = rivals.original(problem, run)
         if judging:
-            rivals.baselines[:] = race_baselines(
-                source, rivals.baselines, problem, harness, judging
-            )
+            raced = race_baselines(source, rivals.baselines, problem, harness, judging)
+            rivals.baselines[:] = raced
         baselines = rivals.build(problem, run)
         made = _build_all(source, recipes, keys, problem, run, harness)
         source.network.to("meta")  # frees the weights before measuring

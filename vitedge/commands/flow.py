@@ -404,8 +404,10 @@ def _judged(
             variant.mistakes = mistakes(measured.scored[variant.name], run.path, number)
     if options.get("analysis"):
         problem = assignment.problem(harness, run)
-        given = entries, measured, assignment.score, problem, harness, run
-        RunAnalyser(*given, plan.check_time).analyse(described, options["images"])
+        analyser = RunAnalyser(
+            entries, measured, assignment.score, problem, harness, run, plan.check_time
+        )
+        analyser.analyse(described, options["images"])
     clips = {image.clip for image in (*assignment.split.fit, *assignment.split.validation)}
     fitted = set(built[own].entry.artifact.manifest.fitted_on) - clips
     return _results(

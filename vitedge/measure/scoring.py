@@ -153,13 +153,8 @@ def with_metrics(
     found: Metrics, outcomes: Outcomes, metric: Metric, others: Sequence[Metric]
 ) -> Metrics:
     if metric is AGREEMENT:  # any other figure would pass for accuracy
-        others, found.top1, found.top1_ci, found.top5, found.calibration_error = (
-            (),
-            None,
-            None,
-            None,
-            None,
-        )
+        others = ()
+        found.top1 = found.top1_ci = found.top5 = found.calibration_error = None
     usable = (each for each in (*others, metric) if each.can_score(outcomes))
     found.metric, found.metrics = metric.name, {each.name: each.points(outcomes) for each in usable}
     found.metric_ci = metric.interval(outcomes)

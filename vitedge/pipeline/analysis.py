@@ -391,8 +391,9 @@ class RunAnalyser:
         del model
         reference = self._scored(self.entries[0], self.measured.variants[0])
         problem, scratch = replace(self.problem, workspace=None), self.run.scratch(".steps")
-        given = reference, self.score, problem, self.harness
-        ablation = PassAblation(*given, scratch, self.check_time)
+        ablation = PassAblation(
+            reference, self.score, problem, self.harness, scratch, self.check_time
+        )
         analysis.steps, analysis.step_images = ablation.steps(scored)
 
     def _add_sensitivities(self, analysis: Analysis, model: Model) -> None:

@@ -169,8 +169,8 @@ class Contest:
             elif not own:
                 yield baseline
             else:
-                end = self.deadline.spent + self.deadline.left / (len(self._baselines) - done)
-                best, had_its_turn = self._trained_if_better(self._best_size(own), end)
+                later = len(self._baselines) - done - 1
+                best, had_its_turn = self._trained_if_better(self._best_size(own), later)
                 is_own_size = best.size == best.backbone.model.card.preprocessing.size
                 name = baseline.name + f"@{max(best.size)}" * (not is_own_size)
                 self._cut_short |= set() if had_its_turn else {name}
@@ -205,25 +205,25 @@ class Contest:
                 return best
             race.advance(best, Rung.FEW_IMAGES)
 
-    def _trained_if_better(self, candidate: Candidate, end: float) -> tuple[Candidate, bool]:
-        """Training harms where each class has few images. Also give whether time sufficed."""
+    def _trained_if_better(self, candidate: Candidate, later: int) -> tuple[Candidate, bool]:
+        """Training harms where each class has few images. Also give whether time sufficed.
 
-        def has_time(each: Candidate, rungs: Sequence[Rung]) -> bool:
-            seconds = self.race.seconds(replace(each, is_float=True), rungs)
-            return self.deadline.spent + seconds <= end
-
+        A trial leaves so many `later` baselines their shares, and training leaves just their rows.
+        """
+        race, trained = self.race, replace(candidate, is_float=True, is_trained=True)
         trial = [x for x in (Rung.ALL_IMAGES, Rung.ONE_FOLD) if x > candidate.rung]
-        # Where it is sure to help, a trial must not take the time that training needs.
-        helps, trained = self.judge.errors_left <= HELPS, replace(candidate, is_trained=True)
-        if not trial or has_time(trained, trial + [Rung.BUILT] * helps):
+        helps = self.judge.errors_left <= HELPS
+        # Where it is sure to help, the trial must not take the time that training needs.
+        seconds = race.seconds(trained, trial + [Rung.BUILT] * helps)
+        if is_tried := not trial or (1 + later) * seconds <= self.deadline.left:
             for rung in trial:
-                self.race.advance(candidate, rung)
-            head = candidate.untrained
-            assert head
-            if head.drop <= candidate.drop:
-                return head, True
-            return (candidate, True) if has_time(candidate, [Rung.BUILT]) else (head, False)
-        return (trained, True) if helps and has_time(trained, [Rung.BUILT]) else (candidate, False)
+                race.advance(candidate, rung)
+            assert candidate.untrained
+            helps = candidate.drop < candidate.untrained.drop
+        seconds = race.seconds(trained, [Rung.BUILT]) + later * ROW_GMACS * race.pace
+        if helps and seconds <= self.deadline.left:
+            return candidate if is_tried else trained, True
+        return candidate.untrained or candidate, is_tried and not helps
 
     def _written_front(self, run: Path) -> Iterator[results.Candidate]:
         front: list[Candidate] = []

@@ -15,6 +15,7 @@ from vitedge.deploy.artifact import open_artifact
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
 from vitedge.passes.base import Pass
+from vitedge.passes.prune import Pruning
 from vitedge.passes.quantize import Quantize
 from vitedge.passes.teach import classes_not_shown
 from vitedge.pipeline.build import apply_recipe, export_bundle
@@ -34,8 +35,8 @@ from vitedge.training.problem import Problem
 FEW_WITH_OWN_HEAD = 150
 # Each takes about as long as this work: reading an image, exporting, and quantizing a small CNN.
 READING_GMACS, EXPORT_GMACS, CNN_INT8_GMACS = 0.15, 300, 4000
-# In trials on one image: quantizing a ViT, and running its file on one.
-QUANTIZING_PASSES, FILE_PASS = 500, 0.7
+# In trials on one image: quantizing a ViT, pruning it, and running its file on one.
+QUANTIZING_PASSES, PRUNING_PASSES, FILE_PASS = 500, 1000, 0.7
 # Of its backbone's time. Only a leader that is so mildly cut can be beaten by the solver.
 SOLVER_REACH = 0.5
 FLOAT_SLOWDOWN = 2
@@ -185,6 +186,10 @@ class Judge:
         self._record(candidate, answers / candidate.temperature, rows, luck)
 
     def work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
+        prunes = not candidate.shortcut and any(isinstance(x, Pruning) for x in candidate.cuts)
+        return prunes * PRUNING_PASSES * candidate.gmacs + self._work(candidate, rung, is_trained)
+
+    def _work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
         each, judging = candidate.gmacs + READING_GMACS, len(self._rows)
         examples = len(self._roles.labelled) + len(self._roles.unlabelled)
         if rung == Rung.FEW_IMAGES:
@@ -234,12 +239,8 @@ class Judge:
         """It is held to the budget as it was exported, on the confirming images too."""
         log.info("Building %s.", candidate.name)
         model, recipe = self.made(candidate)
-        moved = torch.zeros_like(self.estimate.reference)
-        # Where it has learned the images, only what exporting changes is taken from its file.
-        if candidate.answers is not None and (candidate.is_taught or self._is_probed):
-            moved[self._rows] = candidate.answers - answers_of(model, self._roles.judging).logits
         files = (self._rounded(model, recipe, each) for each in self.roundings(candidate))
-        found = [self._checked(candidate, file, moved, must_hold) for file in files]
+        found = [self._checked(candidate, model, file, must_hold) for file in files]
         self._learn_from(candidate, found[0])
         best = min(found, key=lambda each: (each.is_out, each.milliseconds))
         candidate.file, candidate.milliseconds = best.file, best.milliseconds
@@ -263,9 +264,12 @@ class Judge:
         return self.export(model, replace(recipe, passes=recipe.passes + done.passes))
 
     def _checked(
-        self, candidate: Candidate, file: BuiltFile, moved: Tensor, must_hold: bool
+        self, candidate: Candidate, in_float: Model, file: BuiltFile, must_hold: bool
     ) -> _Checked:
-        answers = moved + self._file_logits(file) if file.recipe.passes else self.estimate.reference
+        answers = self.estimate.reference
+        if file.recipe.passes:
+            answers = self._file_logits(file)
+            answers[self._rows] += self._if_unlearned(candidate, in_float, file.model)
         estimate = self._credited(candidate, self.estimate(answers, range(len(answers))))
         [milliseconds] = self.timer.of_files([file.artifact])
         is_out = must_hold and not self._holds(candidate, estimate, answers, milliseconds)
@@ -275,6 +279,15 @@ class Judge:
             *(estimate.drop, estimate.bound, ", which is not safely within the budget" * is_out),
         )
         return _Checked(file, milliseconds, answers, estimate, is_out)
+
+    def _if_unlearned(self, candidate: Candidate, in_float: Model, rounded: Model) -> Tensor | int:
+        """What to add to a file's answers for the judging images, if it has learned those."""
+        if candidate.answers is None or not (candidate.is_taught or self._is_probed):
+            return 0
+        judging, held_out, model = self._roles.judging, candidate.answers, in_float
+        if candidate.readout == "pooled" and not candidate.is_trained:  # its head was fitted again
+            held_out, model = self.trials.held_out_answers(rounded, judging), rounded
+        return held_out - answers_of(model, judging).logits
 
     def _learn_from(self, built: Candidate, found: _Checked) -> None:
         """Its kin will miss their predictions as it did. If INT8 failed, it may try in float."""

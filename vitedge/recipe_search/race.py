@@ -29,6 +29,8 @@ LIKELY, FAIR, HOPEFUL = 0.8, 0.6, 0.15
 MIN_GAIN = 1.05
 # A rival's chance, times the logarithm of the speed that it would gain.
 WORTH_TRYING, WORTH_TRAINING = 0.025, 0.08
+# A first step that takes this share of the time left must be worth as much as training.
+DEAR_SHARE = 0.1
 # Under a latency budget, the points that a rival must win.
 MIN_POINTS = 0.2
 # How far the share of a head's errors that training leaves differs between candidates.
@@ -362,7 +364,9 @@ class Race:
                 chance, gain = self.chance_below(each.drop, each.spread, better), 1
             else:
                 continue
-            least = WORTH_TRAINING if Rung.ONE_FOLD in each.rungs[:2] else WORTH_TRYING
+            is_dear = self.seconds(each.candidate, each.rungs[:1]) > DEAR_SHARE * left
+            is_dear &= each.candidate.rung == Rung.PROPOSED
+            least = WORTH_TRAINING if is_dear or Rung.ONE_FOLD in each.rungs[:2] else WORTH_TRYING
             # A guess may be far off, and costs little to check.
             has_hope = chance >= HOPEFUL or each.candidate.rung == Rung.PROPOSED
             if each.rungs[1:] and has_hope and chance * gain >= least:

@@ -152,6 +152,13 @@ class Trials:
 
         return self._kept(candidate, ("head", len(examples.images)), images, answer)
 
+    def held_out_answers(
+        self, model: Model, images: Sequence[ImageFile], temperature: float | None = None
+    ) -> Tensor:
+        """Those of a head on its features, which is fitted on all other examples."""
+        examples = self.all_examples
+        return _held_out(head_inputs(model, examples.images), examples, images, temperature)
+
     def trained_answers(self, candidate: Candidate, folds: int) -> tuple[list[int], Tensor]:
         """For the judging images in so many folds, and their rows."""
         rows, parts = [row for fold in self._folds[:folds] for row in fold], []
@@ -232,7 +239,7 @@ class Trials:
         )
         model.teacher_answers = self.teacher.of([*labelled, *others])
         teach(model, replace(self._problem, labelled=labelled), self.effort(candidate))
-        return _held_out(head_inputs(model, self.all_examples.images), self.all_examples, held, 1)
+        return self.held_out_answers(model, held, temperature=1)
 
     @cached_property
     def _folds(self) -> list[list[int]]:

@@ -54,10 +54,8 @@ def name_classes(model: Model, names: Sequence[str]) -> None:
         neck[0].load_state_dict(projection.state_dict())
     width = weight.shape[1]
     neck.append(NeckModule(NeckLayer(kind="unit", width=width), width))
-    network.neck, network.head = (
-        neck.requires_grad_(False),
-        linear_from(weight, torch.zeros(len(names))),
-    )
+    network.neck = neck.requires_grad_(False)
+    network.head = linear_from(weight, torch.zeros(len(names)))
     card.labels, card.output_kind, card.output_is_assumed = list(names), CLASSES, False
     card.was_trained_elsewhere = False
     card.steps.append({STEP: {"prompts": list(PROMPTS)}})
