@@ -45,7 +45,7 @@ from vitedge.training.teach import HEAD_ONLY, finetune
 SINGLE = f"{NAME}-single"
 # In passes of the original over an image: the usual cap beyond the images given, and the least that
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
-USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 400, 3
+USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 300, 3
 MIN_SECONDS_TO_RACE = 180
 # Of the cap, for Python's start and for a last step that overruns.
 SPARE_SHARE = 0.03

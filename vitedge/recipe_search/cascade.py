@@ -97,8 +97,12 @@ def search_cascade(
     log.info("With %s first, %.0f%% go on to %s, for a mean of about %.3g ms.", *facts)
     for stage in (each for each in (best.quick, best.last) if not each.file):
         if _has_time(race, stage, []):
+            stage.is_float |= race.seconds(stage, [Rung.BUILT]) > race.deadline.left
             judge.build(stage, must_hold=False)
-    best = fastest([x for x in [best.quick] if x.file], [x for x in lasts if x.file])
+    if not best.quick.file:
+        log.info("No time is left to build that cascade.")
+        return None
+    best = fastest([best.quick], [x for x in lasts if x.file])
     if not (built := _built(judge, best, single, worst_ms) if best else None):
         log.info("As built, the cascade does not beat the one model.")
     return built
@@ -136,4 +140,6 @@ def _judged(race: Race, limits: Sequence[float]) -> list[Candidate]:
 
 
 def _has_time(race: Race, stage: Candidate, rungs: Sequence[Rung]) -> bool:
-    return race.seconds(stage, [*rungs, Rung.BUILT]) < race.deadline.left
+    """A CNN gains little from INT8, so it needs no time for that."""
+    cheapest = stage if stage.backbone.is_vit else replace(stage, is_float=True)
+    return race.seconds(cheapest, [*rungs, Rung.BUILT]) < race.deadline.left

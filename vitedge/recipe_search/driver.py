@@ -103,7 +103,8 @@ class Contest:
         log.info(
             "Racing %d candidates, with %d images to judge by and at most %.1f minutes.", *facts
         )
-        rows = sum(ROW_GMACS + TRAINING_GMACS * bool(taught) for _, taught in self._baselines)
+        training = TRAINING_GMACS * (judge.errors_left <= HELPS)
+        rows = sum(ROW_GMACS + training * bool(taught) for _, taught in self._baselines)
         for_baselines = min(BASELINES_SHARE * left, rows * self.race.pace)
         for_cascade = min(CASCADE_SHARE * left, CASCADE_GMACS * self.race.pace) * cascade
         deadline.lent += for_baselines + for_cascade

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from vitedge.deploy.artifact import open_artifact
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
 from vitedge.passes.base import Pass
 from vitedge.passes.prune import Pruning
 from vitedge.passes.quantize import Quantize
@@ -205,8 +204,7 @@ class Judge:
         # The class token's features are kept from the trial.
         is_read = is_trained or (candidate.is_taught and candidate.readout != "tokens")
         teaching = (training + 2 * each * is_read) * examples
-        is_vit = isinstance(candidate.backbone.model.network, ViT)
-        rounding = each * QUANTIZING_PASSES if is_vit else CNN_INT8_GMACS
+        rounding = each * QUANTIZING_PASSES if candidate.backbone.is_vit else CNN_INT8_GMACS
         rounding *= self.timer.has_int8 and not candidate.is_float
         return teaching + rounding + EXPORT_GMACS + each * FILE_PASS * len(self._images)
 
@@ -251,7 +249,7 @@ class Judge:
         """INT8 does not always pay for other networks than our ViT, so they are built both ways."""
         if candidate.is_float or not self.timer.has_int8:
             return [()]
-        if not isinstance(candidate.backbone.model.network, ViT):
+        if not candidate.backbone.is_vit:
             return [(), (Quantize(),)]
         rounding = candidate.rounding or Quantize(mode="auto")
         if candidate.readout == "pooled":  # rounding shifts the tokens' mean and spread

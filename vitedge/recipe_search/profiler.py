@@ -50,7 +50,7 @@ MLP_LAYERS = "fc1_basis", "fc1", "fc2", "fc2_basis"
 SUBNETS_KEPT = 2
 Module = TypeVar("Module", bound=nn.Module)
 # In passes of the whole model over one image, and the share of the work left that they may take.
-RANKING_COST, TRIAL_COST, SHARE_OF_WORK = 4.6, 0.45, 0.5
+RANKING_COST, TRIAL_COST, SHARE_OF_WORK = 10, 0.55, 0.5
 MIN_RANKING, MIN_TRIED, MAX_TRIED = 16, 4, 64
 # Only a first guess, which the race then corrects.
 DIVERGENCE_PER_POINT = 0.012

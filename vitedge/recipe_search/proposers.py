@@ -14,7 +14,6 @@ from vitedge.deploy.targets import Target
 from vitedge.models.importers.weights import WeightsUnavailableError
 from vitedge.models.model import Model
 from vitedge.models.network import ViTStructure
-from vitedge.models.vit import ViT
 from vitedge.models.wrapped import LEVELS
 from vitedge.passes.base import Pass
 from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
@@ -45,8 +44,9 @@ PRUNING_RATIOS = (0.25, 0.0), (0.5, 0.0), (0.5, 0.34), (0.75, 0.5)
 ERRORS_BY_WORK, DOUBT = -0.5, 0.35
 # Depth matters so much more than size that a guess is best made at the same one.
 DEPTH_WEIGHT = 12
-# Up to this depth, pruning harms no more than any other way to save that work.
-HARMLESS_DEPTH = 3
+# Up to the first depth, pruning harms no more than any other way to save that work. Past the second
+# it harms so much more that it is not worth its long trials.
+HARMLESS_DEPTH, MAX_PRUNED_DEPTH = 3, 6
 LOSS_BY_DIVERGENCE = 1.5
 # From a drop to the points that are missing from a faultless score, and one more.
 Errors = Callable[[float], float]
@@ -89,7 +89,7 @@ def shapes_of(backbone: Backbone, timer: Timer, is_taught: bool) -> list[Candida
     """A new head lets far more go, so only those that get one are cut to any size and depth."""
     model, own = backbone.model, backbone.model.card.preprocessing.size
     sizes = [x for x in _input_sizes(model) if is_taught or x[0] >= MIN_KEPT_SCALE * own[0]]
-    if isinstance(model.network, ViT):
+    if backbone.is_vit:
         found = [each for size in sizes for each in _vit_shapes(backbone, size, timer, is_taught)]
     else:
         ends = [copy.deepcopy(model), model]
@@ -116,7 +116,7 @@ def narrower(leader: Candidate, timer: Timer, errors: Errors) -> Iterator[Candid
     start = leader.untrained or leader
     cuts = [*start.cuts, Teach(blocks=0, readout=start.readout)]
     shape, before = _shape_after(start.backbone, cuts), errors(start.drop)
-    for units, heads in PRUNING_RATIOS:
+    for units, heads in PRUNING_RATIOS if start.depth <= MAX_PRUNED_DEPTH else ():
         steps = PruneMlp(ratio=units), PruneHeads(ratio=heads)
         pruning = [step for step in steps if 0 < step.count(shape) <= step.most(shape)]
         if pruning and start.estimate:
@@ -137,7 +137,7 @@ def guess_from(tried: Candidate, field: Sequence[Candidate], errors: Errors) -> 
     """
     if tried.divergence and tried.estimate:
         _guess_by_divergence(tried.estimate, tried.divergence, tried.backbone, field)
-    is_shape = tried.family or not isinstance(tried.backbone.model.network, ViT)
+    is_shape = tried.family or not tried.backbone.is_vit
     if tried.is_trained or not (is_shape and tried.estimate):
         return
     own, kind = errors(tried.drop), (tried.backbone, tried.is_taught, not tried.family)
@@ -219,7 +219,8 @@ def _vit_shapes(
     original = backbone.model.vit.structure
     resize, blocks = [Resize(size=size)] * (size != original.image_size), len(original.blocks)
     shape, schedules = _shape_after(backbone, resize), {"": list[int]()}
-    if shape.patches >= MIN_PATCHES_TO_MERGE and blocks > 1:
+    # With a new head, a still smaller input does as well as merging, and bears INT8 better.
+    if shape.patches >= MIN_PATCHES_TO_MERGE and blocks > 1 and not (is_taught and resize):
         [step] = (each for each in load_recipe(SCHEDULE).passes if isinstance(each, ReduceTokens))
         schedules[", merging tokens"] = step.counts(shape)
     for merging, counts in schedules.items():

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from vitedge.deploy.artifact import Artifact
 from vitedge.models.model import Model
+from vitedge.models.vit import ViT
 from vitedge.passes.base import Pass
 from vitedge.passes.teach import NewReadout, Student
 from vitedge.pipeline.recipe import Recipe
@@ -29,8 +30,6 @@ LIKELY, FAIR, HOPEFUL = 0.8, 0.6, 0.15
 MIN_GAIN = 1.05
 # A rival's chance, times the logarithm of the speed that it would gain.
 WORTH_TRYING, WORTH_TRAINING = 0.025, 0.08
-# A first step that takes this share of the time left must be worth as much as training.
-DEAR_SHARE = 0.1
 # Under a latency budget, the points that a rival must win.
 MIN_POINTS = 0.2
 # How far the share of a head's errors that training leaves differs between candidates.
@@ -76,6 +75,10 @@ class Backbone:
     knows_classes: bool = True
     may_win: bool = True
     slowness: float = 1
+
+    @property
+    def is_vit(self) -> bool:
+        return isinstance(self.model.network, ViT)
 
 
 @dataclass(frozen=True)
@@ -309,16 +312,15 @@ class Race:
         whole = self.deadline.left + self.deadline.lent
         rivals = self._rivals(favourite, whole if is_needed else self.deadline.left, kept)
         most = UNTRAINED_SHARE * (whole + sum(self._spent.values()))
-        # A few images cost little, and may show one that could take the favourite's place.
+        has_leader = self.leader and not self.leader.is_original
+        # A few images cost little, and may show one that could take an unproved favourite's place.
         if self._spent[Rung.FEW_IMAGES] < most or is_needed:
-            for each in self._rivals(favourite, whole, 0)[: PLACES[Rung.FEW_IMAGES]]:
-                if (
-                    each.rungs[0] == Rung.FEW_IMAGES
-                    and self.seconds(each.candidate, each.rungs[:1]) + kept < whole
-                ):
+            hopefuls = rivals if has_leader else self._rivals(favourite, whole, 0)
+            for each in hopefuls[: PLACES[Rung.FEW_IMAGES]]:
+                is_new = each.rungs[0] == Rung.FEW_IMAGES
+                if is_new and self.seconds(each.candidate, each.rungs[:1]) + kept < whole:
                     return each.candidate, Rung.FEW_IMAGES
         # It is judged before any rival's dearer steps, while there is time for another if it fails.
-        has_leader = self.leader and not self.leader.is_original
         if not has_leader and favourite and favourite.candidate.rung < Rung.ALL_IMAGES:
             return favourite.candidate, favourite.rungs[0]
         rivals = [each for each in rivals if each.candidate.rung > Rung.PROPOSED]
@@ -364,9 +366,7 @@ class Race:
                 chance, gain = self.chance_below(each.drop, each.spread, better), 1
             else:
                 continue
-            is_dear = self.seconds(each.candidate, each.rungs[:1]) > DEAR_SHARE * left
-            is_dear &= each.candidate.rung == Rung.PROPOSED
-            least = WORTH_TRAINING if is_dear or Rung.ONE_FOLD in each.rungs[:2] else WORTH_TRYING
+            least = WORTH_TRAINING if Rung.ONE_FOLD in each.rungs[:2] else WORTH_TRYING
             # A guess may be far off, and costs little to check.
             has_hope = chance >= HOPEFUL or each.candidate.rung == Rung.PROPOSED
             if each.rungs[1:] and has_hope and chance * gain >= least:

@@ -18,7 +18,6 @@ from torch import Tensor
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import balanced_draw, draw, inseparable
 from vitedge.models.model import Model
-from vitedge.models.vit import ViT
 from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.cut import Resize
@@ -181,7 +180,7 @@ class Trials:
         settings |= {"readout": candidate.readout}
         if self._original.card.labels and self.of_a_class >= ENOUGH_WITHOUT_HINTS:
             settings |= {"features": 0}
-        is_vit = isinstance(candidate.backbone.model.network, ViT)
+        is_vit = candidate.backbone.is_vit
         settings |= {} if is_vit else {"learning_rate": CNN_RATE}
         if has_usable_gpu():
             settings |= {"blocks": None, "views": None, "epochs": MAX_EPOCHS, "layer_decay": 0.75}
