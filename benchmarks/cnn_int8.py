@@ -12,7 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import stock_tools
-from common import THREADS, alone, build_alone, data_options, print_markdown, report_goals
+from common import (
+    THREADS,
+    alone,
+    bare_workload,
+    build_alone,
+    data_options,
+    print_markdown,
+    report_goals,
+)
 from contenders import Contender
 from scipy.special import log_softmax
 
@@ -25,7 +33,7 @@ from vitedge.models.loading import load_model
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.backends import Runner
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
-from vitedge.runtime.device.timing import time_in_turns, workload_of
+from vitedge.runtime.device.timing import time_in_turns
 from vitedge.support.messages import track
 from vitedge.tasks.figures import paired_drop
 
@@ -113,7 +121,7 @@ def measure(made: dict[Contender, float], data: Path, folder: Path) -> dict[tupl
         for who, runner in runners.items():
             logits[who].append(log_softmax(runner(pixels)[0]))
     timed = [who for who in made if who.engine != TENSORRT]
-    rounds = list(time_in_turns([workload_of(runners[who], 1) for who in timed], RUNS))
+    rounds = list(time_in_turns([bare_workload(runners[who], 1) for who in timed], RUNS))
     medians = dict(zip(timed, np.median(np.concatenate(rounds, axis=1), axis=1), strict=True))
     truth, exact, rows = manifest.truth(images), np.array(next(iter(logits.values()))), {}
     for who, minutes in made.items():

@@ -12,7 +12,10 @@ from typing import Any
 
 from vitedge.commands.flow import keep_freed_memory
 from vitedge.pipeline.build import build_bundle
+from vitedge.runtime.backends import Runner
+from vitedge.runtime.composition import Single
 from vitedge.runtime.device.sensors import peak_memory_bytes
+from vitedge.runtime.device.timing import TrtexecWorkload, Workload, workload_of
 from vitedge.support import defaults
 from vitedge.training.problem import Problem
 
@@ -88,6 +91,11 @@ def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str
     build_bundle(
         Problem(images, find_target(target)), load_model(model), load_recipe(recipe), bundle
     )
+
+
+def bare_workload(runner: Runner, batch_size: int) -> Workload | TrtexecWorkload:
+    """For a runner with no bundle around it. It is timed on noise, so it needs no preprocessing."""
+    return workload_of(Single(None, runner), batch_size)
 
 
 def print_markdown(headings: list[str], rows: list[list[str]]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import MODEL, print_markdown
+from common import MODEL, bare_workload, print_markdown
 from transformers import AutoModelForImageClassification
 
 from vitedge.data.folders import unlabelled_images
@@ -21,7 +21,7 @@ from vitedge.models.loading import load_model
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.runtime.backends import Runner, load_backend
-from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, time_in_turns, workload_of
+from vitedge.runtime.device.timing import GPU_RUNS_PER_TURN, time_in_turns
 from vitedge.support.messages import VitedgeError
 from vitedge.training.problem import Problem
 
@@ -82,7 +82,7 @@ def main() -> None:
                 runners.update(runners_of(name, given, Path(scratch)))
             except VitedgeError as error:
                 print(f"Skipped {name}: {error}")
-        workloads = [workload_of(runner, given.batch_size) for runner in runners.values()]
+        workloads = [bare_workload(runner, given.batch_size) for runner in runners.values()]
         rounds = list(time_in_turns(workloads, RUNS, per_turn=GPU_RUNS_PER_TURN))
     medians = [statistics.median(np.concatenate(turns)) for turns in zip(*rounds, strict=True)]
     rows = [

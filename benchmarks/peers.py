@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from common import THREADS, Cost, options, print_markdown, report_goals
+from common import THREADS, Cost, bare_workload, options, print_markdown, report_goals
 from contenders import IN_PYTORCH, Contender, Workshop
 from matplotlib.figure import Figure
 
@@ -23,7 +23,7 @@ from vitedge.models.loading import load_model
 from vitedge.recipe_search.latency import LatencySampler, written
 from vitedge.report.cells import describe_conditions
 from vitedge.runtime.deployable import Deployment
-from vitedge.runtime.device.timing import time_in_turns, workload_of
+from vitedge.runtime.device.timing import time_in_turns
 from vitedge.runtime.engines import ONNXRUNTIME
 from vitedge.runtime.manifest import file_sha256
 from vitedge.support.cache import cached
@@ -89,7 +89,7 @@ def measure(made: list[tuple[Contender, Cost]], shop: Workshop) -> list[Row]:
     medians = {}
     for size, runs in RUNS.items():
         loads = [
-            workload_of(who.open(its.manifest.preprocessing, size), size) for who, its in pairs
+            bare_workload(who.open(its.manifest.preprocessing, size), size) for who, its in pairs
         ]
         rounds = list(time_in_turns(loads, runs, per_turn=min(4, runs // 2)))
         medians[size] = np.median(np.concatenate(rounds, axis=1), axis=1)

@@ -13,7 +13,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-from common import MODEL, THREADS, Cost, alone, data_options, print_markdown, report_goals
+from common import (
+    MODEL,
+    THREADS,
+    Cost,
+    alone,
+    bare_workload,
+    data_options,
+    print_markdown,
+    report_goals,
+)
 from contenders import Workshop
 from natural_task import (
     write_caltech_groups,
@@ -131,7 +140,8 @@ def _search(name: str, data: Path, out: Path) -> None:
     os.environ["VITEDGE_CACHE"], search = str(out / f"{name}-cache"), SEARCHES[name]
     minutes, (images, *calibration) = None, search.folders(data, out)
     if search.passes != Search.passes:
-        [ms] = median_ms([load_model(search.model)], cpu_harness(THREADS))
+        # The quickest was the least disturbed, and a slow one would loosen the cap.
+        ms = min(median_ms([load_model(search.model)], cpu_harness(THREADS))[0] for _ in range(3))
         minutes = (images_given(search, data, out) + search.passes) * ms / 60_000
     vitedge.search(
         search.model,
@@ -153,7 +163,7 @@ def timed(
     shop = Workshop(MODEL, *(data / folder for folder in IMAGENET), out)
     _, *stock = (who for job in ("original", "dynamic", "nncf") for who, _ in shop.made(job))
     framing = open_artifact(out / "original" / "bundle").manifest.preprocessing
-    loads, harness = [workload_of(who.open(framing, 1), 1) for who in stock], cpu_harness(THREADS)
+    loads, harness = [bare_workload(who.open(framing, 1), 1) for who in stock], cpu_harness(THREADS)
     for name, variant in found:
         images = draw(scoring_images(SEARCHES[name].folders(data, out)[0]), None)
         loads.append(_workload(open_artifact(out / name / variant.bundle), images, harness))

@@ -155,6 +155,13 @@ def test_a_file_that_fails_gives_way_to_the_next():
     assert judge.race().run() is judge.field[judge.field.index(first) + 1] and first.is_out
 
 
+def test_a_cascade_s_stage_does_not_lead_for_having_a_file():
+    winner = (race := (judge := MadeUp()).race()).run()
+    race.advance(stage := judge.field[0], Rung.ALL_IMAGES)
+    stage.file = "a file that was not held to the budget"
+    assert race.leader is winner
+
+
 def test_ctrl_c_builds_the_best_so_far_and_tries_nothing_else():
     (calm := MadeUp()).race().run()
     (judge := MadeUp()).interrupts_at = len(calm.steps) - 1

@@ -158,7 +158,7 @@ class Contest:
         return found
 
     def baseline_rows(self) -> Iterator[Baseline]:
-        """Each at its fastest size that is likely to hold the budget, or else at its best.
+        """Each at its fastest size that is likely to hold the budget, or else at its own.
 
         It is trained as the race's candidates are, if that helps. One that time leaves less than
         this is among those `cut_short`.
@@ -201,7 +201,7 @@ class Contest:
             outlooks = [*filter(None, map(race.outlook, sizes))]
             likely = [x for x in outlooks if race.chance_below(x.drop, x.spread, allowed) >= LIKELY]
             fastest = min(likely, key=lambda each: each.candidate.milliseconds, default=None)
-            best = (fastest or min(outlooks, key=lambda each: each.drop)).candidate
+            best = fastest.candidate if fastest else max(sizes, key=lambda each: each.size)
             if best.rung > Rung.PROPOSED:
                 return best
             race.advance(best, Rung.FEW_IMAGES)

@@ -398,7 +398,7 @@ class Race:
 
     def _holds(self, candidate: Candidate) -> bool:
         is_within = candidate.estimate and candidate.estimate.bound <= self._allowed
-        return bool(self.max_ms or candidate.file or is_within)
+        return bool(self.max_ms or candidate.rung == Rung.BUILT or is_within)
 
     def _merit(self, candidate: Candidate) -> float:
         return candidate.drop if self.max_ms else candidate.milliseconds
