@@ -142,6 +142,17 @@ def test_training_takes_no_time_that_was_lent_while_a_head_would_do():
     assert not race.run().is_trained and judge.now <= 160
 
 
+def test_a_likely_rival_that_keeps_its_head_is_judged_even_in_time_that_was_lent():
+    judge = MadeUp(times=[22, 30])
+    (race := judge.race()).deadline.seconds = 170
+    for each, rung in zip(judge.field, (Rung.FEW_IMAGES, Rung.ALL_IMAGES), strict=True):
+        each.is_taught = False
+        race.advance(each, rung)
+    judge.field[0].estimate = Estimate(0.7, 0.7, doubt=0.2)  # too unsure to be the favourite
+    race.deadline.lent = 70
+    assert race.run() is judge.field[0]
+
+
 def test_a_model_that_training_spoils_still_wins_untrained():
     winner = (judge := MadeUp(left=1.3)).race(max_ms=10).run()
     assert any(each.is_trained for each in judge.field) and not winner.is_trained

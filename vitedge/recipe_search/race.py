@@ -162,7 +162,7 @@ class Judging(Protocol):
 class Deadline:
     """Of the `seconds`, some are `kept` for what follows, which runs the winner `runs` times.
 
-    Others are `lent` to what is less needed than a winner, and so only the favourite may take them.
+    Others are `lent` to what is less needed than a winner, so only a near-winner may take them.
     """
 
     seconds: float = math.inf
@@ -313,6 +313,8 @@ class Race:
         rivals = self._rivals(favourite, whole if is_needed else self.deadline.left, kept)
         most = UNTRAINED_SHARE * (whole + sum(self._spent.values()))
         has_leader = self.leader and not self.leader.is_original
+        if has_leader and favourite and (ready := self._ready_to_lead(favourite, whole, kept)):
+            return ready, Rung.ALL_IMAGES
         # A few images cost little, and may show one that could take an unproved favourite's place.
         if self._spent[Rung.FEW_IMAGES] < most or is_needed:
             hopefuls = rivals if has_leader else self._rivals(favourite, whole, 0)
@@ -352,6 +354,17 @@ class Race:
             return self._chance(each) * math.log(slowest / each.candidate.milliseconds)
 
         return max((x for x in able if self._chance(x) >= FAIR), key=promise, default=None)
+
+    def _ready_to_lead(self, favourite: Outlook, seconds: float, kept: float) -> Candidate | None:
+        """One that keeps its head is a step from leading, which is worth even time that is lent."""
+        ready = (
+            each.candidate
+            for each in self._outlooks(seconds, kept, trains=False)
+            if each.candidate.rung == Rung.FEW_IMAGES and not each.candidate.is_taught
+            if MIN_GAIN * each.candidate.milliseconds < favourite.candidate.milliseconds
+            if self.max_ms is None and self._chance(each) >= FAIR
+        )
+        return min(ready, key=lambda each: each.milliseconds, default=None)
 
     def _rivals(self, favourite: Outlook | None, left: float, kept: float) -> list[Outlook]:
         """The most promising first."""
