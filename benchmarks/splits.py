@@ -23,7 +23,7 @@ from vitedge.models.loading import load_model
 from vitedge.models.model import Answers
 from vitedge.recipe_search.cascade import pair
 from vitedge.recipe_search.estimator import Estimator
-from vitedge.recipe_search.race import ROUNDING_LOSS
+from vitedge.recipe_search.race import allowed_in_float
 from vitedge.support.constraints import Constraints
 from vitedge.training.features import head_inputs
 from vitedge.training.heads import examples_of, solve
@@ -86,7 +86,7 @@ def real_drops(
     original, quick, rows = stages[ORIGINAL], stages[QUICK], range(len(truth))
     estimate = Estimator(card, original.answers, truth, len(rows), Constraints(max_drop=budget))
     for single in map(stages.get, STUDENTS):
-        if estimate(single.answers, rows).bound <= budget - ROUNDING_LOSS:
+        if estimate(single.answers, rows).bound <= allowed_in_float(budget):
             both = single.new_answers
             if found := pair(quick, single, estimate, budget):
                 new = {

@@ -120,7 +120,7 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def steady_search():
+def steady_search(tmp_path_factory):
     """A tiny model's real times are mostly noise, and would give each run another plan.
 
     These are not made from the table's own kinds of work, so it fits them only roughly.
@@ -140,6 +140,8 @@ def steady_search():
         return of_model(load_model(file.folder)) + sum(map(of_file, file.inner))
 
     with pytest.MonkeyPatch.context() as patch:
+        # Other tests leave real timings in the usual cache.
+        patch.setenv("VITEDGE_CACHE", str(tmp_path_factory.getbasetemp() / "steady-cache"))
         patch.setattr(Timer, "of_models", lambda _, models: [*map(of_model, models)])
         patch.setattr(Timer, "of_files", lambda _, files: [*map(of_file, files)])
         patch.setattr(LatencySampler, "_medians", lambda _, shapes: [*map(steady_time, shapes)])

@@ -57,12 +57,13 @@ def test_a_share_that_holds_the_budget_by_chance_is_not_taken():
 
 
 @pytest.mark.parametrize("original_errors", [0, 18])
+@pytest.mark.parametrize(("budget", "errors"), [(5, 0), (15, 1)])
 def test_a_quick_stage_may_cost_a_third_of_the_budget_whatever_the_last_gains(
-    vit_folder, images, original_errors
+    vit_folder, images, original_errors, budget, errors
 ):
     """Of 72 images, the quick stage has wrong the 18 that it is least sure of.
 
-    15 points allow it 5, which is one of them.
+    With the margin, a third of 15 points allows one of them, and a third of 5 points none.
     """
     model = load_model(vit_folder)
     right = 20 * torch.eye(3)[model.card.truth(images)]
@@ -70,12 +71,12 @@ def test_a_quick_stage_may_cost_a_third_of_the_budget_whatever_the_last_gains(
     def with_errors(count):
         return torch.cat([right[:count].roll(1, 1), right[count:]])
 
-    criterion = Estimator(
-        model.card, with_errors(original_errors), right.argmax(1), 72, Constraints(max_drop=15)
-    )
+    limits = Constraints(max_drop=budget)
+    criterion = Estimator(model.card, with_errors(original_errors), right.argmax(1), 72, limits)
     quick = with_errors(18) * torch.linspace(0.2, 0.4, 72)[:, None]
-    found = pair(stage(quick, 1.0), stage(right, 10.0), criterion, 15)
-    assert found.passed_on in (pytest.approx(17 / 72), pytest.approx(18 / 72))
+    found = pair(stage(quick, 1.0), stage(right, 10.0), criterion, budget)
+    assert int((found.answers().argmax(1) != right.argmax(1)).sum()) <= errors
+    assert 18 - errors <= round(72 * found.passed_on) <= 19 - errors
 
 
 def the_whole(contest):

@@ -203,6 +203,7 @@ def test_ctrl_c_ends_with_the_best_so_far_and_a_rerun_goes_on(
     assert first.search.was_interrupted and first.budget.met
     assert first.variant("search").gmacs_exported == pytest.approx(pressed[0].gmacs)
     monkeypatch.setattr("vitedge.recipe_search.trials.Trials._cut", None)
+    monkeypatch.setattr("vitedge.recipe_search.trials.solve", None)
     monkeypatch.setattr(LatencySampler, "_medians", None)
     again = vitedge.search(*given, max_drop=5, analysis=False, **ALONE)
     assert not again.search.was_interrupted

@@ -66,7 +66,7 @@ def test_a_baseline_learns_the_same_images_and_framing_and_is_searched(inspected
     for variant in taught[::2]:
         card = load_model(folder / "out" / variant.bundle).card
         assert (card.labels, card.probed_on) == (ours.labels, ours.probed_on)
-        assert variant.top1 >= 90
+        assert card.trained_on and variant.top1 >= 90
         assert (card.preprocessing.roi, card.preprocessing.mode) == ((0.1, 0, 0.9, 1), "squash")
     weightless = results.variant("test_resnet")
     assert weightless.top1 is None and weightless.bundle is None and weightless.latency_ms

@@ -1,11 +1,16 @@
 import math
 import shutil
+from dataclasses import replace
+from itertools import cycle
 
+import numpy as np
 import pytest
 import timm
 from tiny import TARGET, VIT, pass_names, save_timm, timm_vit
 
 import vitedge
+from vitedge.data.folders import unlabelled_images
+from vitedge.deploy.harness import cpu_harness
 from vitedge.models.importers import from_timm
 from vitedge.models.loading import load_model
 from vitedge.models.model import Model
@@ -13,8 +18,11 @@ from vitedge.recipe_search import estimator, proposers
 from vitedge.recipe_search.driver import ROW_GMACS, Contest
 from vitedge.recipe_search.judge import Judge
 from vitedge.recipe_search.latency import Timer
+from vitedge.recipe_search.race import Rung
 from vitedge.recipe_search.trials import Trials
+from vitedge.support.constraints import Constraints
 from vitedge.support.settings import read_yaml
+from vitedge.training.problem import Problem
 from vitedge.training.teach import teach
 
 ALONE = {"baselines": ["none"], "threads": 1}
@@ -245,7 +253,8 @@ def test_a_baseline_runs_in_the_race_and_may_win_it(
     rows = [each for each in results.variants if each.role == "baseline"]
     assert len(rows) == (0 if wins else 2)
     assert len([*(tmp_path / "out/variants").iterdir()]) == 1 + len(rows)
-    assert all(row.top1 > 90 for row in rows)
+    for row in rows:
+        assert load_model(tmp_path / "out" / row.bundle).card.trained_on and row.top1 > 90
     assert not results.search.baselines_cut_short and "The time ran out" not in results.verdict
 
 
@@ -297,3 +306,23 @@ def test_the_verdict_names_a_baseline_that_was_cut_short(
     assert results.search.was_interrupted == is_stopped
     [name] = results.search.baselines_cut_short
     assert name.startswith("cnn") and f"{said} before {name} had a full turn" in results.verdict
+
+
+@pytest.mark.slow
+def test_a_head_that_is_fitted_again_in_int8_is_not_judged_on_what_it_learned(
+    wide, photos, tmp_path
+):
+    """The labels are arbitrary, so only a head that has learned an image can get it right."""
+    original, harness = load_model(wide), cpu_harness(1)
+    names = cycle(original.card.labels)
+    images = [replace(each, class_name=next(names)) for each in unlabelled_images(photos)]
+    problem = Problem(images, harness.target, images, Constraints(max_drop=5))
+    (contest := Contest(original, problem, harness, tmp_path)).enter([], [], False)
+    pooled = [each for each in contest.judge.field if each.readout == "pooled"][-1]
+    contest.race.advance(pooled, Rung.ALL_IMAGES)
+    contest.judge.build(pooled, must_hold=False)
+    judging = contest._roles.judging
+    truth = np.array(original.card.truth(judging))
+    own = np.stack([*harness.logits("the file", pooled.file.artifact, judging)])
+    learned, judged = (np.mean(x.argmax(1) == truth) for x in (own, pooled.answers.numpy()))
+    assert pooled.file.model.precision == "int8" and learned > 0.6 and judged < 0.45

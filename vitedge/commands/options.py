@@ -460,7 +460,9 @@ class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False
     duration: Annotated[float | None, Flag("SECONDS", "Then run a camera loop for this long.")]
     rate: Annotated[float | None, Flag("FPS", "Its frames a second. [default: flat out]")]
     deadline: Annotated[float | None, Flag("MS", "The time allowed a frame. [default: one period]")]
-    frame_size: Annotated[tuple[int, int], Flag("WIDTH HEIGHT", "Its frames' size.", (1280, 720))]
+    frame_size: Annotated[
+        tuple[int, int], Flag("WIDTH HEIGHT", "Its frames' size.", defaults.FRAME_SIZE)
+    ]
 
 
 class PackOptions(TypedDict, total=False):

@@ -186,16 +186,17 @@ def _baseline_entries(
     contest: driver.Contest, run: RunFolder, assignment: Assignment
 ) -> list[Entry]:
     """All get their float rows first. Each is scored at once, so that the clock stays true."""
-    effort, turns = effort_like(contest.original), list[tuple[list[Entry], Iterator[Entry]]]()
+    effort, turns = effort_like(contest.original), dict[str, tuple[list[Entry], Iterator[Entry]]]()
     with contest.race.until_interrupted():
         for baseline in contest.baseline_rows():
             has_time = partial(contest.may_go_on, baseline.name)
             rows = build_baseline(baseline, contest.problem, run, effort, has_time)
             measured = (_measured_early(each, assignment, contest.harness) for each in rows)
-            turns.append(([next(measured)], measured))
-        for done, rest in turns:
+            turns[baseline.name] = [next(measured)], measured
+        for name, (done, rest) in turns.items():
             done += rest
-    return [entry for done, _ in turns for entry in done]
+            contest.unfinished.remove(name)
+    return [entry for done, _ in turns.values() for entry in done]
 
 
 def _entries(found: driver.Found, run: RunFolder) -> list[Entry]:

@@ -29,6 +29,8 @@ CONFIRMING_SHARES = 3
 QUICK_STAGE_SHARE = 1 / 3
 # The best candidate within each of these shares of the single model's time is tried as a stage.
 QUICK_SHARES, LAST_SHARES = (0.3, 0.18, 0.45, 0.1), (1.6,)
+# A stage that loses more points would have to pass on nearly every image.
+MAX_STAGE_DROP = 40
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def search_cascade(
     lasts = [single, *_judged(race, [share * single.milliseconds for share in LAST_SHARES])]
     best = fastest(quicks, [*dict.fromkeys(lasts)])
     quick = best.quick if best else next(iter(quicks), single)
-    if race.may_train(quick) and quick is not single and _has_time(race, quick, TRAINING):
+    if race.may_train(quick) and quick is not single and _affordable(race, quick, TRAINING):
         for rung in TRAINING:
             race.advance(quick, rung)
         quicks += filter(None, [quick.untrained])
@@ -96,8 +98,8 @@ def search_cascade(
     facts = best.quick.name, 100 * best.passed_on, best.last.name, best.mean_ms
     log.info("With %s first, %.0f%% go on to %s, for a mean of about %.3g ms.", *facts)
     for stage in (each for each in (best.quick, best.last) if not each.file):
-        if _has_time(race, stage, []):
-            stage.is_float |= race.seconds(stage, [Rung.BUILT]) > race.deadline.left
+        if form := _affordable(race, stage, []):
+            stage.is_float = form.is_float
             judge.build(stage, must_hold=False)
     if not best.quick.file:
         log.info("No time is left to build that cascade.")
@@ -131,15 +133,16 @@ def _judged(race: Race, limits: Sequence[float]) -> list[Candidate]:
             for x in race.judge.field
             if x.milliseconds <= limit and x.backbone.may_win and not x.is_out
         ]
-        while best := min((x for x in able if x.estimate), key=lambda x: x.drop, default=None):
-            if best.is_judged or not _has_time(race, best, [rung := Rung(best.rung + 1)]):
+        while able and (best := min(able, key=lambda x: x.drop)).drop <= MAX_STAGE_DROP:
+            if best.is_judged or not _affordable(race, best, [rung := Rung(best.rung + 1)]):
                 found += [best] if best.is_judged else []
                 break
             race.advance(best, rung)
     return [*dict.fromkeys(found)]
 
 
-def _has_time(race: Race, stage: Candidate, rungs: Sequence[Rung]) -> bool:
-    """A CNN gains little from INT8, so it needs no time for that."""
-    cheapest = stage if stage.backbone.is_vit else replace(stage, is_float=True)
-    return race.seconds(cheapest, [*rungs, Rung.BUILT]) < race.deadline.left
+def _affordable(race: Race, stage: Candidate, rungs: Sequence[Rung]) -> Candidate | None:
+    """The form that has time for those rungs and a build. A CNN gains little from INT8."""
+    forms = [stage] if stage.backbone.is_vit else [stage, replace(stage, is_float=True)]
+    able = (x for x in forms if race.seconds(x, [*rungs, Rung.BUILT]) < race.deadline.left)
+    return next(able, None)

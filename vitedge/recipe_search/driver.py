@@ -93,7 +93,7 @@ class Contest:
         self.judge = Judge(entrants, problem, roles, timer, self.scratch, key)
         pace = self.one_pass / (original.gmacs() + READING_GMACS)
         self.race = Race(self.judge, self.deadline, pace, problem.constraints.max_latency)
-        self._cut_short = set[str]()
+        self._cut_short, self.unfinished = set[str](), set[str]()
 
     def find_winner(self, cascade: bool, run: Path) -> Found:
         """The recipes of the front are written in `run`."""
@@ -104,16 +104,19 @@ class Contest:
             "Racing %d candidates, with %d images to judge by and at most %.1f minutes.", *facts
         )
         training = TRAINING_GMACS * (judge.errors_left <= HELPS)
-        rows = sum(ROW_GMACS + training * bool(taught) for _, taught in self._baselines)
+        both = ROW_GMACS + (ROW_GMACS + CNN_INT8_GMACS) * judge.timer.has_int8
+        rows = sum(both + training * bool(taught) for _, taught in self._baselines)
         for_baselines = min(BASELINES_SHARE * left, rows * self.race.pace)
         for_cascade = min(CASCADE_SHARE * left, CASCADE_GMACS * self.race.pace) * cascade
         deadline.lent += for_baselines + for_cascade
         winner = single = self.winner()
-        deadline.lent -= for_cascade
+        # The one model will be scored beside the cascade, which takes no longer.
+        for_scoring = 2 * deadline.runs * single.milliseconds / 1000
+        deadline.lent += for_scoring - for_cascade
         if cascade and not self.race.was_interrupted:
             with self.race.until_interrupted():
                 winner = search_cascade(self.race, judge, single, limits) or single
-        deadline.lent -= for_baselines
+        deadline.lent -= for_baselines + for_scoring
         if cascade and winner is single:
             log.warning("No cascade beat the best single model, so the bundle holds that.")
         _warn_if_too_few_judge(count, limits)
@@ -161,8 +164,9 @@ class Contest:
         """Each at its fastest size that is likely to hold the budget, or else at its own.
 
         It is trained as the race's candidates are, if that helps. One that time leaves less than
-        this is among those `cut_short`.
+        this is among those `cut_short`, as is any that the caller leaves `unfinished`.
         """
+        self.unfinished = {baseline.name for baseline, _ in self._baselines}
         for done, (baseline, backbone) in enumerate(self._baselines):
             own = [x for x in self.judge.field if x.backbone is backbone and x.is_taught]
             if not self.may_go_on(baseline.name, ROW_GMACS):
@@ -175,14 +179,14 @@ class Contest:
                 is_own_size = best.size == best.backbone.model.card.preprocessing.size
                 name = baseline.name + f"@{max(best.size)}" * (not is_own_size)
                 self._cut_short |= set() if had_its_turn else {name}
+                self.unfinished = self.unfinished - {baseline.name} | {name}
                 log.info("Teaching %s these classes.", name)
                 yield Baseline(name, self.judge.made(best)[0], None)
 
     @property
     def cut_short(self) -> list[str]:
-        if self.race.was_interrupted:
-            return [baseline.name for baseline, _ in self._baselines]
-        return sorted(self._cut_short)
+        """By the names of their rows."""
+        return sorted(self._cut_short | self.unfinished)
 
     def may_go_on(self, baseline: str, gmacs: float = ROW_GMACS + CNN_INT8_GMACS) -> bool:
         """To a row of that baseline, which takes so much work. If not, it is `cut_short`."""
@@ -219,8 +223,9 @@ class Contest:
         if is_tried := not trial or (1 + later) * seconds <= self.deadline.left:
             for rung in trial:
                 race.advance(candidate, rung)
-            assert candidate.untrained
-            helps = candidate.drop < candidate.untrained.drop
+            assert candidate.untrained and candidate.estimate
+            # The trial learned only half of the images, so a tie goes to training.
+            helps = candidate.drop <= candidate.untrained.drop + candidate.estimate.error
         seconds = race.seconds(trained, [Rung.BUILT]) + later * ROW_GMACS * race.pace
         if helps and seconds <= self.deadline.left:
             return candidate if is_tried else trained, True

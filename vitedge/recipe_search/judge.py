@@ -161,8 +161,10 @@ class Judge:
         answers = self.trials.head_answers(candidate, deepest, examples, images)
         self._record(candidate, answers, rows, offset)
         if candidate.rung == Rung.FEW_IMAGES:
-            # All met the same few images, and so had much the same luck.
-            shift = SHARED_SURPRISE * (candidate.drop - before)
+            # All met the same few images, and so had much the same luck. But one that errs far
+            # more than is allowed is surprised in proportion.
+            weight = min(self.errors(self.allowed) / self.errors(before), 1)
+            shift = SHARED_SURPRISE * weight * (candidate.drop - before)
             self._surprises += shift
             for each in (x for x in self.field if x.rung == Rung.FEW_IMAGES and x.is_taught):
                 if each.estimate and each is not candidate:
@@ -186,27 +188,27 @@ class Judge:
 
     def work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
         prunes = not candidate.shortcut and any(isinstance(x, Pruning) for x in candidate.cuts)
-        return prunes * PRUNING_PASSES * candidate.gmacs + self._work(candidate, rung, is_trained)
-
-    def _work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
+        cutting = prunes * PRUNING_PASSES * candidate.gmacs
         each, judging = candidate.gmacs + READING_GMACS, len(self._rows)
-        examples = len(self._roles.labelled) + len(self._roles.unlabelled)
         if rung == Rung.FEW_IMAGES:
-            return each * min(judging, FEW_IMAGES if candidate.is_taught else FEW_WITH_OWN_HEAD)
+            few = FEW_IMAGES if candidate.is_taught else FEW_WITH_OWN_HEAD
+            return cutting + each * min(judging, few)
         if rung == Rung.ALL_IMAGES:
-            return each * (len(self.trials.all_examples.images) if candidate.is_taught else judging)
+            read = len(self.trials.all_examples.images) if candidate.is_taught else judging
+            return cutting + each * read
         effort = self.trials.training(candidate)
+        examples = len(self._roles.labelled) + len(self._roles.unlabelled)
         share = (effort["blocks"] or candidate.depth) / candidate.depth
         # The front is read in two views, and a step takes three passes.
         training: float = each * (2 * (1 - share) + 3 * share * effort["epochs"]) * is_trained
         if rung < Rung.BUILT:
-            return training * (examples - judging / FOLDS) + 1.5 * each * examples
+            return cutting + training * (examples - judging / FOLDS) + 1.5 * each * examples
         # The class token's features are kept from the trial.
         is_read = is_trained or (candidate.is_taught and candidate.readout != "tokens")
         teaching = (training + 2 * each * is_read) * examples
         rounding = each * QUANTIZING_PASSES if candidate.backbone.is_vit else CNN_INT8_GMACS
         rounding *= self.timer.has_int8 and not candidate.is_float
-        return teaching + rounding + EXPORT_GMACS + each * FILE_PASS * len(self._images)
+        return cutting + teaching + rounding + EXPORT_GMACS + each * FILE_PASS * len(self._images)
 
     def propose(self, leader: Candidate, gmacs: float) -> None:
         backbone = leader.backbone
@@ -282,10 +284,11 @@ class Judge:
         """What to add to a file's answers for the judging images, if it has learned those."""
         if candidate.answers is None or not (candidate.is_taught or self._is_probed):
             return 0
-        judging, held_out, model = self._roles.judging, candidate.answers, in_float
-        if candidate.readout == "pooled" and not candidate.is_trained:  # its head was fitted again
-            held_out, model = self.trials.held_out_answers(rounded, judging), rounded
-        return held_out - answers_of(model, judging).logits
+        held_out, model = candidate.answers, in_float
+        was_refitted = rounded.scheme and candidate.readout == "pooled"
+        if was_refitted and not candidate.is_trained:
+            held_out, model = self.trials.refitted_answers(candidate, rounded), rounded
+        return held_out - answers_of(model, self._roles.judging).logits
 
     def _learn_from(self, built: Candidate, found: _Checked) -> None:
         """Its kin will miss their predictions as it did. If INT8 failed, it may try in float."""

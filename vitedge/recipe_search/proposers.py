@@ -114,12 +114,14 @@ def narrower(leader: Candidate, timer: Timer, errors: Errors) -> Iterator[Candid
     """Pruning weighs units by what the head makes of them, so one is fitted first."""
     # Their first rungs are untrained, even if the leader's last were not.
     start = leader.untrained or leader
+    if start.depth > MAX_PRUNED_DEPTH or not start.estimate:
+        return
     cuts = [*start.cuts, Teach(blocks=0, readout=start.readout)]
     shape, before = _shape_after(start.backbone, cuts), errors(start.drop)
-    for units, heads in PRUNING_RATIOS if start.depth <= MAX_PRUNED_DEPTH else ():
+    for units, heads in PRUNING_RATIOS:
         steps = PruneMlp(ratio=units), PruneHeads(ratio=heads)
         pruning = [step for step in steps if 0 < step.count(shape) <= step.most(shape)]
-        if pruning and start.estimate:
+        if pruning:
             fewer = " and ".join(f"{step.ratio:.0%} fewer {step.what}" for step in pruning)
             name, passes = f"{start.name}, {fewer}", [*cuts, *pruning]
             each = _vit(name, start.backbone, passes, timer, start.readout)

@@ -183,6 +183,10 @@ class Deadline:
         return self.seconds - self.kept - self.lent - self.spent
 
 
+def allowed_in_float(budget: float) -> float:
+    return budget - ROUNDING_LOSS * min(budget, 1)
+
+
 @dataclass(frozen=True)
 class Outlook:
     """If a candidate goes on through `rungs`, which take `seconds`: its `drop`, and the `bound`."""
@@ -313,12 +317,12 @@ class Race:
         rivals = self._rivals(favourite, whole if is_needed else self.deadline.left, kept)
         most = UNTRAINED_SHARE * (whole + sum(self._spent.values()))
         has_leader = self.leader and not self.leader.is_original
-        if has_leader and favourite and (ready := self._ready_to_lead(favourite, whole, kept)):
-            return ready, Rung.ALL_IMAGES
         # A few images cost little, and may show one that could take an unproved favourite's place.
         if self._spent[Rung.FEW_IMAGES] < most or is_needed:
             hopefuls = rivals if has_leader else self._rivals(favourite, whole, 0)
             for each in hopefuls[: PLACES[Rung.FEW_IMAGES]]:
+                if has_leader and self._is_ready(each):  # which may spare its slower kin
+                    return each.candidate, each.rungs[0]
                 is_new = each.rungs[0] == Rung.FEW_IMAGES
                 if is_new and self.seconds(each.candidate, each.rungs[:1]) + kept < whole:
                     return each.candidate, Rung.FEW_IMAGES
@@ -355,23 +359,20 @@ class Race:
 
         return max((x for x in able if self._chance(x) >= FAIR), key=promise, default=None)
 
-    def _ready_to_lead(self, favourite: Outlook, seconds: float, kept: float) -> Candidate | None:
-        """One that keeps its head is a step from leading, which is worth even time that is lent."""
-        ready = (
-            each.candidate
-            for each in self._outlooks(seconds, kept, trains=False)
-            if each.candidate.rung == Rung.FEW_IMAGES and not each.candidate.is_taught
-            if MIN_GAIN * each.candidate.milliseconds < favourite.candidate.milliseconds
-            if self.max_ms is None and self._chance(each) >= FAIR
-        )
-        return min(ready, key=lambda each: each.milliseconds, default=None)
+    def _is_ready(self, outlook: Outlook) -> bool:
+        """A few images give it a fair chance to lead, with no training."""
+        is_tried = outlook.rungs == [Rung.ALL_IMAGES, Rung.BUILT]
+        return self.max_ms is None and is_tried and self._chance(outlook) >= FAIR
 
     def _rivals(self, favourite: Outlook | None, left: float, kept: float) -> list[Outlook]:
-        """The most promising first."""
+        """The most promising first. One that is ready to lead may take time that is lent."""
+        untrained = self._outlooks(self.deadline.left + self.deadline.lent, kept, trains=False)
+        ready = {each.candidate: each for each in untrained if self._is_ready(each)}
+        able = [*({x.candidate: x for x in self._outlooks(left, kept, True)} | ready).values()]
         slowest = max(each.milliseconds for each in self.judge.field)
         to_beat = favourite.candidate.milliseconds if favourite else MIN_GAIN * slowest
         promise: dict[int, float] = {}
-        for at, each in enumerate(able := self._outlooks(left, kept, trains=True)):
+        for at, each in enumerate(able):
             if self.max_ms is None:
                 chance, gain = self._chance(each), math.log(to_beat / each.candidate.milliseconds)
             elif favourite and self._can_be_bettered(favourite):
@@ -418,7 +419,7 @@ class Race:
 
     @property
     def _allowed(self) -> float:
-        return self.judge.allowed - ROUNDING_LOSS * min(self.judge.allowed, 1)
+        return allowed_in_float(self.judge.allowed)
 
     def _pace(self, candidate: Candidate, rung: Rung) -> float:
         """Until it is known, that of the last rung before it that is."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import balanced_draw, draw, inseparable
-from vitedge.models.model import Model
+from vitedge.models.model import Model, weights_sha256
 from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.cut import Resize
@@ -151,12 +151,10 @@ class Trials:
 
         return self._kept(candidate, ("head", len(examples.images)), images, answer)
 
-    def held_out_answers(
-        self, model: Model, images: Sequence[ImageFile], temperature: float | None = None
-    ) -> Tensor:
-        """Those of a head on its features, which is fitted on all other examples."""
-        examples = self.all_examples
-        return _held_out(head_inputs(model, examples.images), examples, images, temperature)
+    def refitted_answers(self, candidate: Candidate, model: Model) -> Tensor:
+        """For the judging images, of its built `model` with a head that has not learned each."""
+        images, how = self._roles.judging, ("refitted", weights_sha256(model.network))
+        return self._kept(candidate, how, images, lambda: self._held_out_answers(model, images))
 
     def trained_answers(self, candidate: Candidate, folds: int) -> tuple[list[int], Tensor]:
         """For the judging images in so many folds, and their rows."""
@@ -238,7 +236,14 @@ class Trials:
         )
         model.teacher_answers = self.teacher.of([*labelled, *others])
         teach(model, replace(self._problem, labelled=labelled), self.effort(candidate))
-        return self.held_out_answers(model, held, temperature=1)
+        return self._held_out_answers(model, held, temperature=1)
+
+    def _held_out_answers(
+        self, model: Model, images: Sequence[ImageFile], temperature: float | None = None
+    ) -> Tensor:
+        """Those of a head on its features, which is fitted on all other examples."""
+        examples = self.all_examples
+        return _held_out(head_inputs(model, examples.images), examples, images, temperature)
 
     @cached_property
     def _folds(self) -> list[list[int]]:

@@ -27,13 +27,13 @@ from vitedge.runtime.backends.tensorrt_build import PLAN_FILE
 from vitedge.runtime.decoding import class_logits, is_known
 from vitedge.runtime.inputs.preprocessing import DEEPSTREAM, LINEAR, Preprocessing, resize_weights
 from vitedge.runtime.manifest import NOVELTY_NAME
+from vitedge.support.defaults import FRAME_SIZE
 from vitedge.support.messages import InputError, log, printable
 
 REJECTED, UNKNOWN = "rejected", "unknown"
 NETWORK_MODES = {"fp32": 0, "bf16": 0, "int8": 1}
 HALF_MODE = 2
 MAX_SIDE = 8192
-USUAL_FRAME = 1280, 720
 
 
 def pack_for_deepstream(
@@ -92,8 +92,8 @@ def _frame_size(manifest: Manifest, given: tuple[int, int] | None) -> tuple[int,
         return manifest.image_size
     # A frame that is scaled on the way gives the same picture, but its blur may move a threshold.
     if squashes and not (manifest.gate or has_novelty(manifest)):
-        log.info("It is made for frames of %d x %d px, unless you give --frame-size.", *USUAL_FRAME)
-        return USUAL_FRAME
+        log.info("It is made for frames of %d x %d px, unless you give --frame-size.", *FRAME_SIZE)
+        return FRAME_SIZE
     what = {"cover": "crops", "contain": "pads", "squash": "smooths"}[framing.mode]
     raise InputError(
         f"This model {'reads a region of' if framing.roi else what} each image, and nvinfer "
