@@ -35,7 +35,8 @@ def steel(data: Path, out: Path) -> dict[str, bool]:
     minutes = (time.perf_counter() - started) / 60
     peak_gb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
     ours = results.variant("inspection")
-    share = ours.latency_ms.p50 / results.variant(MOBILENET).latency_ms.p50
+    mobilenet = next(each for each in results.variants if each.name.startswith(MOBILENET))
+    share = ours.latency_ms.p50 / mobilenet.latency_ms.p50
     print(f"{minutes:.1f} min, {peak_gb:.1f} GB, {share:.2f} of MobileNet's latency.", flush=True)
     return {
         "time": minutes <= 20,
