@@ -132,17 +132,22 @@ def searched(name: str, data: Path, out: Path) -> Cost:
     if not record.exists():
         for folder in (out / name, out / f"{name}-cache"):
             shutil.rmtree(folder, ignore_errors=True)
-        record.write_text(json.dumps(asdict(alone(_search, name, data, out)[1])))
+        is_capped = SEARCHES[name].passes != Search.passes
+        minutes = alone(_cap_in_minutes, name, data, out)[0] if is_capped else None
+        record.write_text(json.dumps(asdict(alone(_search, name, data, out, minutes)[1])))
     return Cost(**json.loads(record.read_text()))
 
 
-def _search(name: str, data: Path, out: Path) -> None:
+def _cap_in_minutes(name: str, data: Path, out: Path) -> float:
+    search = SEARCHES[name]
+    # The quickest was the least disturbed, and a slow one would loosen the cap.
+    ms = min(median_ms([load_model(search.model)], cpu_harness(THREADS))[0] for _ in range(3))
+    return (images_given(search, data, out) + search.passes) * ms / 60_000
+
+
+def _search(name: str, data: Path, out: Path, minutes: float | None) -> None:
     os.environ["VITEDGE_CACHE"], search = str(out / f"{name}-cache"), SEARCHES[name]
-    minutes, (images, *calibration) = None, search.folders(data, out)
-    if search.passes != Search.passes:
-        # The quickest was the least disturbed, and a slow one would loosen the cap.
-        ms = min(median_ms([load_model(search.model)], cpu_harness(THREADS))[0] for _ in range(3))
-        minutes = (images_given(search, data, out) + search.passes) * ms / 60_000
+    images, *calibration = search.folders(data, out)
     vitedge.search(
         search.model,
         images,

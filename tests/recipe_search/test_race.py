@@ -153,6 +153,13 @@ def test_a_likely_rival_that_keeps_its_head_is_judged_even_in_time_that_was_lent
     assert race.run() is judge.field[0]
 
 
+def test_with_no_time_to_try_it_on_all_images_one_that_keeps_its_head_is_built():
+    judge = MadeUp(times=[30])
+    judge.field[0].is_taught, judge.field[0].estimate = False, Estimate(-1, -1, doubt=0.1)
+    assert judge.race(80).run().file
+    assert [rung for _, rung in judge.steps] == [Rung.FEW_IMAGES, Rung.BUILT]
+
+
 def test_a_model_that_training_spoils_still_wins_untrained():
     winner = (judge := MadeUp(left=1.3)).race(max_ms=10).run()
     assert any(each.is_trained for each in judge.field) and not winner.is_trained

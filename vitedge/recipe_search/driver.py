@@ -152,9 +152,10 @@ class Contest:
         return found
 
     def _uncut(self) -> Candidate:
-        """In INT8 if there is time, and that loses no more than is allowed."""
-        found = self.judge.uncut
-        if not found.file and self._has_time_for(self.judge.work(found, Rung.BUILT, False)):
+        """In INT8 if that loses no more than is allowed, which is worth even time that is lent."""
+        found, race, deadline = self.judge.uncut, self.race, self.deadline
+        has_time = race.seconds(found, [Rung.BUILT]) < deadline.left + deadline.lent
+        if has_time and not (found.file or race.was_interrupted):
             self.judge.build(found)
         if found.is_out or not found.file:
             self.judge.build(found := replace(found, is_float=True))

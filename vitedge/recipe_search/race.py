@@ -291,6 +291,8 @@ class Race:
         bound = now.bound - now.margin * now.error * (1 - math.sqrt(now.share))
         untrained = [rung for rung in ahead if candidate.is_trained or rung not in TRAINING]
         paths = [(untrained, 0.0, spread)]
+        if not candidate.is_taught:  # its file will answer all of the images in any case
+            paths.append(([rung for rung in untrained if rung != Rung.ALL_IMAGES], 0.0, spread))
         needs_none = self.max_ms is None and bound + spread <= self._allowed
         if trains and self.may_train(candidate) and not needs_none:
             errors = max(self.judge.errors(now.drop) - 1, 0)
