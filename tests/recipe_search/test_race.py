@@ -160,6 +160,20 @@ def test_with_no_time_to_try_it_on_all_images_one_that_keeps_its_head_is_built()
     assert [rung for _, rung in judge.steps] == [Rung.FEW_IMAGES, Rung.BUILT]
 
 
+@pytest.mark.parametrize("overtime", [0, 150])
+def test_a_race_whose_favourite_fails_as_the_time_ends_takes_its_overtime(overtime):
+    judge = MadeUp(times=[25, 30])
+    judge.fails_as_built = {judge.field[0]}
+    (race := judge.race(110)).deadline.overtime = overtime
+    assert race.run() is (judge.field[1] if overtime else None)
+    assert judge.field[0].is_out and judge.now <= race.deadline.seconds == 110 + overtime
+
+
+def test_a_race_with_a_winner_takes_no_overtime():
+    (race := MadeUp(times=[25, 30]).race(110)).deadline.overtime = 150
+    assert race.run() and race.deadline.seconds == 110
+
+
 def test_a_model_that_training_spoils_still_wins_untrained():
     winner = (judge := MadeUp(left=1.3)).race(max_ms=10).run()
     assert any(each.is_trained for each in judge.field) and not winner.is_trained

@@ -47,6 +47,8 @@ SINGLE = f"{NAME}-single"
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
 USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 300, 3
 MIN_SECONDS_TO_RACE = 180
+# Of the usual cap, what is added before an uncut model is settled for. The user's cap never grows.
+OVERTIME_SHARE = 0.25
 # Of the cap, for Python's start and for a last step that overruns.
 SPARE_SHARE = 0.03
 # In passes, the most that the analysis does between two looks at the clock.
@@ -161,6 +163,7 @@ class _Cap:
             self.passes * self.one_pass, deadline.spent + deadline.kept + MIN_SECONDS_TO_RACE
         )
         deadline.seconds = 60 * self.minutes if self.minutes else usual
+        deadline.overtime = 0 if self.minutes else OVERTIME_SHARE * usual
         deadline.kept += SPARE_SHARE * deadline.seconds
 
     def check_time(self) -> None:

@@ -163,6 +163,7 @@ class Deadline:
     """Of the `seconds`, some are `kept` for what follows, which runs the winner `runs` times.
 
     Others are `lent` to what is less needed than a winner, so only a near-winner may take them.
+    A race that would end with no winner gets the `overtime` too.
     """
 
     seconds: float = math.inf
@@ -170,6 +171,7 @@ class Deadline:
     kept: float = 0
     lent: float = 0
     runs: int = 0
+    overtime: float = 0
 
     def __post_init__(self) -> None:
         self._started = self.clock()
@@ -223,8 +225,12 @@ class Race:
                 self.advance(*step)
         while self.was_interrupted and (leader := self.leader) and not leader.file:
             self.advance(leader, Rung.BUILT)
-        built = [each for each in self._entrants() if each.file]
-        return min(built, key=self._merit, default=None)
+        built, deadline = [each for each in self._entrants() if each.file], self.deadline
+        if built or self.was_interrupted or not deadline.overtime:
+            return min(built, key=self._merit, default=None)
+        log.info("With no winner yet, the race may take %.0f s more.", deadline.overtime)
+        deadline.seconds, deadline.overtime = deadline.seconds + deadline.overtime, 0
+        return self.run()
 
     @contextmanager
     def until_interrupted(self) -> Iterator[None]:
