@@ -7,11 +7,12 @@ from PIL import Image
 from tiny import VIT, pass_names, save_timm, timm_vit, write_colours
 
 import vitedge
+from vitedge.commands.search import _Cap
 from vitedge.data.folders import labelled_images
 from vitedge.deploy.artifact import open_artifact
 from vitedge.recipe_search.judge import Judge
 from vitedge.recipe_search.latency import LatencySampler
-from vitedge.recipe_search.race import Rung
+from vitedge.recipe_search.race import Deadline, Rung
 
 ALONE = {"baselines": ["none"], "threads": 1}
 REAL_TIMES = LatencySampler._medians
@@ -230,6 +231,12 @@ def test_a_file_that_fails_only_on_the_confirming_images_gives_way(search, tmp_p
 def test_a_cap_too_short_to_measure_the_original_is_refused_at_the_start(search, tmp_path):
     done = search("--max-drop", 1, "--time-budget", 0.0001)
     assert done.code == 2 and "Give at least" in done.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("minutes", "seconds", "overtime"), [(None, 500, 125), (5, 300, 0)])
+def test_a_cap_that_the_user_gave_has_no_overtime(minutes, seconds, overtime):
+    _Cap(deadline := Deadline(), minutes, passes=5000, one_pass=0.2).settle(0.1)
+    assert (deadline.seconds, deadline.overtime) == pytest.approx((seconds, overtime))
 
 
 @pytest.mark.slow
