@@ -239,6 +239,20 @@ def test_a_cap_that_the_user_gave_has_no_overtime(minutes, seconds, overtime):
     assert (deadline.seconds, deadline.overtime) == pytest.approx((seconds, overtime))
 
 
+def test_a_small_original_leaves_its_students_time():
+    _Cap(deadline := Deadline(), None, passes=7000, one_pass=0.02).settle(0.02)
+    assert deadline.seconds == pytest.approx(490)
+
+
+@pytest.mark.slow
+def test_a_default_cap_that_runs_out_still_gives_int8(search, tmp_path, monkeypatch):
+    for name in ("USUAL_PASSES", "MIN_SECONDS_OF_A_PASS", "MIN_SECONDS_TO_RACE"):
+        monkeypatch.setattr(f"vitedge.commands.search.{name}", 0)
+    search("--max-drop", 20, "--no-analysis")
+    original, winner = vitedge.load_results(tmp_path / "out").variants
+    assert (winner.gmacs_exported, winner.precision) == (original.gmacs_exported, "int8")
+
+
 @pytest.mark.slow
 def test_with_too_few_images_nothing_is_cut_and_it_says_how_many_would_help(search, tmp_path):
     done = search("--max-drop", 0.5, "--no-analysis")

@@ -46,7 +46,8 @@ SINGLE = f"{NAME}-single"
 # In passes of the original over an image: the usual cap beyond the images given, and the least that
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
 USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 300, 3
-MIN_SECONDS_TO_RACE = 180
+# A small original makes no student quicker to try, so its pass counts as at least so long.
+MIN_SECONDS_OF_A_PASS, MIN_SECONDS_TO_RACE = 0.07, 180
 # Of the usual cap, what is added before an uncut model is settled for. The user's cap never grows.
 OVERTIME_SHARE = 0.25
 # Of the cap, for Python's start and for a last step that overruns.
@@ -159,10 +160,10 @@ class _Cap:
         """As the race starts, by a second timing. The quicker was the less disturbed."""
         self.one_pass, deadline = min(self.one_pass, one_pass), self.deadline
         deadline.kept = LEAST_PASSES * self.one_pass
-        usual = max(
-            self.passes * self.one_pass, deadline.spent + deadline.kept + MIN_SECONDS_TO_RACE
-        )
+        usual = self.passes * max(self.one_pass, MIN_SECONDS_OF_A_PASS)
+        usual = max(usual, deadline.spent + deadline.kept + MIN_SECONDS_TO_RACE)
         deadline.seconds = 60 * self.minutes if self.minutes else usual
+        deadline.is_firm = bool(self.minutes)
         deadline.overtime = 0 if self.minutes else OVERTIME_SHARE * usual
         deadline.kept += SPARE_SHARE * deadline.seconds
 

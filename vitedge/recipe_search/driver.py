@@ -155,7 +155,7 @@ class Contest:
         """In INT8 if that loses no more than is allowed, which is worth even time that is lent."""
         found, race, deadline = self.judge.uncut, self.race, self.deadline
         has_time = race.seconds(found, [Rung.BUILT]) < deadline.left + deadline.lent
-        if has_time and not (found.file or race.was_interrupted):
+        if (has_time or not deadline.is_firm) and not (found.file or race.was_interrupted):
             self.judge.build(found)
         if found.is_out or not found.file:
             self.judge.build(found := replace(found, is_float=True))

@@ -163,7 +163,8 @@ class Deadline:
     """Of the `seconds`, some are `kept` for what follows, which runs the winner `runs` times.
 
     Others are `lent` to what is less needed than a winner, so only a near-winner may take them.
-    A race that would end with no winner gets the `overtime` too.
+    A race that would end with no winner gets the `overtime` too. Unless it `is_firm`, there is
+    always time to quantize the original as a last resort.
     """
 
     seconds: float = math.inf
@@ -172,6 +173,7 @@ class Deadline:
     lent: float = 0
     runs: int = 0
     overtime: float = 0
+    is_firm: bool = True
 
     def __post_init__(self) -> None:
         self._started = self.clock()
