@@ -110,6 +110,9 @@ class Judge:
             if not each.student or (each.knows_classes and not labelled):
                 kept = proposers.shapes_of(each, self.timer, is_taught=False)
                 self.field += [x for x in kept if x.is_original or not self._is_probed]
+        # A new head on the uncut original gains no speed, and would only keep others from leading.
+        for same in (x for x in self.field if x.is_taught and not (x.backbone.student or x.cuts)):
+            same.is_out = self._problem.constraints.max_latency is None
         self.uncut = next(each for each in self.field if each.is_original)
         self._record(self.uncut, self.estimate.reference[self._rows], self._rows)
         self.uncut.rung = Rung.ALL_IMAGES
