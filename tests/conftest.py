@@ -16,7 +16,16 @@ import timm
 import torch
 from boards import STAND_INS, Device, Server
 from hypothesis import settings
-from tiny import COLOURS, VIT, compressed, pixels_of, save_timm, timm_vit, write_colours
+from tiny import (
+    COLOURS,
+    VIT,
+    compressed,
+    pixels_of,
+    save_timm,
+    timm_vit,
+    write_colours,
+    write_plates,
+)
 
 from vitedge.cli import main
 from vitedge.data.folders import labelled_images
@@ -103,6 +112,18 @@ def colours(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colours")
     write_colours(folder / "train", 24, seed=0)
     write_colours(folder / "val", 10, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plates(tmp_path_factory):
+    """In MVTec's layout."""
+    folder = tmp_path_factory.mktemp("plates")
+    write_plates(folder / "train/good", range(120))
+    write_plates(folder / "test/good", range(200, 240))
+    for kind, first, level in (("dark", 300, 15), ("bright", 400, 245)):
+        masks = folder / "ground_truth" / kind
+        write_plates(folder / "test" / kind, range(first, first + 20), masks, level=level)
     return folder
 
 

@@ -99,6 +99,30 @@ def write_colours(folder, count, seed):
             picture.save(folder / name / f"{number}.png")
 
 
+def plate(seed, flaw=None, level=15, size=(64, 48)):
+    """A good part with stripes and grain, or one whose box `flaw` has that level."""
+    random = np.random.default_rng(seed)
+    stripes = 25 * np.sin(np.arange(size[0]) / 2) + random.normal(125, 4)
+    levels = stripes + random.normal(0, 8, size[::-1])
+    picture = Image.fromarray(levels.astype(np.uint8))
+    if flaw:
+        picture.paste(level, flaw)
+    return picture
+
+
+def write_plates(folder, seeds, masks=None, **options):
+    """With a folder for `masks`, each has a flaw."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in seeds:
+        left, top = np.random.default_rng(seed).integers((52, 36)).tolist()
+        flaw = masks and (left, top, left + 12, top + 12)
+        plate(seed, flaw, **options).save(folder / f"{seed}.png")
+        if masks:
+            masks.mkdir(parents=True, exist_ok=True)
+            (mask := Image.new("L", (64, 48))).paste(255, flaw)
+            mask.save(masks / f"{seed}_mask.png")
+
+
 def write_greys(folder, *names):
     """Each is another grey than those already there."""
     for name in names:

@@ -53,7 +53,7 @@ def frames(colours, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def bundle_of(vit_folder, colours, frames, tmp_path_factory):
+def bundle_of(vit_folder, colours, plates, frames, tmp_path_factory):
     @functools.cache
     def made(case):
         out = tmp_path_factory.mktemp("run")
@@ -70,6 +70,8 @@ def bundle_of(vit_folder, colours, frames, tmp_path_factory):
                 out / "bundle",
                 {"gate": manifest["gate"] | {"threshold": float(np.mean(odds[-2:]))}},
             )
+        elif case == "anomaly":
+            vitedge.finetune(vit_folder, plates, out)
         elif case in FILTERS:
             vitedge.export_model(
                 vit_folder, out, output="embedding", resize="squash", size=16, filter=case
@@ -112,7 +114,7 @@ def words_and_numbers(line):
 
 @pytest.mark.slow
 def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
-    classify, bundle_of, made_for, frames, tmp_path
+    classify, bundle_of, made_for, frames, plates, tmp_path
 ):
     """One test, so that only one worker compiles."""
     kinds = [*FRAMINGS, "line", "binary", "multi-label", "embedding", "gate", *FILTERS]
@@ -130,6 +132,14 @@ def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
             if bundle == bundle_of("gate") and frame.name == "z.png":
                 words.append("unknown")
             assert words_and_numbers(line) == (words, pytest.approx(numbers, abs=0.04)), bundle
+    parts = [*plates.glob("test/*/*[05].png"), frames[-1]]
+    vitedge.pack(bundle_of("anomaly") / "bundle", "cpp", tmp_path / "anomaly")
+    said, *lines = classify(tmp_path / "anomaly", "--self-test", *parts).stdout.splitlines()
+    assert "self-test passed" in said
+    for line, own in zip(lines, vitedge.predict(bundle_of("anomaly"), parts), strict=True):
+        _, score, decision, *_ = line.split("\t")
+        assert float(score) == pytest.approx(own.anomaly, 0.05)
+        assert (decision == "pass") == own.passed
     grey = np.asarray(Image.open(frames[0]).convert("L"))
     Image.fromarray(grey.astype(np.uint16) << 2).save(deep := tmp_path / "deep.png")
     vitedge.pack(bundle_of("ten bits"), "cpp", tmp_path / "ten")

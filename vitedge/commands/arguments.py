@@ -54,8 +54,8 @@ def model_spec(model: ModelLike, options: Mapping[str, Any]) -> ModelSpec:
     size = size if size is None else tuple(np.resize(size, 2).tolist())
     numbers = (options.get(name) for name in ("roi", "mean", "std"))
     roi, mean, std = (None if each is None else list(map(float, each)) for each in numbers)
-    resize, *reading = (options.get(name) for name in ("resize", "filter", "bits"))
-    framing = Framing(roi, resize, mean, std, size, *reading)
+    resize, kind, bits, tile = (options.get(x) for x in ("resize", "filter", "bits", "tile"))
+    framing = Framing(roi, resize, mean, std, size, kind, bits, tile=tile)
     weights, labels = (_or_path(options.get(name)) for name in ("weights", "labels"))
     if isinstance(labels, set | frozenset):
         raise InputError(

@@ -23,7 +23,14 @@ from vitedge.data.labels import is_nameless
 from vitedge.data.layouts import parts_of
 from vitedge.data.roles import draw, never_seen, scoring_images
 from vitedge.measure.results import Evaluation
-from vitedge.measure.scoring import Scored, metric_for, score_clips, tallies_of, warn_of_unknown
+from vitedge.measure.scoring import (
+    Scored,
+    metric_for,
+    score_clips,
+    tallies_of,
+    warn_of_unknown,
+    with_something_to_find,
+)
 from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.models.card import Card
 from vitedge.models.foreign import ForeignModel
@@ -120,7 +127,7 @@ def _checked_images(
         given.data(card), options["label_column"], labelling_of(card.stated_output), grouping
     )
     take_output_of(images := draw(never_seen(found, [card.history]), options["limit"]), card)
-    metric = metric_for(card, images, options["metric"])
+    metric = metric_for(card, images := with_something_to_find(images, card), options["metric"])
     if not metric.needs_labels:
         raise InputError(
             "A cosine is to another model's embeddings, and `evaluate` has only one. Give labelled "

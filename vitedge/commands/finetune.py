@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import as_path, give_new_head
-from vitedge.commands.flow import Plan, Request, execute, pose
+from vitedge.commands.flow import Assignment, Plan, Request, execute, load_detector, pose
 from vitedge.commands.options import (
     DataLike,
     FinetuneOptions,
@@ -29,14 +29,17 @@ from vitedge.report.shown import Results
 from vitedge.report.terminal import show_results
 from vitedge.support.messages import InputError
 from vitedge.support.settings import parse, read_yaml
+from vitedge.tasks import task_named
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.metrics import Metric
+from vitedge.tasks.task import ANOMALY
 from vitedge.training import teach
 from vitedge.training.distributed import on_rank_zero
 from vitedge.training.heads import warn_of_small_classes
 from vitedge.training.settings import Effort
 
 MODES = ("auto", "probe", "full")
+DETECTOR = "detector"
 
 
 @on_rank_zero
@@ -46,15 +49,26 @@ def finetune(
 ) -> Results:
     """Teach `model` the classes in `data`, score it, and write `out`.
 
-    `training` holds further settings, or names a YAML file of them. A missed `max_escape` is no
-    error: see `budget.met` in the results.
+    From good parts alone, it learns to find defects. `training` holds further settings, or
+    names a YAML file of them. A missed `max_escape` is no error: see `budget.met` in the results.
     """
     command = command_line("finetune", finetune, model, {"data": data, "out": out, **options})
     settings = _settings(options)
     mode = _mode(options["mode"], settings)
     request = Request.checked(command, model, data, out, options, learns=True)
     opening = nullcontext(cpu_harness(options["threads"]))
-    return execute(request, opening, partial(_plan, request, mode, settings))
+    if request.inputs.spec.output != ANOMALY:
+        return execute(request, opening, partial(_plan, request, mode, settings))
+    if options["mode"] == "full" or settings.model_fields_set:
+        raise task_named(ANOMALY).no_head("A setting for training")
+    return execute(request, opening, partial(_plan_detector, request))
+
+
+def _plan_detector(request: Request, harness: Harness) -> Plan:
+    source, assignment = load_detector(request, request.inputs.spec.load_as_given())
+    source.check_exportable()
+    make = partial(_made, source, assignment, DETECTOR, None, harness)
+    return Plan(assignment, (DETECTOR, source.identity()), make)
 
 
 def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Plan:
@@ -73,17 +87,25 @@ def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Pl
     warn_of_small_classes(assignment.split.labelled, source.card)
     if mode == "full" and not assignment.split.validation:
         hold_out_to_select(assignment.split.labelled)  # refuses too few
-
-    def make(run: RunFolder) -> list[Entry]:
-        problem, folder = assignment.problem(harness, run), run.variant(mode)
-        if not folder.exists():
-            effort = settings.model_copy(update={"blocks": 0}) if mode == "probe" else settings
-            teach.finetune(source, problem, effort)
-        artifact = build_bundle(problem, source, Recipe(mode), folder)
-        source.network.to("meta")  # frees the weights before measuring
-        return [Entry(mode, "reference", artifact, run.relative(folder))]
-
+    effort = settings.model_copy(update={"blocks": 0}) if mode == "probe" else settings
+    make = partial(_made, source, assignment, mode, effort, harness)
     return Plan(assignment, (mode, source.identity(), settings), make)
+
+
+def _made(
+    source: Model,
+    assignment: Assignment,
+    name: str,
+    effort: Effort | None,
+    harness: Harness,
+    run: RunFolder,
+) -> list[Entry]:
+    problem, folder = assignment.problem(harness, run), run.variant(name)
+    if effort and not folder.exists():
+        teach.finetune(source, problem, effort)
+    artifact = build_bundle(problem, source, Recipe(name), folder)
+    source.network.to("meta")  # frees the weights before measuring
+    return [Entry(name, "reference", artifact, run.relative(folder))]
 
 
 def _settings(options: Mapping[str, Any]) -> Effort:

@@ -14,18 +14,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from vitedge.commands.arguments import Inputs, as_path, give_new_head, take_output_of
+from vitedge.commands.good_parts import make_detector, with_inferred_output, with_roles
 from vitedge.commands.options import DataLike, ModelLike, PathLike
 from vitedge.data.checks import check_calibration, class_names, warn_of_classes
 from vitedge.data.copies import Grouping
 from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
 from vitedge.data.labels import knows_most
 from vitedge.data.roles import Need, Split, draw, never_seen, split_images, with_validation
-from vitedge.deploy.bundle import renaming_students
+from vitedge.deploy.bundle import check_bank, renaming_students
 from vitedge.deploy.harness import Harness
 from vitedge.measure import recommendation
 from vitedge.measure.recommendation import check_budget
 from vitedge.measure.results import Choice, Results, Variant
-from vitedge.measure.scoring import metric_for
+from vitedge.measure.scoring import metric_for, with_something_to_find
 from vitedge.measure.variants import (
     Entry,
     Measured,
@@ -33,27 +34,29 @@ from vitedge.measure.variants import (
     estimated_rows,
     measure_variants,
     timed_rows,
+    timed_runs,
     validation_rows,
 )
 from vitedge.measure.verdict import verdict
 from vitedge.models.card import Card, public_name
 from vitedge.models.importers.class_names import has_named_classes, name_classes
 from vitedge.models.model import Model
-from vitedge.pipeline.analysis import RunAnalyser, mistakes
+from vitedge.pipeline.analysis import RunAnalyser
+from vitedge.pipeline.anomaly_step import AnomalyStep
 from vitedge.pipeline.baselines import Baseline, build_baseline, effort_like, load_baselines
 from vitedge.pipeline.build import build_bundle
+from vitedge.pipeline.gallery import add_gallery
 from vitedge.pipeline.last_step import USUAL_IMAGES, Finished, LastStep, validation_need
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_run_can_start, open_run
 from vitedge.report import shown
 from vitedge.report.run_files import finish_run
 from vitedge.runtime.manifest import BUNDLE_FOLDER, content_key
-from vitedge.support import defaults
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import InputError, encodable, log, recorded_warnings
 from vitedge.tasks import labelling_of
 from vitedge.tasks.metrics import AGREEMENT, TOP_1, Metric
-from vitedge.tasks.task import EMBEDDING
+from vitedge.tasks.task import ANOMALY, EMBEDDING
 from vitedge.training.features import is_open, logits_of, settle_framing
 from vitedge.training.problem import Problem
 
@@ -89,12 +92,15 @@ class Request:
     ) -> Self:
         limits = Constraints(**{each.name: options.get(each.name) for each in fields(Constraints)})
         inputs = Inputs.of(model, data, options, learns)
-        if not inputs.spec.is_bundle:
+        inputs = with_inferred_output(inputs) if learns else inputs
+        if not (inputs.spec.is_bundle or inputs.spec.output == ANOMALY):
             limits.inheriting(None, None)  # refuses those that are incomplete
         check_run_can_start(as_path(out), inputs.spec.name, command, *inputs.folders)
         return cls(command, inputs, as_path(out), limits, options)
 
     def constraints(self, card: Card) -> Constraints:
+        if card.task.has_bank:
+            return self.limits.of_a_detector(card.labels[0], card.gate)
         return self.limits.inheriting(card.gate, card.unknown_rate)
 
     def split(self, needs_labels: bool, card: Card | None, output: str | None) -> Split:
@@ -117,10 +123,10 @@ class Assignment:
 
     @cached_property
     def score(self) -> list[ImageFile]:
-        return draw(self.split.score, self.limit)
+        return with_something_to_find(draw(self.split.score, self.limit), self.card)
 
     def key(self) -> object:
-        scored = [(image.digest, image.class_name, image.group) for image in self.score]
+        scored = [(x.digest, x.class_name, x.group, x.mask and x.mask.digest) for x in self.score]
         return self.split.key(), self.split.group_by, scored, self.constraints, self.metric.key()
 
     def apart_from(self, cards: Sequence[Card]) -> Self:
@@ -137,7 +143,8 @@ class Assignment:
         )
 
     def last_step(self, harness: Harness) -> LastStep:
-        return LastStep(self.card, replace(self.split, score=[]), self.constraints, harness)
+        kind = AnomalyStep if self.card.task.has_bank else LastStep
+        return kind(self.card, replace(self.split, score=[]), self.constraints, harness)
 
 
 def pose(
@@ -157,10 +164,13 @@ def pose(
     need = validation_need(card, constraints)
     need = need or (FOR_FRAMING if is_guessed and not split.labelled else None)
     reads_labels = reads_labels or constraints.ok_class is not None
-    if split.labelled and reads_labels and card.labels:
-        class_names(split)
-        warn_of_classes(split)
-    split = with_validation(split, card.history, need, reads_labels or not card.synsets)
+    if card.task.has_bank:
+        split = with_roles(split, card, constraints)
+    else:
+        if split.labelled and reads_labels and card.labels:
+            class_names(split)
+            warn_of_classes(split)
+        split = with_validation(split, card.history, need, reads_labels or not card.synsets)
     score = draw(split.score, options.get("limit"))
     metric = metric_for(card, score, options.get("metric"))
     needs_all = reads_labels or is_guessed or constraints.reject_unknown
@@ -172,7 +182,17 @@ def pose(
     if model and is_guessed:
         settle_framing(model, request.inputs.spec.framing, [*split.labelled, *split.validation])
     request.inputs.check_against_own_code(card, score, model)
-    return Assignment(card, split, constraints, metric, options.get("limit"))
+    assignment = Assignment(card, split, constraints, metric, options.get("limit"))
+    if assignment.score != score:  # with painted defects
+        return replace(assignment, metric=metric_for(card, assignment.score, None))
+    return assignment
+
+
+def load_detector(request: Request, source: Model) -> tuple[Model, Assignment]:
+    """For finding defects, whatever the `source` was for."""
+    split = request.split(True, None, ANOMALY)
+    make_detector(source, split, request.limits.ok_class, request.inputs.spec.framing)
+    return source, pose(request, source.card, split, True)
 
 
 def load_assignment(
@@ -183,10 +203,16 @@ def load_assignment(
     That is so only if it `may_teach`.
     """
     spec = request.inputs.spec
+    if spec.output == ANOMALY:
+        return *load_detector(request, spec.load_as_given()), False
     # One that is yet to be taught is no model of the --output that it will have.
     waits = may_teach and not labelling_of(spec.output).is_optional and spec.labels is None
     source = (replace(spec, output=None) if waits else spec).load()
     card = source.card
+    is_public = card.synsets or (card.output_is_assumed and not card.labels)
+    inputs = with_inferred_output(request.inputs) if may_teach and is_public else request.inputs
+    if (inputs.spec.output or card.output_kind) == ANOMALY:
+        return *load_detector(replace(request, inputs=inputs), source), False
     output = spec.output or card.stated_output
     # A bare backbone may be taught, but not one that is meant as an embedding model.
     may_teach = may_teach and (card.output_is_assumed or bool(card.labels))
@@ -323,6 +349,8 @@ def execute(
         plan = plan_for(harness)
         assignment, options = plan.assignment, request.options
         last_step = assignment.last_step(harness)
+        if assignment.score:
+            check_bank(assignment.card, harness.target, assignment.split.labelled)
         last_step.check()
         if assignment.score:
             for line in (*assignment.split.understood, assignment.split.description):
@@ -401,7 +429,8 @@ def _judged(
         if not check_budget(variant, assignment.constraints).met:
             built[variant.name].name_forcing_defects()
         if options["images"]:
-            variant.mistakes = mistakes(measured.scored[variant.name], run.path, number)
+            artifact, scored = built[variant.name].entry.artifact, measured.scored[variant.name]
+            add_gallery(variant, artifact, scored, harness, run.path, number)
     if options.get("analysis"):
         problem = assignment.problem(harness, run)
         analyser = RunAnalyser(
@@ -420,7 +449,7 @@ def _judged(
         decision=decision,
         choice=choice,
         budget=budget,
-        timed_runs=None if harness.accuracy_only else defaults.TIMED_RUNS,
+        timed_runs=None if harness.accuracy_only else timed_runs(entries),
         data=data_used(assignment.split, assignment.score, len(fitted)),
     )
 

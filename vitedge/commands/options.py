@@ -238,10 +238,10 @@ OptionalPath = PathLike | None
 Numbers = Sequence[float] | None
 _TARGETS = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
 _MODES = "Fit only a new head (probe), or every weight (full). `auto` is full on a GPU."
-_OUTPUTS = "classes, binary, multi-label or embedding. [default: what the model says]"
+_OUTPUTS = "classes, binary, multi-label, embedding or anomaly. [default: as the model or data is]"
 _METRICS = (
     "What is scored: top1, balanced-accuracy or macro-f1; map for several labels; recall@1 or "
-    "cosine for embeddings."
+    "cosine for embeddings; auroc for anomalies."
 )
 _OWN_PRECISION = "[default: a quantized model's own, or the target's float]"
 
@@ -270,6 +270,9 @@ class ModelOptions(WeightsOptions, total=False):
     mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
     std: Annotated[Numbers, _list("R,G,B", "What they are then divided by.")]
     bits: Annotated[int | None, Flag("N", "How many a 16-bit file fills. [default: as found]")]
+    tile: Annotated[
+        int | None, Flag("PX", "Find defects in overlapping tiles of so many of a frame's pixels.")
+    ]
     output: Annotated[str | None, Flag("KIND", _OUTPUTS)]
     transform: Annotated[Callable[..., Any] | None, Flag("", "", only_in_python=True)]
 
@@ -451,6 +454,7 @@ class CompareOptions(
 
 class PredictOptions(RunOptions, ClipOptions, total=False):
     smooth: Annotated[int, Flag("N", "Average over the last N classified frames.", 1)]
+    maps: Annotated[OptionalPath, _path("DIR", "Write each image's anomaly map there, as a PNG.")]
 
 
 class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import (
+    as_path,
     choose_target,
     cpu_notice,
     harness_for,
@@ -21,6 +22,7 @@ from vitedge.deploy.harness import Harness
 from vitedge.runtime.composition import check_sampling
 from vitedge.runtime.decoding import Prediction
 from vitedge.runtime.inputs.files import is_clip
+from vitedge.runtime.predictor import map_folder
 from vitedge.support.messages import log
 
 
@@ -31,7 +33,8 @@ def predict(
     """Classify images, clips, and those in folders, one at a time.
 
     A clip gives a `FramePrediction` for every `stride`-th frame, averaged over the last `smooth`
-    of them, and then a `ClipPrediction`.
+    of them, and then a `ClipPrediction`. An anomaly model's maps are written in `maps`, if that is
+    given, and each prediction's `map` is then the path of its file.
     """
     stride, smooth = options["stride"], options["smooth"]
     check_sampling(stride, smooth)
@@ -40,7 +43,9 @@ def predict(
     paths = input_files(images)
     if notice := cpu_notice(str(bundle), artifact, where.engine):
         log.warning(notice)
-    return _predictions(artifact, paths, harness_for(where, options), stride, smooth)
+    maps = map_folder(as_path(options["maps"]), artifact.deployable(str(bundle)))
+    found = _predictions(artifact, paths, harness_for(where, options), stride, smooth)
+    return (each.with_map_saved(maps) for each in found)
 
 
 def _predictions(

@@ -19,6 +19,7 @@ from vitedge.commands.options import (
 )
 from vitedge.data.folders import check_readable
 from vitedge.deploy.artifact import open_artifact
+from vitedge.deploy.bank import usual_tiles
 from vitedge.deploy.harness import Harness
 from vitedge.deploy.targets import find_target
 from vitedge.measure import results as stored
@@ -31,7 +32,7 @@ from vitedge.recipe_search import driver
 from vitedge.recipe_search.latency import median_ms
 from vitedge.recipe_search.proposers import NONE, check_students, load_students
 from vitedge.recipe_search.race import Deadline
-from vitedge.recipe_search.trials import NAME, roles_for
+from vitedge.recipe_search.trials import NAME
 from vitedge.report.shown import Results
 from vitedge.report.terminal import show_results
 from vitedge.runtime.errors import BuildError
@@ -45,6 +46,7 @@ from vitedge.training.teach import HEAD_ONLY, finetune
 SINGLE = f"{NAME}-single"
 # In passes of the original over an image: the usual cap beyond the images given, and the least that
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
+# An anomaly model gets twice the usual, as each of its trials makes a bank.
 USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 300, 3
 # A small original makes no student quicker to try, so its pass counts as at least so long.
 MIN_SECONDS_OF_A_PASS, MIN_SECONDS_TO_RACE = 0.07, 180
@@ -87,7 +89,7 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     driver.check_searchable(source)
     if cascade:
         source.card.require("confidence", "--cascade")
-    roles = roles_for(source, assignment.problem(harness))
+    roles = driver.judge_for(source).roles_for(source, assignment.problem(harness))
     check_readable(roles.labelled, source.card.preprocessing)
     driver.warn_if_too_few_score(len(assignment.score), assignment.constraints)
     students = load_students(wanted, source, harness.target)
@@ -96,13 +98,14 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     in_torch = driver.seconds_per_pass(source, roles.judging)
     deadline.runs = len(assignment.score) + len(assignment.last_step(harness).images)
     probed = assignment.split.labelled * lacked_classes
-    teaching = len({*roles.labelled, *roles.unlabelled, *roles.confirming, *probed})
+    teaching = len({*roles.labelled, *roles.unlabelled, *roles.judging, *roles.confirming, *probed})
     given = {*assignment.split.fit[:MAX_UNLABELLED], *roles.labelled, *roles.confirming, *probed}
     passes = len(assignment.score) + max(len(given), teaching) + USUAL_PASSES
-    passes *= 1 if students else TIMES_WITHOUT_STUDENTS
-    one_pass = max(median_ms([source], harness)[0] / 1000, in_torch / 2)
+    passes *= max(1 + source.card.task.has_bank, TIMES_WITHOUT_STUDENTS * (not students))
+    tiles = usual_tiles(roles.labelled, source.card.preprocessing)
+    one_pass = tiles * max(median_ms([source], harness)[0] / 1000, in_torch / 2)
     cap = _Cap(deadline, options["time_budget"], passes, one_pass)
-    cap.check(deadline.runs * one_pass + teaching * in_torch)
+    cap.check(deadline.runs * one_pass + teaching * tiles * in_torch)
 
     def make(run: RunFolder) -> list[Entry]:
         problem = assignment.problem(harness, run)

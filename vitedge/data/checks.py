@@ -53,7 +53,7 @@ def _describe_single_class(split: Split) -> str:
         remedy = wrapper_remedy(images) or "Give a folder of images for each of two or more."
     else:
         remedy = "Add rows of other classes, or name the right column with --label-column."
-    return f"{fault} {remedy} A classifier cannot learn from good parts alone."
+    return f"{fault} {remedy} If those are good parts, give --output anomaly to find defects."
 
 
 def warn_of_classes(split: Split) -> None:

@@ -68,6 +68,15 @@ def lookalike_groups(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     return [[image for at in sorted(subset) for image in copies[at]] for subset in linked.subsets()]
 
 
+def nearest_pairs(images: Sequence[ImageFile]) -> list[tuple[int, int]]:
+    """The place of each with those of the few that look most like it. The most alike come first."""
+    patterns, found = patterns_of(images), list[tuple[float, int, int]]()
+    for start in range(0, len(images), ROWS_AT_ONCE):
+        for row, alike in enumerate(patterns[start : start + ROWS_AT_ONCE] @ patterns.T, start):
+            found += [(-alike[at], row, at) for at in np.argsort(-alike)[:NEIGHBOURS].tolist()]
+    return [(one, other) for _, one, other in sorted(found)]
+
+
 @dataclass(frozen=True)
 class Thumbnail:
     """Grey, and antialiased, so that it varies little with an image's size."""

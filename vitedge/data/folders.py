@@ -54,6 +54,9 @@ class ImageFile:
     of the clip that it is a frame of. Until `clips_as_frames`, it may also be a whole clip. An
     image that may have any number of `labels` has all of them in its `class_name`. One that is
     to score for want of a labelled test side has the table or folder of its `training_side`.
+
+    A `mask` shows where its defects are. A synthetic defect was `painted_on` the image of that
+    digest.
     """
 
     path: Path
@@ -63,6 +66,8 @@ class ImageFile:
     clip: str = ""
     labels: tuple[str, ...] | None = None
     training_side: Path | None = None
+    mask: "ImageFile | None" = None
+    painted_on: str = ""
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -152,7 +157,7 @@ def first_picture(image: ImageFile, at_least: int | None = None) -> Image.Image:
 
 def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | None = None) -> None:
     """Meet a damaged file, or one too small for the region of interest, before minutes of work."""
-    needs_size = preprocessing and preprocessing.least_width_height > (1, 1)
+    needs_size = preprocessing and (preprocessing.tile or preprocessing.least_width_height > (1, 1))
 
     def check(image: ImageFile) -> None:
         read = preprocessing.decode if preprocessing else decode

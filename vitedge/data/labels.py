@@ -12,6 +12,11 @@ NAMELESS_REMEDY = (
     "Its outputs have no names: give them with --labels or, if they are no classes, give --output "
     "embedding."
 )
+GOOD_NAMES = "good", "ok", "normal", "pass"
+
+
+def has_good_name(name: str) -> bool:
+    return _plain(name) in GOOD_NAMES
 
 
 def class_indices(

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from vitedge.data import folders
 from vitedge.data.folders import ImageFile, subfolders
+from vitedge.data.labels import has_good_name
+from vitedge.data.masks import MASKS_FOLDER, with_masks
 from vitedge.data.named_files import NamedFiles, composed
 from vitedge.data.table_files import (
     CSV_SUFFIXES,
@@ -105,13 +107,17 @@ def unlabelled_part(images: Path | Part, flag: str) -> Part:
 
 @dataclass(frozen=True)
 class Labelling:
-    """What a task wants of labels. Where it is unknown if an image has `several`, the data says."""
+    """What a task wants of labels. Where it is unknown if an image has `several`, the data says.
+
+    Where there is a `plain_class`, a plain folder is of that, and defects may have masks.
+    """
 
     several: bool | None = None
     is_optional: bool = False
+    plain_class: str = ""
 
 
-UNKNOWN_LABELLING = Labelling()
+UNKNOWN_LABELLING, OF_GOOD_PARTS = Labelling(), Labelling(several=False, plain_class="good")
 
 
 @dataclass(frozen=True)
@@ -207,6 +213,20 @@ def parts_of(
     return train, rest
 
 
+def trains_on_one_class(data: Path) -> bool:
+    """As MVTec's layout does. One class of several is more likely a slip, unless it is good."""
+    with suppress(InputError), silenced():
+        train, rest = parts_of(data, None, OF_GOOD_PARTS)
+        taught, scored = (_image_folders(each.folder) for each in (train or rest, rest))
+        if rest.table or taught[1:]:
+            return False
+        if any(has_good_name(x.name) for x in scored):
+            return all(has_good_name(x.name) for x in taught)
+        is_one_class = [x.name for x in taught] == [x.name for x in scored]
+        return is_one_class and (not _image_folders(taught[0]) if taught else not train)
+    return False
+
+
 def unscored_side(data: Path, label_column: str | None = None) -> list[ImageFile]:
     """The training part if there is one, and else all. They need no labels."""
     if data.is_dir() and not side_folders(_unwrapped(data)) and not _tables_in(data):
@@ -236,12 +256,22 @@ class _Layout:
         folders.require_folder(data, "--data")
         data = _unwrapped(data)
         if sides := side_folders(data):
-            return self._of_side_folders(data, sides)
+            train, scored = self._of_side_folders(data, sides)
+            return train, self._masked(scored, data)
         tables = _tables_in(data) or _tables_kept_apart(data)
         if found := self._of_side_tables(data, tables) or _of_split_classes(data):
             return found
         listing = self._table_for(data, tables)
-        return listing.sides() if listing else (None, self._of_folders(data))
+        return listing.sides() if listing else (None, self._masked(self._of_folders(data), data))
+
+    def _masks_in(self, data: Path) -> list[Path]:
+        masks = data / MASKS_FOLDER
+        return [masks] if self.labelling.plain_class and masks.is_dir() else []
+
+    def _masked(self, part: Part, data: Path) -> Part:
+        if not self._masks_in(data):
+            return part
+        return replace(part, read=lambda: with_masks(part.read(), data))
 
     def _listing(self, table: Path, base: Path) -> Listing:
         return Listing(table, base, self.label_column, self.labelling)
@@ -250,15 +280,16 @@ class _Layout:
         train, scoring = sides.get(TRAIN), sides.get(VAL) or sides.get(TEST)
         used = [side for side in (train, scoring) if side]
         listings = {side: self._listing_of_side(side) for side in used}
-        others = [x for x in _image_folders(data) if not side_name(x.name)]
+        inner = [x for x in _image_folders(data) if x not in self._masks_in(data)]
+        others = [x for x in inner if not side_name(x.name)]
         if train and others and not listings[train] and _is_flat(_unwrapped(train)):
             raise _side_or_class(used[-1], others[0])
         if loose := [path for path in data.iterdir() if is_input_name(path.name)]:
             log.warning("%s is on no side, and is left out (%d such).", min(loose), len(loose))
         if train and scoring and VAL not in sides and self._is_blind(scoring, train, listings):
-            _name_unused([x for x in _image_folders(data) if x != scoring], [train])
+            _name_unused([x for x in inner if x != scoring], [train])
             return _without_test(scoring, train, self._of_used_sides([train], listings))
-        _name_unused(_image_folders(data), used)
+        _name_unused(inner, used)
         return self._of_used_sides(used, listings)
 
     def _of_used_sides(self, used: list[Path], listings: dict[Path, Listing | None]) -> Sides:
@@ -318,6 +349,8 @@ class _Layout:
         """With no table. Only an embedding can be scored without labels."""
         if self.labelling.is_optional and not subfolders(folder):
             return unlabelled_part(folder, "--data")
+        if (name := self.labelling.plain_class) and not _image_folders(folder):
+            return Part(str(folder), folder, partial(folders.images_of_classes, {name: folder}))
 
         def read() -> list[ImageFile]:
             _check_are_classes(folder)

@@ -17,6 +17,7 @@ from vitedge.data.copies import (
     apart_from,
     identical_groups,
     lookalike_groups,
+    nearest_pairs,
     with_groups,
 )
 from vitedge.data.folders import ImageFile, clips_as_frames
@@ -35,6 +36,7 @@ THRESHOLD_SHARE, BORROWED_SHARE = 0.3, 0.5
 MIN_IMAGES, MIN_IMAGES_PER_CLASS = 50, 13
 # So many times the share is still taken whole, if that is all that the model has not learned.
 SLACK = 1.6
+MAX_ALIKE, MIN_CLUSTERS = 8, 20
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,28 @@ def hold_out(
     return rest, [image for image in images if image.digest in held]
 
 
+def hold_out_alike(
+    images: Sequence[ImageFile], count: int
+) -> tuple[list[ImageFile], list[ImageFile]]:
+    """The rest, and at least so many of one class, for which the rest must be no spoiler.
+
+    Photos of one part in another light are no copies, but are each other's nearest. So unless the
+    parts are named, the nearest stay together too, in small clusters.
+    """
+    with silenced():
+        sets = sorted(inseparable(images), key=_least_digest)
+    linked, most = DisjointSet(range(len(sets))), min(MAX_ALIKE, len(images) // MIN_CLUSTERS)
+    is_named = any(image.group for image in images)
+    for one, other in [] if is_named else nearest_pairs([some[0] for some in sets]):
+        if sum(len(sets[at]) for at in linked.subset(one) | linked.subset(other)) <= most:
+            linked.merge(one, other)
+    clusters = [[image for at in subset for image in sets[at]] for subset in linked.subsets()]
+    held = set[ImageFile]()
+    for some in sorted(clusters, key=lambda some: content_key("select", _least_digest(some))):
+        held.update(some if len(held) < count else ())
+    return _without(images, held), [image for image in images if image in held]
+
+
 def hold_out_to_select(
     images: Sequence[ImageFile], share: float = SELECTING_SHARE
 ) -> tuple[list[ImageFile], list[ImageFile]]:
@@ -216,7 +240,7 @@ def inseparable(images: Sequence[ImageFile]) -> list[list[ImageFile]]:
     linked = DisjointSet(image.digest for image in images)
     parts = defaultdict(list)
     for image in images:
-        parts[image.group or (image.digest,)].append(image)
+        parts[image.group or (image.painted_on or image.digest,)].append(image)
     # Parts under a fixed camera look alike, so where they are named, looks link nothing.
     is_named = any(image.group for image in images)
     lookalikes = [] if is_named else chain.from_iterable(_lookalikes_by_class(images))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from vitedge.models.card import Card
 from vitedge.runtime.deployable import RUN_KEYS, Deployable, Deployment
@@ -25,7 +25,11 @@ class CascadeRecord(BaseModel):
 
 
 class Manifest(Card):
-    """`image_size` is the width and height of the images that it was made with, if all had one."""
+    """`image_size` is the width and height of the images that it was made with, if all had one.
+
+    Such an image takes so many `tiles`. Of painted defects of each size, an anomaly model has found
+    the percentage `synthetic_recall`.
+    """
 
     target: str
     model_file: str
@@ -42,6 +46,8 @@ class Manifest(Card):
     cascade: CascadeRecord | None = None
     familiar: Familiar | None = None
     image_size: tuple[int, int] | None = None
+    tiles: int = 1
+    synthetic_recall: dict[int, float] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,18 @@
 import copy
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from vitedge.data.folders import ImageFile
 from vitedge.data.synthetic import pictures
+from vitedge.deploy.bank import add_bank, remembered, usual_tiles
 from vitedge.deploy.graph import FIRST_WITH_8_BITS
-from vitedge.deploy.onnx_file import write_onnx
+from vitedge.deploy.onnx_file import VerifiedFile, write_onnx
 from vitedge.deploy.targets import Target
 from vitedge.models.card import Card, public_name
 from vitedge.models.foreign import ForeignModel
@@ -24,6 +26,7 @@ from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import (
     FORMAT_VERSION,
     MANIFEST_FILE,
+    MAP_NAME,
     NOVELTY_NAME,
     OUTPUT_NAME,
     QUICK_FOLDER,
@@ -88,10 +91,15 @@ def renaming_students(record: Any, rename: Callable[[str], str]) -> Any:
     return {key: renaming_students(value, rename) for key, value in record.items()}
 
 
+def outputs_of(card: Card) -> list[str]:
+    """The self-test stores the last."""
+    return [card.task.output, *[MAP_NAME] * card.task.has_bank]
+
+
 def finish_bundle(folder: Path, card: Card, target: Target, facts: dict[str, Any]) -> None:
     """Add the runtime, and a manifest of all that is then in the folder."""
     facts = facts | {"target": target.name, "model_file": target.engine.model_file}
-    facts |= {"outputs": [card.task.output], "decoder": card.task.decoder}
+    facts |= {"outputs": outputs_of(card), "decoder": card.task.decoder}
     _write_runtime(folder)
     _write_manifest(folder, facts | {"hashes": _hashes(folder)} | card.model_dump(mode="json"))
 
@@ -144,7 +152,8 @@ def write_self_test(folder: Path, preprocessing: Preprocessing, engine: Runner) 
         pixels = preprocessing.apply(picture)
         picture.save(folder / IMAGE.format(number))
         pixels.astype(STORED_TYPE).tofile(folder / PIXELS.format(number))
-        engine(pixels[None]).astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
+        *_, last = engine.outputs(pixels[None]).values()
+        last.astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
 
 
 def write_novelties(folder: Path, preprocessing: Preprocessing, engine: Runner) -> None:
@@ -160,12 +169,20 @@ def write_bundle(
     recipe: dict[str, Any],
     sample: np.ndarray | None = None,
     quick: Path | None = None,
+    goods: Sequence[ImageFile] = (),
 ) -> None:
-    """If the recipe has a `quick` stage, the finished bundle of that is moved in."""
+    """If the recipe has a `quick` stage, the finished bundle of that is moved in.
+
+    An anomaly model's bank is made of the `goods`.
+    """
+    check_bank(model.card, target, goods)
     with staged(destination) as folder:
         folder.mkdir()
         file = folder / target.engine.model_file
         written = write_onnx(model, file, sample, target.rules)
+        tiles, in_bank = usual_tiles(goods, model.card.preprocessing), 0.0
+        if model.card.task.has_bank:
+            written, in_bank = _with_bank(model, file, written, remembered(goods), target)
         write_self_test(folder / SELF_TEST_FOLDER, model.card.preprocessing, written.engine)
         distance, deployment = written.distance, target.deployment(written.float32_layers)
         if model.scheme and model.scheme.group and model.scheme.bits == 8:
@@ -181,8 +198,9 @@ def write_bundle(
             "deployment": asdict(replace(deployment, full_range=model.has_full_range)),
             "scheme": model.scheme and asdict(model.scheme),
             "parameters": model.parameters,
-            "gmacs": model.gmacs(),
-            "gmacs_exported": model.gmacs(trimmed=True),
+            "gmacs": tiles * (model.gmacs() + in_bank),
+            "gmacs_exported": tiles * (model.gmacs(trimmed=True) + in_bank),
+            "tiles": tiles,
             "checks": checks,
             "recipe": without_paths(recipe),
             **({"cascade": {"threshold": recipe["cascade"]["threshold"]}} if quick else {}),
@@ -190,10 +208,41 @@ def write_bundle(
         finish_bundle(folder, card, target, facts)
 
 
+def check_bank(card: Card, target: Target, goods: Sequence[ImageFile]) -> None:
+    if card.preprocessing.tile and not card.task.has_bank:
+        raise InputError(
+            f"--tile is for finding defects, and the output of {card.source.name} is "
+            f"'{card.output_kind}'. Leave it out, or give --output anomaly."
+        )
+    if card.task.has_bank and not goods:
+        raise InputError(
+            "A bank of good parts holds for one file only, and this would be a new one. Make it "
+            "with `vitedge export BUNDLE --data DIR`, and use that bundle as it is."
+        )
+    if card.task.has_bank and target.engine.runs_checkpoint:
+        raise InputError(
+            f"The bank of good parts is in the ONNX file, which {target.name} does not run. Use "
+            "--target tensorrt or onnxruntime-cuda."
+        )
+
+
+def _with_bank(
+    model: Model, file: Path, written: VerifiedFile, goods: Sequence[ImageFile], target: Target
+) -> tuple[VerifiedFile, float]:
+    """With the GMACs that it adds."""
+    bank, pinned = add_bank(file, written.engine, goods, model.card.preprocessing)
+    model.card.note_fitted(image.digest for image in goods)
+    engine = CpuSession(file, for_gpu=target.rules.for_gpu, full_range=model.has_full_range)
+    patches = engine.outputs(engine.sample_input(1))[MAP_NAME].size
+    pinned = written.float32_layers + pinned * (target.rules.half and target.rules.weakly_typed)
+    return VerifiedFile(engine, written.distance, pinned), patches * bank.centres.numel() / 1e9
+
+
 def write_foreign_bundle(
     model: ForeignModel, destination: Path, target: Target, recipe: dict[str, Any]
 ) -> None:
     """Around an ONNX file from another tool. It has no checkpoint, and its work is not counted."""
+    check_bank(model.card, target, ())
     full_range = not target.rules.for_gpu and model.has_full_range
     if full_range and not target.is_arm:
         log.warning(

@@ -97,12 +97,12 @@ class Graph:
         graph.scope = scope
         return graph
 
-    def append_to(self, model: onnx.ModelProto, output: str, width: int | None) -> None:
+    def append_to(self, model: onnx.ModelProto, output: str, *sides: int | None) -> None:
         """The last node's value becomes one more `output` of the `model`."""
         self.nodes[-1].output[0] = output
         model.graph.node.extend(self.nodes)
         model.graph.initializer.extend(self.initializers)
-        real, shape = onnx.TensorProto.FLOAT, [batch_of(model), width]
+        real, shape = onnx.TensorProto.FLOAT, [batch_of(model), *sides]
         model.graph.output.append(helper.make_tensor_value_info(output, real, shape))
 
     def finish(self, image_size: tuple[int, int], *shape: int) -> onnx.ModelProto:

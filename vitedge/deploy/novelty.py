@@ -195,8 +195,8 @@ def add_blank_novelty(
     graph, earlier = Graph.extending(model, "blank"), f"{NOVELTY_NAME}/of_features"
     with graph.in_float32():
         novelty = graph.op("Mul", _is_blank(graph, blank, framing), BLANK_NOVELTY)
-        if model.graph.output[1:]:
-            del model.graph.output[1:]
+        if model.graph.output[-1].name == NOVELTY_NAME:
+            del model.graph.output[-1]
             rename_value(model.graph, NOVELTY_NAME, earlier)
             graph.op("Add", earlier, novelty)
     graph.append_to(model, NOVELTY_NAME, 1)

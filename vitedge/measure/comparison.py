@@ -239,11 +239,11 @@ def _held_to(old: Variant, constraints: Constraints) -> Constraints:
     """NEW may make each error as often as OLD is allowed to, or as often as it does."""
     if not (gate := old.gate):
         return constraints
-    escapes = max(gate.max_escape, gate.escapes.rate or 0)
+    escapes = gate.max_escape and max(gate.max_escape, gate.escapes.rate or 0)
     rejects = max(gate.max_false_rejects, gate.false_rejects.rate or 0)
     return replace(
         constraints,
-        max_escape=escapes if gate.escapes.total and escapes < 1 else None,
+        max_escape=escapes if escapes and gate.escapes.total and escapes < 1 else None,
         max_false_rejects=rejects if gate.false_rejects.total else None,
     )
 

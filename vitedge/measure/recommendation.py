@@ -227,6 +227,8 @@ def obstacle(variant: Variant, limits: Limits) -> str | None:
         return f"clearly loses over {USUAL_DROP:g} points"
     if _has_learned_nothing(variant):
         return "is no better than always giving the commonest class"
+    if variant.anomaly and is_near_chance(variant.accuracy or 0, 2):
+        return "hardly tells defects from good parts"
     if variant.too_many_unknown:
         return "rejects far more images as unknown than it was set to"
     return None

@@ -16,7 +16,15 @@ from vitedge.runtime.inputs.files import PICTURES_FOLDER
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import read_versioned_json
 from vitedge.support.messages import InputError, encodable
-from vitedge.tasks.figures import ClassFigures, GateFigures, Interval, Metrics, Rate, Scores
+from vitedge.tasks.figures import (
+    AnomalyFigures,
+    ClassFigures,
+    GateFigures,
+    Interval,
+    Metrics,
+    Rate,
+    Scores,
+)
 from vitedge.version import __version__
 
 # A page embeds these files, so results from elsewhere must not be able to name any other.
@@ -90,8 +98,8 @@ class Flip(BaseModel):
     picture: Picture
 
 
-class Mistake(BaseModel):
-    """A defect that `passed`, or a good part that did not."""
+class Pictured(BaseModel):
+    """An image that `passed`, or did not."""
 
     file: str
     truth: str
@@ -306,6 +314,9 @@ class Variant(Scores):
     Its accuracy, on so many `images`, is always measured; a figure from elsewhere is only ever in
     `published_top1`. `drop` is in points of `metric` against the reference. `source` names the
     pretrained weights that it was made from, which for a student are not the reference's.
+
+    `mistakes` are some of the defects that passed and of the good parts that did not. An anomaly
+    model also shows some defects that it `caught`.
     """
 
     name: str
@@ -341,9 +352,11 @@ class Variant(Scores):
     note: str | None = None
     calibration_error: float | None = None
     gate: GateFigures | None = None
+    anomaly: AnomalyFigures | None = None
     unknown: Rate | None = None
     too_many_unknown: bool = False
-    mistakes: list[Mistake] = Field(default_factory=list)
+    mistakes: list[Pictured] = Field(default_factory=list)
+    caught: list[Pictured] = Field(default_factory=list)
     classes: list[ClassFigures] = Field(default_factory=list)
     analysis: Analysis | None = None
 

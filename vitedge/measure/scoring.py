@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from vitedge.data.defects import with_defects
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import group_numbers
 from vitedge.deploy.artifact import Artifact, Manifest
@@ -18,7 +19,7 @@ from vitedge.models.card import Card
 from vitedge.runtime.decoding import PASSED_ON, Decoder, Outputs
 from vitedge.runtime.manifest import NOVELTY_NAME
 from vitedge.support.cache import Cache
-from vitedge.support.messages import log, track
+from vitedge.support.messages import InputError, log, track
 from vitedge.tasks import MetricFunction, choose_metric
 from vitedge.tasks.figures import (
     Groups,
@@ -29,10 +30,11 @@ from vitedge.tasks.figures import (
     rate_of,
     unknown_among,
 )
-from vitedge.tasks.metrics import AGREEMENT, Metric
+from vitedge.tasks.metrics import STAND_INS, SYNTHETIC_AUROC, Metric
 from vitedge.tasks.task import Task
 
 SECONDS_BETWEEN_SAVES = 20
+MIN_PAINTED, MAX_PAINTED = 64, 400
 
 
 def tallies_of(
@@ -45,7 +47,8 @@ def tallies_of(
     """Progress is cached, so an interrupted scoring resumes."""
     model, task = harness.as_run(name, artifact), artifact.manifest.task
     parts = [part.manifest | {"hashes": part.sha256} for part in model.parts]
-    cache = Cache("scores", parts, [image.digest for image in images], harness.conditions.key())
+    digests = [image.digest + (image.mask.digest if image.mask else "") for image in images]
+    cache = Cache("scores", parts, digests, harness.conditions.key())
     rows = json.loads(cache.get("tallies") or "[]")
     if not (remaining := images[len(rows) :]):
         log.info("Scores of %s are cached.", name)
@@ -68,6 +71,7 @@ def tallies_of(
 
 def _tally(task: Task, decoder: Decoder, outputs: Outputs, image: ImageFile) -> dict[str, Any]:
     row = task.tally(decoder.values(outputs), image)
+    row |= task.tally_map(decoder.map_of(outputs), image)
     passed, goodness, may_pass = decoder.judge(outputs)
     row |= {"passed": bool(passed), "goodness": goodness, "may_pass": may_pass}
     row |= {NOVELTY_NAME: outputs[NOVELTY_NAME]} if NOVELTY_NAME in outputs else {}
@@ -110,7 +114,8 @@ class Scored:
     def outcomes(self) -> Outcomes:
         truth = np.array(self.truth or self.card.truth(self.images))
         found = self.card.task.scored(self.tallies, truth, self.original)
-        return replace(found, groups=group_numbers(tuple(self.images)))
+        names = np.array([image.class_name for image in self.images])
+        return replace(found, groups=group_numbers(tuple(self.images)), class_names=names)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -136,6 +141,8 @@ class Scored:
         task, before = self.card.task, reference.outcomes if reference else None
         found = task.figures(self.tallies, self.outcomes, self.labels, self.card.gate, before)
         add_unknown_rate(found, self.card, self.tallies, self.outcomes.groups)
+        if found.anomaly:
+            found.anomaly.synthetic_recall = self.card.synthetic_recall
         return with_metrics(found, self.outcomes, metric, task.metrics)
 
     def agrees_with(self, reference: Self) -> np.ndarray:
@@ -152,7 +159,7 @@ class Scored:
 def with_metrics(
     found: Metrics, outcomes: Outcomes, metric: Metric, others: Sequence[Metric]
 ) -> Metrics:
-    if metric is AGREEMENT:  # any other figure would pass for accuracy
+    if metric in STAND_INS:  # any other figure would pass for accuracy
         others = ()
         found.top1 = found.top1_ci = found.top5 = found.calibration_error = None
     usable = (each for each in (*others, metric) if each.can_score(outcomes))
@@ -185,4 +192,22 @@ def metric_for(
 ) -> Metric:
     """Labels that the model lacks are refused too."""
     width = card.task.head_width(card.labels)
-    return choose_metric(given, card.task, np.array(card.truth(images)), width)
+    metric = choose_metric(given, card.task, np.array(card.truth(images)), width)
+    return SYNTHETIC_AUROC if any(image.painted_on for image in images) else metric
+
+
+def with_something_to_find(images: list[ImageFile], card: Card) -> list[ImageFile]:
+    """Where an anomaly model is to be scored on good parts alone, copies with painted defects."""
+    if not (card.task.has_bank and images):
+        return images
+    if all(truth := card.truth(images)):
+        names = sorted({image.class_name for image in images})
+        raise InputError(
+            f"None of the scoring images is of the good class, '{card.labels[0]}', but of others "
+            f"such as '{names[0]}'. Add good parts under that name."
+        )
+    if any(truth):
+        return images
+    log.info("No scoring image shows a defect, so synthetic ones are painted on copies of them.")
+    count = min(max(len(images), MIN_PAINTED), MAX_PAINTED)
+    return [*images, *with_defects(images, card.preprocessing, count)]

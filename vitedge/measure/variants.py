@@ -28,6 +28,7 @@ from vitedge.tasks.metrics import TOP_1, Metric
 
 # An INT8 baseline this many points below its float form gets a note.
 COLLAPSE_POINTS = 3.0
+MIN_TIMED_RUNS = 12
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def add_timings(
     named = [(entry.name, entry.artifact) for entry in entries]
     staged = (entry.name for entry in entries if entry.artifact.inner)
     traffic = {name: Traffic.of(images, measured.tallies[name]) for name in staged}
-    timings = time_models(named, harness, 1, TIMED_RUNS, traffic)
+    timings = time_models(named, harness, 1, timed_runs(entries), traffic)
     measured.conditions = timings[0].conditions
     for warning in timings[0].warnings:
         log.warning(warning)
@@ -109,10 +110,17 @@ def add_timings(
             setattr(variant, name, getattr(timing, name))
 
 
+def timed_runs(entries: Sequence[Entry]) -> int:
+    """A run over many tiles is long, and is steady by itself."""
+    return max(TIMED_RUNS // entries[0].artifact.manifest.tiles, min(MIN_TIMED_RUNS, TIMED_RUNS))
+
+
 def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> DataUsed:
-    drawn = f" {len(score)} of the {len(split.score)} were drawn for scoring."
+    real = sum(not image.painted_on for image in score)
+    drawn = f" {real} of the {len(split.score)} were drawn for scoring." * (real < len(split.score))
+    painted = f" {len(score) - real} copies of those that score have a synthetic defect."
     return DataUsed(
-        description=split.description + (drawn if len(score) < len(split.score) else ""),
+        description=split.description + drawn + painted * (real < len(score)),
         source=split.source and str(split.source),
         scoring_images=len(score),
         fitting_images=fitting_images,

@@ -14,11 +14,12 @@ from vitedge.measure.recommendation import (
     worst_class,
 )
 from vitedge.measure.results import Budget, Results, Variant, typical_ms, varies_by_image, worst_ms
-from vitedge.tasks.figures import GateFigures, Interval, Rate, Scores
+from vitedge.tasks.figures import AnomalyFigures, GateFigures, Interval, Rate, Scores
 from vitedge.tasks.metrics import COSINE, title_of
 
 # Below this cosine, in points, queries should not be looked up among the original's embeddings.
 SAME_SPACE = 98
+NOT_MEASURED = "Missed defects were not measured, as no scoring image shows a real one."
 
 
 def verdict(results: Results) -> str:
@@ -167,8 +168,13 @@ def describe_limits(variant: Variant, budget: Budget) -> Iterator[str]:
     if gate := variant.gate:
         missed = _against_limit(gate.escapes, "defects", budget.max_escape)
         rejected = _against_limit(gate.false_rejects, "good parts", budget.max_false_rejects)
-        yield f"It misses {missed}, and rejects {rejected}."
+        if gate.escapes.total or not variant.anomaly:
+            yield f"It misses {missed}, and rejects {rejected}."
+        else:
+            yield f"It rejects {rejected}. {NOT_MEASURED}"
         yield from _describe_conflict(gate, budget.max_escape or 1, budget.max_false_rejects or 1)
+    if variant.anomaly and variant.anomaly.synthetic_recall:
+        yield describe_smallest(variant.anomaly)
     own = check_budget(variant, budget)
     if budget.met is False and own.met:
         return
@@ -185,8 +191,17 @@ def describe_limits(variant: Variant, budget: Budget) -> Iterator[str]:
         yield "The budget is met but not proved, as the time is within the noise of its limit."
 
 
+def describe_smallest(found: AnomalyFigures) -> str:
+    if size := found.smallest_found:
+        least = ", and none smaller was tried" * (size == min(found.synthetic_recall))
+        return f"It finds most synthetic defects of {size} px and up{least}."
+    return f"It misses most synthetic defects, even of {max(found.synthetic_recall)} px."
+
+
 def describe_errors(gate: GateFigures) -> str:
     missed, rejected = gate.escapes, gate.false_rejects
+    if not missed.total:
+        return f"rejects {rejected.count} of {rejected.total} good parts"
     return (
         f"misses {missed.count} of {missed.total} defects and rejects {rejected.count} of "
         f"{rejected.total} good parts"

@@ -226,6 +226,10 @@ def name_outputs(card: Card, names: list[str], origin: str) -> None:
 
 def read_as(card: Card, kind: str) -> None:
     """The same outputs, as another kind."""
+    if card.task.has_bank and kind == card.output_kind:
+        return
+    if card.task.has_bank:
+        raise only_a_detector(card)
     width = card.task.head_width(card.labels)
     task = task_named(kind).reading(width, card.source.name)
     labels = task.head_labels(card.labels)
@@ -233,6 +237,13 @@ def read_as(card: Card, kind: str) -> None:
     if task.name != card.output_kind:
         card.synsets, card.thresholds = None, None
     card.output_kind, card.output_is_assumed, card.is_regression = task.name, False, False
+
+
+def only_a_detector(card: Card) -> InputError:
+    return InputError(
+        f"This bundle of {card.source.name} finds defects, and has lost the layers that any other "
+        "output needs. Start from the original."
+    )
 
 
 def as_backbone(card: Card) -> None:

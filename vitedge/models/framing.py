@@ -18,7 +18,7 @@ USUAL_LEVELS = (
     (IMAGENET_MEAN, IMAGENET_STD),
     (CLIP_MEAN, CLIP_STD),
 )
-MAX_SIDE = 2048
+MAX_SIDE, MIN_TILE = 2048, 16
 MAX_REGION_END = 16_384
 
 
@@ -26,7 +26,7 @@ MAX_REGION_END = 16_384
 class Framing:
     """What the user says of their images. Whatever is None stays as the model has it.
 
-    `resize` may be `crop:SHARE` or `pad:LEVEL`. Only a transform gives the last four.
+    `resize` may be `crop:SHARE` or `pad:LEVEL`. Only a transform gives the four before `tile`.
     """
 
     roi: Sequence[float] | None = None
@@ -40,6 +40,7 @@ class Framing:
     floor_crop: bool | None = None
     letterbox: Letterbox | None = None
     is_grey: bool | None = None
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         if self.resize is not None and not re.fullmatch(RESIZE_PATTERN, self.resize):
@@ -52,6 +53,8 @@ class Framing:
             raise InputError(f"--filter is '{self.filter}'. Give one of {', '.join(FILTERS)}.")
         if self.bits is not None and not 8 <= self.bits <= 16:
             raise InputError(f"--bits is {self.bits}. Give 8 to 16, such as 12.")
+        if self.tile is not None and not MIN_TILE <= self.tile <= MAX_REGION_END:
+            raise InputError(f"--tile is {self.tile}. Give {MIN_TILE} to {MAX_REGION_END} px.")
         if self.size and not (
             len(self.size) == 2 and 1 <= min(self.size) <= max(self.size) <= MAX_SIDE
         ):
@@ -88,6 +91,10 @@ class Framing:
                 own, share = replace(own, letterbox=bars), ""
             height, width = (math.floor(side / float(share or 1)) for side in own.size)
             own = replace(own, mode=RESIZE_MODES[mode], resize=self.resized_to or (height, width))
+        if (self.tile or own.tile) and (own.mode, own.resize) != ("squash", own.size):
+            if self.resize:
+                raise InputError("--tile covers the whole frame, so it takes no --resize.")
+            own = replace(own, mode="squash", resize=own.size)
         return replace(
             own,
             roi=own.roi if self.roi is None else tuple(map(float, self.roi)),
@@ -95,6 +102,7 @@ class Framing:
             std=_by_channel(self.std) or own.std,
             interpolation=self.filter or own.interpolation,
             bits=self.bits or own.bits,
+            tile=self.tile or own.tile,
             floor_crop=own.floor_crop if self.floor_crop is None else self.floor_crop,
         )
 

@@ -330,6 +330,13 @@ class Network(nn.Module, ABC):
     def change_readout(self, readout: Readout) -> None:
         """The head then reads other features, and is blank until it is fitted."""
 
+    @abstractmethod
+    def keep_patches(self) -> None:
+        """End it where a patch's features still describe that patch, with no head.
+
+        The last layers describe the whole image, and so tell a small defect worse.
+        """
+
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
         """It reads the `features`, and is in float even if the old one was quantized."""
         if not self.classifier() or len(weight) != self.structure.classes:

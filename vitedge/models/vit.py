@@ -3,6 +3,7 @@
 Its blocks give `Features`, and a pool or a user's own layers may lie between those and its head.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,8 @@ from vitedge.models.token_reduction import reduce_tokens
 
 # Keeps the spread of equal tokens differentiable, and is exact in half precision.
 SPREAD_EPS = 2.0**-14
+# The share of its blocks that describe patches best.
+PATCH_DEPTH = 0.75
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -294,6 +297,11 @@ class ViT(Network):
         if readout != self.readout:
             self.readout, self.pool = self.structure.with_readout(readout).readout, None
             self.reset_classifier(self.structure.classes)
+
+    def keep_patches(self) -> None:
+        self.change_readout("map")
+        self.reset_classifier(0)
+        self.layers = nn.ModuleList(self.blocks[: math.ceil(PATCH_DEPTH * len(self.layers))])
 
     def macs(self, trimmed: bool) -> int:
         return self.structure.macs(trimmed)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitedge.models.graphs.files import MAX_FILE_BYTES, OPSET, fold_padding, name_global_pools
-from vitedge.models.graphs.module import GraphModule, before_last_pool
+from vitedge.models.graphs.module import GraphModule, before_last_pool, up_to_stride
 from vitedge.models.graphs.quantized import QuantizedGraph, write_qdq
 from vitedge.models.network import (
     Network,
@@ -40,6 +40,8 @@ TIMM_METHODS = ("fuse", "reparameterize", "switch_to_deploy")
 ATTENTION = "eager"
 # For layer-wise rate decay, parameters are cut in order into as many levels as a ViT-B has.
 LEVELS = 13
+# The pixels of a side that one feature of a finer map stands for, at most.
+PATCH_STRIDE = 16
 SECOND_HEADS = ("head_dist", "classifier_distill")
 GRAPH_FILE = "quantized.onnx"
 BODY_FILE = "body.onnx"
@@ -231,7 +233,14 @@ class Wrapped(Network):
     def change_readout(self, readout: Readout) -> None:
         """To a map, for which it is cut ahead of its last pool, and kept as that graph."""
         classes, name = self.structure.with_readout(readout).classes, self._built_as.architecture
-        self.module = GraphModule(before_last_pool(self.float_graph(), name), nn.Identity())
+        self._become_graph(before_last_pool(self.float_graph(), name), classes)
+
+    def keep_patches(self) -> None:
+        pixels, name = self._blank_images(1).numpy(), self._built_as.architecture
+        self._become_graph(up_to_stride(self.float_graph(), pixels, PATCH_STRIDE, name), 0)
+
+    def _become_graph(self, body: bytes, classes: int) -> None:
+        self.module = GraphModule(body, nn.Identity())
         own = {"library": "onnx", "classes": 0, "arguments": {}, "is_fused": False}
         self._built_as = self._built_as.model_copy(update=own)
         self.reset_classifier(classes)

@@ -47,6 +47,8 @@ class Distill(Pass, DistillConfig):
         return structure
 
     def check_problem(self, model: Model, problem: Problem) -> None:
+        if self.labels:
+            _require_head(model, f"`labels` in `{self.name}`")
         if self.labels and not model.card.labels:
             raise InputError(f"`{self.name}` reads no labels for an embedding. Set `labels: 0`.")
         if self.labels and not problem.labelled:
@@ -102,6 +104,7 @@ class FitHead(Pass):
         return structure.with_readout(self.readout)
 
     def check_problem(self, model: Model, problem: Problem) -> None:
+        _require_head(model, "`fit_head`")
         check_class_weights(self.class_weights, model.card.labels)
         if model.card.labels:
             require_labels(problem.labelled, model.card, "`fit_head`")
@@ -160,6 +163,7 @@ class Teach(Taught, Effort):
         return structure.with_readout(self.readout)
 
     def check_problem(self, model: Model, problem: Problem) -> None:
+        _require_head(model, "`teach`")
         model.card.truth(problem.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
 
@@ -213,6 +217,8 @@ class Student(Taught):
     def check_problem(self, model: Model, problem: Problem) -> None:
         model.card.truth(problem.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
+        if self.distill:
+            _require_head(model, "The `distill` inside `student`")
         if self.distill and self.distill.labels:
             raise InputError(
                 "The `distill` inside `student` reads no labels. For those, add a `distill` pass."
@@ -250,7 +256,7 @@ class Student(Taught):
         return [self.model_copy(update=found | {"unlabelled": len(used)})]
 
     def load(self, original: Model) -> tuple[Model, bool]:
-        """The student, and whether its own head already has the teacher's classes."""
+        """The student, and whether it has the teacher's classes already, or needs no head."""
         student, teacher = load_model(self.model), original.card
         card = student.card
         if self.sha256 not in (None, card.source.sha256):
@@ -268,7 +274,12 @@ class Student(Taught):
         if self.size is not None:
             student.resize(Resize(size=self.size).image_size(student.network.structure))
         (card.take_region if knows_classes else card.frame_like)(teacher)
-        return student, knows_classes
+        return student, knows_classes or teacher.task.has_bank
+
+
+def _require_head(model: Model, what: str) -> None:
+    if model.card.task.has_bank:
+        raise model.card.task.no_head(what)
 
 
 def classes_not_shown(card: Card, labelled: Sequence[ImageFile], answers: Answers) -> list[str]:
@@ -314,7 +325,8 @@ class Shrink(Pass):
         return structure
 
     def check_problem(self, model: Model, problem: Problem) -> None:
-        require_labels(balanced_draw(problem.labelled, self.images), model.card, "`shrink`")
+        if not model.card.task.has_bank:
+            require_labels(balanced_draw(problem.labelled, self.images), model.card, "`shrink`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         raise AssertionError("`compress` puts the passes that it chooses in its place.")

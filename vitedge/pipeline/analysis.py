@@ -19,7 +19,6 @@ from vitedge.deploy.harness import Harness, cpu_harness
 from vitedge.measure.results import (
     Analysis,
     Flip,
-    Mistake,
     Step,
     TokenMap,
     TokenView,
@@ -55,7 +54,6 @@ QUALITY = 82
 OUTLINE = 255
 HATCH, HATCH_SPACING = (30, 110), 5
 MAX_LOST, MAX_GAINED = 12, 6
-MAX_ESCAPES, MAX_FALSE_REJECTS = 24, 12
 MAPPED_IMAGES, MAPPED_CUTS = 3, 3
 LAYER_GMACS = 200
 MIN_LAYER_IMAGES, MAX_LAYER_IMAGES = 8, 32
@@ -269,32 +267,6 @@ def flips(before: Scored, after: Scored, run: Path, number: int) -> list[Flip]:
                 picture=save_picture(thumbnail(images[at].path), run, name),
             )
             found.append(flip)
-    return found
-
-
-def mistakes(scored: Scored, run: Path, number: int) -> list[Mistake]:
-    """Of a model that passes or rejects: the missed defects, and then the rejected good parts.
-
-    Those that are furthest from the threshold come first.
-    """
-    if not (gate := scored.card.gate):
-        return []
-    tallies, is_good, found = scored.tallies, scored.outcomes.truth == gate.index, list[Mistake]()
-    order = np.argsort(-abs(tallies["goodness"] - gate.threshold), kind="stable")
-    for is_wrong, most in (
-        (tallies["passed"] & ~is_good, MAX_ESCAPES),
-        (is_good & ~tallies["passed"], MAX_FALSE_REJECTS),
-    ):
-        for at in order[is_wrong[order]][:most]:
-            image, name = scored.images[at], f"mistake-{number}-{len(found) + 1}"
-            mistake = Mistake(
-                file=short_name(image),
-                truth=scored.true(at),
-                label=scored.said(at),
-                passed=tallies["passed"][at],
-                picture=save_picture(thumbnail(image.path), run, name),
-            )
-            found.append(mistake)
     return found
 
 

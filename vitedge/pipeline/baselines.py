@@ -83,7 +83,11 @@ def load_baselines(
         given, _, weights = spec.partition("=")
         named = ModelSpec(given, Path(weights).expanduser() if weights else None).with_recorded()
         model = named.load(or_architecture=True)
-        if source.card.labels:
+        if source.card.task.has_bank:
+            model.reset_head(source.card.labels, source.card.output_kind)
+            model.card.frame_like(source.card)
+            model.card.framing_is_assumed = False
+        elif source.card.labels:
             model.require_classifier()
         elif model.card.labels:
             model.reset_head([], source.card.output_kind)

@@ -253,6 +253,8 @@ def defects_needed(max_escape: float) -> int:
 
 def validation_need(card: Card, constraints: Constraints) -> Need | None:
     """What the last step cannot do without."""
+    if card.task.has_bank:
+        return Need("A bank of good parts", "good parts")
     if constraints.ok_class is not None:
         index = _ok_index(card, constraints.ok_class)
 
@@ -300,14 +302,19 @@ class LastStep:
 
     @cached_property
     def images(self) -> list[ImageFile]:
-        """The validation images that each model answers. Rare defects are all kept."""
+        """Those that each model answers."""
+        return self._validating
+
+    @cached_property
+    def _validating(self) -> list[ImageFile]:
+        """Of the validation images. Rare defects are all kept."""
         images, limits = draw(self.split.validation, None), self.constraints
-        if not (limits.max_escape and limits.max_false_rejects):
+        if not limits.max_false_rejects:
             return images[:USUAL_IMAGES]
-        is_good = self._is_good(self.card, images)
+        is_good, escapes = self._is_good(self.card, images), limits.max_escape or 1
         return [
             images[at]
-            for side, rate in ((is_good, limits.max_false_rejects), (~is_good, limits.max_escape))
+            for side, rate in ((is_good, limits.max_false_rejects), (~is_good, escapes))
             for at in np.flatnonzero(side)[: max(USUAL_IMAGES, math.ceil(ERRORS_AT_A_LIMIT / rate))]
         ]
 
@@ -349,34 +356,43 @@ class LastStep:
             artifact = self.familiar.add_test(entry.name, artifact)
         found, can_derive = Finished(entry), bool(self.images) and self.is_new_to(artifact.manifest)
         if self.constraints.ok_class is not None and can_derive:
-            gate, found = self._gate(entry, artifact)
-            facts["gate"] = asdict(gate)
+            of_gate, found = self._gate(entry, artifact)
+            facts |= of_gate
         elif self.constraints.ok_class is not None:
             entry = replace(entry, note="It may have learned these images, so it has no threshold.")
         elif "thresholds" in (task := artifact.manifest.task).supports and can_derive:
-            found = Finished(entry, tallies := self._tallies(entry.name, artifact))
+            found = Finished(entry, tallies := self._tallies(entry.name, artifact, self.images))
             truth = np.array(artifact.manifest.truth(self.images))
             facts["thresholds"] = task.best_thresholds(tallies, truth)
         amend_manifest(artifact.folder, facts | self._history(artifact.manifest))
         return replace(found, entry=replace(entry, artifact=open_artifact(artifact.folder)))
 
-    def _gate(self, entry: Entry, artifact: Artifact) -> tuple[Gate, Finished]:
+    def _gate(self, entry: Entry, artifact: Artifact) -> tuple[dict[str, Any], Finished]:
+        """With what the manifest is to say."""
         card, limits = artifact.manifest, self.constraints
-        assert limits.ok_class is not None and limits.max_escape and limits.max_false_rejects
+        assert limits.ok_class is not None and limits.max_false_rejects
         index, is_good = _ok_index(card, limits.ok_class), self._is_good(card, self.images)
         blank = self._blank_test(artifact)
         gate = Gate(
             card.labels[index], index, limits.max_escape, 0, limits.max_false_rejects, blank
         )
-        tallies = self._tallies(entry.name, artifact.altered(gate=gate))
-        judged = tallies["goodness"], tallies["may_pass"], is_good, limits
-        threshold = pick_threshold(*judged, group_numbers(tuple(self.images)))
+        tallies = self._tallies(entry.name, artifact.altered(gate=gate), self.images)
+        threshold = self._threshold(entry.name, artifact, tallies, is_good)
         tallies["passed"] = tallies["may_pass"] & (tallies["goodness"] > threshold)
         # Where the labels alone reject too many, no defect is to blame.
         rejects = [1 - each[is_good].mean() for each in (tallies["may_pass"], tallies["passed"])]
-        is_forced = rejects[0] <= limits.max_false_rejects < rejects[1]
+        is_forced = limits.max_escape and rejects[0] <= limits.max_false_rejects < rejects[1]
+        judged = tallies["goodness"], tallies["may_pass"], is_good, limits
         forcing = [self.images[at] for at in forcing_defects(*judged)] if is_forced else []
-        return replace(gate, threshold=threshold), Finished(entry, tallies, forcing)
+        return {"gate": asdict(replace(gate, threshold=threshold))}, Finished(
+            entry, tallies, forcing
+        )
+
+    def _threshold(
+        self, name: str, artifact: Artifact, tallies: Tallies, is_good: np.ndarray
+    ) -> float:
+        judged = tallies["goodness"], tallies["may_pass"], is_good, self.constraints
+        return pick_threshold(*judged, group_numbers(tuple(self.images)))
 
     def _blank_test(self, artifact: Artifact) -> BlankTest:
         """It reads only pixels, so the images that were learned serve too."""
@@ -389,9 +405,9 @@ class LastStep:
         strays = BLANK_SHARE * min(self.constraints.max_false_rejects, MAX_FALSE_REJECTS)
         return BlankTest.sparing(measures, strays)
 
-    def _tallies(self, name: str, artifact: Artifact) -> Tallies:
+    def _tallies(self, name: str, artifact: Artifact, images: Sequence[ImageFile]) -> Tallies:
         self.harness.prepare(name, artifact)
-        return tallies_of(name, artifact, self.images, self.harness, "Validating")
+        return tallies_of(name, artifact, images, self.harness, "Validating")
 
     def _history(self, card: Card) -> dict[str, Any]:
         split, fitted = self.split, set(card.fitted_on)

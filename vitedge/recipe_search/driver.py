@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from timeit import repeat
 
 from vitedge.data.folders import ImageFile
+from vitedge.deploy.bank import usual_tiles
 from vitedge.deploy.harness import Harness
 from vitedge.measure import results
 from vitedge.models.model import Model
@@ -18,12 +19,12 @@ from vitedge.pipeline.baselines import Baseline
 from vitedge.pipeline.build import apply_recipe, keep_answers
 from vitedge.pipeline.recipe import Recipe, as_yaml
 from vitedge.pipeline.run_folder import FRONT_FOLDER, RECIPE_FILE
+from vitedge.recipe_search.bank_judge import BankJudge
 from vitedge.recipe_search.cascade import search_cascade
 from vitedge.recipe_search.judge import CNN_INT8_GMACS, READING_GMACS, Judge
 from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.proposers import load_student
 from vitedge.recipe_search.race import LIKELY, Backbone, Candidate, Deadline, Race, Rung
-from vitedge.recipe_search.trials import roles_for
 from vitedge.runtime.manifest import content_key
 from vitedge.support.constraints import Constraints
 from vitedge.support.files import write_text
@@ -82,15 +83,17 @@ class Contest:
             self._baselines.append((baseline, backbone))
         if limits.max_drop is not None:  # a latency beside it bounds only a cascade's worst case
             problem = replace(problem, constraints=replace(limits, max_latency=None))
-        self._roles = roles = roles_for(original, problem, self.judging_images)
-        parts = problem.images, roles.labelled, roles.confirming
+        self._roles = roles = judge_for(original).roles_for(original, problem, self.judging_images)
+        parts = problem.images, roles.labelled, roles.confirming, roles.judging
         key = content_key(
             original.identity(),
             [[(x.digest, x.class_name, x.group) for x in part] for part in parts],
         )
         entrants = [Backbone(original), *backbones.values()]
-        timer = Timer([x.model for x in entrants], self.harness, limits.max_latency is not None)
-        self.judge = Judge(entrants, problem, roles, timer, self.scratch, key)
+        tiles = usual_tiles(problem.labelled, original.card.preprocessing)
+        has_limit = limits.max_latency is not None
+        timer = Timer([x.model for x in entrants], self.harness, has_limit, tiles)
+        self.judge = judge_for(original)(entrants, problem, roles, timer, self.scratch, key)
         pace = self.one_pass / (original.gmacs() + READING_GMACS)
         self.race = Race(self.judge, self.deadline, pace, problem.constraints.max_latency)
         self._cut_short, self.unfinished = set[str](), set[str]()
@@ -243,6 +246,10 @@ class Contest:
             record = (each.file.recipe if each.file else rounded).record()
             write_text(run / file, as_yaml(record | {"name": f"front-{number}"}))
             yield _recorded(each, file)
+
+
+def judge_for(model: Model) -> type[Judge]:
+    return BankJudge if model.card.task.has_bank else Judge
 
 
 def without_shrink(problem: Problem, source: Model, harness: Harness, recipe: Recipe) -> Recipe:

@@ -62,7 +62,7 @@ class Estimate:
     drop: float
     bound: float
     error: float = 0
-    agreement: float = 100
+    agreement: float | None = 100
     margin: float = MARGIN
     share: float = 1
     doubt: float = 0
@@ -122,7 +122,9 @@ class Estimator:
             drop, error = _mean_and_error(lost.numpy())
             if (bound := self.allowed + drop + margin * error - limit) > found.bound:
                 found = replace(found, bound=bound, error=error)
-        agreement = 100 * float(task.agreement(answers, reference).mean())
+        # A score is no answer until it has a threshold.
+        same = None if task.has_bank else task.agreement(answers, reference)
+        agreement = None if same is None else 100 * float(same.mean())
         return replace(found, agreement=agreement, share=min(len(rows) / self.judging, 1))
 
     def _other_losses(

@@ -1,11 +1,12 @@
 """The race's judge: it enters the field, estimates candidates at each rung, and builds files."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from vitedge.models.model import Model
 from vitedge.passes.base import Pass
 from vitedge.passes.prune import Pruning
 from vitedge.passes.quantize import Quantize
-from vitedge.passes.teach import classes_not_shown
+from vitedge.passes.teach import JUDGING_IMAGES, classes_not_shown
 from vitedge.pipeline.build import apply_recipe, export_bundle
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search import proposers
@@ -24,7 +25,16 @@ from vitedge.recipe_search.estimator import MARGIN, Estimate, Estimator, anchor_
 from vitedge.recipe_search.latency import Timer
 from vitedge.recipe_search.profiler import solved_candidates
 from vitedge.recipe_search.race import MEASURED_SHARE, Backbone, BuiltFile, Candidate, Rung
-from vitedge.recipe_search.trials import FEW_IMAGES, FOLDS, SHALLOW, Roles, Trials, few_rows
+from vitedge.recipe_search.trials import (
+    FEW_IMAGES,
+    FOLDS,
+    SHALLOW,
+    Roles,
+    Trials,
+    few_rows,
+    roles_for,
+)
+from vitedge.support.constraints import Constraints
 from vitedge.support.files import discard
 from vitedge.support.messages import log, track
 from vitedge.training.features import answers_of
@@ -61,6 +71,12 @@ class _Checked:
 class Judge:
     """The first of the `backbones` is the original. Files are built in `scratch`."""
 
+    kind_of_trials: ClassVar[type[Trials]] = Trials
+
+    @staticmethod
+    def roles_for(model: Model, problem: Problem, most: int = JUDGING_IMAGES) -> Roles:
+        return roles_for(model, problem, most)
+
     def __init__(
         self,
         backbones: Sequence[Backbone],
@@ -74,17 +90,19 @@ class Judge:
         self._roles, self.timer, self._scratch, self._key = roles, timer, scratch, key
         self._images, self._rows = [*roles.judging, *roles.confirming], range(len(roles.judging))
         self._builds, self._solved = count(), set[Backbone]()
-        self.trials = Trials(self._original, self._problem, roles, key)
-        self.field = list[Candidate]()
-        card, reference = self._original.card, self.trials.teacher.of(self._images).logits
+        self.trials = self.kind_of_trials(self._original, self._problem, roles, key)
         # Its own answers would flatter a head on the images that it was fitted on.
+        card = self._original.card
         probed = set(card.probed_on) & {image.digest for image in roles.labelled}
-        self._is_probed = bool(card.labels and probed)
-        if self._is_probed:
-            reference[self._rows] = self._original_head(self.trials.examples(roles.labelled, []))
+        self._is_probed = bool(card.labels and probed) and not card.task.has_bank
         truth = torch.tensor(card.truth(self._images)) if roles.labelled else None
         self.estimate = Estimator(
-            card, reference, truth, len(self._rows), problem.constraints, problem.metric
+            card,
+            self._reference(backbones[0]),
+            truth,
+            len(self._rows),
+            self._limits(),
+            problem.metric,
         )
         self.allowed, self._surprises = self.estimate.allowed, 0.0
         self.errors_left = float(np.interp(self.trials.of_a_class, IMAGES_OF_A_CLASS, ERRORS_LEFT))
@@ -93,7 +111,18 @@ class Judge:
     def errors(self, drop: float) -> float:
         return max(self.estimate.errors + drop, 0) + 1
 
-    def _enter(self, backbones: Sequence[Backbone]) -> None:
+    def _reference(self, original: Backbone) -> Tensor:
+        """Its answers for all of the images."""
+        reference = self.trials.teacher.of(self._images).logits
+        if self._is_probed:
+            examples = self.trials.examples(self._roles.labelled, [])
+            reference[self._rows] = self._original_head(examples)
+        return reference
+
+    def _limits(self) -> Constraints:
+        return self._problem.constraints
+
+    def _entrants(self, backbones: Sequence[Backbone]) -> Iterator[Candidate]:
         labelled, card = self._roles.labelled, self._original.card
         answers = self.trials.teacher.of([*labelled, *self._roles.unlabelled])
         unseen = classes_not_shown(card, labelled, answers)
@@ -106,10 +135,13 @@ class Judge:
         for each in backbones:
             has_head = not card.labels or each.model.network.classifier()
             if has_head and not unseen and (labelled or not each.knows_classes):
-                self.field += proposers.shapes_of(each, self.timer, is_taught=True)
+                yield from proposers.shapes_of(each, self.timer, is_taught=True, shallowest=0)
             if not each.student or (each.knows_classes and not labelled):
                 kept = proposers.shapes_of(each, self.timer, is_taught=False)
-                self.field += [x for x in kept if x.is_original or not self._is_probed]
+                yield from (x for x in kept if x.is_original or not self._is_probed)
+
+    def _enter(self, backbones: Sequence[Backbone]) -> None:
+        self.field = list(self._entrants(backbones))
         # A new head on the uncut original gains no speed, and would only keep others from leading.
         for same in (x for x in self.field if x.is_taught and not (x.backbone.student or x.cuts)):
             same.is_out = self._problem.constraints.max_latency is None
@@ -119,6 +151,7 @@ class Judge:
         # A small network can beat the original on images that it was trained on, and no judge or
         # label shows that. So of those that came with the classes, only the largest is judged.
         knowing = [x for x in self.field if x.is_scout and x.backbone.student and not x.is_taught]
+        knowing *= not self._roles.labelled
         self._to_anchor = max(knowing, key=lambda each: each.gmacs, default=None)
         self.field.sort(key=lambda each: each is not self._to_anchor)
 
@@ -209,9 +242,13 @@ class Judge:
         # The class token's features are kept from the trial.
         is_read = is_trained or (candidate.is_taught and candidate.readout != "tokens")
         teaching = (training + 2 * each * is_read) * examples
-        rounding = each * QUANTIZING_PASSES if candidate.backbone.is_vit else CNN_INT8_GMACS
-        rounding *= self.timer.has_int8 and not candidate.is_float
-        return cutting + teaching + rounding + EXPORT_GMACS + each * FILE_PASS * len(self._images)
+        exporting = self._rounding_work(candidate) + EXPORT_GMACS
+        return cutting + teaching + exporting + each * FILE_PASS * len(self._images)
+
+    def _rounding_work(self, candidate: Candidate) -> float:
+        each = candidate.gmacs + READING_GMACS
+        work = each * QUANTIZING_PASSES if candidate.backbone.is_vit else CNN_INT8_GMACS
+        return work * (self.timer.has_int8 and not candidate.is_float)
 
     def propose(self, leader: Candidate, gmacs: float) -> None:
         backbone = leader.backbone

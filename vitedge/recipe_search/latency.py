@@ -6,7 +6,7 @@ The samples' weights are random, as no graph's work depends on them.
 import random
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import chain
@@ -290,11 +290,13 @@ class Timer:
     """A ViT's latency is predicted, by one model for all of them. Any other network's is timed.
 
     Where the target is not here to time, work stands in, and the unit means nothing. Where the
-    latency `has_limit`, a file's time is stated as it was measured.
+    latency `has_limit`, a file's time is stated as it was measured. An image takes so many `tiles`.
     """
 
-    def __init__(self, models: Sequence[Model], harness: Harness, has_limit: bool) -> None:
-        self.harness, self._has_limit = harness, has_limit
+    def __init__(
+        self, models: Sequence[Model], harness: Harness, has_limit: bool, tiles: int = 1
+    ) -> None:
+        self.harness, self._has_limit, self.tiles = harness, has_limit, tiles
         self.has_int8 = "int8" in harness.target.precisions
         # The widest student's shapes take far less time to sample than the original's.
         vits = [each for each in models if isinstance(each.network, ViT)]
@@ -314,14 +316,15 @@ class Timer:
 
     def of_shape(self, shape: ViTStructure) -> float:
         """In INT8, if the target has that."""
-        return self.model.of(shape, shape.layer_names if self.has_int8 else ())
+        return self.tiles * self.model.of(shape, shape.layer_names if self.has_int8 else ())
 
     def of_models(self, models: Sequence[Model]) -> list[float]:
         if self.harness.accuracy_only:
-            return [model.gmacs() for model in models]
+            return [self.tiles * model.gmacs() for model in models]
         inputs = [x.network.structure for x in models], self.harness.conditions.key()
         key = inputs, [each.milliseconds for each in self.model.samples[:1]]
-        return cached("latency", key, list[float], lambda: self._steadied(models, []))
+        found = cached("latency", key, list[float], lambda: self._steadied(models, []))
+        return [self.tiles * each for each in found]
 
     def of_files(self, artifacts: Sequence[Artifact]) -> list[float]:
         """Timed in turns. A cascade's is its worst case."""
@@ -355,8 +358,10 @@ def median_ms(
 
 
 def written(model: Model, target: Target, folder: Path) -> Deployable:
+    """It runs one input, whatever its tiles."""
     folder.mkdir()
-    file, preprocessing = folder / target.engine.model_file, model.card.preprocessing
+    file = folder / target.engine.model_file
+    preprocessing = replace(model.card.preprocessing, tile=None)
     deployment = target.deployment(write_graph(model, file, target.rules))
     if target.engine.runs_checkpoint:
         save_checkpoint(model, folder / CHECKPOINT_FOLDER)

@@ -85,12 +85,16 @@ def load_student(name: str, teacher: Model, target: Target) -> Backbone:
     return Backbone(model, Student(model=name, sha256=model.card.source.sha256), knows_classes)
 
 
-def shapes_of(backbone: Backbone, timer: Timer, is_taught: bool) -> list[Candidate]:
-    """A new head lets far more go, so only those that get one are cut to any size and depth."""
+def shapes_of(
+    backbone: Backbone, timer: Timer, is_taught: bool, shallowest: float = 1
+) -> list[Candidate]:
+    """Only those that get a new head are cut to any size. `shallowest` is a share of blocks."""
     model, own = backbone.model, backbone.model.card.preprocessing.size
     sizes = [x for x in _input_sizes(model) if is_taught or x[0] >= MIN_KEPT_SCALE * own[0]]
     if backbone.is_vit:
-        found = [each for size in sizes for each in _vit_shapes(backbone, size, timer, is_taught)]
+        found = [
+            x for size in sizes for x in _vit_shapes(backbone, size, timer, is_taught, shallowest)
+        ]
     else:
         ends = [copy.deepcopy(model), model]
         ends[0].resize(sizes[0])
@@ -216,7 +220,7 @@ def _shape_after(backbone: Backbone, cuts: Sequence[Pass]) -> ViTStructure:
 
 
 def _vit_shapes(
-    backbone: Backbone, size: tuple[int, int], timer: Timer, is_taught: bool
+    backbone: Backbone, size: tuple[int, int], timer: Timer, is_taught: bool, shallowest: float
 ) -> Iterator[Candidate]:
     original = backbone.model.vit.structure
     resize, blocks = [Resize(size=size)] * (size != original.image_size), len(original.blocks)
@@ -226,7 +230,7 @@ def _vit_shapes(
         [step] = (each for each in load_recipe(SCHEDULE).passes if isinstance(each, ReduceTokens))
         schedules[", merging tokens"] = step.counts(shape)
     for merging, counts in schedules.items():
-        for depth in range(1 if is_taught else blocks, blocks + 1):
+        for depth in range(max(math.ceil(shallowest * blocks), 1), blocks + 1):
             if counts and (depth == 1 or counts[depth - 2] == shape.patches):
                 continue
             cuts: list[Pass] = [*resize]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import balanced_draw, draw, inseparable
-from vitedge.models.model import Model, weights_sha256
+from vitedge.models.model import Answers, Model, weights_sha256
 from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.cut import Resize
@@ -110,8 +110,6 @@ class Trials:
 
     def __init__(self, original: Model, problem: Problem, roles: Roles, key: object) -> None:
         self._original, self._problem, self._roles, self._key = original, problem, roles, key
-        wanted = [*roles.labelled, *roles.unlabelled, *roles.confirming]
-        self.teacher = answers_of(original, wanted)
         # The original learned the labels, and its answers would leak them into held-out ones.
         self.for_heads = [] if roles.labelled and original.card.labels else roles.unlabelled
         teaching = len(roles.labelled) + len(self.for_heads)
@@ -119,6 +117,11 @@ class Trials:
         self._weights = last_class_weights(original.card)
         self._features: dict[object, Tensor] = {}
         self._answered: dict[object, Tensor] = {}
+
+    @cached_property
+    def teacher(self) -> Answers:
+        roles = self._roles
+        return answers_of(self._original, [*roles.labelled, *roles.unlabelled, *roles.confirming])
 
     def examples(self, labelled: Sequence[ImageFile], others: Sequence[ImageFile]) -> Examples:
         answers = self.teacher.of([*labelled, *others])
@@ -259,7 +262,7 @@ class Trials:
         if candidate.shortcut:
             return candidate.shortcut()
         model, roles = copy.deepcopy(candidate.backbone.model), self._roles
-        model.teacher_answers = self.teacher.of([*roles.labelled, *self.for_heads])
+        model.teacher_answers = self._for_cutting()
         context = context_for(self._problem, model, replace(self.recipe(candidate), passes=()))
         for step in candidate.cuts:
             if candidate.readout:
@@ -271,6 +274,10 @@ class Trials:
         if candidate.readout:
             model.vit.change_readout(candidate.readout)
         return model
+
+    def _for_cutting(self) -> Answers:
+        """What a head that is fitted between two cuts learns from."""
+        return self.teacher.of([*self._roles.labelled, *self.for_heads])
 
     def _kept(
         self,

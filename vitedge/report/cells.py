@@ -8,11 +8,12 @@ from vitedge.deploy.conditions import Board, BuiltEngine, Conditions
 from vitedge.measure.results import BlockSummary, Power, Timing, Variant, typical_ms
 from vitedge.measure.verdict import describe_ms
 from vitedge.tasks.figures import TOP1, Interval, Metrics, Rate
-from vitedge.tasks.metrics import AGREEMENT, BALANCED, METRICS, title_of
+from vitedge.tasks.metrics import AGREEMENT, BALANCED, METRICS, SYNTHETIC_AUROC, title_of
 
 ABSENT, MEAN_MARK = "-", "^"
 METRIC_HEADINGS = {name: each.title for name, each in METRICS.items() if name != TOP1}
 METRIC_HEADINGS |= {BALANCED.name: "balanced", AGREEMENT.name: "agreement"}
+METRIC_HEADINGS |= {SYNTHETIC_AUROC.name: "synthetic AUROC"}
 OWN_METRIC = "your metric"
 ACCURACY_COLUMNS = "top-1", *METRIC_HEADINGS.values(), OWN_METRIC
 PUBLISHED_NOTE = (
@@ -116,7 +117,7 @@ def _speed_interval(row: Variant | Timing) -> str:
 
 
 def _count(rate: Rate | None) -> str:
-    return f"{rate.count}/{rate.total}" if rate else ABSENT
+    return f"{rate.count}/{rate.total}" if rate and rate.total else ABSENT
 
 
 def _latency(percentile: str) -> Callable[[Variant], str]:

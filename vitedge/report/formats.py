@@ -215,7 +215,9 @@ def _inert(value: Any) -> Any:
 
 def _json(runs: Sequence[Run], images: bool) -> bytes:
     pictured: Any = {
-        "variants": {"__all__": {"analysis": {"flips", "token_maps"}, "mistakes": True}}
+        "variants": {
+            "__all__": {"analysis": {"flips", "token_maps"}, "mistakes": True, "caught": True}
+        }
     }
     left_out = None if images else pictured
     groups = [

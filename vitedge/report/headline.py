@@ -45,6 +45,7 @@ REMEDIES = {
 }
 # Below these, a figure is not worth a reader's time.
 MIN_GAIN, MIN_CHANGED, MIN_SIZE_SAVED = 1.03, 1.0, 0.1
+GOOD_AUROC = 99
 LAYER_SHARE, MIN_DIVERGENCE, TOKEN_SHARE = 0.25, 1e-3, 0.12
 
 
@@ -96,7 +97,10 @@ def _errors(model: Variant, budget: Budget) -> Iterator[Answer]:
     ):
         allowed = f" {100 * limit:.3g}% is allowed." if limit else ""
         detail = f"{rate.rate or 0:.1%}, and at most {rate.upper_bound:.1%}.{allowed}"
-        yield Answer(question, f"{rate.count} of {rate.total}", detail)
+        if rate.total:
+            yield Answer(question, f"{rate.count} of {rate.total}", detail)
+        else:
+            yield Answer(question, "Not measured", "No scoring image shows one.")
 
 
 def _speed_and_size(best: Variant, results: Results) -> str:
@@ -183,7 +187,9 @@ def advice(results: Results) -> list[str]:
 def _on_errors(results: Results, model: Variant) -> Iterator[str]:
     budget = results.budget
     limits = Budget(max_escape=budget.max_escape, max_false_rejects=budget.max_false_rejects)
-    if not meets(model, limits):
+    if model.anomaly and (model.accuracy or 0) < GOOD_AUROC:
+        yield "Small defects need a larger `--size`, a `--roi` or `--tile`."
+    elif not (model.anomaly or meets(model, limits)):
         yield "Look for wrong labels in the mistakes below, and in any image that a warning names."
         yield "Small defects need `--roi` or a larger `--size`, and subtle ones `--mode full`."
 

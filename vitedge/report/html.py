@@ -31,6 +31,10 @@ TERMS = {
     "recall@1": "The percentage of images whose nearest other scoring image is of the same class.",
     "cosine": "The mean cosine of the model's embeddings to the original's, times 100.",
     "agreement": "With no labels: the percentage of images that get the original's answer.",
+    "AUROC": "The chance, in %, that a defect scores above a good part. Guessing gives 50.",
+    "synthetic AUROC": "With no real defects: the chance, in %, that a good part with a painted "
+    "defect scores above one without.",
+    "rejected %": "The percentage of a kind's images that were rejected.",
     "your metric": "The function that was given as the metric, times 100.",
     "top-5": "The percentage whose class was among its five likeliest answers.",
     "drop": "The percentage points of accuracy lost against the original, on the same images.",

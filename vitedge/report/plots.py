@@ -25,7 +25,7 @@ from vitedge.measure.results import Budget
 from vitedge.measure.verdict import describe_errors
 from vitedge.report.plot_points import Chart, Point
 from vitedge.support.messages import printable
-from vitedge.tasks.figures import TOP1, GateFigures
+from vitedge.tasks.figures import TOP1, AnomalyFigures, GateFigures
 from vitedge.tasks.metrics import title_of
 
 Place = tuple[float, float]
@@ -277,14 +277,7 @@ def error_curve_svg(gate: GateFigures, budget: Budget, canvas: Canvas) -> str:
     )
     with drawing({"svg.hashsalt": f"errors-{canvas.name}"}):
         figure = new_figure(canvas.width, canvas.height)
-        width, height = canvas.width - LEFT - EDGE, canvas.height - BOTTOM - EDGE
-        box = (
-            LEFT / canvas.width,
-            BOTTOM / canvas.height,
-            width / canvas.width,
-            height / canvas.height,
-        )
-        axes = figure.add_axes(box)
+        axes = _plain_axes(figure, canvas)
         axes.add_patch(Rectangle((0, 0), *limits, color=colour, alpha=0.2, linewidth=0))
         axes.step([*rejected, right], [*missed, 0], where="post", color=colour, linewidth=1.5)
         axes.plot(*own, "o", color=colour, markersize=7, clip_on=False)
@@ -297,10 +290,33 @@ def error_curve_svg(gate: GateFigures, budget: Budget, canvas: Canvas) -> str:
         side = "right" if is_right else "left"
         axes.annotate("threshold", own, offset, textcoords="offset points", ha=side)
         axes.set(xlabel="Rejected good parts in %", ylabel="Missed defects in %")
-        axes.set(xlim=(-right / 50, right), ylim=(-top / 40, top), axisbelow=True, facecolor=PAPER)
-        axes.locator_params(nbins=5)
-        axes.tick_params(labelsize=FONT_SIZE - 1, length=0)
-        axes.grid(color=GRID)
-        axes.spines[["top", "right"]].set_visible(False)
+        axes.set(xlim=(-right / 50, right), ylim=(-top / 40, top))
         hint = f"It {describe_errors(gate)}."
         return as_inline_svg(figure, {"threshold": hint})
+
+
+def scores_svg(found: AnomalyFigures, gate: GateFigures, canvas: Canvas) -> str:
+    """The two distributions, each as shares of its own images."""
+    kinds = "good parts", "defects" if gate.escapes.total else "synthetic defects"
+    colours = STYLES["compressed"][0], STYLES["baseline"][0]
+    with drawing({"svg.hashsalt": f"scores-{canvas.name}"}):
+        axes = _plain_axes(figure := new_figure(canvas.width, canvas.height), canvas)
+        for counts, kind, colour in zip((found.good, found.defects), kinds, colours, strict=True):
+            shares = 100 * np.array(counts) / sum(counts)
+            axes.stairs(shares, found.edges, fill=True, color=colour, alpha=0.5, label=kind)
+        axes.axvline(-gate.threshold, color=INK, linestyle="--", label="threshold", gid="limit")
+        axes.legend(frameon=False, fontsize=FONT_SIZE - 1)
+        axes.set(xlabel="Anomaly score", ylabel="Images in %")
+        return as_inline_svg(figure, {"limit": f"It {describe_errors(gate)}."})
+
+
+def _plain_axes(figure: Figure, canvas: Canvas) -> Axes:
+    across, up = canvas.width, canvas.height
+    width, height = across - LEFT - EDGE, up - BOTTOM - EDGE
+    axes = figure.add_axes((LEFT / across, BOTTOM / up, width / across, height / up))
+    axes.set(axisbelow=True, facecolor=PAPER)
+    axes.locator_params(nbins=5)
+    axes.tick_params(labelsize=FONT_SIZE - 1, length=0)
+    axes.grid(color=GRID)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes

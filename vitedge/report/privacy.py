@@ -83,6 +83,7 @@ class Censor:
         analysis = variant.analysis
         for each in (
             *variant.mistakes,
+            *variant.caught,
             *(analysis.flips + analysis.token_maps if analysis else ()),
         ):
             each.file = ""

@@ -9,7 +9,7 @@ from pathlib import Path
 from markupsafe import Markup
 from PIL import Image
 
-from vitedge.measure.results import Analysis, BlockSummary, Mistake, Results, Step, Variant
+from vitedge.measure.results import Analysis, BlockSummary, Pictured, Results, Step, Variant
 from vitedge.report import headline, summary
 from vitedge.report.cells import (
     ABSENT,
@@ -27,13 +27,14 @@ from vitedge.report.groups import Group, describe_differences
 from vitedge.report.headline import advice, advised_model
 from vitedge.report.html import OF_A_RUN, data_address, render, terms_in
 from vitedge.report.plot_points import Chart, charts
-from vitedge.report.plots import KEY, NARROW, WIDE, error_curve_svg, inline_svg
+from vitedge.report.plots import KEY, NARROW, WIDE, error_curve_svg, inline_svg, scores_svg
 from vitedge.report.summary import condition_rows, describe_search, front_table, variant_table
 from vitedge.support.messages import InputError, first_line
 
 MAX_OPERATORS = 8
 PARTS = "qkv_basis", "query", "key", "value", "proj", "fc1_basis", "fc1", "fc2", "fc2_basis"
 MAX_CLASSES = 30
+HEAT = "In the pictures, yellow nears the threshold and red is past it. Any mask is outlined."
 # Past this many groups, each gets only its first plot, so that the page stays small.
 MAX_WITH_ALL_PLOTS = 8
 
@@ -181,11 +182,12 @@ class View:
 
 @dataclass(frozen=True)
 class Gallery:
-    """`shown` are pictures of some of `total` mistakes."""
+    """`shown` are pictures of some of `total` images, and `which` says which."""
 
     title: str
     total: int
-    shown: list[Mistake]
+    shown: list[Pictured]
+    which: str = "that are furthest from the threshold"
 
 
 @dataclass(frozen=True)
@@ -220,7 +222,11 @@ def render_page(results: Results, picture: Callable[[str], str] | None = None) -
         results=results,
         answers=headline.answers(results),
         command=headline.run_command(results),
-        views=[*_error_views(best, results), *_views(charts([("", results)]), "run", bars)],
+        views=[
+            *_score_views(best),
+            *_error_views(best, results),
+            *_views(charts([("", results)]), "run", bars),
+        ],
         variants=variants,
         notes=[*notes(results.variants), *describe_search(results)],
         advised=advised.name,
@@ -257,22 +263,26 @@ def render_runs(groups: Sequence[Group]) -> str:
 
 def _class_section(results: Results, model: Variant, with_images: bool) -> ClassSection:
     changes = model.analysis if model.role != "reference" else None
-    if len(model.classes) > MAX_CLASSES and not summary.has_several_labels(model.classes):
+    has_matrix = not (model.anomaly or summary.has_several_labels(model.classes))
+    if len(model.classes) > MAX_CLASSES and has_matrix:
         matrix = summary.confusions_table(model.classes, results.variant(results.reference).classes)
     else:
         matrix = summary.class_table(model.classes, MAX_CLASSES) if model.classes else None
     title = f"{'By class' if model.role == 'reference' else 'What changed'}: {model.name}"
+    said = [summary.describe_gate(model.gate)] if model.gate else []
+    said += [summary.describe_anomaly(model.anomaly), HEAT * with_images] if model.anomaly else []
+    kind = "Each label" if summary.has_several_labels(model.classes) else "Confusion"
     return ClassSection(
         title=title if model.name == results.recommended else f"{title}, which is not recommended",
         name=model.name,
         changes=changes if model.classes else None,
         pictured=changes if changes and with_images else Analysis(),
         galleries=_galleries(model) if with_images else [],
-        gate=summary.describe_gate(model.gate) if model.gate else None,
+        gate=" ".join(filter(None, said)),
         losers=summary.losers_table(model.classes),
         unknown=summary.unknown_table(model.classes) if len(model.classes) > MAX_CLASSES else None,
         matrix=matrix,
-        matrix_title="Each label" if summary.has_several_labels(model.classes) else "Confusion",
+        matrix_title="Each kind" if model.anomaly else kind,
     )
 
 
@@ -283,7 +293,9 @@ def _galleries(model: Variant) -> list[Gallery]:
         ("Missed defects", gate.escapes, True),
         ("Rejected good parts", gate.false_rejects, False),
     )
-    return [
+    total, spread = gate.escapes.total - gate.escapes.count, "at even steps from the highest score"
+    caught = [Gallery("Caught defects", total, model.caught, spread)] if model.caught else []
+    return caught + [
         Gallery(title, rate.count, shown)
         for title, rate, passed in kinds
         if (shown := [each for each in model.mistakes if each.passed == passed])
@@ -304,6 +316,17 @@ def _views(some: Sequence[Chart], key: str, bars: str) -> list[View]:
         labels = [point.label for point in chart.labelled]
         views.append(View(chart.cost.title, wide, narrow, labels, caption))
     return views
+
+
+def _score_views(model: Variant) -> list[View]:
+    if not (model.anomaly and model.gate):
+        return []
+    wide, narrow = (Markup(scores_svg(model.anomaly, model.gate, x)) for x in (WIDE, NARROW))
+    caption = (
+        f"What {model.name} gives the scoring images. It rejects all to the right of the "
+        "threshold, which was set on other images."
+    )
+    return [View("Scores", wide, narrow, [], caption)]
 
 
 def _error_views(model: Variant, results: Results) -> list[View]:

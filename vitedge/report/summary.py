@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from vitedge.measure.results import Inspection, Results
-from vitedge.measure.verdict import describe_change
+from vitedge.measure.verdict import NOT_MEASURED, describe_change
 from vitedge.report.cells import (
     Cell,
     Table,
@@ -17,7 +17,7 @@ from vitedge.report.cells import (
     models_table,
     share,
 )
-from vitedge.tasks.figures import REJECTED, ClassFigures, GateFigures, Rate
+from vitedge.tasks.figures import REJECTED, AnomalyFigures, ClassFigures, GateFigures, Rate
 from vitedge.tasks.metrics import title_of
 
 FRONT_HEADINGS = "recipe", "ms", "divergence", "drop", "at most", "agrees %"
@@ -142,6 +142,8 @@ def class_table(classes: list[ClassFigures], most: int) -> Table:
     """With the confusion matrix, or past `most` classes only those that fare worst."""
     if has_several_labels(classes):
         return _label_table(classes, most)
+    if has_no_confusion(classes):
+        return _kind_table(classes, most)
     answers = [each.label for each in classes]
     has_drops = any(each.drop is not None for each in classes)
     caption = "A numbered column counts the images that were given that class."
@@ -178,6 +180,31 @@ def unknown_table(classes: list[ClassFigures]) -> Table | None:
 
 def has_several_labels(classes: list[ClassFigures]) -> bool:
     return any(each.f1 is not None for each in classes)
+
+
+def has_no_confusion(classes: list[ClassFigures]) -> bool:
+    """An anomaly model tells no kind of defect from another."""
+    return all(each.passed is not None and not each.confusion for each in classes)
+
+
+def _kind_table(kinds: list[ClassFigures], most: int) -> Table:
+    """The good parts come first."""
+    has_drops = any(each.drop is not None for each in kinds)
+    caption = "All but the first are defects." + " The JSON has the rest." * (len(kinds) > most)
+    rows: list[list[str | Cell]] = []
+    for each in kinds[:most]:
+        rejected = 1 - (each.passed or 0) / each.images
+        cell, drop = Cell(f"{100 * rejected:.1f}", bar=rejected), describe_drop(each.drop, 1)
+        rows.append([each.label, cell, *[drop] * has_drops, str(each.images)])
+    return Table(["kind", "rejected %", *["drop"] * has_drops, "images"], rows, caption)
+
+
+def describe_anomaly(found: AnomalyFigures) -> str:
+    """What the table does not say."""
+    said = [f"Its maps have a pixel AP of {found.pixel_ap:.1f}%."] if found.pixel_ap else []
+    if recalls := [f"{x:.0f}% at {size} px" for size, x in found.synthetic_recall.items()]:
+        said.append(f"Of synthetic defects on validation images, it finds {', '.join(recalls)}.")
+    return " ".join(said)
 
 
 def _label_table(labels: list[ClassFigures], most: int) -> Table:
@@ -239,6 +266,9 @@ def confusions_table(classes: list[ClassFigures], before: list[ClassFigures]) ->
 
 
 def describe_gate(gate: GateFigures) -> str:
+    if not gate.escapes.total:
+        rejected = _rate(gate.false_rejects, "good parts")
+        return f"It rejects {rejected}, with 95% confidence. {NOT_MEASURED}"
     return (
         f"Passing only '{gate.ok_class}', it misses {_rate(gate.escapes, 'defects')} and rejects "
         f"{_rate(gate.false_rejects, 'good parts')}. The bounds hold with 95% confidence."

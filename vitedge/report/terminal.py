@@ -31,6 +31,7 @@ from vitedge.report.privacy import private_twin
 from vitedge.report.summary import (
     block_table,
     class_table,
+    describe_anomaly,
     describe_gate,
     describe_model,
     describe_search,
@@ -98,6 +99,8 @@ def print_results(results: Results, out: Path) -> None:
     print_wrapped("", *cells.notes(variants))
     if best.gate:
         print_wrapped(f"{best.name}: {describe_gate(best.gate)}")
+    if best.anomaly:
+        print_wrapped(describe_anomaly(best.anomaly))
     if best.unknown:
         print_wrapped(f"{best.name}: {describe_unknown(best.unknown)}")
     print_wrapped(f"Made for {results.target}.")
@@ -161,6 +164,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
         _print_classes(evaluation.classes)
     if evaluation.gate:
         print_text(describe_gate(evaluation.gate))
+    if evaluation.anomaly:
+        print_text(describe_anomaly(evaluation.anomaly))
     if evaluation.unknown:
         print_text(describe_unknown(evaluation.unknown))
     print_text(describe_evaluation(evaluation))

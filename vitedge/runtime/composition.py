@@ -1,4 +1,4 @@
-"""A loaded bundle, be it a single model or a cascade, and the frames of a clip through it.
+"""A loaded bundle, be it a single model, a cascade or a tiled one, and a clip through it.
 
 Predicting, scoring and timing all see a `Composition`, and only `compose` knows which.
 """
@@ -11,30 +11,38 @@ from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, repeat
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable, Iterable, Iterator
 
 import numpy as np
 
 from .backends import Runner
 from .blank import measure
-from .decoding import BARRED, PASSED_ON, Outputs, confidence, is_known
+from .decoding import BARRED, IMAGE_SIZE, PASSED_ON, Outputs, confidence, is_known
 from .deployable import Deployable
 from .errors import InputError
 from .inputs.images import ClipFrame, Picture, frames
 from .inputs.preprocessing import SomePicture
+from .inputs.tiles import Tiles
 from .machine import prefetch
-from .manifest import NOVELTY_NAME, OUTPUT_NAME
+from .manifest import MAP_NAME, NOVELTY_NAME, OUTPUT_NAME, SCORE_NAME
 
 MAX_STRIDE, MAX_SMOOTHED = 1_000_000, 10_000
+TILES_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """The first part's input. The `region` of interest is kept only if a later part may need it."""
+    """The first part's input, or the middle one of its `tiles`, from an image of that `size`.
+
+    The `region` of interest is kept only if a later part may need it.
+    """
 
     pixels: np.ndarray
+    size: tuple[int, int]
     region: Picture | None = None
+    tiles: Tiles | None = None
 
 
 class Composition(ABC):
@@ -61,14 +69,18 @@ class Composition(ABC):
     def prepare(self, image: SomePicture, name: str = "A frame") -> Prepared:
         region = self.model.preprocessing.region(image, name)
         pixels = self.parts[0].model.preprocessing.normalised(region)
-        return Prepared(pixels, region if self.parts[1:] else None)
+        return Prepared(pixels, image.size, region if self.parts[1:] else None)
 
     def run(self, prepared: Prepared) -> Outputs:
-        found = self._answer(prepared)
+        found = {**self._answer(prepared), IMAGE_SIZE: prepared.size}
         if gate := self.model.decoder.gate:
             measures = measure(prepared.pixels, self.parts[0].model.preprocessing)
             found[BARRED] = bool(gate.blank.is_blank(measures))
         return found
+
+    def last_stage(self) -> Composition:
+        """What has the last word."""
+        return self
 
     def worst_case(self) -> Composition:
         """The same, doing all that it can for every image."""
@@ -121,6 +133,9 @@ class Cascade(Composition):
     def parts(self) -> list[Single]:
         return [self.quick, self.last]
 
+    def last_stage(self) -> Composition:
+        return self.last
+
     def worst_case(self) -> Composition:
         return Cascade(self.quick, self.last, math.inf)
 
@@ -138,11 +153,47 @@ class Cascade(Composition):
         return {**self.last.infer(pixels), PASSED_ON: True}
 
 
+class Tiled(Composition):
+    """A frame's score is that of its worst tile, and its map is stitched from theirs."""
+
+    def __init__(self, own: Single) -> None:
+        self.model, self.own = own.model, own
+
+    @property
+    def parts(self) -> list[Single]:
+        return [self.own]
+
+    def prepare(self, image: SomePicture, name: str = "A frame") -> Prepared:
+        framing = self.model.preprocessing
+        tiles = Tiles.of(framing.region(image, name), framing)
+        return Prepared(tiles.middle(), image.size, tiles=tiles)
+
+    def timed_run(self, file: Path | None, at_worst: bool, batch_size: int) -> Callable[[], object]:
+        """So many frames of those that the bundle was made with."""
+        pixels, count = self.own.runner.sample_input(1)[0], self.model.manifest["tiles"]
+        return lambda: self._infer(repeat(pixels, batch_size * count))
+
+    def _answer(self, prepared: Prepared) -> Outputs:
+        assert prepared.tiles
+        found = self._infer(prepared.tiles)
+        scores, maps = (np.concatenate([x[name] for x in found]) for name in (SCORE_NAME, MAP_NAME))
+        return {SCORE_NAME: scores.max(0), MAP_NAME: prepared.tiles.stitched([*maps[:, 0]])[None]}
+
+    def _infer(self, inputs: Iterable[np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """An engine that is built for one size of batch has the last one filled up."""
+        left, found, runner = iter(inputs), [], self.own.runner
+        while some := list(islice(left, runner.fixed_batch or TILES_AT_ONCE)):
+            filled = some + some[:1] * ((runner.fixed_batch or 0) - len(some))
+            outputs = runner.outputs(np.stack(filled))
+            found.append({name: values[: len(some)] for name, values in outputs.items()})
+        return found
+
+
 def compose(model: Deployable, open_runner: Callable[[Deployable], Runner]) -> Composition:
     *inner, own = (Single(part, open_runner(part)) for part in model.parts)
     if cascade := model.manifest.get("cascade"):
         return Cascade(inner[0], own, float(cascade["threshold"]))
-    return own
+    return Tiled(own) if model.preprocessing.tile else own
 
 
 def check_sampling(stride: int, smooth: int = 1) -> None:

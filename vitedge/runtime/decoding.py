@@ -7,25 +7,31 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Dict
 
 import numpy as np
 
 from .blank import BlankTest
 from .errors import VitedgeError, printable
-from .manifest import NOVELTY_NAME
+from .inputs.preprocessing import Preprocessing
+from .manifest import MAP_NAME, NOVELTY_NAME
+from .maps import AnomalyMap, MapFolder
 
 # Of one image: each of the graph's outputs by its name, and then what was noted as it ran.
 Outputs = Dict[str, Any]
 # Noted of a frame that must not pass whatever its outputs are, and of one that took the long way.
 BARRED, PASSED_ON = "barred", "passed_on"
+# Noted of every image: its width and height.
+IMAGE_SIZE = "image_size"
 # A model's graph gives its novelty in units of its own threshold.
 MAX_KNOWN_NOVELTY = 1.0
 DEFAULT_THRESHOLD = 0.5
 MAX_FALSE_REJECTS = 0.05
 # A prediction has these only for some models.
-OPTIONAL_FIELDS = "labels", "scores", "embedding", "known", "novelty"
+OPTIONAL_FIELDS = "labels", "scores", "embedding", "known", "novelty", "anomaly", "regions"
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Prediction:
     first, and their `scores`. An embedding model gives only its `embedding`, with an `index` of -1.
 
     Under `--reject-unknown`, an image whose `novelty` is above 1 is not `known`, and never passes.
+
+    An anomaly model gives its `anomaly` in place of a class, and a `map`. If it rejects the part,
+    each of the `regions` has a `box` and a `score`, worst first.
     """
 
     path: str
@@ -49,12 +58,30 @@ class Prediction:
     embedding: list[float] | None = field(default=None, hash=False, repr=False)
     known: bool | None = None
     novelty: float | None = None
+    anomaly: float | None = None
+    regions: list[dict[str, Any]] | None = field(default=None, hash=False)
+    _map: AnomalyMap | str | None = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def map(self) -> np.ndarray | str | None:
+        """A grey level for each pixel or, once it is saved, the path of its file."""
+        return self._map.levels() if isinstance(self._map, AnomalyMap) else self._map
+
+    def with_map_saved(self, folder: MapFolder | None) -> Prediction:
+        if not (folder and isinstance(self._map, AnomalyMap)):
+            return self
+        return replace(self, _map=folder.save(self._map.levels(), self._stem()))
 
     def as_line(self, as_json: bool) -> str:
         absent = [name for name in OPTIONAL_FIELDS if getattr(self, name) is None]
-        absent += [] if self.embedding is None else ["index", "label", "score", "passed"]
-        record = {name: value for name, value in asdict(self).items() if name not in absent}
+        absent += ["_map", *(["index", "label", "score"] if self.index < 0 else [])]
+        absent += [] if self.embedding is None else ["passed"]
+        record = {x: getattr(self, x) for x in self.__dataclass_fields__ if x not in absent}
+        record.update({"map": self._map} if isinstance(self._map, str) else {})
         return json.dumps(record) if as_json else "\t".join(self._cells())
+
+    def _stem(self) -> str:
+        return Path(self.path).stem
 
     def _cells(self) -> list[str]:
         unknown = ["unknown"] if self.known is False else []
@@ -63,9 +90,11 @@ class Prediction:
             return [printable(self.path), values, *unknown]
         given = [(self.label, self.score)]
         given = given if self.labels is None else list(zip(self.labels, self.scores or []))
+        given = given if self.anomaly is None else [("anomaly", self.anomaly)]
         cells = [cell for label, score in given for cell in (printable(label), f"{score:.4f}")]
         decision = {None: [], True: ["pass"], False: ["reject"]}[self.passed]
-        return [printable(self.path), *cells, *decision, *unknown]
+        saved = [printable(self._map)] if isinstance(self._map, str) else []
+        return [printable(self.path), *cells, *decision, *unknown, *saved]
 
 
 @dataclass(frozen=True)
@@ -74,6 +103,9 @@ class FramePrediction(Prediction):
 
     frame: int = 0
     seconds: float | None = None
+
+    def _stem(self) -> str:
+        return f"{super()._stem()}.{self.frame}"
 
     def _cells(self) -> list[str]:
         path, *rest = super()._cells()
@@ -96,13 +128,13 @@ class Gate:
     """The pass/reject decision on a production line, where `ok_class`, output `index`, is good.
 
     A part passes if its decoder's `goodness` is above `threshold`, and its frame is not `blank`.
-    The threshold was set to pass at most the share `max_escape` of the defects, and to reject at
-    most `max_false_rejects` of the good parts.
+    The threshold was set to pass at most the share `max_escape` of the defects, if that is given,
+    and to reject at most `max_false_rejects` of the good parts.
     """
 
     ok_class: str
     index: int
-    max_escape: float
+    max_escape: float | None
     threshold: float
     max_false_rejects: float = MAX_FALSE_REJECTS
     blank: BlankTest = field(default_factory=BlankTest)
@@ -115,13 +147,15 @@ class Gate:
 class Decoder(ABC):
     """It reads the first of the outputs that a manifest lists. `name` is the model's.
 
-    The frames of a clip are pooled by a `mean` of their `term`s, which `add` sums.
+    The frames of a clip are pooled by a `mean` of their `term`s, which `add` sums. A self-test
+    compares the output that is `tested`.
     """
 
     add: np.ufunc = np.add
 
     def __init__(self, name: str, manifest: dict[str, Any]) -> None:
         self.name, self.output, self.labels = name, manifest["outputs"][0], manifest["labels"]
+        self.tested = self.output
         self.gate = Gate.from_dict(manifest["gate"]) if manifest.get("gate") else None
         self.thresholds = np.array(manifest.get("thresholds") or DEFAULT_THRESHOLD)
 
@@ -132,6 +166,13 @@ class Decoder(ABC):
     def goodness(self, values: np.ndarray, gate: Gate) -> tuple[float, bool]:
         """The score that a gate thresholds, and whether any threshold could pass the part."""
         raise VitedgeError(f"{self.name} has a threshold that its outputs cannot be held to.")
+
+    def map_of(self, outputs: Outputs) -> AnomalyMap | None:
+        return None
+
+    def novelty(self, outputs: Outputs) -> float:
+        """What `drift` watches. Above 1, the image is unknown."""
+        return float(outputs[NOVELTY_NAME])
 
     def term(self, values: np.ndarray) -> np.ndarray:
         return values
@@ -160,12 +201,15 @@ class Decoder(ABC):
         fields = self.read(self.values(outputs))
         if NOVELTY_NAME in outputs:
             fields.update(known=is_known(outputs), novelty=outputs[NOVELTY_NAME])
+        passed = self.judge(outputs)[0]
+        if found := self.map_of(outputs):
+            fields.update(_map=found, regions=[] if passed else found.regions())
         kind = FramePrediction if "frame" in outputs else Prediction
         kind = ClipPrediction if "frames" in outputs else kind
         fields.update(
             {x: outputs[x] for x in ("frame", "seconds", "frames", "fps") if x in outputs}
         )
-        return kind(path, passed=self.judge(outputs)[0], **fields)
+        return kind(path, passed=passed, **fields)
 
 
 class OneClass(Decoder):
@@ -205,7 +249,38 @@ class Vector(Decoder):
         return {"index": -1, "label": "", "score": 0.0, "embedding": values.tolist()}
 
 
-DECODERS: dict[str, type[Decoder]] = {"one class": OneClass, "labels": Labels, "vector": Vector}
+class Anomaly(Decoder):
+    """A score and a map. A part's goodness is minus its score."""
+
+    def __init__(self, name: str, manifest: dict[str, Any]) -> None:
+        super().__init__(name, manifest)
+        self.tested, self._framing = MAP_NAME, Preprocessing.from_dict(manifest["preprocessing"])
+        self._threshold = -self.gate.threshold if self.gate else 1.0
+
+    def read(self, values: np.ndarray) -> dict[str, Any]:
+        return {"index": -1, "label": "", "score": 0.0, "anomaly": float(values[0])}
+
+    def goodness(self, values: np.ndarray, gate: Gate) -> tuple[float, bool]:
+        return -float(values[0]), True
+
+    def map_of(self, outputs: Outputs) -> AnomalyMap | None:
+        """A whole clip has none."""
+        if MAP_NAME not in outputs:
+            return None
+        width, height = outputs[IMAGE_SIZE]
+        geometry = self._framing.geometry((width, height))
+        return AnomalyMap(outputs[MAP_NAME][0], geometry, self._threshold)
+
+    def novelty(self, outputs: Outputs) -> float:
+        return float(self.values(outputs)[0]) / self._threshold
+
+
+DECODERS: dict[str, type[Decoder]] = {
+    "one class": OneClass,
+    "labels": Labels,
+    "vector": Vector,
+    "anomaly": Anomaly,
+}
 
 
 def is_known(outputs: Outputs) -> bool:

@@ -25,7 +25,7 @@ from .manifest import (
 OLDEST_ONNXRUNTIME = "1.19"
 # What a device needs of a manifest.
 RUN_KEYS = {"model_file", "hashes", "precision", "preprocessing", "deployment", "cascade"}
-RUN_KEYS |= {"outputs", "decoder", "labels", "gate", "thresholds", "gmacs_exported"}
+RUN_KEYS |= {"outputs", "decoder", "labels", "gate", "thresholds", "gmacs_exported", "tiles"}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, Iterable, Iterator
 
 import numpy as np
 
+from .composition import Composition, Prepared
 from .decoding import MAX_KNOWN_NOVELTY
 from .errors import InputError
 from .inputs.files import expand_paths, is_clip
@@ -119,32 +120,32 @@ def _shift(new: np.ndarray, old: np.ndarray) -> float:
     return float(gaps[np.abs(gaps).argmax()])
 
 
-def pixels_of(
+def prepared_from(
     images: Iterable[Frame | str | os.PathLike[str]],
-    preprocessing: Preprocessing,
+    loaded: Composition,
     order: str,
     bits: int | None,
-) -> Iterator[np.ndarray]:
+) -> Iterator[Prepared]:
     """A frame is used before the next is taken, as a camera may fill the same array again."""
     if isinstance(images, np.ndarray) and (images.ndim == 2 or images.shape[2:] in ONE_FRAME):
         raise InputError("That is one frame, and drift shows only in many. Give a list of them.")
     given: Iterable[Any] = [images] if _is_path(images) else images
+    usual_bits = loaded.model.preprocessing.bits
     for are_paths, some in groupby(given, _is_path):
         if are_paths:
-            yield from _pixels_of_files(expand_paths(list(map(Path, some))), preprocessing)
-            continue
-        for frame in (camera_frame(each, order, bits, preprocessing.bits) for each in some):
-            yield preprocessing.normalised(preprocessing.region(frame, "A frame"))
+            yield from _from_files(expand_paths(list(map(Path, some))), loaded)
+        else:
+            yield from (loaded.prepare(camera_frame(x, order, bits, usual_bits)) for x in some)
 
 
 def _is_path(given: object) -> bool:
     return isinstance(given, (str, os.PathLike))
 
 
-def _pixels_of_files(files: list[Path], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+def _from_files(files: list[Path], loaded: Composition) -> Iterator[Prepared]:
     for are_clips, paths in groupby(files, is_clip):
         if are_clips:
             sampled = (frame for path in paths for frame in frames(path, CLIP_STRIDE))
-            yield from (preprocessing.apply(frame.image()) for frame in sampled)
+            yield from (loaded.prepare(frame.image()) for frame in sampled)
         else:
-            yield from prefetch(preprocessing.load, paths)
+            yield from prefetch(loaded.load, paths)

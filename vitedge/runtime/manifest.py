@@ -20,6 +20,7 @@ SELF_TEST_FOLDER = "self_test"
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
 NOVELTY_NAME = "novelty"
+SCORE_NAME, MAP_NAME = "score", "map"
 MODEL_CARD_FILE = "MODEL_CARD.md"
 
 

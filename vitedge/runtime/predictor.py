@@ -21,13 +21,14 @@ from .backends.cuda import Cuda
 from .composition import Composition, Prepared, answer_clip, check_sampling, compose
 from .decoding import Outputs, Prediction
 from .deployable import Deployable
-from .drift import DRIFTED, Drift, Familiar, appearance, detect_drift, pixels_of
+from .drift import DRIFTED, Drift, Familiar, appearance, detect_drift, prepared_from
 from .engines import ENGINES, ONNXRUNTIME, find_engine
 from .errors import InputError, VitedgeError, escape_unencodable_output, log
 from .inputs.files import expand_paths, is_clip
 from .inputs.images import Frame, camera_frame
 from .machine import is_jetson, prefetch
-from .manifest import NOVELTY_NAME, find_bundle, read_manifest
+from .manifest import MAP_NAME, find_bundle, read_manifest
+from .maps import MapFolder
 from .self_test import Outcome, run_self_test
 
 SLOW_TRTEXEC = (
@@ -75,7 +76,10 @@ class Predictor:
     __call__ = predict
 
     def logits(self, frame: Frame, *, order: str = "rgb", bits: int | None = None) -> np.ndarray:
-        """The outputs: a logit for each of `labels`, a binary model's one, or an embedding."""
+        """The outputs: a logit for each of `labels`, a binary model's one, or an embedding.
+
+        An anomaly model gives its score.
+        """
         return np.asarray(self._run(self._prepare(frame, order, bits))[self._model.decoder.output])
 
     def predict_file(self, path: str | os.PathLike[str]) -> Prediction:
@@ -102,11 +106,11 @@ class Predictor:
                 f"{self._model.name} keeps nothing of the images that it was made with. Make it "
                 "again with --reject-unknown RATE, such as 0.02."
             )
-        preprocessing, rows = self._model.preprocessing, []
-        for pixels in pixels_of(images, preprocessing, order, bits):
+        model, last, rows = self._model, self._loaded.last_stage(), []
+        for prepared in prepared_from(images, last, order, bits):
             with self._lock:
-                novelty = self._loaded.parts[-1].infer(pixels)[NOVELTY_NAME]
-            rows.append((novelty, *appearance(pixels, preprocessing)))
+                novelty = model.decoder.novelty(last.run(prepared))
+            rows.append((novelty, *appearance(prepared.pixels, model.preprocessing)))
         return detect_drift(np.array(rows), Familiar(**self._familiar))
 
     def self_test(self) -> Outcome:
@@ -179,11 +183,18 @@ def _engine_for(model: Deployable) -> str:
     return model.deployment.engine
 
 
+def map_folder(folder: Path | None, model: Deployable) -> MapFolder | None:
+    if folder and MAP_NAME not in model.outputs:
+        raise InputError(f"{model.name} gives no map, as only an anomaly model does. Drop --maps.")
+    return MapFolder(folder) if folder else None
+
+
 def main(bundle: Path) -> int:
     parser = argparse.ArgumentParser(description="Classify images or clips with this bundle.")
     add = parser.add_argument
     add("images", nargs="*", type=Path, help="images, clips, or folders of them")
     add("--json", action="store_true", help="print a JSON object for each image")
+    add("--maps", type=Path, metavar="DIR", help="write each image's anomaly map there, as a PNG")
     add("--stride", type=int, default=1, help="classify every Nth frame of a clip")
     add("--smooth", type=int, default=1, help="average over the last N classified frames")
     add("--threads", type=int, help="CPU threads (default: one for each core)")
@@ -215,6 +226,7 @@ def _run(bundle: Path, given: argparse.Namespace) -> int:
     check_sampling(given.stride, given.smooth)
     files = expand_paths(given.images)
     predictor = Predictor(bundle, engine=given.engine, threads=given.threads, rebuild=given.rebuild)
+    maps = map_folder(given.maps, predictor._model)
     if given.self_test:
         outcome = predictor.self_test()
         sentence = (
@@ -229,7 +241,7 @@ def _run(bundle: Path, given: argparse.Namespace) -> int:
         print(json.dumps(asdict(drift)) if given.json else drift)
         return DRIFTED if drift.drifted else 0
     for prediction in _predictions(predictor, files, given.stride, given.smooth):
-        print(prediction.as_line(given.json), flush=True)
+        print(prediction.with_map_saved(maps).as_line(given.json), flush=True)
     return 0
 
 

@@ -60,7 +60,7 @@ def run_self_test(model: Deployable, runner: Runner, batch_size: int = 1) -> Out
         apart = (np.abs(each - pixels[0]).max(axis=(1, 2)) * preprocessing.std for each in ours)
         levels.append(255 * min(float(each.max()) for each in apart))
         outputs = runner.outputs(pixels.repeat(batch_size, axis=0))
-        found.append(outputs[model.outputs[0]][-1].ravel())
+        found.append(outputs[model.decoder.tested][-1].ravel())
         novelties += [outputs[NOVELTY_NAME][-1]] if NOVELTY_NAME in outputs else []
         expected.append(np.fromfile(files[LOGITS.format(number)], STORED_TYPE))
     distance = logit_distance(np.stack(found), np.stack(expected))

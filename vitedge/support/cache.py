@@ -28,6 +28,7 @@ SECTIONS = {
     "search": "latencies, rankings and trials of searches",
     "teacher": "a teacher's outputs, until its training ends",
     "frames": "frames taken from clips",
+    "defects": "synthetic defects, painted on good parts",
     "datasets": "images of data sets that were given from Python",
     "engines": "TensorRT engines",
     "files": "models that --device copied here",

@@ -58,6 +58,17 @@ class Constraints:
                 "two in a hundred. 0 turns the test off."
             )
 
+    def of_a_detector(self, good_class: str, gate: Gate | None) -> Self:
+        """An anomaly model always has a threshold, and needs no limit on escapes for it."""
+        if self.reject_unknown:
+            raise InputError(
+                "An anomaly model rejects unknown images as it is. Leave out --reject-unknown."
+            )
+        rejects = self.max_false_rejects or (gate.max_false_rejects if gate else MAX_FALSE_REJECTS)
+        escapes = self.max_escape or (gate.max_escape if gate else None)
+        own = replace(self, ok_class=good_class, max_escape=escapes, max_false_rejects=rejects)
+        return replace(own, reject_unknown=None)
+
     def inheriting(self, gate: Gate | None, unknown_rate: float | None) -> Self:
         """Whatever the model came with holds on, unless it is given anew or turned off."""
         ok_class, escapes, rejects = self.ok_class, self.max_escape, self.max_false_rejects
@@ -73,7 +84,8 @@ class Constraints:
             )
         if rejects and not escapes:
             raise InputError(
-                "--max-false-rejects goes with --ok-class and --max-escape. Give those."
+                "--max-false-rejects goes with --ok-class and --max-escape, or with --output "
+                "anomaly. Give those."
             )
         rate = unknown_rate if self.reject_unknown is None else self.reject_unknown
         rejects = escapes and (rejects or MAX_FALSE_REJECTS)

@@ -17,6 +17,7 @@ import numpy as np
 from vitedge.data.folders import ImageFile
 from vitedge.data.layouts import UNKNOWN_LABELLING, Labelling
 from vitedge.support.messages import InputError, first_line, suggestion
+from vitedge.tasks.anomaly import Anomaly
 from vitedge.tasks.classes import MAX_CLASSES_KEPT, Binary, Classes
 from vitedge.tasks.embedding import Embedding
 from vitedge.tasks.figures import UNLABELLED, Outcomes
@@ -31,15 +32,15 @@ TRIAL_WIDTH = 16
 
 
 TASKS: dict[str, type[Task]] = {
-    each.name: each for each in (Classes, Binary, MultiLabel, Embedding)
+    each.name: each for each in (Classes, Binary, MultiLabel, Embedding, Anomaly)
 }
 
 
 def task_named(name: str, thresholds: Sequence[float] | None = None) -> Task:
     if name not in TASKS:
         raise InputError(
-            f"vitedge does not support the output '{name}'.{suggestion(name, TASKS)} It gives "
-            f"one answer for a whole image, as one of these: {', '.join(TASKS)}."
+            f"vitedge does not support the output '{name}'.{suggestion(name, TASKS)} It has "
+            f"these: {', '.join(TASKS)}."
         )
     return TASKS[name](thresholds)
 

@@ -45,7 +45,7 @@ class Outcomes:
     `truth` and `predicted` are classes or, with several labels, a tick for each. An embedding
     predicts the class of the image that is its nearest neighbour. `scores` are probabilities, or
     the embeddings themselves. `cosines` are to the original's embeddings. Images that show one part
-    or lot have the same number in `groups`.
+    or lot have the same number in `groups`. `class_names` are those that they are filed under.
     """
 
     truth: np.ndarray
@@ -54,6 +54,7 @@ class Outcomes:
     neighbours: np.ndarray | None = None
     cosines: np.ndarray | None = None
     groups: np.ndarray | None = None
+    class_names: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -153,11 +154,31 @@ class GateFigures(BaseModel):
 
     ok_class: str
     threshold: float
-    max_escape: float
+    max_escape: float | None
     escapes: Rate
     false_rejects: Rate
     max_false_rejects: float = MAX_FALSE_REJECTS
     curve: list[tuple[int, int]] = Field(default_factory=list, repr=False)
+
+
+class AnomalyFigures(BaseModel):
+    """So many `good` parts and `defects` score between each two of the `edges`.
+
+    `pixel_ap` is a percentage, as is the `synthetic_recall` of painted defects of each size in
+    pixels. Those were painted on the validation images.
+    """
+
+    edges: list[float] = Field(repr=False)
+    good: list[int] = Field(repr=False)
+    defects: list[int] = Field(repr=False)
+    pixel_ap: float | None = None
+    synthetic_recall: dict[int, float] = {}
+
+    @property
+    def smallest_found(self) -> int | None:
+        """The size from which on most are found."""
+        missed = max((x for x, recall in self.synthetic_recall.items() if recall < 50), default=0)
+        return min((size for size in self.synthetic_recall if size > missed), default=None)
 
 
 class Metrics(Scores):
@@ -171,6 +192,7 @@ class Metrics(Scores):
     too_many_unknown: bool = False
     calibration_error: float | None = None
     gate: GateFigures | None = None
+    anomaly: AnomalyFigures | None = None
     classes: list[ClassFigures] = Field(default_factory=list, repr=False)
 
 

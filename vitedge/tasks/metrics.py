@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import rankdata
 
 from vitedge.tasks.figures import (
     CONFIDENCE,
@@ -136,6 +137,14 @@ def _mean_average_precision(outcomes: Outcomes) -> float:
     return _mean(average_precisions(outcomes.truth, outcomes.scores))
 
 
+def _auroc(outcomes: Outcomes) -> float:
+    """The chance that a defect scores above a good part, by Mann and Whitney's U."""
+    is_defect = outcomes.truth > 0
+    defects, goods = int(is_defect.sum()), int((~is_defect).sum())
+    above = float(rankdata(outcomes.scores)[is_defect].sum()) - defects * (defects + 1) / 2
+    return above / (defects * goods) if defects and goods else math.nan
+
+
 def _mean_cosine(outcomes: Outcomes) -> float:
     assert outcomes.cosines is not None
     return _mean(outcomes.cosines)
@@ -153,7 +162,15 @@ RECALL_AT_1 = Metric("recall@1", "recall@1", _share_right, counts_right=True)
 COSINE = Metric("cosine", "cosine", _mean_cosine, needs_labels=False)
 # Where the scoring images have no labels, the original's answers stand in for them.
 AGREEMENT = Metric("agreement", "agreement with the original", _share_right, counts_right=True)
-METRICS = {x.name: x for x in (TOP_1, BALANCED, MACRO_F1, MAP, RECALL_AT_1, COSINE, AGREEMENT)}
+AUROC = Metric("auroc", "AUROC", _auroc, weighs_classes=True)
+# Where they have no defects, painted ones stand in for those.
+SYNTHETIC_AUROC = Metric(
+    "synthetic-auroc", "AUROC on synthetic defects", _auroc, weighs_classes=True
+)
+STAND_INS = AGREEMENT, SYNTHETIC_AUROC
+METRICS = {
+    x.name: x for x in (TOP_1, BALANCED, MACRO_F1, MAP, RECALL_AT_1, COSINE, AUROC, *STAND_INS)
+}
 OTHER_NAMES = {"accuracy": TOP_1, "f1": MACRO_F1, "f1macro": MACRO_F1, "recallat1": RECALL_AT_1}
 
 

@@ -15,6 +15,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.data.layouts import Labelling
 from vitedge.runtime.decoding import DEFAULT_THRESHOLD, Gate, sigmoid
 from vitedge.runtime.manifest import OUTPUT_NAME
+from vitedge.runtime.maps import AnomalyMap
 from vitedge.support.messages import InputError
 from vitedge.tasks.figures import UNLABELLED, Metrics, Outcomes, Tallies
 from vitedge.tasks.metrics import Metric
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 # A model is surest of images like its training set; softening lets the runners-up count too.
 TEMPERATURE = 2.0
 CLASSES, BINARY, MULTI_LABEL, EMBEDDING = "classes", "binary", "multi-label", "embedding"
+ANOMALY = "anomaly"
 LOGIT_NOISE = 0.5
 SOFT_ERROR_SLOPE = 2.0
 # What only some tasks can do. `other classes` is being matched by name with a model that has those.
@@ -40,7 +42,8 @@ class Task(ABC):
 
     `metrics` are those that suit it, the default first. `output` names its graph's output, and
     `decoder` the class in `runtime/decoding.py` that reads that on a device. A model card calls
-    the model by its `title`, and shows the `answer` field of a prediction.
+    the model by its `title`, and shows the `answer` field of a prediction. One that `has_bank` has
+    no head in its network, and gets a bank of good patches as it is exported.
     """
 
     name: ClassVar[str]
@@ -51,6 +54,7 @@ class Task(ABC):
     answer: ClassVar[str] = "label"
     labelling: ClassVar[Labelling] = Labelling(several=False)
     supports: ClassVar[frozenset[Feature]] = frozenset()
+    has_bank: ClassVar[bool] = False
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
         """`thresholds` are those of a bundle, if it has any."""
@@ -125,20 +129,26 @@ class Task(ABC):
         """As a bundle gives them. A user's module may give those already."""
         return outputs if are_chances else sigmoid(outputs)
 
-    @abstractmethod
     def decode(self, logits: Tensor) -> Tensor:
-        """The answers, in the form that `truth` has."""
+        """The answers, in the form that `truth` has. This and the next three need a head."""
+        raise self.no_head()
 
-    @abstractmethod
-    def loss(self, logits: Tensor, truth: Tensor, smoothing: float = 0) -> Tensor: ...
+    def loss(self, logits: Tensor, truth: Tensor, smoothing: float = 0) -> Tensor:
+        raise self.no_head()
 
-    @abstractmethod
     def soft_errors(self, logits: Tensor, truth: Tensor) -> Tensor:
         """From 0 to 1. A near miss counts in part, which makes a difference steadier."""
+        raise self.no_head()
 
-    @abstractmethod
     def regression_targets(self, truth: Tensor, outputs: int) -> Tensor:
         """What a linear probe is fitted to by least squares."""
+        raise self.no_head()
+
+    def no_head(self, what: str = "That") -> InputError:
+        return InputError(
+            f"{what} is for a model that learns from labels, and one whose output is "
+            f"'{self.name}' only remembers good parts. Leave it out."
+        )
 
     def fit_temperature(
         self,
@@ -183,9 +193,9 @@ class Task(ABC):
     def fisher_direction(self, logits: Tensor, generator: Generator) -> Tensor:
         """A random vector whose covariance is the Hessian of the divergence at these logits."""
 
-    @abstractmethod
     def expected_losses(self, teacher: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """The share of a right answer that is lost, if the teacher's probabilities are true."""
+        raise self.no_head()
 
     def draw_truth(self, judge: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Labels at random, as likely as the `judge` logits make them."""
@@ -204,6 +214,10 @@ class Task(ABC):
     def tally(self, values: np.ndarray, image: ImageFile) -> dict[str, Any]:
         """All that scoring keeps of an image's output, as a few JSON values."""
         return {"values": values.tolist()}
+
+    def tally_map(self, found: AnomalyMap | None, image: ImageFile) -> dict[str, Any]:
+        """The same of its map, if it gives one."""
+        return {}
 
     def scored(self, tallies: Tallies, truth: np.ndarray, original: Tallies | None) -> Outcomes:
         theirs = original["values"].astype(np.float32) if original else None

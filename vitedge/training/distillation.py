@@ -95,7 +95,7 @@ class Teacher:
         if len(rows) == len(views):
             found = {key: torch.stack([row[key].float() for row in rows]) for key in rows[0]}
         else:
-            found = {key: value.half() for key, value in self._run(pixels, blocks).items()}
+            found = {key: x.half().contiguous() for key, x in self._run(pixels, blocks).items()}
             if cache and is_met_again and self._room > 0:
                 self._room -= sum(value.nbytes for value in found.values())
                 for at, view in enumerate(views):
@@ -106,11 +106,11 @@ class Teacher:
         self.model.network.to(pixels.device)
         if not blocks:
             features, logits = self.model.network.features_and_logits(pixels)
-            return {"features": features.contiguous(), "logits": logits}
+            return {"features": features, "logits": logits}
         network, found = self.model.vit, {}
         for index, output in enumerate(network.block_outputs(pixels)):
             if index in blocks:
-                found[str(index)] = _unmerged(output).contiguous()
+                found[str(index)] = _unmerged(output)
         features = network.read_out(output)
         return found | {"features": features, "logits": network.logits(features)}
 

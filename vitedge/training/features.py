@@ -1,6 +1,7 @@
 """Running a frozen model over images: for features, answers, or the framing that suits it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,40 @@ def images_at_once(preprocessing: Preprocessing) -> int:
     return min(max(PIXELS_AT_ONCE // height // width, 1), MAX_AT_ONCE)
 
 
-@torch.no_grad()
+@contextmanager
+def running(
+    model: Model, run: Callable[[Tensor], Tensor], is_exact: bool
+) -> Iterator[Callable[[np.ndarray], Tensor]]:
+    """`run`, which uses the model's network, as a function of a batch and on the best device.
+
+    Unless it `is_exact`, it runs in bfloat16 where that is fast.
+    """
+    device, is_half = best_device(), not is_exact and has_fast_bf16()
+
+    @torch.no_grad()
+    def on_device(pixels: np.ndarray) -> Tensor:
+        with (
+            within_gpu_memory(),
+            FastProducts(),
+            torch.autocast(device.type, torch.bfloat16, is_half),
+        ):
+            # Convolutions are far faster with the channels last.
+            given = torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)
+            rows = run(given).float().cpu()
+        if not rows.isfinite().all():
+            raise VitedgeError(
+                f"{model.card.source.name} gives NaN or infinite values. Check its weights."
+            )
+        return rows
+
+    try:
+        with within_gpu_memory():
+            model.network.to(device)
+        yield on_device
+    finally:
+        model.network.cpu()
+
+
 def outputs(
     model: Model,
     items: Sequence[Any],
@@ -40,31 +74,13 @@ def outputs(
     is_exact: bool = True,
     load: Callable[[Any], np.ndarray] | None = None,
 ) -> Iterator[Tensor]:
-    """What `run`, which uses the model's network, gives for each image, or for what `load` takes.
-
-    Unless it `is_exact`, it runs in bfloat16 where that is fast.
-    """
-    device, preprocessing = best_device(), model.card.preprocessing
-    size, is_half = images_at_once(preprocessing), not is_exact and has_fast_bf16()
-    try:
-        with within_gpu_memory():
-            model.network.to(device)
-        for pixels in batches(items, preprocessing, size, description, load):
-            with (
-                within_gpu_memory(),
-                FastProducts(),
-                torch.autocast(device.type, torch.bfloat16, is_half),
-            ):
-                # Convolutions are far faster with the channels last.
-                given = torch.from_numpy(pixels).to(device, memory_format=torch.channels_last)
-                rows = run(given).float().cpu()
-            if not rows.isfinite().all():
-                raise VitedgeError(
-                    f"{model.card.source.name} gives NaN or infinite values. Check its weights."
-                )
-            yield from rows
-    finally:
-        model.network.cpu()
+    """What `run` gives for each image, or for what `load` takes."""
+    preprocessing = model.card.preprocessing
+    with running(model, run, is_exact) as on_device:
+        for pixels in batches(
+            items, preprocessing, images_at_once(preprocessing), description, load
+        ):
+            yield from on_device(pixels)
 
 
 def logits_of(model: Model, images: Sequence[ImageFile], is_exact: bool = True) -> Tensor:

@@ -17,6 +17,7 @@ from vitedge.deploy.packs.graphs import (
     require_same_answers,
     save_packed,
     take_bytes,
+    tested,
 )
 from vitedge.models.graphs.files import read_graph
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession, overflow_switches
@@ -44,6 +45,8 @@ OLDEST_TENSORRT = (8, 5)
 
 def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
     manifest = artifact.manifest
+    if manifest.preprocessing.tile:
+        raise InputError(f"{artifact.folder} runs on tiles, which only --for python does.")
     target = tensorrt_target(artifact) if manifest.deployment.tensorrt else None
     if target and parse_version(target.tensorrt or "") < OLDEST_TENSORRT:
         raise InputError(
@@ -101,7 +104,8 @@ def _write_self_test(artifact: Artifact, packed: Path, framing: Preprocessing, f
     answers = [bundle_outputs(own, artifact.manifest, framing.apply(each)) for each in drawn]
     expected = np.stack([values for values, _ in answers])
     levels = (np.asarray(framing.framed(framing.region(each, "A picture"))) for each in drawn)
-    require_same_answers(np.stack([ours.run_one(each) for each in levels]), expected, artifact)
+    found = np.stack([tested(ours.outputs(each[None])) for each in levels])
+    require_same_answers(found, expected, artifact)
     folder.mkdir()
     for number, (picture, outputs) in enumerate(zip(drawn, expected, strict=True)):
         picture.save(folder / IMAGE.format(number))

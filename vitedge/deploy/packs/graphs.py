@@ -19,7 +19,7 @@ from vitedge.runtime.blank import measure
 from vitedge.runtime.decoding import MAX_KNOWN_NOVELTY, Gate
 from vitedge.runtime.engines import TENSORRT
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME, external_weights
+from vitedge.runtime.manifest import INPUT_NAME, MAP_NAME, NOVELTY_NAME, external_weights
 from vitedge.runtime.self_test import TOLERANCES, logit_distance
 from vitedge.support.messages import VitedgeError
 from vitedge.version import __version__
@@ -55,12 +55,17 @@ def has_novelty(manifest: Manifest) -> bool:
 def bundle_outputs(
     session: CpuSession, manifest: Manifest, pixels: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """What a packed graph is held to: the first output, and a novelty, which a blank frame has."""
-    values, *others = session.outputs(pixels[None]).values()
-    novelty, gate = float(sum(each.item() for each in others)), manifest.gate
+    """What a packed graph is held to: the `tested` output, and any novelty, as of a blank frame."""
+    found, gate = session.outputs(pixels[None]), manifest.gate
+    novelty = float(np.sum(found.get(NOVELTY_NAME, 0)))
     if gate and gate.blank.is_blank(measure(pixels, manifest.preprocessing)):
         novelty += BLANK_NOVELTY
-    return values[0], novelty
+    return tested(found), novelty
+
+
+def tested(outputs: dict[str, np.ndarray]) -> np.ndarray:
+    """Of a batch of one: the map, or else the first."""
+    return np.asarray(outputs.get(MAP_NAME, next(iter(outputs.values())))[0])
 
 
 def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:

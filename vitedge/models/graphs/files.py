@@ -41,7 +41,7 @@ def fold_padding(model: onnx.ModelProto, pixels: np.ndarray) -> onnx.ModelProto:
     if not convs:
         return model
     names = {name for conv in convs for name in pads[conv.input[0]].input[1:] if name}
-    values = _values_of(model, sorted(names), pixels)
+    values = values_of(model, sorted(names), pixels)
     for conv in convs:
         source, *operands = filter(None, pads[conv.input[0]].input)
         amounts, *filling = (values[name] for name in operands)
@@ -109,7 +109,7 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> bytes:
     return file
 
 
-def _values_of(
+def values_of(
     model: onnx.ModelProto, names: list[str], pixels: np.ndarray
 ) -> dict[str, np.ndarray]:
     session = open_session(with_outputs(model, names), session_options(None))

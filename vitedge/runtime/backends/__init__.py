@@ -20,6 +20,8 @@ class Runner(ABC):
     """A loaded model: float32 NCHW pixels in, outputs out. A call returns once they are ready."""
 
     image_size: tuple[int, int]
+    # None if it takes batches of any size.
+    fixed_batch: int | None = None
     on_gpu = False
     gpu_bytes: int | None = None
     # False if each call has to start a program and load the model again.

@@ -100,6 +100,7 @@ class CompiledModel(Runner):
     def __init__(self, compiled: Any, model: Deployable) -> None:
         self.compiled, self._names = compiled, model.outputs
         self.image_size = model.preprocessing.size
+        self.fixed_batch = compiled.input().shape[0]
         self._request = compiled.create_infer_request()
 
     def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:

@@ -70,6 +70,7 @@ class TensorRTRunner(Runner):
             )
         self._context.set_input_shape(INPUT_NAME, shape)
         self._pixels = Buffer(cuda, shape)
+        self.fixed_batch = shape[0]
         self._outputs = {x: Buffer(cuda, tuple(self._context.get_tensor_shape(x))) for x in outputs}
         for name, buffer in {INPUT_NAME: self._pixels, **self._outputs}.items():
             self._context.set_tensor_address(name, buffer.device.value)

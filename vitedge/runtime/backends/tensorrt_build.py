@@ -271,6 +271,7 @@ class TrtexecRunner(Runner):
         outputs: Sequence[str] = (),
     ) -> None:
         self.image_size, self._shape, self._names = shape[2:], shape, outputs
+        self.fixed_batch = shape[0]
         self._command = [trtexec.program, f"--loadEngine={plan.resolve()}"]
         self._command += trtexec.running_flags()
         self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")

@@ -32,6 +32,8 @@ FAST_SAMPLES = 2
 BAND_ROWS = 135
 # Below this many pixels, starting threads costs more than they save.
 MANY_PIXELS = 250_000
+# Tiles overlap by at least this share, so that a small defect lies whole in one of them.
+TILE_OVERLAP, MAX_TILES = 0.125, 1024
 Box = Tuple[int, int, int, int]
 SomePicture = TypeVar("SomePicture", Image.Image, CameraFrame)
 
@@ -224,7 +226,8 @@ class Preprocessing:
     Sizes are (height, width). `mode` is "squash" (both sides become `resize`), "cover" (keep the
     shape and fill `resize`) or "contain" (keep the shape, fit inside, and `letterbox`). `roi`
     is left, top, width and height: shares of the image if none is above 1, and else pixels.
-    `bits` is how many of its bits a 16-bit image fills.
+    `bits` is how many of its bits a 16-bit image fills. With a `tile`, so many of the image's
+    pixels become `resize`, and the centre is only one of its tiles.
     """
 
     size: tuple[int, int]
@@ -238,6 +241,7 @@ class Preprocessing:
     roi: tuple[float, ...] | None = None
     bits: int | None = None
     letterbox: Letterbox = Letterbox()
+    tile: int | None = None
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Preprocessing:
@@ -286,12 +290,25 @@ class Preprocessing:
         image = image.crop(self.region_box(image.size, name)) if self.roi else image
         width, height = self.resized_width_height(image.size)
         width, height = [max(image.size)] * 2 if self.pads_first else (width, height)
+        if self.tile and (tiles := len(self.tile_corners((width, height)))) > MAX_TILES:
+            raise InputError(
+                f"{name} would take {tiles:,} tiles of {self.tile} px, and the most is "
+                f"{MAX_TILES:,}. Use a larger --tile, or a --roi."
+            )
         if width * height > MAX_PIXELS:
             raise InputError(
                 f"{name} is {image.width} x {image.height} px, and would be over "
                 f"{MAX_PIXELS // 10**6} megapixels once resized. Cut it up, or use --resize squash."
             )
         return image
+
+    def tile_corners(self, width_height: tuple[int, int]) -> list[tuple[int, int]]:
+        """The left and top of each, evenly spread over a resized image of that size."""
+        across, down = (
+            np.linspace(0, have - side, 1 + math.ceil((have - side) / side / (1 - TILE_OVERLAP)))
+            for have, side in zip(width_height, self.size[::-1])
+        )
+        return [(round(left), round(top)) for top in down.tolist() for left in across.tolist()]
 
     def region_box(self, width_height: tuple[int, int], name: str) -> tuple[int, int, int, int]:
         """The left, top, right and bottom of the region, in an image of that size."""
@@ -310,6 +327,8 @@ class Preprocessing:
     def geometry(self, width_height: tuple[int, int], name: str = "A frame") -> Geometry:
         """What `framed` does to an image of that size."""
         x, y, right, bottom = region = self.region_box(width_height, name)
+        if self.tile:
+            return Geometry(width_height, region, region)
         size, framing = (right - x, bottom - y), self
         if self.pads_first:
             size, corner = self._with_bars(size)
@@ -360,7 +379,10 @@ class Preprocessing:
 
     def normalised(self, region: Picture) -> np.ndarray:
         """The region of interest as the model's input."""
-        pixels = np.asarray(self.framed(region)).transpose(2, 0, 1).astype(np.float32, order="C")
+        return self.from_levels(np.asarray(self.framed(region)))
+
+    def from_levels(self, levels: np.ndarray) -> np.ndarray:
+        pixels = levels.transpose(2, 0, 1).astype(np.float32, order="C")
         pixels /= 255
         pixels -= np.array(self.mean, np.float32)[:, None, None]
         pixels /= np.array(self.std, np.float32)[:, None, None]
@@ -368,6 +390,8 @@ class Preprocessing:
 
     def resized_width_height(self, width_height: tuple[int, int]) -> tuple[int, int]:
         (wide, high), (height, width) = width_height, self.resize
+        if tile := self.tile:
+            return round(width * max(wide / tile, 1)), round(height * max(high / tile, 1))
         if self.mode == "squash":
             return width, height
         if self.mode == "contain" and self.letterbox.side == "floor":

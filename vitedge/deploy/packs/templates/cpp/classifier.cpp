@@ -80,12 +80,17 @@ Prediction Classifier::predict(const cv::Mat& frame) {
   found.outputs = std::move(outputs.values);
   if (!cv::checkRange(found.outputs))
     throw std::runtime_error("The model gives values that are not finite. Run the self-test.");
-  if (kind_ != "embedding" && found.outputs.size() + (kind_ == "binary") != labels_.size())
+  const bool has_classes = kind_ != "embedding" && kind_ != "anomaly";
+  if (has_classes && found.outputs.size() + (kind_ == "binary") != labels_.size())
     throw std::runtime_error("labels.txt does not have a line for each of the model's classes.");
   if (outputs.novelty.empty() == rejects_unknown_)
     throw std::runtime_error("The model is not that of this pack. Build or copy it again.");
   if (kind_ == "multi-label") read_labels(found);
   if (kind_ == "classes" || kind_ == "binary") read_one_class(found);
+  if (kind_ == "anomaly") {
+    found.map = cv::Mat(outputs.map, true).reshape(1, outputs.map_rows);
+    found.passed = -found.outputs[0] > ok_threshold_;
+  }
   if (rejects_unknown_) {
     found.novelty = outputs.novelty[0];
     found.known = *found.novelty <= kMaxKnownNovelty;
@@ -132,7 +137,8 @@ double Classifier::self_test() {
   for (int number = 0; number < count; ++number) {
     const std::string stem = folder + std::to_string(number);
     const Prediction found = predict_file(stem + ".png");
-    errors.push_back(error(found.outputs, read_floats(stem + ".logits.f32", found.outputs.size())));
+    const Floats values = found.map.empty() ? found.outputs : Floats(found.map.reshape(1, 1));
+    errors.push_back(error(values, read_floats(stem + ".logits.f32", values.size())));
     if (found.novelty) novelty_errors.push_back(error({*found.novelty}, {novelties[number]}));
   }
   const double median = require_median(errors, settings_["self_test_tolerance"], "outputs");

@@ -18,14 +18,16 @@ struct Answer {
   float score = 0;  // its chance
 };
 
-// The likeliest class. An embedding model has none, and gives only its outputs.
+// The likeliest class. An embedding model and an anomaly model have none.
 struct Prediction : Answer {
-  std::vector<float> outputs;  // the logits, or the embedding
+  std::vector<float> outputs;  // the logits, the embedding, or the anomaly score
   // The labels to act on, likeliest first: that class, or each that reaches its threshold.
   std::vector<Answer> answers;
   std::optional<bool> passed;  // if the model has a pass/reject threshold
   std::optional<bool> known;   // false for a blank or unknown image, which never passes
   std::optional<float> novelty;
+  // Of an anomaly model: the score of each patch, as floats. It covers the model's input.
+  cv::Mat map;
 };
 
 class Classifier {

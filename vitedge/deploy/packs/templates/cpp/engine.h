@@ -18,6 +18,12 @@ struct EngineSettings {
 struct EngineOutputs {
   std::vector<float> values;
   std::vector<float> novelty;  // empty unless the model rejects unknown images
+  std::vector<float> map;      // empty unless the model finds defects
+  int map_rows = 0;
+
+  std::vector<float>& named(const std::string& name) {
+    return name == "novelty" ? novelty : name == "map" ? map : values;
+  }
 };
 
 class Engine {

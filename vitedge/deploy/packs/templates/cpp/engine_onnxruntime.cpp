@@ -48,7 +48,13 @@ class OnnxRuntime : public Engine {
     auto input = Ort::Value::CreateTensor(memory, const_cast<std::uint8_t*>(pixels),
                                           shape_[1] * shape_[2] * 3, shape_.data(), shape_.size());
     auto found = session_.Run({}, &input_name, &input, 1, names.data(), names.size());
-    return {values_of(found[0]), found.size() > 1 ? values_of(found[1]) : std::vector<float>()};
+    EngineOutputs outputs;
+    for (size_t at = 0; at < found.size(); ++at) {
+      outputs.named(outputs_[at]) = values_of(found[at]);
+      const auto shape = found[at].GetTensorTypeAndShapeInfo().GetShape();
+      if (shape.size() == 4) outputs.map_rows = int(shape[2]);
+    }
+    return outputs;
   }
 
  private:

@@ -40,7 +40,7 @@ Stream new_stream() {
 }
 
 struct Output {
-  bool is_novelty;
+  std::string name;
   size_t count;
   GpuMemory memory;
 };
@@ -57,8 +57,11 @@ class TensorRT : public Engine {
     for (int at = 0; at < engine_->getNbIOTensors(); ++at) {
       const char* name = engine_->getIOTensorName(at);
       if (engine_->getTensorIOMode(name) != nvinfer1::TensorIOMode::kOUTPUT) continue;
-      const auto count = static_cast<size_t>(context_->getTensorShape(name).d[1]);
-      outputs_.push_back({std::string(name) == "novelty", count, allocate(count * sizeof(float))});
+      const nvinfer1::Dims shape = context_->getTensorShape(name);
+      size_t count = 1;
+      for (int axis = 1; axis < shape.nbDims; ++axis) count *= shape.d[axis];
+      if (shape.nbDims == 4) map_rows_ = int(shape.d[2]);
+      outputs_.push_back({name, count, allocate(count * sizeof(float))});
       context_->setTensorAddress(name, outputs_.back().memory.get());
     }
   }
@@ -68,8 +71,9 @@ class TensorRT : public Engine {
     check(cudaMemcpyAsync(pixels_.get(), pixels, pixel_bytes_, cudaMemcpyHostToDevice, stream));
     if (!context_->enqueueV3(stream)) throw std::runtime_error("TensorRT could not run the model.");
     EngineOutputs found;
+    found.map_rows = map_rows_;
     for (const Output& output : outputs_) {
-      std::vector<float>& values = output.is_novelty ? found.novelty : found.values;
+      std::vector<float>& values = found.named(output.name);
       values.resize(output.count);
       check(cudaMemcpyAsync(values.data(), output.memory.get(), output.count * sizeof(float),
                             cudaMemcpyDeviceToHost, stream));
@@ -94,6 +98,7 @@ class TensorRT : public Engine {
   size_t pixel_bytes_;
   GpuMemory pixels_;
   std::vector<Output> outputs_;
+  int map_rows_ = 0;
   Stream stream_ = new_stream();
   // Each of these must outlive the next.
   std::unique_ptr<nvinfer1::IRuntime> runtime_;
