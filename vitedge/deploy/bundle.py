@@ -37,7 +37,7 @@ from vitedge.runtime.manifest import (
     read_manifest,
     verified_file,
 )
-from vitedge.runtime.self_test import IMAGE, LOGITS, NOVELTIES, PIXELS, STORED_TYPE
+from vitedge.runtime.self_test import IMAGE, LOGITS, NOVELTIES, PIXELS, STORED_TYPE, tested
 from vitedge.support.cache import runtime_sources
 from vitedge.support.files import staged, write_text
 from vitedge.support.messages import InputError, log
@@ -91,15 +91,11 @@ def renaming_students(record: Any, rename: Callable[[str], str]) -> Any:
     return {key: renaming_students(value, rename) for key, value in record.items()}
 
 
-def outputs_of(card: Card) -> list[str]:
-    """The self-test stores the last."""
-    return [card.task.output, *[MAP_NAME] * card.task.has_bank]
-
-
 def finish_bundle(folder: Path, card: Card, target: Target, facts: dict[str, Any]) -> None:
     """Add the runtime, and a manifest of all that is then in the folder."""
     facts = facts | {"target": target.name, "model_file": target.engine.model_file}
-    facts |= {"outputs": outputs_of(card), "decoder": card.task.decoder}
+    outputs = [card.task.output, *[MAP_NAME] * card.task.has_bank]
+    facts |= {"outputs": outputs, "decoder": card.task.decoder}
     _write_runtime(folder)
     _write_manifest(folder, facts | {"hashes": _hashes(folder)} | card.model_dump(mode="json"))
 
@@ -152,8 +148,8 @@ def write_self_test(folder: Path, preprocessing: Preprocessing, engine: Runner) 
         pixels = preprocessing.apply(picture)
         picture.save(folder / IMAGE.format(number))
         pixels.astype(STORED_TYPE).tofile(folder / PIXELS.format(number))
-        *_, last = engine.outputs(pixels[None]).values()
-        last.astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
+        found = tested(engine.outputs(pixels[None]))
+        found.astype(STORED_TYPE).tofile(folder / LOGITS.format(number))
 
 
 def write_novelties(folder: Path, preprocessing: Preprocessing, engine: Runner) -> None:

@@ -37,8 +37,8 @@ IN_A_TRIAL_BANK, JUDGING_GOODS, CONFIRMING_GOODS = 150, 240, 120
 PAINTED_PER_GOOD, MIN_PAINTED = 1.5, 48
 MIN_REAL_DEFECTS, CONFIRMING_SHARE = 30, 0.3
 # Of the blocks, the share that must stay. Early blocks find painted defects far better than they
-# find real ones, so only real ones may choose a shallow model.
-SHALLOWEST_BY_REAL, SHALLOWEST_BY_PAINTED = 0.3, 0.85
+# find real ones, so only real ones may choose a depth.
+SHALLOWEST = 0.3
 SCOUT_SCALE = 0.8
 # Finding a bank's centres takes about as long as this work.
 BANK_GMACS = 200
@@ -118,7 +118,7 @@ class BankJudge(Judge):
 
     def _entrants(self, backbones: Sequence[Backbone]) -> Iterator[Candidate]:
         is_painted = any(image.painted_on for image in self._images)
-        shallowest = SHALLOWEST_BY_PAINTED if is_painted else SHALLOWEST_BY_REAL
+        shallowest = 1 if is_painted else SHALLOWEST
         for backbone in backbones:
             shapes = proposers.shapes_of(backbone, self.timer, False, shallowest)
             depth, side = max(x.depth for x in shapes), max(x.size for x in shapes)[0]

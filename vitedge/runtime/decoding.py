@@ -147,15 +147,13 @@ class Gate:
 class Decoder(ABC):
     """It reads the first of the outputs that a manifest lists. `name` is the model's.
 
-    The frames of a clip are pooled by a `mean` of their `term`s, which `add` sums. A self-test
-    compares the output that is `tested`.
+    The frames of a clip are pooled by a `mean` of their `term`s, which `add` sums.
     """
 
     add: np.ufunc = np.add
 
     def __init__(self, name: str, manifest: dict[str, Any]) -> None:
         self.name, self.output, self.labels = name, manifest["outputs"][0], manifest["labels"]
-        self.tested = self.output
         self.gate = Gate.from_dict(manifest["gate"]) if manifest.get("gate") else None
         self.thresholds = np.array(manifest.get("thresholds") or DEFAULT_THRESHOLD)
 
@@ -254,7 +252,7 @@ class Anomaly(Decoder):
 
     def __init__(self, name: str, manifest: dict[str, Any]) -> None:
         super().__init__(name, manifest)
-        self.tested, self._framing = MAP_NAME, Preprocessing.from_dict(manifest["preprocessing"])
+        self._framing = Preprocessing.from_dict(manifest["preprocessing"])
         self._threshold = -self.gate.threshold if self.gate else 1.0
 
     def read(self, values: np.ndarray) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Mapping
 
 import numpy as np
 
 from .backends import Runner
 from .deployable import Deployable
 from .errors import BuildError, InputError, VitedgeError
-from .manifest import NOVELTY_NAME
+from .manifest import MAP_NAME, NOVELTY_NAME
 
 IMAGE, PIXELS, LOGITS = "{}.png", "{}.pixels.f32", "{}.logits.f32"
 NOVELTIES = "novelty.f32"
@@ -46,6 +47,11 @@ def logit_distance(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sort(distances)[(len(distances) - 1) // 2])
 
 
+def tested(outputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The one that is stored: a map, which tells more than its score, or else the first."""
+    return outputs.get(MAP_NAME, next(iter(outputs.values())))
+
+
 def run_self_test(model: Deployable, runner: Runner, batch_size: int = 1) -> Outcome:
     """The engine gets the stored pixels, so that a fault is traced to it or to preprocessing."""
     numbers = [name[:-4] for name in sorted(model.self_test) if name.endswith(".png")]
@@ -60,7 +66,7 @@ def run_self_test(model: Deployable, runner: Runner, batch_size: int = 1) -> Out
         apart = (np.abs(each - pixels[0]).max(axis=(1, 2)) * preprocessing.std for each in ours)
         levels.append(255 * min(float(each.max()) for each in apart))
         outputs = runner.outputs(pixels.repeat(batch_size, axis=0))
-        found.append(outputs[model.decoder.tested][-1].ravel())
+        found.append(tested(outputs)[-1].ravel())
         novelties += [outputs[NOVELTY_NAME][-1]] if NOVELTY_NAME in outputs else []
         expected.append(np.fromfile(files[LOGITS.format(number)], STORED_TYPE))
     distance = logit_distance(np.stack(found), np.stack(expected))

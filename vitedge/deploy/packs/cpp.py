@@ -17,7 +17,6 @@ from vitedge.deploy.packs.graphs import (
     require_same_answers,
     save_packed,
     take_bytes,
-    tested,
 )
 from vitedge.models.graphs.files import read_graph
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession, overflow_switches
@@ -32,6 +31,7 @@ from vitedge.runtime.self_test import (
     NOVELTY_TOLERANCE,
     STORED_TYPE,
     TOLERANCES,
+    tested,
 )
 from vitedge.support.messages import InputError, printable
 
@@ -104,7 +104,7 @@ def _write_self_test(artifact: Artifact, packed: Path, framing: Preprocessing, f
     answers = [bundle_outputs(own, artifact.manifest, framing.apply(each)) for each in drawn]
     expected = np.stack([values for values, _ in answers])
     levels = (np.asarray(framing.framed(framing.region(each, "A picture"))) for each in drawn)
-    found = np.stack([tested(ours.outputs(each[None])) for each in levels])
+    found = np.concatenate([tested(ours.outputs(each[None])) for each in levels])
     require_same_answers(found, expected, artifact)
     folder.mkdir()
     for number, (picture, outputs) in enumerate(zip(drawn, expected, strict=True)):

@@ -19,8 +19,8 @@ from vitedge.runtime.blank import measure
 from vitedge.runtime.decoding import MAX_KNOWN_NOVELTY, Gate
 from vitedge.runtime.engines import TENSORRT
 from vitedge.runtime.inputs.preprocessing import Preprocessing
-from vitedge.runtime.manifest import INPUT_NAME, MAP_NAME, NOVELTY_NAME, external_weights
-from vitedge.runtime.self_test import TOLERANCES, logit_distance
+from vitedge.runtime.manifest import INPUT_NAME, NOVELTY_NAME, external_weights
+from vitedge.runtime.self_test import TOLERANCES, logit_distance, tested
 from vitedge.support.messages import VitedgeError
 from vitedge.version import __version__
 
@@ -60,12 +60,7 @@ def bundle_outputs(
     novelty = float(np.sum(found.get(NOVELTY_NAME, 0)))
     if gate and gate.blank.is_blank(measure(pixels, manifest.preprocessing)):
         novelty += BLANK_NOVELTY
-    return tested(found), novelty
-
-
-def tested(outputs: dict[str, np.ndarray]) -> np.ndarray:
-    """Of a batch of one: the map, or else the first."""
-    return np.asarray(outputs.get(MAP_NAME, next(iter(outputs.values())))[0])
+    return tested(found)[0], novelty
 
 
 def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:
