@@ -27,6 +27,7 @@ from tiny import (
     write_plates,
 )
 
+import vitedge
 from vitedge.cli import main
 from vitedge.data.folders import labelled_images
 from vitedge.deploy.targets import find_target
@@ -212,6 +213,12 @@ def cnn_folder(tmp_path_factory, colours):
     torch.manual_seed(0)
     module = timm.create_model("test_efficientnet", num_classes=3)
     return trained(tmp_path_factory.mktemp("cnn"), module, {}, colours)
+
+
+@pytest.fixture(scope="session")
+def detector(vit_folder, plates, tmp_path_factory):
+    vitedge.finetune(vit_folder, plates, out := tmp_path_factory.mktemp("detector") / "run")
+    return out
 
 
 @pytest.fixture

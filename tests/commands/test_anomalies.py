@@ -18,12 +18,6 @@ import vitedge
 QUICK = {"baselines": ["none"], "analysis": False}
 
 
-@pytest.fixture(scope="module")
-def detector(vit_folder, plates, tmp_path_factory):
-    vitedge.finetune(vit_folder, plates, out := tmp_path_factory.mktemp("detector") / "run")
-    return out
-
-
 def answers(run, folder):
     return {Path(each.path): each for each in vitedge.predict(run, folder)}
 
