@@ -71,7 +71,7 @@ def test_a_larger_size_interpolates_positions_as_timm_does(vit):
 
 
 def leave_one_class(data):
-    for folder in [*data.glob("*/red"), *data.glob("*/green")]:
+    for folder in (data / "train/red", data / "train/green"):
         shutil.rmtree(folder)
 
 

@@ -123,8 +123,10 @@ def test_the_contract(family, vit, images, colours, tmp_path, monkeypatch):
             assert error(found, expected) < (0.25 if family.name in FAINT_SIGNAL else 0.1)
     for name in takes.intersection(ALONE):
         # On so few images, `shrink` rightly changes nothing unless its budget is wide. Where the
-        # size is fixed it only quantizes, which a traced network keeps in its graph.
-        changed = after(model, [name], constraints=Constraints(max_drop=100)).network
+        # size is fixed it only quantizes, which a traced network keeps in its graph. Others are
+        # first enlarged, as some are at their least size.
+        start = after(model, ["resize"]) if name == "shrink" and family.kind != "vit" else model
+        changed = after(start, [name], constraints=Constraints(max_drop=100)).network
         if name == "shrink" and "resize" not in takes:
             assert changed.quantized_graph
         else:

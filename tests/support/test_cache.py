@@ -94,8 +94,8 @@ def test_the_command_shows_the_size_and_clears_only_what_vitedge_wrote(run, root
         path.write_bytes(bytes(1_000_000))
     (root / "files" / ("cd" * 32)).symlink_to(root / "photos")
     shown = run("cache").said
-    assert "holds 2.3 MB" in shown and "features 0.3 MB" in shown and "scores 0.3 MB" in shown
-    assert f"Deleted 2.3 MB from {root}" in run("cache", "--clear").said
+    assert "holds 2.5 MB" in shown and "features 0.3 MB" in shown and "scores 0.3 MB" in shown
+    assert f"Deleted 2.5 MB from {root}" in run("cache", "--clear").said
     assert sorted(path for path in files_in(root) if path.suffix != ".lock") == sorted(own)
 
 

@@ -148,7 +148,7 @@ class Model:
             )
         if not task.has_bank:
             self.network.reset_classifier(width or task.head_width(labels))
-        elif not card.task.has_bank:
+        elif not card.task.has_bank:  # one that has is cut already
             self.network.keep_patches()
         had_them = knows_most(labels, card.labels, None) or (
             is_nameless(card.labels) and len(card.labels) == len(labels)

@@ -124,8 +124,8 @@ class AnomalyStep(LastStep):
         is_odd = scores - middle > SUSPECT * (high - middle)
         if odd := [images[at] for at in np.argsort(-scores) if is_odd[at]]:
             log.warning(
-                "%d of the good parts look like defects. Check "
-                "whether they are misfiled, above all %s.",
+                "%d of the good parts look like defects. Check whether they are misfiled, above "
+                "all %s.",
                 *(len(odd), ", ".join(str(image.path) for image in odd[:NAMED])),
             )
 

@@ -384,9 +384,8 @@ class LastStep:
         is_forced = limits.max_escape and rejects[0] <= limits.max_false_rejects < rejects[1]
         judged = tallies["goodness"], tallies["may_pass"], is_good, limits
         forcing = [self.images[at] for at in forcing_defects(*judged)] if is_forced else []
-        return {"gate": asdict(replace(gate, threshold=threshold))}, Finished(
-            entry, tallies, forcing
-        )
+        facts = {"gate": asdict(replace(gate, threshold=threshold))}
+        return facts, Finished(entry, tallies, forcing)
 
     def _threshold(
         self, name: str, artifact: Artifact, tallies: Tallies, is_good: np.ndarray
