@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import av
 import numpy as np
 import onnxruntime
 import pytest
@@ -216,6 +217,27 @@ def test_a_search_finds_a_faster_one_and_its_recipe_replays(
     recipe = tmp_path / "out/recipe.yaml"
     again = vitedge.compress(detector, plates, tmp_path / "again", recipe=recipe, **QUICK)
     assert again.variants[1].sha256 == winner.sha256
+
+
+def test_a_clip_has_a_map_for_each_frame_and_fails_with_its_worst(detector, tmp_path):
+    with av.open(clip := tmp_path / "line.mkv", "w") as file:
+        stream = file.add_stream("ffv1", 10, width=64, height=48)
+        for picture in (plate(1), plate(2, (20, 20, 32, 32)), plate(3)):
+            file.mux(stream.encode(av.VideoFrame.from_image(picture.convert("RGB"))))
+        file.mux(stream.encode())
+    *frames, whole = vitedge.predict(detector, clip, maps=tmp_path / "maps")
+    assert [Path(each.map).name for each in frames] == [f"line.{at}.png" for at in range(3)]
+    assert (frames[1].passed, whole.passed, whole.map) == (False, False, None)
+
+
+@pytest.mark.slow
+def test_a_search_from_a_backbone_infers_the_task(
+    run, blind_folder, plates, tmp_path, steady_search
+):
+    flags = "--max-drop", 20, "--student", "none", "--baseline", "none", "--no-analysis"
+    done = run("search", blind_folder, "--data", plates, *flags, "--out", tmp_path)
+    assert done.code in (0, 3) and "the task is to find defects" in done.err
+    assert vitedge.load_results(tmp_path).metric == "auroc"
 
 
 def test_drift_needs_no_option(detector):

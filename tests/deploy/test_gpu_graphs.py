@@ -80,6 +80,13 @@ def test_each_form_is_valid_and_answers_as_its_checkpoint_does(form, made_for, c
 
 
 @pytest.mark.slow
+def test_tensorrt_builds_a_detector(detector, tmp_path):
+    vitedge.export_model(detector, tmp_path / "out", target="jetson-orin-nano")
+    size, log = build_with_rtx(tmp_path / "out/bundle/model.onnx", (40, 40), tmp_path)
+    assert size, log
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids="-".join)
 def test_tensorrt_builds_each_form(form, made_for, tmp_path):
     size, log = build_with_rtx(made_for(*form) / "model.onnx", (32, 32), tmp_path)

@@ -88,6 +88,18 @@ def test_a_squashed_tall_picture_passes_on_the_oldest_pillow(vit_folder, tmp_pat
     subprocess.run([PYTHON38, tmp_path / "bundle/predict.py", "--self-test"], check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
+def test_a_tiled_detector_draws_its_maps_on_python_3_8(vit_folder, plates, tmp_path):
+    vitedge.finetune(vit_folder, plates, tmp_path / "out", tile=40)
+    parts, script = plates / "test/dark", tmp_path / "out/bundle/predict.py"
+    command = [PYTHON38, script, "--self-test", "--json", "--maps", tmp_path / "maps", parts]
+    _, *lines = map(json.loads, subprocess.check_output(command).splitlines())
+    for line, own in zip(lines, vitedge.predict(tmp_path / "out", parts), strict=True):
+        assert line["anomaly"] == pytest.approx(own.anomaly, 0.05)
+        assert np.abs(np.array(Image.open(line["map"]), int) - own.map).mean() < 2
+
+
 @pytest.mark.parametrize(
     "change", [{"interpolation": "bilinear"}, {"resize": (82, 82)}, {"mean": (0.5, 0.5, 0.49)}]
 )

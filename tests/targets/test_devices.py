@@ -82,6 +82,17 @@ def test_without_the_board_there_is_accuracy_and_no_latency(compress, tmp_path, 
 
 
 @pytest.mark.slow
+def test_a_detector_is_scored_and_draws_its_maps_on_the_board(
+    detector, plates, board, jetson, tmp_path
+):
+    options = {"recipe": "int8", "baselines": ["none"], "analysis": False}
+    results = vitedge.compress(detector, plates, tmp_path, target=ORIN, device="board", **options)
+    assert all(each.accuracy > 90 and each.latency_ms for each in results.variants)
+    [found] = vitedge.predict(tmp_path, plates / "test/dark/300.png", device="board")
+    assert found.map.shape == (48, 64) and found.regions and results.variants[0].caught
+
+
+@pytest.mark.slow
 def test_two_power_modes_are_kept_apart_and_no_model_is_copied_twice(
     compress, board, jetson, tmp_path
 ):

@@ -136,7 +136,7 @@ class Context:
         self.kernel = ctypes.CFUNCTYPE(None)(self.compute)
 
     def set_input_shape(self, name, shape):
-        outputs = {each.name: (shape[0], each.shape[1]) for each in self.session.get_outputs()}
+        outputs = {each.name: (shape[0], *each.shape[1:]) for each in self.session.get_outputs()}
         self.shapes = {name: shape, **outputs}
 
     def get_tensor_shape(self, name):
