@@ -32,6 +32,18 @@ def test_mvtec_layout_gives_a_detector_and_says_so(run, vit_folder, plates, tmp_
     assert "Caught defects" in page and "good/" not in page
 
 
+def test_a_model_that_misses_most_defects_is_not_to_be_shipped(run, vit_folder, plates, tmp_path):
+    data = shutil.copytree(plates, tmp_path / "data")
+    write_plates(data / "test/invisible", range(500, 600))
+    done = run("finetune", vit_folder, "--data", data, "--out", tmp_path / "out")
+    results = vitedge.load_results(tmp_path / "out")
+    assert results.variants[0].gate.escapes.rate > 0.5 and results.decision == "ship-nothing"
+    assert "Ship nothing yet. detector misses most of the defects." in done.said
+    assert done.code == 0 and results.budget.met
+    packed = run("pack", tmp_path / "out", "--for", "cpp", "--out", tmp_path / "pack")
+    assert packed.code == 2 and "misses most of the defects" in " ".join(packed.err.split())
+
+
 def test_its_figures_are_those_of_scikit_learn(detector, plates):
     [found], given = vitedge.load_results(detector).variants, answers(detector, plates / "test")
     is_defect = np.array([path.parent.name != "good" for path in given])

@@ -422,7 +422,8 @@ def _judged(
     original, chosen, picked = measured.variants[0], variants[own], variants[choice.picked]
     decision, recommended = recommendation.confirm(picked, original, choice, assignment.constraints)
     budget = check_budget(chosen, assignment.constraints)
-    if budget.met and decision == "ship-nothing":
+    why = recommendation.obstacle(picked, assignment.constraints)
+    if budget.met and decision == "ship-nothing" and why != recommendation.MISSES_MOST:
         budget.met, budget.proved, budget.images_to_prove = False, False, None
     described = [chosen] if picked is chosen else [chosen, picked]
     for number, variant in enumerate(described, start=1):

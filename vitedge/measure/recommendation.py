@@ -38,6 +38,8 @@ USUAL_DROP = 2.0
 FAR_PAST = 3.0
 # An accuracy whose interval is wider says too little to ship by.
 WIDEST_INTERVAL = 20.0
+# Where the user has set no limit on that. So it misses no budget, and yet is not to be shipped.
+MISSES_MOST = "misses most of the defects"
 
 
 def check_budget(variant: Variant, limits: Limits) -> Budget:
@@ -231,6 +233,8 @@ def obstacle(variant: Variant, limits: Limits) -> str | None:
         return "hardly tells defects from good parts"
     if variant.too_many_unknown:
         return "rejects far more images as unknown than it was set to"
+    if variant.gate and limits.max_escape is None and (variant.gate.escapes.rate or 0) > 0.5:
+        return MISSES_MOST
     return None
 
 
