@@ -8,6 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -15,6 +16,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from tiny import pass_names, plate, write_plates
 
 import vitedge
+from vitedge.data.folders import image_file
 
 QUICK = {"baselines": ["none"], "analysis": False}
 
@@ -34,7 +36,7 @@ def test_mvtec_layout_gives_a_detector_and_says_so(run, vit_folder, plates, tmp_
 
 def test_a_model_that_misses_most_defects_is_not_to_be_shipped(run, vit_folder, plates, tmp_path):
     data = shutil.copytree(plates, tmp_path / "data")
-    write_plates(data / "test/invisible", range(500, 600))
+    write_plates(data / "test/invisible", range(500, 560))
     done = run("finetune", vit_folder, "--data", data, "--out", tmp_path / "out")
     results = vitedge.load_results(tmp_path / "out")
     assert results.variants[0].gate.escapes.rate > 0.5 and results.decision == "ship-nothing"
@@ -118,13 +120,18 @@ def test_with_no_defects_the_verdict_says_that_none_was_measured(vit_folder, pla
     assert found.gate.false_rejects.total == found.classes[0].images
 
 
-def test_misfiled_defects_are_named_and_do_not_blind_it(vit_folder, plates, tmp_path):
+@pytest.mark.parametrize("count", [4, 12])
+def test_misfiled_defects_are_named_and_left_out(vit_folder, plates, tmp_path, count):
     shutil.copytree(plates, data := tmp_path / "data")
-    for at in range(4):
-        plate(700 + at, (8 + 10 * at, 20, 20 + 10 * at, 32)).save(data / f"train/good/bad{at}.png")
+    files = [data / f"train/good/bad{at}.png" for at in range(count)]
+    for at, file in enumerate(files):
+        plate(700 + at, (8 + 3 * at, 4 + 2 * at, 20 + 3 * at, 16 + 2 * at)).save(file)
     results = vitedge.finetune(vit_folder, data, tmp_path / "out")
     [named] = [each for each in results.warnings if "misfiled" in each]
-    assert all(f"bad{at}.png" in named for at in range(4))
+    assert all(str(file) in named for file in files) and named.count(".png") <= count + 2
+    used = json.loads((tmp_path / "out/bundle/manifest.json").read_text())["fitted_on"]
+    assert not {image_file(file).digest for file in files} & {*used}
+    assert not any(each.passed for each in vitedge.predict(tmp_path / "out", files))
     assert results.variants[0].classes[2].recall > 90
 
 
@@ -199,17 +206,23 @@ def test_compressing_makes_a_new_bank_and_gives_a_cnn_the_same_head(
 @pytest.mark.slow
 def test_every_pass_that_needs_no_labels_works(detector, plates, tmp_path):
     passes = [{"resize": {"size": 32}}, {"prune_heads": {"ratio": 0.25}}]
+    passes += [{"limit_bank": {"centres": 7}}]
     passes += [{"prune_mlp": {"ratio": 0.25}}, {"distill": {"epochs": 1}}, {"qat": {"epochs": 1}}]
     (recipe := tmp_path / "all.yaml").write_text(json.dumps({"passes": passes}))
     results = vitedge.compress(detector, plates, tmp_path / "out", recipe=recipe, **QUICK)
     assert results.variants[1].accuracy > 85
+    constants = onnx.load(tmp_path / "out/bundle/model.onnx").graph.initializer
+    assert next(x.dims[1] for x in constants if x.name.startswith("bank/") and x.dims[1:]) <= 7
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["openvino", "jetson-xavier-nx", "jetson-orin-nano"])
-def test_another_target_gets_the_same_scores(detector, plates, tmp_path, target):
+def test_another_target_gets_the_same_scores(detector, plates, tmp_path, target, monkeypatch):
+    # Each file gets a bank of its own, and a centre that few images share may be in only one.
+    monkeypatch.setattr("vitedge.deploy.bank.MIN_SUPPORT", 1)
     vitedge.export_model(detector, tmp_path / "out", target=target)
-    ours, theirs = (answers(each, plates / "test/dark") for each in (tmp_path / "out", detector))
+    vitedge.export_model(detector, tmp_path / "cpu", data=plates)
+    ours, theirs = (answers(tmp_path / each, plates / "test/dark") for each in ("out", "cpu"))
     assert [x.anomaly for x in ours.values()] == pytest.approx(
         [x.anomaly for x in theirs.values()], 0.03
     )
@@ -217,10 +230,12 @@ def test_another_target_gets_the_same_scores(detector, plates, tmp_path, target)
 
 @pytest.mark.slow
 def test_a_search_finds_a_faster_one_and_its_recipe_replays(
-    detector, cnn_folder, plates, tmp_path, steady_search
+    detector, cnn_folder, plates, tmp_path, steady_search, caplog
 ):
     options = QUICK | {"max_drop": 15, "students": [str(cnn_folder)]}
-    found = vitedge.search(detector, plates, tmp_path / "out", **options)
+    with caplog.at_level("DEBUG", "vitedge"):
+        found = vitedge.search(detector, plates, tmp_path / "out", **options)
+    assert "with a bank of" in caplog.text
     original, winner = found.variants
     assert winner.gmacs_exported < original.gmacs_exported and winner.drop < 15
     assert winner.anomaly.synthetic_recall and "teach" not in pass_names(

@@ -19,7 +19,7 @@ from vitedge.deploy.bank import Bank, add_bank, described, features_from
 from vitedge.deploy.onnx_file import write_onnx
 from vitedge.models.framing import usual_preprocessing
 from vitedge.models.loading import load_model
-from vitedge.pipeline.anomaly_step import ASSURANCE, conformal_threshold, without_misfiled
+from vitedge.pipeline.anomaly_step import ASSURANCE, are_misfiled, conformal_threshold
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.preprocessing import TILE_OVERLAP
 from vitedge.runtime.inputs.tiles import Tiles
@@ -40,11 +40,13 @@ def test_the_file_scores_each_patch_by_its_nearest_centre(request, goods, tmp_pa
         write_onnx(model, file := tmp_path / "x.onnx").engine,
         model.card.preprocessing,
     )
-    bank, _ = add_bank(file, engine, goods, framing)
+    bank, _ = add_bank(file, engine, goods, model.card)
     pixels = framing.apply(plate(1, (5, 5, 15, 15)))[None]
     [patches] = described(features := features_from(engine, pixels))
     expected = cdist(patches, bank.centres, "sqeuclidean").min(1)
-    expected += (patches @ bank.direction + bank.offset).clamp(min=0).numpy()
+    suspicion = bank.suspicion(bank.hidden(patches).relu()).relu()[:, 0].numpy()
+    assert suspicion.argmax() % round(len(patches) ** 0.5) < 3  # where the defect is
+    expected += suspicion
     found = CpuSession(file).outputs(pixels)
     assert found["map"].ravel() == pytest.approx(expected, abs=1e-5)
     assert found["score"][0] == pytest.approx(bank.scores(features), abs=1e-5)
@@ -77,11 +79,24 @@ def test_the_threshold_holds_its_rate_as_often_as_is_assured(count, rate):
     assert (rejected <= rate).mean() > ASSURANCE - 0.03 and rejected.mean() > rate / 4
 
 
-@given(st.integers(0, 999), st.integers(1, 8))
-def test_only_scores_beyond_a_gap_are_taken_for_misfiled(seed, misfiled):
-    goods = np.random.default_rng(seed).gamma(4, size=300)
-    assert len(without_misfiled(goods)) >= 299
-    assert without_misfiled(np.append(goods, [3 * goods.max()] * misfiled)).max() == goods.max()
+@given(st.integers(0, 999), st.integers(0, 45))
+def test_outliers_are_taken_for_misfiled_even_if_many_hide_each_other(seed, misfiled):
+    random = np.random.default_rng(seed)
+    scores = np.append(random.normal(10, 1, 300), random.uniform(20, 40, misfiled))
+    found = are_misfiled(scores)
+    assert found[300:].all() and found[:300].sum() <= 4
+
+
+def test_parts_that_all_score_the_same_are_not_misfiled():
+    assert not are_misfiled(np.append(np.full(50, 0.1), 0.10001)).any()
+
+
+@given(st.integers(0, 999))
+def test_the_held_out_parts_have_their_share_of_the_highest_scores(goods, seed):
+    named = [replace(image, group=str(at)) for at, image in enumerate(goods[:60])]
+    scores = dict(zip(named, np.random.default_rng(seed).permutation(60), strict=True))
+    _, held = hold_out_alike(named, 20, scores)
+    assert len(held) == 20 and sum(scores[image] >= 51 for image in held) == 3
 
 
 def test_photos_of_one_part_in_other_light_stay_together(tmp_path):

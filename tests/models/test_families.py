@@ -36,7 +36,7 @@ ALONE = {"quantize_weights": {"method": "rtn"}, "shrink": {"images": 18}}
 
 
 def test_every_pass_is_in_the_contract():
-    assert {*IN_FLOAT, *ROUNDING, *ALONE, "student"} == set(PASSES)
+    assert {*IN_FLOAT, *ROUNDING, *ALONE, "student", "limit_bank"} == set(PASSES)
 
 
 def test_the_docs_have_the_table_of_these_families():

@@ -36,7 +36,6 @@ from vitedge.measure.comparison import (
     shared_classes,
 )
 from vitedge.measure.results import Role
-from vitedge.measure.scoring import with_something_to_find
 from vitedge.measure.variants import Entry
 from vitedge.models.spec import ModelSpec
 from vitedge.report.comparison_page import COMPARISON_FORMATS, comparison_files
@@ -82,7 +81,7 @@ def compare(
         images = _images(part, classes, constraints) if classes else part.read()
         log.info(part.describe(images))
         images = never_seen(with_groups(images, part.folder, grouping), [x.history for x in cards])
-        images = with_something_to_find(draw(images, options["limit"]), cards[0])
+        images = cards[0].to_score(draw(images, options["limit"]))
         entries = [_reading(entry, images) for entry in entries]
         for warning in (*harness.warnings, *(classes.warnings() if classes else ())):
             log.warning(warning)

@@ -29,7 +29,6 @@ from vitedge.measure.scoring import (
     score_clips,
     tallies_of,
     warn_of_unknown,
-    with_something_to_find,
 )
 from vitedge.measure.weak_scores import warn_of_weak_score
 from vitedge.models.card import Card
@@ -127,7 +126,7 @@ def _checked_images(
         given.data(card), options["label_column"], labelling_of(card.stated_output), grouping
     )
     take_output_of(images := draw(never_seen(found, [card.history]), options["limit"]), card)
-    metric = metric_for(card, images := with_something_to_find(images, card), options["metric"])
+    metric = metric_for(card, images := card.to_score(images), options["metric"])
     if not metric.needs_labels:
         raise InputError(
             "A cosine is to another model's embeddings, and `evaluate` has only one. Give labelled "

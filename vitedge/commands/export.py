@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import harness_for, load_runnable, take_output_of
-from vitedge.commands.flow import Assignment, Plan, Request, execute, pose
+from vitedge.commands.flow import Assignment, Plan, Request, execute, pose, step_for
 from vitedge.commands.options import ExportOptions, ModelLike, PathLike, command_line, takes_options
 from vitedge.data.checks import check_calibration
 from vitedge.data.folders import ImageFile, check_readable, clips_as_frames, with_bit_depth
@@ -27,7 +27,6 @@ from vitedge.models.model import Model
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.quantize import Quantize
 from vitedge.pipeline.build import build_bundle, check_model_and_recipe
-from vitedge.pipeline.last_step import validation_need
 from vitedge.pipeline.recipe import Recipe, load_recipe
 from vitedge.pipeline.run_folder import RunFolder
 from vitedge.report.shown import Results
@@ -113,7 +112,8 @@ def _data_of_its_run(request: Request) -> Path | None:
     if spec.module is not None or not (bundle := find_bundle(spec.name)):
         return None
     limits = request.constraints(card := open_artifact(bundle).manifest)
-    if validation_need(card, limits) or (limits.reject_unknown and not request.inputs.calibration):
+    need = step_for(card).need(card, limits)
+    if need or (limits.reject_unknown and not request.inputs.calibration):
         with suppress(InputError), silenced():
             if (used := load_results(bundle.parent).data) and used.source:
                 split = split_images(Path(used.source), labelling=labelling_of(card.stated_output))
@@ -125,7 +125,7 @@ def _without_data(request: Request, card: Card, model: Model | None) -> Assignme
     inputs, constraints, images = request.inputs, request.constraints(card), list[ImageFile]()
     if inputs.calibration:
         images = clips_as_frames(unlabelled_part(inputs.calibration, "--calibration").read())
-    if need := validation_need(card, constraints):
+    if need := step_for(card).need(card, constraints):
         raise InputError(
             f"{need.what} holds for one file only, and this is a new one. Give --data with "
             f"{need.such} that the model has not learned, such as the folder that it was made with."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vitedge.commands.arguments import as_path, give_new_head
-from vitedge.commands.flow import Assignment, Plan, Request, execute, load_detector, pose
+from vitedge.commands.flow import Assignment, Plan, Request, execute, load_assignment, pose
 from vitedge.commands.options import (
     DataLike,
     FinetuneOptions,
@@ -65,7 +65,7 @@ def finetune(
 
 
 def _plan_detector(request: Request, harness: Harness) -> Plan:
-    source, assignment = load_detector(request, request.inputs.spec.load_as_given())
+    source, assignment, _ = load_assignment(request, reads_labels=True)
     source.check_exportable()
     make = partial(_made, source, assignment, DETECTOR, None, harness)
     return Plan(assignment, (DETECTOR, source.identity()), make)

@@ -14,19 +14,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from vitedge.commands.arguments import Inputs, as_path, give_new_head, take_output_of
-from vitedge.commands.good_parts import make_detector, with_inferred_output, with_roles
+from vitedge.commands.good_parts import make_detector, with_inferred_output
 from vitedge.commands.options import DataLike, ModelLike, PathLike
-from vitedge.data.checks import check_calibration, class_names, warn_of_classes
+from vitedge.data.checks import check_calibration, class_names
 from vitedge.data.copies import Grouping
 from vitedge.data.folders import ImageFile, check_readable, with_bit_depth
 from vitedge.data.labels import knows_most
-from vitedge.data.roles import Need, Split, draw, never_seen, split_images, with_validation
+from vitedge.data.roles import Need, Split, draw, never_seen, split_images
 from vitedge.deploy.bundle import check_bank, renaming_students
 from vitedge.deploy.harness import Harness
 from vitedge.measure import recommendation
 from vitedge.measure.recommendation import check_budget
 from vitedge.measure.results import Choice, Results, Variant
-from vitedge.measure.scoring import metric_for, with_something_to_find
+from vitedge.measure.scoring import metric_for
 from vitedge.measure.variants import (
     Entry,
     Measured,
@@ -46,7 +46,7 @@ from vitedge.pipeline.anomaly_step import AnomalyStep
 from vitedge.pipeline.baselines import Baseline, build_baseline, effort_like, load_baselines
 from vitedge.pipeline.build import build_bundle
 from vitedge.pipeline.gallery import add_gallery
-from vitedge.pipeline.last_step import USUAL_IMAGES, Finished, LastStep, validation_need
+from vitedge.pipeline.last_step import USUAL_IMAGES, Finished, LastStep
 from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_run_can_start, open_run
 from vitedge.report import shown
@@ -64,10 +64,15 @@ FOR_FRAMING = Need(
     "Finding the --mean and --std of these weights, which were not given,", must_be_unseen=False
 )
 REFERENCE = "original"
+LAST_STEPS: dict[str, type[LastStep]] = {ANOMALY: AnomalyStep}
 # glibc's numbers for the two options.
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3
 LARGEST_REUSED_BYTES = 2**25
 MAX_IDLE_BYTES = 2**29
+
+
+def step_for(card: Card) -> type[LastStep]:
+    return LAST_STEPS.get(card.output_kind, LastStep)
 
 
 @dataclass(frozen=True)
@@ -99,9 +104,7 @@ class Request:
         return cls(command, inputs, as_path(out), limits, options)
 
     def constraints(self, card: Card) -> Constraints:
-        if card.task.has_bank:
-            return self.limits.of_a_detector(card.labels[0], card.gate)
-        return self.limits.inheriting(card.gate, card.unknown_rate)
+        return step_for(card).constraints_of(card, self.limits)
 
     def split(self, needs_labels: bool, card: Card | None, output: str | None) -> Split:
         """With no `card`, the targets of a data set are not taken for its classes."""
@@ -123,7 +126,7 @@ class Assignment:
 
     @cached_property
     def score(self) -> list[ImageFile]:
-        return with_something_to_find(draw(self.split.score, self.limit), self.card)
+        return self.card.to_score(draw(self.split.score, self.limit))
 
     def key(self) -> object:
         scored = [(x.digest, x.class_name, x.group, x.mask and x.mask.digest) for x in self.score]
@@ -143,8 +146,8 @@ class Assignment:
         )
 
     def last_step(self, harness: Harness) -> LastStep:
-        kind = AnomalyStep if self.card.task.has_bank else LastStep
-        return kind(self.card, replace(self.split, score=[]), self.constraints, harness)
+        split = replace(self.split, score=[])
+        return step_for(self.card)(self.card, split, self.constraints, harness)
 
 
 def pose(
@@ -161,18 +164,10 @@ def pose(
     constraints, options = request.constraints(card), request.options
     card.truth(split.score)  # refuses unknown classes
     is_guessed = model is not None and is_open(model, request.inputs.spec.framing)
-    need = validation_need(card, constraints)
-    need = need or (FOR_FRAMING if is_guessed and not split.labelled else None)
+    step, need = step_for(card), FOR_FRAMING if is_guessed and not split.labelled else None
     reads_labels = reads_labels or constraints.ok_class is not None
-    if card.task.has_bank:
-        split = with_roles(split, card, constraints)
-    else:
-        if split.labelled and reads_labels and card.labels:
-            class_names(split)
-            warn_of_classes(split)
-        split = with_validation(split, card.history, need, reads_labels or not card.synsets)
+    split = step.with_roles(split, card, constraints, reads_labels, need)
     score = draw(split.score, options.get("limit"))
-    metric = metric_for(card, score, options.get("metric"))
     needs_all = reads_labels or is_guessed or constraints.reject_unknown
     images = [*score, *split.fit, *split.validation, *(split.labelled if needs_all else ())]
     images = sorted(set(images), key=lambda image: image.path)
@@ -182,17 +177,16 @@ def pose(
     if model and is_guessed:
         settle_framing(model, request.inputs.spec.framing, [*split.labelled, *split.validation])
     request.inputs.check_against_own_code(card, score, model)
-    assignment = Assignment(card, split, constraints, metric, options.get("limit"))
-    if assignment.score != score:  # with painted defects
-        return replace(assignment, metric=metric_for(card, assignment.score, None))
-    return assignment
+    metric = metric_for(card, card.to_score(score), options.get("metric"))
+    split = step.screened(split, model, constraints) if model else split
+    return Assignment(card, split, constraints, metric, options.get("limit"))
 
 
-def load_detector(request: Request, source: Model) -> tuple[Model, Assignment]:
+def _as_detector(request: Request, source: Model) -> tuple[Model, Assignment]:
     """For finding defects, whatever the `source` was for."""
     split = request.split(True, None, ANOMALY)
     make_detector(source, split, request.limits.ok_class, request.inputs.spec.framing)
-    return source, pose(request, source.card, split, True)
+    return source, pose(request, source.card, split, True, source)
 
 
 def load_assignment(
@@ -204,7 +198,7 @@ def load_assignment(
     """
     spec = request.inputs.spec
     if spec.output == ANOMALY:
-        return *load_detector(request, spec.load_as_given()), False
+        return *_as_detector(request, spec.load_as_given()), False
     # One that is yet to be taught is no model of the --output that it will have.
     waits = may_teach and not labelling_of(spec.output).is_optional and spec.labels is None
     source = (replace(spec, output=None) if waits else spec).load()
@@ -212,7 +206,7 @@ def load_assignment(
     is_public = card.synsets or (card.output_is_assumed and not card.labels)
     inputs = with_inferred_output(request.inputs) if may_teach and is_public else request.inputs
     if (inputs.spec.output or card.output_kind) == ANOMALY:
-        return *load_detector(replace(request, inputs=inputs), source), False
+        return *_as_detector(replace(request, inputs=inputs), source), False
     output = spec.output or card.stated_output
     # A bare backbone may be taught, but not one that is meant as an embedding model.
     may_teach = may_teach and (card.output_is_assumed or bool(card.labels))
@@ -423,7 +417,7 @@ def _judged(
     decision, recommended = recommendation.confirm(picked, original, choice, assignment.constraints)
     budget = check_budget(chosen, assignment.constraints)
     why = recommendation.obstacle(picked, assignment.constraints)
-    if budget.met and decision == "ship-nothing" and why != recommendation.MISSES_MOST:
+    if budget.met and decision == "ship-nothing" and why and why.spoils_budget:
         budget.met, budget.proved, budget.images_to_prove = False, False, None
     described = [chosen] if picked is chosen else [chosen, picked]
     for number, variant in enumerate(described, start=1):

@@ -18,8 +18,8 @@ from vitedge.commands.options import (
     takes_options,
 )
 from vitedge.data.folders import check_readable
+from vitedge.data.sizes import usual_tiles
 from vitedge.deploy.artifact import open_artifact
-from vitedge.deploy.bank import usual_tiles
 from vitedge.deploy.harness import Harness
 from vitedge.deploy.targets import find_target
 from vitedge.measure import results as stored
@@ -46,7 +46,6 @@ from vitedge.training.teach import HEAD_ONLY, finetune
 SINGLE = f"{NAME}-single"
 # In passes of the original over an image: the usual cap beyond the images given, and the least that
 # timing and the report take. The original's own weights are slow to try, so they alone get more.
-# An anomaly model gets twice the usual, as each of its trials makes a bank.
 USUAL_PASSES, LEAST_PASSES, TIMES_WITHOUT_STUDENTS = 4000, 300, 3
 # A small original makes no student quicker to try, so its pass counts as at least so long.
 MIN_SECONDS_OF_A_PASS, MIN_SECONDS_TO_RACE = 0.07, 180
@@ -89,7 +88,8 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     driver.check_searchable(source)
     if cascade:
         source.card.require("confidence", "--cascade")
-    roles = driver.judge_for(source).roles_for(source, assignment.problem(harness))
+    judge = driver.judge_for(source)
+    roles = judge.roles_for(source, assignment.problem(harness))
     check_readable(roles.labelled, source.card.preprocessing)
     driver.warn_if_too_few_score(len(assignment.score), assignment.constraints)
     students = load_students(wanted, source, harness.target)
@@ -101,7 +101,7 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     teaching = len({*roles.labelled, *roles.unlabelled, *roles.judging, *roles.confirming, *probed})
     given = {*assignment.split.fit[:MAX_UNLABELLED], *roles.labelled, *roles.confirming, *probed}
     passes = len(assignment.score) + max(len(given), teaching) + USUAL_PASSES
-    passes *= max(1 + source.card.task.has_bank, TIMES_WITHOUT_STUDENTS * (not students))
+    passes *= max(judge.patience, TIMES_WITHOUT_STUDENTS * (not students))
     tiles = usual_tiles(roles.labelled, source.card.preprocessing)
     one_pass = tiles * max(median_ms([source], harness)[0] / 1000, in_torch / 2)
     cap = _Cap(deadline, options["time_budget"], passes, one_pass)

@@ -9,14 +9,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, product
-from statistics import median
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 from scipy.ndimage import gaussian_filter, sobel
 
-from vitedge.data.folders import ImageFile, first_picture, image_file
+from vitedge.data.folders import ImageFile, image_file
 from vitedge.data.roles import draw
+from vitedge.data.sizes import usual_size
 from vitedge.runtime.cache import keep_in_use, marked
 from vitedge.runtime.inputs.preprocessing import Box, Preprocessing
 from vitedge.support.cache import Cache
@@ -27,7 +27,9 @@ from vitedge.support.messages import track
 SIZES = 1 / 32, 1 / 16, 1 / 8, 1 / 4
 MIN_PIXELS = 2
 NAME, NAME_PATTERN = "synthetic, {} px", r"synthetic, (\d+) px"
-SIZED_IMAGES = 9
+# Those that a bank learns from are of any width within these, and fade from so many pixels on.
+WIDTHS, FADING_FROM, MAX_FADING, AT_ONCE = (1 / 48, 2 / 3), 12, 0.6, 3
+MAX_STRETCH = 2.5
 # Each is a file, so large frames get fewer.
 PIXELS_IN_ALL, MIN_DEFECTS = 400_000_000, 32
 # The levels that a spot or a scratch moves by, as a share of the way to black or to white.
@@ -46,8 +48,7 @@ def with_defects(goods: Sequence[ImageFile], framing: Preprocessing, count: int)
     """So many copies of the `goods`, each with one defect. A copy is in its original's group."""
     goods, cache = draw(goods, None), Cache("defects", framing.roi, framing.bits, framing.tile)
     keep_in_use("defects")
-    regions = (framing.region(first_picture(x), str(x.path)) for x in goods[:SIZED_IMAGES])
-    area = median(math.prod(each.size) for each in regions)
+    area = math.prod(usual_size(goods, framing))
     side, count = framing.tile or area**0.5, min(count, max(int(PIXELS_IN_ALL / area), MIN_DEFECTS))
     sizes = [max(round(share * side), MIN_PIXELS) for share in SIZES]
     plans, found = zip(cycle(goods), cycle(product(PAINTERS, sizes))), []
@@ -65,14 +66,18 @@ def with_defects(goods: Sequence[ImageFile], framing: Preprocessing, count: int)
     return found
 
 
-def with_each_defect(levels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A model's input with one of each kind, of any of the sizes."""
-    picture = Image.fromarray(levels)
-    for paint in PAINTERS:
-        share = math.exp(random.uniform(*np.log([SIZES[0], SIZES[-1]])))
-        size = max(round(share * math.prod(picture.size) ** 0.5), MIN_PIXELS)
-        _paint(picture, (0, 0, *picture.size), paint, size, random)
-    return np.asarray(picture)
+def with_any_defects(levels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A model's input with a few. They may reach over its edge, and wide ones may be faint."""
+    height, width, _ = levels.shape
+    for kind in random.integers(len(PAINTERS), size=AT_ONCE):
+        share = math.exp(random.uniform(*np.log(WIDTHS)))
+        size = max(round(share * (height * width) ** 0.5), MIN_PIXELS)
+        picture = Image.fromarray(np.pad(levels, [(size, size), (size, size), (0, 0)], "symmetric"))
+        _paint(picture, (0, 0, *picture.size), PAINTERS[kind], size, random)
+        strength = min((FADING_FROM / size) ** random.uniform(0, MAX_FADING), 1)
+        painted = picture.crop((size, size, size + width, size + height))
+        levels = np.asarray(Image.blend(Image.fromarray(levels), painted, strength))
+    return levels
 
 
 def _paint(
@@ -151,7 +156,9 @@ def _blob(
 ) -> Image.Image:
     angles = np.linspace(0, math.tau, 9, endpoint=False)
     radii = size / 2 * random.uniform(0.6, 1.3, len(angles))
-    corners = np.stack([np.cos(angles), np.sin(angles)], 1) * radii[:, None] + np.divide(within, 2)
+    stretch, turn = MAX_STRETCH ** random.random(), np.exp(1j * random.uniform(0, math.tau))
+    points = turn * radii * (stretch**0.3 * np.cos(angles) + 1j * np.sin(angles) / stretch**0.7)
+    corners = np.stack([points.real, points.imag], 1) + np.divide(within, 2)
     cover = Image.new("L", within)
     ImageDraw.Draw(cover).polygon(corners.ravel().tolist(), 255)
     return cover.filter(ImageFilter.GaussianBlur(softness * size))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
@@ -46,7 +46,8 @@ class Split:
     `validation` sets thresholds and chooses among models. `description` says, for the user, how the
     roles were given, and `understood` what was read in each part. `found_in` has all that each
     folder of classes holds. If the scoring side `was_set_apart`, the user did so. If the
-    `validation_is_borrowed`, it came from that side. `source` is the path of the data.
+    `validation_is_borrowed`, it came from that side. `source` is the path of the data. The
+    `misfiled_share` of the good parts looked like defects, and has no role.
     """
 
     fit: list[ImageFile]
@@ -60,6 +61,7 @@ class Split:
     group_by: str | None = None
     understood: Sequence[str] = ()
     source: Path | None = None
+    misfiled_share: float = 0
 
     def key(self) -> list[object]:
         """All that a model takes from the images that do not score."""
@@ -201,12 +203,13 @@ def hold_out(
 
 
 def hold_out_alike(
-    images: Sequence[ImageFile], count: int
+    images: Sequence[ImageFile], count: int, scores: Mapping[ImageFile, float] | None = None
 ) -> tuple[list[ImageFile], list[ImageFile]]:
     """The rest, and at least so many of one class, for which the rest must be no spoiler.
 
     Photos of one part in another light are no copies, but are each other's nearest. So unless the
-    parts are named, the nearest stay together too, in small clusters.
+    parts are named, the nearest stay together too, in small clusters. These are drawn evenly from
+    the highest of any `scores` to the lowest.
     """
     with silenced():
         sets = sorted(inseparable(images), key=_least_digest)
@@ -216,8 +219,14 @@ def hold_out_alike(
         if sum(len(sets[at]) for at in linked.subset(one) | linked.subset(other)) <= most:
             linked.merge(one, other)
     clusters = [[image for at in subset for image in sets[at]] for subset in linked.subsets()]
-    held = set[ImageFile]()
-    for some in sorted(clusters, key=lambda some: content_key("select", _least_digest(some))):
+    clusters.sort(key=lambda some: content_key("select", _least_digest(some)))
+    if scores:
+        clusters.sort(key=lambda some: max(scores[image] for image in some), reverse=True)
+    held, seen = set[ImageFile](), 0
+    for some in clusters:
+        seen += len(some)
+        held.update(some if len(held) + len(some) / 2 <= seen * count / len(images) else ())
+    for some in reversed(clusters):
         held.update(some if len(held) < count else ())
     return _without(images, held), [image for image in images if image in held]
 

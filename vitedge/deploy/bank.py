@@ -6,8 +6,8 @@ A patch scores its squared distance to the nearest one in the bank, as in PatchC
 Their coresets seek out the oddest patches, and so keep any defect that was filed as good. Our bank
 holds k-means centres instead, and only those that several images share.
 
-A patch also scores for how far it leans towards synthetic defects, by Fisher's linear discriminant.
-That tells a dent from the odd marks that good parts have. It never lowers a score.
+A small discriminator learns to tell good patches from synthetic defects, as in GLASS (Chen et al.,
+2024). It tells a dent from the odd marks that good parts have. It never lowers a score.
 """
 
 import math
@@ -15,21 +15,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import median_high
 from typing import Self
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from vitedge.data.defects import with_each_defect
+from vitedge.data.defects import with_any_defects
 from vitedge.data.folders import ImageFile
-from vitedge.data.roles import draw
-from vitedge.deploy.graph import Graph
+from vitedge.deploy.graph import Graph, write_linear
 from vitedge.deploy.lowering import float32_layers
+from vitedge.models.card import Card
 from vitedge.models.graphs.files import read_graph, rename_value, save_graph
+from vitedge.models.network import linear_from
 from vitedge.runtime.backends import Runner
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.inputs.tiles import Tiles
@@ -38,13 +38,15 @@ from vitedge.runtime.manifest import MAP_NAME, SCORE_NAME
 from vitedge.support.messages import track
 
 # More images, or more of their tiles, are not read. So no cost grows with the data.
-MAX_INPUTS, MAX_SAMPLES = 1000, 40_000
+MAX_INPUTS, MAX_SAMPLES = 1000, 60_000
+IN_A_TRIAL_BANK = 150
 # The bank's size also follows the input's patches, which keeps it cheap beside a small backbone.
 MAX_CENTRES, CENTRES_PER_PATCH, SAMPLES_PER_CENTRE = 1024, 4, 24
 ITERATIONS = 3
 # A centre stays if so many images share it, or a tenth of them where they are few.
 MIN_SUPPORT, IMAGES_PER_SUPPORT = 8, 10
-PAINTED_INPUTS, VISIBLE_LEVELS, SHRINKAGE = 96, 9, 0.1
+MIN_PAINTED, MAX_PAINTED, PATCHES_OF_PAINTED, VISIBLE_LEVELS = 96, 256, 48, 4
+HIDDEN, STEPS, GOOD_ROWS, FLAWED_ROWS, RATE, DECAY = 128, 150, 896, 128, 4e-3, 0.1
 WORST_SHARE = 0.01
 # From a batch of inputs to their features.
 Run = Callable[[np.ndarray], Tensor]
@@ -53,46 +55,51 @@ TINY = 1e-12
 
 
 def described(features: Tensor) -> Tensor:
-    """From (inputs, channels, rows, columns) to (inputs, patches, channels).
-
-    Each is half its own direction, and half the mean of its neighbourhood's.
-    """
-    directions = features / (features.square().sum(1, keepdim=True) + TINY).sqrt()
-    around = functional.avg_pool2d(directions, 3, 1, 1, count_include_pad=False)
-    return ((directions + around) / 2).flatten(2).mT
+    """From (inputs, channels, rows, columns) to the directions (inputs, patches, channels)."""
+    return (features / (features.square().sum(1, keepdim=True) + TINY).sqrt()).flatten(2).mT
 
 
 @dataclass(frozen=True)
 class Bank:
-    """A patch leans by its product with `direction`, plus `offset`."""
+    """The discriminator has a `hidden` layer, and one that gives its `suspicion` of a patch."""
 
     centres: Tensor
-    direction: Tensor
-    offset: float
+    hidden: nn.Linear
+    suspicion: nn.Linear
 
     @classmethod
-    def fitted(cls, run: Run, goods: Sequence[ImageFile], framing: Preprocessing) -> Self:
-        """An equal share of each image's patches is sampled."""
+    def fitted(
+        cls, run: Run, goods: Sequence[ImageFile], framing: Preprocessing, most: int | None = None
+    ) -> Self:
+        """With at `most` so many centres. An equal share of each image's patches is sampled."""
         random, share, samples = torch.Generator().manual_seed(0), -(-MAX_SAMPLES // len(goods)), []
-        for inputs in inputs_of(goods, framing, "Reading good parts", MAX_INPUTS):
-            rows = (patches := described(run(inputs))).flatten(0, 1)
-            samples.append(rows[torch.randperm(len(rows), generator=random)[:share]])
-        most = min(MAX_CENTRES, CENTRES_PER_PATCH * patches.shape[1])
+        for inputs in _inputs_of(goods, framing, "Reading good parts", MAX_INPUTS):
+            patches = described(run(inputs))
+            samples.append(_some(patches.flatten(0, 1), share, random))
+        most = most_centres(patches.shape[1], most)
         centres, rows = _shared_centres(samples, most, random), torch.cat(samples)
-        mean, covariance = rows.mean(0), rows.T.cov(correction=0).double()
-        ridge = (SHRINKAGE * covariance.diag().mean() + TINY) * torch.eye(len(mean))
-        towards = _mean_of_painted(run, goods, framing) - mean
-        direction = torch.linalg.solve(covariance + ridge, towards.double()).float()
-        # Among good patches, it then varies as much as their distances do.
-        spreads = (x.std(correction=0) for x in (_nearest(rows, centres)[0], rows @ direction))
-        direction *= next(spreads) / (next(spreads) + TINY)
-        return cls(centres, direction, -float(mean @ direction))
+        flawed, around = _painted_patches(run, goods, framing, random)
+        hidden, last = _discriminator(torch.cat([rows, around]), flawed, random)
+        # Among good patches it then averages 0, and varies as much as their distances do.
+        logits = last(hidden(rows).relu())
+        scale = _nearest(rows, centres)[0].std(correction=0) / (logits.std(correction=0) + TINY)
+        suspicion = linear_from(scale * last.weight, scale * (last.bias - logits.mean()))
+        return cls(centres, hidden, suspicion)
+
+    @property
+    def weights(self) -> int:
+        return self.centres.numel() + self.hidden.weight.numel() + self.suspicion.weight.numel()
 
     def scores(self, features: Tensor) -> Tensor:
         """One for each input."""
         rows = (patches := described(features)).flatten(0, 1)
-        each = _nearest(rows, self.centres)[0] + (rows @ self.direction + self.offset).relu()
+        suspected: Tensor = self.suspicion(self.hidden(rows).relu()).relu()
+        each = _nearest(rows, self.centres)[0] + suspected[:, 0]
         return each.view(len(patches), -1).topk(_worst(patches.shape[1])).values.mean(1)
+
+    def scores_of(self, run: Run, images: Sequence[ImageFile], framing: Preprocessing) -> Tensor:
+        inputs = _inputs_of(images, framing, "Scoring by a bank")
+        return torch.stack([self.scores(run(each)).max() for each in inputs])
 
     def add_to(self, model: onnx.ModelProto) -> list[str]:
         """Its features give way to a score and a map. Give the layers to keep in float32."""
@@ -101,18 +108,16 @@ class Bank:
         rename_value(model.graph, output.name, features := "bank/features")
         del model.graph.output[:]
         with graph.in_float32():
-            lengths = graph.op("Sqrt", graph.op("Add", _squares(graph, features, 1), TINY))
-            directions = graph.op("Div", features, lengths)
-            around = graph.op("AveragePool", directions, kernel_shape=[3, 3], pads=[1] * 4)
-            patches = graph.op("Mul", graph.op("Add", directions, around), 0.5)
-            patches = graph.transpose(graph.op("Reshape", patches, [0, 0, -1]), 0, 2, 1)
+            patches = graph.transpose(graph.op("Reshape", features, [0, 0, -1]), 0, 2, 1)
+            lengths = graph.op("Sqrt", graph.op("Add", _squares(graph, patches), TINY))
+            patches = graph.op("Div", patches, lengths)
             products = graph.op("MatMul", patches, (2 * self.centres.T).contiguous())
             nearness = graph.op("Add", products, -self.centres.square().sum(1))
             nearest = graph.reduce("ReduceMax", nearness, 2)
-            distances = graph.op("Sub", _squares(graph, patches, 2), nearest)
-            leaning = graph.op("MatMul", patches, self.direction[:, None])
-            leaning = graph.op("Relu", graph.op("Add", leaning, self.offset))
-            scores = graph.op("Reshape", graph.op("Add", distances, leaning), [0, -1])
+            distances, suspected = graph.op("Sub", _squares(graph, patches), nearest), patches
+            for layer in (self.hidden, self.suspicion):
+                suspected = graph.op("Relu", write_linear(graph, layer, suspected))
+            scores = graph.op("Reshape", graph.op("Add", distances, suspected), [0, -1])
             worst, _ = graph.op_with_outputs(2, "TopK", scores, [_worst(rows * columns)], axis=1)
             graph.reduce("ReduceMean", worst, 1)
         graph.append_to(model, SCORE_NAME, 1)
@@ -122,11 +127,15 @@ class Bank:
         return float32_layers(graph.nodes)
 
 
+def most_centres(patches: int, limit: int | None) -> int:
+    return min(limit or MAX_CENTRES, CENTRES_PER_PATCH * patches)
+
+
 def _shared_centres(samples: Sequence[Tensor], most: int, random: torch.Generator) -> Tensor:
     """By Lloyd's algorithm, from a random start. Each of the `samples` is of one image."""
     rows = torch.cat([*samples])
     count = min(most, -(-len(rows) // SAMPLES_PER_CENTRE))
-    centres = rows[torch.randperm(len(rows), generator=random)[:count]]
+    centres = _some(rows, count, random)
     for _ in range(ITERATIONS):
         _, owners = _nearest(rows, centres)
         sizes = owners.bincount(minlength=count)[:, None]
@@ -138,28 +147,59 @@ def _shared_centres(samples: Sequence[Tensor], most: int, random: torch.Generato
     return centres[support >= needed]
 
 
-def _mean_of_painted(run: Run, goods: Sequence[ImageFile], framing: Preprocessing) -> Tensor:
-    """Of the patches that synthetic defects change."""
+def painted_inputs(goods: int) -> int:
+    return min(max(goods, MIN_PAINTED), MAX_PAINTED)
+
+
+def _painted_patches(
+    run: Run, goods: Sequence[ImageFile], framing: Preprocessing, random: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Some that synthetic defects change, and some of the same inputs that lie clear of those."""
 
     def paint(number: int) -> tuple[np.ndarray, np.ndarray]:
-        random, tiles = (
-            np.random.default_rng(number),
-            _tiles_of(goods[number % len(goods)], framing),
-        )
-        levels = tiles.at(*tiles.corners[random.integers(len(tiles.corners))])
-        painted = with_each_defect(levels, random)
+        own, tiles = np.random.default_rng(number), _tiles_of(goods[number % len(goods)], framing)
+        levels = tiles.at(*tiles.corners[own.integers(len(tiles.corners))])
+        painted = with_any_defects(levels, own)
         return framing.from_levels(painted)[None], np.abs(painted - levels.astype(np.float32))
 
-    total, count = torch.tensor(0.0), TINY
-    painted = prefetch(paint, range(PAINTED_INPUTS))
-    for pixels, change in track(painted, "Reading synthetic defects", PAINTED_INPUTS):
+    flawed, around, count = [], [], painted_inputs(len(goods))
+    for pixels, change in track(prefetch(paint, range(count)), "Reading synthetic defects", count):
         features, by_pixel = run(pixels), torch.from_numpy(change).mean(2)[None]
         by_patch = functional.adaptive_max_pool2d(
             functional.avg_pool2d(by_pixel, 2), (features.shape[2], features.shape[3])
         )
-        changed = described(features)[0, by_patch.flatten() > VISIBLE_LEVELS]
-        total, count = total + changed.sum(0), count + len(changed)
-    return total / count
+        [patches], nearby = described(features), functional.max_pool2d(by_patch, 3, 1, 1)
+        flawed.append(_some(patches[by_patch.ravel() > VISIBLE_LEVELS], PATCHES_OF_PAINTED, random))
+        around.append(_some(patches[nearby.ravel() <= VISIBLE_LEVELS], PATCHES_OF_PAINTED, random))
+    return torch.cat(flawed), torch.cat(around)
+
+
+@torch.enable_grad()
+def _discriminator(good: Tensor, flawed: Tensor, random: torch.Generator) -> list[nn.Linear]:
+    """It learns on standardised patches, and its first layer then takes that in."""
+    mean, spread = good.mean(0), good.std(0, correction=0)
+    spread = spread + spread.mean() / 10 + 1e-6
+    shapes = (HIDDEN, len(mean)), (1, HIDDEN)
+    starts = (torch.randn(x, generator=random) / math.sqrt(3 * x[1]) for x in shapes)
+    first, last = (linear_from(each, torch.zeros(len(each))) for each in starts)
+    network = nn.Sequential(first, nn.ReLU(), last).requires_grad_()
+    optimiser = torch.optim.AdamW(network.parameters(), RATE, weight_decay=DECAY)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, RATE, STEPS)
+    truth = (torch.arange(GOOD_ROWS + FLAWED_ROWS) >= GOOD_ROWS).float()[:, None]
+    for _ in range(STEPS):
+        sides = (good, GOOD_ROWS), (flawed, FLAWED_ROWS)
+        rows = torch.cat([x[torch.randint(len(x), [n], generator=random)] for x, n in sides])
+        logits = network(rows.sub_(mean).div_(spread))
+        optimiser.zero_grad()
+        torch.autograd.backward(functional.binary_cross_entropy_with_logits(logits, truth))
+        optimiser.step()
+        schedule.step()
+    network.requires_grad_(False)
+    return [linear_from(weight := first.weight / spread, first.bias - weight @ mean), last]
+
+
+def _some(rows: Tensor, most: int, random: torch.Generator) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=random)[:most]]
 
 
 def _nearest(rows: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,16 +214,11 @@ def _worst(patches: int) -> int:
     return math.ceil(WORST_SHARE * patches)
 
 
-def _squares(graph: Graph, values: str, axis: int) -> str:
-    return graph.reduce("ReduceSum", graph.op("Mul", values, values), axis)
+def _squares(graph: Graph, patches: str) -> str:
+    return graph.reduce("ReduceSum", graph.op("Mul", patches, patches), 2)
 
 
-def remembered(goods: Sequence[ImageFile]) -> list[ImageFile]:
-    """Those that a bank is made from."""
-    return draw(goods, MAX_INPUTS)
-
-
-def inputs_of(
+def _inputs_of(
     images: Sequence[ImageFile], framing: Preprocessing, description: str, in_all: int | None = None
 ) -> Iterator[np.ndarray]:
     """A batch for each: its one input, or its tiles. Of those, about `in_all` may be drawn."""
@@ -201,24 +236,15 @@ def _tiles_of(image: ImageFile, framing: Preprocessing) -> Tiles:
     return Tiles.of(framing.region(framing.decode(image.path), str(image.path)), framing)
 
 
-def usual_tiles(images: Sequence[ImageFile], framing: Preprocessing) -> int:
-    """How many inputs one of them takes."""
-    if not (framing.tile and images):
-        return 1
-    regions = (framing.region(framing.decode(x.path), str(x.path)) for x in draw(images, 9))
-    sizes = (framing.resized_width_height(each.size) for each in regions)
-    return median_high(len(framing.tile_corners(size)) for size in sizes)
-
-
 def features_from(engine: Runner, inputs: np.ndarray) -> Tensor:
     return torch.from_numpy(np.stack([engine.run_one(each) for each in inputs]))
 
 
 def add_bank(
-    file: Path, engine: Runner, goods: Sequence[ImageFile], framing: Preprocessing
+    file: Path, engine: Runner, goods: Sequence[ImageFile], card: Card
 ) -> tuple[Bank, list[str]]:
     """It is made of the features that this very file gives. With the layers to keep in float32."""
-    bank = Bank.fitted(partial(features_from, engine), goods, framing)
+    bank = Bank.fitted(partial(features_from, engine), goods, card.preprocessing, card.bank_centres)
     pinned = bank.add_to(model := read_graph(file))
     save_graph(model, file)
     return bank, pinned

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from vitedge.data.folders import ImageFile
+from vitedge.data.sizes import usual_tiles
 from vitedge.data.synthetic import pictures
-from vitedge.deploy.bank import add_bank, remembered, usual_tiles
+from vitedge.deploy.bank import add_bank
 from vitedge.deploy.graph import FIRST_WITH_8_BITS
 from vitedge.deploy.onnx_file import VerifiedFile, write_onnx
 from vitedge.deploy.targets import Target
@@ -41,6 +42,7 @@ from vitedge.runtime.self_test import IMAGE, LOGITS, NOVELTIES, PIXELS, STORED_T
 from vitedge.support.cache import runtime_sources
 from vitedge.support.files import staged, write_text
 from vitedge.support.messages import InputError, log
+from vitedge.tasks.task import ANOMALY
 from vitedge.version import __version__
 
 PREDICT_FILE = "predict.py"
@@ -94,8 +96,7 @@ def renaming_students(record: Any, rename: Callable[[str], str]) -> Any:
 def finish_bundle(folder: Path, card: Card, target: Target, facts: dict[str, Any]) -> None:
     """Add the runtime, and a manifest of all that is then in the folder."""
     facts = facts | {"target": target.name, "model_file": target.engine.model_file}
-    outputs = [card.task.output, *[MAP_NAME] * card.task.has_bank]
-    facts |= {"outputs": outputs, "decoder": card.task.decoder}
+    facts |= {"outputs": [card.task.output, *card.task.other_outputs], "decoder": card.task.decoder}
     _write_runtime(folder)
     _write_manifest(folder, facts | {"hashes": _hashes(folder)} | card.model_dump(mode="json"))
 
@@ -177,8 +178,8 @@ def write_bundle(
         file = folder / target.engine.model_file
         written = write_onnx(model, file, sample, target.rules)
         tiles, in_bank = usual_tiles(goods, model.card.preprocessing), 0.0
-        if model.card.task.has_bank:
-            written, in_bank = _with_bank(model, file, written, remembered(goods), target)
+        if model.card.output_kind == ANOMALY:
+            written, in_bank = _with_bank(model, file, written, goods, target)
         write_self_test(folder / SELF_TEST_FOLDER, model.card.preprocessing, written.engine)
         distance, deployment = written.distance, target.deployment(written.float32_layers)
         if model.scheme and model.scheme.group and model.scheme.bits == 8:
@@ -205,17 +206,19 @@ def write_bundle(
 
 
 def check_bank(card: Card, target: Target, goods: Sequence[ImageFile]) -> None:
-    if card.preprocessing.tile and not card.task.has_bank:
+    if card.preprocessing.tile and not card.task.is_dense:
         raise InputError(
             f"--tile is for finding defects, and the output of {card.source.name} is "
             f"'{card.output_kind}'. Leave it out, or give --output anomaly."
         )
-    if card.task.has_bank and not goods:
+    if card.output_kind != ANOMALY:
+        return
+    if not goods:
         raise InputError(
             "A bank of good parts holds for one file only, and this would be a new one. Make it "
             "with `vitedge export BUNDLE --data DIR`, and use that bundle as it is."
         )
-    if card.task.has_bank and target.engine.runs_checkpoint:
+    if target.engine.runs_checkpoint:
         raise InputError(
             f"The bank of good parts is in the ONNX file, which {target.name} does not run. Use "
             "--target tensorrt or onnxruntime-cuda."
@@ -226,12 +229,12 @@ def _with_bank(
     model: Model, file: Path, written: VerifiedFile, goods: Sequence[ImageFile], target: Target
 ) -> tuple[VerifiedFile, float]:
     """With the GMACs that it adds."""
-    bank, pinned = add_bank(file, written.engine, goods, model.card.preprocessing)
+    bank, pinned = add_bank(file, written.engine, goods, model.card)
     model.card.note_fitted(image.digest for image in goods)
     engine = CpuSession(file, for_gpu=target.rules.for_gpu, full_range=model.has_full_range)
     patches = engine.outputs(engine.sample_input(1))[MAP_NAME].size
     pinned = written.float32_layers + pinned * (target.rules.half and target.rules.weakly_typed)
-    return VerifiedFile(engine, written.distance, pinned), patches * bank.centres.numel() / 1e9
+    return VerifiedFile(engine, written.distance, pinned), patches * bank.weights / 1e9
 
 
 def write_foreign_bundle(

@@ -106,7 +106,7 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
     graph = Graph(has_only_4_bits=bool(structure.scheme and structure.scheme.bits == 4))
     tokens, sizes = _embed(graph, network), None
     moves: list[str] | None = [] if structure.readout == "map" else None
-    counts = structure.token_counts()
+    counts, maps = structure.token_counts(), list[str]()
     for index, block in enumerate(network.blocks):
         name, count = f"layers.{index}", counts[index]
         wanted = structure.last_tokens if block is network.blocks[-1] else None
@@ -124,14 +124,13 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
         hidden = _through(graph, normed, block.fc1_basis, block.fc1)
         hidden = _gelu(graph, hidden, structure.activation)
         tokens = graph.op("Add", tokens, _through(graph, hidden, block.fc2, block.fc2_basis))
+        if reads := structure.tapped_depths.count(index + 1):
+            maps += [_patches(graph, network, tokens, moves or [])] * reads
     graph.scope = "head"
+    if moves is not None:
+        return _with_map(graph, network, [*maps, _patches(graph, network, tokens, moves)])
     if structure.readout not in OF_RAW_TOKENS:
         tokens = _normalise(graph, network.norm, tokens)
-    if moves is not None:
-        _write_map(graph, network, tokens, moves)
-        return graph.finish(
-            structure.image_size, structure.classes or structure.width, *structure.grid
-        )
     if network.pool:
         tokens = _pool_by_attention(graph, network.pool, structure, tokens, sizes)
     elif structure.readout != "tokens":
@@ -165,15 +164,20 @@ def _embed(graph: Graph, network: ViT) -> str:
     return _normalise(graph, network.embed_norm, tokens) if network.embed_norm else tokens
 
 
-def _write_map(graph: Graph, network: ViT, tokens: str, moves: list[str]) -> None:
-    """The head reads each token once, and each patch then takes the answer of its token."""
-    structure = network.structure
-    values = write_linear(graph, network.head, tokens) if network.head else tokens
+def _patches(graph: Graph, network: ViT, tokens: str, moves: list[str]) -> str:
+    """Normalised. Each takes the token that it was merged into."""
+    structure, values = network.structure, _normalise(graph, network.norm, tokens)
     if moves:
-        owners = reduce(lambda owners, move: _rows(graph, move, owners), moves)
-        values = _rows(graph, values, owners)
-    patches = graph.slice(values, 1, structure.prefix_tokens, structure.token_counts()[0])
-    graph.op("Reshape", _transposed(graph, patches), [0, 0, *structure.grid])
+        values = _rows(graph, values, reduce(lambda owners, x: _rows(graph, x, owners), moves))
+    return graph.slice(values, 1, structure.prefix_tokens, structure.token_counts()[0])
+
+
+def _with_map(graph: Graph, network: ViT, maps: list[str]) -> onnx.ModelProto:
+    structure, values = network.structure, graph.op("Concat", *maps, axis=2)
+    values = write_linear(graph, network.head, values) if network.head else values
+    graph.op("Reshape", _transposed(graph, values), [0, 0, *structure.grid])
+    channels = structure.classes or structure.features
+    return graph.finish(structure.image_size, channels, *structure.grid)
 
 
 def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None) -> str:

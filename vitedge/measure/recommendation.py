@@ -6,7 +6,7 @@ used, and no difference in speed that is within the noise.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from scipy.optimize import brentq
@@ -38,8 +38,17 @@ USUAL_DROP = 2.0
 FAR_PAST = 3.0
 # An accuracy whose interval is wider says too little to ship by.
 WIDEST_INTERVAL = 20.0
-# Where the user has set no limit on that. So it misses no budget, and yet is not to be shipped.
-MISSES_MOST = "misses most of the defects"
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """`why` ends a sentence about a model. Unless it `spoils_budget`, one that is met stays met."""
+
+    why: str
+    spoils_budget: bool = True
+
+    def __str__(self) -> str:
+        return self.why
 
 
 def check_budget(variant: Variant, limits: Limits) -> Budget:
@@ -219,22 +228,22 @@ def confirm(
     return "unproved", picked if is_safe else original
 
 
-def obstacle(variant: Variant, limits: Limits) -> str | None:
-    """Why it must not be shipped, as the end of a sentence about it."""
+def obstacle(variant: Variant, limits: Limits) -> Obstacle | None:
+    """Why it must not be shipped."""
     if has_lost_most(variant):
-        return "lost most of its accuracy"
+        return Obstacle("lost most of its accuracy")
     if not meets(variant, limits):
-        return "misses the budget"
+        return Obstacle("misses the budget")
     if clearly_misses(variant, with_usual_drop(limits)):
-        return f"clearly loses over {USUAL_DROP:g} points"
+        return Obstacle(f"clearly loses over {USUAL_DROP:g} points")
     if _has_learned_nothing(variant):
-        return "is no better than always giving the commonest class"
+        return Obstacle("is no better than always giving the commonest class")
     if variant.anomaly and is_near_chance(variant.accuracy or 0, 2):
-        return "hardly tells defects from good parts"
+        return Obstacle("hardly tells defects from good parts")
     if variant.too_many_unknown:
-        return "rejects far more images as unknown than it was set to"
+        return Obstacle("rejects far more images as unknown than it was set to")
     if variant.gate and limits.max_escape is None and (variant.gate.escapes.rate or 0) > 0.5:
-        return MISSES_MOST
+        return Obstacle("misses most of the defects", spoils_budget=False)
     return None
 
 

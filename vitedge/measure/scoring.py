@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from vitedge.data.defects import with_defects
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import group_numbers
 from vitedge.deploy.artifact import Artifact, Manifest
@@ -19,7 +18,7 @@ from vitedge.models.card import Card
 from vitedge.runtime.decoding import PASSED_ON, Decoder, Outputs
 from vitedge.runtime.manifest import NOVELTY_NAME
 from vitedge.support.cache import Cache
-from vitedge.support.messages import InputError, log, track
+from vitedge.support.messages import log, track
 from vitedge.tasks import MetricFunction, choose_metric
 from vitedge.tasks.figures import (
     Groups,
@@ -34,7 +33,6 @@ from vitedge.tasks.metrics import STAND_INS, SYNTHETIC_AUROC, Metric
 from vitedge.tasks.task import Task
 
 SECONDS_BETWEEN_SAVES = 20
-MIN_PAINTED, MAX_PAINTED = 64, 400
 
 
 def tallies_of(
@@ -194,20 +192,3 @@ def metric_for(
     width = card.task.head_width(card.labels)
     metric = choose_metric(given, card.task, np.array(card.truth(images)), width)
     return SYNTHETIC_AUROC if any(image.painted_on for image in images) else metric
-
-
-def with_something_to_find(images: list[ImageFile], card: Card) -> list[ImageFile]:
-    """Where an anomaly model is to be scored on good parts alone, copies with painted defects."""
-    if not (card.task.has_bank and images):
-        return images
-    if all(truth := card.truth(images)):
-        names = sorted({image.class_name for image in images})
-        raise InputError(
-            f"None of the scoring images is of the good class, '{card.labels[0]}', but of others "
-            f"such as '{names[0]}'. Add good parts under that name."
-        )
-    if any(truth):
-        return images
-    log.info("No scoring image shows a defect, so synthetic ones are painted on copies of them.")
-    count = min(max(len(images), MIN_PAINTED), MAX_PAINTED)
-    return [*images, *with_defects(images, card.preprocessing, count)]

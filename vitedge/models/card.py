@@ -55,7 +55,8 @@ class Card(BaseModel):
     `was_trained_elsewhere` on its classes may have learned any image before vitedge had it.
 
     `gate`, `unknown_rate` and a multi-label model's `thresholds` are those of the bundle that it
-    came from. They belong to that one file, and a new file gets its own.
+    came from. They belong to that one file, and a new file gets its own. A recipe may have limited
+    an anomaly model's `bank_centres`.
 
     The `output_is_assumed` if only its width is known, and the `framing_is_assumed` if it did not
     come with these very weights.
@@ -76,6 +77,7 @@ class Card(BaseModel):
     unknown_rate: float | None = None
     output_kind: Annotated[str, Field(pattern=f"^({'|'.join(TASKS)})$")] = CLASSES
     thresholds: list[float] | None = None
+    bank_centres: int | None = None
     output_is_assumed: bool = Field(False, exclude=True, repr=False)
     framing_is_assumed: bool = Field(False, exclude=True, repr=False)
     ended_in_activation: bool = Field(False, exclude=True, repr=False)
@@ -144,6 +146,9 @@ class Card(BaseModel):
     def truth(self, images: Sequence[ImageFile]) -> list[Any]:
         """The index of each image's class among the outputs, or a tick for each label."""
         return self.task.truth(images, self.labels, self.synsets)
+
+    def to_score(self, images: list[ImageFile]) -> list[ImageFile]:
+        return self.task.to_score(images, self.labels, self.preprocessing)
 
     def labels_for(self, images: Sequence[ImageFile]) -> list[str]:
         return self.task.labels_for(images, self.labels)
@@ -226,10 +231,9 @@ def name_outputs(card: Card, names: list[str], origin: str) -> None:
 
 def read_as(card: Card, kind: str) -> None:
     """The same outputs, as another kind."""
-    if card.task.has_bank and kind == card.output_kind:
+    card.task.check_can_become(kind, card.source.name)
+    if kind == card.output_kind and not card.task.learns:
         return
-    if card.task.has_bank:
-        raise only_a_detector(card)
     width = card.task.head_width(card.labels)
     task = task_named(kind).reading(width, card.source.name)
     labels = task.head_labels(card.labels)
@@ -237,13 +241,6 @@ def read_as(card: Card, kind: str) -> None:
     if task.name != card.output_kind:
         card.synsets, card.thresholds = None, None
     card.output_kind, card.output_is_assumed, card.is_regression = task.name, False, False
-
-
-def only_a_detector(card: Card) -> InputError:
-    return InputError(
-        f"This bundle of {card.source.name} finds defects, and has lost the layers that any other "
-        "output needs. Start from the original."
-    )
 
 
 def as_backbone(card: Card) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import is_nameless, knows_most
-from vitedge.models.card import Card, only_a_detector, read_as
+from vitedge.models.card import Card, read_as
 from vitedge.models.framing import Framing
 from vitedge.models.network import (
     NoLinearHeadError,
@@ -139,21 +139,17 @@ class Model:
         An embedding has no labels, but a `width`. With one of 0 it is the model's features.
         """
         card, task = self.card, task_named(kind)
-        if card.task.has_bank and not task.has_bank:
-            raise only_a_detector(card)
+        card.task.check_can_become(kind, card.source.name)
         if self.scheme:
             raise InputError(
                 f"This bundle of {card.source.name} is already quantized. Fine-tune the original "
                 "and then compress it, or start from `vitedge export BUNDLE --precision fp32`."
             )
-        if not task.has_bank:
-            self.network.reset_classifier(width or task.head_width(labels))
-        elif not card.task.has_bank:  # one that has is cut already
-            self.network.keep_patches()
+        task.give_head(self.network, width or task.head_width(labels))
         had_them = knows_most(labels, card.labels, None) or (
             is_nameless(card.labels) and len(card.labels) == len(labels)
         )
-        card.was_trained_elsewhere = had_them and not (task.has_bank or card.history.is_whole)
+        card.was_trained_elsewhere = had_them and task.learns and not card.history.is_whole
         card.labels, card.synsets, card.probed_on = labels, None, []
         card.thresholds, self.teacher_answers = None, Answers()
         card.output_kind, card.output_is_assumed = kind, False

@@ -113,7 +113,8 @@ class ViTStructure(Record):
     the mean and the spread of the patch tokens, which say more than those in a shallow model.
 
     Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
-    The readout `attention` is that of a `pool`. With `map`, the head reads each patch by itself.
+    The readout `attention` is that of a `pool`. With `map`, the head reads each patch by itself:
+    as it leaves each of the `taps`, which are shares of the depth, and then the last block.
     A `neck` lies between the readout and the head, and goes when a new head is fitted.
     """
 
@@ -133,6 +134,7 @@ class ViTStructure(Record):
     quantized: dict[str, LayerQuantization] = {}
     neck: tuple[NeckLayer, ...] = ()
     pool: PoolStructure | None = None
+    taps: tuple[float, ...] = ()
 
     @property
     def has_own_layers(self) -> bool:
@@ -163,7 +165,11 @@ class ViTStructure(Record):
     @property
     def features(self) -> int:
         reads_leading, moments = READOUT_PARTS[self.readout]
-        return ((self.readout_tokens if reads_leading else 0) + moments) * self.width
+        return (reads_leading * self.readout_tokens + moments + len(self.taps)) * self.width
+
+    @property
+    def tapped_depths(self) -> list[int]:
+        return tapped_depths(self.taps, len(self.blocks))
 
     @property
     def last_tokens(self) -> int | None:
@@ -221,7 +227,7 @@ class ViTStructure(Record):
         if self.pool and self.readout == "attention":
             mixing = self.pool.heads * self.token_counts()[-1]
             total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
-        rows = self.token_counts()[-1] if self.readout == "map" else 1
+        rows = self.patches if self.readout == "map" else 1
         return total + rows * self.head_inputs * self.classes + sum(self.block_macs(trimmed))
 
     def block_macs(self, trimmed: bool) -> list[int]:
@@ -334,7 +340,8 @@ class Network(nn.Module, ABC):
     def keep_patches(self) -> None:
         """End it where a patch's features still describe that patch, with no head.
 
-        The last layers describe the whole image, and so tell a small defect worse.
+        The last layers describe the whole image, and so tell a small defect worse. One that ends so
+        already stays as it is.
         """
 
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
@@ -401,6 +408,11 @@ class NoLinearHeadError(InputError):
             f"{name} does not end in a single linear layer, so it cannot take a new head. Choose "
             "another model."
         )
+
+
+def tapped_depths(taps: Iterable[float], depth: int) -> list[int]:
+    """Counted from 1. Dropping blocks moves them, and so leaves the head its inputs."""
+    return [math.ceil(share * depth) for share in taps]
 
 
 def with_rows(layer: nn.Linear, kept: Tensor) -> nn.Linear:

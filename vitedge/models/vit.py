@@ -26,6 +26,7 @@ from vitedge.models.network import (
     Readout,
     ViTStructure,
     linear_from,
+    tapped_depths,
     with_rows,
 )
 from vitedge.models.quantization import GroupedLinear, QuantLinear
@@ -33,8 +34,8 @@ from vitedge.models.token_reduction import reduce_tokens
 
 # Keeps the spread of equal tokens differentiable, and is exact in half precision.
 SPREAD_EPS = 2.0**-14
-# The share of its blocks that describe patches best.
-PATCH_DEPTH = 0.75
+# The share of its blocks that describe patches best. Half of those tell fine lines better.
+PATCH_DEPTH, PATCH_TAPS = 0.75, (0.5,)
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -52,7 +53,8 @@ class Features:
     """What leaves a block: `prefix` tokens, and then those of the patches of a `grid`.
 
     `sizes` counts the patches in each token. `owners` (batch, input tokens) has the token that each
-    went into, or -1 if it was pruned. Both are None while no token has gone.
+    went into, or -1 if it was pruned. Both are None while no token has gone. `tapped` are the maps
+    of earlier blocks that the head reads too.
     """
 
     tokens: Tensor
@@ -60,6 +62,7 @@ class Features:
     owners: Tensor | None
     prefix: int
     grid: tuple[int, int]
+    tapped: tuple[Tensor, ...] = ()
 
     def after(self, tokens: Tensor, sizes: Tensor | None, moves: Sequence[Tensor]) -> Self:
         """Each of `moves` says where each token went, as `owners` does."""
@@ -248,6 +251,7 @@ class ViT(Network):
         super().__init__()
         self._built_as = structure
         self.image_size, self.readout = structure.image_size, structure.readout
+        self.taps = structure.taps
         width, eps = structure.width, structure.norm_eps
         self.embed = nn.Linear(3 * structure.patch_size**2, width)
         self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
@@ -285,6 +289,7 @@ class ViT(Network):
             update={
                 "image_size": self.image_size,
                 "readout": self.readout,
+                "taps": self.taps,
                 "pool": self.pool and self._built_as.pool,
                 "classes": self.head.out_features if self.head else 0,
                 "blocks": tuple(block.structure for block in self.blocks),
@@ -299,9 +304,11 @@ class ViT(Network):
             self.reset_classifier(self.structure.classes)
 
     def keep_patches(self) -> None:
-        self.change_readout("map")
+        if self.readout != "map":
+            self.change_readout("map")
+            self.layers = nn.ModuleList(self.blocks[: math.ceil(PATCH_DEPTH * len(self.layers))])
+            self.taps = PATCH_TAPS
         self.reset_classifier(0)
-        self.layers = nn.ModuleList(self.blocks[: math.ceil(PATCH_DEPTH * len(self.layers))])
 
     def macs(self, trimmed: bool) -> int:
         return self.structure.macs(trimmed)
@@ -366,11 +373,14 @@ class ViT(Network):
     ) -> Iterator[Features]:
         """Each block in turn. If `trimmed`, the last computes only what the classifier reads."""
         found = self.features_of(self.embedded(pixels), None)
+        depths = tapped_depths(self.taps, len(self.layers))
         for index, block in enumerate(self.blocks, start=1):
             moves: list[Tensor] | None = [] if with_owners else None
             wanted = self.last_tokens if trimmed and index == len(self.layers) else None
             tokens, sizes = block(found.tokens, found.sizes, wanted, moves)
-            yield (found := found.after(tokens, sizes, moves or ()))
+            found = found.after(tokens, sizes, moves or ())
+            maps = (found.as_map() for depth in depths if depth == index)
+            yield (found := replace(found, tapped=(*found.tapped, *maps)))
 
     def features_of(self, tokens: Tensor, sizes: Tensor | None) -> Features:
         rows, columns = (side // self._built_as.patch_size for side in self.image_size)
@@ -380,10 +390,10 @@ class ViT(Network):
         """What a classifier would read, if the model ended with these features."""
         readout, tokens = readout or self.readout, features.tokens
         reads_leading, moments = READOUT_PARTS[readout]
+        if readout == "map":
+            return torch.cat([*map(self.norm, (*features.tapped, features.as_map()))], dim=3)
         if moments and readout not in OF_RAW_TOKENS:
             features = replace(features, tokens=self.norm(tokens))
-        if readout == "map":
-            return features.as_map()
         if self.pool and readout == "attention":
             pooled: Tensor = self.pool(features.tokens, features.sizes)
             return pooled

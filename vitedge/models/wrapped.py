@@ -236,8 +236,10 @@ class Wrapped(Network):
         self._become_graph(before_last_pool(self.float_graph(), name), classes)
 
     def keep_patches(self) -> None:
-        pixels, name = self._blank_images(1).numpy(), self._built_as.architecture
-        self._become_graph(up_to_stride(self.float_graph(), pixels, PATCH_STRIDE, name), 0)
+        pixels, name = self._blank_images(1), self._built_as.architecture
+        if self(pixels).ndim < 4:
+            body = up_to_stride(self.float_graph(), pixels.numpy(), PATCH_STRIDE, name)
+            self._become_graph(body, 0)
 
     def _become_graph(self, body: bytes, classes: int) -> None:
         self.module = GraphModule(body, nn.Identity())

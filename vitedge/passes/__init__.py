@@ -1,7 +1,7 @@
 """One file for each technique. A pass changes a model in place."""
 
 from vitedge.passes.base import Context, Pass
-from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
+from vitedge.passes.cut import DropBlocks, LimitBank, ReduceTokens, Resize
 from vitedge.passes.low_rank import LowRank
 from vitedge.passes.prune import PruneHeads, PruneMlp
 from vitedge.passes.quantize import Quantize
@@ -20,6 +20,7 @@ PASSES: dict[str, type[Pass]] = {
         PruneHeads,
         PruneMlp,
         LowRank,
+        LimitBank,
         FitHead,
         Teach,
         Distill,

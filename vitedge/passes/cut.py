@@ -1,4 +1,4 @@
-"""Less work from the same weights: a smaller input, fewer blocks, or fewer tokens."""
+"""Less work from the same weights: a smaller input or bank, or fewer blocks or tokens."""
 
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Self
@@ -8,12 +8,15 @@ import torch
 from pydantic import Field, StrictInt, field_validator, model_validator
 from torch import nn
 
+from vitedge.deploy.bank import MAX_CENTRES
 from vitedge.models.framing import MAX_SIDE
 from vitedge.models.model import Model
 from vitedge.models.network import ReductionMethod, Structure, TokenReduction, ViTStructure
 from vitedge.models.vit import ViT
 from vitedge.passes.base import Context, Index, Pass, Ratio
 from vitedge.support.messages import InputError
+from vitedge.tasks.task import ANOMALY
+from vitedge.training.problem import Problem
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
 TRIAL_IMAGES = 16
@@ -184,3 +187,21 @@ class ReduceTokens(Pass):
             shares = np.interp(places, np.linspace(0, 1, len(self.keep)), self.keep)
             return [float(share) for share in shares]
         return [1 - (1 - self.keep) * (block / blocks) ** 2 for block in range(1, blocks + 1)]
+
+
+class LimitBank(Pass):
+    """The bank is made as the model is exported, and then gets at most so many `centres`."""
+
+    name: ClassVar[str] = "limit_bank"
+    centres: int = Field(ge=1, le=MAX_CENTRES, strict=True)
+
+    def check(self, structure: Structure) -> Structure:
+        return structure
+
+    def check_problem(self, model: Model, problem: Problem) -> None:
+        if model.card.output_kind != ANOMALY:
+            raise InputError(f"`{self.name}` is for an anomaly model. Leave it out.")
+
+    def apply(self, model: Model, context: Context) -> list[Pass]:
+        model.card.bank_centres = self.centres
+        return [self]

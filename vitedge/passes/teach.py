@@ -48,7 +48,7 @@ class Distill(Pass, DistillConfig):
 
     def check_problem(self, model: Model, problem: Problem) -> None:
         if self.labels:
-            _require_head(model, f"`labels` in `{self.name}`")
+            model.card.task.require_learning(f"`labels` in `{self.name}`")
         if self.labels and not model.card.labels:
             raise InputError(f"`{self.name}` reads no labels for an embedding. Set `labels: 0`.")
         if self.labels and not problem.labelled:
@@ -104,7 +104,7 @@ class FitHead(Pass):
         return structure.with_readout(self.readout)
 
     def check_problem(self, model: Model, problem: Problem) -> None:
-        _require_head(model, "`fit_head`")
+        model.card.task.require_learning("`fit_head`")
         check_class_weights(self.class_weights, model.card.labels)
         if model.card.labels:
             require_labels(problem.labelled, model.card, "`fit_head`")
@@ -163,7 +163,7 @@ class Teach(Taught, Effort):
         return structure.with_readout(self.readout)
 
     def check_problem(self, model: Model, problem: Problem) -> None:
-        _require_head(model, "`teach`")
+        model.card.task.require_learning("`teach`")
         model.card.truth(problem.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
 
@@ -218,7 +218,7 @@ class Student(Taught):
         model.card.truth(problem.labelled)  # refuses unknown classes
         check_class_weights(self.class_weights, model.card.labels)
         if self.distill:
-            _require_head(model, "The `distill` inside `student`")
+            model.card.task.require_learning("The `distill` inside `student`")
         if self.distill and self.distill.labels:
             raise InputError(
                 "The `distill` inside `student` reads no labels. For those, add a `distill` pass."
@@ -274,12 +274,7 @@ class Student(Taught):
         if self.size is not None:
             student.resize(Resize(size=self.size).image_size(student.network.structure))
         (card.take_region if knows_classes else card.frame_like)(teacher)
-        return student, knows_classes or teacher.task.has_bank
-
-
-def _require_head(model: Model, what: str) -> None:
-    if model.card.task.has_bank:
-        raise model.card.task.no_head(what)
+        return student, knows_classes or not teacher.task.learns
 
 
 def classes_not_shown(card: Card, labelled: Sequence[ImageFile], answers: Answers) -> list[str]:
@@ -325,7 +320,7 @@ class Shrink(Pass):
         return structure
 
     def check_problem(self, model: Model, problem: Problem) -> None:
-        if not model.card.task.has_bank:
+        if model.card.task.learns:
             require_labels(balanced_draw(problem.labelled, self.images), model.card, "`shrink`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:

@@ -1,7 +1,13 @@
-"""The last step of an anomaly model: a threshold from good parts that are not in its bank."""
+"""The last step of an anomaly model: a threshold from good parts that are not in its bank.
 
+Defects that were filed as good would blind the bank and raise the threshold. So all good parts are
+first scored by a bank that lacks them, and those that stand out are left out of both.
+"""
+
+import json
 import math
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -11,26 +17,29 @@ from scipy.special import betainc
 
 from vitedge.data.defects import synthetic_size, with_defects
 from vitedge.data.folders import ImageFile
+from vitedge.data.roles import THRESHOLD_SHARE, Need, Split, draw, hold_out_alike, never_seen
 from vitedge.deploy.artifact import Artifact
-from vitedge.deploy.bank import remembered
+from vitedge.deploy.bank import IN_A_TRIAL_BANK, MAX_INPUTS, Bank
 from vitedge.measure.variants import Entry
 from vitedge.models.card import Card
-from vitedge.pipeline.last_step import QUANTILES, Finished, LastStep
+from vitedge.models.model import Model, weights_sha256
+from vitedge.pipeline.last_step import QUANTILES, Finished, LastStep, most_to_validate
 from vitedge.runtime.decoding import Gate
 from vitedge.runtime.drift import MEASURES, Familiar, appearance
 from vitedge.runtime.machine import prefetch
-from vitedge.support.messages import log
+from vitedge.support.cache import Cache
+from vitedge.support.constraints import Constraints
+from vitedge.support.messages import InputError, log
 from vitedge.tasks.figures import Tallies
+from vitedge.training.features import running
 
 # The chance that the threshold holds its rate. With one half, every other run would miss it.
 ASSURANCE = 0.8
-PAINTED = 128
-# An image is named if it is so many times as far above the median as the 90th percentile is.
-SUSPECT = 3.0
-# Up to this share of the highest scores sets no threshold, if those are so many times as far above
-# the median as the next.
-MAX_MISFILED, GAP = 0.04, 2.0
-NAMED = 10
+PAINTED, MIN_BANKED = 128, 5
+# A misfiled image is so many times as far above the median as the upper quartile is.
+MISFILED = 5.0
+# Those may be good after all, and will be rejected. So they use up to this share of the rate.
+FOR_SUSPECTS = 0.5
 
 
 def goods_needed(rate: float) -> int:
@@ -45,15 +54,112 @@ def conformal_threshold(scores: np.ndarray, rate: float) -> float:
     return float(np.sort(scores)[-rank])
 
 
-def without_misfiled(scores: np.ndarray) -> np.ndarray:
-    """A tail that thins out evenly is of good parts, however long it is, and stays whole."""
-    above = np.sort(scores)[::-1][: math.ceil(MAX_MISFILED * len(scores)) + 1] - np.median(scores)
-    gaps = np.flatnonzero((above[:-1] > GAP * above[1:]) & (above[1:] > 0))
-    return np.sort(scores)[: len(scores) - int(gaps.max(initial=-1)) - 1]
+def are_misfiled(scores: np.ndarray) -> np.ndarray:
+    """By quartiles, which hold while few are, and by logarithms, as good parts have a long tail."""
+    middle, upper = np.quantile(logs := np.log(scores.clip(1e-6)), [0.5, 0.75])
+    return np.asarray(logs - middle > MISFILED * (upper - middle) + 1e-3)
+
+
+def held_out_scores(model: Model, goods: Sequence[ImageFile]) -> dict[ImageFile, float]:
+    """Each half is scored by a bank of the other."""
+    halves, framing = hold_out_alike(goods, len(goods) // 2), model.card.preprocessing
+    weights = model.network.structure.model_dump(), weights_sha256(model.network)
+    cache = Cache("scores", weights, framing, [[x.digest for x in half] for half in halves])
+    if not (scores := json.loads(cache.get("scores") or "[]")):
+        log.info("Looking for defects among the %d good parts.", len(goods))
+        with running(model, model.network, is_exact=model.scheme is not None) as run:
+            for own, other in (halves, halves[::-1]):
+                bank = Bank.fitted(run, draw(other, IN_A_TRIAL_BANK), framing)
+                scores += bank.scores_of(run, own, framing).tolist()
+        cache.put("scores", json.dumps(scores).encode())
+    return dict(zip([*halves[0], *halves[1]], scores, strict=True))
+
+
+def no_good_parts() -> InputError:
+    return InputError(
+        "An anomaly model needs good parts that do not score. Put them in train/good/ of --data, "
+        "or drop --calibration, so that --data is split."
+    )
+
+
+def _goods_and_defects(images: Sequence[ImageFile], card: Card) -> list[list[ImageFile]]:
+    truth = card.truth(images)
+    return [[*compress(images, (each == side for each in truth))] for side in (0, 1)]
+
+
+def _to_hold_out(goods: int, rate: float) -> int:
+    return max(goods_needed(rate), min(round(THRESHOLD_SHARE * goods), most_to_validate(rate)))
+
+
+def _banked_and_held(
+    goods: Sequence[ImageFile], rate: float, scores: Mapping[ImageFile, float] | None = None
+) -> tuple[list[ImageFile], list[ImageFile]]:
+    wanted = max(_to_hold_out(len(goods), rate), len(goods) - MAX_INPUTS)
+    (banked, held), needed = hold_out_alike(goods, wanted, scores), goods_needed(rate)
+    if len(held) < needed or len(banked) < MIN_BANKED:
+        raise InputError(
+            f"It takes {needed} good parts to set a false-reject rate of {rate:g}, and "
+            f"{MIN_BANKED} others to compare with. Only {len(goods)} can be used. Add at least "
+            f"{max(needed + MIN_BANKED - len(goods), MIN_BANKED - len(banked), 1)} different "
+            "ones that do not score, or raise --max-false-rejects."
+        )
+    return banked, held
 
 
 class AnomalyStep(LastStep):
     """Nothing learns a defect, so all that do not score are among the validation images."""
+
+    @classmethod
+    def constraints_of(cls, card: Card, given: Constraints) -> Constraints:
+        return given.of_a_detector(card.labels[0], card.gate)
+
+    @classmethod
+    def need(cls, card: Card, constraints: Constraints) -> Need:
+        return Need("A bank of good parts", "good parts")
+
+    @classmethod
+    def with_roles(
+        cls, split: Split, card: Card, limits: Constraints, reads_labels: bool, other: Need | None
+    ) -> Split:
+        """The good parts are divided only once they are `screened`."""
+        assert limits.max_false_rejects
+        goods, defects = _goods_and_defects(split.labelled, card)
+        if not goods:
+            raise no_good_parts()
+        if limits.max_escape and not defects:
+            raise InputError(
+                "--max-escape needs labelled defects that do not score, and the training images "
+                "are all good. Add a folder of defects beside them, or leave it out."
+            )
+        goods = draw(goods, MAX_INPUTS + _to_hold_out(len(goods), limits.max_false_rejects))
+        _banked_and_held(goods, limits.max_false_rejects)  # refuses too few
+        score = never_seen(split.score, [card.history])
+        return replace(split, labelled=goods, validation=defects, score=score)
+
+    @classmethod
+    def screened(cls, split: Split, model: Model, limits: Constraints) -> Split:
+        """Those for the threshold have their share of the odd parts, as of the ordinary ones."""
+        assert limits.max_false_rejects
+        scores = held_out_scores(model, split.labelled)
+        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+        count = int(are_misfiled(np.array([*scores.values()])).sum())
+        if misfiled := ranked[:count]:
+            log.warning(
+                "%d of the good parts look like defects, and are left out. Check whether they are "
+                "misfiled: %s. If they are good, parts like them will be rejected.",
+                *(count, ", ".join(str(image.path) for image in misfiled)),
+            )
+        banked, held = _banked_and_held(ranked[count:], limits.max_false_rejects, scores)
+        barred = {image.digest for image in (*misfiled, *held, *split.validation)}
+        said = f" {len(held)} good parts are kept out of the bank, to set the threshold."
+        return replace(
+            split,
+            fit=[image for image in split.fit if image.digest not in barred] or banked,
+            labelled=draw(banked, None),
+            validation=[*draw(held, None), *split.validation],
+            misfiled_share=count / len(scores),
+            description=split.description + said,
+        )
 
     @cached_property
     def images(self) -> list[ImageFile]:
@@ -78,8 +184,6 @@ class AnomalyStep(LastStep):
         assert found.tallies and self.constraints.max_false_rejects
         gate, is_good = Gate.from_dict(facts["gate"]), self._is_good(self.card, self.images)
         scores = found.tallies["values"][is_good, 0]
-        if entry.role == "reference":
-            self._name_suspects(np.concatenate([scores, self._of_banked(entry.name, artifact)]))
         passed = self._of_painted(entry.name, artifact, gate, found.tallies)
         sizes = np.array([synthetic_size(image.class_name) for image in self._painted])
         facts["synthetic_recall"] = {
@@ -88,46 +192,23 @@ class AnomalyStep(LastStep):
         facts["familiar"] = asdict(self._familiar(artifact, scores / -gate.threshold))
         return facts, found
 
-    def _threshold(
-        self, name: str, artifact: Artifact, tallies: Tallies, is_good: np.ndarray
-    ) -> float:
-        """The bank's own images score too low, so they may only raise it.
-
-        They do where the validation images, by chance, lack the marks that some good parts have.
-        """
+    def _threshold(self, tallies: Tallies, is_good: np.ndarray) -> float:
         if self.constraints.max_escape:
-            return super()._threshold(name, artifact, tallies, is_good)
-        rate = self.constraints.max_false_rejects
+            return super()._threshold(tallies, is_good)
+        rate, scores = self.constraints.max_false_rejects, tallies["values"][is_good, 0]
         assert rate
-        held = tallies["values"][is_good, 0]
-        usual = without_misfiled(np.concatenate([held, self._of_banked(name, artifact)]))
+        rate -= min(self.split.misfiled_share, FOR_SUSPECTS * rate)
         # A frame that looks blank is rejected whatever it scores.
-        held = np.where(tallies["may_pass"][is_good], held, usual[-1])[held <= usual[-1]]
-        threshold = max(conformal_threshold(each, rate) for each in (held, usual) if len(each))
+        scores = np.where(tallies["may_pass"][is_good], scores, scores.max())
+        threshold = conformal_threshold(scores, rate)
         # Just above it, so that even parts which all score the same can pass.
         return -max(threshold * (1 + 1e-4), 1e-6)
-
-    def _of_banked(self, name: str, artifact: Artifact) -> np.ndarray:
-        without_gate = artifact.altered(gate=None)
-        return self._tallies(name, without_gate, remembered(self.split.labelled))["values"][:, 0]
 
     def _of_painted(self, name: str, artifact: Artifact, gate: Gate, known: Tallies) -> np.ndarray:
         """Which of them pass."""
         if self.images[-1].painted_on:
             return known["passed"][-len(self._painted) :]
         return self._tallies(name, artifact.altered(gate=gate), self._painted)["passed"]
-
-    def _name_suspects(self, scores: np.ndarray) -> None:
-        """Of the validation images, and then of the bank's."""
-        images = [*self._goods, *remembered(self.split.labelled)]
-        middle, high = np.quantile(scores, [0.5, 0.9])
-        is_odd = scores - middle > SUSPECT * (high - middle)
-        if odd := [images[at] for at in np.argsort(-scores) if is_odd[at]]:
-            log.warning(
-                "%d of the good parts look like defects. Check whether they are misfiled, above "
-                "all %s.",
-                *(len(odd), ", ".join(str(image.path) for image in odd[:NAMED])),
-            )
 
     def _familiar(self, artifact: Artifact, novelties: np.ndarray) -> Familiar:
         """For `drift`. Its novelty is the score in units of the threshold."""

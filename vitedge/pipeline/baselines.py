@@ -83,7 +83,7 @@ def load_baselines(
         given, _, weights = spec.partition("=")
         named = ModelSpec(given, Path(weights).expanduser() if weights else None).with_recorded()
         model = named.load(or_architecture=True)
-        if source.card.task.has_bank:
+        if not source.card.task.learns:
             model.reset_head(source.card.labels, source.card.output_kind)
             model.card.frame_like(source.card)
             model.card.framing_is_assumed = False

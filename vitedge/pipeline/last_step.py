@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from vitedge.data.checks import class_names, warn_of_classes
 from vitedge.data.copies import marks_of
 from vitedge.data.folders import ImageFile, first_picture
 from vitedge.data.labels import ok_index
-from vitedge.data.roles import Need, Split, draw, group_numbers, inseparable
+from vitedge.data.roles import Need, Split, draw, group_numbers, inseparable, with_validation
 from vitedge.data.synthetic import blank_frames
 from vitedge.deploy.artifact import Artifact, Manifest, open_artifact
 from vitedge.deploy.bundle import amend_manifest, write_novelties
@@ -31,6 +32,7 @@ from vitedge.measure.scoring import tallies_of
 from vitedge.measure.variants import Entry
 from vitedge.models.card import Card
 from vitedge.models.graphs.files import read_graph, save_graph
+from vitedge.models.model import Model
 from vitedge.runtime import blank
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.blank import BlankTest, measure
@@ -247,26 +249,12 @@ def forcing_defects(
     return found[np.argsort(-goodness[found])]
 
 
+def most_to_validate(rate: float) -> int:
+    return max(USUAL_IMAGES, math.ceil(ERRORS_AT_A_LIMIT / rate))
+
+
 def defects_needed(max_escape: float) -> int:
     return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_escape))
-
-
-def validation_need(card: Card, constraints: Constraints) -> Need | None:
-    """What the last step cannot do without."""
-    if card.task.has_bank:
-        return Need("A bank of good parts", "good parts")
-    if constraints.ok_class is not None:
-        index = _ok_index(card, constraints.ok_class)
-
-        def has_both(images: Sequence[ImageFile]) -> bool:
-            return {each == index for each in card.truth(images)} == {True, False}
-
-        return Need("A pass/reject threshold", "good parts and defects", has_both)
-    if card.thresholds:
-        return Need("A threshold for each label")
-    if constraints.reject_unknown and not card.history.is_whole:
-        return Need("A test for unknown images", "images")
-    return None
 
 
 @dataclass(frozen=True)
@@ -293,12 +281,51 @@ class Finished:
 
 @dataclass(frozen=True)
 class LastStep:
-    """`card` is that of the model which the run starts from. No image of `split` here scores."""
+    """`card` is that of the model which the run starts from. No image of `split` here scores.
+
+    As it reads the validation images, its class also says which those are.
+    """
 
     card: Card
     split: Split
     constraints: Constraints
     harness: Harness
+
+    @classmethod
+    def constraints_of(cls, card: Card, given: Constraints) -> Constraints:
+        return given.inheriting(card.gate, card.unknown_rate)
+
+    @classmethod
+    def need(cls, card: Card, constraints: Constraints) -> Need | None:
+        """What it cannot do without."""
+        if constraints.ok_class is not None:
+            index = _ok_index(card, constraints.ok_class)
+
+            def has_both(images: Sequence[ImageFile]) -> bool:
+                return {each == index for each in card.truth(images)} == {True, False}
+
+            return Need("A pass/reject threshold", "good parts and defects", has_both)
+        if card.thresholds:
+            return Need("A threshold for each label")
+        if constraints.reject_unknown and not card.history.is_whole:
+            return Need("A test for unknown images", "images")
+        return None
+
+    @classmethod
+    def with_roles(
+        cls, split: Split, card: Card, limits: Constraints, reads_labels: bool, other: Need | None
+    ) -> Split:
+        """An `other` need may stand in for its own."""
+        need = cls.need(card, limits) or other
+        if split.labelled and reads_labels and card.labels:
+            class_names(split)
+            warn_of_classes(split)
+        return with_validation(split, card.history, need, reads_labels or not card.synsets)
+
+    @classmethod
+    def screened(cls, split: Split, model: Model, limits: Constraints) -> Split:
+        """Once all is checked: without any images that would mislead it."""
+        return split
 
     @cached_property
     def images(self) -> list[ImageFile]:
@@ -315,7 +342,7 @@ class LastStep:
         return [
             images[at]
             for side, rate in ((is_good, limits.max_false_rejects), (~is_good, escapes))
-            for at in np.flatnonzero(side)[: max(USUAL_IMAGES, math.ceil(ERRORS_AT_A_LIMIT / rate))]
+            for at in np.flatnonzero(side)[: most_to_validate(rate)]
         ]
 
     @cached_property
@@ -377,7 +404,7 @@ class LastStep:
             card.labels[index], index, limits.max_escape, 0, limits.max_false_rejects, blank
         )
         tallies = self._tallies(entry.name, artifact.altered(gate=gate), self.images)
-        threshold = self._threshold(entry.name, artifact, tallies, is_good)
+        threshold = self._threshold(tallies, is_good)
         tallies["passed"] = tallies["may_pass"] & (tallies["goodness"] > threshold)
         # Where the labels alone reject too many, no defect is to blame.
         rejects = [1 - each[is_good].mean() for each in (tallies["may_pass"], tallies["passed"])]
@@ -387,9 +414,7 @@ class LastStep:
         facts = {"gate": asdict(replace(gate, threshold=threshold))}
         return facts, Finished(entry, tallies, forcing)
 
-    def _threshold(
-        self, name: str, artifact: Artifact, tallies: Tallies, is_good: np.ndarray
-    ) -> float:
+    def _threshold(self, tallies: Tallies, is_good: np.ndarray) -> float:
         judged = tallies["goodness"], tallies["may_pass"], is_good, self.constraints
         return pick_threshold(*judged, group_numbers(tuple(self.images)))
 

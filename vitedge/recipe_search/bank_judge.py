@@ -5,6 +5,7 @@ are enough, and otherwise beside synthetic ones.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
 
@@ -15,9 +16,17 @@ from torch import Tensor
 from vitedge.data.defects import with_defects
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import draw, hold_out, hold_out_alike
-from vitedge.deploy.bank import PAINTED_INPUTS, Bank, Run, features_from, inputs_of, remembered
+from vitedge.deploy.bank import (
+    IN_A_TRIAL_BANK,
+    Bank,
+    Run,
+    features_from,
+    most_centres,
+    painted_inputs,
+)
 from vitedge.deploy.onnx_file import write_graph
 from vitedge.models.model import Answers, Model
+from vitedge.passes.cut import LimitBank
 from vitedge.recipe_search import proposers
 from vitedge.recipe_search.judge import (
     EXPORT_GMACS,
@@ -33,15 +42,17 @@ from vitedge.support.constraints import Constraints
 from vitedge.training.features import running
 from vitedge.training.problem import Problem
 
-IN_A_TRIAL_BANK, JUDGING_GOODS, CONFIRMING_GOODS = 150, 240, 120
+JUDGING_GOODS, CONFIRMING_GOODS = 240, 120
 PAINTED_PER_GOOD, MIN_PAINTED = 1.5, 48
 MIN_REAL_DEFECTS, CONFIRMING_SHARE = 30, 0.3
 # Of the blocks, the share that must stay. Early blocks find painted defects far better than they
 # find real ones, so only real ones may choose a depth.
 SHALLOWEST = 0.3
 SCOUT_SCALE = 0.8
-# Finding a bank's centres takes about as long as this work.
-BANK_GMACS = 200
+# Fitting a bank to its patches takes about as long as this work.
+BANK_GMACS = 600
+# A leader may also run with this share of its bank, whose float work takes so much longer.
+SMALLER_BANK, BANK_SLOWNESS = 0.25, 2.5
 
 
 class BankTrials(Trials):
@@ -62,9 +73,17 @@ class BankTrials(Trials):
         """`run` gives the `model`'s features. Its bank is kept under that `key`."""
         framing = model.card.preprocessing
         if key not in self._banks:
-            self._banks[key] = Bank.fitted(run, self._roles.labelled, framing)
-        inputs = inputs_of(images, framing, "Scoring by a bank")
-        return torch.stack([self._banks[key].scores(run(each)).max() for each in inputs])[:, None]
+            self._banks[key] = Bank.fitted(
+                run, self._roles.labelled, framing, model.card.bank_centres
+            )
+        return self._banks[key].scores_of(run, images, framing)[:, None]
+
+    def bank_size(self, candidate: Candidate) -> tuple[int, float]:
+        """Its centres, and the GMACs of searching them."""
+        with torch.no_grad():
+            [features] = (model := self._cut(candidate)).network(torch.zeros(1, 3, *candidate.size))
+        centres = most_centres(features[0].numel(), model.card.bank_centres)
+        return centres, centres * features.numel() / 1e9
 
     @cached_property
     def _banks(self) -> dict[object, Bank]:
@@ -77,11 +96,12 @@ class BankTrials(Trials):
 class BankJudge(Judge):
     trials: BankTrials
     kind_of_trials = BankTrials
+    patience = 2  # as each trial makes a bank
 
     @staticmethod
     def roles_for(model: Model, problem: Problem, most: int = JUDGING_GOODS) -> Roles:
         """The `labelled` ones make a trial's bank."""
-        goods, card = remembered(problem.labelled), model.card
+        goods, card = problem.labelled, model.card
         banked, judging = hold_out_alike(goods, min(most, JUDGING_GOODS, 3 * len(goods) // 5))
         truth = card.truth(problem.validation)
         real = [*compress(problem.validation, truth)]
@@ -97,16 +117,29 @@ class BankJudge(Judge):
 
     def work(self, candidate: Candidate, rung: Rung, is_trained: bool) -> float:
         each, tiles = candidate.gmacs + READING_GMACS, self.timer.tiles
-        bank = BANK_GMACS + each * (len(self._roles.labelled) + PAINTED_INPUTS)
+        bank, whole = (
+            BANK_GMACS + each * (len(x) + painted_inputs(len(x)))
+            for x in (self._roles.labelled, self._problem.labelled)
+        )
         if rung == Rung.FEW_IMAGES:
             return bank + each * tiles * min(len(self._rows), FEW_WITH_OWN_HEAD)
         if rung < Rung.BUILT:
             return each * tiles * len(self._rows)
-        read = tiles * len(self._images) + len(remembered(self._problem.labelled))
-        return self._rounding_work(candidate) + EXPORT_GMACS + FILE_PASS * (2 * bank + each * read)
+        in_files = bank + whole + each * tiles * len(self._images)
+        return self._rounding_work(candidate) + EXPORT_GMACS + FILE_PASS * in_files
 
     def propose(self, leader: Candidate, gmacs: float) -> None:
-        """Every shape is in the field from the start."""
+        """A smaller bank. Every shape of the network is in the field from the start."""
+        if not leader.estimate or any(isinstance(step, LimitBank) for step in leader.cuts):
+            return
+        centres, work = self.trials.bank_size(leader)
+        step = LimitBank(centres=max(round(SMALLER_BANK * centres), 1))
+        saved = (1 - SMALLER_BANK) * work / (work + leader.gmacs / BANK_SLOWNESS)
+        name, cuts = f"{leader.name}, with a bank of {step.centres}", (*leader.cuts, step)
+        costs = (1 - saved) * leader.milliseconds, leader.gmacs
+        smaller = Candidate(name, leader.backbone, cuts, *costs, leader.size, leader.depth)
+        smaller.estimate = replace(leader.estimate, doubt=leader.estimate.error)
+        self.field.append(smaller)
 
     def _reference(self, original: Backbone) -> Tensor:
         whole = Candidate("the original", original, (), 0, 0, (0, 0), 0)

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from timeit import repeat
 
 from vitedge.data.folders import ImageFile
-from vitedge.deploy.bank import usual_tiles
+from vitedge.data.sizes import usual_tiles
 from vitedge.deploy.harness import Harness
 from vitedge.measure import results
 from vitedge.models.model import Model
@@ -29,6 +29,7 @@ from vitedge.runtime.manifest import content_key
 from vitedge.support.constraints import Constraints
 from vitedge.support.files import write_text
 from vitedge.support.messages import InputError, log
+from vitedge.tasks.task import ANOMALY
 from vitedge.training.features import images_at_once, logits_of
 from vitedge.training.problem import Problem
 
@@ -43,6 +44,7 @@ CASCADE_SHARE, BASELINES_SHARE = 0.2, 0.25
 ROW_GMACS, TRAINING_GMACS, CASCADE_GMACS = 4000, 10_000, 20_000
 # With no time for a trial, a baseline is trained if that should leave at most this share of errors.
 HELPS = 0.85
+JUDGES: dict[str, type[Judge]] = {ANOMALY: BankJudge}
 
 
 @dataclass(frozen=True)
@@ -249,7 +251,7 @@ class Contest:
 
 
 def judge_for(model: Model) -> type[Judge]:
-    return BankJudge if model.card.task.has_bank else Judge
+    return JUDGES.get(model.card.output_kind, Judge)
 
 
 def without_shrink(problem: Problem, source: Model, harness: Harness, recipe: Recipe) -> Recipe:

@@ -122,9 +122,7 @@ class Estimator:
             drop, error = _mean_and_error(lost.numpy())
             if (bound := self.allowed + drop + margin * error - limit) > found.bound:
                 found = replace(found, bound=bound, error=error)
-        # A score is no answer until it has a threshold.
-        same = None if task.has_bank else task.agreement(answers, reference)
-        agreement = None if same is None else 100 * float(same.mean())
+        agreement = task.percent_agreeing(answers, reference)
         return replace(found, agreement=agreement, share=min(len(rows) / self.judging, 1))
 
     def _other_losses(

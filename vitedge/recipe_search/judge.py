@@ -17,7 +17,7 @@ from vitedge.models.model import Model
 from vitedge.passes.base import Pass
 from vitedge.passes.prune import Pruning
 from vitedge.passes.quantize import Quantize
-from vitedge.passes.teach import JUDGING_IMAGES, classes_not_shown
+from vitedge.passes.teach import classes_not_shown
 from vitedge.pipeline.build import apply_recipe, export_bundle
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search import proposers
@@ -72,10 +72,9 @@ class Judge:
     """The first of the `backbones` is the original. Files are built in `scratch`."""
 
     kind_of_trials: ClassVar[type[Trials]] = Trials
-
-    @staticmethod
-    def roles_for(model: Model, problem: Problem, most: int = JUDGING_IMAGES) -> Roles:
-        return roles_for(model, problem, most)
+    roles_for = staticmethod(roles_for)
+    # Of the usual cap on a search's time.
+    patience: ClassVar[int] = 1
 
     def __init__(
         self,
@@ -94,7 +93,7 @@ class Judge:
         # Its own answers would flatter a head on the images that it was fitted on.
         card = self._original.card
         probed = set(card.probed_on) & {image.digest for image in roles.labelled}
-        self._is_probed = bool(card.labels and probed) and not card.task.has_bank
+        self._is_probed = bool(card.labels and probed)
         truth = torch.tensor(card.truth(self._images)) if roles.labelled else None
         self.estimate = Estimator(
             card,

@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vitedge.data.defects import synthetic_size
+from vitedge.data.defects import synthetic_size, with_defects
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import has_good_name, matching_outputs
 from vitedge.data.layouts import OF_GOOD_PARTS
 from vitedge.data.masks import read_mask
 from vitedge.runtime.decoding import Gate
-from vitedge.runtime.manifest import SCORE_NAME
+from vitedge.runtime.inputs.preprocessing import Preprocessing
+from vitedge.runtime.manifest import MAP_NAME, SCORE_NAME
 from vitedge.runtime.maps import AnomalyMap
-from vitedge.support.messages import InputError
+from vitedge.support.messages import InputError, log
 from vitedge.tasks.embedding import Embedding
 from vitedge.tasks.figures import (
     AnomalyFigures,
@@ -31,13 +32,14 @@ from vitedge.tasks.figures import (
     label_figures,
 )
 from vitedge.tasks.metrics import AUROC
-from vitedge.tasks.task import ANOMALY, TEMPERATURE, Task
+from vitedge.tasks.task import ANOMALY, TEMPERATURE, Headed, Task
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 DEFECT = "defect"
 LEVELS, SCORE_BINS = 256, 30
+MIN_PAINTED, MAX_PAINTED = 64, 400
 
 
 class Anomaly(Task):
@@ -48,7 +50,7 @@ class Anomaly(Task):
     metrics = (AUROC,)
     labelling = OF_GOOD_PARTS
     supports = frozenset(("gate",))
-    has_bank = True
+    other_outputs, learns, is_dense = (MAP_NAME,), False, True
 
     def truth(
         self, images: Sequence[ImageFile], labels: Sequence[str], synsets: Sequence[str] | None
@@ -66,6 +68,9 @@ class Anomaly(Task):
 
     def head_width(self, labels: Sequence[str]) -> int:
         return 0
+
+    def give_head(self, network: Headed, width: int) -> None:
+        network.keep_patches()
 
     def reading(self, width: int, model: str) -> Task:
         raise InputError(
@@ -87,6 +92,9 @@ class Anomaly(Task):
     def agreement(self, logits: Tensor, teacher: Tensor) -> Tensor:
         return Embedding().agreement(*_paired(teacher, logits)).mean(1)
 
+    def percent_agreeing(self, answers: Tensor, teacher: Tensor) -> None:
+        """A score is no answer until it has a threshold."""
+
     def squared_errors(self, teacher: Tensor, logits: Tensor) -> Tensor:
         return Embedding().squared_errors(*_paired(teacher, logits)).mean(1)
 
@@ -97,6 +105,21 @@ class Anomaly(Task):
 
     def noise(self, logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return np.zeros(1, np.float32)
+
+    def to_score(
+        self, images: list[ImageFile], labels: Sequence[str], framing: Preprocessing
+    ) -> list[ImageFile]:
+        """Good parts alone get copies with painted defects."""
+        if images and all(truth := self.truth(images, labels, None)):
+            raise InputError(
+                f"None of the scoring images is of the good class, '{labels[0]}', but of others "
+                f"such as '{min(x.class_name for x in images)}'. Add good parts under that name."
+            )
+        if not images or any(truth):
+            return images
+        log.info("No scoring image shows a defect, so synthetic ones are painted on copies.")
+        count = min(max(len(images), MIN_PAINTED), MAX_PAINTED)
+        return [*images, *with_defects(images, framing, count)]
 
     def tally_map(self, found: AnomalyMap | None, image: ImageFile) -> dict[str, Any]:
         """How many pixels have each level: those outside any mask, and those within it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -14,6 +14,7 @@ from scipy.optimize import minimize_scalar
 from vitedge.data.folders import ImageFile
 from vitedge.data.layouts import Labelling
 from vitedge.runtime.decoding import DEFAULT_THRESHOLD, Gate, sigmoid
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import OUTPUT_NAME
 from vitedge.runtime.maps import AnomalyMap
 from vitedge.support.messages import InputError
@@ -37,24 +38,35 @@ ClassName = Annotated[str, BeforeValidator(str)]
 ClassWeights = Literal["balanced", "none"] | dict[ClassName, Annotated[float, Field(gt=0)]]
 
 
+class Headed(Protocol):
+    """What a task may ask of a network."""
+
+    def reset_classifier(self, classes: int) -> None: ...
+
+    def keep_patches(self) -> None: ...
+
+
 class Task(ABC):
     """`logits` are a model's outputs, of whatever kind. They and `truth` have a row for each image.
 
-    `metrics` are those that suit it, the default first. `output` names its graph's output, and
-    `decoder` the class in `runtime/decoding.py` that reads that on a device. A model card calls
-    the model by its `title`, and shows the `answer` field of a prediction. One that `has_bank` has
-    no head in its network, and gets a bank of good patches as it is exported.
+    `metrics` are those that suit it, the default first. `output` names its graph's output, which
+    `other_outputs` may follow, and `decoder` the class in `runtime/decoding.py` that reads them on
+    a device. A model card calls the model by its `title`, and shows the `answer` field of a
+    prediction. Unless it `learns`, a pretrained network serves with no head and no training. One
+    that `is_dense` reads every patch, and gives a map.
     """
 
     name: ClassVar[str]
     metrics: ClassVar[tuple[Metric, ...]]
     decoder: ClassVar[str]
     output: ClassVar[str] = OUTPUT_NAME
+    other_outputs: ClassVar[tuple[str, ...]] = ()
     title: ClassVar[str] = "classifier"
     answer: ClassVar[str] = "label"
     labelling: ClassVar[Labelling] = Labelling(several=False)
     supports: ClassVar[frozenset[Feature]] = frozenset()
-    has_bank: ClassVar[bool] = False
+    learns: ClassVar[bool] = True
+    is_dense: ClassVar[bool] = False
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
         """`thresholds` are those of a bundle, if it has any."""
@@ -94,6 +106,17 @@ class Task(ABC):
 
     def head_width(self, labels: Sequence[str]) -> int:
         return len(labels)
+
+    def give_head(self, network: Headed, width: int) -> None:
+        """A blank one."""
+        network.reset_classifier(width)
+
+    def check_can_become(self, other: str, model: str) -> None:
+        if self.is_dense and other != self.name:
+            raise InputError(
+                f"This bundle of {model} has the output '{self.name}', and has lost the layers "
+                "that any other needs. Start from the original."
+            )
 
     def in_words(self, named: Sequence[str], labels: int, what: str = "classes") -> str:
         """What follows the output's name on a model card. Only the first labels are `named`."""
@@ -144,6 +167,10 @@ class Task(ABC):
         """What a linear probe is fitted to by least squares."""
         raise self.no_head()
 
+    def require_learning(self, what: str) -> None:
+        if not self.learns:
+            raise self.no_head(what)
+
     def no_head(self, what: str = "That") -> InputError:
         return InputError(
             f"{what} is for a model that learns from labels, and one whose output is "
@@ -189,6 +216,10 @@ class Task(ABC):
         """With the teacher's answer, from 0 to 1."""
         return self.is_right(logits, self.decode(teacher)).float()
 
+    def percent_agreeing(self, answers: Tensor, teacher: Tensor) -> float | None:
+        """Of those that an exported file gives."""
+        return 100 * float(self.agreement(answers, teacher).mean())
+
     @abstractmethod
     def fisher_direction(self, logits: Tensor, generator: Generator) -> Tensor:
         """A random vector whose covariance is the Hessian of the divergence at these logits."""
@@ -210,6 +241,12 @@ class Task(ABC):
         return (logits - teacher).square().mean(-1)
 
     # Scoring
+
+    def to_score(
+        self, images: list[ImageFile], labels: Sequence[str], framing: Preprocessing
+    ) -> list[ImageFile]:
+        """These, and any others that it takes to measure it."""
+        return images
 
     def tally(self, values: np.ndarray, image: ImageFile) -> dict[str, Any]:
         """All that scoring keeps of an image's output, as a few JSON values."""
