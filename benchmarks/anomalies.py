@@ -9,12 +9,11 @@ finished is kept. It exits 1 if a goal is missed.
 import json
 import subprocess
 import sys
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import THREADS, Cost, alone, data_options, print_markdown, report_goals
+from common import THREADS, data_options, made, print_markdown, report_goals
 from PIL import Image, ImageEnhance
 
 import vitedge
@@ -70,18 +69,6 @@ def main() -> int:
         "`finetune` in 5 minutes": cost.seconds <= 300,
     }
     return report_goals(goals | with_more_images(data, out) | on_a_large_frame(data, out))
-
-
-def made(run: Path, command: str, model: object, data: Path, **options: object) -> Cost:
-    if not (record := run.with_suffix(".json")).exists():
-        job = partial(_run, command, model, data, run, threads=THREADS, **options)
-        run.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(asdict(alone(job)[1])))
-    return Cost(**json.loads(record.read_text()))
-
-
-def _run(command: str, *arguments: object, **options: object) -> None:
-    getattr(vitedge, command)(*arguments, **options)
 
 
 def our_scores(run: Path, data: Path) -> dict[str, float]:

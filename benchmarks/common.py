@@ -1,21 +1,24 @@
 """What the benchmarks share: their options, and building an artifact in a process of its own."""
 
 import argparse
+import json
 import logging
 import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import vitedge
 from vitedge.commands.flow import keep_freed_memory
 from vitedge.pipeline.build import build_bundle
-from vitedge.runtime.backends import Runner
-from vitedge.runtime.composition import Single
+from vitedge.runtime.backends import GPU_WARMUP_SECONDS, Runner
+from vitedge.runtime.backends.tensorrt_build import TrtexecRunner
 from vitedge.runtime.device.sensors import peak_memory_bytes
-from vitedge.runtime.device.timing import TrtexecWorkload, Workload, workload_of
+from vitedge.runtime.device.timing import TrtexecWorkload, Workload
 from vitedge.support import defaults
 from vitedge.training.problem import Problem
 
@@ -67,6 +70,19 @@ def build_alone(
     return alone(_build, model, recipe, calibration, bundle, target)[1]
 
 
+def made(run: Path, command: str, model: object, data: Path, **options: object) -> Cost:
+    """What that command cost in a process of its own. A run that has finished is kept."""
+    if not (record := run.with_suffix(".json")).exists():
+        job = partial(_run, command, model, data, run, threads=THREADS, **options)
+        run.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(asdict(alone(job)[1])))
+    return Cost(**json.loads(record.read_text()))
+
+
+def _run(command: str, *arguments: object, **options: object) -> None:
+    getattr(vitedge, command)(*arguments, **options)
+
+
 def alone(job: Callable, *arguments: object) -> tuple[Any, Cost]:
     """What `job` gives in a fresh process, and what that cost."""
     started = time.perf_counter()
@@ -95,7 +111,10 @@ def _build(model: str, recipe: str, calibration: Path, bundle: Path, target: str
 
 def bare_workload(runner: Runner, batch_size: int) -> Workload | TrtexecWorkload:
     """For a runner with no bundle around it. It is timed on noise, so it needs no preprocessing."""
-    return workload_of(Single(None, runner), batch_size)
+    if isinstance(runner, TrtexecRunner):
+        return TrtexecWorkload(runner)
+    run = partial(runner, runner.sample_input(batch_size))
+    return Workload(run, GPU_WARMUP_SECONDS if runner.on_gpu else 0)
 
 
 def print_markdown(headings: list[str], rows: list[list[str]]) -> None:

@@ -18,6 +18,7 @@ from boards import STAND_INS, Device, Server
 from hypothesis import settings
 from tiny import (
     COLOURS,
+    SCENE_CLASSES,
     VIT,
     compressed,
     pixels_of,
@@ -25,6 +26,7 @@ from tiny import (
     timm_vit,
     write_colours,
     write_plates,
+    write_scenes,
 )
 
 import vitedge
@@ -129,6 +131,15 @@ def plates(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder / "train", range(60))
+    write_scenes(folder / "val", range(100, 124))
+    (folder / "classes.txt").write_text("\n".join(SCENE_CLASSES))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def images(colours):
     return labelled_images(colours / "train")
 
@@ -218,6 +229,13 @@ def cnn_folder(tmp_path_factory, colours):
 @pytest.fixture(scope="session")
 def detector(vit_folder, plates, tmp_path_factory):
     vitedge.finetune(vit_folder, plates, out := tmp_path_factory.mktemp("detector") / "run")
+    return out
+
+
+@pytest.fixture(scope="session")
+def segmenter(vit_folder, scenes, tmp_path_factory):
+    out = tmp_path_factory.mktemp("segmenter") / "run"
+    vitedge.finetune(vit_folder, scenes, out, epochs=3)
     return out
 
 

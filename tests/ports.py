@@ -54,7 +54,7 @@ def build_cpp(pack):
 class Nvinfer:
     """What NVIDIA documents of the plugin, from a pack's files alone. OpenCV does the scaling."""
 
-    def __init__(self, pack):
+    def __init__(self, pack, kind="classifier"):
         config = configparser.ConfigParser()
         config.read(pack / "nvinfer.txt")
         self.keys = config["property"]
@@ -62,7 +62,8 @@ class Nvinfer:
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         self.session = onnxruntime.InferenceSession(pack / "model.onnx", options)
-        assert (self.keys["network-type"], self.keys["maintain-aspect-ratio"]) == ("1", "0")
+        assert self.keys["network-type"] == {"classifier": "1", "segmentation": "2"}[kind]
+        assert self.keys["maintain-aspect-ratio"] == "0"
 
     def probabilities(self, bgr):
         _, height, width = map(int, self.keys["infer-dims"].split(";"))

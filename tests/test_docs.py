@@ -45,7 +45,8 @@ VITS = r"MODEL|(google|facebook)/.*|(vit|deit)_.*"
 CNNS = r"efficientnet_b0|mobilenetv3_large_100"
 FOLDERS = "photos", "steel", "parts", "new-parts", "line", "caltech", "frames", "clips"
 PLAIN_FOLDERS = "unlabelled", "monday", "friday", "this-week"
-FILES = "photo.jpg", "part.png", "black.png", "steel/val/crazing/crazing_1.jpg"
+RUNS_BY_DATA = {"tiles": "detector", "streets": "segmenter"}
+FILES = "photo.jpg", "frame.jpg", "part.png", "black.png", "steel/val/crazing/crazing_1.jpg"
 
 
 def code_in(page, language):
@@ -60,7 +61,7 @@ def finished_run(vit_folder, colours, tmp_path_factory):
 
 
 @pytest.fixture
-def workplace(colours, photos, plates, tmp_path, monkeypatch):
+def workplace(colours, photos, plates, scenes, tmp_path, monkeypatch):
     """The current folder, with all that the docs' commands read."""
     monkeypatch.chdir(tmp_path)
     for name in FOLDERS:
@@ -68,6 +69,7 @@ def workplace(colours, photos, plates, tmp_path, monkeypatch):
     for name in PLAIN_FOLDERS:
         Path(name).symlink_to(photos)
     Path("tiles").symlink_to(plates)
+    Path("streets").symlink_to(scenes)
     for side in ("train", "val"):
         Path("line", side, "green").rename(Path("line", side, "good"))
     rows = [f"{x.relative_to('parts')},{x.parent.name};part" for x in Path("parts").rglob("*.png")]
@@ -100,7 +102,8 @@ def provide(word, finished_run, vit_folder, colours):
 def test_a_command_runs(
     command, request, run, workplace, vit_folder, cnn_folder, colours, steady_search
 ):
-    finished_run = request.getfixturevalue("detector" if "tiles" in command else "finished_run")
+    own = [run for word, run in RUNS_BY_DATA.items() if word in command]
+    finished_run = request.getfixturevalue(own[0] if own else "finished_run")
     program, *words = shlex.split(command)
     if "--device" in words:  # `targets/test_devices.py` has a board for these
         with COMMANDS[words[0]].make_context(words[0], words[1:]) as context:

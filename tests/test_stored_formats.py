@@ -112,6 +112,25 @@ def test_a_threshold_passes_the_stored_parts_and_no_covered_lens(stored, bundle)
         assert not vitedge.Predictor(each)(np.full((40, 40, 3), (170, 90, 90), np.uint8)).passed
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [FORMATS / "version-7-maps.zip"], indirect=True)
+def test_a_detector_and_a_segmenter_give_their_stored_answers(stored):
+    expected = json.loads(Path("maps.json").read_text())
+    scores, passed = zip(*expected["anomalies"], strict=True)
+    found = list(vitedge.predict("detector", "plates/test"))
+    assert [each.anomaly for each in found] == pytest.approx(scores, 0.02)
+    assert tuple(each.passed for each in found) == passed
+    [again] = vitedge.export_model("detector", "detector again", data="plates").variants
+    assert again.accuracy == pytest.approx(vitedge.evaluate("detector", "plates").accuracy, abs=5)
+    vitedge.export_model("segmenter", "again")
+    for bundle in ("segmenter", "again"):
+        areas = [each.areas for each in vitedge.predict(bundle, "scenes/val/images")]
+        assert areas == [pytest.approx(each, abs=0.005) for each in expected["areas"]]
+    for run in ("detector", "segmenter"):
+        written = json.loads(Path(run, "results.json").read_text())
+        assert holds(vitedge.load_results(run).model_dump(mode="json"), written)
+
+
 @pytest.mark.parametrize("stored", [FORMATS / "version-6.zip"], indirect=True)
 def test_stored_fingerprints_still_tell_a_copy(stored):
     unused = vitedge.evaluate("run", "colours/train").images

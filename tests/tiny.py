@@ -174,3 +174,28 @@ def bundle_of(model, recipe, images, target, folder):
     return build_bundle(
         problem, model, without_shrink(problem, model, UNTIMED, recipe), folder
     ).folder
+
+
+SCENE_CLASSES = "ground", "disc", "bar"
+
+
+def scene(seed, size=(64, 48)):
+    """A red disc and a blue bar on noise, and its mask. The top row is ignored."""
+    random, (width, height) = np.random.default_rng(seed), size
+    rows, columns = np.mgrid[:height, :width]
+    x, y, left = random.uniform(0.2, 0.8, 3) * (width, height, width)
+    mask = np.where(abs(columns - left) < 6, 2, 0)
+    mask = np.where(np.hypot(columns - x, rows - y) < 12, 1, mask).astype(np.uint8)
+    colours = np.array([(110, 120, 110), (210, 50, 50), (50, 60, 210)])[mask]
+    levels = (colours + random.normal(0, 12, colours.shape)).clip(0, 255).astype(np.uint8)
+    mask[0] = 255
+    return Image.fromarray(levels), mask
+
+
+def write_scenes(folder, seeds, as_stored=Image.fromarray, **options):
+    for part in ("images", "masks"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    for seed in seeds:
+        picture, mask = scene(seed, **options)
+        picture.save(folder / f"images/{seed}.png")
+        as_stored(mask).save(folder / f"masks/{seed}.png")

@@ -87,6 +87,17 @@ def test_tensorrt_builds_a_detector(detector, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["merge", "windows"])
+def test_tensorrt_builds_a_segmenter_that_unmerges(segmenter, scenes, method, tmp_path):
+    passes = [{"reduce_tokens": {"keep": 0.7, "method": method}}, "quantize"]
+    (recipe := tmp_path / "r.yaml").write_text(json.dumps({"passes": passes}))
+    options = {"target": "jetson-orin-nano", "baselines": ["none"], "analysis": False}
+    vitedge.compress(segmenter, scenes, tmp_path / "out", recipe=recipe, **options)
+    size, log = build_with_rtx(tmp_path / "out/bundle/model.onnx", (48, 64), tmp_path)
+    assert size, log
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids="-".join)
 def test_tensorrt_builds_each_form(form, made_for, tmp_path):
     size, log = build_with_rtx(made_for(*form) / "model.onnx", (32, 32), tmp_path)

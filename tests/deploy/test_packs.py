@@ -20,7 +20,7 @@ from letterboxes import LETTERBOXES
 from PIL import Image
 from ports import CPP_PREFIX, Nvinfer, build_cpp
 from scipy.special import softmax
-from tiny import VIT, save_timm, separable, timm_vit
+from tiny import VIT, save_timm, scene, separable, timm_vit
 
 import vitedge
 from vitedge.deploy.artifact import open_artifact
@@ -114,7 +114,7 @@ def words_and_numbers(line):
 
 @pytest.mark.slow
 def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
-    classify, bundle_of, made_for, frames, plates, tmp_path
+    classify, bundle_of, made_for, frames, plates, segmenter, tmp_path
 ):
     """One test, so that only one worker compiles."""
     kinds = [*FRAMINGS, "line", "binary", "multi-label", "embedding", "gate", *FILTERS]
@@ -140,6 +140,16 @@ def test_the_cpp_answers_as_python_does_and_its_self_test_can_fail(
         _, score, decision, *_ = line.split("\t")
         assert float(score) == pytest.approx(own.anomaly, 0.05)
         assert (decision == "pass") == own.passed
+    (picture := scene(7, (120, 70))[0]).save(street := tmp_path / "street.png")
+    for name in ("crop", "pad", "shares"):
+        options = {key: x for key, x in FRAMINGS[name].items() if key in ("resize", "roi")}
+        vitedge.export_model(segmenter, out := tmp_path / name, **options)
+        vitedge.pack(out, "cpp", out / "pack")
+        done = classify(out / "pack", "--self-test", "--maps", out / "maps", street)
+        assert done.returncode == 0 and "\tground\t" in done.stdout, done.stderr
+        same = np.equal(Image.open(out / "maps/street.png"), vitedge.Predictor(out)(picture).map)
+        assert same.mean() > 0.995, name
+    assert "in the way" in classify(out / "pack", "--maps", tmp_path, street).stderr
     grey = np.asarray(Image.open(frames[0]).convert("L"))
     Image.fromarray(grey.astype(np.uint16) << 2).save(deep := tmp_path / "deep.png")
     vitedge.pack(bundle_of("ten bits"), "cpp", tmp_path / "ten")
@@ -220,6 +230,19 @@ def test_nvinfers_arithmetic_gives_the_bundles_answers(case, bundle_of, frames, 
         ["red", "rejected", "unknown"],
         ["rejected", "red", "unknown"],
     )
+
+
+@pytest.mark.parametrize("target", ["jetson-nano", "jetson-orin-nano"])
+def test_nvinfer_gives_a_segmenters_classes(segmenter, target, tmp_path):
+    vitedge.export_model(segmenter, tmp_path / "run", target=target)
+    vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "pack")
+    frame = np.asarray(scene(7)[0])
+    found = Nvinfer(tmp_path / "pack", "segmentation").probabilities(frame[:, :, ::-1].copy())
+    assert (found.argmax(0) == vitedge.Predictor(segmenter)(frame).map).mean() > 0.995
+    np.testing.assert_allclose(found.sum(0), 1, atol=1e-3)
+    vitedge.export_model(segmenter, tmp_path / "run", target=target, resize="pad")
+    with pytest.raises(vitedge.InputError, match="lays a mask over the whole frame"):
+        vitedge.pack(tmp_path / "run", "deepstream", tmp_path / "other", frame_size=FRAME)
 
 
 @pytest.mark.parametrize("camera", [(320, 240), (640, 480), (1920, 1080)])

@@ -271,7 +271,7 @@ def test_weights_and_adapters_are_applied_to_the_copy():
 @pytest.mark.parametrize(
     ("module", "size", "said"),
     [
-        (nn.Conv2d(3, 2, 1), (8, 8), "segmentation or detection"),
+        (nn.Flatten(2), (8, 8), "for detection"),
         (Own(lambda self, x: (x.mean((2, 3)), self.net(x)), net=small_cnn()), (8, 8), "2 outputs"),
         (
             Own(lambda self, x: self.net(x).softmax(1)[:, 1], net=small_cnn()),

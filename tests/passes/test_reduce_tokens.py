@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tiny import compressed, exported, timm_vit
 
 from vitedge.models.importers import from_timm
-from vitedge.models.network import BlockStructure, ViTStructure
-from vitedge.models.token_reduction import merge_tokens
+from vitedge.models.network import BlockStructure, TokenReduction, ViTStructure
+from vitedge.models.token_reduction import _likest, _rows, merge_in_windows, merge_tokens
 from vitedge.passes.cut import ReduceTokens
 
 
@@ -24,11 +24,23 @@ def test_merging_8_tokens_in_each_of_12_blocks_leaves_101(images):
     assert sizes[0, 0] == 1
 
 
+def test_a_token_merges_only_within_its_window():
+    """Of two rows of four, tokens 1, 4 and 7 are like the first of their 2 x 2 window."""
+    angles = torch.tensor([0.0, 0.01, 2, 0, 0.02, 1, 1, 2.03])
+    tokens, moves = torch.stack([angles.cos(), angles.sin()], 1)[None], []
+    cut = TokenReduction(keep=5, method="merge", columns=4)
+    merged, sizes = merge_in_windows(tokens, cut, 0, moves)
+    [[places]] = moves
+    assert sizes[0, places].tolist() == [3, 3, 2, 1, 3, 1, 1, 2]
+    np.testing.assert_allclose(merged[0, places], tokens[0], atol=0.02)
+
+
 def test_two_tokens_merge_into_one_target_by_size():
     tokens = torch.tensor([[[1.0, 0.1], [4, 0], [0, 1], [2, 1], [2, -2]]])
     sizes = torch.tensor([[1.0, 1, 1, 2, 1]])
     kept, dropped = torch.tensor([[0, 1, 2]]), torch.tensor([[3, 4]])
-    merged, new_sizes = merge_tokens(tokens, sizes, kept, dropped, prefix_tokens=1)
+    joined = _likest(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens=1)
+    merged, new_sizes = merge_tokens(tokens, sizes, kept, dropped, joined)
     mean_length = (4 + 2 * 5**0.5 + 8**0.5) / 4
     np.testing.assert_allclose(merged[0], [[1, 0.1], [mean_length, 0], [0, 1]], atol=1e-6)
     assert new_sizes.tolist() == [[1, 4, 1]]

@@ -100,6 +100,17 @@ def test_a_tiled_detector_draws_its_maps_on_python_3_8(vit_folder, plates, tmp_p
         assert np.abs(np.array(Image.open(line["map"]), int) - own.map).mean() < 2
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not PYTHON38.exists(), reason="needs `make python38`")
+@pytest.mark.parametrize("tile", [None, 40])
+def test_a_segmenter_draws_its_maps_on_python_3_8(segmenter, scenes, tmp_path, tile):
+    vitedge.export_model(segmenter, out := tmp_path / "out", tile=tile)
+    frame, script = scenes / "val/images/100.png", out / "bundle/predict.py"
+    subprocess.run([PYTHON38, script, "--self-test", "--maps", tmp_path / "m", frame], check=True)
+    [own] = vitedge.predict(out, frame)
+    assert np.equal(Image.open(tmp_path / "m/100.png"), own.map).mean() > 0.995
+
+
 @pytest.mark.parametrize(
     "change", [{"interpolation": "bilinear"}, {"resize": (82, 82)}, {"mean": (0.5, 0.5, 0.49)}]
 )

@@ -93,6 +93,19 @@ def test_a_detector_is_scored_and_draws_its_maps_on_the_board(
 
 
 @pytest.mark.slow
+def test_a_segmenter_is_scored_and_gives_its_maps_on_the_board(
+    segmenter, scenes, board, jetson, tmp_path
+):
+    options = {"recipe": "int8", "baselines": ["none"], "analysis": False}
+    results = vitedge.compress(segmenter, scenes, tmp_path, target=ORIN, device="board", **options)
+    expected = vitedge.load_results(segmenter).variants[0].accuracy
+    assert all(abs(each.accuracy - expected) < 3 and each.latency_ms for each in results.variants)
+    frame = scenes / "val/images/100.png"
+    [found], [own] = (vitedge.predict(tmp_path, frame, device=x) for x in ("board", None))
+    assert (found.map == own.map).mean() > 0.99
+
+
+@pytest.mark.slow
 def test_two_power_modes_are_kept_apart_and_no_model_is_copied_twice(
     compress, board, jetson, tmp_path
 ):

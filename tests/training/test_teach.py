@@ -10,9 +10,10 @@ from vitedge.pipeline.recipe import load_recipe
 from vitedge.support.messages import InputError
 from vitedge.training.distributed import FastProducts
 from vitedge.training.features import answers_of, logits_of
+from vitedge.training.front import FrozenFront
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort, View
-from vitedge.training.teach import FrozenFront, Hint, finetune, teach
+from vitedge.training.teach import Hint, finetune, teach
 
 SHORT = {"epochs": 2, "views": 2, "batch_size": 16, "precision": "fp32"}
 
@@ -105,6 +106,18 @@ def test_products_run_as_convolutions_keep_their_values_and_gradients():
     gradients = (
         torch.autograd.grad(x.square().mean(), [values, layer.weight]) for x in (found, expected)
     )
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("bias", [None, torch.rand(2, 1, 1, 9).log()], ids=["plain", "merged"])
+def test_attention_as_plain_products_keeps_its_values_and_gradients(bias):
+    given = torch.randn(3, 2, 4, 9, 8, requires_grad=True)
+    expected = torch.nn.functional.scaled_dot_product_attention(*given, bias)
+    with FastProducts():
+        found = torch.nn.functional.scaled_dot_product_attention(*given, bias)
+    assert "Attention" not in repr(found.grad_fn)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(x.square().mean(), given) for x in (found, expected))
     torch.testing.assert_close(*gradients)
 
 

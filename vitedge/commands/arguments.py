@@ -1,5 +1,6 @@
 """What commands do with their arguments: the model, the images, and where it is to run."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +12,10 @@ import numpy as np
 
 from vitedge.commands.options import DataLike, ModelLike, PathLike
 from vitedge.data.folders import ImageFile, require_folder
+from vitedge.data.labels import is_nameless
 from vitedge.data.layouts import Data, Part
 from vitedge.data.roles import Split
+from vitedge.data.sizes import usual_size
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.harness import Harness, open_harness
 from vitedge.deploy.targets import Target, find_target
@@ -22,15 +25,19 @@ from vitedge.models.framing import Framing
 from vitedge.models.spec import ModelSpec
 from vitedge.runtime.engines import Engine
 from vitedge.runtime.inputs.files import expand_paths
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import find_bundle
 from vitedge.support import defaults
 from vitedge.support.messages import InputError, log
 from vitedge.tasks import check_metric_name, labelling_of, task_for, task_named
-from vitedge.tasks.task import MULTI_LABEL
+from vitedge.tasks.task import MULTI_LABEL, SEGMENTATION
 
 if TYPE_CHECKING:
     from vitedge.commands.objects import GivenObjects
     from vitedge.models.model import Model
+
+# By default. A ViT's time grows faster than its input's area.
+MAX_SEGMENTED_PIXELS = 180_000
 
 
 @overload
@@ -165,6 +172,11 @@ def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
     if not card.stated_output and task_for(images) == MULTI_LABEL:
         log.info("The images have several labels each, so each output is read by a sigmoid.")
         read_as(card, MULTI_LABEL)
+    if images and (legend := images[0].legend):
+        if card.labels and not card.task.by_pixel:
+            read_as(card, SEGMENTATION)  # refuses, and says what to do
+        if is_nameless(card.labels) and len(card.labels) == len(legend.names):
+            card.labels = [*legend.names]
     if not (card.task.labelling.is_optional or all(image.class_name for image in images)):
         raise InputError(
             "Some images have no label, and only an embedding is scored without. Label them."
@@ -181,10 +193,23 @@ def harness_for(
 def give_new_head(model: "Model", names: list[str], split: Split, spec: ModelSpec) -> None:
     """For the user's classes, and with their framing. It is yet to be fitted."""
     kind = spec.output or task_for([*split.labelled, *split.score])
-    model.reset_head(task_named(kind).head_labels(names), kind)
-    model.take_framing(spec.framing.for_new_classes())
+    task, framing = task_named(kind), spec.framing.for_new_classes()
+    if task.by_pixel and not model.scheme:  # a new decoder is built for one size
+        model.take_framing(framing)
+        if not (framing.size or model.card.task.by_pixel):
+            model.resize_near(*_input_for(split.labelled, model.card.preprocessing))
+    model.reset_head(task.head_labels(names), kind)
+    model.take_framing(framing)
     # The head is about to learn with this framing, whatever the weights were trained with.
     model.card.framing_is_assumed, model.card.is_regression = False, False
+
+
+def _input_for(images: Sequence[ImageFile], framing: Preprocessing) -> tuple[float, float]:
+    """The height and width of the frames, or of a tile, within the area that is worth its time."""
+    width, height = (framing.tile,) * 2 if framing.tile else usual_size(images, framing)
+    area = max(min(width * height, MAX_SEGMENTED_PIXELS), math.prod(framing.size))
+    scale = math.sqrt(area / (width * height))
+    return scale * height, scale * width
 
 
 def require_bundle(given: PathLike) -> Path:

@@ -36,6 +36,7 @@ from vitedge.tasks.task import ANOMALY
 from vitedge.training import teach
 from vitedge.training.distributed import on_rank_zero
 from vitedge.training.heads import warn_of_small_classes
+from vitedge.training.pixels import usual_effort
 from vitedge.training.settings import Effort
 
 MODES = ("auto", "probe", "full")
@@ -49,8 +50,9 @@ def finetune(
 ) -> Results:
     """Teach `model` the classes in `data`, score it, and write `out`.
 
-    From good parts alone, it learns to find defects. `training` holds further settings, or
-    names a YAML file of them. A missed `max_escape` is no error: see `budget.met` in the results.
+    From good parts alone it learns to find defects, and from masks to segment. `training` holds
+    further settings, or names a YAML file of them.
+    A missed `max_escape` is no error: see `budget.met` in the results.
     """
     command = command_line("finetune", finetune, model, {"data": data, "out": out, **options})
     settings = _settings(options)
@@ -77,13 +79,18 @@ def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Pl
         raise InputError(
             "Fine-tuning needs a label for each image. Give class folders, or a table."
         )
-    names = _in_order(class_names(split), spec, request.inputs.target_names())
+    names, legend = class_names(split), split.labelled[0].legend
+    if legend and not legend.is_named and len(spec.label_names() or ()) >= len(names):
+        names = spec.label_names() or names
+    names = _in_order(names, spec, request.inputs.target_names())
     check_class_weights(settings.class_weights, names)
     source = spec.load_as_given()
     source.check_exportable()
     give_new_head(source, names, split, spec)
     assignment = pose(request, source.card, split, reads_labels=True)
     _check_output(source, settings, assignment.metric)
+    if source.card.task.by_pixel and request.options["mode"] != "probe":
+        mode, settings = "full", usual_effort(len(assignment.split.labelled), settings)
     warn_of_small_classes(assignment.split.labelled, source.card)
     if mode == "full" and not assignment.split.validation:
         hold_out_to_select(assignment.split.labelled)  # refuses too few

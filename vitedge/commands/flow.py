@@ -41,7 +41,7 @@ from vitedge.measure.verdict import verdict
 from vitedge.models.card import Card, public_name
 from vitedge.models.importers.class_names import has_named_classes, name_classes
 from vitedge.models.model import Model
-from vitedge.pipeline.analysis import RunAnalyser
+from vitedge.pipeline.analysis import RunAnalyser, ScoredModel
 from vitedge.pipeline.anomaly_step import AnomalyStep
 from vitedge.pipeline.baselines import Baseline, build_baseline, effort_like, load_baselines
 from vitedge.pipeline.build import build_bundle
@@ -129,7 +129,7 @@ class Assignment:
         return self.card.to_score(draw(self.split.score, self.limit))
 
     def key(self) -> object:
-        scored = [(x.digest, x.class_name, x.group, x.mask and x.mask.digest) for x in self.score]
+        scored = [image.key() for image in self.score]
         return self.split.key(), self.split.group_by, scored, self.constraints, self.metric.key()
 
     def apart_from(self, cards: Sequence[Card]) -> Self:
@@ -253,6 +253,8 @@ def _by_agreement(request: Request, source: Model, split: Split) -> Assignment:
 
 
 def _knows_most(card: Card, split: Split, names: set[str]) -> bool:
+    if split.score[0].legend and not card.task.by_pixel:
+        return False
     with suppress(InputError):
         return bool(card.labels and card.truth(split.score))
     return knows_most(names, card.labels, card.synsets)
@@ -424,8 +426,11 @@ def _judged(
         if not check_budget(variant, assignment.constraints).met:
             built[variant.name].name_forcing_defects()
         if options["images"]:
-            artifact, scored = built[variant.name].entry.artifact, measured.scored[variant.name]
-            add_gallery(variant, artifact, scored, harness, run.path, number)
+            before, after = (
+                ScoredModel(built[x.name].entry.artifact, measured.scored[x.name], x)
+                for x in (original, variant)
+            )
+            add_gallery(after, before, harness, run.path, number)
     if options.get("analysis"):
         problem = assignment.problem(harness, run)
         analyser = RunAnalyser(

@@ -238,10 +238,13 @@ OptionalPath = PathLike | None
 Numbers = Sequence[float] | None
 _TARGETS = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
 _MODES = "Fit only a new head (probe), or every weight (full). `auto` is full on a GPU."
-_OUTPUTS = "classes, binary, multi-label, embedding or anomaly. [default: as the model or data is]"
+_OUTPUTS = (
+    "classes, binary, multi-label, embedding, anomaly or segmentation. [default: as the model or "
+    "data is]"
+)
 _METRICS = (
     "What is scored: top1, balanced-accuracy or macro-f1; map for several labels; recall@1 or "
-    "cosine for embeddings; auroc for anomalies."
+    "cosine for embeddings; auroc for anomalies; miou for segmentation."
 )
 _OWN_PRECISION = "[default: a quantized model's own, or the target's float]"
 
@@ -454,7 +457,7 @@ class CompareOptions(
 
 class PredictOptions(RunOptions, ClipOptions, total=False):
     smooth: Annotated[int, Flag("N", "Average over the last N classified frames.", 1)]
-    maps: Annotated[OptionalPath, _path("DIR", "Write each image's anomaly map there, as a PNG.")]
+    maps: Annotated[OptionalPath, _path("DIR", "Write each image's map there, as a PNG.")]
 
 
 class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False):

@@ -33,7 +33,7 @@ def predict(
     """Classify images, clips, and those in folders, one at a time.
 
     A clip gives a `FramePrediction` for every `stride`-th frame, averaged over the last `smooth`
-    of them, and then a `ClipPrediction`. An anomaly model's maps are written in `maps`, if that is
+    of them, and then a `ClipPrediction`. Any maps are written in `maps`, if that is
     given, and each prediction's `map` is then the path of its file.
     """
     stride, smooth = options["stride"], options["smooth"]

@@ -91,7 +91,7 @@ def _plan(request: Request, wanted: list[str], deadline: Deadline, harness: Harn
     judge = driver.judge_for(source)
     roles = judge.roles_for(source, assignment.problem(harness))
     check_readable(roles.labelled, source.card.preprocessing)
-    driver.warn_if_too_few_score(len(assignment.score), assignment.constraints)
+    driver.warn_if_too_few_score(len(assignment.score), assignment.constraints, assignment.metric)
     students = load_students(wanted, source, harness.target)
     rivals = Rivals.load(options["baselines"], source, assignment, harness, [NAME, SINGLE])
     assignment, records = rivals.assignment, list[stored.SearchRecord]()

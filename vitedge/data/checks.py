@@ -14,7 +14,7 @@ SAMPLE = 256
 
 
 def class_names(split: Split) -> list[str]:
-    """Sorted. Classes that cannot be learned or scored are refused."""
+    """Sorted, or as masks number them. Classes that cannot be learned or scored are refused."""
     for folder, images in split.found_in.items():
         filled = {image.class_name for image in images}
         if empty := [path for path in subfolders(folder) if composed(path.name) not in filled]:
@@ -38,7 +38,7 @@ def class_names(split: Split) -> list[str]:
             f"{suggestion(unseen[0], names)} Add training images under the same name, or remove "
             "the class."
         )
-    return names
+    return [*legend.names] if (legend := split.labelled[0].legend) else names
 
 
 def _describe_single_class(split: Split) -> str:

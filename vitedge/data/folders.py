@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,32 @@ FRAMES_IN_ALL = 256
 
 
 @dataclass(frozen=True)
+class Legend:
+    """For each value that masks store, in rising order, `classes` has its place among the `names`.
+
+    Unless it `is_named`, the names are made up, and the classes go by their numbers.
+    """
+
+    names: tuple[str, ...]
+    classes: tuple[tuple[int, int], ...] = field(hash=False)
+    is_named: bool
+
+    def classes_of(self, stored: np.ndarray) -> np.ndarray:
+        values, places = np.array(self.classes).T
+        return np.asarray(places.astype(np.uint8)[np.searchsorted(values, stored)])
+
+
+@dataclass(frozen=True)
+class Mask:
+    """It shows where defects are or, with a `legend`, each pixel's class. Those have `areas`."""
+
+    path: Path
+    digest: str
+    legend: Legend | None = field(default=None, hash=False)
+    areas: tuple[int, ...] = field(default=(), hash=False)
+
+
+@dataclass(frozen=True)
 class ImageFile:
     """`digest` identifies the content, so a renamed copy is still the same image.
 
@@ -55,8 +81,7 @@ class ImageFile:
     image that may have any number of `labels` has all of them in its `class_name`. One that is
     to score for want of a labelled test side has the table or folder of its `training_side`.
 
-    A `mask` shows where its defects are. A synthetic defect was `painted_on` the image of that
-    digest.
+    A synthetic defect was `painted_on` the image of that digest.
     """
 
     path: Path
@@ -66,12 +91,27 @@ class ImageFile:
     clip: str = ""
     labels: tuple[str, ...] | None = None
     training_side: Path | None = None
-    mask: "ImageFile | None" = None
+    mask: Mask | None = None
     painted_on: str = ""
 
     @property
+    def legend(self) -> Legend | None:
+        return self.mask.legend if self.mask else None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its width and height. It is decoded."""
+        return first_picture(self).size
+
+    @property
     def label_names(self) -> tuple[str, ...]:
+        if self.mask and self.legend:
+            return tuple(compress(self.legend.names, self.mask.areas))
         return (self.class_name,) if self.labels is None else self.labels
+
+    def key(self) -> tuple[str, ...]:
+        """All that a model could learn of it."""
+        return self.digest, self.class_name, self.group, self.mask.digest if self.mask else ""
 
     def labelled(self, label: "Label") -> "ImageFile":
         if isinstance(label, str):

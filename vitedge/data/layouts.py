@@ -11,9 +11,10 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from vitedge.data import folders
+from vitedge.data.defect_masks import MASKS_FOLDER, with_masks
 from vitedge.data.folders import ImageFile, subfolders
 from vitedge.data.labels import has_good_name
-from vitedge.data.masks import MASKS_FOLDER, with_masks
+from vitedge.data.masked_sets import MaskedSet, refuse_boxes
 from vitedge.data.named_files import NamedFiles, composed
 from vitedge.data.table_files import (
     CSV_SUFFIXES,
@@ -102,6 +103,8 @@ def unlabelled_part(images: Path | Part, flag: str) -> Part:
     if isinstance(images, Part):
         return images
     folders.require_folder(images, flag)
+    if masked := MaskedSet.find(images):  # whose masks are no images
+        images = masked.sides[0].images
     return Part(str(images), images, partial(folders.unlabelled_images, images))
 
 
@@ -109,12 +112,14 @@ def unlabelled_part(images: Path | Part, flag: str) -> Part:
 class Labelling:
     """What a task wants of labels. Where it is unknown if an image has `several`, the data says.
 
-    Where there is a `plain_class`, a plain folder is of that, and defects may have masks.
+    Where there is a `plain_class`, a plain folder is of that, and defects may have masks. Labels
+    `by_pixel` are masks, which are also taken wherever the data may say.
     """
 
     several: bool | None = None
     is_optional: bool = False
     plain_class: str = ""
+    by_pixel: bool = False
 
 
 UNKNOWN_LABELLING, OF_GOOD_PARTS = Labelling(), Labelling(several=False, plain_class="good")
@@ -216,6 +221,8 @@ def parts_of(
 def trains_on_one_class(data: Path) -> bool:
     """As MVTec's layout does. One class of several is more likely a slip, unless it is good."""
     with suppress(InputError), silenced():
+        if data.is_dir() and MaskedSet.find(_unwrapped(data)):
+            return False
         train, rest = parts_of(data, None, OF_GOOD_PARTS)
         taught, scored = (_image_folders(each.folder) for each in (train or rest, rest))
         if rest.table or taught[1:]:
@@ -230,7 +237,7 @@ def trains_on_one_class(data: Path) -> bool:
 def unscored_side(data: Path, label_column: str | None = None) -> list[ImageFile]:
     """The training part if there is one, and else all. They need no labels."""
     if data.is_dir() and not side_folders(_unwrapped(data)) and not _tables_in(data):
-        return folders.unlabelled_images(data)
+        return unlabelled_part(data, "--data").read()
     train, rest = parts_of(data, label_column)
     part = train or rest
     return folders.unlabelled_images(part.folder) if part.has_class_folders else part.read()
@@ -255,6 +262,8 @@ class _Layout:
             return self._listing(data, data.parent).sides()
         folders.require_folder(data, "--data")
         data = _unwrapped(data)
+        if found := self._of_masks(data):
+            return found
         if sides := side_folders(data):
             train, scored = self._of_side_folders(data, sides)
             return train, self._masked(scored, data)
@@ -263,6 +272,24 @@ class _Layout:
             return found
         listing = self._table_for(data, tables)
         return listing.sides() if listing else (None, self._masked(self._of_folders(data), data))
+
+    def _of_masks(self, data: Path) -> Sides | None:
+        may_have_them = self.labelling.several is None and self.label_column is None
+        if not (self.labelling.by_pixel or may_have_them):
+            return None
+        if found := MaskedSet.find(data):
+            *train, scored = (
+                Part(str(x.images), x.images, partial(found.read, x), labelled_by="their masks")
+                for x in found.sides
+            )
+            return next(iter(train), None), scored
+        refuse_boxes(data)
+        if self.labelling.by_pixel:
+            raise InputError(
+                f"{data} holds no images with masks. Put those in images/ and masks/, each mask "
+                "under its image's name, or give the images a file in COCO's format."
+            )
+        return None
 
     def _masks_in(self, data: Path) -> list[Path]:
         masks = data / MASKS_FOLDER

@@ -66,7 +66,7 @@ class Split:
     def key(self) -> list[object]:
         """All that a model takes from the images that do not score."""
         parts = self.fit, self.labelled, self.validation
-        return [sorted((each.digest, each.class_name, each.group) for each in p) for p in parts]
+        return [sorted(each.key() for each in part) for part in parts]
 
 
 def split_images(
@@ -276,7 +276,8 @@ def draw(images: Sequence[ImageFile], count: int | None, seed: int = 0) -> list[
 
 
 def scoring_digest(score: Sequence[ImageFile]) -> str:
-    return content_key(sorted((image.digest, image.class_name) for image in score))[:16]
+    labels = (x.mask.digest if x.mask and x.legend else x.class_name for x in score)
+    return content_key(sorted(zip((x.digest for x in score), labels, strict=True)))[:16]
 
 
 def _lookalikes_by_class(images: Sequence[ImageFile]) -> Iterator[list[list[ImageFile]]]:
@@ -365,7 +366,7 @@ def with_validation(split: Split, history: History, need: Need | None, learns: b
 def _of_training_side(
     labelled: list[ImageFile], history: History, need: Need | None, learns: bool
 ) -> list[ImageFile]:
-    classes = {name for image in labelled for name in image.label_names}
+    classes = {name for image in labelled if not image.legend for name in image.label_names}
     if not need and len(labelled) < max(MIN_IMAGES, learns * MIN_IMAGES_PER_CLASS * len(classes)):
         return []
     wanted = len(labelled) * (THRESHOLD_SHARE if need else SELECTING_SHARE)

@@ -27,8 +27,8 @@ class CascadeRecord(BaseModel):
 class Manifest(Card):
     """`image_size` is the width and height of the images that it was made with, if all had one.
 
-    Such an image takes so many `tiles`. Of painted defects of each size, an anomaly model has found
-    the percentage `synthetic_recall`.
+    `usual_size` is their median's, which takes so many `tiles`. Of painted defects of each size, an
+    anomaly model has found the percentage `synthetic_recall`.
     """
 
     target: str
@@ -46,6 +46,7 @@ class Manifest(Card):
     cascade: CascadeRecord | None = None
     familiar: Familiar | None = None
     image_size: tuple[int, int] | None = None
+    usual_size: tuple[int, int] | None = None
     tiles: int = 1
     synthetic_recall: dict[int, float] = Field(default_factory=dict)
 

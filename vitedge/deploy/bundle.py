@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vitedge.data.folders import ImageFile
-from vitedge.data.sizes import usual_tiles
+from vitedge.data.sizes import usual_size, usual_tiles
 from vitedge.data.synthetic import pictures
 from vitedge.deploy.bank import add_bank
 from vitedge.deploy.graph import FIRST_WITH_8_BITS
@@ -166,20 +166,20 @@ def write_bundle(
     recipe: dict[str, Any],
     sample: np.ndarray | None = None,
     quick: Path | None = None,
-    goods: Sequence[ImageFile] = (),
+    labelled: Sequence[ImageFile] = (),
 ) -> None:
     """If the recipe has a `quick` stage, the finished bundle of that is moved in.
 
-    An anomaly model's bank is made of the `goods`.
+    An anomaly model's bank is made of the `labelled` images.
     """
-    check_bank(model.card, target, goods)
+    check_bank(model.card, target, labelled)
     with staged(destination) as folder:
         folder.mkdir()
         file = folder / target.engine.model_file
         written = write_onnx(model, file, sample, target.rules)
-        tiles, in_bank = usual_tiles(goods, model.card.preprocessing), 0.0
+        tiles, in_bank = usual_tiles(labelled, model.card.preprocessing), 0.0
         if model.card.output_kind == ANOMALY:
-            written, in_bank = _with_bank(model, file, written, goods, target)
+            written, in_bank = _with_bank(model, file, written, labelled, target)
         write_self_test(folder / SELF_TEST_FOLDER, model.card.preprocessing, written.engine)
         distance, deployment = written.distance, target.deployment(written.float32_layers)
         if model.scheme and model.scheme.group and model.scheme.bits == 8:
@@ -198,6 +198,7 @@ def write_bundle(
             "gmacs": tiles * (model.gmacs() + in_bank),
             "gmacs_exported": tiles * (model.gmacs(trimmed=True) + in_bank),
             "tiles": tiles,
+            "usual_size": usual_size(labelled) if labelled and card.task.is_dense else None,
             "checks": checks,
             "recipe": without_paths(recipe),
             **({"cascade": {"threshold": recipe["cascade"]["threshold"]}} if quick else {}),
@@ -208,8 +209,8 @@ def write_bundle(
 def check_bank(card: Card, target: Target, goods: Sequence[ImageFile]) -> None:
     if card.preprocessing.tile and not card.task.is_dense:
         raise InputError(
-            f"--tile is for finding defects, and the output of {card.source.name} is "
-            f"'{card.output_kind}'. Leave it out, or give --output anomaly."
+            "--tile is for finding defects and for segmenting, and the output of "
+            f"{card.source.name} is '{card.output_kind}'. Leave it out."
         )
     if card.output_kind != ANOMALY:
         return

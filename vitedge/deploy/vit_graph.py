@@ -15,7 +15,7 @@ from torch import nn
 
 from vitedge.deploy.graph import Graph, write_joined, write_linear, write_linears
 from vitedge.models.network import OF_RAW_TOKENS, QUICK_GELU_SLOPE, READOUT_PARTS, ViTStructure
-from vitedge.models.token_reduction import MIN_NOVELTY, TINY, prefix_scores
+from vitedge.models.token_reduction import MIN_NOVELTY, TINY, prefix_scores, windows
 from vitedge.models.vit import SPREAD_EPS, AttentionPool, Block, NeckModule, ViT
 from vitedge.runtime.manifest import INPUT_NAME
 
@@ -38,7 +38,7 @@ def attend_tokens_first(
     logits = graph.op("MatMul", queries, graph.transpose(key, 1, 2, 3, 0))
     attention = _softmax(graph, graph.op("Mul", logits, float(block.head_width**-0.5)), sizes)
     mixed = _mix(graph, attention, graph.transpose(value, 1, 2, 0, 3))
-    if wanted or not block.reduction:
+    if wanted or not block.reduction or block.reduction.columns:
         return Attention(mixed)
     keys = graph.transpose(graph.op("ReduceSum", key, [2], keepdims=0), 1, 0, 2)
     if block.has_class_token:
@@ -55,7 +55,7 @@ def attend_plainly(
     logits = graph.op("MatMul", queries, graph.transpose(key, 0, 2, 3, 1))
     attention = _softmax(graph, logits, sizes)
     mixed = _mix(graph, attention, graph.transpose(value, 0, 2, 1, 3))
-    if wanted or not block.reduction:
+    if wanted or not block.reduction or block.reduction.columns:
         return Attention(mixed)
     # A fused kernel never writes its attention out, so the class token's row is computed again.
     of_class = _of_class_query(graph, block, query, key, sizes, axis=1)
@@ -115,7 +115,7 @@ def vit_graph(network: ViT, plain_attention: bool = False) -> onnx.ModelProto:
         attended = attend(graph, block, normed, sizes, wanted)
         tokens = graph.slice(tokens, 1, 0, wanted) if wanted else tokens
         tokens = graph.op("Add", tokens, write_linear(graph, block.proj, attended.mixed))
-        if attended.of_class:
+        if block.reduction and not wanted:
             graph.scope = f"{name}.tokens"
             with graph.in_float32():
                 tokens, sizes = write_reduction(graph, block, tokens, sizes, attended, count, moves)
@@ -175,9 +175,14 @@ def _patches(graph: Graph, network: ViT, tokens: str, moves: list[str]) -> str:
 def _with_map(graph: Graph, network: ViT, maps: list[str]) -> onnx.ModelProto:
     structure, values = network.structure, graph.op("Concat", *maps, axis=2)
     values = write_linear(graph, network.head, values) if network.head else values
-    graph.op("Reshape", _transposed(graph, values), [0, 0, *structure.grid])
+    (rows, columns), cells = structure.grid, structure.cells
     channels = structure.classes or structure.features
-    return graph.finish(structure.image_size, channels, *structure.grid)
+    if cells > 1:
+        by_cell = graph.op("Reshape", values, [0, rows, columns, channels, cells, cells])
+        values = graph.transpose(by_cell, 0, 3, 1, 4, 2, 5)
+    shape = channels, cells * rows, cells * columns
+    graph.op("Reshape", values if cells > 1 else _transposed(graph, values), [0, *shape])
+    return graph.finish(structure.image_size, *shape)
 
 
 def _pool(graph: Graph, structure: ViTStructure, tokens: str, sizes: str | None) -> str:
@@ -276,15 +281,25 @@ def write_reduction(
     """`count` tokens come in. `sizes` is (batch, tokens, 1), and so is what `moves` gains."""
     reduction, prefix_tokens = block.reduction, block.prefix_tokens
     assert reduction
-    attention = graph.op("Reshape", graph.op("ReduceMean", attended.of_class, axes=[1]), [0, -1, 1])
-    scores = _scores(graph, attention, attended.keys, sizes, count, prefix_tokens)
+    if reduction.columns:
+        firsts, places, leads = windows(count, reduction, prefix_tokens)
+        directions = graph.op("Div", tokens, _norms(graph, tokens))
+        products = graph.op("Mul", directions, graph.op("Gather", directions, firsts, axis=1))
+        scores = graph.op("Sub", leads[:, None], graph.op("ReduceSum", products, [2]))
+    else:
+        attention = graph.op("ReduceMean", attended.of_class, axes=[1])
+        attention = graph.op("Reshape", attention, [0, -1, 1])
+        scores = _scores(graph, attention, attended.keys, sizes, count, prefix_tokens)
     keep = prefix_tokens + reduction.keep
     _, order = graph.op_with_outputs(2, "TopK", scores, [count], axis=1)
     kept = graph.slice(order, 1, 0, keep)
     if reduction.method == "prune":
         return _rows(graph, tokens, kept), sizes and _rows(graph, sizes, kept)
     dropped = graph.slice(order, 1, keep, count)
-    tokens, sizes, chosen = _merge(graph, tokens, sizes, kept, dropped, keep, prefix_tokens)
+    chosen = None
+    if reduction.columns:
+        chosen = _transposed(graph, graph.op("Gather", places - prefix_tokens, dropped))
+    tokens, sizes, chosen = _merge(graph, tokens, sizes, kept, dropped, keep, prefix_tokens, chosen)
     if moves is not None:
         stayed = graph.op(
             "Add", graph.op("Mul", kept, [0]), np.arange(keep, dtype=np.int64)[:, None]
@@ -312,14 +327,22 @@ def _scores(
 
 
 def _merge(
-    graph: Graph, tokens: str, sizes: str | None, kept: str, dropped: str, keep: int, prefix: int
+    graph: Graph,
+    tokens: str,
+    sizes: str | None,
+    kept: str,
+    dropped: str,
+    keep: int,
+    prefix: int,
+    chosen: str | None,
 ) -> tuple[str, str, str]:
-    """With the patch token that each dropped one joined."""
+    """With the patch token that each dropped one joined: that which is `chosen`, or the likest."""
     targets, sources = _rows(graph, tokens, kept), _rows(graph, tokens, dropped)
     target_norms = _norms(graph, targets)
-    products = graph.op("MatMul", targets, _transposed(graph, sources))
-    similarity = graph.op("Div", products, target_norms)
-    chosen = graph.op("ArgMax", graph.slice(similarity, 1, prefix, keep), axis=1)
+    if not chosen:
+        products = graph.op("MatMul", targets, _transposed(graph, sources))
+        similarity = graph.op("Div", products, target_norms)
+        chosen = graph.op("ArgMax", graph.slice(similarity, 1, prefix, keep), axis=1)
     is_target = graph.op("Equal", chosen, np.arange(keep, dtype=np.int64)[:, None] - prefix)
     # Shares are relative to the target's own size, which spares a pass over the targets.
     shares = graph.op("Cast", is_target, to=TensorProto.FLOAT)

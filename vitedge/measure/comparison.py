@@ -38,12 +38,14 @@ from vitedge.support.messages import InputError
 from vitedge.tasks import MetricFunction, choose_metric
 from vitedge.tasks.classes import Classes
 from vitedge.tasks.figures import UNLABELLED, Interval, wilson_interval
-from vitedge.tasks.metrics import Metric
+from vitedge.tasks.metrics import MIOU, Metric
 from vitedge.tasks.task import CLASSES
 from vitedge.version import __version__
 
 FORMAT_VERSION = 2
 NAMES = "OLD", "NEW"
+# A segmenter's answer has changed if a smaller share of the pixels stays.
+SAME_SHARE = 0.9
 
 
 class Change(BaseModel):
@@ -64,7 +66,7 @@ class Change(BaseModel):
 
 
 class ClassChange(BaseModel):
-    """Percentages. `lost` and `gained` count right answers."""
+    """Percentages. `lost` and `gained` count right answers, which a segmenter has none of."""
 
     label: str
     images: int
@@ -72,8 +74,10 @@ class ClassChange(BaseModel):
     new_recall: float
     drop: float
     drop_ci: Interval
-    lost: int
-    gained: int
+    lost: int | None
+    gained: int | None
+    old_iou: float | None = None
+    new_iou: float | None = None
 
 
 class Comparison(BaseModel):
@@ -289,14 +293,15 @@ def _scored(
 def _class_changes(old: Variant, new: Variant) -> Iterator[ClassChange]:
     for before, after in zip(old.classes, new.classes, strict=True):
         shared = after.model_dump(include={"label", "images", "drop", "drop_ci", "lost", "gained"})
+        shared |= {"old_iou": before.iou, "new_iou": after.iou}
         yield ClassChange(old_recall=before.recall, new_recall=after.recall, **shared)
 
 
 def _changes(images: Sequence[ImageFile], old: Scored, new: Scored) -> list[Change]:
     """Without classes or labels, an answer cannot be put in words."""
-    have_gates, is_labelled = bool(old.card.gate and new.card.gate), old.outcomes.is_labelled
+    have_gates, is_labelled = bool(old.card.gate and new.card.gate), old.outcomes.has_answers
     was_right, is_right = old.outcomes.right, new.outcomes.right
-    differs = ~new.outcomes.agrees_with(old.outcomes) & bool(old.labels)
+    differs = (new.outcomes.agrees_with(old.outcomes) < SAME_SHARE) & bool(old.labels)
     differs |= have_gates & (old.tallies["passed"] != new.tallies["passed"])
 
     def rank(at: int) -> tuple[bool, bool, float]:
@@ -336,8 +341,9 @@ def _verdict(
         yield from describe_cosine(new)
         yield from describe_limits(new, budget)
         yield from [f"OLD {describe_errors(old.gate)}."] if old.gate else []
+    pixels = "the pixels of " * (new.metric == MIOU.name)
     yield (
-        f"The two agree on {new.agreement:.2f}% of {images:,} images "
+        f"The two agree on {new.agreement:.2f}% of {pixels}{images:,} images "
         f"({describe_interval(agreement_ci)})."
     )
     if not new.drop_ci:

@@ -22,10 +22,11 @@ from vitedge.tasks.figures import (
     Rate,
     commonest_share,
     drop_interval,
+    finds_one_class,
     is_near_chance,
     rate_bound,
 )
-from vitedge.tasks.metrics import METRICS
+from vitedge.tasks.metrics import METRICS, TOP_1
 
 # Absorbs the float error in a drop that is exactly the budget.
 TOLERANCE = 1e-9
@@ -129,7 +130,10 @@ def _excesses(variant: Variant, limits: Limits, times: float) -> Iterator[float]
         lost, gained, images, _ = (sum(column) for column in zip(*counts, strict=True))
         effective = variant.effective_images or images
         yield drop_interval(lost, gained, images, times * effective)[1] - limits.max_drop
-    if limits.max_class_drop is not None:
+    if limits.max_class_drop is not None and any(each.iou is not None for each in compared):
+        for drop, (_, high) in ((each.drop or 0, each.drop_ci or (0, 0)) for each in compared):
+            yield drop + (high - drop) / math.sqrt(times) - limits.max_class_drop
+    elif limits.max_class_drop is not None:
         for lost, gained, images, effective in set(counts):
             yield drop_interval(lost, gained, images, times * effective)[1] - limits.max_class_drop
     for rate, limit in _rates(variant, limits):
@@ -240,6 +244,8 @@ def obstacle(variant: Variant, limits: Limits) -> Obstacle | None:
         return Obstacle("is no better than always giving the commonest class")
     if variant.anomaly and is_near_chance(variant.accuracy or 0, 2):
         return Obstacle("hardly tells defects from good parts")
+    if finds_one_class(variant.classes):
+        return Obstacle("finds hardly more than one class")
     if variant.too_many_unknown:
         return Obstacle("rejects far more images as unknown than it was set to")
     if variant.gate and limits.max_escape is None and (variant.gate.escapes.rate or 0) > 0.5:
@@ -254,6 +260,7 @@ def _holds_among(variant: Variant, limits: Limits, rows: int) -> bool:
     """
     images = variant.effective_images or variant.images
     unchanged = drop_interval(0, 0, 1, images)[1] / NORMAL_QUANTILE if images else 0
+    unchanged *= METRICS.get(variant.metric, TOP_1).unseen or 1
     forgiven = min(_quantile(rows) * unchanged, FAR_PAST)
     return is_within(_bound(variant, rows) - forgiven, limits.max_drop)
 

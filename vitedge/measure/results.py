@@ -108,6 +108,17 @@ class Pictured(BaseModel):
     picture: Picture
 
 
+class Segmented(BaseModel):
+    """An image under its mask, the reference's map, and then that of any other model.
+
+    Each of those models has the percentage `pixels_right`.
+    """
+
+    file: str
+    pixels_right: list[float]
+    picture: Picture
+
+
 class TokenView(BaseModel):
     """`block` is null for the image as it enters."""
 
@@ -316,7 +327,7 @@ class Variant(Scores):
     pretrained weights that it was made from, which for a student are not the reference's.
 
     `mistakes` are some of the defects that passed and of the good parts that did not. An anomaly
-    model also shows some defects that it `caught`.
+    model also shows some defects that it `caught`, and a segmenter some images that it `segmented`.
     """
 
     name: str
@@ -357,6 +368,7 @@ class Variant(Scores):
     too_many_unknown: bool = False
     mistakes: list[Pictured] = Field(default_factory=list)
     caught: list[Pictured] = Field(default_factory=list)
+    segmented: list[Segmented] = Field(default_factory=list)
     classes: list[ClassFigures] = Field(default_factory=list)
     analysis: Analysis | None = None
 

@@ -69,7 +69,7 @@ def tallies_of(
 
 def _tally(task: Task, decoder: Decoder, outputs: Outputs, image: ImageFile) -> dict[str, Any]:
     row = task.tally(decoder.values(outputs), image)
-    row |= task.tally_map(decoder.map_of(outputs), image)
+    row |= task.tally_map(decoder.map_of(outputs), image, decoder.labels)
     passed, goodness, may_pass = decoder.judge(outputs)
     row |= {"passed": bool(passed), "goodness": goodness, "may_pass": may_pass}
     row |= {NOVELTY_NAME: outputs[NOVELTY_NAME]} if NOVELTY_NAME in outputs else {}

@@ -162,17 +162,20 @@ def time_models(
     batch_size: int,
     runs: int,
     traffic: Mapping[str, Traffic],
+    image: ImageFile | None = None,
 ) -> list[Timing]:
     """The models' runs are interleaved, so that background load slows them all alike.
 
-    Each cascade has its `traffic` under its name, and is timed at its worst case too.
+    Each cascade has its `traffic` under its name, and is timed at its worst case too. The others
+    run on the `image`, or else on noise.
     """
     assert not harness.accuracy_only
     log.info("Timing %s.", ", ".join(name for name, _ in named))
     placed = [(name, harness.place(name, artifact)) for name, artifact in named]
     worst = {name: model for name, model in placed if name in traffic}
+    usual = [(harness.place_images([image])[0], True)] if image else None
     models = [
-        model | {"timed_on": traffic[name].timed_on(runs, harness)} if name in worst else model
+        model | {"timed_on": traffic[name].timed_on(runs, harness) if name in worst else usual}
         for name, model in placed
     ]
     [before] = harness.call("cpu_use")

@@ -7,6 +7,7 @@ import numpy as np
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import Split, scoring_digest
+from vitedge.data.sizes import usual_image
 from vitedge.deploy.artifact import Artifact
 from vitedge.deploy.conditions import Conditions
 from vitedge.deploy.harness import Harness
@@ -101,7 +102,9 @@ def add_timings(
     named = [(entry.name, entry.artifact) for entry in entries]
     staged = (entry.name for entry in entries if entry.artifact.inner)
     traffic = {name: Traffic.of(images, measured.tallies[name]) for name in staged}
-    timings = time_models(named, harness, 1, timed_runs(entries), traffic)
+    # The work of laying out a map follows the image's size and its edges.
+    image = usual_image(images) if entries[0].artifact.deployable("").decoder.has_work else None
+    timings = time_models(named, harness, 1, timed_runs(entries), traffic, image)
     measured.conditions = timings[0].conditions
     for warning in timings[0].warnings:
         log.warning(warning)

@@ -16,10 +16,20 @@ from vitedge.data.folders import ImageFile
 from vitedge.runtime.decoding import Gate
 from vitedge.runtime.inputs.preprocessing import PILLOW_FILTERS, Preprocessing
 from vitedge.runtime.manifest import BUNDLE_FOLDER
+from vitedge.runtime.maps import NO_CLASS
 from vitedge.support.files import read_text
 from vitedge.support.messages import InputError
 from vitedge.tasks import TASKS, task_named
-from vitedge.tasks.task import BINARY, CLASSES, EMBEDDING, MULTI_LABEL, Feature, Task, no_classifier
+from vitedge.tasks.task import (
+    BINARY,
+    CLASSES,
+    EMBEDDING,
+    MULTI_LABEL,
+    SEGMENTATION,
+    Feature,
+    Task,
+    no_classifier,
+)
 
 IMAGENET_CLASSES = 1000
 MAX_LABELS_BYTES = 10_000_000
@@ -232,7 +242,7 @@ def name_outputs(card: Card, names: list[str], origin: str) -> None:
 def read_as(card: Card, kind: str) -> None:
     """The same outputs, as another kind."""
     card.task.check_can_become(kind, card.source.name)
-    if kind == card.output_kind and not card.task.learns:
+    if card.task.is_dense:
         return
     width = card.task.head_width(card.labels)
     task = task_named(kind).reading(width, card.source.name)
@@ -241,6 +251,17 @@ def read_as(card: Card, kind: str) -> None:
     if task.name != card.output_kind:
         card.synsets, card.thresholds = None, None
     card.output_kind, card.output_is_assumed, card.is_regression = task.name, False, False
+
+
+def as_segmenter(card: Card, activation: str | None) -> None:
+    """Of a model whose logits are a map."""
+    if len(card.labels) > NO_CLASS or (activation == "sigmoid" and len(card.labels) > 2):
+        raise InputError(
+            f"{card.source.name} gives {len(card.labels)} maps. A segmenter gives each pixel one "
+            f"of up to {NO_CLASS} classes, so give a model that ends in their logits or softmax."
+        )
+    card.output_kind, card.output_is_assumed, card.synsets = SEGMENTATION, False, None
+    card.ended_in_activation = bool(activation)
 
 
 def as_backbone(card: Card) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vitedge.models.card import Card, Source, new_card, read_activation
+from vitedge.models.card import Card, Source, as_segmenter, new_card, read_activation
 from vitedge.models.framing import usual_preprocessing
 from vitedge.models.graphs.files import drop_last_activation, read_graph, rename_value, set_ends
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
@@ -72,8 +72,8 @@ def load_foreign(
     model.ir_version = max(model.ir_version, 4)  # before that, each weight had to be an input
     batch, size = _take_our_pixels(graph, size, usual_size, path)
     _drop_novelty(graph)
-    activation = _give_rows(graph, path)
-    set_ends(graph, size, [None], batch)
+    activation, is_map = _give_logits(graph, path)
+    set_ends(graph, size, [None] * (3 if is_map else 1), batch)
     try:
         [outputs] = CpuSession(model.SerializeToString())(np.zeros((1, 3, *size), np.float32))
     except Exception as error:  # ONNX Runtime's share none either
@@ -81,11 +81,12 @@ def load_foreign(
             f"ONNX Runtime cannot run {path} on one image of {size[0]} x {size[1]} px "
             f"({first_line(error)}). Export it again, with standard operators."
         ) from error
-    set_ends(graph, size, outputs.shape, batch)
+    shape = _with_classes_first(graph, outputs.shape, size) if is_map else outputs.shape
+    set_ends(graph, size, shape, batch)
     source = Source(name=str(path), sha256=content_key(file_sha256(path), outputs.tolist()))
-    card = new_card(len(outputs), None, usual_preprocessing(size), source)
+    card = new_card(shape[0], None, usual_preprocessing(size), source)
     card.framing_is_assumed = True
-    read_activation(card, activation)
+    (as_segmenter if is_map else read_activation)(card, activation)
     return ForeignModel(model, card, batch == 1)
 
 
@@ -144,27 +145,53 @@ def _drop_novelty(graph: onnx.GraphProto) -> None:
                 del parts[-1]
 
 
-def _give_rows(graph: onnx.GraphProto, path: Path) -> str | None:
-    """Of its outputs, the first with one row for each image. Say what activation that had."""
+def _give_logits(graph: onnx.GraphProto, path: Path) -> tuple[str | None, bool]:
+    """Of its outputs, the first with a row for each image, or else with a map.
 
-    def is_rows(output: onnx.ValueInfoProto) -> bool:
-        kind = output.type.tensor_type
-        is_real = kind.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
-        return is_real and sum(side.dim_value != 1 for side in kind.shape.dim[1:]) <= 1
-
-    if (chosen := next(filter(is_rows, graph.output), None)) is None:
+    Say what activation that had, and whether it is a map.
+    """
+    floats = TensorProto.FLOAT, TensorProto.FLOAT16
+    kinds = ((output, output.type.tensor_type) for output in graph.output)
+    real = [(output, kind.shape.dim) for output, kind in kinds if kind.elem_type in floats]
+    rows = [x for x, sides in real if sum(side.dim_value != 1 for side in sides[1:]) <= 1]
+    maps = [output for output, sides in real if len(sides) == 4]
+    if (chosen := next(iter(rows + maps), None)) is None:
         raise InputError(
-            f"{path} gives no row of logits, and no embedding, for an image. vitedge does not "
-            "support segmentation or detection."
+            f"{path} gives no logits, and no embedding, for an image. vitedge does not support "
+            "detection, and a segmenter must end before its argmax."
         )
     graph.output[0].CopyFrom(chosen)
     activation, own = drop_last_activation(graph), _free_prefix(graph)
     rename_value(graph, OUTPUT_NAME, f"{own}{OUTPUT_NAME}")
     flat = f"{own}rows"
-    graph.node.append(helper.make_node("Flatten", [graph.output[0].name], [flat]))
+    graph.node.append(
+        helper.make_node("Flatten" if rows else "Identity", [graph.output[0].name], [flat])
+    )
     graph.node.append(helper.make_node("Cast", [flat], [OUTPUT_NAME], to=TensorProto.FLOAT))
     del graph.value_info[:]
-    return activation
+    return activation, not rows
+
+
+def _with_classes_first(
+    graph: onnx.GraphProto, shape: tuple[int, ...], size: tuple[int, int]
+) -> tuple[int, ...]:
+    """Give the map's new shape. A lone logit becomes two, whose softmax is its sigmoid."""
+
+    def append(operator: str, *constants: np.ndarray, **settings: Any) -> None:
+        rename_value(graph, OUTPUT_NAME, given := f"{_free_prefix(graph)}map")
+        names = [f"{given}.{at}" for at in range(len(constants))]
+        graph.initializer.extend(map(numpy_helper.from_array, constants, names))
+        graph.node.append(helper.make_node(operator, [given, *names], [OUTPUT_NAME], **settings))
+
+    def misfit(rows: int, columns: int) -> float:
+        return abs(math.log(rows * size[1] / (columns * size[0])))
+
+    if misfit(*shape[:2]) < misfit(*shape[1:]):
+        append("Transpose", perm=[0, 3, 1, 2])
+        shape = shape[2], *shape[:2]
+    if shape[0] == 1:
+        append("Mul", np.array([-0.5, 0.5], np.float32).reshape(2, 1, 1))
+    return max(shape[0], 2), *shape[1:]
 
 
 def _free_prefix(graph: onnx.GraphProto) -> str:

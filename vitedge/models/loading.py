@@ -23,6 +23,7 @@ from vitedge.runtime.manifest import MANIFEST_FILE, find_bundle, read_manifest, 
 from vitedge.support.messages import InputError, VitedgeError, first_line, log, suggestion
 
 KINDS_OF_MODEL = "a timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle"
+SEGMENTER_ENDING = "ForSemanticSegmentation"
 ONLY_LAST_STAGE = "%s is a cascade, and only its last stage is used here."
 
 
@@ -66,10 +67,9 @@ def _load(name: str, weights: Weights | None, framing: Framing, adapter: Path | 
     if (path / "config.json").is_file():
         return _from_config(name, path / "config.json", "local-dir", weights, framing, adapter)
     if path.is_file() and path.suffix.lower() == ".onnx":
-        raise InputError(
-            f"{name} is an ONNX file, which can only be timed, scored, compared, exported as it "
-            "is, or used as a --baseline. For more, give the model that it was made from."
-        )
+        from vitedge.models.importers import from_onnx
+
+        return from_onnx.load(path, framing.size, is_changed)
     if path.is_file():
         raise InputError(
             f"{name} is a file. Name the model ({KINDS_OF_MODEL}), and give a weights file with "
@@ -174,7 +174,15 @@ def _from_config(
         return model
     from vitedge.models.importers import from_transformers
 
-    return from_transformers.load(name, config, _licence(name), weights, framing, adapter)
+    if adapter or not (config.get("architectures") or [""])[0].endswith(SEGMENTER_ENDING):
+        return from_transformers.load(name, config, _licence(name), weights, framing, adapter)
+    from vitedge.models.importers import from_module
+
+    module, preprocessing, is_own = from_transformers.load_segmenter(name, config, weights, framing)
+    card = (model := from_module.load(module, None, preprocessing.size)).card
+    card.preprocessing, card.framing_is_assumed = preprocessing, not is_own
+    card.source.name, card.source.licence = name, _licence(name)
+    return model
 
 
 def _download_config(name: str) -> Path:

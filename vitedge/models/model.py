@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -104,6 +105,20 @@ class Model:
         self.network.check_size(size)
         self.network.resize(size)
         self.card.preprocessing = self.card.preprocessing.at_size(*size)
+
+    def resize_near(self, height: float, width: float) -> None:
+        """To whole patches, or to a CNN's whole strides. One that cannot stays as it is."""
+        stride = self.network.structure.stride
+        rows, columns = (max(round(side / stride), 1) for side in (height, width))
+        with suppress(InputError):
+            self.resize((stride * rows, stride * columns))
+
+    def take_task_of(self, other: "Model", labels: list[str]) -> None:
+        """A blank head for those of its `labels`. A segmenter gets an input as fine as its own."""
+        card = other.card
+        if card.task.by_pixel and not self.scheme:
+            self.resize_near(*card.preprocessing.size)
+        self.reset_head(labels, card.output_kind, None if labels else other.width)
 
     def take_framing(self, framing: Framing) -> None:
         if framing.size not in (None, self.network.structure.image_size):

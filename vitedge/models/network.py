@@ -54,10 +54,14 @@ class Record(BaseModel):
 
 
 class TokenReduction(Record):
-    """After a block's attention, `keep` patch tokens remain."""
+    """After a block's attention, `keep` patch tokens remain.
+
+    If they still form a grid of so many `columns`, they merge only within windows of two by two.
+    """
 
     method: ReductionMethod
     keep: int
+    columns: int | None = None
 
 
 class BlockStructure(Record):
@@ -114,7 +118,8 @@ class ViTStructure(Record):
 
     Unless it `has_class_token`, the mean query stands in for that token's in choosing tokens.
     The readout `attention` is that of a `pool`. With `map`, the head reads each patch by itself:
-    as it leaves each of the `taps`, which are shares of the depth, and then the last block.
+    as it leaves each of the `taps`, which are shares of the depth, and then the last block. It
+    gives logits for so many `cells` along each side of the patch.
     A `neck` lies between the readout and the head, and goes when a new head is fitted.
     """
 
@@ -135,6 +140,7 @@ class ViTStructure(Record):
     neck: tuple[NeckLayer, ...] = ()
     pool: PoolStructure | None = None
     taps: tuple[float, ...] = ()
+    cells: int = 1
 
     @property
     def has_own_layers(self) -> bool:
@@ -144,6 +150,14 @@ class ViTStructure(Record):
     @property
     def head_inputs(self) -> int:
         return self.neck[-1].width if self.neck else self.features
+
+    @property
+    def head_outputs(self) -> int:
+        return self.classes * self.cells**2
+
+    @property
+    def head_macs(self) -> int:
+        return (self.patches if self.readout == "map" else 1) * self.head_inputs * self.head_outputs
 
     @property
     def scheme(self) -> Scheme | None:
@@ -181,6 +195,8 @@ class ViTStructure(Record):
 
     def with_readout(self, readout: Readout | None) -> Self:
         """This and the next two refuse what the network cannot take."""
+        if self.readout == "map" and readout not in (None, "map"):
+            raise InputError("its head reads every patch, so it takes no `readout`.")
         if readout == "tokens" and not self.readout_tokens:
             raise InputError("it has no class token to read. Give `readout: pooled`.")
         return self.model_copy(update={"readout": readout or self.readout}).with_blocks(self.blocks)
@@ -227,8 +243,7 @@ class ViTStructure(Record):
         if self.pool and self.readout == "attention":
             mixing = self.pool.heads * self.token_counts()[-1]
             total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
-        rows = self.patches if self.readout == "map" else 1
-        return total + rows * self.head_inputs * self.classes + sum(self.block_macs(trimmed))
+        return total + self.head_macs + sum(self.block_macs(trimmed))
 
     def block_macs(self, trimmed: bool) -> list[int]:
         counts, totals = self.token_counts(), []
@@ -267,6 +282,10 @@ class WrappedStructure(Record):
     @property
     def has_own_layers(self) -> bool:
         return self.library == "onnx"
+
+    @property
+    def head_outputs(self) -> int:
+        return self.classes
 
     def as_vit(self) -> ViTStructure:
         raise InputError(
@@ -344,9 +363,13 @@ class Network(nn.Module, ABC):
         already stays as it is.
         """
 
+    @abstractmethod
+    def read_pixels(self, classes: int) -> None:
+        """Give it a blank head that tells so many classes apart in each part of the image."""
+
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
         """It reads the `features`, and is in float even if the old one was quantized."""
-        if not self.classifier() or len(weight) != self.structure.classes:
+        if not self.classifier() or len(weight) != self.structure.head_outputs:
             self.reset_classifier(len(weight))
         head = self.classifier()
         assert head
@@ -382,7 +405,7 @@ class Network(nn.Module, ABC):
     def classifier(self) -> tuple[str, nn.Linear] | None:
         """The linear layer that gives the logits, and its name."""
         for name, layer in list(self.linears())[-1:]:
-            if layer.out_features == self.structure.classes:
+            if layer.out_features == self.structure.head_outputs:
                 return name, layer
         return None
 

@@ -4,6 +4,9 @@ As in EViT, the class token's attention ranks the tokens, but ours discounts any
 one resembles. As in ToMe, tokens merge by size, but ours go to their nearest kept token, with no
 bipartite matching, and keep their length. `deploy/vit_graph.py` writes the same steps as
 ONNX; change the two together.
+
+A first cut may instead merge within local windows, as ALGM (Norouzi et al., 2024) does. Ours keeps
+a fixed count, and merges single tokens where that merges whole windows.
 """
 
 import torch
@@ -44,15 +47,50 @@ def reduce_tokens(
         order = scores.argsort(dim=1, descending=True, stable=True)
     count = prefix_tokens + reduction.keep
     kept, dropped = order[:, :count], order[:, count:]
-    if moves is not None:
-        joined = torch.full_like(dropped, -1)
-        if reduction.method == "merge":
-            joined = _likest(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens)
-        stayed = torch.arange(count, device=order.device).expand_as(kept)
-        moves.append(torch.cat([stayed, joined], dim=1).gather(1, order.argsort(1)))
     if reduction.method == "prune":
+        _note_moves(moves, order, torch.full_like(dropped, -1))
         return _rows(tokens, kept), None if sizes is None else sizes.gather(1, kept)
-    return merge_tokens(tokens, weights, kept, dropped, prefix_tokens)
+    joined = _likest(_rows(tokens, kept), _rows(tokens, dropped), prefix_tokens)
+    _note_moves(moves, order, joined)
+    return merge_tokens(tokens, weights, kept, dropped, joined)
+
+
+def merge_in_windows(
+    tokens: Tensor, reduction: TokenReduction, prefix_tokens: int, moves: list[Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    """Those that are most like the first of their window join that one."""
+    firsts, places, leads = (
+        each.to(tokens.device) for each in windows(tokens.shape[1], reduction, prefix_tokens)
+    )
+    with torch.no_grad():
+        directions = functional.normalize(tokens.float(), dim=2, eps=TINY)
+        scores = leads - (directions * directions[:, firsts]).sum(2)
+        order = scores.argsort(dim=1, descending=True, stable=True)
+    kept, dropped = order.tensor_split([prefix_tokens + reduction.keep], dim=1)
+    _note_moves(moves, order, places[dropped])
+    weights = torch.ones_like(scores)
+    merged, sizes = merge_tokens(tokens.float(), weights, kept, dropped, places[dropped])
+    return merged.to(tokens.dtype), sizes
+
+
+def windows(tokens: int, reduction: TokenReduction, prefix_tokens: int) -> tuple[Tensor, ...]:
+    """For each token: the first of its window, where that will stand, and a score that puts it so.
+
+    Each prefix token is a window of its own.
+    """
+    assert reduction.columns
+    patch = (own := torch.arange(tokens)) - prefix_tokens
+    row, column = patch // reduction.columns, patch % reduction.columns
+    firsts = own.where(own < prefix_tokens, own - row % 2 * reduction.columns - column % 2)
+    is_first = firsts == own
+    return firsts, (is_first.cumsum(0) - 1)[firsts], is_first * (tokens + 2.0 - own)
+
+
+def _note_moves(moves: list[Tensor] | None, order: Tensor, joined: Tensor) -> None:
+    if moves is not None:
+        stayed = torch.arange(order.shape[1] - joined.shape[1], device=order.device)
+        places = torch.cat([stayed.expand(len(order), -1), joined], dim=1)
+        moves.append(places.gather(1, order.argsort(1)))
 
 
 def prefix_scores(tokens: int, prefix_tokens: int, device: torch.device | None = None) -> Tensor:
@@ -61,14 +99,14 @@ def prefix_scores(tokens: int, prefix_tokens: int, device: torch.device | None =
 
 
 def merge_tokens(
-    tokens: Tensor, sizes: Tensor, kept: Tensor, dropped: Tensor, prefix_tokens: int
+    tokens: Tensor, sizes: Tensor, kept: Tensor, dropped: Tensor, joined: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Average each dropped token, by size, into the kept patch token most like it."""
+    """Average each dropped token, by size, into the kept one that it has `joined`."""
     targets, sources = _rows(tokens, kept), _rows(tokens, dropped)
     target_sizes, source_sizes = sizes.gather(1, kept)[..., None], sizes.gather(1, dropped)[:, None]
     target_norms = targets.norm(dim=2, keepdim=True)
     places = torch.arange(kept.shape[1], device=kept.device)[:, None]
-    inflow = (_likest(targets, sources, prefix_tokens)[:, None] == places) * source_sizes
+    inflow = (joined[:, None] == places) * source_sizes
     new_sizes = target_sizes + inflow.sum(2, keepdim=True)
     merged = target_sizes * targets + inflow @ sources
     # An average is shorter than its parts, which later blocks would take for a weaker signal.

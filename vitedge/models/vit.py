@@ -30,12 +30,14 @@ from vitedge.models.network import (
     with_rows,
 )
 from vitedge.models.quantization import GroupedLinear, QuantLinear
-from vitedge.models.token_reduction import reduce_tokens
+from vitedge.models.token_reduction import merge_in_windows, reduce_tokens
 
 # Keeps the spread of equal tokens differentiable, and is exact in half precision.
 SPREAD_EPS = 2.0**-14
 # The share of its blocks that describe patches best. Half of those tell fine lines better.
 PATCH_DEPTH, PATCH_TAPS = 0.75, (0.5,)
+# A segmenter's head reads these too, and gives logits for cells of about so many pixels a side.
+PIXEL_TAPS, CELL_SIDE = (0.66, 0.83), 4
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -222,7 +224,9 @@ class Block(nn.Module):
         bias = None if sizes is None else sizes.log()[:, None, None].to(query.dtype)
         mixed = functional.scaled_dot_product_attention(query, key, value, bias)
         tokens = tokens[:, :wanted] + self.proj(mixed.transpose(1, 2).flatten(2))
-        if self.reduction and wanted is None:
+        if self.reduction and self.reduction.columns and wanted is None:
+            tokens, sizes = merge_in_windows(tokens, self.reduction, self.prefix_tokens, moves)
+        elif self.reduction and wanted is None:
             class_query = query[:, :, :1] if self.has_class_token else query.mean(2, keepdim=True)
             logits = class_query * self.head_width**-0.5 @ key.mT
             attention = (logits if bias is None else logits + bias).softmax(-1).mean((1, 2))
@@ -251,7 +255,7 @@ class ViT(Network):
         super().__init__()
         self._built_as = structure
         self.image_size, self.readout = structure.image_size, structure.readout
-        self.taps = structure.taps
+        self.taps, self.cells = structure.taps, structure.cells
         width, eps = structure.width, structure.norm_eps
         self.embed = nn.Linear(3 * structure.patch_size**2, width)
         self.prefix = nn.Parameter(torch.zeros(structure.prefix_tokens, width))
@@ -263,8 +267,8 @@ class ViT(Network):
         self.norm = nn.LayerNorm(width, eps)
         pool = structure.pool if structure.readout == "attention" else None
         self.pool = AttentionPool(pool, width, eps, _activation(structure)) if pool else None
-        self.neck, classes = build_neck(structure.neck, structure.features), structure.classes
-        self.head = nn.Linear(structure.head_inputs, classes) if classes else None
+        self.neck, outputs = build_neck(structure.neck, structure.features), structure.head_outputs
+        self.head = nn.Linear(structure.head_inputs, outputs) if outputs else None
         for name, quantization in structure.quantized.items():
             kind = GroupedLinear if quantization.scheme.group else QuantLinear
             self.set_submodule(name, kind(self.linear(name), quantization))
@@ -291,7 +295,8 @@ class ViT(Network):
                 "readout": self.readout,
                 "taps": self.taps,
                 "pool": self.pool and self._built_as.pool,
-                "classes": self.head.out_features if self.head else 0,
+                "cells": self.cells,
+                "classes": self.head.out_features // self.cells**2 if self.head else 0,
                 "blocks": tuple(block.structure for block in self.blocks),
                 "quantized": quantized,
                 "neck": tuple(layer.shape for layer in self.neck_layers),
@@ -310,6 +315,12 @@ class ViT(Network):
             self.taps = PATCH_TAPS
         self.reset_classifier(0)
 
+    def read_pixels(self, classes: int) -> None:
+        """The head is linear, and a pixel shuffle (Shi et al., 2016) lays its outputs out."""
+        self.change_readout("map")
+        self.taps, self.cells = PIXEL_TAPS, max(round(self._built_as.patch_size / CELL_SIDE), 1)
+        self.reset_classifier(classes)
+
     def macs(self, trimmed: bool) -> int:
         return self.structure.macs(trimmed)
 
@@ -323,7 +334,8 @@ class ViT(Network):
         self.positions = nn.Parameter(positions, requires_grad=False)
 
     def reset_classifier(self, classes: int) -> None:
-        blank = torch.zeros(classes, self.structure.features), torch.zeros(classes)
+        outputs = classes * self.cells**2
+        blank = torch.zeros(outputs, self.structure.features), torch.zeros(outputs)
         self.neck, self.head = nn.Sequential(), linear_from(*blank) if classes else None
 
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
@@ -359,7 +371,8 @@ class ViT(Network):
     def logits(self, features: Tensor) -> Tensor:
         values: Tensor = self.neck(features)
         values = self.head(values) if self.head else values
-        return values.movedim(3, 1) if values.ndim == 4 else values
+        is_map = values.ndim == 4
+        return functional.pixel_shuffle(values.movedim(3, 1), self.cells) if is_map else values
 
     def features_and_logits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return (features := self.features(pixels)), self.logits(features)

@@ -5,6 +5,7 @@ al., 2021). A checkpoint keeps them apart, unless its weights came fused.
 """
 
 import copy
+import hashlib
 import io
 import warnings
 from functools import cached_property
@@ -17,8 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from vitedge.models.graphs.feature_maps import (
+    before_last_convolution,
+    before_last_pool,
+    up_to_stride,
+    with_lr_aspp,
+)
 from vitedge.models.graphs.files import MAX_FILE_BYTES, OPSET, fold_padding, name_global_pools
-from vitedge.models.graphs.module import GraphModule, before_last_pool, up_to_stride
+from vitedge.models.graphs.module import GraphModule
 from vitedge.models.graphs.quantized import QuantizedGraph, write_qdq
 from vitedge.models.network import (
     Network,
@@ -99,6 +106,19 @@ class Wrapped(Network):
         # In a list, which keeps it out of the module's own weights.
         self._simulations: list[QuantizedGraph] = []
         self.eval().requires_grad_(False)
+
+    @classmethod
+    def of_graph(
+        cls, body: bytes, head: nn.Module, name: str, classes: int, size: tuple[int, int]
+    ) -> Self:
+        structure = WrappedStructure(
+            library="onnx",
+            architecture=name,
+            classes=classes,
+            image_size=size,
+            arguments={"sha256": hashlib.sha256(body).hexdigest()},
+        )
+        return cls(structure, GraphModule(body, head))
 
     @classmethod
     def restored(
@@ -240,6 +260,17 @@ class Wrapped(Network):
         if self(pixels).ndim < 4:
             body = up_to_stride(self.float_graph(), pixels.numpy(), PATCH_STRIDE, name)
             self._become_graph(body, 0)
+
+    def read_pixels(self, classes: int) -> None:
+        """A segmenter keeps its own decoder, and any other network gets that of LR-ASPP."""
+        generator, name = torch.Generator().manual_seed(0), self._built_as.architecture
+        pixels = torch.randn(1, 3, *self.structure.image_size, generator=generator)
+        if self(pixels).ndim < 4:
+            self._become_graph(with_lr_aspp(self.float_graph(), pixels.numpy(), name), classes)
+        elif self.classifier():
+            self.reset_classifier(classes)
+        else:
+            self._become_graph(before_last_convolution(self.float_graph(), name), classes)
 
     def _become_graph(self, body: bytes, classes: int) -> None:
         self.module = GraphModule(body, nn.Identity())

@@ -1,7 +1,7 @@
 """Less work from the same weights: a smaller input or bank, or fewer blocks or tokens."""
 
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -117,11 +117,13 @@ class ReduceTokens(Pass):
     - One share: those left at the end. Cuts start small and grow, as late ones cost least.
     - A list of shares, spread evenly from the first block to the last that can reduce.
     - A list of whole numbers: the count after each block.
+
+    With the `method` windows, the first cut merges only within windows of two by two patches.
     """
 
     name: ClassVar[str] = "reduce_tokens"
     only_reshapes: ClassVar[bool] = True
-    method: ReductionMethod = "merge"
+    method: ReductionMethod | Literal["windows"] = "merge"
     keep: float | list[StrictInt] | list[float]
 
     @field_validator("keep", mode="before")
@@ -157,10 +159,15 @@ class ReduceTokens(Pass):
 
     def _reductions(self, structure: ViTStructure) -> list[TokenReduction | None]:
         """The schedule replaces any that the model had."""
-        return [
-            TokenReduction(method=self.method, keep=after) if after < before else None
-            for before, after in pairwise([structure.patches, *self.counts(structure)])
-        ]
+        found: list[TokenReduction | None] = []
+        method, (rows, columns) = "prune" if self.method == "prune" else "merge", structure.grid
+        for before, after in pairwise([structure.patches, *self.counts(structure)]):
+            in_windows = self.method == "windows" and after < before == structure.patches
+            if in_windows and after < (least := -(-rows // 2) * -(-columns // 2)):
+                raise InputError(f"each of the {least} windows keeps a token, so `keep` more.")
+            cut = TokenReduction(method=method, keep=after, columns=columns if in_windows else None)
+            found.append(cut if after < before else None)
+        return found
 
     def counts(self, structure: ViTStructure) -> list[int]:
         depth, patches = len(structure.blocks), structure.patches

@@ -8,9 +8,8 @@ from pydantic import Field
 
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import SELECTING_SHARE, balanced_draw, draw, hold_out_to_select
-from vitedge.models.card import Card
 from vitedge.models.loading import load_model
-from vitedge.models.model import Answers, Model
+from vitedge.models.model import Model
 from vitedge.models.network import Structure
 from vitedge.models.wrapped import Wrapped
 from vitedge.passes.base import Context, Pass
@@ -21,12 +20,11 @@ from vitedge.support.messages import InputError, log
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.task import ClassWeights
 from vitedge.training.distillation import Distillation, DistillConfig, GraphQat, Teacher
-from vitedge.training.features import answers_of
-from vitedge.training.heads import examples_of, fit_head, last_class_weights, require_labels
+from vitedge.training.heads import fit_head, last_class_weights, require_labels
 from vitedge.training.loop import train
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort, Epochs
-from vitedge.training.teach import teach
+from vitedge.training.teach import learn_from, teach
 
 # The teacher's answers are a steady measure, so few images need to be held out.
 MAX_HELD_OUT = 96
@@ -113,6 +111,9 @@ class FitHead(Pass):
         if self.readout:
             model.vit.change_readout(self.readout)
         weights = self.class_weights or last_class_weights(model.card)
+        if model.card.task.by_pixel:  # which has no closed form, and so no penalty
+            teach(model, context.problem, Effort(blocks=0, class_weights=weights))
+            return [self.model_copy(update={"class_weights": weights})]
         solution = fit_head(model, context.problem.labelled, weights, self.penalty)
         found = {"class_weights": weights, "penalty": solution.penalty}
         return [self.model_copy(update=found)]
@@ -179,12 +180,12 @@ class Teach(Taught, Effort):
     def apply(self, model: Model, context: Context) -> list[Pass]:
         assert context.teacher
         labelled, unlabelled = self.teaching_images(context)
-        model.teacher_answers = answers_of(context.teacher.model, [*labelled, *unlabelled])
-        require_every_class(model, labelled)
+        labelled = learn_from(context.teacher.model, model, labelled, [*labelled, *unlabelled])
         if self.readout:
             model.vit.change_readout(self.readout)
-        teach(model, replace(context.problem, labelled=labelled), self)
-        return [self.model_copy(update={"unlabelled": len(unlabelled)})]
+        effort = self.by_default(model.card.task.training)
+        teach(model, replace(context.problem, labelled=labelled), effort)
+        return [effort.model_copy(update={"unlabelled": len(unlabelled)})]
 
 
 class Student(Taught):
@@ -239,8 +240,8 @@ class Student(Taught):
         )
         if not knows_classes:
             unanswered = [] if card.targets(labelled) else labelled
-            student.teacher_answers = answers_of(model, [*unanswered, *unlabelled])
-            require_every_class(student, labelled)
+            taught = learn_from(model, student, labelled, [*unanswered, *unlabelled])
+            problem = replace(problem, labelled=taught)
             log.info(
                 "Teaching %s from %d labels, and from the teacher's answers on %d other images.",
                 *(self.model, len(labelled), len(unlabelled)),
@@ -269,27 +270,12 @@ class Student(Taught):
         if student.scheme:
             raise InputError(f"{self.model} is already quantized. Name the model before that.")
         if not (knows_classes := bool(teacher.labels) and card.has_classes_of(teacher)):
-            student.reset_head(teacher.labels, teacher.output_kind, original.width)
+            student.take_task_of(original, teacher.labels)
         card.labels, card.synsets = teacher.labels, teacher.synsets
         if self.size is not None:
             student.resize(Resize(size=self.size).image_size(student.network.structure))
         (card.take_region if knows_classes else card.frame_like)(teacher)
         return student, knows_classes or not teacher.task.learns
-
-
-def classes_not_shown(card: Card, labelled: Sequence[ImageFile], answers: Answers) -> list[str]:
-    shown = card.labels_shown(examples_of(card, labelled, answers, "none").truth.tolist())
-    return [label for index, label in enumerate(card.labels) if index not in shown]
-
-
-def require_every_class(model: Model, labelled: Sequence[ImageFile]) -> None:
-    if not (labelled or model.teacher_answers):
-        raise InputError("A student needs images to learn from. Give --calibration DIR.")
-    if unseen := classes_not_shown(model.card, labelled, model.teacher_answers):
-        raise InputError(
-            f"No image shows the student '{unseen[0]}' ({len(unseen)} such classes), so it "
-            "could never answer that. Give images of every class."
-        )
 
 
 def _distilling(context: Context, teacher: Model, images: Sequence[ImageFile]) -> Context:

@@ -20,6 +20,7 @@ from vitedge.pipeline.build import build_bundle, check_model_and_recipe
 from vitedge.pipeline.recipe import Recipe, load_calibration
 from vitedge.pipeline.run_folder import RunFolder, free_name
 from vitedge.runtime.manifest import find_bundle
+from vitedge.support import defaults
 from vitedge.support.messages import InputError, VitedgeError, log
 from vitedge.support.settings import read_yaml
 from vitedge.tasks.metrics import TOP_1, Metric
@@ -67,6 +68,8 @@ def load_baselines(
 ) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
     specs = [specs] if isinstance(specs, str) else specs
+    if source.card.task.by_pixel and tuple(specs) == defaults.BASELINES:
+        specs = specs[:1]  # each trains for minutes, and LR-ASPP was made for the first
     if set(specs) == {"none"}:
         return []
     if "none" in specs:
@@ -211,7 +214,7 @@ def _prepare_to_learn(model: Model, source: Model, split: Split) -> bool:
             return False
         if "other classes" not in source.card.task.supports:
             taught = list(range(len(labels)))
-        model.reset_head([labels[index] for index in taught], source.card.output_kind)
+        model.take_task_of(source, [labels[index] for index in taught])
     except InputError:
         return False
     model.card.synsets = synsets and [synsets[index] for index in taught]

@@ -163,5 +163,5 @@ def export_bundle(
         some = CalibrationImages(problem.images, resolved.calibration).order[:CHECK_IMAGES]
         pixels = [model.card.preprocessing.load(image.path) for image in some]
         sample = np.stack(pixels) if len(pixels) > 1 else None
-        record, goods = resolved.record(), problem.labelled
-        write_bundle(model, destination, problem.target, record, sample, inner, goods)
+        record, labelled = resolved.record(), problem.labelled
+        write_bundle(model, destination, problem.target, record, sample, inner, labelled)

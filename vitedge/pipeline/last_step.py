@@ -12,7 +12,7 @@ import numpy as np
 
 from vitedge.data.checks import class_names, warn_of_classes
 from vitedge.data.copies import marks_of
-from vitedge.data.folders import ImageFile, first_picture
+from vitedge.data.folders import ImageFile
 from vitedge.data.labels import ok_index
 from vitedge.data.roles import Need, Split, draw, group_numbers, inseparable, with_validation
 from vitedge.data.synthetic import blank_frames
@@ -293,6 +293,8 @@ class LastStep:
 
     @classmethod
     def constraints_of(cls, card: Card, given: Constraints) -> Constraints:
+        if given.reject_unknown and card.task.is_dense:
+            raise InputError("--reject-unknown is for a model that gives no map. Leave it out.")
         return given.inheriting(card.gate, card.unknown_rate)
 
     @classmethod
@@ -445,7 +447,7 @@ class LastStep:
     @cached_property
     def _image_size(self) -> tuple[int, int] | None:
         some = draw(self.split.labelled or self.split.fit, SIZED_IMAGES)
-        sizes = {first_picture(image).size for image in some}
+        sizes = {image.size for image in some}
         return sizes.pop() if len(sizes) == 1 else None
 
     def _is_good(self, card: Card, images: Sequence[ImageFile]) -> np.ndarray:

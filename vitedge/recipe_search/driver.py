@@ -23,13 +23,15 @@ from vitedge.recipe_search.bank_judge import BankJudge
 from vitedge.recipe_search.cascade import search_cascade
 from vitedge.recipe_search.judge import CNN_INT8_GMACS, READING_GMACS, Judge
 from vitedge.recipe_search.latency import Timer
+from vitedge.recipe_search.pixel_judge import PixelJudge
 from vitedge.recipe_search.proposers import load_student
 from vitedge.recipe_search.race import LIKELY, Backbone, Candidate, Deadline, Race, Rung
 from vitedge.runtime.manifest import content_key
 from vitedge.support.constraints import Constraints
 from vitedge.support.files import write_text
 from vitedge.support.messages import InputError, log
-from vitedge.tasks.task import ANOMALY
+from vitedge.tasks.metrics import Metric
+from vitedge.tasks.task import ANOMALY, SEGMENTATION
 from vitedge.training.features import images_at_once, logits_of
 from vitedge.training.problem import Problem
 
@@ -44,7 +46,7 @@ CASCADE_SHARE, BASELINES_SHARE = 0.2, 0.25
 ROW_GMACS, TRAINING_GMACS, CASCADE_GMACS = 4000, 10_000, 20_000
 # With no time for a trial, a baseline is trained if that should leave at most this share of errors.
 HELPS = 0.85
-JUDGES: dict[str, type[Judge]] = {ANOMALY: BankJudge}
+JUDGES: dict[str, type[Judge]] = {ANOMALY: BankJudge, SEGMENTATION: PixelJudge}
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,7 @@ class Contest:
             problem = replace(problem, constraints=replace(limits, max_latency=None))
         self._roles = roles = judge_for(original).roles_for(original, problem, self.judging_images)
         parts = problem.images, roles.labelled, roles.confirming, roles.judging
-        key = content_key(
-            original.identity(),
-            [[(x.digest, x.class_name, x.group) for x in part] for part in parts],
-        )
+        key = content_key(original.identity(), [[x.key() for x in part] for part in parts])
         entrants = [Backbone(original), *backbones.values()]
         tiles = usual_tiles(problem.labelled, original.card.preprocessing)
         has_limit = limits.max_latency is not None
@@ -124,7 +123,7 @@ class Contest:
         deadline.lent -= for_baselines + for_scoring
         if cascade and winner is single:
             log.warning("No cascade beat the best single model, so the bundle holds that.")
-        _warn_if_too_few_judge(count, limits)
+        _warn_if_too_few_judge(count, limits, self.problem.metric)
         assert winner.file and single.file
         record = results.SearchRecord(
             winner=_recorded(winner, RECIPE_FILE),
@@ -299,19 +298,26 @@ def check_searchable(model: Model) -> None:
         )
 
 
-def warn_if_too_few_score(images: int, constraints: Constraints) -> None:
+def warn_if_too_few_score(images: int, constraints: Constraints, metric: Metric) -> None:
     """Before the long work. The verdict then says how many this model's answers call for."""
-    if constraints.max_drop is not None and images * constraints.max_drop < TO_SCORE:
+    needed = TO_SCORE * _noise(metric)
+    if constraints.max_drop is not None and images * constraints.max_drop < needed:
         log.warning(
             "%d images score, which is likely too few to prove a budget of %g points.",
             *(images, constraints.max_drop),
         )
 
 
-def _warn_if_too_few_judge(images: int, constraints: Constraints) -> None:
+def _noise(metric: Metric) -> float:
+    """Of one image, against that of a right or wrong answer."""
+    return metric.unseen / 2 if 0 < metric.unseen < 1 else 1
+
+
+def _warn_if_too_few_judge(images: int, constraints: Constraints, metric: Metric) -> None:
+    needed = math.ceil(TO_JUDGE * _noise(metric) / (constraints.max_drop or math.inf))
     if constraints.max_drop == 0:
         log.warning("No number of images can show a drop of exactly 0. Allow a little.")
-    elif images < (needed := math.ceil(TO_JUDGE / (constraints.max_drop or math.inf))):
+    elif images < needed:
         log.warning(
             "%d images judge candidates, and it takes about %d to resolve a budget of %g points. "
             "So the search is cautious. About %d more that do not score would allow more speed.",

@@ -203,7 +203,7 @@ def drop_and_error(
             break
     drop, *without_each = np.nan_to_num(drops).mean(0)
     error = np.sqrt((groups - 1) * np.var(without_each or [0]))
-    unseen = 100 * UNSEEN_LOSS / metric.effective_images(ours) if metric.needs_labels else 0
+    unseen = 100 * UNSEEN_LOSS * metric.unseen / metric.effective_images(ours)
     return float(drop), float(np.hypot(error, unseen))
 
 

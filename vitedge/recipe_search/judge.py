@@ -17,7 +17,6 @@ from vitedge.models.model import Model
 from vitedge.passes.base import Pass
 from vitedge.passes.prune import Pruning
 from vitedge.passes.quantize import Quantize
-from vitedge.passes.teach import classes_not_shown
 from vitedge.pipeline.build import apply_recipe, export_bundle
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search import proposers
@@ -40,6 +39,7 @@ from vitedge.support.messages import log, track
 from vitedge.training.features import answers_of
 from vitedge.training.heads import Examples, solve
 from vitedge.training.problem import Problem
+from vitedge.training.teach import classes_not_shown
 
 FEW_WITH_OWN_HEAD = 150
 # Each takes about as long as this work: reading an image, exporting, and quantizing a small CNN.
@@ -72,6 +72,7 @@ class Judge:
     """The first of the `backbones` is the original. Files are built in `scratch`."""
 
     kind_of_trials: ClassVar[type[Trials]] = Trials
+    kind_of_estimator: ClassVar[type[Estimator]] = Estimator
     roles_for = staticmethod(roles_for)
     # Of the usual cap on a search's time.
     patience: ClassVar[int] = 1
@@ -95,7 +96,7 @@ class Judge:
         probed = set(card.probed_on) & {image.digest for image in roles.labelled}
         self._is_probed = bool(card.labels and probed)
         truth = torch.tensor(card.truth(self._images)) if roles.labelled else None
-        self.estimate = Estimator(
+        self.estimate = self.kind_of_estimator(
             card,
             self._reference(backbones[0]),
             truth,
@@ -104,7 +105,7 @@ class Judge:
             problem.metric,
         )
         self.allowed, self._surprises = self.estimate.allowed, 0.0
-        self.errors_left = float(np.interp(self.trials.of_a_class, IMAGES_OF_A_CLASS, ERRORS_LEFT))
+        self.errors_left = self._errors_left()
         self._enter(backbones)
 
     def errors(self, drop: float) -> float:
@@ -117,6 +118,9 @@ class Judge:
             examples = self.trials.examples(self._roles.labelled, [])
             reference[self._rows] = self._original_head(examples)
         return reference
+
+    def _errors_left(self) -> float:
+        return float(np.interp(self.trials.of_a_class, IMAGES_OF_A_CLASS, ERRORS_LEFT))
 
     def _limits(self) -> Constraints:
         return self._problem.constraints

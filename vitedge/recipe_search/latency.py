@@ -126,10 +126,10 @@ def count_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarra
 
 def ends_work(structure: ViTStructure, quantized: Collection[str]) -> np.ndarray:
     """All that is outside the blocks."""
-    tile = 3 * structure.patch_size**2
+    tile, rows = 3 * structure.patch_size**2, structure.patches if structure.readout == "map" else 1
     total = _work({Work.CALLS: 1, Work.PIXELS: structure.patches * tile})
     total += _linear(structure.patches, tile * structure.width, "embed" in quantized)
-    total += _linear(1, structure.features * structure.classes, "head" in quantized)
+    total += _linear(rows, structure.features * structure.head_outputs, "head" in quantized)
     return total
 
 

@@ -38,6 +38,8 @@ SCOUT_SCALE = 0.5
 MIN_KEPT_SCALE = 0.6
 # The recipe whose token schedule is tried. With fewer patches, a smaller input does better.
 SCHEDULE, MIN_PATCHES_TO_MERGE = "balanced", 144
+# A segmenter is also tried with one cut, in its second block, that leaves this share.
+IN_WINDOWS, WINDOWS_KEEP = ", merging in windows", 0.6
 # The shares of a leader's MLP units and heads that go.
 PRUNING_RATIOS = (0.25, 0.0), (0.5, 0.0), (0.5, 0.34), (0.75, 0.5)
 # A guess at how errors grow as work shrinks, and how far off that is for half the side or depth.
@@ -86,11 +88,15 @@ def load_student(name: str, teacher: Model, target: Target) -> Backbone:
 
 
 def shapes_of(
-    backbone: Backbone, timer: Timer, is_taught: bool, shallowest: float = 1
+    backbone: Backbone,
+    timer: Timer,
+    is_taught: bool,
+    shallowest: float = 1,
+    smallest: float = MIN_KEPT_SCALE,
 ) -> list[Candidate]:
-    """Only those that get a new head are cut to any size. `shallowest` is a share of blocks."""
+    """`shallowest` is a share of the blocks. One that keeps its head has a `smallest` side too."""
     model, own = backbone.model, backbone.model.card.preprocessing.size
-    sizes = [x for x in _input_sizes(model) if is_taught or x[0] >= MIN_KEPT_SCALE * own[0]]
+    sizes = [x for x in _input_sizes(model) if is_taught or x[0] >= smallest * own[0]]
     if backbone.is_vit:
         found = [
             x for size in sizes for x in _vit_shapes(backbone, size, timer, is_taught, shallowest)
@@ -229,13 +235,17 @@ def _vit_shapes(
     if shape.patches >= MIN_PATCHES_TO_MERGE and blocks > 1 and not (is_taught and resize):
         [step] = (each for each in load_recipe(SCHEDULE).passes if isinstance(each, ReduceTokens))
         schedules[", merging tokens"] = step.counts(shape)
+        if shape.cells > 1:
+            kept = round(WINDOWS_KEEP * shape.patches)
+            schedules[IN_WINDOWS] = [shape.patches] + [kept] * (blocks - 1)
     for merging, counts in schedules.items():
         for depth in range(max(math.ceil(shallowest * blocks), 1), blocks + 1):
             if counts and (depth == 1 or counts[depth - 2] == shape.patches):
                 continue
             cuts: list[Pass] = [*resize]
             cuts += [DropBlocks(remove=list(range(depth, blocks)))] if depth < blocks else []
-            cuts += [ReduceTokens(keep=counts[:depth])] if counts else []
+            method = "windows" if merging == IN_WINDOWS else "merge"
+            cuts += [ReduceTokens(method=method, keep=counts[:depth])] if counts else []
             name = _name(backbone, size) + f" and {depth} blocks" * (depth < blocks) + merging
             # Untrained, the class token gathers the image only in the last block.
             readout: NewReadout = (

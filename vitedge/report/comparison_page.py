@@ -74,16 +74,20 @@ def comparison_notes(found: Comparison) -> list[str]:
 
 def class_changes(found: Comparison, most: int | None = None) -> Table | None:
     """Those that lost most come first."""
-    ranked = sorted(found.classes, key=lambda each: (each.gained - each.lost, -each.drop))
+    ranked = sorted(
+        found.classes, key=lambda each: ((each.gained or 0) - (each.lost or 0), -each.drop)
+    )
+    what = "IoU" if any(each.old_iou is not None for each in ranked) else "recall"
     rows = [
         [
-            *(each.label, str(each.images), f"{each.old_recall:.1f}", f"{each.new_recall:.1f}"),
+            *(each.label, str(each.images)),
+            *(f"{getattr(each, f'{side}_{what.lower()}'):.1f}" for side in ("old", "new")),
             *(describe_drop(each.drop, 1), describe_range(each.drop_ci, 1)),
         ]
         for each in ranked[:most]
     ]
     caption = f"The {most} of {len(ranked)} classes that lost most. The page and the JSON have all."
-    headings = "class", "images", "old recall", "new recall", "drop", "95% interval"
+    headings = "class", "images", f"old {what}", f"new {what}", "drop", "95% interval"
     return Table(headings, rows, caption if len(rows) < len(ranked) else "") if rows else None
 
 

@@ -214,11 +214,8 @@ def _inert(value: Any) -> Any:
 
 
 def _json(runs: Sequence[Run], images: bool) -> bytes:
-    pictured: Any = {
-        "variants": {
-            "__all__": {"analysis": {"flips", "token_maps"}, "mistakes": True, "caught": True}
-        }
-    }
+    galleries = dict.fromkeys(("mistakes", "caught", "segmented"), True)
+    pictured: Any = {"variants": {"__all__": {"analysis": {"flips", "token_maps"}, **galleries}}}
     left_out = None if images else pictured
     groups = [
         {

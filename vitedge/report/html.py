@@ -34,6 +34,9 @@ TERMS = {
     "AUROC": "The chance, in %, that a defect scores above a good part. Guessing gives 50.",
     "synthetic AUROC": "With no real defects: the chance, in %, that a good part with a painted "
     "defect scores above one without.",
+    "mIoU": "The mean of IoU over the classes, from the pixels of all images together.",
+    "IoU": "Intersection over union: of the pixels that have a class or were given it, the "
+    "percentage for which both hold.",
     "rejected %": "The percentage of a kind's images that were rejected.",
     "your metric": "The function that was given as the metric, times 100.",
     "top-5": "The percentage whose class was among its five likeliest answers.",
@@ -63,6 +66,7 @@ TERMS = {
     "ranks": "The inner size of each layer that was split into two thinner ones.",
 }
 SAME_AS = {"tokens in": "tokens", "old recall": "recall", "recall before": "recall"}
+SAME_AS |= {"old IoU": "IoU"}
 KL_DIVERGENCE = {
     "KL divergence": "How far a change moves the model's probabilities. 0 is not at all."
 }

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vitedge.deploy.conditions import Conditions
 from vitedge.measure.results import Results, Variant
@@ -81,11 +82,8 @@ class Censor:
         if variant.built_engine:
             variant.built_engine.path = "in the device's cache"
         analysis = variant.analysis
-        for each in (
-            *variant.mistakes,
-            *variant.caught,
-            *(analysis.flips + analysis.token_maps if analysis else ()),
-        ):
+        named: list[Any] = [*variant.mistakes, *variant.caught, *variant.segmented]
+        for each in named + (analysis.flips + analysis.token_maps if analysis else []):
             each.file = ""
         return variant
 

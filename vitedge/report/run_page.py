@@ -9,7 +9,15 @@ from pathlib import Path
 from markupsafe import Markup
 from PIL import Image
 
-from vitedge.measure.results import Analysis, BlockSummary, Pictured, Results, Step, Variant
+from vitedge.measure.results import (
+    Analysis,
+    BlockSummary,
+    Pictured,
+    Results,
+    Segmented,
+    Step,
+    Variant,
+)
 from vitedge.report import headline, summary
 from vitedge.report.cells import (
     ABSENT,
@@ -199,6 +207,7 @@ class ClassSection:
     changes: Analysis | None
     pictured: Analysis
     galleries: list[Gallery]
+    segmented: list[Segmented]
     gate: str | None
     losers: Table | None
     unknown: Table | None
@@ -263,7 +272,8 @@ def render_runs(groups: Sequence[Group]) -> str:
 
 def _class_section(results: Results, model: Variant, with_images: bool) -> ClassSection:
     changes = model.analysis if model.role != "reference" else None
-    has_matrix = not (model.anomaly or summary.has_several_labels(model.classes))
+    has_pixels = summary.has_pixels(model.classes)
+    has_matrix = not (model.anomaly or has_pixels or summary.has_several_labels(model.classes))
     if len(model.classes) > MAX_CLASSES and has_matrix:
         matrix = summary.confusions_table(model.classes, results.variant(results.reference).classes)
     else:
@@ -275,14 +285,15 @@ def _class_section(results: Results, model: Variant, with_images: bool) -> Class
     return ClassSection(
         title=title if model.name == results.recommended else f"{title}, which is not recommended",
         name=model.name,
-        changes=changes if model.classes else None,
+        changes=changes if model.classes and not has_pixels else None,
         pictured=changes if changes and with_images else Analysis(),
         galleries=_galleries(model) if with_images else [],
+        segmented=model.segmented if with_images else [],
         gate=" ".join(filter(None, said)),
         losers=summary.losers_table(model.classes),
         unknown=summary.unknown_table(model.classes) if len(model.classes) > MAX_CLASSES else None,
         matrix=matrix,
-        matrix_title="Each kind" if model.anomaly else kind,
+        matrix_title="Each kind" if model.anomaly else "Each class" if has_pixels else kind,
     )
 
 

@@ -11,6 +11,7 @@ from vitedge.report.cells import (
     describe_board,
     describe_drop,
     describe_engine,
+    describe_range,
     describe_ranks,
     figure,
     milliseconds,
@@ -142,6 +143,8 @@ def class_table(classes: list[ClassFigures], most: int) -> Table:
     """With the confusion matrix, or past `most` classes only those that fare worst."""
     if has_several_labels(classes):
         return _label_table(classes, most)
+    if has_pixels(classes):
+        return _iou_table(classes, most)
     if has_no_confusion(classes):
         return _kind_table(classes, most)
     answers = [each.label for each in classes]
@@ -180,6 +183,33 @@ def unknown_table(classes: list[ClassFigures]) -> Table | None:
 
 def has_several_labels(classes: list[ClassFigures]) -> bool:
     return any(each.f1 is not None for each in classes)
+
+
+def has_pixels(classes: list[ClassFigures]) -> bool:
+    return any(each.iou is not None for each in classes)
+
+
+def _iou_table(classes: list[ClassFigures], most: int) -> Table:
+    """Twice as many are listed, as it is narrow."""
+    has_drops = any(each.drop is not None for each in classes)
+    caption = "Recall and precision count pixels."
+    if len(classes) > 2 * most:
+        caption = (
+            f"The {2 * most} of {len(classes)} classes that fare worst. The JSON has them all."
+        )
+        classes = sorted(classes, key=lambda each: (-(each.drop or 0), each.iou))[: 2 * most]
+    rows: list[list[str | Cell]] = [
+        [
+            each.label,
+            Cell(figure(each.iou, "{:.1f}"), bar=share(each.iou, 100)),
+            *[describe_drop(each.drop, 1), describe_range(each.drop_ci, 1)] * has_drops,
+            *(CLASS_COLUMNS[kind](each) for kind in ("recall", "precision")),
+            str(each.images),
+        ]
+        for each in classes
+    ]
+    drops = ["drop", "95% interval"] * has_drops
+    return Table(["class", "IoU", *drops, "recall", "precision", "images"], rows, caption)
 
 
 def has_no_confusion(classes: list[ClassFigures]) -> bool:
@@ -228,7 +258,7 @@ def _label_table(labels: list[ClassFigures], most: int) -> Table:
 
 
 def answers_lost(figures: ClassFigures) -> int:
-    return round((figures.drop or 0) * figures.images / 100)
+    return round((figures.drop or 0) * figures.images / 100) if figures.iou is None else 0
 
 
 def losers_table(classes: list[ClassFigures]) -> Table | None:

@@ -36,6 +36,7 @@ from vitedge.report.summary import (
     describe_model,
     describe_search,
     describe_unknown,
+    has_pixels,
 )
 from vitedge.support.messages import is_worker, log, printable
 from vitedge.tasks.figures import TOP1, ClassFigures
@@ -93,7 +94,7 @@ def print_wrapped(*paragraphs: str) -> None:
 
 def print_results(results: Results, out: Path) -> None:
     variants, best = results.variants, results.picked
-    if len(best.classes) <= MAX_CLASSES or results.budget.max_class_drop is not None:
+    if _are_listed(best.classes) or results.budget.max_class_drop is not None:
         _print_classes(best.classes, f"These are the classes in {best.name}.")
     _print_variants(variants)
     print_wrapped("", *cells.notes(variants))
@@ -160,7 +161,7 @@ def print_inspection(found: Inspection, out: Path | None) -> None:
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    if len(evaluation.classes) <= MAX_CLASSES:
+    if _are_listed(evaluation.classes):
         _print_classes(evaluation.classes)
     if evaluation.gate:
         print_text(describe_gate(evaluation.gate))
@@ -244,6 +245,10 @@ def _print_variants(variants: list[Variant]) -> None:
 def _console() -> Console:
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(width=min(Console().width, WIDEST), color_system=None if plain else "auto")
+
+
+def _are_listed(classes: list[ClassFigures]) -> bool:
+    return len(classes) <= MAX_CLASSES or has_pixels(classes)
 
 
 def _print_classes(classes: list[ClassFigures], whose: str = "") -> None:

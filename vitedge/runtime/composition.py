@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Callable, Iterable, Iterator
 
 import numpy as np
+from PIL import Image
 
 from .backends import Runner
 from .blank import measure
@@ -26,7 +27,7 @@ from .inputs.images import ClipFrame, Picture, frames
 from .inputs.preprocessing import SomePicture
 from .inputs.tiles import Tiles
 from .machine import prefetch
-from .manifest import MAP_NAME, NOVELTY_NAME, OUTPUT_NAME, SCORE_NAME
+from .manifest import NOVELTY_NAME, OUTPUT_NAME
 
 MAX_STRIDE, MAX_SMOOTHED = 1_000_000, 10_000
 TILES_AT_ONCE = 4
@@ -115,9 +116,15 @@ class Single(Composition):
         return found
 
     def timed_run(self, file: Path | None, at_worst: bool, batch_size: int) -> Callable[[], object]:
-        if file:
-            return partial(self.runner, self.model.preprocessing.load(file)[None])
-        return partial(self.runner, self.runner.sample_input(batch_size))
+        given, decoder = self.load(file) if file else None, self.model.decoder
+        pixels = given.pixels[None] if given else self.runner.sample_input(batch_size)
+        size = given.size if given else self.model.usual_size
+        if not decoder.has_work:
+            return partial(self.runner, pixels)
+        return lambda: [
+            decoder.pixels_of({decoder.output: each, IMAGE_SIZE: size})
+            for each in self.runner(pixels)
+        ]
 
     def _answer(self, prepared: Prepared) -> Outputs:
         return self.infer(prepared.pixels)
@@ -154,7 +161,7 @@ class Cascade(Composition):
 
 
 class Tiled(Composition):
-    """A frame's score is that of its worst tile, and its map is stitched from theirs."""
+    """A frame's outputs are stitched from those of its tiles."""
 
     def __init__(self, own: Single) -> None:
         self.model, self.own = own.model, own
@@ -170,14 +177,19 @@ class Tiled(Composition):
 
     def timed_run(self, file: Path | None, at_worst: bool, batch_size: int) -> Callable[[], object]:
         """So many frames of those that the bundle was made with."""
+        if (decoder := self.model.decoder).has_work:
+            width, height = self.model.usual_size
+            noise = np.random.default_rng(0).integers(256, size=(height, width), dtype=np.uint8)
+            given = self.load(file) if file else self.prepare(Image.fromarray(noise))
+            return lambda: [decoder.pixels_of(self.run(given)) for _ in range(batch_size)]
         pixels, count = self.own.runner.sample_input(1)[0], self.model.manifest["tiles"]
         return lambda: self._infer(repeat(pixels, batch_size * count))
 
     def _answer(self, prepared: Prepared) -> Outputs:
         assert prepared.tiles
         found = self._infer(prepared.tiles)
-        scores, maps = (np.concatenate([x[name] for x in found]) for name in (SCORE_NAME, MAP_NAME))
-        return {SCORE_NAME: scores.max(0), MAP_NAME: prepared.tiles.stitched([*maps[:, 0]])[None]}
+        joined = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+        return self.model.decoder.stitched(prepared.tiles, joined)
 
     def _infer(self, inputs: Iterable[np.ndarray]) -> list[dict[str, np.ndarray]]:
         """An engine that is built for one size of batch has the last one filled up."""

@@ -16,9 +16,10 @@ import numpy as np
 
 from .blank import BlankTest
 from .errors import VitedgeError, printable
-from .inputs.preprocessing import Preprocessing
+from .inputs.preprocessing import Geometry, Preprocessing
+from .inputs.tiles import Tiles
 from .manifest import MAP_NAME, NOVELTY_NAME
-from .maps import AnomalyMap, MapFolder
+from .maps import AnomalyMap, ClassMap, Map, MapFolder
 
 # Of one image: each of the graph's outputs by its name, and then what was noted as it ran.
 Outputs = Dict[str, Any]
@@ -31,7 +32,10 @@ MAX_KNOWN_NOVELTY = 1.0
 DEFAULT_THRESHOLD = 0.5
 MAX_FALSE_REJECTS = 0.05
 # A prediction has these only for some models.
-OPTIONAL_FIELDS = "labels", "scores", "embedding", "known", "novelty", "anomaly", "regions"
+OPTIONAL_FIELDS = (
+    *("labels", "scores", "embedding", "known", "novelty"),
+    *("anomaly", "regions", "areas"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,9 @@ class Prediction:
 
     An anomaly model gives its `anomaly` in place of a class, and a `map`. If it rejects the part,
     each of the `regions` has a `box` and a `score`, worst first.
+
+    A segmenter's `map` has each pixel's class. `areas` are the shares of the image that its classes
+    cover, largest first.
     """
 
     path: str
@@ -60,22 +67,23 @@ class Prediction:
     novelty: float | None = None
     anomaly: float | None = None
     regions: list[dict[str, Any]] | None = field(default=None, hash=False)
-    _map: AnomalyMap | str | None = field(default=None, compare=False, repr=False)
+    areas: dict[str, float] | None = field(default=None, hash=False)
+    _map: Map | str | None = field(default=None, compare=False, repr=False)
 
     @cached_property
     def map(self) -> np.ndarray | str | None:
-        """A grey level for each pixel or, once it is saved, the path of its file."""
-        return self._map.levels() if isinstance(self._map, AnomalyMap) else self._map
+        """A byte for each pixel or, once it is saved, the path of its file."""
+        return self._map if self._map is None or isinstance(self._map, str) else self._map.levels()
 
     def with_map_saved(self, folder: MapFolder | None) -> Prediction:
-        if not (folder and isinstance(self._map, AnomalyMap)):
+        if not folder or self._map is None or isinstance(self._map, str):
             return self
-        return replace(self, _map=folder.save(self._map.levels(), self._stem()))
+        return replace(self, _map=folder.save(self._map.picture(), self._stem()))
 
     def as_line(self, as_json: bool) -> str:
         absent = [name for name in OPTIONAL_FIELDS if getattr(self, name) is None]
         absent += ["_map", *(["index", "label", "score"] if self.index < 0 else [])]
-        absent += [] if self.embedding is None else ["passed"]
+        absent += [] if self.embedding is None and self.areas is None else ["passed"]
         record = {x: getattr(self, x) for x in self.__dataclass_fields__ if x not in absent}
         record.update({"map": self._map} if isinstance(self._map, str) else {})
         return json.dumps(record) if as_json else "\t".join(self._cells())
@@ -91,6 +99,7 @@ class Prediction:
         given = [(self.label, self.score)]
         given = given if self.labels is None else list(zip(self.labels, self.scores or []))
         given = given if self.anomaly is None else [("anomaly", self.anomaly)]
+        given = given if self.areas is None else list(self.areas.items())
         cells = [cell for label, score in given for cell in (printable(label), f"{score:.4f}")]
         decision = {None: [], True: ["pass"], False: ["reject"]}[self.passed]
         saved = [printable(self._map)] if isinstance(self._map, str) else []
@@ -151,6 +160,9 @@ class Decoder(ABC):
     """
 
     add: np.ufunc = np.add
+    gives_map = False
+    # If so, `pixels_of` is timed with the network.
+    has_work = False
 
     def __init__(self, name: str, manifest: dict[str, Any]) -> None:
         self.name, self.output, self.labels = name, manifest["outputs"][0], manifest["labels"]
@@ -165,8 +177,23 @@ class Decoder(ABC):
         """The score that a gate thresholds, and whether any threshold could pass the part."""
         raise VitedgeError(f"{self.name} has a threshold that its outputs cannot be held to.")
 
-    def map_of(self, outputs: Outputs) -> AnomalyMap | None:
+    def map_of(self, outputs: Outputs) -> Map | None:
+        """A whole clip has none."""
         return None
+
+    def of_map(self, found: Map, passed: bool | None) -> dict[str, Any]:
+        """The fields that follow from that."""
+        return {}
+
+    def stitched(self, tiles: Tiles, found: dict[str, np.ndarray]) -> Outputs:
+        """Those of a frame, from those of its tiles."""
+        raise VitedgeError(f"{self.name} gives no map, so it cannot run on tiles.")
+
+    def pixels_of(self, outputs: Outputs) -> np.ndarray:
+        """Its map of one image, at that image's size."""
+        found = self.map_of(outputs)
+        assert found
+        return found.levels()
 
     def novelty(self, outputs: Outputs) -> float:
         """What `drift` watches. Above 1, the image is unknown."""
@@ -201,7 +228,7 @@ class Decoder(ABC):
             fields.update(known=is_known(outputs), novelty=outputs[NOVELTY_NAME])
         passed = self.judge(outputs)[0]
         if found := self.map_of(outputs):
-            fields.update(_map=found, regions=[] if passed else found.regions())
+            fields.update(self.of_map(found, passed), _map=found)
         kind = FramePrediction if "frame" in outputs else Prediction
         kind = ClipPrediction if "frames" in outputs else kind
         fields.update(
@@ -247,12 +274,51 @@ class Vector(Decoder):
         return {"index": -1, "label": "", "score": 0.0, "embedding": values.tolist()}
 
 
-class Anomaly(Decoder):
-    """A score and a map. A part's goodness is minus its score."""
+class Dense(Decoder):
+    gives_map = True
 
     def __init__(self, name: str, manifest: dict[str, Any]) -> None:
         super().__init__(name, manifest)
         self._framing = Preprocessing.from_dict(manifest["preprocessing"])
+
+    def map_of(self, outputs: Outputs) -> Map | None:
+        if IMAGE_SIZE not in outputs:
+            return None
+        width, height = outputs[IMAGE_SIZE]
+        return self._laid_on(self._framing.geometry((width, height)), outputs)
+
+    @abstractmethod
+    def _laid_on(self, geometry: Geometry, outputs: Outputs) -> Map: ...
+
+
+class Segments(Dense):
+    """Logits for each cell of a grid. Enlarging them, and their argmax, count as its work."""
+
+    has_work = True
+
+    def read(self, values: np.ndarray) -> dict[str, Any]:
+        return {"index": -1, "label": "", "score": 0.0, "areas": self._areas(values.argmax(0))}
+
+    def of_map(self, found: Map, passed: bool | None) -> dict[str, Any]:
+        return {"areas": self._areas(found.levels())}
+
+    def stitched(self, tiles: Tiles, found: dict[str, np.ndarray]) -> Outputs:
+        return {self.output: tiles.blended([*found[self.output]])}
+
+    def _laid_on(self, geometry: Geometry, outputs: Outputs) -> ClassMap:
+        return ClassMap(outputs[self.output], geometry)
+
+    def _areas(self, classes: np.ndarray) -> dict[str, float]:
+        shares = np.bincount(classes.ravel())[: len(self.labels)] / classes.size
+        order = np.argsort(-shares, kind="stable").tolist()
+        return {self.labels[at]: float(shares[at]) for at in order if shares[at]}
+
+
+class Anomaly(Dense):
+    """A score and a map. A part's goodness is minus its score."""
+
+    def __init__(self, name: str, manifest: dict[str, Any]) -> None:
+        super().__init__(name, manifest)
         self._threshold = -self.gate.threshold if self.gate else 1.0
 
     def read(self, values: np.ndarray) -> dict[str, Any]:
@@ -261,12 +327,16 @@ class Anomaly(Decoder):
     def goodness(self, values: np.ndarray, gate: Gate) -> tuple[float, bool]:
         return -float(values[0]), True
 
-    def map_of(self, outputs: Outputs) -> AnomalyMap | None:
-        """A whole clip has none."""
-        if MAP_NAME not in outputs:
-            return None
-        width, height = outputs[IMAGE_SIZE]
-        geometry = self._framing.geometry((width, height))
+    def of_map(self, found: Map, passed: bool | None) -> dict[str, Any]:
+        assert isinstance(found, AnomalyMap)
+        return {"regions": [] if passed else found.regions()}
+
+    def stitched(self, tiles: Tiles, found: dict[str, np.ndarray]) -> Outputs:
+        """A frame scores as its worst tile does."""
+        whole = tiles.stitched([*found[MAP_NAME]])
+        return {self.output: found[self.output].max(0), MAP_NAME: whole}
+
+    def _laid_on(self, geometry: Geometry, outputs: Outputs) -> AnomalyMap:
         return AnomalyMap(outputs[MAP_NAME][0], geometry, self._threshold)
 
     def novelty(self, outputs: Outputs) -> float:
@@ -278,6 +348,7 @@ DECODERS: dict[str, type[Decoder]] = {
     "labels": Labels,
     "vector": Vector,
     "anomaly": Anomaly,
+    "segments": Segments,
 }
 
 

@@ -26,6 +26,7 @@ OLDEST_ONNXRUNTIME = "1.19"
 # What a device needs of a manifest.
 RUN_KEYS = {"model_file", "hashes", "precision", "preprocessing", "deployment", "cascade"}
 RUN_KEYS |= {"outputs", "decoder", "labels", "gate", "thresholds", "gmacs_exported", "tiles"}
+RUN_KEYS |= {"usual_size"}
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,14 @@ class Deployable:
     def parts(self) -> list[Deployable]:
         """In the order in which they run."""
         return [*self.inner, self]
+
+    @property
+    def usual_size(self) -> tuple[int, int]:
+        """The width and height of an image like those that it was made with."""
+        framing = self.preprocessing
+        assumed = map(max, framing.size[::-1], framing.least_width_height)
+        width, height = self.manifest.get("usual_size") or assumed
+        return width, height
 
     @property
     def self_test(self) -> dict[str, Path]:

@@ -27,7 +27,7 @@ from .errors import InputError, VitedgeError, escape_unencodable_output, log
 from .inputs.files import expand_paths, is_clip
 from .inputs.images import Frame, camera_frame
 from .machine import is_jetson, prefetch
-from .manifest import MAP_NAME, find_bundle, read_manifest
+from .manifest import find_bundle, read_manifest
 from .maps import MapFolder
 from .self_test import Outcome, run_self_test
 
@@ -78,7 +78,7 @@ class Predictor:
     def logits(self, frame: Frame, *, order: str = "rgb", bits: int | None = None) -> np.ndarray:
         """The outputs: a logit for each of `labels`, a binary model's one, or an embedding.
 
-        An anomaly model gives its score.
+        An anomaly model gives its score, and a segmenter a grid of logits for each class.
         """
         return np.asarray(self._run(self._prepare(frame, order, bits))[self._model.decoder.output])
 
@@ -184,8 +184,10 @@ def _engine_for(model: Deployable) -> str:
 
 
 def map_folder(folder: Path | None, model: Deployable) -> MapFolder | None:
-    if folder and MAP_NAME not in model.outputs:
-        raise InputError(f"{model.name} gives no map, as only an anomaly model does. Drop --maps.")
+    if folder and not model.decoder.gives_map:
+        raise InputError(
+            f"{model.name} gives no map, as only an anomaly model or a segmenter does. Drop --maps."
+        )
     return MapFolder(folder) if folder else None
 
 
@@ -194,7 +196,7 @@ def main(bundle: Path) -> int:
     add = parser.add_argument
     add("images", nargs="*", type=Path, help="images, clips, or folders of them")
     add("--json", action="store_true", help="print a JSON object for each image")
-    add("--maps", type=Path, metavar="DIR", help="write each image's anomaly map there, as a PNG")
+    add("--maps", type=Path, metavar="DIR", help="write each image's map there, as a PNG")
     add("--stride", type=int, default=1, help="classify every Nth frame of a clip")
     add("--smooth", type=int, default=1, help="average over the last N classified frames")
     add("--threads", type=int, help="CPU threads (default: one for each core)")

@@ -5,6 +5,7 @@ starts with its checksum, and one that is damaged counts as absent.
 """
 
 import hashlib
+import io
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -12,9 +13,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
-from vitedge.runtime.cache import cache_root, is_marked, marked
+from vitedge.runtime.cache import cache_folder, cache_root, is_marked, marked
 from vitedge.runtime.manifest import content_key
 from vitedge.support.files import staged
 from vitedge.support.messages import log
@@ -29,7 +31,7 @@ SECTIONS = {
     "teacher": "a teacher's outputs, until its training ends",
     "frames": "frames taken from clips",
     "defects": "synthetic defects, painted on good parts",
-    "datasets": "images of data sets that were given from Python",
+    "datasets": "images of data sets that were given from Python, and masks that were drawn",
     "engines": "TensorRT engines",
     "files": "models that --device copied here",
     "runtimes": "the code that --device copied here",
@@ -112,3 +114,13 @@ def cached(stage: str, inputs: object, kind: Any, compute: Callable[[], Value]) 
 def section_entries(section: str) -> list[Path]:
     """Those that prove to be vitedge's own."""
     return list(filter(is_marked, (cache_root() / section).glob("*")))
+
+
+def stored_image(picture: Image.Image) -> Path:
+    picture.save(encoded := io.BytesIO(), "png", compress_level=1)
+    png = encoded.getvalue()
+    path = cache_folder("datasets") / f"{hashlib.sha256(png).hexdigest()[:16]}.png"
+    if not (path.is_file() and path.read_bytes() == png):
+        with staged(path) as staging:
+            staging.write_bytes(png)
+    return path

@@ -7,7 +7,7 @@ without it.
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,8 @@ from vitedge.tasks.embedding import Embedding
 from vitedge.tasks.figures import UNLABELLED, Outcomes
 from vitedge.tasks.metrics import METRICS, Metric, metric_named
 from vitedge.tasks.multi_label import MultiLabel
-from vitedge.tasks.task import CLASSES, EMBEDDING, MULTI_LABEL, Task
+from vitedge.tasks.segmentation import Segmentation
+from vitedge.tasks.task import CLASSES, EMBEDDING, MULTI_LABEL, SEGMENTATION, Task
 
 MetricFunction = Callable[..., Any]
 # What scikit-learn calls the second argument of a metric that reads probabilities.
@@ -32,7 +33,7 @@ TRIAL_WIDTH = 16
 
 
 TASKS: dict[str, type[Task]] = {
-    each.name: each for each in (Classes, Binary, MultiLabel, Embedding, Anomaly)
+    each.name: each for each in (Classes, Binary, MultiLabel, Embedding, Anomaly, Segmentation)
 }
 
 
@@ -49,8 +50,10 @@ def labelling_of(name: str | None) -> Labelling:
     return task_named(name).labelling if name else UNKNOWN_LABELLING
 
 
-def task_for(images: Iterable[ImageFile]) -> str:
+def task_for(images: Sequence[ImageFile]) -> str:
     """The one that their labels call for."""
+    if any(image.legend for image in images):
+        return SEGMENTATION
     return MULTI_LABEL if any(image.labels is not None for image in images) else CLASSES
 
 
@@ -77,6 +80,8 @@ def choose_metric(
             f"--metric {metric.name} does not suit a model whose output is '{task.name}'. Give "
             f"{' or '.join(each.name for each in task.metrics)}, or another --output."
         )
+    if task.by_pixel and not metric:
+        raise InputError("A segmenter is scored by its mIoU, and takes no function as its metric.")
     if not is_labelled and (not metric or metric.needs_labels):
         raise InputError("That --metric needs labels, and the images have none. Give cosine.")
     return metric or _from_function(given, task, truth, outputs)

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vitedge.data.defect_masks import read_mask
 from vitedge.data.defects import synthetic_size, with_defects
 from vitedge.data.folders import ImageFile
 from vitedge.data.labels import has_good_name, matching_outputs
 from vitedge.data.layouts import OF_GOOD_PARTS
-from vitedge.data.masks import read_mask
 from vitedge.runtime.decoding import Gate
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import MAP_NAME, SCORE_NAME
-from vitedge.runtime.maps import AnomalyMap
+from vitedge.runtime.maps import Map
 from vitedge.support.messages import InputError, log
 from vitedge.tasks.embedding import Embedding
 from vitedge.tasks.figures import (
@@ -121,7 +121,9 @@ class Anomaly(Task):
         count = min(max(len(images), MIN_PAINTED), MAX_PAINTED)
         return [*images, *with_defects(images, framing, count)]
 
-    def tally_map(self, found: AnomalyMap | None, image: ImageFile) -> dict[str, Any]:
+    def tally_map(
+        self, found: Map | None, image: ImageFile, labels: Sequence[str]
+    ) -> dict[str, Any]:
         """How many pixels have each level: those outside any mask, and those within it."""
         assert found
         levels = found.levels()

@@ -27,6 +27,7 @@ Interval = tuple[float, float]
 Tallies = dict[str, np.ndarray]
 SCORE_BINS = 15
 CURVE_POINTS = 200
+FOUND_IOU = 5.0
 NORMAL_QUANTILE = float(norm.ppf((1 + CONFIDENCE) / 2))
 
 
@@ -46,6 +47,8 @@ class Outcomes:
     predicts the class of the image that is its nearest neighbour. `scores` are probabilities, or
     the embeddings themselves. `cosines` are to the original's embeddings. Images that show one part
     or lot have the same number in `groups`. `class_names` are those that they are filed under.
+
+    A segmenter's three are areas by class, and it has the classes of a few pixels as `samples`.
     """
 
     truth: np.ndarray
@@ -55,6 +58,7 @@ class Outcomes:
     cosines: np.ndarray | None = None
     groups: np.ndarray | None = None
     class_names: np.ndarray | None = None
+    samples: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -68,11 +72,19 @@ class Outcomes:
         return bool((self.truth != UNLABELLED).all())
 
     @property
+    def has_answers(self) -> bool:
+        """Whether a whole image can be called right or wrong."""
+        return self.is_labelled and self.samples is None
+
+    @property
     def right(self) -> np.ndarray:
         """With several labels, every one of them has to be."""
-        return np.asarray(_all_of_a_row(self.predicted == self.truth) & self.is_labelled)
+        return np.asarray(_all_of_a_row(self.predicted == self.truth) & self.has_answers)
 
     def agrees_with(self, other: "Outcomes") -> np.ndarray:
+        """For each image, whether it does or, for a segmenter, on what share of the pixels."""
+        if self.samples is not None:
+            return np.asarray((self.samples == other.samples).mean(1))
         if self.neighbours is not None and not self.is_labelled:
             return _all_of_a_row(self.neighbours == other.neighbours)
         return _all_of_a_row(self.predicted == other.predicted)
@@ -116,6 +128,8 @@ class ClassFigures(BaseModel):
 
     Where parts pass or fail, the good class's column has only the images that `passed`, and the
     others that were labelled good are under `REJECTED`. `unknown` counts images too.
+
+    A segmenter's class has an `iou`, which its `drop` is of. So many `images` show it.
     """
 
     label: str
@@ -130,6 +144,7 @@ class ClassFigures(BaseModel):
     gained: int | None = None
     average_precision: float | None = None
     f1: float | None = None
+    iou: float | None = None
     threshold: float | None = None
     passed: int | None = None
     unknown: int | None = None
@@ -214,7 +229,7 @@ def top_k(answers: np.ndarray, truth: np.ndarray, groups: Groups = None) -> dict
 
 
 def wilson_interval(happened: np.ndarray, groups: Groups = None) -> Interval:
-    share, count = float(happened.mean()), effective_images(groups, np.ones_like(happened))
+    share, count = float(happened.mean()), effective_images(groups, np.ones(len(happened), bool))
     added = NORMAL_QUANTILE**2 / count
     centre = (share + added / 2) / (1 + added)
     margin = math.sqrt(added * share * (1 - share) + added**2 / 4) / (1 + added)
@@ -223,6 +238,12 @@ def wilson_interval(happened: np.ndarray, groups: Groups = None) -> Interval:
 
 def is_near_chance(percent: float, classes: int) -> bool:
     return percent <= min(2 * 100 / classes + 1, 100 / classes + 10)
+
+
+def finds_one_class(classes: Sequence[ClassFigures]) -> bool:
+    """Of a segmenter, where the masks show several."""
+    ious = [each.iou for each in classes if each.iou is not None]
+    return len(ious) > 1 and sum(iou >= FOUND_IOU for iou in ious) <= 1
 
 
 def commonest_share(classes: Sequence[ClassFigures]) -> float:

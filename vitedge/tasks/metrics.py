@@ -29,7 +29,8 @@ class Metric:
     """`share` runs up to 1, and more is better. `fingerprint` tells users' functions apart.
 
     If it `counts_right`, it is the share of right answers. If it `weighs_classes`, each class
-    counts the same, however few images it has.
+    counts the same, however few images it has. An error that no image happened to show could cost
+    the share `unseen` of an image.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Metric:
     weighs_classes: bool = False
     needs_labels: bool = True
     fingerprint: object = None
+    unseen: float = 1
 
     def key(self) -> list[object]:
         return [self.name, self.fingerprint]
@@ -53,7 +55,7 @@ class Metric:
         if self.counts_right:
             return wilson_interval(outcomes.right, outcomes.groups)
         drawn = [self.points(outcomes[rows]) for rows in _resamples(outcomes)]
-        low, high = self._around(self.points(outcomes), drawn, outcomes)
+        low, high = self.around(self.points(outcomes), drawn, self.effective_images(outcomes))
         return low, min(high, 100)
 
     def drop(self, reference: Outcomes, outcomes: Outcomes) -> tuple[float, Interval]:
@@ -64,13 +66,13 @@ class Metric:
         drawn = [
             self.points(reference[at]) - self.points(outcomes[at]) for at in _resamples(outcomes)
         ]
-        return drop, self._around(drop, drawn, outcomes)
+        return drop, self.around(drop, drawn, self.effective_images(outcomes))
 
-    def _around(self, value: float, drawn: list[float], outcomes: Outcomes) -> Interval:
+    def around(self, value: float, drawn: list[float] | np.ndarray, images: float) -> Interval:
         """A bootstrap sees no error that did not occur, so room for one each way is added."""
         tail = (1 - CONFIDENCE) / 2
         low, middle, high = np.nanquantile(drawn, [tail, 0.5, 1 - tail]).tolist()
-        unseen = drop_interval(0, 0, 1, self.effective_images(outcomes))[1] * self.needs_labels
+        unseen = drop_interval(0, 0, 1, images)[1] * self.unseen
         return value - math.hypot(middle - low, unseen), value + math.hypot(high - middle, unseen)
 
     def effective_images(self, outcomes: Outcomes) -> float:
@@ -85,14 +87,18 @@ class Metric:
 
 
 def _resamples(outcomes: Outcomes) -> Iterator[np.ndarray]:
-    """Of whole groups."""
+    return (np.arange(len(outcomes)).repeat(times) for times in resampled_weights(outcomes))
+
+
+def resampled_weights(outcomes: Outcomes) -> Iterator[np.ndarray]:
+    """How often each image is drawn, in a bootstrap of whole groups."""
     count = min(max(RESAMPLED_VALUES // outcomes.truth.size, MIN_RESAMPLES), RESAMPLES)
     random = np.random.default_rng(0)
     own = np.arange(len(outcomes)) if outcomes.groups is None else outcomes.groups
     names, groups = np.unique(own, return_inverse=True)
     for _ in range(count):
         times = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
-        yield np.arange(len(outcomes)).repeat(times[groups])
+        yield times[groups]
 
 
 def _counts(outcomes: Outcomes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -145,6 +151,18 @@ def _auroc(outcomes: Outcomes) -> float:
     return above / (defects * goods) if defects and goods else math.nan
 
 
+def ious(outcomes: Outcomes, weights: np.ndarray) -> np.ndarray:
+    """For each class, over images of these `weights`. It is NaN if no pixel has or gets it."""
+    right, true, said = (weights @ x for x in (outcomes.scores, outcomes.truth, outcomes.predicted))
+    union = true + said - right
+    return np.asarray(np.divide(right, union, out=np.full(union.shape, np.nan), where=union > 0))
+
+
+def _mean_iou(outcomes: Outcomes) -> float:
+    found = ious(outcomes, np.ones(len(outcomes)))
+    return _mean(found[~np.isnan(found)])
+
+
 def _mean_cosine(outcomes: Outcomes) -> float:
     assert outcomes.cosines is not None
     return _mean(outcomes.cosines)
@@ -159,7 +177,7 @@ BALANCED = Metric("balanced-accuracy", "balanced accuracy", _mean_recall, weighs
 MACRO_F1 = Metric("macro-f1", "macro F1", _mean_f1, weighs_classes=True)
 MAP = Metric("map", "mAP", _mean_average_precision, weighs_classes=True)
 RECALL_AT_1 = Metric("recall@1", "recall@1", _share_right, counts_right=True)
-COSINE = Metric("cosine", "cosine", _mean_cosine, needs_labels=False)
+COSINE = Metric("cosine", "cosine", _mean_cosine, needs_labels=False, unseen=0)
 # Where the scoring images have no labels, the original's answers stand in for them.
 AGREEMENT = Metric("agreement", "agreement with the original", _share_right, counts_right=True)
 AUROC = Metric("auroc", "AUROC", _auroc, weighs_classes=True)
@@ -167,11 +185,15 @@ AUROC = Metric("auroc", "AUROC", _auroc, weighs_classes=True)
 SYNTHETIC_AUROC = Metric(
     "synthetic-auroc", "AUROC on synthetic defects", _auroc, weighs_classes=True
 )
+# Two segmenters differ on some of an image's pixels, and hardly ever on all.
+MIOU = Metric("miou", "mIoU", _mean_iou, unseen=0.1)
 STAND_INS = AGREEMENT, SYNTHETIC_AUROC
 METRICS = {
-    x.name: x for x in (TOP_1, BALANCED, MACRO_F1, MAP, RECALL_AT_1, COSINE, AUROC, *STAND_INS)
+    x.name: x
+    for x in (TOP_1, BALANCED, MACRO_F1, MAP, RECALL_AT_1, COSINE, AUROC, MIOU, *STAND_INS)
 }
 OTHER_NAMES = {"accuracy": TOP_1, "f1": MACRO_F1, "f1macro": MACRO_F1, "recallat1": RECALL_AT_1}
+OTHER_NAMES |= {"iou": MIOU, "meaniou": MIOU}
 
 
 def metric_named(name: str) -> Metric | None:

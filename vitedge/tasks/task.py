@@ -16,7 +16,7 @@ from vitedge.data.layouts import Labelling
 from vitedge.runtime.decoding import DEFAULT_THRESHOLD, Gate, sigmoid
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import OUTPUT_NAME
-from vitedge.runtime.maps import AnomalyMap
+from vitedge.runtime.maps import Map
 from vitedge.support.messages import InputError
 from vitedge.tasks.figures import UNLABELLED, Metrics, Outcomes, Tallies
 from vitedge.tasks.metrics import Metric
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # A model is surest of images like its training set; softening lets the runners-up count too.
 TEMPERATURE = 2.0
 CLASSES, BINARY, MULTI_LABEL, EMBEDDING = "classes", "binary", "multi-label", "embedding"
-ANOMALY = "anomaly"
+ANOMALY, SEGMENTATION = "anomaly", "segmentation"
 LOGIT_NOISE = 0.5
 SOFT_ERROR_SLOPE = 2.0
 # What only some tasks can do. `other classes` is being matched by name with a model that has those.
@@ -45,6 +45,8 @@ class Headed(Protocol):
 
     def keep_patches(self) -> None: ...
 
+    def read_pixels(self, classes: int) -> None: ...
+
 
 class Task(ABC):
     """`logits` are a model's outputs, of whatever kind. They and `truth` have a row for each image.
@@ -53,7 +55,8 @@ class Task(ABC):
     `other_outputs` may follow, and `decoder` the class in `runtime/decoding.py` that reads them on
     a device. A model card calls the model by its `title`, and shows the `answer` field of a
     prediction. Unless it `learns`, a pretrained network serves with no head and no training. One
-    that `is_dense` reads every patch, and gives a map.
+    that `is_dense` reads every patch, and gives a map, and one that is `by_pixel` learns that from
+    masks. It is taught with the settings in `training`, unless others are given.
     """
 
     name: ClassVar[str]
@@ -67,6 +70,8 @@ class Task(ABC):
     supports: ClassVar[frozenset[Feature]] = frozenset()
     learns: ClassVar[bool] = True
     is_dense: ClassVar[bool] = False
+    by_pixel: ClassVar[bool] = False
+    training: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
         """`thresholds` are those of a bundle, if it has any."""
@@ -252,7 +257,9 @@ class Task(ABC):
         """All that scoring keeps of an image's output, as a few JSON values."""
         return {"values": values.tolist()}
 
-    def tally_map(self, found: AnomalyMap | None, image: ImageFile) -> dict[str, Any]:
+    def tally_map(
+        self, found: Map | None, image: ImageFile, labels: Sequence[str]
+    ) -> dict[str, Any]:
         """The same of its map, if it gives one."""
         return {}
 

@@ -32,6 +32,7 @@ from vitedge.runtime.cache import existing_root
 from vitedge.support.cache import Cache
 from vitedge.support.messages import InputError
 from vitedge.training.loop import Objective
+from vitedge.training.pixels import class_shares
 from vitedge.training.settings import (
     Augmentation,
     BatchSize,
@@ -105,14 +106,18 @@ class Teacher:
     def _run(self, pixels: Tensor, blocks: Sequence[int]) -> dict[str, Tensor]:
         self.model.network.to(pixels.device)
         if not blocks:
-            features, logits = self.model.network.features_and_logits(pixels)
-            return {"features": features, "logits": logits}
+            return _ends(*self.model.network.features_and_logits(pixels))
         network, found = self.model.vit, {}
         for index, output in enumerate(network.block_outputs(pixels)):
             if index in blocks:
                 found[str(index)] = _unmerged(output)
         features = network.read_out(output)
-        return found | {"features": features, "logits": network.logits(features)}
+        return found | _ends(features, network.logits(features))
+
+
+def _ends(features: Tensor, logits: Tensor) -> dict[str, Tensor]:
+    """A map of features is large, and is never matched."""
+    return {"logits": logits} | ({"features": features} if features.ndim < 4 else {})
 
 
 def normalised(tokens: Tensor) -> Tensor:
@@ -209,7 +214,8 @@ class Distillation(Objective):
         self.step_sizes = StepSizes(linear_scales(model.network))
         by_blocks = settings.by == "blocks" and teacher.shares_blocks_with(model)
         self.blocks = _matching_blocks(model.vit) if by_blocks else []
-        self._has_same_features = _same_head(model.network, teacher.model.network)
+        is_same = _same_head(model.network, teacher.model.network)
+        self._has_same_features = is_same and not self.task.is_dense
         truth = ours.truth(images) if settings.labels else []
         self._indices = dict(zip((image.class_name for image in images), truth, strict=False))
 
@@ -302,9 +308,12 @@ class Distillation(Objective):
     def _with_labels(self, losses: Tensor, logits: Tensor, views: Sequence[View]) -> Tensor:
         if not (share := self._config.labels):
             return losses
-        indices = [self._indices[view.image.class_name] for view in views]
-        truth = torch.tensor(indices, device=logits.device)
-        return losses.lerp(self.task.loss(logits, truth), share)
+        if self.task.by_pixel:
+            card, grid = self.model.card, logits.shape[2:]
+            truth = torch.stack([class_shares(view, card, self.settings, grid) for view in views])
+        else:
+            truth = torch.tensor([self._indices[view.image.class_name] for view in views])
+        return losses.lerp(self.task.loss(logits, truth.to(logits.device)), share)
 
 
 def _same_head(student: Network, teacher: Network) -> bool:

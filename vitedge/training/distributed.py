@@ -109,9 +109,16 @@ class FastProducts(TorchFunctionMode):
     """Runs large linear layers as convolutions, which takes them from MKL to oneDNN.
 
     On AMD's CPUs that is twice as fast in float32, and on Intel's it makes no difference.
+    Attention that trains on a CPU runs as plain products, in half the time of PyTorch's kernels.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is functional.scaled_dot_product_attention and len(args) == 4
+        if is_attention and not kwargs and args[0].is_cpu and args[0].requires_grad:
+            query, key, value, bias = args
+            if bias is None or bias.is_floating_point():
+                logits = query * query.shape[-1] ** -0.5 @ key.mT
+                return (logits if bias is None else logits + bias).softmax(-1) @ value
         if func is not functional.linear or kwargs or torch.is_autocast_enabled("cpu"):
             return func(*args, **(kwargs or {}))
         values, weight, *bias = args

@@ -201,7 +201,7 @@ def warn_of_small_classes(images: Sequence[ImageFile], card: Card) -> None:
 
 def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
     """Those that labelled images do not show, or that a head could not be fitted without."""
-    if not (targets := card.targets(images)):
+    if card.task.by_pixel or not (targets := card.targets(images)):
         return []
     counts = examples_of(card, images, Answers(), "none").sets_of_each_class
     enough = {at for at in card.labels_shown(targets.values()) if counts[at] > 1}

@@ -67,6 +67,7 @@ class Objective(nn.Module, ABC):
         super().__init__()
         self.model, self.network, self.settings = model, model.network, settings
         self.task = model.card.task
+        self.measure = "top-1" if TOP_1 in self.task.metrics else "match"
         self.least_at_once = images_at_once(model.card.preprocessing)
 
     @abstractmethod
@@ -194,7 +195,7 @@ def train(
 def _run(objective: Objective, images: _FitAndHeld, state: State, files: _Files | None) -> bool:
     """False if the loss stopped being finite."""
     decoding = ThreadPoolExecutor(min(available_cores(), 8))
-    # On a CPU, the fused kernel's backward pass takes several times as long as the plain one.
+    # On a CPU, the fused kernel's backward pass can take several times as long as the plain one.
     attention = sdpa_kernel(SDPBackend.MATH) if best_device().type == "cpu" else nullcontext()
     with decoding as decoders, torch.enable_grad(), within_gpu_memory(), FastProducts(), attention:
         loop = _Loop(objective, state, decoders, files)
@@ -350,7 +351,7 @@ class _Loop:
             return False
         loss, top1 = self._objective.validation_metrics(rows, held)
         state.curves[-1] |= {"held_out_loss": loss, "held_out_top1": top1}
-        what = "top-1" if TOP_1 in self._objective.task.metrics else "match"
+        what = self._objective.measure
         log.info("After epoch %d: held-out loss %.4f, %s %.1f%%.", epoch, loss, what, top1)
         if loss < state.best_loss:
             state.best = [weight.detach().to("cpu", copy=True) for weight in self._weights]

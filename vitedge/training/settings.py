@@ -7,10 +7,10 @@ at any time, which lets a run resume and a teacher be cached.
 import math
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from PIL import Image, ImageEnhance
@@ -23,7 +23,7 @@ from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.settings import Settings
 from vitedge.tasks.task import ClassWeights
 
-Augmentation = Literal["flip", "flip_vertical", "turn", "crop", "light"]
+Augmentation = Literal["flip", "flip_vertical", "turn", "crop", "zoom", "light"]
 Epochs = Annotated[int, Field(ge=1, le=10_000, strict=True)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]
@@ -35,7 +35,7 @@ SGD_RATE_FACTOR = 30
 WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 ORDINARY_WEIGHT = 0.06
 POSITIONS = ("prefix", "prefix_positions", "positions")
-MIN_AREA = 0.35
+MIN_AREA, MIN_ZOOMED_AREA = 0.35, 0.5
 MAX_STRETCH = 4 / 3
 MAX_LIGHT_CHANGE = 0.2
 TURNS = (Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
@@ -60,6 +60,10 @@ class Training(Settings):
     patience: int = Field(3, ge=0, strict=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     seed: int = Field(0, ge=0, lt=2**32, strict=True)
+
+    def by_default(self, usual: Mapping[str, Any]) -> Self:
+        """With those in place of its own defaults."""
+        return self.model_copy(update={x: usual[x] for x in usual.keys() - self.model_fields_set})
 
 
 class Effort(Training):
@@ -162,28 +166,59 @@ class View:
     def picture(self, preprocessing: Preprocessing, settings: Training) -> Image.Image:
         """The region of interest, augmented."""
         region = preprocessing.region(preprocessing.decode(self.image.path), str(self.image.path))
+        draw = self._draw(settings)
+        picture = self._moved(region, preprocessing, settings, draw)
+        is_lit = self.number and "light" in settings.augment
+        for change in (ImageEnhance.Brightness, ImageEnhance.Contrast) if is_lit else ():
+            picture = change(picture).enhance(1 + draw.uniform(-1, 1) * MAX_LIGHT_CHANGE)
+        return picture
+
+    def moved(self, mask: Image.Image, framing: Preprocessing, settings: Training) -> Image.Image:
+        """That of the region of interest, flipped, cropped and turned just as the picture is."""
+        return self._moved(mask, framing, settings, self._draw(settings))
+
+    def _draw(self, settings: Training) -> random.Random:
+        return random.Random(f"{settings.seed}-{self.name}")
+
+    def _moved(
+        self, picture: Image.Image, framing: Preprocessing, settings: Training, draw: random.Random
+    ) -> Image.Image:
+        """Of a frame that is tiled, it is one tile: the middle one in view 0."""
+        if tile := framing.tile:
+            size = min(tile, picture.width), min(tile, picture.height)
+            picture = _part_of(picture, size, draw if self.number else None)
         if not self.number:
-            return region
+            return picture
         # Alternating flips (Jordan, 2024), so that two views are never the same way round.
         parity = random.Random(f"{settings.seed}-{self.image.digest}").getrandbits(1)
         if "flip" in settings.augment and self.number % 2 == parity:
-            region = region.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return _augmented(region, settings.augment, random.Random(f"{settings.seed}-{self.name}"))
+            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return _augmented(picture, settings.augment, draw)
 
 
 def _augmented(
     picture: Image.Image, kinds: Collection[Augmentation], draw: random.Random
 ) -> Image.Image:
+    shares: tuple[float, float] | None = None
     if "crop" in kinds:
         area, stretch = draw.uniform(MIN_AREA, 1), MAX_STRETCH ** draw.uniform(-1, 1)
-        width = math.ceil(picture.width * min(1, math.sqrt(area * stretch)))
-        height = math.ceil(picture.height * min(1, math.sqrt(area / stretch)))
-        left, top = draw.randint(0, picture.width - width), draw.randint(0, picture.height - height)
-        picture = picture.crop((left, top, left + width, top + height))
+        shares = min(1, math.sqrt(area * stretch)), min(1, math.sqrt(area / stretch))
+    elif "zoom" in kinds and draw.random() < 0.5:
+        shares = (side := math.sqrt(draw.uniform(MIN_ZOOMED_AREA, 1))), side
+    if shares:
+        size = math.ceil(picture.width * shares[0]), math.ceil(picture.height * shares[1])
+        picture = _part_of(picture, size, draw)
     if "flip_vertical" in kinds and draw.random() < 0.5:
         picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     if "turn" in kinds and draw.random() < 0.75:
         picture = picture.transpose(draw.choice(TURNS))
-    for change in (ImageEnhance.Brightness, ImageEnhance.Contrast) if "light" in kinds else ():
-        picture = change(picture).enhance(1 + draw.uniform(-1, 1) * MAX_LIGHT_CHANGE)
     return picture
+
+
+def _part_of(
+    picture: Image.Image, size: tuple[int, int], draw: random.Random | None
+) -> Image.Image:
+    """From anywhere, or else from the middle."""
+    spare = picture.width - size[0], picture.height - size[1]
+    left, top = (draw.randint(0, each) if draw else each // 2 for each in spare)
+    return picture.crop((left, top, left + size[0], top + size[1]))

@@ -5,12 +5,8 @@ a fitted head, as an unfitted one would spoil the features: LP-FT (Kumar et al.,
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,19 +14,19 @@ from torch.nn import functional
 from vitedge.data.folders import ImageFile
 from vitedge.data.roles import hold_out_to_select
 from vitedge.models.card import Card
-from vitedge.models.model import Model
-from vitedge.models.network import Network, linear_from
-from vitedge.support.messages import log
+from vitedge.models.model import Answers, Model
+from vitedge.models.network import linear_from
+from vitedge.support.messages import InputError, log
 from vitedge.training.distributed import best_device
-from vitedge.training.features import head_inputs, logits_of, outputs
+from vitedge.training.features import answers_of, head_inputs, logits_of
+from vitedge.training.front import LastLayers
 from vitedge.training.heads import Examples, examples_of, fit_head
-from vitedge.training.loop import Objective, train
+from vitedge.training.loop import train
+from vitedge.training.pixels import masked_by, teach_pixels
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort, View, parameter_groups
 
 HEAD_ONLY = Effort(blocks=0)
-# Past this, the frozen layers run again in each epoch.
-MAX_CACHED_BYTES = 2e9
 # For the map from a student's features to its teacher's, which is first solved for.
 HINT_PENALTY, HINT_RATE = 0.3, 3e-4
 
@@ -44,6 +40,8 @@ def teach(
     images tell when, or else a share of the labelled ones.
     """
     card, fit, held = model.card, problem.labelled, list[ImageFile]()
+    if card.task.by_pixel:
+        return teach_pixels(model, problem, effort, name, stops_early)
     if not (card.targets(fit) or model.teacher_answers):
         return _teach_without_targets(model, problem, effort, name, stops_early)
     if effort.blocks == 0:
@@ -74,6 +72,32 @@ def teach(
     return found
 
 
+def learn_from(
+    teacher: Model,
+    model: Model,
+    labelled: Sequence[ImageFile],
+    asked: Sequence[ImageFile],
+) -> list[ImageFile]:
+    """Have the `teacher` answer the images that are `asked`. Give those to teach as labelled."""
+    if not (labelled or asked):
+        raise InputError("A student needs images to learn from. Give --calibration DIR.")
+    if model.card.task.by_pixel:  # its logits would be too large to keep
+        known = set(labelled)
+        return [*labelled, *masked_by(teacher, [image for image in asked if image not in known])]
+    model.teacher_answers = answers_of(teacher, asked)
+    if unseen := classes_not_shown(model.card, labelled, model.teacher_answers):
+        raise InputError(
+            f"No image shows the student '{unseen[0]}' ({len(unseen)} such classes), so it "
+            "could never answer that. Give images of every class."
+        )
+    return [*labelled]
+
+
+def classes_not_shown(card: Card, labelled: Sequence[ImageFile], answers: Answers) -> list[str]:
+    shown = card.labels_shown(examples_of(card, labelled, answers, "none").truth.tolist())
+    return [label for index, label in enumerate(card.labels) if index not in shown]
+
+
 def _teach_without_targets(
     model: Model, problem: Problem, effort: Effort, name: str, stops_early: bool
 ) -> dict[str, Any]:
@@ -96,6 +120,7 @@ def _teach_without_targets(
 
 def finetune(model: Model, problem: Problem, effort: Effort, name: str = "finetune") -> None:
     """`teach` outside a recipe, so that the card has to record it."""
+    effort = effort.by_default(model.card.task.training)
     if effort.blocks == 0:
         log.info("Fitting the head on %d images.", len(problem.labelled))
     found = teach(model, problem, effort, name, stops_early=True)
@@ -132,84 +157,17 @@ def _divide_logits(model: Model, temperature: float) -> None:
     model.network.set_classifier(head.weight / temperature, head.bias / temperature)
 
 
-class _Reached(Exception):
-    """Ends a forward pass at the layer that is wanted."""
-
-
-class FrozenFront:
-    """The layers of a network up to `last`, whose output is all that the later ones read."""
-
-    def __init__(self, network: Network, last: nn.Module) -> None:
-        self._network, self._last = network, last
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, network: Network) -> "FrozenFront | None":
-        """The longest, found by trial, as any library's layers may be joined in any way."""
-        lists = [x for x in network.modules() if isinstance(x, nn.Sequential | nn.ModuleList)]
-        stages = {stage for each in lists for stage in each.children()}
-        generator = torch.Generator().manual_seed(0)
-        pixels = torch.randn(2, 3, *network.structure.image_size, generator=generator)
-        expected, _ = network.features_and_logits(pixels)
-        for stage in (each for each in reversed([*network.modules()]) if each in stages):
-            weights, front = [*stage.parameters()], cls(network, stage)
-            if weights and not any(each.requires_grad for each in weights):
-                with suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
-                    found, _ = front.run_rest(front.run(pixels))
-                    if found.shape == expected.shape and torch.allclose(found, expected):
-                        return front
-        return None
-
-    def run(self, pixels: Tensor) -> Tensor:
-        """A block of our ViT also gives its tokens' sizes, which become one more channel."""
-        seen = []
-
-        def stop(_: nn.Module, given: object, output: Any) -> None:
-            seen.append(output)
-            raise _Reached
-
-        with suppress(_Reached), self._last.register_forward_hook(stop):
-            self._network(pixels)
-        if isinstance(output := seen[0], Tensor):
-            return output
-        tokens, sizes = output
-        return tokens if sizes is None else torch.cat([tokens, sizes[..., None]], dim=2)
-
-    def run_rest(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Features and logits. One blank image goes through the front, and `values` replace it."""
-
-        def replaced(_: nn.Module, given: object, output: Any) -> Any:
-            if isinstance(output, Tensor):
-                return values
-            return (values, None) if output[1] is None else (values[..., :-1], values[..., -1])
-
-        blank = values.new_zeros(1, 3, *self._network.structure.image_size)
-        with self._last.register_forward_hook(replaced):
-            return self._network.features_and_logits(blank)
-
-
-class Teaching(Objective):
-    """The frozen front's output is kept for each view, so an epoch runs only the last blocks.
-
-    A teacher answers each image as it is, and its answer stands for every view of that image.
-    """
+class Teaching(LastLayers):
+    """A teacher answers each image as it is, and its answer stands for every view of that image."""
 
     def __init__(
         self, model: Model, effort: Effort, examples: Examples, held: Sequence[ImageFile] = ()
     ) -> None:
         super().__init__(model, effort)
-        self._effort, self._examples, self._answers = effort, examples, model.teacher_answers
+        self._examples, self._answers = examples, model.teacher_answers
         self._rows = {image: row for row, image in enumerate(examples.images)}
-        depths, most = self.network.parameter_depths(), effort.blocks
-        for name, parameter in self.network.named_parameters():
-            parameter.requires_grad_(most is None or depths[name] <= most)
         self.hint = Hint(model, examples.images) if self._answers and effort.features else None
-        self._front: FrozenFront | None = None
-        self._cached: dict[str, np.ndarray] = {}
-        if most is not None and effort.views and (front := FrozenFront.of(self.network)):
-            numbers = range(1, min(effort.views, effort.epochs) + 1)
-            views = [View(*each) for each in product(examples.images, numbers)]
-            self._cache(front, [*views, *map(View, held)])
+        self.cache_front(examples.images, held)
 
     def groups(self) -> list[dict[str, Any]]:
         groups = parameter_groups(self.network, self.settings, self.network.finetuning_rate)
@@ -217,25 +175,19 @@ class Teaching(Objective):
             groups.append({"params": [*self.hint.parameters()], "lr": HINT_RATE})
         return groups
 
-    def view_number(self, epoch: int) -> int:
-        return 1 + epoch % (self._effort.views or self._effort.epochs)
-
-    def inputs(self, view: View) -> tuple[np.ndarray, ...]:
-        return (self._cached[view.name],) if self._front else super().inputs(view)
-
     def forward(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        features, logits = self._run(*inputs)
+        features, logits = self.run(*inputs)
         images, examples, device = [view.image for view in views], self._examples, logits.device
         truth = examples.truth[[self._rows[image] for image in images]]
-        losses = self.task.loss(logits, truth.to(device), self._effort.label_smoothing)
+        losses = self.task.loss(logits, truth.to(device), self.effort.label_smoothing)
         losses = losses * self.task.image_weights(truth, examples.weights).to(device)
         if self.hint:
             theirs = self._answers.of(images).features.to(device)
-            losses = losses + self._effort.features * self.hint(features, theirs)
+            losses = losses + self.effort.features * self.hint(features, theirs)
         return losses
 
     def validate(self, views: Sequence[View], *inputs: Tensor) -> Tensor:
-        return self._run(*inputs)[1]
+        return self.run(*inputs)[1]
 
     def validation_metrics(self, rows: Tensor, images: Sequence[ImageFile]) -> tuple[float, float]:
         """At the best temperature, which the shipped model will have."""
@@ -244,27 +196,6 @@ class Teaching(Objective):
         return self.task.fit_temperature(rows, truth, weights)[1], self.task.percent_right(
             rows, truth
         )
-
-    def _run(self, given: Tensor) -> tuple[Tensor, Tensor]:
-        run = self._front.run_rest if self._front else self.network.features_and_logits
-        # Convolutions are far faster with the channels last.
-        order = torch.channels_last if given.ndim == 4 else torch.preserve_format
-        features, logits = run(given.to(torch.float32, memory_format=order))
-        return features.float(), logits.float()
-
-    def _cache(self, front: FrozenFront, views: Sequence[View]) -> None:
-        with torch.no_grad():
-            one = front.run(torch.zeros(1, 3, *self.network.structure.image_size))
-        if 2 * one.numel() * len(views) > MAX_CACHED_BYTES:
-            return
-        load = partial(Objective.inputs, self)
-        rows = outputs(
-            self.model, views, front.run, "Reading activations", False, lambda x: load(x)[0]
-        )
-        limit = torch.finfo(torch.float16).max
-        for row, view in zip(rows, views, strict=True):
-            self._cached[view.name] = row.float().clamp(-limit, limit).half().numpy()
-        self._front, self.least_at_once = front, self.settings.batch_size
 
 
 class Hint(nn.Module):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from vitedge.commands.objects.datasets import ItemTarget, UserData, label_of
 from vitedge.commands.objects.reading import FramingReading
+from vitedge.data.class_masks import with_class_masks
 from vitedge.data.folders import ImageFile, image_file
 from vitedge.data.labels import is_nameless
 from vitedge.data.layouts import Data, Labelling, Part, parts_of
@@ -49,11 +50,18 @@ class GivenObjects:
             return next((each for each in self._sides if isinstance(each, Path)), None)
         ticks = (each for each in self._targets if isinstance(each, tuple))
         is_one_hot = not labelling.several and all(sum(each) == 1 for each in ticks)
+        table = [(name, None) for name in names]
+        images = with_class_masks(self._masks, table, "`labels`") if self._masks else []
+        masked: dict[tuple[ImageFile, ItemTarget], ImageFile] = dict(
+            zip(self._masks, images, strict=True)
+        )
 
         def part(side: Any) -> Part:
             if isinstance(side, Path):
                 return parts_of(side, label_column, labelling)[1]
             files = self._files[side]
+            if self._masks:
+                return _part(side, [masked[each] for each in files])
             _check_folders(side, files, names)
             return _part(
                 side, [image.labelled(label_of(x, names, is_one_hot)) for image, x in files]
@@ -69,7 +77,7 @@ class GivenObjects:
         named = [
             x.classes
             for x in sets
-            if x.classes and (x.lists_its_files or len(x.classes) == self.count)
+            if x.classes and (x.lists_its_files or self._masks or len(x.classes) == self.count)
         ]
         if any(each != named[0] for each in named):
             odd = sorted(set(named[0]) ^ set(named[-1])) or named[0]
@@ -91,6 +99,13 @@ class GivenObjects:
         if count > MAX_CLASSES:
             raise InputError(f"A target is {count - 1:,}. Give the index of an output, from 0.")
         return count
+
+    @cached_property
+    def _masks(self) -> list[tuple[ImageFile, Path]]:
+        sets = (each for each in self._sides if isinstance(each, UserData))
+        return [
+            (image, x) for each in sets for image, x in self._files[each] if isinstance(x, Path)
+        ]
 
     @cached_property
     def _targets(self) -> list[ItemTarget]:

@@ -29,15 +29,17 @@ from torch.utils.data import (
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
-from vitedge.commands.objects.image_store import ImageStore, files_opened, saved, unprepared
+from vitedge.commands.objects.image_store import ImageStore, files_opened, unprepared
+from vitedge.commands.objects.masks import as_mask, mask_file
 from vitedge.commands.objects.transforms import IMAGE_KEYS, as_pixels, channels_first
 from vitedge.models.framing import Framing
 from vitedge.runtime.inputs.images import to_rgb
+from vitedge.support.cache import stored_image
 from vitedge.support.messages import InputError, first_line, track
 
-TARGET_KEYS = "label", "labels", "target", "targets", "y"
-# A class by its number or name, a tick for each label, the names of several, or nothing.
-ItemTarget = int | str | tuple[bool, ...] | frozenset[str] | None
+TARGET_KEYS = "label", "labels", "target", "targets", "y", "mask", "masks", "annotation"
+# A class by its number or name, a tick for each label, the names of several, a mask, or nothing.
+ItemTarget = int | str | tuple[bool, ...] | frozenset[str] | Path | None
 TRANSFORM_NAMES = "transform", "transforms", "tfm", "tfms", "preprocess", "processor"
 NUMBERINGS = "class_to_idx", "class_to_index", "label_to_idx", "label2id", "class2idx", "label_map"
 Read = TypeVar("Read")
@@ -79,7 +81,10 @@ def as_picture(image: Any) -> Image.Image | None:
 
 
 def read_target(target: Any) -> ItemTarget:
-    if target is None or isinstance(target, str):
+    """A mask is read only beside its image, by `mask_file`."""
+    if target is None or as_mask(target):
+        return None
+    if isinstance(target, str):
         return target
     if isinstance(target, Sequence | set) and all(isinstance(each, str) for each in target):
         return frozenset(target)
@@ -90,8 +95,8 @@ def read_target(target: Any) -> ItemTarget:
         ).squeeze()
     if values.ndim > 1 or values.dtype.kind not in "biuf":
         raise InputError(
-            "The data set's targets are boxes, masks or the like, and vitedge does not support "
-            "detection or segmentation. Give a class, or a tick for each label."
+            "The data set's targets are boxes, instance masks or the like, which vitedge does not "
+            "support. Give a class, a tick for each label, or a mask with each pixel's class."
         )
     if (values != values.astype(float).round()).any():
         raise InputError(
@@ -118,7 +123,7 @@ def label_of(target: ItemTarget, names: Sequence[str], is_one_hot: bool) -> str 
         return ticked[0] if is_one_hot else ticked
     if isinstance(target, frozenset):
         return tuple(sorted(target))
-    return name(target) if isinstance(target, int) else target or ""
+    return name(target) if isinstance(target, int) else str(target or "")
 
 
 @dataclass(frozen=True)
@@ -193,10 +198,10 @@ class Source:
             if indices is None and number > MAX_STREAMED:
                 raise _too_long()
             image, target = image_and_target(item.given)
-            if item.picture:
-                yield store.file_of(item.picture, item.file), read_target(target)
-            else:
-                yield saved(unprepared(require_pixels(image), framing)), read_target(target)
+            picture = item.picture or unprepared(require_pixels(image), framing)
+            file = store.file_of(picture, item.file) if item.picture else stored_image(picture)
+            mask = as_mask(target)
+            yield file, mask_file(mask, picture, framing) if mask else read_target(target)
 
     @property
     def lists_its_files(self) -> bool:

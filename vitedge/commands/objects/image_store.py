@@ -1,7 +1,6 @@
 """Files for the images of a data set, so that none has to stay in memory."""
 
 import hashlib
-import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,10 +15,9 @@ from PIL import Image, ImageChops, ImageStat
 
 from vitedge.commands.objects.transforms import MAX_LEVELS_APART, swapped
 from vitedge.models.framing import USUAL_LEVELS, Framing, usual_preprocessing
-from vitedge.runtime.cache import cache_folder
 from vitedge.runtime.inputs.files import IMAGE_SUFFIXES, INPUT_SUFFIXES, is_clip
 from vitedge.runtime.inputs.images import decode
-from vitedge.support.files import staged
+from vitedge.support.cache import stored_image
 from vitedge.support.messages import InputError, log
 
 # How deep in a data set's attributes its paths are sought, and how many for each of its items.
@@ -56,7 +54,7 @@ class ImageStore:
                 "so give it images that are changed in the same way.",
                 type(self._dataset).__name__,
             )
-        return saved(picture)
+        return stored_image(picture)
 
     @cached_property
     def _own_files(self) -> dict[bytes, Path]:
@@ -107,16 +105,6 @@ def _is_same(one: Image.Image, other: Image.Image) -> bool:
     if one.size != other.size:
         return False
     return max(ImageStat.Stat(ImageChops.difference(one, other)).mean) <= MAX_LEVELS_APART
-
-
-def saved(picture: Image.Image) -> Path:
-    picture.save(encoded := io.BytesIO(), "png", compress_level=1)
-    content = encoded.getvalue()
-    path = cache_folder("datasets") / f"{hashlib.sha256(content).hexdigest()[:16]}.png"
-    if not (path.is_file() and path.read_bytes() == content):
-        with staged(path) as staging:
-            staging.write_bytes(content)
-    return path
 
 
 def _pixel_digest(picture: Image.Image) -> bytes:

@@ -54,6 +54,7 @@ def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
             "later. Use --for deepstream, or make it again for another --target."
         )
     framing, model = manifest.preprocessing, read_graph(artifact.model_file)
+    grid = [side.dim_value for side in model.graph.output[0].type.tensor_type.shape.dim[2:]]
     in_float32 = reject_blanks(model, manifest)
     take_bytes(model, framing)
     file = save_packed(model, artifact, folder, manifest.labels, framing)
@@ -61,7 +62,8 @@ def pack_for_cpp(artifact: Artifact, folder: Path) -> Packed:
     shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
     labels = "".join(f"{label}\n" for label in distinct(list(map(printable, manifest.labels))))
     (folder / "labels.txt").write_text(labels, encoding="utf-8", newline="\n")
-    settings = json.dumps(_settings(manifest, framing) | {"self_test_images": count}, indent=1)
+    own = {"self_test_images": count, "grid": grid or [1, 1]}
+    settings = json.dumps(_settings(manifest, framing) | own, indent=1)
     (folder / "settings.json").write_text(settings, encoding="utf-8")
     if target:
         target.check_graph(file)

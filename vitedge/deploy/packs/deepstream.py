@@ -14,6 +14,7 @@ from vitedge.deploy.packs.graphs import (
     PROBABILITIES,
     Window,
     bundle_outputs,
+    give_class_maps,
     give_probabilities,
     has_novelty,
     reject_blanks,
@@ -43,7 +44,7 @@ def pack_for_deepstream(
     manifest = artifact.manifest
     if "deepstream" not in manifest.task.supports:
         raise InputError(
-            f"nvinfer gives each frame one class, and the output of {artifact.folder} is "
+            f"nvinfer gives each frame or pixel one class, and the output of {artifact.folder} is "
             f"'{manifest.output_kind}'. Use --for cpp or --for python."
         )
     target, framing = tensorrt_target(artifact), manifest.preprocessing
@@ -52,12 +53,20 @@ def pack_for_deepstream(
             f"{artifact.folder} pads each image before it resizes it, which nvinfer cannot. Use "
             "--for cpp, or make it again with --resize pad."
         )
+    segments = manifest.task.by_pixel
+    if segments and (
+        framing.roi or framing.tile or framing.mode != "squash" or framing.resize != framing.size
+    ):
+        raise InputError(
+            f"nvinfer lays a mask over the whole frame, and {artifact.folder} reads only parts of "
+            "it, or pads it. Use --for python."
+        )
     frame_size = _frame_size(manifest, frame_size)
     window = window_for(framing, frame_size)
     model, labels = read_graph(artifact.model_file), _labels(manifest)
     in_float32 = reject_blanks(model, manifest)
     take_levels(model, framing, window)
-    in_float32 += give_probabilities(model, manifest)
+    in_float32 += (give_class_maps if segments else give_probabilities)(model, manifest)
     whole = replace(framing, size=window.size, resize=window.size, mode="squash", roi=None)
     file = save_packed(model, artifact, folder, labels, replace(whole, interpolation=DEEPSTREAM))
     target.check_graph(file)
@@ -65,12 +74,14 @@ def pack_for_deepstream(
     (folder / "labels.txt").write_text(";".join(labels) + "\n", encoding="utf-8", newline="\n")
     mode = NETWORK_MODES.get(manifest.precision, HALF_MODE)
     facts = {"size": window.size, "mode": mode, "plan": PLAN_FILE, "output": PROBABILITIES}
+    facts |= {"segments": segments}
     render("nvinfer.txt", folder / "nvinfer.txt", takes_crops=not frame_size, **facts)
     versions = write_build_script(artifact, target, [1, 3, *window.size], in_float32, folder)
     render(
         "deepstream_readme.md",
         folder / "README.md",
         versions=versions,
+        segments=segments,
         frame_size=frame_size,
         graph_resizes=not _nvinfer_resizes(framing),
         labels=labels,
@@ -173,7 +184,9 @@ def _verify(artifact: Artifact, packed: Path, window: Window) -> None:
         seen.paste(frame.crop(window.box), window.padding[:2])
         pixels = as_it_is.apply(seen) if _nvinfer_resizes(framing) else framing.apply(frame)
         logits, novelty = bundle_outputs(own, artifact.manifest, pixels)
-        chances = softmax(class_logits(logits))
+        chances = softmax(
+            _enlarged(logits, framing) if logits.ndim > 1 else class_logits(logits), 0
+        )
         passes, _, may_pass = decoder.judge({decoder.output: logits})
         overruling = [may_pass and not passes] * bool(decoder.gate)
         overruling += [not is_known({NOVELTY_NAME: novelty})] * has_novelty(artifact.manifest)
@@ -182,3 +195,8 @@ def _verify(artifact: Artifact, packed: Path, window: Window) -> None:
         expected.append(chances)
         found.append(ours.run_one(np.asarray(frame, np.float32).transpose(2, 0, 1).copy()))
     require_same_answers(np.stack(found), np.stack(expected), artifact)
+
+
+def _enlarged(logits: np.ndarray, framing: Preprocessing) -> np.ndarray:
+    across, down = resize_weights((logits.shape[2], logits.shape[1]), framing.size[::-1], LINEAR)
+    return np.asarray(down.T @ logits @ across)

@@ -113,6 +113,22 @@ def give_probabilities(model: onnx.ModelProto, manifest: Manifest) -> list[str]:
     return float32_layers(graph.nodes)
 
 
+def give_class_maps(model: onnx.ModelProto, manifest: Manifest) -> list[str]:
+    """A segmenter's chances at the size of its input, as nvinfer does not enlarge logits."""
+    graph, [output] = Graph.extending(model, "packed_output"), model.graph.output
+    grid = [side.dim_value for side in output.type.tensor_type.shape.dim[2:]]
+    size = manifest.preprocessing.size
+    # A little more, or the engine's rounding down could lose a row.
+    factors = np.array([1, 1, *np.divide(size, grid) * (1 + 1e-6)], np.float32)
+    enlarged = graph.op("Resize", output.name, np.zeros(0, np.float32), factors, mode="linear")
+    # Before opset 13, a softmax is only over the last axes.
+    chances = graph.op("Softmax", graph.transpose(enlarged, 0, 2, 3, 1), axis=3)
+    graph.transpose(chances, 0, 3, 1, 2)
+    del model.graph.output[:]
+    graph.append_to(model, PROBABILITIES, len(manifest.labels), *size)
+    return float32_layers(graph.nodes)
+
+
 def _is_stopped(graph: Graph, logits: str, gate: Gate, manifest: Manifest) -> str:
     """1 where the good class is the likeliest, and its log-odds are not above the threshold."""
     others = np.delete(np.arange(len(manifest.labels)), gate.index)

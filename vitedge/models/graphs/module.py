@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
@@ -11,13 +10,11 @@ from vitedge.models.graphs.files import (
     RESHAPES,
     rename_value,
     set_ends,
-    values_of,
     with_needed_nodes,
 )
 from vitedge.models.graphs.traced import TracedGraph, named_layers
 from vitedge.models.network import linear_from
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
-from vitedge.support.messages import InputError
 
 
 class GraphModule(nn.Module):
@@ -92,43 +89,6 @@ def split_head(model: onnx.ModelProto) -> tuple[bytes, nn.Module]:
         model, [*nodes, helper.make_node("Flatten", [last.input], [OUTPUT_NAME])]
     )
     return body.SerializeToString(), linear_from(last.weight, last.bias)
-
-
-def before_last_pool(model: onnx.ModelProto, name: str) -> bytes:
-    """The graph as far as the map that it averages last, with the channels of that last."""
-    if not (pools := [node for node in model.graph.node if node.op_type == "GlobalAveragePool"]):
-        raise InputError(f"{name} averages no map of features. Choose a CNN, or a plain ViT.")
-    return _ending_in(model, pools[-1].input[0], [0, 2, 3, 1])
-
-
-def up_to_stride(model: onnx.ModelProto, pixels: np.ndarray, stride: int, name: str) -> bytes:
-    """The same as far as its last map of that stride or less, which all later layers rest on."""
-    names, (height, width) = _bottlenecks(model.graph), pixels.shape[2:]
-    for value, found in reversed(values_of(model, names, pixels).items()):
-        for order in ([0, 2, 3, 1], [0, 1, 2, 3]) if found.ndim == 4 else ():
-            _, rows, columns, _ = found.transpose(order).shape
-            is_map = abs(rows * width - columns * height) < max(height, width) and rows <= height
-            if is_map and rows >= max(height // stride, 2):
-                return _ending_in(model, value, order)
-    raise InputError(f"{name} gives no map of features. Choose a CNN, or a plain ViT.")
-
-
-def _bottlenecks(graph: onnx.GraphProto) -> list[str]:
-    """The values that all of the image passes through, in order."""
-    nodes = [node for node in graph.node if node.op_type != "Shape"]
-    last_read = {name: at for at, node in enumerate(nodes) for name in node.input}
-    alive, found = {INPUT_NAME}, list[str]()
-    for at, node in enumerate(nodes):
-        if alive.intersection(node.input):
-            alive = {name for name in (*alive, *node.output) if last_read.get(name, -1) > at}
-            found += alive if alive == {node.output[0]} else []
-    return found
-
-
-def _ending_in(model: onnx.ModelProto, value: str, order: list[int]) -> bytes:
-    nodes = [node for node in model.graph.node if OUTPUT_NAME not in node.output]
-    last = helper.make_node("Transpose", [value], [OUTPUT_NAME], perm=order)
-    return bytes(with_needed_nodes(model, [*nodes, last]).SerializeToString())
 
 
 def _holder(weight: Tensor, bias: Tensor) -> nn.Module:

@@ -54,6 +54,15 @@ def _conv(values: Tensor, weight: Tensor, bias: Tensor | None = None, **given: A
     return convolve(values, weight, bias, strides, padding, dilations, given.get("group", 1))
 
 
+def _conv_transpose(
+    values: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any
+) -> Tensor:
+    """The tracer writes only even padding here."""
+    padding = given.get("pads", NO_PADS)[:2], given.get("output_padding", NO_PADS[:2])
+    settings = given.get("strides", PAIR), *padding, given.get("group", 1)
+    return torch.conv_transpose2d(values, weight, bias, *settings, given.get("dilations", PAIR))
+
+
 def _gemm(left: Tensor, right: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
     product = (left.T if given.get("transA") else left) @ (
         right.T if given.get("transB") else right
@@ -165,6 +174,7 @@ OPERATORS: dict[str, Operator] = {
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     "DepthToSpace": _depth_to_space,
     "Div": torch.div,
     "Einsum": lambda *parts, equation: torch.einsum(equation.decode(), *parts),

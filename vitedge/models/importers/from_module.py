@@ -4,7 +4,6 @@ Only a copy is ever run or changed. Whatever is made of it must give the module'
 """
 
 import copy
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +15,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from vitedge.models.card import Card, as_backbone, read_activation, read_as
+from vitedge.models.card import Card, as_backbone, as_segmenter, read_activation, read_as
 from vitedge.models.framing import usual_preprocessing
+from vitedge.models.graphs.feature_maps import channels_last
 from vitedge.models.graphs.files import drop_last_activation
 from vitedge.models.graphs.module import GraphModule, split_head
 from vitedge.models.importers import from_timm, from_torchvision, from_transformers
@@ -30,6 +30,7 @@ from vitedge.models.importers.own_heads import (
     as_our_vit,
     is_close,
     is_known_vit,
+    is_map,
     is_rows,
     record,
 )
@@ -37,7 +38,6 @@ from vitedge.models.importers.state_files import Weights, origin_of, read_weight
 from vitedge.models.importers.transformers_vits import as_pair, main_output
 from vitedge.models.importers.weights import fill, with_prefix_of
 from vitedge.models.model import Model, weights_sha256
-from vitedge.models.network import WrappedStructure
 from vitedge.models.vit import ViT
 from vitedge.models.wrapped import Wrapped, fused, trace
 from vitedge.runtime.inputs.preprocessing import Preprocessing
@@ -91,6 +91,9 @@ def _read_outputs(model: Model, module: nn.Module, known: Any, recording: Record
         from_transformers.take_classes(model, config)
     elif _library(known) == "timm" and known.num_classes == width:
         from_timm.take_classes(model, known)
+    if is_map(recording.outputs):
+        as_segmenter(model.card, recording.activation)
+        return
     if recording.last and recording.last.name == "normalize":
         read_as(model.card, EMBEDDING)
     elif is_headless or type(module).__name__ in (
@@ -102,14 +105,16 @@ def _read_outputs(model: Model, module: nn.Module, known: Any, recording: Record
 
 
 class OnPixels(nn.Module):
-    """The module as one from RGB pixels to a row of values for each image.
+    """The module as one from RGB pixels to a row of values for each image, or to a map of them.
 
-    Where it gives chances, `undone` is the activation that would make those again of this row.
+    Where it gives chances, `undone` is the activation that would make those again of this row. A
+    map that `is_lone` becomes two, whose softmax is its sigmoid.
     """
 
     def __init__(self, module: nn.Module, takes_grey: bool, undone: str | None = None) -> None:
         super().__init__()
         self.module, self.takes_grey, self.undone = module, takes_grey, undone
+        self.is_lone = False
 
     def forward(self, pixels: Tensor) -> Tensor:
         module: Any = self.module
@@ -119,29 +124,32 @@ class OnPixels(nn.Module):
         outputs = _main_output(
             (module.get_image_features if has_towers else module)(pixels), module
         )
-        outputs = outputs if outputs.ndim == 2 else outputs.unsqueeze(-1).flatten(1)
-        if not self.undone:
-            return outputs
-        logits = (outputs + LEAST_CHANCE).log()
-        return logits - (1 - outputs + LEAST_CHANCE).log() if self.undone == "sigmoid" else logits
+        is_flat = outputs.ndim == 2 or is_map(outputs)
+        logits = outputs = outputs if is_flat else outputs.unsqueeze(-1).flatten(1)
+        if self.undone:
+            logits = (outputs + LEAST_CHANCE).log()
+        if self.undone == "sigmoid":
+            logits = logits - (1 - outputs + LEAST_CHANCE).log()
+        return torch.cat([-logits / 2, logits / 2], dim=1) if self.is_lone else logits
 
 
 def _main_output(found: Any, module: nn.Module) -> Tensor:
     name = type(module).__name__
     if isinstance(found, Mapping) and found.keys() & TRANSFORMERS_OUTPUTS:
         return main_output(found, name)
-    found = list(found.values()) if isinstance(found, Mapping) else found
+    if isinstance(found, Mapping):  # torchvision's segmenters also give `aux`
+        found = found.get("out", list(found.values()))
     tensors = [
         x for x in (found if isinstance(found, tuple | list) else [found]) if torch.is_tensor(x)
     ]
-    if len(rows := [each for each in tensors if is_rows(each)]) > 1:
+    if len(rows := [*filter(is_rows, tensors)] or [*filter(is_map, tensors)]) > 1:
         raise InputError(
             f"{name} gives {len(rows)} outputs, and nothing says which one to deploy. Wrap it in a "
             "module that gives only that."
         )
     if not rows:
         raise InputError(
-            f"{name} gives no row of values for an image. If it is for segmentation or detection, "
+            f"{name} gives neither a row of values nor a map for an image. If it is for detection, "
             "vitedge does not support that. Give a module that ends in logits, or in an embedding."
         )
     return rows[0]
@@ -254,7 +262,8 @@ def _recorded(
             errors.append(error)
         else:
             _check_outputs(recording, name)
-            if recording.are_chances:
+            whole.is_lone = is_map(recording.outputs) and recording.outputs.shape[1] == 1
+            if recording.are_chances or whole.is_lone:
                 whole.undone = recording.activation
                 recording = replace(record(whole, pixels), activation=whole.undone)
             return whole, recording
@@ -287,6 +296,8 @@ def _best_form(whole: OnPixels, known: Any, recording: Recording, name: str) -> 
     def carded(network: ViT | Wrapped) -> Model:
         return with_card(network, name, None, preprocessing, licence)
 
+    if is_map(recording.outputs):
+        return carded(_as_graph(whole, recording, name))
     vits = [part for part in whole.modules() if is_known_vit(part)]
     ways = list(_as_its_library_has_it(whole.module, known, preprocessing))
     if vits:
@@ -337,16 +348,10 @@ def _as_graph(whole: OnPixels, recording: Recording, name: str) -> Wrapped:
     size = recording.size
     graph = trace(fused(whole), size, name)
     drop_last_activation(graph.graph)
-    body, head = split_head(graph)
-    module = GraphModule(body, head)
-    structure = WrappedStructure(
-        library="onnx",
-        architecture=name,
-        classes=recording.outputs.shape[1],
-        image_size=size,
-        arguments={"sha256": hashlib.sha256(body).hexdigest()},
+    body, head = (
+        (channels_last(graph), nn.Identity()) if is_map(recording.outputs) else split_head(graph)
     )
-    network, is_same = Wrapped(structure, module), False
+    network, is_same = Wrapped.of_graph(body, head, name, recording.outputs.shape[1], size), False
     with suppress(RuntimeError, TypeError, ValueError):
         is_same = is_close(network(recording.pixels), recording.outputs)
     if not is_same and isinstance(whole.module, torch.jit.ScriptModule):
@@ -359,8 +364,6 @@ def _as_graph(whole: OnPixels, recording: Recording, name: str) -> Wrapped:
             f"{name} gives other outputs once it is traced. What it does must not depend on the "
             "pixels' values, on the batch size, or on chance."
         )
-    if module.opaque:
-        log.info(
-            "No gradient passes %s, so no layer before that can train.", ", ".join(module.opaque)
-        )
+    if isinstance(network.module, GraphModule) and (opaque := network.module.opaque):
+        log.info("No gradient passes %s, so no layer before that can train.", ", ".join(opaque))
     return network

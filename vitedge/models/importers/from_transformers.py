@@ -104,6 +104,21 @@ def load(
     return model
 
 
+def load_segmenter(
+    name: str, config: dict[str, Any], weights: Weights | None, framing: Framing
+) -> tuple[Any, Preprocessing, bool]:
+    """The library's own module, its preprocessing, and whether that was saved with it."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    preprocessing, is_bgr, is_own = _preprocessing(name, config, framing, None)
+    origin = name if weights is None else origin_of(weights)
+    loader = _Loader(name, origin, getattr(transformers, config["architectures"][0]), False)
+    source = loader.source(loader.config(None, config), read_weights(weights) if weights else {})
+    if is_bgr:
+        _take_rgb(source, name)
+    return source, preprocessing.at_size(*framing.size or preprocessing.size), is_own
+
+
 def convert(
     source: Any, name: str, preprocessing: Preprocessing, licence: str | None, size_is_meant: bool
 ) -> Model:
@@ -199,7 +214,7 @@ def _classifier_for(name: str, architecture: str, model_type: str, is_backbone: 
     if not classifiers or not (is_backbone or architecture in classifiers):
         raise InputError(
             f"{name} is a {architecture}, which vitedge cannot import. Give an image classifier, "
-            "its backbone, or a CLIP or SigLIP model."
+            "its backbone, a model for semantic segmentation, or a CLIP or SigLIP model."
         )
     return classifiers[0] if is_backbone else architecture
 

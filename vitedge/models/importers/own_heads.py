@@ -81,6 +81,10 @@ def is_rows(tensor: Tensor) -> bool:
     return tensor.ndim > 0 and sum(side > 1 for side in tensor.shape[1:]) <= 1
 
 
+def is_map(tensor: Tensor) -> bool:
+    return tensor.ndim == 4 and min(tensor.shape[2:]) > 1
+
+
 @dataclass(frozen=True)
 class Recording:
     """`outputs` are those before any last `activation`, and `last` is the call that gave them.

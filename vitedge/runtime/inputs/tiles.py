@@ -40,14 +40,35 @@ class Tiles:
 
     def stitched(self, maps: Sequence[np.ndarray]) -> np.ndarray:
         """Where tiles overlap, the higher value holds."""
-        shape = CELLS * np.array(maps[0].shape)
-        scale = shape / self.framing.size
-        whole = np.zeros(np.round(scale * self.levels.shape[:2]).astype(int), np.float32)
-        for (left, top), values in zip(self.corners, maps):
-            row, column = np.minimum(np.round(scale * (top, left)), whole.shape - shape).astype(int)
-            part = whole[row : row + shape[0], column : column + shape[1]]
-            np.maximum(part, values.repeat(CELLS, 0).repeat(CELLS, 1), out=part)
+        whole, placed = self._placed(maps)
+        for part, values in placed:
+            np.maximum(part, values, out=part)
         return whole
+
+    def blended(self, logits: Sequence[np.ndarray]) -> np.ndarray:
+        """Where tiles overlap, each counts by how far the place is from its own edge."""
+        down, across = (np.bartlett(side + 2)[1:-1] for side in logits[0].shape[1:])
+        window = np.outer(down, across).astype(np.float32)[None]
+        whole, placed = self._placed([np.concatenate([x * window, window]) for x in logits])
+        for part, values in placed:
+            part += values
+        return np.asarray(whole[:-1] / whole[-1].clip(1e-12))
+
+    def _placed(
+        self, maps: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, Iterator[tuple[np.ndarray, np.ndarray]]]:
+        """A blank map of the frame, and for each tile its part of that and its values there."""
+        shape = CELLS * np.array(maps[0].shape[-2:])
+        scale = shape / self.framing.size
+        sides = np.round(scale * self.levels.shape[:2]).astype(int)
+        whole = np.zeros((*maps[0].shape[:-2], *sides), np.float32)
+
+        def place(corner: tuple[int, int], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            row, column = np.minimum(np.round(scale * corner[::-1]), sides - shape).astype(int)
+            part = whole[..., row : row + shape[0], column : column + shape[1]]
+            return part, values.repeat(CELLS, -2).repeat(CELLS, -1)
+
+        return whole, map(place, self.corners, maps)
 
     def at(self, left: int, top: int) -> np.ndarray:
         height, width = self.framing.size

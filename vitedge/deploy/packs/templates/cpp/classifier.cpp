@@ -1,9 +1,11 @@
 #include "classifier.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <fstream>
 #include <opencv2/imgcodecs.hpp>
+#include <opencv2/imgproc.hpp>
 #include <stdexcept>
 
 namespace vitedge {
@@ -11,6 +13,7 @@ namespace {
 
 using Floats = std::vector<float>;
 constexpr float kMaxKnownNovelty = 1;
+constexpr int kNoClass = 255;
 constexpr int kColourAsDeepAsStored = cv::IMREAD_COLOR | cv::IMREAD_ANYDEPTH;
 
 std::ifstream opened(const std::string& path) {
@@ -81,12 +84,14 @@ Prediction Classifier::predict(const cv::Mat& frame) {
   if (!cv::checkRange(found.outputs))
     throw std::runtime_error("The model gives values that are not finite. Run the self-test.");
   const bool has_classes = kind_ != "embedding" && kind_ != "anomaly";
-  if (has_classes && found.outputs.size() + (kind_ == "binary") != labels_.size())
+  const size_t cells = size_t(int(settings_["grid"][0])) * int(settings_["grid"][1]);
+  if (has_classes && found.outputs.size() + (kind_ == "binary") != cells * labels_.size())
     throw std::runtime_error("labels.txt does not have a line for each of the model's classes.");
   if (outputs.novelty.empty() == rejects_unknown_)
     throw std::runtime_error("The model is not that of this pack. Build or copy it again.");
   if (kind_ == "multi-label") read_labels(found);
   if (kind_ == "classes" || kind_ == "binary") read_one_class(found);
+  if (kind_ == "segmentation") read_pixels(found, frame.size());
   if (kind_ == "anomaly") {
     found.map = cv::Mat(outputs.map, true).reshape(1, outputs.map_rows);
     found.passed = -found.outputs[0] > ok_threshold_;
@@ -127,6 +132,32 @@ void Classifier::read_labels(Prediction& found) const {
     if (index == order[0]) static_cast<Answer&>(found) = answer;
     if (answer.score >= thresholds_[index]) found.answers.push_back(answer);
   }
+}
+
+// The logits are enlarged bilinearly before their argmax.
+void Classifier::read_pixels(Prediction& found, cv::Size frame) const {
+  const int rows = settings_["grid"][0], columns = settings_["grid"][1];
+  const cv::Rect2d seen = framing_.seen(frame);
+  const cv::Point start(seen.tl()), end(seen.br());
+  const cv::Rect part = framing_.region(frame) & cv::Rect(start, end);
+  const double across = columns / seen.width, down = rows / seen.height;
+  const cv::Matx23d to_grid(across, 0, (part.x + 0.5 - seen.x) * across - 0.5, 0, down,
+                            (part.y + 0.5 - seen.y) * down - 0.5);
+  found.classes = cv::Mat(frame, CV_8U, cv::Scalar(kNoClass));
+  cv::Mat best(part.size(), CV_32F, cv::Scalar(-FLT_MAX)), own;
+  for (size_t index = 0; index < labels_.size(); ++index) {
+    const cv::Mat logits(rows, columns, CV_32F, &found.outputs[index * rows * columns]);
+    cv::warpAffine(logits, own, to_grid, part.size(), cv::INTER_LINEAR | cv::WARP_INVERSE_MAP,
+                   cv::BORDER_REPLICATE);
+    found.classes(part).setTo(double(index), own > best);
+    cv::max(best, own, best);
+  }
+  for (int index = 0; index < int(labels_.size()); ++index) {
+    const float share = float(cv::countNonZero(found.classes == index)) / float(frame.area());
+    if (share > 0) found.answers.push_back({index, labels_[index], share});
+  }
+  std::stable_sort(found.answers.begin(), found.answers.end(),
+                   [](const Answer& one, const Answer& other) { return one.score > other.score; });
 }
 
 double Classifier::self_test() {

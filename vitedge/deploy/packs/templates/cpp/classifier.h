@@ -18,7 +18,7 @@ struct Answer {
   float score = 0;  // its chance
 };
 
-// The likeliest class. An embedding model and an anomaly model have none.
+// The likeliest class. An embedding model, an anomaly model and a segmenter have none.
 struct Prediction : Answer {
   std::vector<float> outputs;  // the logits, the embedding, or the anomaly score
   // The labels to act on, likeliest first: that class, or each that reaches its threshold.
@@ -28,6 +28,9 @@ struct Prediction : Answer {
   std::optional<float> novelty;
   // Of an anomaly model: the score of each patch, as floats. It covers the model's input.
   cv::Mat map;
+  // Of a segmenter: the class of each of the frame's pixels, or 255 where the model does not look.
+  // Its answers are then the classes that it found, and their scores the shares that they cover.
+  cv::Mat classes;
 };
 
 class Classifier {
@@ -45,6 +48,7 @@ class Classifier {
  private:
   void read_one_class(Prediction& found) const;
   void read_labels(Prediction& found) const;
+  void read_pixels(Prediction& found, cv::Size frame) const;
 
   std::string folder_;
   cv::FileStorage settings_;

@@ -43,6 +43,20 @@ cv::Mat Framing::apply(const cv::Mat& frame) const {
   return framed;
 }
 
+cv::Rect2d Framing::seen(cv::Size frame) const {
+  cv::Rect part = region(frame);
+  if (pads_first_) {
+    const cv::Size spare = bars(part.size());
+    part = part - cv::Point(first_bar(spare.width), first_bar(spare.height)) + spare;
+  }
+  const cv::Size resized = resized_size(part.size());
+  const double across = double(part.width) / resized.width;
+  const double down = double(part.height) / resized.height;
+  return {part.x + across * margin(resized.width, size_.width),
+          part.y + down * margin(resized.height, size_.height), across * size_.width,
+          down * size_.height};
+}
+
 cv::Mat Framing::eight_bit(const cv::Mat& frame) const {
   if (frame.depth() == CV_8U) return frame;
   const double most = cv::norm(frame, cv::NORM_INF), full = (1 << (bits_ ? bits_ : 16)) - 1;
@@ -93,12 +107,15 @@ int Framing::first_bar(int spare) const {
   return bar_margin_ == "round" ? cvRound(spare / 2.0) : spare / 2;
 }
 
-// At its own scale, in the shape of the input.
+// What gives it the shape of the input, at its own scale.
+cv::Size Framing::bars(cv::Size part) const {
+  const int width = cvRound(double(part.height) * resize_.width / resize_.height);
+  const int height = cvRound(double(part.width) * resize_.height / resize_.width);
+  return {std::max(width - part.width, 0), std::max(height - part.height, 0)};
+}
+
 cv::Mat Framing::between_bars(const cv::Mat& part) const {
-  const int across =
-      std::max(cvRound(double(part.rows) * resize_.width / resize_.height) - part.cols, 0);
-  const int down =
-      std::max(cvRound(double(part.cols) * resize_.height / resize_.width) - part.rows, 0);
+  const int across = bars(part.size()).width, down = bars(part.size()).height;
   cv::Mat padded = part;
   if (part.channels() == 1) cv::cvtColor(part, padded, cv::COLOR_GRAY2BGR);
   const int left = first_bar(across), top = first_bar(down);

@@ -13,10 +13,13 @@ class Framing {
   cv::Size size() const { return size_; }
   // From BGR, BGRA or grey to 8-bit RGB at size().
   cv::Mat apply(const cv::Mat& frame) const;
+  // Where the model's input lies in a frame. It may be smaller than the region, or larger.
+  cv::Rect2d seen(cv::Size frame) const;
+  cv::Rect region(cv::Size frame) const;
 
  private:
   cv::Mat eight_bit(const cv::Mat& frame) const;
-  cv::Rect region(cv::Size frame) const;
+  cv::Size bars(cv::Size part) const;
   cv::Size resized_size(cv::Size region) const;
   int margin(int have, int want) const;
   int first_bar(int spare) const;

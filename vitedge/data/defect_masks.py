@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vitedge.data.folders import ImageFile, first_picture, image_file
+from vitedge.data.class_masks import require_size_of
+from vitedge.data.folders import ImageFile, Mask, image_file
 from vitedge.runtime.inputs.files import inputs_below
 from vitedge.runtime.inputs.images import as_stored
 from vitedge.runtime.machine import prefetch
@@ -31,13 +32,8 @@ def with_masks(images: Sequence[ImageFile], data: Path) -> list[ImageFile]:
     def masked(image: ImageFile) -> ImageFile:
         if not (path := masks.get(_place(image.path))):
             return image
-        ours, theirs = read_mask(path).shape[::-1], first_picture(image).size
-        if ours != theirs:
-            raise InputError(
-                f"The mask {path} is {ours[0]} x {ours[1]} px, and its image {image.path} is "
-                f"{theirs[0]} x {theirs[1]}. Give them the same size."
-            )
-        return replace(image, mask=image_file(path))
+        require_size_of(image, path, read_mask(path).shape[::-1])
+        return replace(image, mask=Mask(path, image_file(path).digest))
 
     return list(prefetch(masked, (x for x in images if not x.path.is_relative_to(folder))))
 
