@@ -10,6 +10,7 @@ from vitedge.models.graphs.traced import OPERATORS, TracedGraph
 
 WEIGHT = torch.linspace(-1, 1, 6 * 3 * 9).view(6, 3, 3, 3)
 ROWS = torch.linspace(-1, 1, 32 * 32).view(32, 32)
+KERNELS = ROWS.flatten()[:54].reshape(3, 2, 3, 3).clone()
 FUNCTIONS = [
     lambda x: functional.conv2d(functional.pad(x, (0, 1, 0, 1)), WEIGHT, stride=2),
     lambda x: functional.conv2d(x, WEIGHT[:, :1], None, 1, 2, 2, 3),
@@ -22,6 +23,7 @@ FUNCTIONS = [
     lambda x: functional.pad(x, (1, 2, 3, 0), "reflect") + functional.pad(x, (3, 0, 1, 2), value=1),
     lambda x: functional.interpolate(x, (40, 24), mode="bilinear"),
     lambda x: functional.interpolate(x, scale_factor=2),
+    lambda x: functional.conv_transpose2d(x, KERNELS, ROWS[0, :2], 2, 1, 1),
     lambda x: functional.pixel_shuffle(functional.pixel_unshuffle(x, 4), 2),
     lambda x: functional.layer_norm(x, [32]) + functional.instance_norm(x),
     lambda x: functional.batch_norm(x, ROWS[0, :3], ROWS[-1, :3], ROWS[1, :3], ROWS[2, :3]),

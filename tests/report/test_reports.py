@@ -59,7 +59,7 @@ def test_devices_power_modes_and_data_are_kept_apart(report):
     labels = [group["label"] for group in groups]
     assert "mode 7W" in labels[1] and "d2" in labels[2] and "mode 15W" in labels[3]
     stored = runs[0].model_dump(
-        mode="json", exclude={"variants": {"__all__": {"mistakes", "caught"}}}
+        mode="json", exclude={"variants": {"__all__": {"mistakes", "caught", "segmented"}}}
     )
     assert groups[0]["runs"][0]["variants"] == stored["variants"]
     for ending in ("md", "svg", "csv"):

@@ -46,7 +46,7 @@ def test_cached_activations_teach_what_the_pixels_would(model, images, colours, 
     start = model.network.features(pixels)
     teach(model, Problem(labelled=images), effort)
     assert len(fronts) > 10
-    monkeypatch.setattr("vitedge.training.teach.MAX_CACHED_BYTES", 0)
+    monkeypatch.setattr("vitedge.training.front.MAX_CACHED_BYTES", 0)
     teach(plain, Problem(labelled=images), effort)
     cached, uncached = (each.network.features(pixels) for each in (model, plain))
     assert (cached - uncached).norm() < 0.1 * (uncached - start).norm()

@@ -95,8 +95,8 @@ def read_target(target: Any) -> ItemTarget:
         ).squeeze()
     if values.ndim > 1 or values.dtype.kind not in "biuf":
         raise InputError(
-            "The data set's targets are boxes, instance masks or the like, which vitedge does not "
-            "support. Give a class, a tick for each label, or a mask with each pixel's class."
+            "The data set's targets are boxes, instance masks or the like, and vitedge does not "
+            "support detection. Give a class, a tick for each label, or a mask of classes."
         )
     if (values != values.astype(float).round()).any():
         raise InputError(

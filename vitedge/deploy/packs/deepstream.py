@@ -44,8 +44,8 @@ def pack_for_deepstream(
     manifest = artifact.manifest
     if "deepstream" not in manifest.task.supports:
         raise InputError(
-            f"nvinfer gives each frame or pixel one class, and the output of {artifact.folder} is "
-            f"'{manifest.output_kind}'. Use --for cpp or --for python."
+            f"nvinfer gives each frame one class, or a mask, and the output of {artifact.folder} "
+            f"is '{manifest.output_kind}'. Use --for cpp or --for python."
         )
     target, framing = tensorrt_target(artifact), manifest.preprocessing
     if framing.pads_first:
