@@ -87,6 +87,14 @@ def test_outliers_are_taken_for_misfiled_even_if_many_hide_each_other(seed, misf
     assert found[300:].all() and found[:300].sum() <= 4
 
 
+@given(st.integers(0, 999), st.integers(1, 8))
+def test_a_long_tail_of_good_parts_is_not_taken_for_misfiled(seed, misfiled):
+    goods = np.random.default_rng(seed).gamma(4, size=300)
+    assert (~are_misfiled(goods)).sum() >= 299
+    scores = np.append(goods, [3 * goods.max()] * misfiled)
+    assert scores[~are_misfiled(scores)].max() == goods.max()
+
+
 def test_parts_that_all_score_the_same_are_not_misfiled():
     assert not are_misfiled(np.append(np.full(50, 0.1), 0.10001)).any()
 
