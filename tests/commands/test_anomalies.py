@@ -36,7 +36,9 @@ def test_mvtec_layout_gives_a_detector_and_says_so(run, vit_folder, plates, tmp_
 
 def test_a_model_that_misses_most_defects_is_not_to_be_shipped(run, vit_folder, plates, tmp_path):
     data = shutil.copytree(plates, tmp_path / "data")
-    write_plates(data / "test/invisible", range(500, 560))
+    write_plates(data / "test/invisible", range(500, 600))
+    # With fewer that show, chance can take its AUROC so low that the verdict gives that reason.
+    write_plates(data / "test/dark", range(600, 640), data / "ground_truth/dark")
     done = run("finetune", vit_folder, "--data", data, "--out", tmp_path / "out")
     results = vitedge.load_results(tmp_path / "out")
     assert results.variants[0].gate.escapes.rate > 0.5 and results.decision == "ship-nothing"
@@ -217,12 +219,9 @@ def test_every_pass_that_needs_no_labels_works(detector, plates, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["openvino", "jetson-xavier-nx", "jetson-orin-nano"])
-def test_another_target_gets_the_same_scores(detector, plates, tmp_path, target, monkeypatch):
-    # Each file gets a bank of its own, and a centre that few images share may be in only one.
-    monkeypatch.setattr("vitedge.deploy.bank.MIN_SUPPORT", 1)
+def test_another_target_gets_the_same_scores(detector, plates, tmp_path, target):
     vitedge.export_model(detector, tmp_path / "out", target=target)
-    vitedge.export_model(detector, tmp_path / "cpu", data=plates)
-    ours, theirs = (answers(tmp_path / each, plates / "test/dark") for each in ("out", "cpu"))
+    ours, theirs = (answers(each, plates / "test/dark") for each in (tmp_path / "out", detector))
     assert [x.anomaly for x in ours.values()] == pytest.approx(
         [x.anomaly for x in theirs.values()], 0.03
     )

@@ -95,6 +95,13 @@ def test_a_long_tail_of_good_parts_is_not_taken_for_misfiled(seed, misfiled):
     assert scores[~are_misfiled(scores)].max() == goods.max()
 
 
+def test_no_draw_of_good_parts_hides_a_defect_that_stands_apart():
+    for seed in range(1000):
+        goods = np.random.default_rng(seed).gamma(4, size=300)
+        found = are_misfiled(np.append(goods, [3 * goods.max()] * (1 + seed % 8)))
+        assert found[300:].all() and found[:300].sum() <= 1
+
+
 def test_parts_that_all_score_the_same_are_not_misfiled():
     assert not are_misfiled(np.append(np.full(50, 0.1), 0.10001)).any()
 

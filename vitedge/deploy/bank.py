@@ -144,7 +144,12 @@ def _shared_centres(samples: Sequence[Tensor], most: int, random: torch.Generato
     by_image = torch.split(owners, [len(each) for each in samples])
     support = torch.cat([torch.unique(each) for each in by_image]).bincount(minlength=count)
     needed = min(MIN_SUPPORT, -(-len(samples) // IMAGES_PER_SUPPORT), int(support.max()))
-    return centres[support >= needed]
+    shared = centres[is_shared := support >= needed]
+    # One that few images share fades into the nearest that many do. With a sudden cut, the rounding
+    # of another target could take it away whole, and move a score by several percent.
+    trust = ((support[is_shared] - needed + 1) / needed).clamp(max=1)[:, None]
+    trusted = shared[trust[:, 0] == trust.max()]
+    return shared.lerp(trusted[_nearest(shared, trusted)[1]], (1 - trust / trust.max()).sqrt())
 
 
 def painted_inputs(goods: int) -> int:

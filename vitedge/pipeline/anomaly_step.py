@@ -36,8 +36,9 @@ from vitedge.training.features import running
 # The chance that the threshold holds its rate. With one half, every other run would miss it.
 ASSURANCE = 0.8
 PAINTED, MIN_BANKED = 128, 5
-# A misfiled image is so many times as far above the median as the upper quartile is.
-MISFILED = 5.0
+# A misfiled image is so many times as far above the median as the upper quartile is. Or it lies
+# beyond a leap in the scores, by this factor.
+MISFILED, LEAP = 5.0, 2.5
 # Those may be good after all, and will be rejected. So they use up to this share of the rate.
 FOR_SUSPECTS = 0.5
 
@@ -57,7 +58,9 @@ def conformal_threshold(scores: np.ndarray, rate: float) -> float:
 def are_misfiled(scores: np.ndarray) -> np.ndarray:
     """By quartiles, which hold while few are, and by logarithms, as good parts have a long tail."""
     middle, upper = np.quantile(logs := np.log(scores.clip(1e-6)), [0.5, 0.75])
-    return np.asarray(logs - middle > MISFILED * (upper - middle) + 1e-3)
+    tail = np.sort(logs[logs >= upper])
+    before_leaps = tail[:-1][np.diff(tail) > math.log(LEAP)]
+    return np.asarray(logs > min([middle + MISFILED * (upper - middle) + 1e-3, *before_leaps]))
 
 
 def held_out_scores(model: Model, goods: Sequence[ImageFile]) -> dict[ImageFile, float]:
