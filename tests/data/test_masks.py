@@ -147,6 +147,7 @@ def instances(data):
         (all_as(by_table([0, 128, 255, 0])), "has the value 128"),
         (all_as(by_table([0, 255, 0, 0]), "a\nb\nc"), "could be an object, or pixels to ignore"),
         (one_and_255, "2.png has the value 255, which could be an object"),
+        (lambda data: (data / "masks/1.png").unlink(), "has no mask (1 such)"),
         (instances, "does not take instance masks"),
         (all_as(Image.fromarray, "a\nb\na"), "repeats itself"),
     ],
@@ -189,6 +190,13 @@ def test_coco_polygons_and_runs(tmp_path):
     )
     names, [mask] = read(tmp_path)
     assert names == ("background", "a", "b") and np.array_equal(mask, expected)
+
+
+def test_an_image_that_coco_does_not_list_is_refused(tmp_path):
+    write_coco(tmp_path, [{"category_id": 9, "segmentation": [[10, 10, 40, 10, 40, 30]]}])
+    scene(1)[0].save(tmp_path / "good.jpg")
+    with pytest.raises(InputError, match=r"good\.jpg is not in .* list it with no outline"):
+        read(tmp_path)
 
 
 def test_boxes_are_refused(tmp_path):

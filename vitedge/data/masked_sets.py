@@ -1,7 +1,7 @@
 """Where a data set for segmentation keeps its masks: in a folder beside the images, or as COCO."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -162,13 +162,19 @@ def _paired(side: Side) -> dict[Path, Path]:
                 "Remove or rename one of them."
             )
         found[own[0]] = mask
-    if bare := [path for own in images.values() for path in own if path not in found]:
-        log.warning(
-            "%s has no mask, and is left out (%d such). If it shows only background, give it a "
-            "mask of zeros.",
-            *(bare[0], len(bare)),
-        )
+    _refuse_bare(images.values(), found, "has no mask", "give it a mask of zeros")
     return found
+
+
+def _refuse_bare(
+    images: Iterable[list[Path]], masks: Container[Path], fault: str, remedy: str
+) -> None:
+    """Those are often the good parts. Left out, they would hide every false alarm."""
+    if bare := [path for alike in images for path in alike if path not in masks]:
+        raise InputError(
+            f"{bare[0]} {fault} ({len(bare)} such). If it shows only background, {remedy}. If it "
+            "is yet to be labelled, move it to another folder, and give that as --calibration."
+        )
 
 
 class _Rle(BaseModel):
@@ -247,6 +253,7 @@ def _drawn(sides: tuple[Side, ...]) -> tuple[dict[Path, Path], Table]:
                 for name, x in own
             ]
             found[alike[0]] = _mask_file(image, layers, alike[0], side.masks)
+        _refuse_bare(files.values(), found, f"is not in {side.masks}", "list it with no outline")
     return found, [(name, at) for at, name in enumerate(names)]
 
 
