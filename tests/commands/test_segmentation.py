@@ -269,3 +269,7 @@ def test_segformer_answers_as_in_transformers_and_learns_new_classes(scenes, tmp
     assert vitedge.finetune(folder, scenes, tmp_path / "ours", epochs=2).variants[0].accuracy > 70
     rounded = vitedge.compress(tmp_path / "ours", scenes, tmp_path / "int8", recipe="int8", **QUICK)
     assert rounded.variants[1].drop < 3
+    processor.do_reduce_labels = True
+    processor.save_pretrained(folder)
+    with pytest.raises(vitedge.InputError, match="first class may be a mask's 0 or its 1"):
+        vitedge.evaluate(folder, shutil.copytree(scenes / "val", tmp_path / "unnamed"))

@@ -22,6 +22,7 @@ from vitedge.models.loading import load_model
 from vitedge.support.messages import VitedgeError
 from vitedge.training.distributed import has_usable_gpu
 from vitedge.training.heads import examples_of
+from vitedge.training.lesson import Teaching
 from vitedge.training.loop import train
 from vitedge.training.problem import Workspace
 from vitedge.training.settings import (
@@ -31,7 +32,6 @@ from vitedge.training.settings import (
     parameter_groups,
     schedule_factor,
 )
-from vitedge.training.teach import Teaching
 
 
 class Scripted(Teaching):

@@ -11,9 +11,10 @@ from vitedge.support.messages import InputError
 from vitedge.training.distributed import FastProducts
 from vitedge.training.features import answers_of, logits_of
 from vitedge.training.front import FrozenFront
+from vitedge.training.lesson import Hint
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort, View
-from vitedge.training.teach import Hint, finetune, teach
+from vitedge.training.teach import finetune, teach
 
 SHORT = {"epochs": 2, "views": 2, "batch_size": 16, "precision": "fp32"}
 

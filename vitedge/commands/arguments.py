@@ -1,6 +1,5 @@
 """What commands do with their arguments: the model, the images, and where it is to run."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +14,6 @@ from vitedge.data.folders import ImageFile, require_folder
 from vitedge.data.labels import is_nameless
 from vitedge.data.layouts import Data, Part
 from vitedge.data.roles import Split
-from vitedge.data.sizes import usual_size
 from vitedge.deploy.artifact import Artifact, open_artifact
 from vitedge.deploy.harness import Harness, open_harness
 from vitedge.deploy.targets import Target, find_target
@@ -25,7 +23,6 @@ from vitedge.models.framing import Framing
 from vitedge.models.spec import ModelSpec
 from vitedge.runtime.engines import Engine
 from vitedge.runtime.inputs.files import expand_paths
-from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import find_bundle
 from vitedge.support import defaults
 from vitedge.support.messages import InputError, log
@@ -35,9 +32,6 @@ from vitedge.tasks.task import MULTI_LABEL, SEGMENTATION
 if TYPE_CHECKING:
     from vitedge.commands.objects import GivenObjects
     from vitedge.models.model import Model
-
-# By default. A ViT's time grows faster than its input's area.
-MAX_SEGMENTED_PIXELS = 180_000
 
 
 @overload
@@ -173,8 +167,14 @@ def take_output_of(images: Sequence[ImageFile], card: Card) -> None:
         log.info("The images have several labels each, so each output is read by a sigmoid.")
         read_as(card, MULTI_LABEL)
     if images and (legend := images[0].legend):
-        if card.labels and not card.task.by_pixel:
-            read_as(card, SEGMENTATION)  # refuses, and says what to do
+        if card.labels:
+            read_as(card, SEGMENTATION)  # refuses any other model, and says what to do
+        if card.skips_mask_zero and not legend.is_named:
+            raise InputError(
+                f"{card.source.name} was trained with `do_reduce_labels`, so its first class may "
+                "be a mask's 0 or its 1. Say which in classes.txt, with a line for each value: "
+                f"`ignore: 0`, `{card.labels[0]}: 1`, and so on."
+            )
         if is_nameless(card.labels) and len(card.labels) == len(legend.names):
             card.labels = [*legend.names]
     if not (card.task.labelling.is_optional or all(image.class_name for image in images)):
@@ -194,22 +194,14 @@ def give_new_head(model: "Model", names: list[str], split: Split, spec: ModelSpe
     """For the user's classes, and with their framing. It is yet to be fitted."""
     kind = spec.output or task_for([*split.labelled, *split.score])
     task, framing = task_named(kind), spec.framing.for_new_classes()
-    if task.by_pixel and not model.scheme:  # a new decoder is built for one size
+    if not model.scheme:  # a new decoder is built for one size
         model.take_framing(framing)
-        if not (framing.size or model.card.task.by_pixel):
-            model.resize_near(*_input_for(split.labelled, model.card.preprocessing))
+        if not (framing.size or model.card.output_kind == kind):
+            model.resize_near(task.input_for(split.labelled, model.card.preprocessing))
     model.reset_head(task.head_labels(names), kind)
     model.take_framing(framing)
     # The head is about to learn with this framing, whatever the weights were trained with.
     model.card.framing_is_assumed, model.card.is_regression = False, False
-
-
-def _input_for(images: Sequence[ImageFile], framing: Preprocessing) -> tuple[float, float]:
-    """The height and width of the frames, or of a tile, within the area that is worth its time."""
-    width, height = (framing.tile,) * 2 if framing.tile else usual_size(images, framing)
-    area = max(min(width * height, MAX_SEGMENTED_PIXELS), math.prod(framing.size))
-    scale = math.sqrt(area / (width * height))
-    return scale * height, scale * width
 
 
 def require_bundle(given: PathLike) -> Path:

@@ -78,7 +78,7 @@ def export_model(model: ModelLike, out: PathLike, **options: Unpack[ExportOption
 def _plan(request: Request, precision: str | None, harness: Harness) -> Plan:
     inputs, target = request.inputs, harness.target
     source = load_runnable(inputs.spec)
-    if isinstance(source, ForeignModel) and source.card.task.by_pixel and inputs.calibration:
+    if isinstance(source, ForeignModel) and source.card.task.is_dense and inputs.calibration:
         source = inputs.spec.load()
     if isinstance(source, ForeignModel):
         if precision not in (None, source.precision) or inputs.calibration:

@@ -35,8 +35,6 @@ from vitedge.tasks.metrics import Metric
 from vitedge.tasks.task import ANOMALY
 from vitedge.training import teach
 from vitedge.training.distributed import on_rank_zero
-from vitedge.training.heads import warn_of_small_classes
-from vitedge.training.pixels import usual_effort
 from vitedge.training.settings import Effort
 
 MODES = ("auto", "probe", "full")
@@ -89,9 +87,10 @@ def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Pl
     give_new_head(source, names, split, spec)
     assignment = pose(request, source.card, split, reads_labels=True)
     _check_output(source, settings, assignment.metric)
-    if source.card.task.by_pixel and request.options["mode"] != "probe":
-        mode, settings = "full", usual_effort(len(assignment.split.labelled), settings)
-    warn_of_small_classes(assignment.split.labelled, source.card)
+    usual = teach.lesson_for(source).usual_effort(len(assignment.split.labelled), settings)
+    if usual and request.options["mode"] != "probe":
+        mode, settings = "full", usual
+    teach.warn_of_small_classes(assignment.split.labelled, source)
     if mode == "full" and not assignment.split.validation:
         hold_out_to_select(assignment.split.labelled)  # refuses too few
     effort = settings.model_copy(update={"blocks": 0}) if mode == "probe" else settings

@@ -253,7 +253,7 @@ def _by_agreement(request: Request, source: Model, split: Split) -> Assignment:
 
 
 def _knows_most(card: Card, split: Split, names: set[str]) -> bool:
-    if split.score[0].legend and not card.task.by_pixel:
+    if split.score[0].legend and not card.task.labelling.is_masks:
         return False
     with suppress(InputError):
         return bool(card.labels and card.truth(split.score))

@@ -112,14 +112,14 @@ def unlabelled_part(images: Path | Part, flag: str) -> Part:
 class Labelling:
     """What a task wants of labels. Where it is unknown if an image has `several`, the data says.
 
-    Where there is a `plain_class`, a plain folder is of that, and defects may have masks. Labels
-    `by_pixel` are masks, which are also taken wherever the data may say.
+    Where there is a `plain_class`, a plain folder is of that, and defects may have masks. Where it
+    `is_masks`, those are the labels, and they are also taken wherever the data may say.
     """
 
     several: bool | None = None
     is_optional: bool = False
     plain_class: str = ""
-    by_pixel: bool = False
+    is_masks: bool = False
 
 
 UNKNOWN_LABELLING, OF_GOOD_PARTS = Labelling(), Labelling(several=False, plain_class="good")
@@ -275,7 +275,7 @@ class _Layout:
 
     def _of_masks(self, data: Path) -> Sides | None:
         may_have_them = self.labelling.several is None and self.label_column is None
-        if not (self.labelling.by_pixel or may_have_them):
+        if not (self.labelling.is_masks or may_have_them):
             return None
         if found := MaskedSet.find(data):
             *train, scored = (
@@ -284,7 +284,7 @@ class _Layout:
             )
             return next(iter(train), None), scored
         refuse_boxes(data)
-        if self.labelling.by_pixel:
+        if self.labelling.is_masks:
             raise InputError(
                 f"{data} holds no images with masks. Put those in images/ and masks/, each mask "
                 "under its image's name, or give the images a file in COCO's format."

@@ -69,7 +69,7 @@ class Card(BaseModel):
     an anomaly model's `bank_centres`.
 
     The `output_is_assumed` if only its width is known, and the `framing_is_assumed` if it did not
-    come with these very weights.
+    come with these very weights. A segmenter that `skips_mask_zero` gives a mask's 1 as its 0.
     """
 
     labels: list[str]
@@ -92,6 +92,7 @@ class Card(BaseModel):
     framing_is_assumed: bool = Field(False, exclude=True, repr=False)
     ended_in_activation: bool = Field(False, exclude=True, repr=False)
     is_regression: bool = Field(False, exclude=True, repr=False)
+    skips_mask_zero: bool = Field(False, exclude=True, repr=False)
 
     @property
     def history(self) -> History:

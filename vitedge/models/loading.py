@@ -182,6 +182,7 @@ def _from_config(
     card = (model := from_module.load(module, None, preprocessing.size)).card
     card.preprocessing, card.framing_is_assumed = preprocessing, not is_own
     card.source.name, card.source.licence = name, _licence(name)
+    card.skips_mask_zero = from_transformers.reduces_labels(name)
     return model
 
 

@@ -106,19 +106,18 @@ class Model:
         self.network.resize(size)
         self.card.preprocessing = self.card.preprocessing.at_size(*size)
 
-    def resize_near(self, height: float, width: float) -> None:
+    def resize_near(self, size: tuple[float, float] | None) -> None:
         """To whole patches, or to a CNN's whole strides. One that cannot stays as it is."""
-        stride = self.network.structure.stride
-        rows, columns = (max(round(side / stride), 1) for side in (height, width))
-        with suppress(InputError):
-            self.resize((stride * rows, stride * columns))
+        if size and not self.scheme:
+            stride = self.network.structure.stride
+            rows, columns = (max(round(side / stride), 1) for side in size)
+            with suppress(InputError):
+                self.resize((stride * rows, stride * columns))
 
     def take_task_of(self, other: "Model", labels: list[str]) -> None:
-        """A blank head for those of its `labels`. A segmenter gets an input as fine as its own."""
-        card = other.card
-        if card.task.by_pixel and not self.scheme:
-            self.resize_near(*card.preprocessing.size)
-        self.reset_head(labels, card.output_kind, None if labels else other.width)
+        """A blank head for those of its `labels`."""
+        self.resize_near(other.card.task.input_beside(other.card.preprocessing))
+        self.reset_head(labels, other.card.output_kind, None if labels else other.width)
 
     def take_framing(self, framing: Framing) -> None:
         if framing.size not in (None, self.network.structure.image_size):
@@ -167,7 +166,7 @@ class Model:
         card.was_trained_elsewhere = had_them and task.learns and not card.history.is_whole
         card.labels, card.synsets, card.probed_on = labels, None, []
         card.thresholds, self.teacher_answers = None, Answers()
-        card.output_kind, card.output_is_assumed = kind, False
+        card.output_kind, card.output_is_assumed, card.skips_mask_zero = kind, False, False
 
     def require_classifier(self) -> None:
         self.card.require_classifier()

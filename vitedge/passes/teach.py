@@ -20,11 +20,11 @@ from vitedge.support.messages import InputError, log
 from vitedge.tasks.classes import check_class_weights
 from vitedge.tasks.task import ClassWeights
 from vitedge.training.distillation import Distillation, DistillConfig, GraphQat, Teacher
-from vitedge.training.heads import fit_head, last_class_weights, require_labels
+from vitedge.training.heads import last_class_weights
 from vitedge.training.loop import train
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort, Epochs
-from vitedge.training.teach import learn_from, teach
+from vitedge.training.teach import learn_from, lesson_for, require_labels, teach
 
 # The teacher's answers are a steady measure, so few images need to be held out.
 MAX_HELD_OUT = 96
@@ -105,18 +105,14 @@ class FitHead(Pass):
         model.card.task.require_learning("`fit_head`")
         check_class_weights(self.class_weights, model.card.labels)
         if model.card.labels:
-            require_labels(problem.labelled, model.card, "`fit_head`")
+            require_labels(problem.labelled, model, "`fit_head`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         if self.readout:
             model.vit.change_readout(self.readout)
         weights = self.class_weights or last_class_weights(model.card)
-        if model.card.task.by_pixel:  # which has no closed form, and so no penalty
-            teach(model, context.problem, Effort(blocks=0, class_weights=weights))
-            return [self.model_copy(update={"class_weights": weights})]
-        solution = fit_head(model, context.problem.labelled, weights, self.penalty)
-        found = {"class_weights": weights, "penalty": solution.penalty}
-        return [self.model_copy(update=found)]
+        penalty = lesson_for(model).fit_head(context.problem, weights, self.penalty)
+        return [self.model_copy(update={"class_weights": weights, "penalty": penalty})]
 
 
 class Taught(Pass):
@@ -307,7 +303,7 @@ class Shrink(Pass):
 
     def check_problem(self, model: Model, problem: Problem) -> None:
         if model.card.task.learns:
-            require_labels(balanced_draw(problem.labelled, self.images), model.card, "`shrink`")
+            require_labels(balanced_draw(problem.labelled, self.images), model, "`shrink`")
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
         raise AssertionError("`compress` puts the passes that it chooses in its place.")

@@ -68,8 +68,7 @@ def load_baselines(
 ) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
     specs = [specs] if isinstance(specs, str) else specs
-    if source.card.task.by_pixel and tuple(specs) == defaults.BASELINES:
-        specs = specs[:1]  # each trains for minutes, and LR-ASPP was made for the first
+    specs = source.card.task.baselines if tuple(specs) == defaults.BASELINES else specs
     if set(specs) == {"none"}:
         return []
     if "none" in specs:

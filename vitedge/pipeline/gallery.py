@@ -9,10 +9,8 @@ from PIL import Image, ImageFilter, ImageOps
 
 from vitedge.data.defect_masks import read_mask
 from vitedge.data.folders import ImageFile, first_picture
-from vitedge.deploy.artifact import Artifact
 from vitedge.deploy.harness import Harness
-from vitedge.measure.results import Pictured, Segmented, Variant
-from vitedge.measure.scoring import Scored
+from vitedge.measure.results import Pictured, Segmented
 from vitedge.pipeline.analysis import ScoredModel, save_picture, short_name, thumbnail
 from vitedge.runtime.maps import with_palette
 from vitedge.tasks.segmentation import classes_of
@@ -28,10 +26,10 @@ def add_gallery(
     model: ScoredModel, original: ScoredModel, harness: Harness, run: Path, number: int
 ) -> None:
     """`number` tells its pictures from another model's."""
-    if model.scored.card.task.by_pixel:
+    if model.scored.card.gate:
+        _add_mistakes(model, harness, run, number)
+    elif model.scored.card.task.is_dense:
         _add_segments(model, original, harness, run, number)
-    else:
-        _add_mistakes(model.variant, model.artifact, model.scored, harness, run, number)
 
 
 def _add_segments(
@@ -68,12 +66,11 @@ def _side_by_side(photo: Image.Image, maps: Sequence[np.ndarray]) -> Image.Image
     return whole
 
 
-def _add_mistakes(
-    variant: Variant, artifact: Artifact, scored: Scored, harness: Harness, run: Path, number: int
-) -> None:
+def _add_mistakes(model: ScoredModel, harness: Harness, run: Path, number: int) -> None:
     """The mistakes that are furthest from the threshold come first."""
-    if not (gate := scored.card.gate):
-        return
+    variant, artifact, scored = model.variant, model.artifact, model.scored
+    gate = scored.card.gate
+    assert gate
     passed, is_good = scored.tallies["passed"], scored.outcomes.truth == gate.index
     is_defect = ~is_good & [not image.painted_on for image in scored.images]
     order = np.argsort(-abs(scored.tallies["goodness"] - gate.threshold), kind="stable")

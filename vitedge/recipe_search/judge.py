@@ -38,8 +38,8 @@ from vitedge.support.files import discard
 from vitedge.support.messages import log, track
 from vitedge.training.features import answers_of
 from vitedge.training.heads import Examples, solve
+from vitedge.training.lesson import classes_not_shown
 from vitedge.training.problem import Problem
-from vitedge.training.teach import classes_not_shown
 
 FEW_WITH_OWN_HEAD = 150
 # Each takes about as long as this work: reading an image, exporting, and quantizing a small CNN.

@@ -29,9 +29,9 @@ from vitedge.support.cache import Cache
 from vitedge.support.messages import InputError
 from vitedge.training.distributed import has_usable_gpu
 from vitedge.training.features import answers_of, head_inputs, logits_of, outputs
-from vitedge.training.heads import Examples, examples_of, last_class_weights, require_labels, solve
+from vitedge.training.heads import Examples, examples_of, last_class_weights, solve
 from vitedge.training.problem import Problem
-from vitedge.training.teach import teach
+from vitedge.training.teach import require_labels, teach
 
 NAME = "search"
 FOLDS = 2
@@ -93,7 +93,7 @@ def roles_for(model: Model, problem: Problem, most: int = JUDGING_IMAGES) -> Rol
 
 def _can_judge_by(labelled: Sequence[ImageFile], model: Model) -> bool:
     try:
-        require_labels(labelled, model.card, "A search")
+        require_labels(labelled, model, "A search")
     except InputError:
         return False
     return len(labelled) >= MIN_IMAGES_PER_CLASS * len(model.card.labels)

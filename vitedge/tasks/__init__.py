@@ -80,8 +80,8 @@ def choose_metric(
             f"--metric {metric.name} does not suit a model whose output is '{task.name}'. Give "
             f"{' or '.join(each.name for each in task.metrics)}, or another --output."
         )
-    if task.by_pixel and not metric:
-        raise InputError("A segmenter is scored by its mIoU, and takes no function as its metric.")
+    if not metric:
+        task.check_takes_own_metric()
     if not is_labelled and (not metric or metric.needs_labels):
         raise InputError("That --metric needs labels, and the images have none. Give cosine.")
     return metric or _from_function(given, task, truth, outputs)

@@ -18,7 +18,9 @@ from vitedge.data.class_masks import read_classes
 from vitedge.data.folders import ImageFile, Legend
 from vitedge.data.labels import is_nameless, matching_outputs
 from vitedge.data.layouts import Labelling
+from vitedge.data.sizes import usual_size
 from vitedge.runtime.decoding import Gate, sigmoid
+from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.maps import NO_CLASS, ClassMap, Map
 from vitedge.support.messages import InputError, suggestion
 from vitedge.tasks.classes import Classes, check_class_weights
@@ -31,7 +33,7 @@ from vitedge.tasks.figures import (
     finds_one_class,
 )
 from vitedge.tasks.metrics import MIOU, ious, resampled_weights
-from vitedge.tasks.task import SEGMENTATION, TEMPERATURE, ClassWeights, Headed, Task
+from vitedge.tasks.task import SEGMENTATION, TEMPERATURE, ClassWeights, Headed, Size, Task
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -41,6 +43,8 @@ SAMPLED = 16
 # With `balanced`, a class weighs its area to this power. At -1, rare ones would spill over.
 RARITY = -0.25
 DESCRIBED = 3
+# By default. A ViT's time grows faster than its input's area.
+MAX_INPUT_PIXELS = 180_000
 
 
 class Segmentation(Task):
@@ -48,9 +52,11 @@ class Segmentation(Task):
 
     name, decoder, title, answer = SEGMENTATION, "segments", "segmenter", "map"
     metrics = (MIOU,)
-    labelling = Labelling(several=False, by_pixel=True)
+    labelling = Labelling(several=False, is_masks=True)
     supports = frozenset(("class weights", "deepstream"))
-    is_dense = by_pixel = True
+    is_dense = True
+    # Each trains for minutes, and LR-ASPP was made for the first.
+    baselines = Task.baselines[:1]
     # Each image holds thousands of labels, so a step takes few.
     training: ClassVar[dict[str, Any]] = {
         "batch_size": 4,
@@ -78,6 +84,19 @@ class Segmentation(Task):
         shares = np.divide(answer, max(sum(answer), 1))
         largest = [at for at in np.argsort(-shares)[:DESCRIBED].tolist() if shares[at]]
         return ", ".join(f"{shares[at]:.0%} {labels[at]}" for at in largest)
+
+    def input_for(self, images: Sequence[ImageFile], framing: Preprocessing) -> Size:
+        """The shape of the frames, or of a tile, within the area that is worth its time."""
+        width, height = (framing.tile,) * 2 if framing.tile else usual_size(images, framing)
+        area = max(min(width * height, MAX_INPUT_PIXELS), math.prod(framing.size))
+        scale = math.sqrt(area / (width * height))
+        return scale * height, scale * width
+
+    def input_beside(self, original: Preprocessing) -> Size:
+        return original.size
+
+    def check_takes_own_metric(self) -> None:
+        raise InputError("A segmenter is scored by its mIoU, and takes no function as its metric.")
 
     def give_head(self, network: Headed, width: int) -> None:
         network.read_pixels(width)

@@ -17,6 +17,7 @@ from vitedge.runtime.decoding import DEFAULT_THRESHOLD, Gate, sigmoid
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.runtime.manifest import OUTPUT_NAME
 from vitedge.runtime.maps import Map
+from vitedge.support import defaults
 from vitedge.support.messages import InputError
 from vitedge.tasks.figures import UNLABELLED, Metrics, Outcomes, Tallies
 from vitedge.tasks.metrics import Metric
@@ -34,6 +35,7 @@ SOFT_ERROR_SLOPE = 2.0
 Feature = Literal[
     "gate", "confidence", "class weights", "clips", "deepstream", "other classes", "thresholds"
 ]
+Size = tuple[float, float]
 ClassName = Annotated[str, BeforeValidator(str)]
 ClassWeights = Literal["balanced", "none"] | dict[ClassName, Annotated[float, Field(gt=0)]]
 
@@ -55,8 +57,8 @@ class Task(ABC):
     `other_outputs` may follow, and `decoder` the class in `runtime/decoding.py` that reads them on
     a device. A model card calls the model by its `title`, and shows the `answer` field of a
     prediction. Unless it `learns`, a pretrained network serves with no head and no training. One
-    that `is_dense` reads every patch, and gives a map, and one that is `by_pixel` learns that from
-    masks. It is taught with the settings in `training`, unless others are given.
+    that `is_dense` reads every patch, and gives a map. Unless others are given, it is taught with
+    the settings in `training`, and compared with the `baselines`.
     """
 
     name: ClassVar[str]
@@ -70,8 +72,8 @@ class Task(ABC):
     supports: ClassVar[frozenset[Feature]] = frozenset()
     learns: ClassVar[bool] = True
     is_dense: ClassVar[bool] = False
-    by_pixel: ClassVar[bool] = False
     training: ClassVar[dict[str, Any]] = {}
+    baselines: ClassVar[tuple[str, ...]] = defaults.BASELINES
 
     def __init__(self, thresholds: Sequence[float] | None = None) -> None:
         """`thresholds` are those of a bundle, if it has any."""
@@ -102,6 +104,16 @@ class Task(ABC):
     def describe(self, answer: Any, labels: Sequence[str]) -> str:
         """A row of `truth`, or of `predicted`, in words."""
         return labels[int(answer)]
+
+    # The input
+
+    def input_for(self, images: Sequence[ImageFile], framing: Preprocessing) -> Size | None:
+        """For a model that is new to the task, if the size that it has will not do."""
+        return None
+
+    def input_beside(self, original: Preprocessing) -> Size | None:
+        """The same for a student or a baseline."""
+        return None
 
     # The head
 
@@ -246,6 +258,10 @@ class Task(ABC):
         return (logits - teacher).square().mean(-1)
 
     # Scoring
+
+    def check_takes_own_metric(self) -> None:
+        """That is a function of the user's."""
+        return
 
     def to_score(
         self, images: list[ImageFile], labels: Sequence[str], framing: Preprocessing

@@ -32,7 +32,6 @@ from vitedge.runtime.cache import existing_root
 from vitedge.support.cache import Cache
 from vitedge.support.messages import InputError
 from vitedge.training.loop import Objective
-from vitedge.training.pixels import class_shares
 from vitedge.training.settings import (
     Augmentation,
     BatchSize,
@@ -44,6 +43,7 @@ from vitedge.training.settings import (
     groups_by_depth,
     parameter_groups,
 )
+from vitedge.training.teach import lesson_for
 
 MAX_CACHED_BYTES = 16e9
 # These read one tensor, which the exported graph rounds once for all three.
@@ -216,8 +216,7 @@ class Distillation(Objective):
         self.blocks = _matching_blocks(model.vit) if by_blocks else []
         is_same = _same_head(model.network, teacher.model.network)
         self._has_same_features = is_same and not self.task.is_dense
-        truth = ours.truth(images) if settings.labels else []
-        self._indices = dict(zip((image.class_name for image in images), truth, strict=False))
+        self._truth_of = lesson_for(model).truth_of(images if settings.labels else [], settings)
 
     def groups(self) -> list[dict[str, Any]]:
         groups = self._weight_groups()
@@ -308,11 +307,7 @@ class Distillation(Objective):
     def _with_labels(self, losses: Tensor, logits: Tensor, views: Sequence[View]) -> Tensor:
         if not (share := self._config.labels):
             return losses
-        if self.task.by_pixel:
-            card, grid = self.model.card, logits.shape[2:]
-            truth = torch.stack([class_shares(view, card, self.settings, grid) for view in views])
-        else:
-            truth = torch.tensor([self._indices[view.image.class_name] for view in views])
+        truth = torch.stack([self._truth_of(view, logits.shape[2:]) for view in views])
         return losses.lerp(self.task.loss(logits, truth.to(logits.device)), share)
 
 

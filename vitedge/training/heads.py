@@ -175,39 +175,6 @@ def last_class_weights(card: Card) -> ClassWeights:
     return next(filter(None, reversed(used)), "balanced")
 
 
-def require_labels(images: Sequence[ImageFile], card: Card, what: str) -> None:
-    """Refuse images from which a head for this model's classes cannot be fitted and validated."""
-    if not images:
-        raise InputError(
-            f"{what} needs labelled images that do not score. Give --data a train/ folder, or "
-            "drop --calibration, so that --data is split."
-        )
-    if few := _small_classes(images, card):
-        raise InputError(
-            f"{what} needs two different training images or parts of each of the model's classes, "
-            f"and '{few[0]}' has too few ({len(few)} such classes). Add images, or give the model "
-            "just your classes with `vitedge finetune`."
-        )
-
-
-def warn_of_small_classes(images: Sequence[ImageFile], card: Card) -> None:
-    for label in _small_classes(images, card)[:1]:
-        log.warning(
-            "The class '%s' has too few different training images or parts to hold any out, so "
-            "nothing checked how well it is learned. Add more.",
-            label,
-        )
-
-
-def _small_classes(images: Sequence[ImageFile], card: Card) -> list[str]:
-    """Those that labelled images do not show, or that a head could not be fitted without."""
-    if card.task.by_pixel or not (targets := card.targets(images)):
-        return []
-    counts = examples_of(card, images, Answers(), "none").sets_of_each_class
-    enough = {at for at in card.labels_shown(targets.values()) if counts[at] > 1}
-    return [label for at, label in enumerate(card.labels) if at not in enough]
-
-
 def examples_of(
     card: Card, labelled: Sequence[ImageFile], answers: Answers, class_weights: ClassWeights
 ) -> Examples:

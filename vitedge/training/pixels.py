@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from vitedge.data.class_masks import with_class_masks
 from vitedge.data.folders import ImageFile
-from vitedge.data.roles import draw, hold_out_to_select
+from vitedge.data.roles import draw
 from vitedge.models.card import Card
 from vitedge.models.model import Model
 from vitedge.models.vit import ViT
@@ -29,9 +29,11 @@ from vitedge.support.cache import stored_image
 from vitedge.support.messages import track
 from vitedge.tasks.metrics import MIOU
 from vitedge.tasks.segmentation import classes_of
+from vitedge.tasks.task import ClassWeights
 from vitedge.training.distributed import has_fast_bf16, has_usable_gpu
 from vitedge.training.features import outputs, running
 from vitedge.training.front import LastLayers
+from vitedge.training.lesson import Lesson, TruthOf
 from vitedge.training.loop import train
 from vitedge.training.problem import Problem
 from vitedge.training.settings import Effort, Training, View, parameter_groups
@@ -45,34 +47,52 @@ VIEWS_IN_ALL, EPOCHS = (20_000, 3200, 1600), (1, 60)
 BLOCKS_ON_A_CPU, VIEWS_ON_A_CPU = 4, 4
 
 
-def usual_effort(images: int, given: Effort) -> Effort:
-    """For `finetune`, wherever the user has not said."""
-    has_gpu = has_usable_gpu()
-    views = VIEWS_IN_ALL[0 if has_gpu else 1 if has_fast_bf16() else 2]
-    usual = {"epochs": min(max(round(views / images), EPOCHS[0]), EPOCHS[1])}
-    return given.by_default(
-        usual | ({} if has_gpu else {"blocks": BLOCKS_ON_A_CPU, "views": VIEWS_ON_A_CPU})
-    )
+class PixelLesson(Lesson):
+    def teach(
+        self, problem: Problem, effort: Effort, name: str, stops_early: bool
+    ) -> dict[str, Any]:
+        """A user's own segmenter may have no linear head. It trains as it is."""
+        model, card, fit, held = self.model, self.model.card, problem.labelled, list[ImageFile]()
+        if stops_early and effort.blocks != 0:
+            fit, held = problem.to_stop_early()
+        weights = card.task.class_weights(
+            effort.class_weights, torch.tensor(card.truth(fit)), card.labels
+        )
+        head = model.network.classifier()
+        if effort.blocks == 0 or (head and not head[1].weight.any()):
+            fit_pixel_head(model, draw(fit, HEAD_IMAGES), weights, effort)
+        if effort.blocks == 0:
+            return {"images": min(len(fit), HEAD_IMAGES)}
+        card.trained_on = sorted({*card.trained_on, *card.probed_on, *(x.digest for x in fit)})
+        card.probed_on, objective = [], PixelTeaching(model, effort, weights, fit, held)
+        best = train(objective, fit, held, name, problem.workspace)
+        return {"images": len(fit), "best_epoch": best}
 
+    def fit_head(self, problem: Problem, weights: ClassWeights, penalty: float | None) -> None:
+        """It has no closed form, and so no penalty."""
+        self.teach(problem, Effort(blocks=0, class_weights=weights), "teach", stops_early=False)
 
-def teach_pixels(
-    model: Model, problem: Problem, effort: Effort, name: str, stops_early: bool
-) -> dict[str, Any]:
-    """A user's own segmenter may have no linear head. It trains as it is."""
-    card, fit, held = model.card, problem.labelled, list[ImageFile]()
-    if stops_early and effort.blocks != 0:
-        fit, held = (fit, [*problem.validation]) if problem.validation else hold_out_to_select(fit)
-    weights = card.task.class_weights(
-        effort.class_weights, torch.tensor(card.truth(fit)), card.labels
-    )
-    head = model.network.classifier()
-    if effort.blocks == 0 or (head and not head[1].weight.any()):
-        fit_pixel_head(model, draw(fit, HEAD_IMAGES), weights, effort)
-    if effort.blocks == 0:
-        return {"images": min(len(fit), HEAD_IMAGES)}
-    card.trained_on = sorted({*card.trained_on, *card.probed_on, *(x.digest for x in fit)})
-    card.probed_on, objective = [], PixelTeaching(model, effort, weights, fit, held)
-    return {"images": len(fit), "best_epoch": train(objective, fit, held, name, problem.workspace)}
+    def learn_from(
+        self, teacher: Model, labelled: Sequence[ImageFile], asked: Sequence[ImageFile]
+    ) -> list[ImageFile]:
+        """The teacher's logits would be too large to keep."""
+        known = set(labelled)
+        return [*labelled, *masked_by(teacher, [image for image in asked if image not in known])]
+
+    def truth_of(self, images: Sequence[ImageFile], settings: Training) -> TruthOf:
+        return lambda view, grid: class_shares(view, self.model.card, settings, grid)
+
+    def small_classes(self, images: Sequence[ImageFile]) -> list[str]:
+        """One image holds many patches of a class."""
+        return []
+
+    def usual_effort(self, images: int, given: Effort) -> Effort:
+        has_gpu = has_usable_gpu()
+        views = VIEWS_IN_ALL[0 if has_gpu else 1 if has_fast_bf16() else 2]
+        usual = {"epochs": min(max(round(views / images), EPOCHS[0]), EPOCHS[1])}
+        return given.by_default(
+            usual | ({} if has_gpu else {"blocks": BLOCKS_ON_A_CPU, "views": VIEWS_ON_A_CPU})
+        )
 
 
 def class_shares(view: View, card: Card, settings: Training, grid: Sequence[int]) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from vitedge.data.folders import ImageFile
+from vitedge.data.roles import hold_out_to_select
 from vitedge.deploy.targets import CPU_TARGET, Target
 from vitedge.support.constraints import Constraints
 from vitedge.tasks.metrics import TOP_1, Metric
@@ -40,3 +41,9 @@ class Problem:
         if not (own := self.workspace):
             return self
         return replace(self, workspace=Workspace(own.curves / name, own.scratch / f"recipe-{name}"))
+
+    def to_stop_early(self) -> tuple[Sequence[ImageFile], list[ImageFile]]:
+        """The labelled images to train on, and others that tell when to stop."""
+        if self.validation:
+            return self.labelled, [*self.validation]
+        return hold_out_to_select(self.labelled)

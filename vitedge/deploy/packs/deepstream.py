@@ -53,7 +53,7 @@ def pack_for_deepstream(
             f"{artifact.folder} pads each image before it resizes it, which nvinfer cannot. Use "
             "--for cpp, or make it again with --resize pad."
         )
-    segments = manifest.task.by_pixel
+    segments = manifest.task.is_dense
     if segments and (
         framing.roi or framing.tile or framing.mode != "squash" or framing.resize != framing.size
     ):

@@ -23,7 +23,7 @@ def load(path: Path, size: tuple[int, int] | None, has_other_weights: bool) -> M
     """Our copy must give what ONNX Runtime gives of the file itself."""
     file = load_foreign(path, size)
     card, size, graph = file.card, file.card.preprocessing.size, file.graph
-    if card.task.by_pixel and file.precision == "fp32" and not has_other_weights:
+    if card.task.is_dense and file.precision == "fp32" and not has_other_weights:
         pixels = torch.randn(TRIAL_IMAGES, 3, *size, generator=torch.Generator().manual_seed(0))
         session = CpuSession(graph.SerializeToString())
         expected = torch.stack([torch.from_numpy(session.run_one(x)) for x in pixels.numpy()])
@@ -34,7 +34,7 @@ def load(path: Path, size: tuple[int, int] | None, has_other_weights: bool) -> M
             if is_close(network(pixels), expected):
                 return Model(network, card)
     also = f" A segmenter's file will do if it is in FP32, takes any batch and suits opset {OPSET}."
-    also *= card.task.by_pixel
+    also *= card.task.is_dense
     raise InputError(
         f"{path} is an ONNX file, which can only be timed, scored, compared, exported as it is, or "
         f"used as a --baseline. For more, give the model that it was made from.{also}"

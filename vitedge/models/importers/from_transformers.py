@@ -119,6 +119,10 @@ def load_segmenter(
     return source, preprocessing.at_size(*framing.size or preprocessing.size), is_own
 
 
+def reduces_labels(name: str) -> bool:
+    return bool((found := find_processor(name)) and getattr(found[1], "do_reduce_labels", False))
+
+
 def convert(
     source: Any, name: str, preprocessing: Preprocessing, licence: str | None, size_is_meant: bool
 ) -> Model:
