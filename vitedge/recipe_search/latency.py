@@ -6,7 +6,7 @@ The samples' weights are random, as no graph's work depends on them.
 import random
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import chain
@@ -193,17 +193,6 @@ def _work(amounts: Mapping[Work, float | np.ndarray]) -> np.ndarray:
 
 
 @dataclass
-class _Group:
-    """`medians` start with the reference's."""
-
-    shapes: Sequence[ViTStructure]
-    medians: list[float]
-
-    def __post_init__(self) -> None:
-        self.first_reference = self.medians[0]  # a repeat is kept only if it is quicker
-
-
-@dataclass
 class LatencySampler:
     """A machine's speed drifts, so one sample is timed again with every group.
 
@@ -213,7 +202,6 @@ class LatencySampler:
     card: Card
     harness: Harness
     reference: ViTStructure | None = None
-    _groups: list[_Group] = field(default_factory=list)
 
     def sample(self, space: SearchSpace) -> list[LatencySample]:
         """Shapes from all over the space. A few are in float, even where INT8 is to be had."""
@@ -237,11 +225,7 @@ class LatencySampler:
             twin = space.structure(_factored_anchor(space, deepest))
             shapes.insert(0, self.in_int8(twin) if has_int8 else twin)
         groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
-        tracked = track(groups, "Sampling latencies")
-        self._groups = [_Group(each, self._in_turns(each)) for each in tracked]
-        for group in self._groups:
-            self._repeat_if_disturbed(group)
-        return self._samples()
+        return [LatencySample(count_work(x, x.quantized), ms) for x, ms in self._timed(groups)]
 
     def in_int8(self, shape: ViTStructure) -> ViTStructure:
         target = self.harness.target
@@ -251,31 +235,27 @@ class LatencySampler:
         return shape.model_copy(update={"quantized": dict.fromkeys(shape.layer_names, form)})
 
     def _in_turns(self, shapes: Sequence[ViTStructure], attempt: int = 1) -> list[float]:
+        """The reference's median comes first."""
         assert self.reference
         group = [self.reference, *shapes]
         key = group, attempt, self.harness.conditions.key(), self.harness.target.key()
         return cached("latency", key, list[float], lambda: self._medians(group))
 
-    @property
-    def _best_reference(self) -> float:
-        return min(group.medians[0] for group in self._groups)
-
-    def _repeat_if_disturbed(self, group: _Group) -> None:
-        # On a GPU that would build every engine again.
-        if group.medians[0] > DISTURBED * self._best_reference and not self.harness.target.on_gpu:
-            group.medians = min(group.medians, self._in_turns(group.shapes, attempt=2), key=sum)
-
-    def _samples(self) -> list[LatencySample]:
+    def _timed(self, groups: Sequence[Sequence[ViTStructure]]) -> list[tuple[ViTStructure, float]]:
+        """Each shape with its milliseconds, the reference first."""
         assert self.reference
-        timed = [(self.reference, 1.0)]
-        typical_ms = median(group.first_reference for group in self._groups)
-        for group in self._groups:
-            shares = [each / group.medians[0] for each in group.medians[1:]]
-            timed += zip(group.shapes, shares, strict=True)
-        return [
-            LatencySample(count_work(shape, shape.quantized), share * typical_ms)
-            for shape, share in timed
-        ]
+        medians = [self._in_turns(group) for group in track(groups, "Sampling latencies")]
+        # Before any repeat, as one is kept only if it is quicker.
+        typical_ms = median(each[0] for each in medians)
+        timed = [(self.reference, typical_ms)]
+        for at, group in enumerate(groups):
+            was_disturbed = medians[at][0] > DISTURBED * min(each[0] for each in medians)
+            # On a GPU, a repeat would build every engine again.
+            if was_disturbed and not self.harness.target.on_gpu:
+                medians[at] = min(medians[at], self._in_turns(group, attempt=2), key=sum)
+            reference, *own = medians[at]
+            timed += zip(group, (each / reference * typical_ms for each in own), strict=True)
+        return timed
 
     def _medians(self, shapes: Sequence[ViTStructure]) -> list[float]:
         return median_ms(map(self.random_model, shapes), self.harness)
