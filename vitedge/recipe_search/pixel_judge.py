@@ -18,8 +18,7 @@ from vitedge.data.folders import ImageFile
 from vitedge.data.roles import SELECTING_SHARE, draw
 from vitedge.measure.scoring import tallies_of
 from vitedge.models.model import Model
-from vitedge.passes.base import Pass
-from vitedge.passes.cut import DropBlocks, ReduceTokens, Resize
+from vitedge.passes.cut import DropBlocks, ReduceTokens
 from vitedge.passes.teach import MAX_UNLABELLED
 from vitedge.pipeline.build import apply_recipe
 from vitedge.pipeline.recipe import Recipe
@@ -95,15 +94,9 @@ class PixelTrials(Trials):
         return {"epochs": epochs} | (whole if has_gpu else {"blocks": SHALLOW, "views": 2})
 
     def recipe(self, candidate: Candidate) -> Recipe:
-        steps: list[Pass] = [*candidate.cuts]
-        if student := candidate.backbone.student:
-            own = self._teaching | {"size": candidate.size, "unlabelled": 0}
-            steps = [
-                student.model_copy(update=own),
-                *(x for x in steps if not isinstance(x, Resize)),
-            ]
+        steps = self._cutting_passes(candidate)
         if any(isinstance(step, DropBlocks) for step in steps):
-            steps.append(self._teach(blocks=0).model_copy(update={"unlabelled": 0}))
+            steps.append(self.head(None))
         steps += [self.effort(candidate)] * candidate.is_trained
         return Recipe(NAME, tuple(steps))
 

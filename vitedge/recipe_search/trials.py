@@ -148,9 +148,8 @@ class Trials:
         """Its features are read together with those of each depth up to the `deepest`."""
 
         def answer() -> Tensor:
-            return _held_out(
-                self._head_inputs(candidate, deepest, examples.images), examples, images
-            )
+            features = self._head_inputs(candidate, deepest, examples.images)
+            return _held_out(features, examples, images)
 
         return self._kept(candidate, ("head", len(examples.images)), images, answer)
 
@@ -194,21 +193,22 @@ class Trials:
 
     def recipe(self, candidate: Candidate) -> Recipe:
         """In float. None of its passes can reach the images that only confirm, or only judge."""
-        steps: list[Pass] = [
-            self.head(step.readout) if isinstance(step, Teach) else step for step in candidate.cuts
-        ]
-        if student := candidate.backbone.student:
-            # It gets its first head at the size that it will have, which takes far less time.
-            own = {"size": candidate.size, "unlabelled": len(self.for_heads)}
-            student = student.model_copy(update=self._teaching | own)
-            steps = [student, *(step for step in steps if not isinstance(step, Resize))]
+        steps = self._cutting_passes(candidate)
         steps += [self.effort(candidate)] if candidate.is_trained else []
-        steps += (
-            [self.head(candidate.readout, candidate.temperature)] if candidate.is_taught else []
-        )
+        if candidate.is_taught:
+            steps.append(self.head(candidate.readout, candidate.temperature))
         usual, most = Calibration(), self._roles.fitting
         counts = {name: min(getattr(usual, name), most) for name in ("images", "pruning_images")}
         return Recipe(NAME, tuple(steps), usual.model_copy(update=counts))
+
+    def _cutting_passes(self, candidate: Candidate) -> list[Pass]:
+        steps = [self.head(x.readout) if isinstance(x, Teach) else x for x in candidate.cuts]
+        if not (student := candidate.backbone.student):
+            return steps
+        # It gets its first head at the size that it will have, which takes far less time.
+        own = {"size": candidate.size, "unlabelled": len(self.for_heads)}
+        student = student.model_copy(update=self._teaching | own)
+        return [student, *(step for step in steps if not isinstance(step, Resize))]
 
     def _head_inputs(
         self, candidate: Candidate, deepest: Candidate, images: Sequence[ImageFile]
@@ -264,15 +264,13 @@ class Trials:
         model, roles = copy.deepcopy(candidate.backbone.model), self._roles
         model.teacher_answers = self._for_cutting()
         context = context_for(self._problem, model, replace(self.recipe(candidate), passes=()))
+        if candidate.readout:
+            model.vit.change_readout(candidate.readout)
         for step in candidate.cuts:
-            if candidate.readout:
-                model.vit.change_readout(candidate.readout)
             if isinstance(step, Teach):
                 teach(model, replace(self._problem, labelled=roles.labelled), step)
             else:
                 step.apply(model, context)
-        if candidate.readout:
-            model.vit.change_readout(candidate.readout)
         return model
 
     def _for_cutting(self) -> Answers:
