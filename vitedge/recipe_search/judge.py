@@ -105,8 +105,11 @@ class Judge:
             problem.metric,
         )
         self.allowed, self._surprises = self.estimate.allowed, 0.0
-        self.errors_left = self._errors_left()
         self._enter(backbones)
+
+    @cached_property
+    def errors_left(self) -> float:
+        return float(np.interp(self.trials.of_a_class, IMAGES_OF_A_CLASS, ERRORS_LEFT))
 
     def errors(self, drop: float) -> float:
         return max(self.estimate.errors + drop, 0) + 1
@@ -118,9 +121,6 @@ class Judge:
             examples = self.trials.examples(self._roles.labelled, [])
             reference[self._rows] = self._original_head(examples)
         return reference
-
-    def _errors_left(self) -> float:
-        return float(np.interp(self.trials.of_a_class, IMAGES_OF_A_CLASS, ERRORS_LEFT))
 
     def _limits(self) -> Constraints:
         return self._problem.constraints
@@ -271,10 +271,7 @@ class Judge:
             )
 
     def made(self, candidate: Candidate) -> tuple[Model, Recipe]:
-        """By the ordinary passes, so that `compress` can replay it."""
-        # The pass for a student leaves the original's network as it is.
-        model = (copy.copy if candidate.backbone.student else copy.deepcopy)(self._original)
-        recipe = apply_recipe(self._problem, model, self.trials.recipe(candidate))
+        model, recipe = self.trials.made(candidate)
         model.card.note_fitted(image.digest for image in self._images)
         return model, recipe
 

@@ -104,6 +104,7 @@ class PixelTrials(Trials):
 class PixelJudge(Judge):
     trials: PixelTrials
     kind_of_trials, kind_of_estimator = PixelTrials, PixelEstimator
+    errors_left = ERRORS_LEFT
 
     @staticmethod
     def roles_for(model: Model, problem: Problem, most: int = JUDGING) -> Roles:
@@ -166,17 +167,9 @@ class PixelJudge(Judge):
     def propose(self, leader: Candidate, gmacs: float) -> None:
         """Every shape is in the field from the start."""
 
-    def made(self, candidate: Candidate) -> tuple[Model, Recipe]:
-        model, recipe = self.trials.made(candidate)
-        model.card.note_fitted(image.digest for image in self._images)
-        return model, recipe
-
     def _reference(self, original: Backbone) -> Tensor:
         whole = Candidate("the original", original, (), 0, 0, (0, 0), 0)
         return self.trials.own_answers(whole, self._images)
-
-    def _errors_left(self) -> float:
-        return ERRORS_LEFT
 
     def _entrants(self, backbones: Sequence[Backbone]) -> Iterator[Candidate]:
         """One that `is_taught` may be trained."""

@@ -22,7 +22,7 @@ from vitedge.passes.base import Pass
 from vitedge.passes.calibration import Calibration, CalibrationImages
 from vitedge.passes.cut import Resize
 from vitedge.passes.teach import JUDGING_IMAGES, MAX_UNLABELLED, NewReadout, Teach
-from vitedge.pipeline.build import context_for
+from vitedge.pipeline.build import apply_recipe, context_for
 from vitedge.pipeline.recipe import Recipe
 from vitedge.recipe_search.race import Candidate
 from vitedge.support.cache import Cache
@@ -200,6 +200,12 @@ class Trials:
         usual, most = Calibration(), self._roles.fitting
         counts = {name: min(getattr(usual, name), most) for name in ("images", "pruning_images")}
         return Recipe(NAME, tuple(steps), usual.model_copy(update=counts))
+
+    def made(self, candidate: Candidate) -> tuple[Model, Recipe]:
+        """By the ordinary passes, so that `compress` can replay it."""
+        # The pass for a student leaves the original's network as it is.
+        model = (copy.copy if candidate.backbone.student else copy.deepcopy)(self._original)
+        return model, apply_recipe(self._problem, model, self.recipe(candidate))
 
     def _cutting_passes(self, candidate: Candidate) -> list[Pass]:
         steps = [self.head(x.readout) if isinstance(x, Teach) else x for x in candidate.cuts]
