@@ -90,16 +90,14 @@ class ParetoSolver:
             units = "mlp", space.mlps[at], table.mlps[at]
             self._mlp.append(self._half(at, units, ["fc1", "fc2"], mlp))
 
-    def milliseconds(self, subnet: Subnet) -> float:
-        shape = self._space.structure(subnet)
-        return self.latency.of(shape, shape.layer_names if self.in_int8 else ())
-
     def point(self, subnet: Subnet, multiplier: float = 0) -> ParetoPoint:
-        return ParetoPoint(subnet, self.milliseconds(subnet), self.table.of(subnet), multiplier)
+        shape = self._space.structure(subnet)
+        milliseconds = self.latency.of(shape, shape.layer_names if self.in_int8 else ())
+        return ParetoPoint(subnet, milliseconds, self.table.of(subnet), multiplier)
 
     def front(self, spacing: float) -> list[ParetoPoint]:
         """Slowest first, each faster by at least `spacing`."""
-        original = self.milliseconds(self._space.full_subnet)
+        original = self.point(self._space.full_subnet).milliseconds
         front: list[ParetoPoint] = []
         for multiplier in [0, *MULTIPLIERS / original]:
             subnet = self.best(multiplier)

@@ -89,7 +89,7 @@ class Supernet:
         if gone := [index for index in range(len(subnet.blocks)) if index not in kept]:
             steps.append(DropBlocks(remove=gone))
         if subnet.blocks[-1].tokens < self.space.patches(subnet.size):
-            steps.append(token_schedule(subnet))
+            steps.append(ReduceTokens(keep=[subnet.blocks[index].tokens for index in kept]))
         if any(heads := [self._heads_gone(index, subnet.blocks[index].heads) for index in kept]):
             steps.append(PruneHeads(remove=heads))
         if any(units := [self._units_gone(index, subnet.blocks[index].mlp) for index in kept]):
@@ -170,10 +170,6 @@ class Supernet:
         return sorted(self.rankings.mlps[index].order[: self.space.mlps[index][0] - left])
 
 
-def token_schedule(subnet: Subnet) -> ReduceTokens:
-    return ReduceTokens(keep=[config.tokens for config in subnet.blocks if config.heads])
-
-
 def with_blocks(model: Model, blocks: Sequence[Block]) -> Model:
     """A model whose parts may be swapped, but not changed, without affecting `model`."""
     network = _shallow(model.vit)
@@ -203,10 +199,8 @@ def solved_candidates(
     model, assumed = whole.backbone.model, whole.estimate
     space = search_space(model.vit.structure, problem.target.on_gpu)
     trials = TRIAL_COST * len(single_changes(space))
-    if (
-        not assumed
-        or gmacs < whole.gmacs * (RANKING_COST * MIN_RANKING + trials * MIN_TRIED) / SHARE_OF_WORK
-    ):
+    least = whole.gmacs * (RANKING_COST * MIN_RANKING + trials * MIN_TRIED) / SHARE_OF_WORK
+    if not assumed or gmacs < least:
         return []
 
     def affordable() -> tuple[int, int]:
@@ -226,12 +220,12 @@ def solved_candidates(
     table = measure_table(space, supernet.rankings, partial(supernet.added, images[::2]))
     latency, room = timer.model, max(allowed - assumed.bound, allowed / 10)
     in_int8 = timer.has_int8 and sum(latency.saved_by_int8(space.original).values()) > 0
-    limit = problem.constraints.max_latency if problem.constraints.max_drop is None else None
 
     def distance(point: ParetoPoint) -> float:
-        share = (
-            point.milliseconds / limit if limit else point.divergence / DIVERGENCE_PER_POINT / room
-        )
+        if limit := problem.constraints.max_latency:
+            share = point.milliseconds / limit
+        else:
+            share = point.divergence / DIVERGENCE_PER_POINT / room
         return float(abs(np.log(share + 1e-9)))
 
     near = min(ParetoSolver(table, latency, in_int8).front(SPACING), key=distance)

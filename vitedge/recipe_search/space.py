@@ -108,7 +108,8 @@ class SearchSpace:
 def search_space(
     original: ViTStructure, on_gpu: bool, scales: Sequence[float] = SCALES
 ) -> SearchSpace:
-    smaller = [resized(original, scale) for scale in scales if scale < 1]
+    sizes = (Resize(scale=scale).image_size(original) for scale in scales if scale < 1)
+    smaller = [original.model_copy(update={"image_size": size}) for size in sizes]
     shapes = {shape.patches: shape for shape in [*smaller, original]}
     tile = GPU_TOKEN_TILE if on_gpu else CPU_TOKEN_TILE
     tile *= -(-original.patches // (tile * MAX_TOKEN_COUNTS))
@@ -121,10 +122,6 @@ def search_space(
         [list(range(block.mlp_width, 0, -mlp_step(original))) for block in original.blocks],
         {place: [WHOLE, *ranks] for place, ranks in rank_choices(original).items()},
     )
-
-
-def resized(structure: ViTStructure, scale: float) -> ViTStructure:
-    return structure.model_copy(update={"image_size": Resize(scale=scale).image_size(structure)})
 
 
 def mlp_step(original: ViTStructure) -> int:
@@ -237,20 +234,18 @@ def measure_table(space: SearchSpace, rankings: Rankings, measure: Measure) -> S
     found = dict(zip(subnets, divergences, strict=True))
     found[full] = 0
 
-    def scaled(costs: list[float], choices: list[int], subnet: Subnet) -> np.ndarray:
+    def scaled(at: int, field: str, ranking: Ranking, choices: list[int]) -> np.ndarray:
         """The ranking gives the curve's shape, and the trial its height."""
-        curve = np.array(costs) + 1e-30 * np.arange(len(costs))
-        height = found[subnet] and found[subnet] / curve[choices.index(_tried(choices))]
-        return np.asarray(curve * height)
+        curve, value = np.array(ranking.costs) + 1e-30 * np.arange(len(choices)), _tried(choices)
+        divergence = found[full.changed(at, **{field: value})]
+        return np.asarray(curve * (divergence and divergence / curve[choices.index(value)]))
 
     tokens, heads, mlps = [], [], []
     for at in range(len(full.blocks)):
         tried = {n: found[full.changed(at, tokens=n)] for n in _tried_tokens(space, at)}
         tokens.append(_token_curve(space, tried))
-        subnet = full.changed(at, heads=_tried(space.heads[at]))
-        heads.append(scaled(rankings.heads[at].costs, space.heads[at], subnet))
-        subnet = full.changed(at, mlp=_tried(space.mlps[at]))
-        mlps.append(scaled(rankings.mlps[at].costs, space.mlps[at], subnet))
+        heads.append(scaled(at, "heads", rankings.heads[at], space.heads[at]))
+        mlps.append(scaled(at, "mlp", rankings.mlps[at], space.mlps[at]))
     sizes = [found[space.at_size(size)] for size in space.sizes]
     drops = [found.get(full.changed(at, heads=0, mlp=0), np.inf) for at in range(len(tokens))]
     ranks = {place: np.array(each) for place, each in zip(space.ranks, rankings.ranks, strict=True)}
