@@ -136,12 +136,20 @@ class Scored:
         return self.card.task.sureness(self.tallies, self.outcomes, image)
 
     def figures(self, metric: Metric, reference: Self | None = None) -> Metrics:
-        task, before = self.card.task, reference.outcomes if reference else None
-        found = task.figures(self.tallies, self.outcomes, self.labels, self.card.gate, before)
-        add_unknown_rate(found, self.card, self.tallies, self.outcomes.groups)
+        task, outcomes = self.card.task, self.outcomes
+        before = reference.outcomes if reference else None
+        found = task.figures(self.tallies, outcomes, self.labels, self.card.gate, before)
+        add_unknown_rate(found, self.card, self.tallies, outcomes.groups)
         if found.anomaly:
             found.anomaly.synthetic_recall = self.card.synthetic_recall
-        return with_metrics(found, self.outcomes, metric, task.metrics)
+        wanted = [*task.metrics, metric]
+        if metric in STAND_INS:  # any other figure would pass for accuracy
+            wanted = [metric]
+            found.top1 = found.top1_ci = found.top5 = found.calibration_error = None
+        found.metrics = {x.name: x.points(outcomes) for x in wanted if x.can_score(outcomes)}
+        found.metric, found.metric_ci = metric.name, metric.interval(outcomes)
+        found.effective_images = effective_images(outcomes.groups, np.ones(len(outcomes), bool))
+        return found
 
     def agrees_with(self, reference: Self) -> np.ndarray:
         if "other classes" not in self.card.task.supports:
@@ -152,19 +160,6 @@ class Scored:
             for each in (self, reference)
         )
         return np.asarray((ours == theirs) | (self.outcomes.right & reference.outcomes.right))
-
-
-def with_metrics(
-    found: Metrics, outcomes: Outcomes, metric: Metric, others: Sequence[Metric]
-) -> Metrics:
-    if metric in STAND_INS:  # any other figure would pass for accuracy
-        others = ()
-        found.top1 = found.top1_ci = found.top5 = found.calibration_error = None
-    usable = (each for each in (*others, metric) if each.can_score(outcomes))
-    found.metric, found.metrics = metric.name, {each.name: each.points(outcomes) for each in usable}
-    found.metric_ci = metric.interval(outcomes)
-    found.effective_images = effective_images(outcomes.groups, np.ones(len(outcomes), bool))
-    return found
 
 
 def add_unknown_rate(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import compress, cycle
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.stats import t as student_t
@@ -139,13 +139,14 @@ class Traffic:
         return noise
 
 
-def composition_figures(artifact: Artifact) -> dict[str, Any]:
-    """The fields of a row that say what it is composed of, with nothing measured yet."""
+def cascade_figures(artifact: Artifact) -> CascadeFigures | None:
+    """With nothing measured yet."""
     if not (cascade := artifact.manifest.cascade):
-        return {}
-    source = artifact.parts[0].manifest.source
-    quick = {"quick_source": source.name, "quick_licence": source.licence}
-    return {"cascade": CascadeFigures(threshold=cascade.threshold, **quick)}
+        return None
+    quick = artifact.parts[0].manifest.source
+    return CascadeFigures(
+        quick_source=quick.name, quick_licence=quick.licence, threshold=cascade.threshold
+    )
 
 
 def add_traffic(variant: Variant, artifact: Artifact, tallies: Tallies) -> None:
@@ -193,7 +194,7 @@ def time_models(
     conditions, timings = harness.conditions_now(), []
     for at, ((name, artifact), footprint) in enumerate(zip(named, footprints, strict=True)):
         latency, bounded = summarise(times[at].tolist()), worst_cases.get(name, samples[at])
-        if cascade := composition_figures(artifact).get("cascade"):
+        if cascade := cascade_figures(artifact):
             cascade.passed_on, cascade.worst_ms = traffic[name].share, bounded.typical
             levelled = traffic[name].levelled(times[at], bounded.typical)
             samples[at] = Samples(levelled, harness.runs_per_turn, by_mean=True)

@@ -17,7 +17,7 @@ from vitedge.measure.timing import (
     TIMED_FIELDS,
     Traffic,
     add_traffic,
-    composition_figures,
+    cascade_figures,
     time_models,
 )
 from vitedge.measure.weak_scores import warn_of_weak_score
@@ -53,7 +53,7 @@ class Entry:
         """With a `harness`, its precision is the one that it runs in there."""
         manifest = self.artifact.manifest
         return Variant(
-            **composition_figures(self.artifact),
+            cascade=cascade_figures(self.artifact),
             name=self.name,
             role=self.role,
             bundle=self.bundle,
@@ -170,6 +170,7 @@ def add_accuracy(
     images: Sequence[ImageFile],
     harness: Harness,
     metric: Metric,
+    doing: str = "Scoring",
 ) -> None:
     """Tallies that `measured` has already are not asked for again."""
     reference: Scored | None = None
@@ -178,7 +179,7 @@ def add_accuracy(
         if not entry.scored:
             continue
         tallies = measured.tallies.get(entry.name)
-        tallies = tallies or tallies_of(entry.name, entry.artifact, images, harness)
+        tallies = tallies or tallies_of(entry.name, entry.artifact, images, harness, doing)
         # A baseline's embeddings lie in a space of their own.
         original = reference.tallies if reference else tallies
         card = entry.artifact.manifest
@@ -237,10 +238,7 @@ def validation_rows(
     """The `timed` rows, with figures from the validation `images`. Some `tallies` may be known."""
     rows = [timed[entry.name].model_copy(deep=True) for entry in entries]
     measured = Measured(harness.conditions, rows, dict(tallies))
-    for entry in (each for each in entries if each.name not in tallies):
-        found = tallies_of(entry.name, entry.artifact, images, harness, "Validating")
-        measured.tallies[entry.name] = found
-    add_accuracy(measured, entries, images, harness, metric)
+    add_accuracy(measured, entries, images, harness, metric, "Validating")
     return rows
 
 
