@@ -1,5 +1,8 @@
 """Weight-only quantization."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -69,6 +72,20 @@ def test_the_bundle_holds_4_bit_weights_and_reloads_to_the_same_answers(images, 
     assert torch.equal(again.network(unseen), model.network(unseen))
     again.dequantize()
     torch.testing.assert_close(again.network(unseen), timm_vit()(unseen), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_nothing_is_left_in_the_working_directory(tmp_path):
+    """In a process of its own, as Neural Compressor makes its folder only as it loads."""
+    script = """
+import torch
+from vitedge.passes.quantize_weights import _codes, weights_only_scheme
+for covariance in (None, torch.eye(32)):
+    _codes(torch.randn(8, 32), weights_only_scheme("int4", 16), covariance)
+"""
+    (folder := tmp_path / "work").mkdir()
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+    assert not list(folder.iterdir())
 
 
 def test_other_targets_and_later_passes_are_refused(run, vit_folder, colours, tmp_path):
