@@ -11,7 +11,13 @@ from onnx import TensorProto, helper, numpy_helper
 
 from vitedge.models.card import Card, Source, as_segmenter, new_card, read_activation
 from vitedge.models.framing import usual_preprocessing
-from vitedge.models.graphs.files import drop_last_activation, read_graph, rename_value, set_ends
+from vitedge.models.graphs.files import (
+    append_node,
+    drop_last_activation,
+    read_graph,
+    rename_value,
+    set_ends,
+)
 from vitedge.runtime.backends.onnxruntime_backend import CpuSession
 from vitedge.runtime.inputs.images import LUMA_SHARES
 from vitedge.runtime.machine import X86_WEIGHT_LIMIT
@@ -177,20 +183,15 @@ def _with_classes_first(
 ) -> tuple[int, ...]:
     """Give the map's new shape. A lone logit becomes two, whose softmax is its sigmoid."""
 
-    def append(operator: str, *constants: np.ndarray, **settings: Any) -> None:
-        rename_value(graph, OUTPUT_NAME, given := f"{_free_prefix(graph)}map")
-        names = [f"{given}.{at}" for at in range(len(constants))]
-        graph.initializer.extend(map(numpy_helper.from_array, constants, names))
-        graph.node.append(helper.make_node(operator, [given, *names], [OUTPUT_NAME], **settings))
-
     def misfit(rows: int, columns: int) -> float:
         return abs(math.log(rows * size[1] / (columns * size[0])))
 
     if misfit(*shape[:2]) < misfit(*shape[1:]):
-        append("Transpose", perm=[0, 3, 1, 2])
+        append_node(graph, f"{_free_prefix(graph)}map", "Transpose", perm=[0, 3, 1, 2])
         shape = shape[2], *shape[:2]
     if shape[0] == 1:
-        append("Mul", np.array([-0.5, 0.5], np.float32).reshape(2, 1, 1))
+        halves = np.array([-0.5, 0.5], np.float32).reshape(2, 1, 1)
+        append_node(graph, f"{_free_prefix(graph)}map", "Mul", halves)
     return max(shape[0], 2), *shape[1:]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 
 from vitedge.runtime.backends.onnxruntime_backend import open_session, session_options
@@ -99,20 +99,25 @@ def rename_value(graph: onnx.GraphProto, old: str, new: str) -> None:
         end.name = new if end.name == old else end.name
 
 
-def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> bytes:
-    """The model's file, with those inner values as further outputs."""
-    outputs = model.graph.output
-    count = len(outputs)
-    outputs.extend(onnx.ValueInfoProto(name=name) for name in names)
-    file: bytes = model.SerializeToString()
-    del outputs[count:]
-    return file
+def append_node(
+    graph: onnx.GraphProto, name: str, operator: str, *constants: np.ndarray, **settings: Any
+) -> None:
+    """It reads the graph's output and then the `constants`, and gives the new output."""
+    rename_value(graph, OUTPUT_NAME, given := f"{name}.input")
+    names = [f"{name}.{at}" for at in range(len(constants))]
+    graph.initializer.extend(map(numpy_helper.from_array, constants, names))
+    graph.node.append(helper.make_node(operator, [given, *names], [OUTPUT_NAME], name, **settings))
 
 
 def values_of(
     model: onnx.ModelProto, names: list[str], pixels: np.ndarray
 ) -> dict[str, np.ndarray]:
-    session = open_session(with_outputs(model, names), session_options(None))
+    """Inner values, which are outputs only for as long as the model is being written."""
+    outputs, count = model.graph.output, len(model.graph.output)
+    outputs.extend(onnx.ValueInfoProto(name=name) for name in names)
+    file = model.SerializeToString()
+    del outputs[count:]
+    session = open_session(file, session_options(None))
     return dict(zip(names, session.run(names, {INPUT_NAME: pixels}), strict=True))
 
 

@@ -3,15 +3,10 @@
 from typing import Any
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor, nn
 
-from vitedge.models.graphs.files import (
-    RESHAPES,
-    rename_value,
-    set_ends,
-    with_needed_nodes,
-)
+from vitedge.models.graphs.files import RESHAPES, append_node, set_ends, with_needed_nodes
 from vitedge.models.graphs.traced import TracedGraph, named_layers
 from vitedge.models.network import linear_from
 from vitedge.runtime.manifest import INPUT_NAME, OUTPUT_NAME
@@ -25,11 +20,7 @@ class GraphModule(nn.Module):
         self.body, self._graph = body, TracedGraph.of(onnx.load_from_string(body))
         self._places = list(named_layers(self._graph, {}).values())
         self.layers = nn.ModuleList(_holder(each.weight, each.bias) for each in self._places)
-        self.head = head
-
-    @property
-    def opaque(self) -> list[str]:
-        return self._graph.opaque
+        self.head, self.opaque = head, self._graph.opaque
 
     def features(self, pixels: Tensor) -> Tensor:
         """A vector, or a map with its channels last."""
@@ -45,16 +36,8 @@ class GraphModule(nn.Module):
         model = TracedGraph(graph.nodes, graph.constants | constants, graph.ends).as_onnx()
 
         def append(operator: str, *operands: Tensor, **settings: Any) -> None:
-            rename_value(model.graph, OUTPUT_NAME, given := f"head.{operator}.input")
-            names = [f"head.{operator}.{place}" for place in range(len(operands))]
-            for name, values in zip(names, operands, strict=True):
-                model.graph.initializer.append(
-                    numpy_helper.from_array(values.detach().numpy(), name)
-                )
-            inputs, name = [given, *names], f"head.{operator}"
-            model.graph.node.append(
-                helper.make_node(operator, inputs, [OUTPUT_NAME], name, **settings)
-            )
+            arrays = (each.detach().numpy() for each in operands)
+            append_node(model.graph, f"head.{operator}", operator, *arrays, **settings)
 
         if isinstance(head := self.head, nn.Linear) and shape[1:]:
             append("MatMul", head.weight.T)
