@@ -234,11 +234,10 @@ def _of_one(name: str) -> str:
 
 
 def _renamed(node: onnx.NodeProto, names: dict[str, str]) -> onnx.NodeProto:
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    for side in (copy.input, copy.output):
+    node = copy.deepcopy(node)
+    for side in (node.input, node.output):
         side[:] = [names.get(name, name) for name in side]
-    return copy
+    return node
 
 
 def _move_large_weights(model: onnx.ModelProto, path: Path) -> None:

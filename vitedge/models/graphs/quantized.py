@@ -1,5 +1,6 @@
 """A traced graph that computes, in float, what its integer form will, and that form as ONNX."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
@@ -97,7 +98,7 @@ class QuantizedGraph(nn.Module):
         self.roundings: dict[str, Rounding] = {}
         nodes = []
         for source in graph.nodes:
-            node = onnx.NodeProto.FromString(source.SerializeToString())
+            node = copy.deepcopy(source)
             for place, name in enumerate(source.input):
                 if name not in rounded_inputs.get(node.output[0], ()):
                     continue
@@ -124,7 +125,7 @@ def write_qdq(quantized: QuantizedGraph) -> onnx.ModelProto:
     writer = _Writer(quantized)
     with torch.no_grad():
         for node in quantized.graph.nodes:
-            writer.write(onnx.NodeProto.FromString(node.SerializeToString()))
+            writer.write(copy.deepcopy(node))
     return TracedGraph(writer.nodes, writer.constants, quantized.graph.ends).as_onnx()
 
 
@@ -194,10 +195,9 @@ class _Writer:
         self._node("DequantizeLinear", inputs, name, axis)
 
     def _grid(self, name: str, scale: Tensor, zero_point: Tensor) -> list[str]:
-        return [
-            self._constant(f"{name}.scale", scale),
-            self._constant(f"{name}.zero_point", zero_point),
-        ]
+        grid = {f"{name}.scale": scale, f"{name}.zero_point": zero_point}
+        self.constants |= grid
+        return list(grid)
 
     def _node(self, kind: str, inputs: list[str], output: str, axis: int | None = None) -> str:
         self.nodes.append(helper.make_node(kind, inputs, [output], output, axis=axis))

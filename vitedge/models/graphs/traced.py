@@ -4,6 +4,7 @@ Each of the `OPERATORS` takes its node's inputs in order, with None for one that
 then its attributes.
 """
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -259,13 +260,12 @@ class TracedGraph:
             elif node.op_type == "Identity" and node.input[0] in constants:
                 constants[node.output[0]] = constants[node.input[0]]
             else:
-                nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+                nodes.append(copy.deepcopy(node))
         ends = helper.make_graph([], graph.name, graph.input, graph.output)
         return cls(nodes, constants, helper.make_model(ends, opset_imports=model.opset_import))
 
     def as_onnx(self) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.ends)
+        model = copy.deepcopy(self.ends)
         model.graph.initializer.extend(
             numpy_helper.from_array(values.detach().numpy(), name)
             for name, values in self.constants.items()
