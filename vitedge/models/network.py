@@ -156,10 +156,6 @@ class ViTStructure(Record):
         return self.classes * self.cells**2
 
     @property
-    def head_macs(self) -> int:
-        return (self.patches if self.readout == "map" else 1) * self.head_inputs * self.head_outputs
-
-    @property
     def scheme(self) -> Scheme | None:
         schemes = (layer.scheme for layer in self.quantized.values())
         return min(schemes, key=lambda scheme: scheme.bits, default=None)
@@ -211,14 +207,6 @@ class ViTStructure(Record):
     def once_quantized(self, in_static_integers: bool) -> Self:
         return self
 
-    def check_size(self, size: tuple[int, int]) -> None:
-        for side in size:
-            if side % self.patch_size:
-                raise InputError(
-                    f"{side} px is not a multiple of the model's {self.patch_size} px patch. "
-                    f"Use {max(1, round(side / self.patch_size)) * self.patch_size}."
-                )
-
     @property
     def layer_names(self) -> list[str]:
         """Of the layers that can be quantized."""
@@ -243,7 +231,10 @@ class ViTStructure(Record):
         if self.pool and self.readout == "attention":
             mixing = self.pool.heads * self.token_counts()[-1]
             total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
-        return total + self.head_macs + sum(self.block_macs(trimmed))
+        head_rows = self.patches if self.readout == "map" else 1
+        return (
+            total + head_rows * self.head_inputs * self.head_outputs + sum(self.block_macs(trimmed))
+        )
 
     def block_macs(self, trimmed: bool) -> list[int]:
         counts, totals = self.token_counts(), []

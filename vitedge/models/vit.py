@@ -31,6 +31,7 @@ from vitedge.models.network import (
 )
 from vitedge.models.quantization import GroupedLinear, QuantLinear
 from vitedge.models.token_reduction import merge_in_windows, reduce_tokens
+from vitedge.support.messages import InputError
 
 # Keeps the spread of equal tokens differentiable, and is exact in half precision.
 SPREAD_EPS = 2.0**-14
@@ -149,11 +150,6 @@ class AttentionPool(nn.Module):
         return torch.add(pooled, self.fc2(self.activation(self.fc1(self.norm(pooled)))))
 
 
-def build_neck(shapes: Sequence[NeckLayer], inputs: int) -> nn.Sequential:
-    widths = [inputs, *(shape.width for shape in shapes)]
-    return nn.Sequential(*map(NeckModule, shapes, widths))
-
-
 class QuickGelu(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return values * torch.sigmoid(QUICK_GELU_SLOPE * values)
@@ -165,7 +161,7 @@ def _activation(model: ViTStructure) -> nn.Module:
 
 
 class Block(nn.Module):
-    def __init__(self, shape: BlockStructure, model: ViTStructure, origin: int = 0) -> None:
+    def __init__(self, shape: BlockStructure, model: ViTStructure, origin: int) -> None:
         super().__init__()
         self.head_width = shape.head_width
         self.reduction = shape.reduction
@@ -267,7 +263,9 @@ class ViT(Network):
         self.norm = nn.LayerNorm(width, eps)
         pool = structure.pool if structure.readout == "attention" else None
         self.pool = AttentionPool(pool, width, eps, _activation(structure)) if pool else None
-        self.neck, outputs = build_neck(structure.neck, structure.features), structure.head_outputs
+        neck_inputs = [structure.features, *(shape.width for shape in structure.neck)]
+        self.neck = nn.Sequential(*map(NeckModule, structure.neck, neck_inputs))
+        outputs = structure.head_outputs
         self.head = nn.Linear(structure.head_inputs, outputs) if outputs else None
         for name, quantization in structure.quantized.items():
             kind = GroupedLinear if quantization.scheme.group else QuantLinear
@@ -325,7 +323,13 @@ class ViT(Network):
         return self.structure.macs(trimmed)
 
     def check_size(self, size: tuple[int, int]) -> None:
-        self._built_as.check_size(size)
+        patch = self._built_as.patch_size
+        for side in size:
+            if side % patch:
+                raise InputError(
+                    f"{side} px is not a multiple of the model's {patch} px patch. "
+                    f"Use {max(1, round(side / patch)) * patch}."
+                )
 
     def resize(self, size: tuple[int, int]) -> None:
         """The position embeddings are interpolated."""

@@ -232,7 +232,7 @@ class Wrapped(Network):
         if isinstance(self.module, GraphModule):
             if self.structure.classes and not self.classifier():
                 raise NoLinearHeadError(structure.architecture)
-            blank = torch.zeros(classes, self.module.features(self._blank_images(1)).shape[-1])
+            blank = torch.zeros(classes, self.module.features(self._blank_image()).shape[-1])
             self.module.head = (
                 linear_from(blank, torch.zeros(classes)) if classes else nn.Identity()
             )
@@ -256,7 +256,7 @@ class Wrapped(Network):
         self._become_graph(before_last_pool(self.float_graph(), name), classes)
 
     def keep_patches(self) -> None:
-        pixels, name = self._blank_images(1), self._built_as.architecture
+        pixels, name = self._blank_image(), self._built_as.architecture
         if self(pixels).ndim < 4:
             body = up_to_stride(self.float_graph(), pixels.numpy(), PATCH_STRIDE, name)
             self._become_graph(body, 0)
@@ -297,7 +297,7 @@ class Wrapped(Network):
 
     def macs(self, trimmed: bool) -> int:
         with FlopCounterMode(display=False) as counter:
-            (self._fused() if trimmed else self)(self._blank_images(1))
+            (self._fused() if trimmed else self)(self._blank_image())
         return int(counter.get_total_flops()) // 2
 
     def graph(self) -> onnx.ModelProto:
@@ -307,19 +307,19 @@ class Wrapped(Network):
     def float_graph(self) -> onnx.ModelProto:
         """The module as ONNX, fused, with batch normalisation folded and the batch size free."""
         if isinstance(self.module, GraphModule):
-            shape = self(self._blank_images(1)).shape[1:]
+            shape = self(self._blank_image()).shape[1:]
             graph = self.module.as_onnx(self.structure.image_size, *shape)
         else:
             graph = trace(self._fused(), self.structure.image_size, self.structure.architecture)
-        return fold_padding(graph, self._blank_images(1).numpy())
+        return fold_padding(graph, self._blank_image().numpy())
 
     def _fused(self) -> "Wrapped":
         twin = copy.copy(self)
         twin._modules = {"module": fused(self.module)}
         return twin
 
-    def _blank_images(self, count: int) -> Tensor:
-        return torch.zeros(count, 3, *self.structure.image_size)
+    def _blank_image(self) -> Tensor:
+        return torch.zeros(1, 3, *self.structure.image_size)
 
 
 def trace(module: nn.Module, size: tuple[int, int], name: str) -> onnx.ModelProto:
