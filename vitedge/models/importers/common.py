@@ -88,21 +88,15 @@ class ViTTensors:
         self._tensors["pool.values"] = values.reshape(by_head).mT.contiguous()
         bias = proj.bias if value_bias is None else proj.bias + proj.weight @ value_bias
         self.put("pool.proj", proj.weight, bias)
-        for name, layer in (
-            ("norm", layers["norm"]),
-            ("fc1", layers["mlp"].fc1),
-            ("fc2", layers["mlp"].fc2),
-        ):
-            self.layer(f"pool.{name}", layer)
+        self.layer("pool.norm", layers["norm"])
+        self.layer("pool.fc1", layers["mlp"].fc1)
+        self.layer("pool.fc2", layers["mlp"].fc2)
 
     def heads(self, heads: list[Any]) -> None:
         """A distilled model averages two classifiers; that is one over both tokens."""
         weight = torch.cat([head.weight for head in heads], dim=1) / len(heads)
-        self.put(
-            "head",
-            weight,
-            None if heads[0].bias is None else torch.stack([head.bias for head in heads]).mean(0),
-        )
+        bias = None if heads[0].bias is None else torch.stack([head.bias for head in heads]).mean(0)
+        self.put("head", weight, bias)
 
     def build(self, head_width: int, readout: str = "tokens", **facts: Any) -> ViT:
         tensors = {name: tensor.detach().float() for name, tensor in self._tensors.items()}

@@ -37,6 +37,7 @@ from vitedge.models.importers.state_files import (
     read_weights,
     recorded,
 )
+from vitedge.models.importers.transformers_vits import as_pair
 from vitedge.models.importers.weights import (
     WeightsUnavailableError,
     adapter_classes,
@@ -182,11 +183,11 @@ def untrained(name: str) -> Model:
 def convert(
     module: Any, name: str, arguments: dict[str, Any] | None = None, pretrained: bool = True
 ) -> Model:
-    config = module.eval().pretrained_cfg
+    config, arguments = module.eval().pretrained_cfg, arguments or {}
     channels = first.in_channels if (first := first_convolution(module)) else 3
     if channels == 1:
         fold_colours(module, LUMA)
-        arguments = (arguments or {}) | {"in_chans": 3}
+        arguments = arguments | {"in_chans": 3}
     elif getattr(module, "in_chans", config["input_size"][0]) != 3 and channels != 3:
         raise InputError(
             f"{name} does not take three channels, or one. Choose a model for RGB or grey images."
@@ -200,17 +201,15 @@ def convert(
         check_logits(network, source, name)
     else:
         if isinstance(module, LevitDistilled) and module.num_classes:
-            arguments = (arguments or {}) | {"distilled": False}
+            arguments = arguments | {"distilled": False}
             module = merge_timm_heads(module, arguments)
         structure = WrappedStructure(
             library="timm",
             architecture=config["architecture"],
             classes=module.num_classes,
             is_fused=is_marked_fused(module),
-            image_size=_size(config, arguments or {}),
-            arguments={
-                key: value for key, value in (arguments or {}).items() if key != "num_classes"
-            },
+            image_size=as_pair(arguments.get("img_size") or config["input_size"][1:]),
+            arguments={key: value for key, value in arguments.items() if key != "num_classes"},
         )
         network = Wrapped(structure, module)
     preprocessing = preprocessing_of(config, network.structure.image_size)
@@ -228,11 +227,6 @@ def take_classes(model: Model, module: Any) -> None:
         model.card = new_card(count, labels, model.card.preprocessing, model.card.source)
     elif _ends_in_projection(module):
         as_backbone(model.card)
-
-
-def _size(config: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    size = arguments.get("img_size") or config["input_size"][1:]
-    return (size, size) if isinstance(size, int) else size
 
 
 def _ends_in_projection(module: Any) -> bool:

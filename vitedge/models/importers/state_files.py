@@ -340,10 +340,7 @@ def _labels(given: Any) -> list[str] | None:
     """From a list of names, or a dictionary between names and outputs in either direction."""
     if isinstance(given, dict):
         is_by_name = all(isinstance(x, str) and isinstance(y, int) for x, y in given.items())
-        by_output = (
-            {str(y): x for x, y in given.items()}
-            if is_by_name
-            else {str(x): y for x, y in given.items()}
-        )
+        pairs = zip(given.values(), given, strict=True) if is_by_name else given.items()
+        by_output = {str(output): name for output, name in pairs}
         given = [by_output.get(str(at)) for at in range(len(given))]
     return list(given) if given and all(isinstance(each, str) for each in given) else None

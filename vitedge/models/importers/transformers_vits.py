@@ -1,6 +1,5 @@
 """Copying Hugging Face's ViT, DeiT, DINOv2, CLIP and SigLIP image towers into our ViT."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,13 +77,9 @@ def copy_vit(source: Any, image_size: tuple[int, int], name: str, is_meant: bool
         activation=ACTIVATIONS[config.hidden_act],
         readout=READOUTS[architecture],
     )
-    check_logits(network, _output_of(source, interpolates), name)
-    return network
-
-
-def _output_of(source: Any, interpolates: bool) -> Callable[[Tensor], Tensor]:
     options = {"interpolate_pos_encoding": True} if interpolates else {}
-    return lambda pixels: main_output(source(pixels, **options), type(source).__name__)
+    check_logits(network, lambda pixels: main_output(source(pixels, **options), architecture), name)
+    return network
 
 
 def main_output(found: Any, architecture: str) -> Tensor:

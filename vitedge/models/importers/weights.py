@@ -187,8 +187,7 @@ def without_adapter(name: str) -> Iterator[str]:
 
 def adapter_classes(adapter: Path, head: str) -> int | None:
     """The width of a head that was saved whole, among `modules_to_save`."""
-    weight = _tensors(adapter).get(f"{PREFIX}{head}.weight")
-    return None if weight is None else len(weight)
+    return class_count(_tensors(adapter), PREFIX + head)
 
 
 def merged(module: Any, adapter: Path) -> Any:
