@@ -12,7 +12,6 @@ from vitedge.deploy.bank import MAX_CENTRES
 from vitedge.models.framing import MAX_SIDE
 from vitedge.models.model import Model
 from vitedge.models.network import ReductionMethod, Structure, TokenReduction, ViTStructure
-from vitedge.models.vit import ViT
 from vitedge.passes.base import Context, Index, Pass, Ratio
 from vitedge.support.messages import InputError
 from vitedge.tasks.task import ANOMALY
@@ -149,13 +148,10 @@ class ReduceTokens(Pass):
         )
 
     def apply(self, model: Model, context: Context) -> list[Pass]:
-        self.schedule(model.vit)
-        return [self.model_copy(update={"keep": self.counts(model.vit.structure)})]
-
-    def schedule(self, network: ViT) -> None:
-        reductions = self._reductions(network.structure)
-        for block, reduction in zip(network.blocks, reductions, strict=True):
+        structure = model.vit.structure
+        for block, reduction in zip(model.vit.blocks, self._reductions(structure), strict=True):
             block.reduction = reduction
+        return [self.model_copy(update={"keep": self.counts(structure)})]
 
     def _reductions(self, structure: ViTStructure) -> list[TokenReduction | None]:
         """The schedule replaces any that the model had."""

@@ -56,7 +56,8 @@ class QuantizeWeights(Pass):
 
     def check(self, structure: Structure) -> ViTStructure:
         structure = structure.as_vit()
-        _require_neural_compressor()
+        if not importlib.util.find_spec("neural_compressor"):
+            raise InputError("it needs Neural Compressor. Run `pip install 'vitedge[small]'`.")
         return structure
 
     def check_target(self, target: Target) -> None:
@@ -92,11 +93,6 @@ class QuantizeWeights(Pass):
         layer.set_codes(*_codes(source.weight, scheme, inputs.ridged().float()))
         layer.bias_shift = bias_shift(source.weight, layer.rounded_weight(), inputs.mean)
         return layer
-
-
-def _require_neural_compressor() -> None:
-    if not importlib.util.find_spec("neural_compressor"):
-        raise InputError("it needs Neural Compressor. Run `pip install 'vitedge[small]'`.")
 
 
 @cache

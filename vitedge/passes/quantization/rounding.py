@@ -42,6 +42,7 @@ HOMOGENEOUS = ("Relu", "MaxPool")
 MULTIPLE = 16
 # Each output channel of these depends on the same channel of their inputs alone.
 BY_CHANNEL = {"Add", "Clip", "GlobalAveragePool", "HardSigmoid", "HardSwish", "MaxPool", "Mul"}
+BY_CHANNEL |= {"Relu", "Sigmoid"}
 COLUMNS_AT_ONCE = 64
 MAX_FACTOR = 1.25
 # A channel with less than this share of its layer's mean variance is hardly rescaled.
@@ -186,9 +187,6 @@ def _is_layer_norm(node: onnx.NodeProto, graph: TracedGraph, output: str) -> boo
     parts = (graph.constants.get(name) for name in node.input[1:])
     is_by_channel = all(part is not None and part.ndim == 1 for part in parts)
     return node.op_type == "LayerNormalization" and node.output[0] == output and is_by_channel
-
-
-BY_CHANNEL |= {"Relu", "Sigmoid"}
 
 
 def pad_channels(graph: TracedGraph, layers: Sequence[GraphLayer]) -> None:
