@@ -143,11 +143,6 @@ class ViTStructure(Record):
     cells: int = 1
 
     @property
-    def has_own_layers(self) -> bool:
-        """Whether any came from the user's code, and not from a library."""
-        return bool(self.neck)
-
-    @property
     def head_inputs(self) -> int:
         return self.neck[-1].width if self.neck else self.features
 
@@ -232,9 +227,8 @@ class ViTStructure(Record):
             mixing = self.pool.heads * self.token_counts()[-1]
             total += 2 * self.width * (mixing + self.width + self.pool.mlp_width)
         head_rows = self.patches if self.readout == "map" else 1
-        return (
-            total + head_rows * self.head_inputs * self.head_outputs + sum(self.block_macs(trimmed))
-        )
+        total += head_rows * self.head_inputs * self.head_outputs
+        return total + sum(self.block_macs(trimmed))
 
     def block_macs(self, trimmed: bool) -> list[int]:
         counts, totals = self.token_counts(), []
@@ -272,6 +266,7 @@ class WrappedStructure(Record):
 
     @property
     def has_own_layers(self) -> bool:
+        """Whether any came from the user's code, and not from a library."""
         return self.library == "onnx"
 
     @property
