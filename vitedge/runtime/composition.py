@@ -160,15 +160,8 @@ class Cascade(Composition):
         return {**self.last.infer(pixels), PASSED_ON: True}
 
 
-class Tiled(Composition):
+class Tiled(Single):
     """A frame's outputs are stitched from those of its tiles."""
-
-    def __init__(self, own: Single) -> None:
-        self.model, self.own = own.model, own
-
-    @property
-    def parts(self) -> list[Single]:
-        return [self.own]
 
     def prepare(self, image: SomePicture, name: str = "A frame") -> Prepared:
         framing = self.model.preprocessing
@@ -182,18 +175,18 @@ class Tiled(Composition):
             noise = np.random.default_rng(0).integers(256, size=(height, width), dtype=np.uint8)
             given = self.load(file) if file else self.prepare(Image.fromarray(noise))
             return lambda: [decoder.pixels_of(self.run(given)) for _ in range(batch_size)]
-        pixels, count = self.own.runner.sample_input(1)[0], self.model.manifest["tiles"]
-        return lambda: self._infer(repeat(pixels, batch_size * count))
+        pixels, count = self.runner.sample_input(1)[0], self.model.manifest["tiles"]
+        return lambda: self._infer_tiles(repeat(pixels, batch_size * count))
 
     def _answer(self, prepared: Prepared) -> Outputs:
         assert prepared.tiles
-        found = self._infer(prepared.tiles)
+        found = self._infer_tiles(prepared.tiles)
         joined = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
         return self.model.decoder.stitched(prepared.tiles, joined)
 
-    def _infer(self, inputs: Iterable[np.ndarray]) -> list[dict[str, np.ndarray]]:
+    def _infer_tiles(self, inputs: Iterable[np.ndarray]) -> list[dict[str, np.ndarray]]:
         """An engine that is built for one size of batch has the last one filled up."""
-        left, found, runner = iter(inputs), [], self.own.runner
+        left, found, runner = iter(inputs), [], self.runner
         while some := list(islice(left, runner.fixed_batch or TILES_AT_ONCE)):
             filled = some + some[:1] * ((runner.fixed_batch or 0) - len(some))
             outputs = runner.outputs(np.stack(filled))
@@ -202,10 +195,11 @@ class Tiled(Composition):
 
 
 def compose(model: Deployable, open_runner: Callable[[Deployable], Runner]) -> Composition:
-    *inner, own = (Single(part, open_runner(part)) for part in model.parts)
     if cascade := model.manifest.get("cascade"):
-        return Cascade(inner[0], own, float(cascade["threshold"]))
-    return Tiled(own) if model.preprocessing.tile else own
+        quick, last = (Single(part, open_runner(part)) for part in model.parts)
+        return Cascade(quick, last, float(cascade["threshold"]))
+    kind = Tiled if model.preprocessing.tile else Single
+    return kind(model, open_runner(model))
 
 
 def check_sampling(stride: int, smooth: int = 1) -> None:
