@@ -49,14 +49,10 @@ class TensorRTRunner(Runner):
     on_gpu = True
 
     def __init__(
-        self,
-        trt: Any,
-        cuda: Cuda,
-        plan: Path,
-        shape: tuple[int, int, int, int],
-        outputs: list[str],
+        self, trt: Any, cuda: Cuda, plan: Path, model: Deployable, batch_size: int
     ) -> None:
-        self.image_size, self._cuda = shape[2:], cuda
+        shape, outputs = model.input_shape(batch_size), model.outputs
+        self.image_size, self.fixed_batch, self._cuda = shape[2:], batch_size, cuda
         cuda.activate()
         # TensorRT 8 builds a group or instance norm as a plugin, which only its parser registers.
         trt.init_libnvinfer_plugins(_logger(trt), "")
@@ -70,7 +66,6 @@ class TensorRTRunner(Runner):
             )
         self._context.set_input_shape(INPUT_NAME, shape)
         self._pixels = Buffer(cuda, shape)
-        self.fixed_batch = shape[0]
         self._outputs = {x: Buffer(cuda, tuple(self._context.get_tensor_shape(x))) for x in outputs}
         for name, buffer in {INPUT_NAME: self._pixels, **self._outputs}.items():
             self._context.set_tensor_address(name, buffer.device.value)
@@ -184,10 +179,9 @@ class TensorRT(Backend):
         return self.load(plan, model, 1)
 
     def load(self, plan: Path, model: Deployable, batch_size: int) -> Runner:
-        shape = model.input_shape(batch_size)
         if self._trtexec:
-            return TrtexecRunner(self._trtexec, plan, shape, model.outputs)
-        return TensorRTRunner(self._module, self._cuda, plan, shape, model.outputs)
+            return TrtexecRunner(self._trtexec, plan, model, batch_size)
+        return TensorRTRunner(self._module, self._cuda, plan, model, batch_size)
 
     def _package(self) -> str:
         """Plain `tensorrt` is built for the newest CUDA, which an older driver cannot run."""
@@ -228,7 +222,7 @@ class TensorRT(Backend):
             timings.replace(shared)
         layers = folder / LAYERS_FILE
         if self._trtexec:
-            runner = TrtexecRunner(self._trtexec, folder / PLAN_FILE, model.input_shape(batch_size))
+            runner = TrtexecRunner(self._trtexec, folder / PLAN_FILE, model, batch_size)
             layers.write_text(runner.layer_info(), encoding="utf-8")
         record = {
             "format_version": RECORD_VERSION,
@@ -245,9 +239,8 @@ class TensorRT(Backend):
         trtexec = self._trtexec or Trtexec.find()
         if not trtexec or trtexec.version != self._version:
             return []
-        runner = TrtexecRunner(trtexec, plan, model.input_shape(batch_size))
         try:
-            return runner.profile()[:LAYERS_PROFILED]
+            return TrtexecRunner(trtexec, plan, model, batch_size).profile()[:LAYERS_PROFILED]
         except VitedgeError:
             return []
 

@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -263,40 +263,35 @@ class TrtexecRunner(Runner):
     on_gpu = True
     stays_loaded = False
 
-    def __init__(
-        self,
-        trtexec: Trtexec,
-        plan: Path,
-        shape: tuple[int, int, int, int],
-        outputs: Sequence[str] = (),
-    ) -> None:
-        self.image_size, self._shape, self._names = shape[2:], shape, outputs
-        self.fixed_batch = shape[0]
+    def __init__(self, trtexec: Trtexec, plan: Path, model: Deployable, batch_size: int) -> None:
+        self._shape, self._names = model.input_shape(batch_size), model.outputs
+        self.image_size, self.fixed_batch = model.preprocessing.size, batch_size
         self._command = [trtexec.program, f"--loadEngine={plan.resolve()}"]
         self._command += trtexec.running_flags()
-        self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, shape))}")
+        self._command.append(f"--shapes={INPUT_NAME}:{'x'.join(map(str, self._shape))}")
 
     def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
         flags = ["--warmUp=0", "--duration=0", "--iterations=1"]
-        found = outputs_in(self._export("Output", pixels, flags)[0])
+        found = outputs_in(self._export("Output", flags, pixels)[0])
         return {name: found[name] for name in self._names}
 
     def layer_info(self) -> str:
         flags = ["--duration=0", "--iterations=1", "--profilingVerbosity=detailed"]
-        return self._export("LayerInfo", self.sample_input(self._shape[0]), flags)[0]
+        return self._export("LayerInfo", flags)[0]
 
     def profile(self) -> list[tuple[str, float]]:
         flags = ["--duration=0", "--iterations=20", "--separateProfileRun"]
-        profile, _ = self._export("Profile", self.sample_input(self._shape[0]), flags)
-        return slowest_layers(profile)
+        return slowest_layers(self._export("Profile", flags)[0])
 
     def time(self, *flags: str) -> tuple[list[float], float]:
         """The milliseconds that trtexec measured, and when it began to run the engine."""
-        warmed = [f"--warmUp={GPU_WARMUP_SECONDS * 1000:.0f}", *flags]
-        times, began = self._export("Times", self.sample_input(self._shape[0]), warmed)
+        times, began = self._export("Times", [f"--warmUp={GPU_WARMUP_SECONDS * 1000:.0f}", *flags])
         return latencies_in(times), began
 
-    def _export(self, what: str, pixels: np.ndarray, flags: list[str]) -> tuple[str, float]:
+    def _export(
+        self, what: str, flags: list[str], pixels: np.ndarray | None = None
+    ) -> tuple[str, float]:
+        pixels = self.sample_input(self._shape[0]) if pixels is None else pixels
         with tempfile.TemporaryDirectory() as folder:
             pixels.astype("<f4").reshape(self._shape).tofile(Path(folder, "pixels"))
             # Relative names, as a comma or colon in a path would split the flag's value.
