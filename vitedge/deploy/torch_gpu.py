@@ -68,9 +68,8 @@ class TorchGpu(Backend):
         # By default cuDNN would give a CNN's convolutions TF32, which a ViT's products do not get.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         with torch.no_grad(), sdpa_kernel(KERNELS, set_priority=True), exact:
-            runner = GraphRunner(
-                self._compile(network, pixels, model.name), pixels, model.outputs[0]
-            )
+            forward = self._compile(network, pixels, model.name)
+            runner = GraphRunner(forward, pixels, model.outputs[0])
         # A TensorRT engine lives outside PyTorch's allocator.
         engines = max(_bytes_outside_torch() - outside_before, 0) if self._compiler else 0
         runner.gpu_bytes = torch.cuda.max_memory_allocated() - before + engines
@@ -85,6 +84,7 @@ class TorchGpu(Backend):
         runner(runner.sample_input(1))
 
     def _compile(self, network: nn.Module, pixels: Tensor, name: str) -> Forward:
+        compiled: Forward
         try:
             if self._compiler:
                 # It takes its precision from the tensors, and ignores `enabled_precisions`.
@@ -100,14 +100,21 @@ class TorchGpu(Backend):
                 f"{self.engine.name} could not compile {name} ({first_line(error)}). `cuda` needs "
                 "Triton and a C compiler; or use --target tensorrt."
             ) from error
-        forward: Forward = compiled
-        return forward
+        return compiled
 
 
 class TorchTensorRT(TorchGpu):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._compiler = _import_torch_tensorrt()
+        remedy = "Install the release that matches torch: `pip install 'torch-tensorrt==2.14.*'`."
+        if not importlib.util.find_spec("torch_tensorrt"):
+            raise VitedgeError(f"Torch-TensorRT is not installed. {remedy}")
+        try:
+            self._compiler = importlib.import_module("torch_tensorrt")
+        except Exception as error:  # it raises bare exceptions
+            raise VitedgeError(
+                f"Torch-TensorRT does not load ({first_line(error)}). {remedy}"
+            ) from error
 
 
 class GraphRunner(Runner):
@@ -141,15 +148,3 @@ class GraphRunner(Runner):
 def _bytes_outside_torch() -> int:
     free, total = torch.cuda.mem_get_info()
     return total - free - torch.cuda.memory_reserved()
-
-
-def _import_torch_tensorrt() -> Any:
-    remedy = "Install the release that matches torch: `pip install 'torch-tensorrt==2.14.*'`."
-    if not importlib.util.find_spec("torch_tensorrt"):
-        raise VitedgeError(f"Torch-TensorRT is not installed. {remedy}")
-    try:
-        return importlib.import_module("torch_tensorrt")
-    except Exception as error:  # it raises bare exceptions
-        raise VitedgeError(
-            f"Torch-TensorRT does not load ({first_line(error)}). {remedy}"
-        ) from error

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
-import platform
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +18,7 @@ from ..cache import cache_folder
 from ..deployable import Deployable, Deployment
 from ..engines import Engine
 from ..errors import BuildError, InputError, VitedgeError, first_line, log
-from ..machine import ARM_MACHINES, may_overflow_full_range, parse_version, physical_cores
+from ..machine import is_arm, may_overflow_full_range, parse_version, physical_cores
 from ..manifest import INPUT_NAME
 from . import Backend, Runner
 from .cuda import Cuda
@@ -45,7 +44,7 @@ def session_options(
 def threads_that_pay(model: Deployable, threads: int | None) -> int | None:
     """An x86 core ends a tiny layer sooner than it could hand half of it to another."""
     is_tiny = 0 < (model.manifest.get("gmacs_exported") or 0) < ONE_THREAD_GMACS
-    return 1 if is_tiny and platform.machine().lower() not in ARM_MACHINES else threads
+    return 1 if is_tiny and not is_arm() else threads
 
 
 def overflow_switches(for_gpu: bool, full_range: bool) -> list[str]:
@@ -131,10 +130,8 @@ class OnnxRuntime(Backend):
         self, model: Deployable, threads: int | None, pixels: np.ndarray, runs: int
     ) -> Iterator[tuple[str, str, float]]:
         with tempfile.TemporaryDirectory() as scratch:
-            made = model.deployment
-            options = session_options(
-                threads_that_pay(model, threads), made.for_gpu, made.full_range
-            )
+            made, threads = model.deployment, threads_that_pay(model, threads)
+            options = session_options(threads, made.for_gpu, made.full_range)
             options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
             session = open_session(model.file, options)
             for _ in range(runs):
@@ -215,15 +212,11 @@ class OnTensorRT(OnCuda):
     def _providers(self, model: Deployable, options: SessionOptions) -> list[tuple[str, Any]]:
         # TensorRT must meet the Q/DQ pairs as they were written.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        own = TENSORRT_PROVIDER, self._tensorrt_options(model)
-        return [own, *super()._providers(model, options)]
-
-    def _tensorrt_options(self, model: Deployable) -> dict[str, Any]:
         # The provider's own cache cannot tell two models of one shape apart.
         cache = cache_folder("engines", f"onnxruntime-{onnxruntime.__version__}-{model.sha256}")
         # Either flag has the builder ignore the graph's types, and so its casts to float32.
         is_weak = model.deployment.weakly_typed
-        return {
+        settings = {
             "trt_fp16_enable": is_weak and model.deployment.float_precision == "fp16",
             "trt_int8_enable": is_weak and model.precision == "int8",
             "trt_layer_norm_fp32_fallback": is_weak,
@@ -231,3 +224,4 @@ class OnTensorRT(OnCuda):
             "trt_timing_cache_enable": True,
             "trt_engine_cache_path": str(cache),
         }
+        return [(TENSORRT_PROVIDER, settings), *super()._providers(model, options)]

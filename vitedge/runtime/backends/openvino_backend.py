@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, Iterator
 
 import numpy as np
@@ -15,20 +16,15 @@ from . import Backend, Runner
 FLOAT_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 
-def import_openvino() -> Any:
-    try:
-        import openvino
-    except ImportError as error:
-        raise VitedgeError(
-            f"OpenVINO cannot be loaded ({first_line(error)}). Run `pip install openvino`."
-        ) from error
-    return openvino
-
-
 class OpenVino(Backend):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._openvino = import_openvino()
+        try:
+            self._openvino = importlib.import_module("openvino")
+        except ImportError as error:
+            raise VitedgeError(
+                f"OpenVINO cannot be loaded ({first_line(error)}). Run `pip install openvino`."
+            ) from error
 
     def describe(self) -> dict[str, Any]:
         version = self._openvino.__version__.partition("-")[0]
@@ -53,14 +49,12 @@ class OpenVino(Backend):
     ) -> Any:
         core, size = self._openvino.Core(), model.preprocessing.size
         _check_this_cpu(model)
-        may_narrow = model.deployment.float_precision == "bf16"
+        floats = self._narrowest_float() if model.deployment.float_precision == "bf16" else "fp32"
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads or physical_cores(),
             # Left to itself, OpenVINO would narrow float32 wherever the CPU can.
-            "INFERENCE_PRECISION_HINT": FLOAT_TYPES[
-                self._narrowest_float() if may_narrow else "fp32"
-            ],
+            "INFERENCE_PRECISION_HINT": FLOAT_TYPES[floats],
             # Pinned threads would stay so for whatever the process runs next.
             "ENABLE_CPU_PINNING": False,
             "PERF_COUNT": profiled,
