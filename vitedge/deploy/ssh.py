@@ -95,11 +95,8 @@ class SshHost:
             if not self._process or self._process.poll() is not None:
                 self._connect()
             self._send(json.dumps(request, default=str).encode() + b"\n", files)
-            yield from self._answers()
+            yield from self._answers(outlives_errors=request["job"] != "receive")
             self._is_idle = True
-        except _Refused as refusal:
-            self._is_idle = self._has_answered and request["job"] != "receive"
-            raise refusal.error from None
         finally:
             if not self._is_idle:
                 self.close()
@@ -119,7 +116,7 @@ class SshHost:
         )
         self._has_answered, program = False, _first_program()
         self._send(b"%d\n%b" % (len(program), program), [])
-        list(self._answers())
+        list(self._answers(outlives_errors=False))
         self._has_answered = True
 
     def _send(self, message: bytes, files: Iterable[Path]) -> None:
@@ -132,7 +129,8 @@ class SshHost:
                     shutil.copyfileobj(file, pipe)
             pipe.flush()
 
-    def _answers(self) -> Iterator[Any]:
+    def _answers(self, outlives_errors: bool) -> Iterator[Any]:
+        """If the agent gives an error, the link is sound. It is kept if the agent goes on."""
         assert self._process and self._process.stdout
         for line in self._process.stdout:
             if not (line.startswith(REPLY_PREFIX.encode()) and line.endswith(b"\n")):
@@ -143,7 +141,8 @@ class SshHost:
                 case {"log": text, "level": level}:
                     log.log(level, "On %s: %s", self.name, text)
                 case {"error": text, "kind": kind, "details": details}:
-                    raise _Refused(ERRORS[kind](f"On {self.name}: {text}", details=details))
+                    self._is_idle = outlives_errors
+                    raise ERRORS[kind](f"On {self.name}: {text}", details=details)
                 case _:
                     return
         raise self._why_it_ended(self._process.wait())
@@ -172,13 +171,6 @@ def _unless_far_end_stopped() -> Iterator[None]:
     except OSError as error:
         if error.filename or error.errno not in (errno.EPIPE, errno.EINVAL):
             raise
-
-
-class _Refused(Exception):
-    """The agent gave an error, and so the link itself is sound."""
-
-    def __init__(self, error: VitedgeError) -> None:
-        self.error = error
 
 
 def _connection_remedy(said: str, device: str | None) -> str:

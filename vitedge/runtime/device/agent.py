@@ -67,7 +67,7 @@ def _answer_requests() -> None:
     for line in sys.stdin.buffer:
         request = json.loads(line)
         try:
-            for item in _handle(request, sys.stdin.buffer):
+            for item in _handle(request):
                 send(item=item)
             send(done=True)
         except (VitedgeError, OSError) as error:
@@ -99,14 +99,14 @@ def _as_vitedge_error(error: Exception) -> VitedgeError:
     return VitedgeError(f"{first_line(error)}. Mend that, and run the same command again.")
 
 
-def _handle(request: dict[str, Any], stream: IO[bytes]) -> Iterator[object]:
+def _handle(request: dict[str, Any]) -> Iterator[object]:
     job, arguments = request["job"], request["arguments"]
     if job == "system_info":
         yield system_info()
     elif job == "missing":
         yield _missing_files(**arguments)
     elif job == "receive":
-        _receive_files(stream, **arguments)
+        _receive_files(sys.stdin.buffer, **arguments)
     else:
         require_numpy_and_pillow()
         from ..backends import load_backend
