@@ -193,6 +193,5 @@ def _first_program() -> bytes:
 def _with_arrays(record: dict[str, Any]) -> Any:
     if ARRAY_KEY not in record:
         return record
-    return np.frombuffer(base64.b64decode(record[ARRAY_KEY]), record["type"]).reshape(
-        record["shape"]
-    )
+    content = base64.b64decode(record[ARRAY_KEY])
+    return np.frombuffer(content, record["type"]).reshape(record["shape"])

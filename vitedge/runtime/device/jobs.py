@@ -85,9 +85,8 @@ class Jobs:
         """Milliseconds by operator, largest first: each node's median, summed."""
         deployable, samples = Deployable.from_record(model), defaultdict(list)
         pixels = np.random.default_rng(0).standard_normal(deployable.input_shape(1), np.float32)
-        for node, operator, milliseconds in self._backend.profile(
-            deployable, self._threads, pixels, PROFILED_RUNS
-        ):
+        profile = self._backend.profile(deployable, self._threads, pixels, PROFILED_RUNS)
+        for node, operator, milliseconds in profile:
             samples[node, CHOOSING_TOKENS if TOKEN_SCOPE in node else operator].append(milliseconds)
         totals: dict[str, float] = defaultdict(float)
         for (_, operator), times in samples.items():
@@ -105,15 +104,13 @@ class Jobs:
         figures: dict[str, Any] = {"peak_memory_mb": peak / 1e6 if peak else None}
         meter = find_power_meter(engine.on_gpu, seconds)
         if engine.on_gpu or meter:
-            workload = workload_of(
-                loaded := self._open(model, batch_size), batch_size, model.get("timed_on")
-            )
+            loaded = self._open(model, batch_size)
+            workload = workload_of(loaded, batch_size, model.get("timed_on"))
             with meter or contextlib.nullcontext():
                 period = workload.keep_busy(seconds if meter else 0)
             figures["power"] = meter and meter.summarise(period, batch_size)
-            figures["gpu_memory_mb"] = (
-                sum(part.runner.gpu_bytes or 0 for part in loaded.parts) / 1e6 or None
-            )
+            gpu_bytes = sum(part.runner.gpu_bytes or 0 for part in loaded.parts)
+            figures["gpu_memory_mb"] = gpu_bytes / 1e6 or None
             if meter and not figures["power"]:
                 log.warning("Power is absent: the meter here showed this user no known rail.")
         yield figures

@@ -187,6 +187,7 @@ class CameraLoop:
         frames = self._max_frames if self._load.rate else self._processed
         deadline, dropped = self._load.deadline_ms, frames - self._processed
         window = max(1, int(len(compute_times) * END_FRACTION))
+        slowdown = np.median(compute_times[-window:]) / np.median(compute_times[:window])
         p50, p90, p99, slowest = np.percentile(latencies, [50, 90, 99, 100]).tolist()
         settled = self._resident[math.ceil((len(self._resident) - 2) * END_FRACTION)]
         last = self._resident[-1]
@@ -198,9 +199,7 @@ class CameraLoop:
             "dropped": dropped,
             "missed": dropped + int((latencies > deadline).sum()) if deadline else None,
             "frame_to_decision_ms": {"p50": p50, "p90": p90, "p99": p99, "max": slowest},
-            "slowdown": float(
-                np.median(compute_times[-window:]) / np.median(compute_times[:window])
-            ),
+            "slowdown": float(slowdown),
             "memory_growth_mb": (last - settled) / 1e6 if last and settled else None,
             "start_temperature_c": self._celsius[0],
             "peak_temperature_c": max(filter(None, self._celsius), default=None),

@@ -132,9 +132,8 @@ def _is_scaled_by_header(opened: Image.Image) -> bool:
 def _is_cut(opened: Image.Image) -> bool:
     """Of 16 bits in colour, Pillow keeps only the high 8."""
     layouts = [_raw_layout(tile) for tile in _tiles(opened)]
-    return bool(layouts and getattr(opened, "filename", "")) and all(
-        map(DEEP_COLOUR.match, layouts)
-    )
+    is_in_a_file = bool(layouts and getattr(opened, "filename", ""))
+    return is_in_a_file and all(map(DEEP_COLOUR.match, layouts))
 
 
 def _raw_layout(tile: Any) -> str:

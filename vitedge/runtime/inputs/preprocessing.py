@@ -128,9 +128,8 @@ def _filtered(picture: Picture, size: tuple[int, int], name: str) -> Image.Image
     resample = pillow_constant("Resampling", name.upper())
     if not isinstance(picture, CameraFrame):
         halfway = {"rows": (size[0], picture.height), "columns": (picture.width, size[1])}
-        return (picture.resize(halfway[first], resample) if first else picture).resize(
-            size, resample
-        )
+        image = picture.resize(halfway[first], resample) if first else picture
+        return image.resize(size, resample)
     # From Pillow 13 on, a tall image has its columns resized first.
     is_tall = 2 * (picture.width - size[0]) <= max(picture.height - size[1], 0)
     if is_tall or picture.width * picture.height < MANY_PIXELS:
@@ -210,12 +209,9 @@ class Geometry:
         to_map = across, 0, (x - left) * across, 0, down, (y - top) * down
         plane, size = Image.fromarray(values.astype(np.float32)), (ends[0] - x, ends[1] - y)
         whole = Image.new("F", self.size, unseen)
-        how = (
-            pillow_constant("Transform", "AFFINE"),
-            to_map,
-            pillow_constant("Resampling", "BILINEAR"),
-        )
-        whole.paste(plane.transform(size, *how, fillcolor=unseen), (x, y))
+        affine = pillow_constant("Transform", "AFFINE")
+        bilinear = pillow_constant("Resampling", "BILINEAR")
+        whole.paste(plane.transform(size, affine, to_map, bilinear, fillcolor=unseen), (x, y))
         return np.asarray(whole)
 
 
@@ -324,9 +320,9 @@ class Preprocessing:
         right, bottom = round((left + width) * across), round((top + height) * down)
         return x, y, max(right, x + 1), max(bottom, y + 1)
 
-    def geometry(self, width_height: tuple[int, int], name: str = "A frame") -> Geometry:
+    def geometry(self, width_height: tuple[int, int]) -> Geometry:
         """What `framed` does to an image of that size."""
-        x, y, right, bottom = region = self.region_box(width_height, name)
+        x, y, right, bottom = region = self.region_box(width_height, "A frame")
         if self.tile:
             return Geometry(width_height, region, region)
         size, framing = (right - x, bottom - y), self
@@ -337,9 +333,8 @@ class Preprocessing:
         across, down = size[0] / wide, size[1] / high
         left = x + framing.margin(wide, width) * across
         top = y + framing.margin(high, height) * down
-        return Geometry(
-            width_height, region, (left, top, left + width * across, top + height * down)
-        )
+        seen = left, top, left + width * across, top + height * down
+        return Geometry(width_height, region, seen)
 
     @property
     def padding(self) -> tuple[int, ...]:
@@ -409,7 +404,6 @@ class Preprocessing:
     def margin(self, have: int, want: int) -> int:
         """How much the crop cuts off before it starts. Below zero, that is padded."""
         if have < want:
-            return -(self.letterbox if self.mode == "contain" else Letterbox()).first_bar(
-                want - have
-            )
+            bars = self.letterbox if self.mode == "contain" else Letterbox()
+            return -bars.first_bar(want - have)
         return (have - want) // 2 if self.floor_crop else round((have - want) / 2)
