@@ -84,6 +84,9 @@ class Graph:
     def transpose(self, values: str, *order: int) -> str:
         return self.op("Transpose", values, perm=order)
 
+    def as_float(self, values: str) -> str:
+        return self.op("Cast", values, to=TensorProto.FLOAT)
+
     def reduce(self, kind: str, values: str, axis: int) -> str:
         """Opset 13 made the axes an input of ReduceSum, and opset 18 of the others."""
         if self._opset >= (13 if kind == "ReduceSum" else 18):
@@ -141,15 +144,14 @@ def write_linears(graph: Graph, layers: list[nn.Linear], values: str) -> list[st
     for layer in layers:
         if isinstance(layer, GroupedLinear):
             outputs.append(_grouped_product(graph, layer, values))
-            continue
-        if not isinstance(layer, QuantLinear):
+        elif isinstance(layer, QuantLinear):
+            grid = _input_grid(layer)
+            if grid not in rounded:
+                rounded[grid] = _round_input(graph, layer, values)
+            outputs.append(_integer_product(graph, [layer], *rounded[grid]))
+        else:
             product = graph.op("MatMul", values, layer.weight.T.contiguous())
             outputs.append(graph.op("Add", product, layer.bias))
-            continue
-        grid = _input_grid(layer)
-        if grid not in rounded:
-            rounded[grid] = _round_input(graph, layer, values)
-        outputs.append(_integer_product(graph, [layer], *rounded[grid]))
     return outputs
 
 
@@ -214,7 +216,7 @@ def _integer_product(
     else:
         sums = graph.op("MatMulInteger", codes, weight, zero, weight_zero)
         scales = graph.op("Mul", scale, weight_scale)
-        product = graph.op("Mul", graph.op("Cast", sums, to=TensorProto.FLOAT), scales)
+        product = graph.op("Mul", graph.as_float(sums), scales)
     return graph.op("Add", product, torch.cat([each.bias + each.bias_shift for each in layers]))
 
 

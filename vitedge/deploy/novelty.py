@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 from scipy.cluster.vq import kmeans2
 
 from vitedge.deploy.graph import Graph
@@ -212,7 +211,7 @@ def _is_blank(graph: Graph, blank: BlankTest, framing: Preprocessing) -> str:
     if framing.mode == "contain":
         from_bars = graph.op("Abs", graph.op("Sub", values, bar_levels(framing)))
         least = graph.reduce("ReduceMin", from_bars, 1)
-        apart = graph.op("Mul", apart, _as_float(graph, graph.op("Greater", least, 1.0)))
+        apart = graph.op("Mul", apart, graph.as_float(graph.op("Greater", least, 1.0)))
     samples = graph.op("Flatten", graph.op("Concat", apart, graph.slice(values, 1, 0, 1), axis=1))
     counts = np.array([3, 3, 1, 1, 1]) * PAIRS
     means = graph.op("MatMul", samples, np.repeat(np.eye(5) / counts, counts, 0).astype(np.float32))
@@ -221,15 +220,11 @@ def _is_blank(graph: Graph, blank: BlankTest, framing: Preprocessing) -> str:
     def holds_any(weights: np.ndarray, limits: np.ndarray) -> str:
         sides = graph.op("MatMul", means, np.ascontiguousarray(weights.T, np.float32))
         is_below = graph.op("Less", sides, (limits - weights @ offsets).astype(np.float32))
-        return graph.reduce("ReduceMax", _as_float(graph, is_below), 1)
+        return graph.reduce("ReduceMax", graph.as_float(is_below), 1)
 
     is_void, is_plain, is_off_colour = (holds_any(*each) for each in blank.inequalities())
     return graph.op("Max", is_void, graph.op("Mul", is_plain, is_off_colour))
 
 
-def _as_float(graph: Graph, values: str) -> str:
-    return graph.op("Cast", values, to=TensorProto.FLOAT)
-
-
 def _features(model: onnx.ModelProto, graph: Graph) -> str:
-    return graph.op("Flatten", _as_float(graph, features_in(model.graph)))
+    return graph.op("Flatten", graph.as_float(features_in(model.graph)))

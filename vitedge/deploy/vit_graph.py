@@ -10,7 +10,6 @@ from functools import reduce
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 from torch import nn
 
 from vitedge.deploy.graph import Graph, write_joined, write_linear, write_linears
@@ -216,7 +215,7 @@ def _pool_by_attention(
     with graph.in_float32():
         logits = graph.op("MatMul", tokens, pool.scorers.T.contiguous())
         logits = graph.op("Add", logits, graph.op("Log", sizes)) if sizes else logits
-        attention = graph.op("Softmax", graph.transpose(logits, 0, 2, 1), axis=-1)
+        attention = graph.op("Softmax", _transposed(graph, logits), axis=-1)
         means = graph.op("Reshape", graph.op("MatMul", attention, tokens), [0, 0, 1, -1])
         mixed = graph.op("Reshape", graph.op("MatMul", means, pool.values), [0, 1, -1])
         pooled = _neck_layer(graph, pool.proj, mixed)
@@ -301,13 +300,13 @@ def write_reduction(
         chosen = _transposed(graph, graph.op("Gather", places - prefix_tokens, dropped))
     tokens, sizes, chosen = _merge(graph, tokens, sizes, kept, dropped, keep, prefix_tokens, chosen)
     if moves is not None:
-        stayed = graph.op(
-            "Add", graph.op("Mul", kept, [0]), np.arange(keep, dtype=np.int64)[:, None]
-        )
+        new_places = np.arange(keep, dtype=np.int64)[:, None]
+        stayed = graph.op("Add", graph.op("Mul", kept, [0]), new_places)
         joined = graph.op("Add", _transposed(graph, chosen), [prefix_tokens])
         # Sorting the order gives each token's place in it, with no scatter.
-        as_floats = graph.op("Cast", order, to=TensorProto.FLOAT)
-        _, ranks = graph.op_with_outputs(2, "TopK", as_floats, [count], axis=1, largest=0)
+        _, ranks = graph.op_with_outputs(
+            2, "TopK", graph.as_float(order), [count], axis=1, largest=0
+        )
         moves.append(_rows(graph, graph.op("Concat", stayed, joined, axis=1), ranks))
     return tokens, sizes
 
@@ -321,7 +320,7 @@ def _scores(
     directions = graph.op("Div", keys, _norms(graph, keys))
     cosines = graph.op("MatMul", directions, _transposed(graph, directions))
     is_stronger = graph.op("Greater", _transposed(graph, strength), strength)
-    masked = graph.op("Mul", cosines, graph.op("Cast", is_stronger, to=TensorProto.FLOAT))
+    masked = graph.op("Mul", cosines, graph.as_float(is_stronger))
     novelty = graph.op("Sub", 1 + MIN_NOVELTY, graph.op("ReduceMax", masked, axes=[2]))
     return graph.op("Add", graph.op("Mul", strength, novelty), first)
 
@@ -345,7 +344,7 @@ def _merge(
         chosen = graph.op("ArgMax", graph.slice(similarity, 1, prefix, keep), axis=1)
     is_target = graph.op("Equal", chosen, np.arange(keep, dtype=np.int64)[:, None] - prefix)
     # Shares are relative to the target's own size, which spares a pass over the targets.
-    shares = graph.op("Cast", is_target, to=TensorProto.FLOAT)
+    shares = graph.as_float(is_target)
     target_sizes = sizes and _rows(graph, sizes, kept)
     if sizes and target_sizes:
         source_sizes = _transposed(graph, _rows(graph, sizes, dropped))

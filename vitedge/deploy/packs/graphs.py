@@ -66,7 +66,7 @@ def bundle_outputs(
 def take_bytes(model: onnx.ModelProto, framing: Preprocessing) -> None:
     """It then takes uint8 RGB with the channels last, as a camera or a decoder gives it."""
     graph = Graph.extending(model, "packed_input")
-    levels = graph.transpose(graph.op("Cast", INPUT_NAME, to=TensorProto.FLOAT), 0, 3, 1, 2)
+    levels = graph.transpose(graph.as_float(INPUT_NAME), 0, 3, 1, 2)
     pixels = _normalised(graph, levels, framing)
     _prepend(model, graph, pixels, TensorProto.UINT8, [*framing.size, 3])
 
@@ -84,10 +84,8 @@ def take_levels(model: onnx.ModelProto, framing: Preprocessing, window: Window) 
     if any(window.padding):
         left, top, right, bottom = window.padding
         colour = _by_channel(framing.padding)
-        padded = graph.op(
-            "Pad", graph.op("Sub", levels, colour), [0, 0, top, left, 0, 0, bottom, right]
-        )
-        levels = graph.op("Add", padded, colour)
+        amounts = [0, 0, top, left, 0, 0, bottom, right]
+        levels = graph.op("Add", graph.op("Pad", graph.op("Sub", levels, colour), amounts), colour)
     pixels = _normalised(graph, levels, framing)
     _prepend(model, graph, pixels, TensorProto.FLOAT, [3, *window.size])
 
@@ -136,13 +134,12 @@ def _is_stopped(graph: Graph, logits: str, gate: Gate, manifest: Manifest) -> st
     gaps = graph.op("Sub", graph.op("Gather", logits, others, axis=1), own)
     is_outranked = _is_above(graph, graph.reduce("ReduceMax", gaps, 1), 0.0)
     odds = graph.op("Neg", graph.op("Log", graph.reduce("ReduceSum", graph.op("Exp", gaps), 1)))
-    return graph.op(
-        "Sub", 1.0, graph.op("Max", is_outranked, _is_above(graph, odds, gate.threshold))
-    )
+    is_clear = _is_above(graph, odds, gate.threshold)
+    return graph.op("Sub", 1.0, graph.op("Max", is_outranked, is_clear))
 
 
 def _is_above(graph: Graph, values: str, limit: float) -> str:
-    return graph.op("Cast", graph.op("Greater", values, float(limit)), to=TensorProto.FLOAT)
+    return graph.as_float(graph.op("Greater", values, float(limit)))
 
 
 def _overruled(graph: Graph, chances: str, by: str) -> str:
