@@ -114,7 +114,7 @@ def copy_bundle(bundle: Path, folder: Path, with_checkpoint: bool = True) -> Non
             raise InputError(f"{bundle / MANIFEST_FILE} lists a file outside it. Make it again.")
         top = name.partition("/")[0]
         is_written_anew = top in (QUICK_FOLDER, RUNTIME_PACKAGE, PREDICT_FILE)
-        if not is_written_anew and (with_checkpoint or top != "checkpoint"):
+        if not is_written_anew and (with_checkpoint or top != CHECKPOINT_FOLDER):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(verified_file(bundle, manifest, name), folder / name)
     for inner in inner_bundles(bundle, manifest):
@@ -244,7 +244,7 @@ def write_foreign_bundle(
     """Around an ONNX file from another tool. It has no checkpoint, and its work is not counted."""
     check_bank(model.card, target, ())
     full_range = not target.rules.for_gpu and model.has_full_range
-    if full_range and not target.is_arm:
+    if full_range and not target.arm:
         log.warning(
             "%s has INT8 weights of the full range, which can overflow on x86 without VNNI and "
             "cost accuracy there. It is run as it is. If it is for ARM, give --target arm64.",
@@ -257,7 +257,7 @@ def write_foreign_bundle(
         target.deployment([]),
         float_precision=in_float,
         weakly_typed=False,
-        full_range=full_range and target.is_arm,
+        full_range=full_range and bool(target.arm),
         fixed_batch=model.fixed_batch,
     )
     with staged(destination) as folder:

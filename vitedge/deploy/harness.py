@@ -88,9 +88,10 @@ class Harness:
                 self.target.check_graph(part.model_file)
         if self.engine.is_reference and not self.host.name:
             return None
+        model = self.as_run(name, artifact)
         # Random weights give logits that mean nothing.
-        model = self.place(name, artifact, with_self_test=artifact.manifest.source.pretrained)
-        [built] = self.call("prepare", model=model, batch_size=batch_size)
+        model = model.with_self_test() if artifact.manifest.source.pretrained else model
+        [built] = self.call("prepare", model=self.placed(model), batch_size=batch_size)
         return built and BuiltEngine.model_validate(built)
 
     def as_run(self, name: str, artifact: Artifact) -> Deployable:
@@ -101,9 +102,8 @@ class Harness:
             return model.altered(precision=self.conditions.bf16_runs_as or "fp32")
         return model
 
-    def place(self, name: str, artifact: Artifact, with_self_test: bool = False) -> dict[str, Any]:
-        model = self.as_run(name, artifact)
-        return self.placed(model.with_self_test() if with_self_test else model)
+    def place(self, name: str, artifact: Artifact) -> dict[str, Any]:
+        return self.placed(self.as_run(name, artifact))
 
     def placed(self, model: Deployable) -> dict[str, Any]:
         """The model as the host's jobs take it. Weights keep the names that their graph reads."""

@@ -62,10 +62,6 @@ class Target:
         return bool(self.board or self.arm or self.named_version)
 
     @property
-    def is_arm(self) -> bool:
-        return self.arm is not None
-
-    @property
     def on_gpu(self) -> bool:
         return self.engine.on_gpu
 
