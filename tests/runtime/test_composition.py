@@ -2,17 +2,22 @@
 
 from dataclasses import asdict
 from itertools import cycle
+from unittest.mock import MagicMock
 
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from vitedge.deploy.torch_gpu import GraphRunner
 from vitedge.models.framing import usual_preprocessing
 from vitedge.runtime.backends import Runner
+from vitedge.runtime.backends.tensorrt_build import Trtexec, TrtexecRunner
 from vitedge.runtime.composition import answer_clip, compose
 from vitedge.runtime.decoding import PASSED_ON
 from vitedge.runtime.deployable import Deployable
+from vitedge.runtime.device.timing import workload_of
 
 GATE = {"ok_class": "good", "index": 0, "max_escape": 0.1, "threshold": 0}
 GATE |= {"blank": {"least_contrast": 0}}
@@ -78,3 +83,27 @@ def test_the_last_stage_of_a_sure_cascade_runs_only_at_its_worst():
     assert loaded.worst_case().run(loaded.prepare(PICTURE))["logits"].tolist() == [0, 9]
     loaded.timed_run(None, True, 1)()
     assert [each.calls for each in runners.values()] == [4, 2]
+
+
+def tiled_segmenter(**facts):
+    framing = asdict(usual_preprocessing((8, 8))) | {"resize": (8, 8), "tile": 8}
+    return deployable("tiled", preprocessing=framing, decoder="segments", **facts)
+
+
+def test_trtexec_times_all_the_tiles_of_a_frame(monkeypatch, tmp_path):
+    monkeypatch.setattr(TrtexecRunner, "time", lambda *_: ([2.0] * 60, 0.0))
+    trtexec, model = Trtexec("trtexec", "10.3"), tiled_segmenter(tiles=6)
+    loaded = compose(model, lambda part: TrtexecRunner(trtexec, tmp_path / "plan", part, 1))
+    workload = workload_of(loaded, 1)
+    assert workload.time_runs(3) == [12, 12, 12]
+    assert workload.keep_busy(1).runs == 10
+
+
+def test_a_cuda_graph_gets_tiles_in_batches_of_its_own_size(monkeypatch):
+    pixels = torch.zeros(1, 3, 8, 8)
+    with monkeypatch.context() as no_gpu:
+        no_gpu.setattr(torch, "cuda", MagicMock())
+        no_gpu.setattr(torch, "zeros", lambda shape, pin_memory: torch.empty(shape))
+        runner = GraphRunner(lambda given: given[:, :2], pixels)
+    loaded = compose(tiled_segmenter(), lambda _: runner)
+    assert loaded.run(loaded.prepare(PICTURE))["logits"].shape == (2, 64, 64)

@@ -123,7 +123,7 @@ class GraphRunner(Runner):
     on_gpu = True
 
     def __init__(self, forward: Forward, pixels: Tensor, output: str = OUTPUT_NAME) -> None:
-        self._output = output
+        self._output, self.fixed_batch = output, len(pixels)
         self.image_size = pixels.shape[2], pixels.shape[3]
         self._forward = forward  # the graph holds only the addresses of its weights
         self._pinned = torch.zeros(pixels.shape, pin_memory=True)

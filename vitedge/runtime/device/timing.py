@@ -72,21 +72,26 @@ def _run_for(run: Callable[[], object], seconds: float, clock: Clock) -> BusyPer
 
 @dataclass(frozen=True)
 class TrtexecWorkload:
-    """trtexec times itself, as each call starts a process and loads the engine."""
+    """trtexec times itself, as each call starts a process and loads the engine.
+
+    It runs the network alone, which a frame takes once for each of its `tiles`.
+    """
 
     runner: TrtexecRunner
+    tiles: int = 1
 
     def warm_up(self) -> None:
         """Nothing to do: each turn starts trtexec again, which does its own warm-up."""
 
     def time_runs(self, count: int, clock: object = None) -> list[float]:
-        return self.runner.time("--duration=0", f"--iterations={count}")[0][:count]
+        latencies, _ = self.runner.time("--duration=0", f"--iterations={count}")
+        return [self.tiles * each for each in latencies[:count]]
 
     def keep_busy(self, seconds: float) -> BusyPeriod:
         whole_seconds = max(1, round(seconds))
         latencies, began = self.runner.time(f"--duration={whole_seconds}", "--iterations=1")
         start = began + GPU_WARMUP_SECONDS
-        return BusyPeriod(start, start + whole_seconds, len(latencies))
+        return BusyPeriod(start, start + whole_seconds, len(latencies) // self.tiles)
 
 
 def workload_of(
@@ -99,7 +104,7 @@ def workload_of(
                 "Timing several networks as one needs TensorRT's Python module, and only trtexec "
                 "was found. On a Jetson, use the system's python3."
             )
-        return TrtexecWorkload(runner)
+        return TrtexecWorkload(runner, loaded.model.manifest.get("tiles", 1))
 
     @lru_cache(maxsize=None)
     def run_of(file: str | None, at_worst: bool) -> Callable[[], object]:
