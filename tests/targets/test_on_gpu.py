@@ -56,9 +56,7 @@ def test_fp16_matches_fp32_on_values_near_1400(harness, merged, vit, images, uns
     artifact = build_bundle(
         Problem([], harness.target), model, Recipe("outliers"), tmp_path / "bundle"
     )
-    runner = load_backend(find_target(harness.engine).engine).open(
-        harness.as_run("outliers", artifact), None, 1
-    )
+    runner = load_backend(harness.engine).open(harness.as_run("outliers", artifact), None, 1)
     found = np.concatenate([runner(image[None]) for image in unseen.numpy()])
     assert logit_distance(found, model.network(unseen).numpy()) < 0.02
 
@@ -81,9 +79,7 @@ def test_two_compiled_models_do_not_disturb_each_other(harness, vit_folder, cnn_
         artifact = build_bundle(
             Problem([], harness.target), load_model(folder), Recipe("x"), tmp_path / str(number)
         )
-        runner = load_backend(find_target(harness.engine).engine).open(
-            harness.as_run("x", artifact), None, 1
-        )
+        runner = load_backend(harness.engine).open(harness.as_run("x", artifact), None, 1)
         runners.append((runner, runner(runner.sample_input(1))))
     for runner, first in runners * 2:
         np.testing.assert_allclose(runner(runner.sample_input(1)), first, atol=1e-3)
