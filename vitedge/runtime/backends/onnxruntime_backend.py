@@ -212,11 +212,15 @@ class OnTensorRT(OnCuda):
     def _providers(self, model: Deployable, options: SessionOptions) -> list[tuple[str, Any]]:
         # TensorRT must meet the Q/DQ pairs as they were written.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        own = TENSORRT_PROVIDER, self._tensorrt_options(model)
+        return [own, *super()._providers(model, options)]
+
+    def _tensorrt_options(self, model: Deployable) -> dict[str, Any]:
         # The provider's own cache cannot tell two models of one shape apart.
         cache = cache_folder("engines", f"onnxruntime-{onnxruntime.__version__}-{model.sha256}")
         # Either flag has the builder ignore the graph's types, and so its casts to float32.
         is_weak = model.deployment.weakly_typed
-        settings = {
+        return {
             "trt_fp16_enable": is_weak and model.deployment.float_precision == "fp16",
             "trt_int8_enable": is_weak and model.precision == "int8",
             "trt_layer_norm_fp32_fallback": is_weak,
@@ -224,4 +228,3 @@ class OnTensorRT(OnCuda):
             "trt_timing_cache_enable": True,
             "trt_engine_cache_path": str(cache),
         }
-        return [(TENSORRT_PROVIDER, settings), *super()._providers(model, options)]
