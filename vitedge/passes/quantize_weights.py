@@ -101,6 +101,7 @@ def _neural_compressor() -> Any:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
+        import_module("transformers")  # its GPTQ fails if that is first imported later
         # It would otherwise make an empty nc_workspace/ in the working directory.
         import_module("neural_compressor.common").set_workspace(gettempdir())
         return import_module("neural_compressor.torch.quantization")
