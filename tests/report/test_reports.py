@@ -107,6 +107,40 @@ def test_a_baselines_longest_name_stays_whole_beside_a_gain(capsys, tmp_path):
     assert rows and set(rows) <= {variant.name for variant in results.variants}
 
 
+def with_long_names(*names):
+    results = made_up(labels=names)
+    for variant, name in zip(results.variants[2:], names, strict=True):
+        variant.name = name
+    return results
+
+
+@pytest.mark.parametrize("columns", ["40", "200"])
+def test_a_piped_table_has_each_row_whole_on_one_line(columns, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("COLUMNS", columns)
+    names = "vit_base_patch16_224.augreg2_in21k_ft_in1k-int8", "a great white shark, " * 5 + "划痕"
+    results = with_long_names(*names)
+    print_results(results, tmp_path)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "model precision top-1 drop p50 ms speed" in lines
+    for each in results.variants:
+        start, end = f"{each.name} FP32 {each.top1:.2f} ", f" {each.speedup:.2f}x"
+        assert any(line.startswith(start) and line.endswith(end) for line in lines)
+    assert any(line.startswith(f"2 {names[1]} ") for line in lines)
+
+
+@pytest.mark.parametrize("columns", [30, 60, 70])
+def test_a_narrow_terminal_parts_names_only_between_words(columns, capsys, monkeypatch, tmp_path):
+    for name, value in {"FORCE_COLOR": "1", "NO_COLOR": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    results = with_long_names("mobilenetv3_large_100", "the convolutional network of last year")
+    print_results(results, tmp_path)
+    table = re.search(r"^model .*?\n\n", capsys.readouterr().out, re.M | re.S)[0]
+    for each in results.variants:
+        assert {*each.name.split(), f"{each.top1:.2f}", f"{each.speedup:.2f}x"} <= {*table.split()}
+    assert columns < 70 or max(map(cell_len, table.splitlines())) <= columns
+
+
 @pytest.mark.parametrize("setting", [{}, {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "200"}])
 def test_the_summary_fits_80_columns_with_no_escape_code(setting, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

@@ -1,13 +1,14 @@
 """`Results` as the API gives them: brief when printed, and a table and a plot in a notebook."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vitedge.measure import results as stored
-from vitedge.report.cells import Table, notes
+from vitedge.report.cells import notes
 from vitedge.report.html import data_address, render
 from vitedge.report.plot_points import charts
 from vitedge.report.plots import WIDE, inline_svg
-from vitedge.report.terminal import describe_results, variant_records
+from vitedge.report.terminal import brief_table, describe_results
 
 
 class Results(stored.Results):
@@ -20,9 +21,8 @@ class Results(stored.Results):
 
     def _repr_html_(self) -> str:
         """The plot is a picture of its own, as notebooks strip inline SVG from saved outputs."""
-        records = variant_records(self.variants)
         marked = [each.name for each in self.variants].index(self.picked.name)
-        table = Table(list(records[0]), [list(each.values()) for each in records], marked=marked)
+        table = replace(brief_table(self.variants), marked=marked)
         svgs = (inline_svg(chart, WIDE, "shown").encode() for chart in charts([("", self)])[:1])
         plots = [data_address(svg, "svg+xml") for svg in svgs]
         return render(

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import rich.table
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from vitedge.measure.comparison import Comparison
@@ -25,7 +26,7 @@ from vitedge.measure.results import (
 )
 from vitedge.measure.verdict import describe_interval
 from vitedge.report import cells
-from vitedge.report.cells import ABSENT, COLUMNS, describe_engine, figure, milliseconds
+from vitedge.report.cells import ABSENT, COLUMNS, Table, describe_engine, figure, milliseconds
 from vitedge.report.comparison_page import class_changes, comparison_notes, describe_answer, kind_of
 from vitedge.report.privacy import private_twin
 from vitedge.report.summary import (
@@ -51,27 +52,32 @@ SPARE_COLUMNS = ("RAM MB", "p90 ms", "images/s", "file MB")
 MAX_CHANGES = 10
 # More columns of the confusion matrix would not fit a line.
 MAX_CLASSES = 10
-WIDEST = 80
+WIDEST, GAP = 80, 2
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    _console().print(_table(headings, rows))
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    first, *rest = headings
-    columns = [Column(heading, justify="right", no_wrap=True) for heading in rest]
-    table = Table(
-        Column(first, overflow="fold"),
-        *columns,
+def print_table(table: Table, console: Console | None = None) -> None:
+    """Only a terminal wraps names, between words. Past that the table grows, and cuts nothing."""
+    console = console or _console()
+    lines = [[*map(printable, line)] for line in (table.headings, *table.texts)]
+    longest_name, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
+    longest_word = max(cell_len(word) for line in lines for word in line[0].split())
+    needed = (longest_word if console.is_terminal else longest_name) + sum(x + GAP for x in widths)
+    # A word that is wider than a whole line is folded, as it is in a paragraph.
+    must_grow = needed > console.width and longest_word <= WIDEST
+    drawn = rich.table.Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
         collapse_padding=True,
+        width=needed if must_grow else None,
     )
+    (first, *others), *rows = lines
+    drawn.add_column(first, overflow="fold")
+    for heading in others:
+        drawn.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
+        drawn.add_row(*map(Text, row))
+    console.print(drawn, crop=False)
 
 
 def print_text(*paragraphs: str) -> None:
@@ -96,7 +102,7 @@ def print_results(results: Results, out: Path) -> None:
     variants, best = results.variants, results.picked
     if _are_listed(best.classes) or results.budget.max_class_drop is not None:
         _print_classes(best.classes, f"These are the classes in {best.name}.")
-    _print_variants(variants)
+    print_table(brief_table(variants))
     print_wrapped("", *cells.notes(variants))
     if best.gate:
         print_wrapped(f"{best.name}: {describe_gate(best.gate)}")
@@ -119,7 +125,7 @@ def print_results(results: Results, out: Path) -> None:
 
 def print_comparison(found: Comparison, out: Path | str | None, names_images: bool) -> None:
     if table := class_changes(found, MAX_CLASSES):
-        print_table(table.headings, table.texts)
+        print_table(table)
         print_wrapped(*filter(None, [table.caption]), "")
     if found.changed:
         print_wrapped(f"Changed answers: {len(found.changed)}.")
@@ -129,7 +135,7 @@ def print_comparison(found: Comparison, out: Path | str | None, names_images: bo
             print_text(f"  {each.path}: {kind_of(each).lower()}, {old} -> {new}")
         more = len(found.changed) > MAX_CHANGES
         print_wrapped(*(["  --json lists them all."] if more else []), "")
-    _print_variants([found.old, found.new])
+    print_table(brief_table([found.old, found.new]))
     print_text("", *comparison_notes(found))
     print_wrapped(cells.describe_conditions(found.conditions, 1))
     if out:
@@ -147,8 +153,7 @@ def print_inspection(found: Inspection, out: Path | None) -> None:
     print_wrapped(*describe_model(found))
     if found.blocks:
         print_wrapped("")
-        table = block_table(found)
-        print_table(table.headings, table.texts)
+        print_table(block_table(found))
     if worst := max(found.outliers, key=lambda each: each.ratio, default=None):
         print_wrapped(
             "",
@@ -187,7 +192,7 @@ def describe_evaluation(found: Evaluation) -> str:
 
 
 def print_timings(timings: Sequence[Timing]) -> None:
-    _print_records([_timing_cells(timing) for timing in timings])
+    print_table(_fitted([_record(timing, cells.TIMING_COLUMNS) for timing in timings]))
     first = timings[0]
     print_text(
         "",
@@ -208,7 +213,7 @@ def print_timings(timings: Sequence[Timing]) -> None:
             "",
         )
         loops = [_loop_cells(each.name, each.sustained) for each in timings if each.sustained]
-        _print_records(loops)
+        print_table(_fitted(loops))
 
 
 def _describe_speedup(timing: Timing, first: Timing) -> str:
@@ -221,8 +226,7 @@ def describe_results(results: Results) -> str:
     console = Console(
         width=WIDEST, color_system=None, file=(text := io.StringIO()), force_jupyter=False
     )
-    records = variant_records(results.variants)
-    console.print(_table(list(records[0]), (list(each.values()) for each in records)))
+    print_table(brief_table(results.variants), console)
     count = len(results.warnings)
     said = [*cells.notes(results.variants), results.verdict]
     said += [f"Read its {count} `warnings` first."] if count else []
@@ -230,16 +234,10 @@ def describe_results(results: Results) -> str:
     return "\n".join([*lines, "", *(textwrap.fill(printable(each), WIDEST) for each in said)])
 
 
-def variant_records(variants: list[Variant]) -> list[dict[str, str]]:
+def brief_table(variants: list[Variant]) -> Table:
     timed = GATED if any(variant.gate for variant in variants) else SHOWN
     shown = cells.filled_columns(variants, timed if variants[0].latency_ms else UNTIMED)
-    return _fitted(
-        [{"model": v.name} | {name: COLUMNS[name](v) for name in shown} for v in variants]
-    )
-
-
-def _print_variants(variants: list[Variant]) -> None:
-    _print_records(variant_records(variants))
+    return _fitted([_record(variant, shown) for variant in variants])
 
 
 def _console() -> Console:
@@ -254,26 +252,21 @@ def _are_listed(classes: list[ClassFigures]) -> bool:
 def _print_classes(classes: list[ClassFigures], whose: str = "") -> None:
     if classes:
         table = class_table(classes, MAX_CLASSES)
-        print_table(table.headings, table.texts)
+        print_table(table)
         print_wrapped(f"{whose} {table.caption}".strip(), "")
 
 
-def _print_records(records: list[dict[str, str]]) -> None:
-    records = _fitted(records)
-    print_table(list(records[0]), (list(record.values()) for record in records))
-
-
-def _fitted(records: list[dict[str, str]]) -> list[dict[str, str]]:
+def _fitted(records: list[dict[str, str]]) -> Table:
     shown = [name for name in records[0] if any(record[name] != ABSENT for record in records)]
     widths = {name: max(len(name), *(len(record[name]) for record in records)) for name in shown}
     for name in SPARE_COLUMNS:
-        if name in shown and sum(widths[each] + 2 for each in shown) - 2 > WIDEST:
+        if name in shown and sum(widths[each] + GAP for each in shown) - GAP > WIDEST:
             shown.remove(name)
-    return [{name: record[name] for name in shown} for record in records]
+    return Table(shown, [[record[name] for name in shown] for record in records])
 
 
-def _timing_cells(timing: Timing) -> dict[str, str]:
-    return {"model": timing.name} | {name: COLUMNS[name](timing) for name in cells.TIMING_COLUMNS}
+def _record(row: Variant | Timing, columns: Iterable[str]) -> dict[str, str]:
+    return {"model": row.name} | {name: COLUMNS[name](row) for name in columns}
 
 
 def _loop_cells(name: str, loop: Sustained) -> dict[str, str]:
