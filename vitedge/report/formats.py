@@ -16,7 +16,7 @@ from vitedge.measure.results import RESULTS_FILE, Variant
 from vitedge.pipeline.run_folder import REPORT_FILE
 from vitedge.report.groups import Group, Run, describe_differences, grouped
 from vitedge.report.plots import KEY, WIDE, draw_chart, drawing, is_wide, new_figure, saved
-from vitedge.report.run_page import embedded_from, render_page, render_runs
+from vitedge.report.run_page import render_page, render_runs
 from vitedge.runtime.inputs.files import is_bundle
 from vitedge.support.files import staged
 from vitedge.support.messages import InputError, first_line, log, printable
@@ -133,7 +133,7 @@ def _spelled_out(fonts: list[str]) -> Callable[[str], str]:
 def _html(runs: Sequence[Run], images: bool) -> bytes:
     if len(runs) > 1:
         return render_runs(grouped(runs)).encode()
-    return render_page(runs[0].results, embedded_from(runs[0].folder) if images else None).encode()
+    return render_page(runs[0].results, runs[0].folder if images else None).encode()
 
 
 def _markdown(runs: Sequence[Run], images: bool) -> bytes:

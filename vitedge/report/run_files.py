@@ -23,7 +23,7 @@ from vitedge.pipeline.run_folder import (
 from vitedge.report import shown
 from vitedge.report.cells import COLUMNS, describe_conditions, filled_columns, notes
 from vitedge.report.privacy import public
-from vitedge.report.run_page import embedded_from, linked, render_page
+from vitedge.report.run_page import render_page
 from vitedge.report.summary import describe_gate
 from vitedge.runtime.manifest import MODEL_CARD_FILE
 from vitedge.support.cache import package_versions
@@ -45,9 +45,10 @@ def finish_run(
             card = render_model_card(open_artifact(bundle).manifest, variant, shared)
             write_text(bundle / MODEL_CARD_FILE, card)
     write_text(run.path / RECIPE_FILE, as_yaml(recipe))
-    write_text(run.path / REPORT_FILE, render_page(shared, linked if images else None))
+    page = render_page(shared, run.path, is_linked=True) if images else render_page(shared)
+    write_text(run.path / REPORT_FILE, page)
     if images:
-        write_text(run.path / PRIVATE_REPORT_FILE, render_page(results, embedded_from(run.path)))
+        write_text(run.path / PRIVATE_REPORT_FILE, render_page(results, run.path))
     write_text(run.path / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
     record_checksums(run.path)
     shutil.rmtree(run.workspace.scratch, ignore_errors=True)

@@ -1,7 +1,7 @@
 """`report.html`, and the page that compares runs. They have no script, and need no network."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from vitedge.measure.results import (
     Step,
     Variant,
 )
-from vitedge.report import headline, summary
+from vitedge.report import headline, plots, summary
 from vitedge.report.cells import (
     ABSENT,
     Cell,
@@ -32,11 +32,8 @@ from vitedge.report.cells import (
     share,
 )
 from vitedge.report.groups import Group, describe_differences
-from vitedge.report.headline import advice, advised_model
 from vitedge.report.html import OF_A_RUN, data_address, render, terms_in
 from vitedge.report.plot_points import Chart, charts
-from vitedge.report.plots import KEY, NARROW, WIDE, error_curve_svg, inline_svg, scores_svg
-from vitedge.report.summary import condition_rows, describe_search, front_table, variant_table
 from vitedge.support.messages import InputError, first_line
 
 MAX_OPERATORS = 8
@@ -182,10 +179,13 @@ class View:
     """A chart for a wide screen and a narrow one. `labels` are the key to its numbers."""
 
     title: str
-    wide: Markup
-    narrow: Markup
-    labels: list[str]
+    draw: Callable[[plots.Canvas], str]
     caption: str
+    labels: Sequence[str] = ()
+
+    @property
+    def drawings(self) -> dict[str, Markup]:
+        return {canvas.name: Markup(self.draw(canvas)) for canvas in (plots.WIDE, plots.NARROW)}
 
 
 @dataclass(frozen=True)
@@ -215,39 +215,38 @@ class ClassSection:
     matrix_title: str
 
 
-def render_page(results: Results, picture: Callable[[str], str] | None = None) -> str:
-    """`picture` gives the address of one of the run's. Without it, none is shown."""
-    best, advised = results.picked, advised_model(results)
+def render_page(results: Results, folder: Path | None = None, is_linked: bool = False) -> str:
+    """Without the run's `folder`, no picture is shown.
+
+    One that `is_linked` is for a page in that folder, which then shows none anywhere else.
+    """
+    best, advised = results.picked, headline.advised_model(results)
     compressed = [each for each in results.variants if each.role == "compressed"]
     compressed.sort(key=lambda each: each is not advised)
     breakdowns = [(each.name, found) for each in compressed if (found := breakdown(results, each))]
     shown = {each.name: each for each in (best, advised, results.variant(results.chosen))}.values()
-    sections = [_class_section(results, each, with_images=bool(picture)) for each in shown]
+    sections = [_class_section(results, each, with_images=bool(folder)) for each in shown]
     bars = " against the original, on the same images" * (len(results.variants) > 1)
-    variants, front = variant_table(results), front_table(results)
+    variants, front = summary.variant_table(results), summary.front_table(results)
     tables = [variants, front, *(table for _, some in breakdowns for table in some.values())]
     return render(
         "run.html",
         results=results,
         answers=headline.answers(results),
         command=headline.run_command(results),
-        views=[
-            *_score_views(best),
-            *_error_views(best, results),
-            *_views(charts([("", results)]), "run", bars),
-        ],
+        views=[*_gate_views(best, results), *_views(charts([("", results)]), "run", bars)],
         variants=variants,
-        notes=[*notes(results.variants), *describe_search(results)],
+        notes=[*notes(results.variants), *summary.describe_search(results)],
         advised=advised.name,
-        advice=advice(results),
+        advice=headline.advice(results),
         breakdowns=breakdowns,
         front=front,
         sections=[
             each for each in sections if each.matrix or each.changes or each.pictured.token_maps
         ],
-        picture=picture,
-        is_linked=picture is linked,
-        conditions=condition_rows(results),
+        picture=str if is_linked else folder and partial(_picture, folder),
+        is_linked=is_linked,
+        conditions=summary.condition_rows(results),
         terms=terms_in([*tables, *(each.matrix for each in sections)], OF_A_RUN),
     )
 
@@ -314,51 +313,36 @@ def _galleries(model: Variant) -> list[Gallery]:
 
 
 def _views(some: Sequence[Chart], key: str, bars: str) -> list[View]:
-    views = []
-    for chart in some:
-        wide, narrow = (
-            Markup(inline_svg(chart, canvas, key + chart.cost.title)) for canvas in (WIDE, NARROW)
+    caption = (
+        f"{plots.KEY}. Up and to the left is better, and the steps are the Pareto front. Bars are "
+        f"95% intervals{bars}. Point at a model for its name and figures, which the table has too."
+    )
+    return [
+        View(
+            chart.cost.title,
+            partial(plots.inline_svg, chart, key=key + chart.cost.title),
+            caption,
+            [point.label for point in chart.labelled],
         )
+        for chart in some
+    ]
+
+
+def _gate_views(model: Variant, results: Results) -> Iterator[View]:
+    if not (gate := model.gate):
+        return
+    if model.anomaly:
         caption = (
-            f"{KEY}. Up and to the left is better, and the steps are the Pareto front. Bars are "
-            f"95% intervals{bars}. Point at a model for its name and figures, which the table has "
-            "too."
+            f"What {model.name} gives the scoring images. It rejects all to the right of the "
+            "threshold, which was set on other images."
         )
-        labels = [point.label for point in chart.labelled]
-        views.append(View(chart.cost.title, wide, narrow, labels, caption))
-    return views
-
-
-def _score_views(model: Variant) -> list[View]:
-    if not (model.anomaly and model.gate):
-        return []
-    wide, narrow = (Markup(scores_svg(model.anomaly, model.gate, x)) for x in (WIDE, NARROW))
-    caption = (
-        f"What {model.name} gives the scoring images. It rejects all to the right of the "
-        "threshold, which was set on other images."
-    )
-    return [View("Scores", wide, narrow, [], caption)]
-
-
-def _error_views(model: Variant, results: Results) -> list[View]:
-    gate = model.gate
-    if not (gate and gate.curve and gate.escapes.total and gate.false_rejects.total):
-        return []
-    wide, narrow = (Markup(error_curve_svg(gate, results.budget, x)) for x in (WIDE, NARROW))
-    caption = (
-        f"What each threshold would give {model.name} on the scoring images. Its own is ringed, "
-        "and was set on other images. Both limits hold within the shaded corner."
-    )
-    return [View("Pass or reject", wide, narrow, [], caption)]
-
-
-def linked(name: str) -> str:
-    """For a page in the run folder, which then shows no picture anywhere else."""
-    return name
-
-
-def embedded_from(folder: Path) -> Callable[[str], str]:
-    return partial(_picture, folder)
+        yield View("Scores", partial(plots.scores_svg, model.anomaly, gate), caption)
+    if gate.curve and gate.escapes.total and gate.false_rejects.total:
+        caption = (
+            f"What each threshold would give {model.name} on the scoring images. Its own is "
+            "ringed, and was set on other images. Both limits hold within the shaded corner."
+        )
+        yield View("Pass or reject", partial(plots.error_curve_svg, gate, results.budget), caption)
 
 
 def _picture(folder: Path, name: str) -> str:
