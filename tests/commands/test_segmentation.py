@@ -1,6 +1,7 @@
 """Segmenting, through every command."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -102,6 +103,24 @@ def test_masks_may_number_the_classes_otherwise(segmenter, scenes, tmp_path):
     (tmp_path / "classes.txt").write_text("\n".join(SCENE_CLASSES[::-1]))
     scores = [vitedge.evaluate(segmenter, each).accuracy for each in (tmp_path, scenes)]
     assert scores[0] == pytest.approx(scores[1])
+
+
+@pytest.mark.slow
+def test_the_pictures_have_a_key_even_if_no_scoring_mask_shows_a_class(segmenter, tmp_path):
+    def key(page):
+        return re.findall(r'<li style="--colour:(#\w+)">(.*?)</li>', page.read_text())
+
+    expected = list(zip(["#000000", "#800000", "#008000", "#808000"], SCENE_CLASSES, strict=False))
+    assert key(segmenter / "report.html") == key(segmenter / "report.private.html") == expected
+    run, page = shutil.copytree(segmenter, tmp_path / "run"), tmp_path / "page.html"
+    results = vitedge.load_results(run)
+    for variant in results.variants:
+        del variant.classes[0]
+    (run / "results.json").write_text(results.model_dump_json())
+    assert key(vitedge.write_report(run, page, images=True)) == expected
+    shutil.rmtree(run / "bundle")
+    assert not key(vitedge.write_report(run, page, images=True))
+    assert "The hardest images" in page.read_text()
 
 
 @pytest.mark.slow

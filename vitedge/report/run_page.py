@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
@@ -34,6 +35,8 @@ from vitedge.report.cells import (
 from vitedge.report.groups import Group, describe_differences
 from vitedge.report.html import OF_A_RUN, data_address, render, terms_in
 from vitedge.report.plot_points import Chart, charts
+from vitedge.runtime.manifest import read_manifest
+from vitedge.runtime.maps import with_palette
 from vitedge.support.messages import InputError, first_line
 
 MAX_OPERATORS = 8
@@ -208,6 +211,7 @@ class ClassSection:
     pictured: Analysis
     galleries: list[Gallery]
     segmented: list[Segmented]
+    colours: list[tuple[str, str]]
     gate: str | None
     losers: Table | None
     unknown: Table | None
@@ -225,7 +229,7 @@ def render_page(results: Results, folder: Path | None = None, is_linked: bool = 
     compressed.sort(key=lambda each: each is not advised)
     breakdowns = [(each.name, found) for each in compressed if (found := breakdown(results, each))]
     shown = {each.name: each for each in (best, advised, results.variant(results.chosen))}.values()
-    sections = [_class_section(results, each, with_images=bool(folder)) for each in shown]
+    sections = [_class_section(results, each, folder) for each in shown]
     bars = " against the original, on the same images" * (len(results.variants) > 1)
     variants, front = summary.variant_table(results), summary.front_table(results)
     tables = [variants, front, *(table for _, some in breakdowns for table in some.values())]
@@ -269,7 +273,8 @@ def render_runs(groups: Sequence[Group]) -> str:
     )
 
 
-def _class_section(results: Results, model: Variant, with_images: bool) -> ClassSection:
+def _class_section(results: Results, model: Variant, folder: Path | None) -> ClassSection:
+    with_images = folder is not None
     changes = model.analysis if model.role != "reference" else None
     has_pixels = summary.has_pixels(model.classes)
     has_matrix = not (model.anomaly or has_pixels or summary.has_several_labels(model.classes))
@@ -288,12 +293,27 @@ def _class_section(results: Results, model: Variant, with_images: bool) -> Class
         pictured=changes if changes and with_images else Analysis(),
         galleries=_galleries(model) if with_images else [],
         segmented=model.segmented if with_images else [],
+        colours=_class_colours(model, folder) if folder and model.segmented else [],
         gate=" ".join(filter(None, said)),
         losers=summary.losers_table(model.classes),
         unknown=summary.unknown_table(model.classes) if len(model.classes) > MAX_CLASSES else None,
         matrix=matrix,
         matrix_title="Each kind" if model.anomaly else "Each class" if has_pixels else kind,
     )
+
+
+def _class_colours(model: Variant, folder: Path) -> list[tuple[str, str]]:
+    """A colour goes by a class's number, which only the model's manifest has.
+
+    The results leave out the classes that no scoring mask shows, so a key from them could be wrong.
+    """
+    try:
+        labels = read_manifest(folder / model.bundle)["labels"] if model.bundle else []
+    except InputError:  # the results were copied without their bundles
+        return []
+    painted = with_palette(np.arange(len(labels), dtype=np.uint8)[None]).convert("RGB")
+    colours = (f"#{colour.tobytes().hex()}" for colour in np.asarray(painted)[0])
+    return list(zip(labels, colours, strict=True))
 
 
 def _galleries(model: Variant) -> list[Gallery]:
