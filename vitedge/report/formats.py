@@ -15,7 +15,7 @@ from matplotlib import font_manager
 from vitedge.measure.results import RESULTS_FILE, Variant
 from vitedge.pipeline.run_folder import REPORT_FILE
 from vitedge.report.groups import Group, Run, describe_differences, grouped
-from vitedge.report.plots import KEY, WIDE, draw_chart, drawing, is_wide, new_figure, saved
+from vitedge.report.plots import KEY, WIDE, draw_chart, drawing, is_wide, saved
 from vitedge.report.run_page import render_page, render_runs
 from vitedge.runtime.inputs.files import is_bundle
 from vitedge.support.files import staged
@@ -91,8 +91,8 @@ def figure_file(groups: Sequence[Group], kind: str) -> bytes:
         WIDE.for_chart(chart).height + LINE * (len(above) + len(below) + 2)
         for above, chart, below in panels
     )
-    with drawing({"font.family": [*fonts, "sans-serif"]}):
-        figure, whole = new_figure(WIDE.width, top), top
+    whole = top
+    with drawing(WIDE.width, whole, {"font.family": [*fonts, "sans-serif"]}) as figure:
 
         def write(lines: list[str]) -> None:
             nonlocal top

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import matplotlib
@@ -40,6 +41,7 @@ KEY = (
     "■ original   ● compressed   ▲ baseline, a small CNN   hollow: published   ringed: recommended"
 )
 FONT_SIZE = 12
+LABEL_STYLE = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
 # In square points, for a number and its marker.
 LABEL_AREA = 1800
 # Points further below the best than this sit on the axis, so that the rest can be told apart.
@@ -53,7 +55,6 @@ def label_points(
     texts: Sequence[str],
     points: Sequence[Place],
     lines: Sequence[tuple[Place, Place]],
-    style: dict[str, Any],
 ) -> None:
     """Each try gives up more, until all labels have room. The first keeps them off `lines`.
 
@@ -84,7 +85,7 @@ def label_points(
                 margin=SPACE / axes.bbox.width,
                 draw_all=False,
                 va="center",
-                **settings | style,
+                **settings | LABEL_STYLE,
             )
         *_, labels, leaders = placed
         if all(labels) or settings is crowded[-1]:
@@ -127,8 +128,7 @@ WIDE, NARROW = Canvas("wide", 680, 380, True), Canvas("narrow", 360, 270, False)
 def inline_svg(chart: Chart, canvas: Canvas, key: str) -> str:
     """`key` keeps its ids apart from those of the page's other plots."""
     canvas = canvas.for_chart(chart)
-    with drawing({"svg.hashsalt": f"{key}-{canvas.name}"}):
-        figure = new_figure(canvas.width, canvas.height)
+    with drawing(canvas.width, canvas.height, {"svg.hashsalt": f"{key}-{canvas.name}"}) as figure:
         draw_chart(figure, chart, canvas, 0)
         hints = {f"point-{at}": chart.describe(x) for at, x in enumerate(chart.points, start=1)}
         return as_inline_svg(figure, hints)
@@ -144,8 +144,8 @@ def as_inline_svg(figure: Figure, hints: dict[str, str]) -> str:
 
 
 @contextmanager
-def drawing(settings: dict[str, Any]) -> Iterator[None]:
-    """Whatever the user's own settings for Matplotlib are."""
+def drawing(width: float, height: float, settings: dict[str, Any]) -> Iterator[Figure]:
+    """A new figure, whatever the user's own settings for Matplotlib are."""
     own: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": FONT_SIZE}
     own |= {"text.color": INK, "axes.labelcolor": INK, "axes.edgecolor": FAINT}
     own |= {"xtick.color": FAINT, "ytick.color": FAINT, "svg.hashsalt": "vitedge"}
@@ -153,11 +153,7 @@ def drawing(settings: dict[str, Any]) -> Iterator[None]:
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(own | settings)
         warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's reader draws the text
-        yield
-
-
-def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width / 72, height / 72), dpi=72, facecolor=PAPER)
+        yield Figure(figsize=(width / 72, height / 72), dpi=72, facecolor=PAPER)
 
 
 def saved(figure: Figure, kind: str) -> bytes:
@@ -169,9 +165,7 @@ def saved(figure: Figure, kind: str) -> bytes:
 
 def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> None:
     """Across the figure, from `bottom` points up."""
-    width, height = canvas.width - LEFT - EDGE, canvas.height - BOTTOM - EDGE
-    across, up = figure.bbox.size
-    axes = figure.add_axes((LEFT / across, (bottom + BOTTOM) / up, width / across, height / up))
+    axes = _plain_axes(figure, canvas, bottom)
     floor = _frame(axes, chart, ticks=canvas.width // 75)
     if len(chart.front) > 1:
         costs, accuracies = zip(*chart.front, strict=True)
@@ -190,10 +184,9 @@ def draw_chart(figure: Figure, chart: Chart, canvas: Canvas, bottom: float) -> N
     budgets = [(left, accuracy) for accuracy in chart.floors]
     budgets += [(cost, top) for cost in chart.limits]
     texts = [*map(printable, texts), *["budget"] * len(budgets)]
-    style = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
     labelled = {str(at + 1): places[at] for at in named}
     labelled |= {f"budget-{at}": place for at, place in enumerate(budgets)}
-    label_points(axes, labelled, texts, places, _lines(axes, chart), style)
+    label_points(axes, labelled, texts, places, _lines(axes, chart))
 
 
 def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
@@ -218,10 +211,6 @@ def _frame(axes: Axes, chart: Chart, ticks: int) -> float:
     levels = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(*axes.get_ylim())
     levels = [level for level in levels if max(low - margin, 0) <= level <= min(high + margin, 100)]
     axes.set_yticks(levels, [f"{level:g}" for level in levels])
-    axes.tick_params(labelsize=FONT_SIZE - 1, length=0)
-    axes.grid(color=GRID)
-    axes.set(axisbelow=True, facecolor=PAPER)
-    axes.spines[["top", "right"]].set_visible(False)
     return low - margin / 2
 
 
@@ -260,7 +249,7 @@ def _lines(axes: Axes, chart: Chart) -> list[tuple[Place, Place]]:
         ((p.cost, p.interval[0]), (p.cost, p.interval[1])) for p in chart.labelled if p.interval
     ]
     ends += [((left, floor), (right, floor)) for floor in chart.floors]
-    for cheaper, dearer in zip(chart.front, chart.front[1:], strict=False):
+    for cheaper, dearer in pairwise(chart.front):
         ends += [(cheaper, (dearer[0], cheaper[1])), ((dearer[0], cheaper[1]), dearer)]
     return ends
 
@@ -275,8 +264,7 @@ def error_curve_svg(gate: GateFigures, budget: Budget, canvas: Canvas) -> str:
         min(1.15 * max(*x, 1.5 * limit, 1), 102)
         for x, limit in zip(([*rejected, own[0]], [*missed, own[1]]), limits, strict=True)
     )
-    with drawing({"svg.hashsalt": f"errors-{canvas.name}"}):
-        figure = new_figure(canvas.width, canvas.height)
+    with drawing(canvas.width, canvas.height, {"svg.hashsalt": f"errors-{canvas.name}"}) as figure:
         axes = _plain_axes(figure, canvas)
         axes.add_patch(Rectangle((0, 0), *limits, color=colour, alpha=0.2, linewidth=0))
         axes.step([*rejected, right], [*missed, 0], where="post", color=colour, linewidth=1.5)
@@ -299,8 +287,8 @@ def scores_svg(found: AnomalyFigures, gate: GateFigures, canvas: Canvas) -> str:
     """The two distributions, each as shares of its own images."""
     kinds = "good parts", "defects" if gate.escapes.total else "synthetic defects"
     colours = STYLES["compressed"][0], STYLES["baseline"][0]
-    with drawing({"svg.hashsalt": f"scores-{canvas.name}"}):
-        axes = _plain_axes(figure := new_figure(canvas.width, canvas.height), canvas)
+    with drawing(canvas.width, canvas.height, {"svg.hashsalt": f"scores-{canvas.name}"}) as figure:
+        axes = _plain_axes(figure, canvas)
         for counts, kind, colour in zip((found.good, found.defects), kinds, colours, strict=True):
             shares = 100 * np.array(counts) / sum(counts)
             axes.stairs(shares, found.edges, fill=True, color=colour, alpha=0.5, label=kind)
@@ -310,10 +298,10 @@ def scores_svg(found: AnomalyFigures, gate: GateFigures, canvas: Canvas) -> str:
         return as_inline_svg(figure, {"limit": f"It {describe_errors(gate)}."})
 
 
-def _plain_axes(figure: Figure, canvas: Canvas) -> Axes:
-    across, up = canvas.width, canvas.height
-    width, height = across - LEFT - EDGE, up - BOTTOM - EDGE
-    axes = figure.add_axes((LEFT / across, BOTTOM / up, width / across, height / up))
+def _plain_axes(figure: Figure, canvas: Canvas, bottom: float = 0) -> Axes:
+    width, height = canvas.width - LEFT - EDGE, canvas.height - BOTTOM - EDGE
+    across, up = figure.bbox.size
+    axes = figure.add_axes((LEFT / across, (bottom + BOTTOM) / up, width / across, height / up))
     axes.set(axisbelow=True, facecolor=PAPER)
     axes.locator_params(nbins=5)
     axes.tick_params(labelsize=FONT_SIZE - 1, length=0)
