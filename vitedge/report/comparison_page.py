@@ -51,14 +51,7 @@ def _public(found: Comparison) -> Comparison:
     censor = Censor(found.command, [found.old, found.new])
     old, new = (censor.variant(each) for each in (found.old, found.new))
     old.bundle, new.bundle = (x.bundle and censor.model(x.bundle) for x in (old, new))
-    changes = {
-        "old": old,
-        "new": new,
-        "command": censor.command,
-        "warnings": [*map(censor.text, found.warnings)],
-        "conditions": censor.conditions(found.conditions),
-    }
-    return found.model_copy(update=changes)
+    return censor.cleaned(found, old=old, new=new)
 
 
 def comparison_notes(found: Comparison) -> list[str]:

@@ -63,9 +63,8 @@ class _Entrant:
         return f"{self.run}, with {self.model.name} at {figures}"
 
 
-def describe_winner(names: Sequence[str], runs: Sequence[Results]) -> str:
+def _describe_winner(entrants: list[_Entrant]) -> str:
     """The runs have the same device and the same scoring images."""
-    entrants = [_Entrant(name, results) for name, results in zip(names, runs, strict=True)]
     if unmeasured := [e.run for e in entrants if e.model.accuracy is None or not e.milliseconds]:
         return f"No winner can be named, as {unmeasured[0]} was not both scored and timed."
     faults = {each.run: obstacle(each.model, each.results.budget) for each in entrants}
@@ -154,8 +153,8 @@ class Group:
 
     @property
     def winner(self) -> str | None:
-        results = [run.results for run in self.runs]
-        return describe_winner(self.names, results) if len(results) > 1 else None
+        entrants = [*map(_Entrant, self.names, (run.results for run in self.runs))]
+        return _describe_winner(entrants) if len(entrants) > 1 else None
 
     @property
     def notes(self) -> list[str]:

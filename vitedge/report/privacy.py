@@ -7,9 +7,9 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from vitedge.deploy.conditions import Conditions
+from vitedge.measure.comparison import Comparison
 from vitedge.measure.results import Results, Variant
 from vitedge.models.card import public_name
 from vitedge.runtime.inputs.files import INPUT_SUFFIXES
@@ -22,6 +22,7 @@ HIDDEN_FILE, HIDDEN_FOLDER = "[file]", "[folder]"
 _ENDING = "|".join(map(re.escape, (*INPUT_SUFFIXES, ".csv", ".tsv", ".json", ".jsonl")))
 _FILE = rf"(?i:{_ENDING})\b"
 _REST = r"[^\s,;]*[^\s,;.:)]"
+Found = TypeVar("Found", Results, Comparison)
 
 
 def private_twin(page: Path) -> Path:
@@ -70,11 +71,6 @@ class Censor:
     def model(self, name: str) -> str:
         return name if name in self._public else public_name(f"./{name}")
 
-    def conditions(self, where: Conditions) -> Conditions:
-        """Two hosts must still differ, as their times are never set side by side."""
-        host = where.host and f"the device {content_key(where.host)[:4]}"
-        return where.model_copy(update={"host": host})
-
     def variant(self, given: Variant) -> Variant:
         variant = given.model_copy(deep=True)
         variant.rename_sources(public_name)
@@ -87,19 +83,24 @@ class Censor:
             each.file = ""
         return variant
 
+    def cleaned(self, found: Found, **changes: Any) -> Found:
+        """With those `changes`, and the fields that a run and a comparison share made public."""
+        # Two hosts must still differ, as their times are never set side by side.
+        where = found.conditions
+        host = where.host and f"the device {content_key(where.host)[:4]}"
+        shared = {
+            "command": self.command,
+            "warnings": [*map(self.text, found.warnings)],
+            "conditions": where.model_copy(update={"host": host}),
+        }
+        return found.model_copy(update=shared | changes)
+
 
 def public(results: Results) -> Results:
     censor = Censor(results.command, results.variants)
     data = results.data and results.data.model_copy(update={"description": "", "source": None})
-    changes = {
-        "model": censor.model(results.model),
-        "command": censor.command,
-        "warnings": [*map(censor.text, results.warnings)],
-        "variants": [*map(censor.variant, results.variants)],
-        "conditions": censor.conditions(results.conditions),
-        "data": data,
-    }
-    return results.model_copy(update=changes)
+    variants = [*map(censor.variant, results.variants)]
+    return censor.cleaned(results, model=censor.model(results.model), variants=variants, data=data)
 
 
 def _words_of(command: str) -> list[str]:
