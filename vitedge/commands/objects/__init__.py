@@ -28,12 +28,16 @@ class GivenObjects:
         sides = _sides_of(data)
         roles = ["training", "scoring"] if len(sides) == 2 else ["data"] * len(sides)
         self._sides = [_opened(*each) for each in zip(sides, roles, strict=True)]
+        self._sets = [each for each in self._sides if isinstance(each, UserData)]
         self._calibration = _opened(calibration, "calibration")
         every = [*reversed(self._sides), self._calibration]
         sets = [each for each in every if isinstance(each, UserData)]
         self.reading = FramingReading(sets, transform, options)
         with recorded_warnings() as self.warnings:
             self._files = {each: _indexed(each, self.reading.read) for each in sets}
+        items = [item for each in self._sets for item in self._files[each]]
+        self._targets = [target for _, target in items]
+        self._masks = [(image, target) for image, target in items if isinstance(target, Path)]
 
     @property
     def calibration(self) -> Path | Part | None:
@@ -72,11 +76,10 @@ class GivenObjects:
 
     def names(self, labels: Sequence[str] | None) -> list[str] | None:
         """Of the targets, which index `labels` unless the data set's own names are among those."""
-        sets = [each for each in self._sides if isinstance(each, UserData)]
         # A data set that maps its targets to fewer is no longer described by its names.
         named = [
             x.classes
-            for x in sets
+            for x in self._sets
             if x.classes and (x.lists_its_files or self._masks or len(x.classes) == self.count)
         ]
         if any(each != named[0] for each in named):
@@ -99,18 +102,6 @@ class GivenObjects:
         if count > MAX_CLASSES:
             raise InputError(f"A target is {count - 1:,}. Give the index of an output, from 0.")
         return count
-
-    @cached_property
-    def _masks(self) -> list[tuple[ImageFile, Path]]:
-        sets = (each for each in self._sides if isinstance(each, UserData))
-        return [
-            (image, x) for each in sets for image, x in self._files[each] if isinstance(x, Path)
-        ]
-
-    @cached_property
-    def _targets(self) -> list[ItemTarget]:
-        sets = (each for each in self._sides if isinstance(each, UserData))
-        return [target for each in sets for _, target in self._files[each]]
 
 
 def _indexed(data: UserData, framing: Framing) -> list[tuple[ImageFile, ItemTarget]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,7 +31,7 @@ from torchvision.datasets.folder import default_loader
 
 from vitedge.commands.objects.image_store import ImageStore, files_opened, unprepared
 from vitedge.commands.objects.masks import as_mask, mask_file
-from vitedge.commands.objects.transforms import IMAGE_KEYS, as_pixels, channels_first
+from vitedge.commands.objects.transforms import IMAGE_KEYS, as_pixels, channels_first, first_of
 from vitedge.models.framing import Framing
 from vitedge.runtime.inputs.images import to_rgb
 from vitedge.support.cache import stored_image
@@ -52,10 +52,7 @@ MAX_STREAMED = 200_000
 
 def image_and_target(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        image, target = (
-            next((item[k] for k in keys if k in item), None) for keys in (IMAGE_KEYS, TARGET_KEYS)
-        )
-        return image, target
+        return first_of(item, IMAGE_KEYS), first_of(item, TARGET_KEYS)
     if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None
     return item, None
@@ -194,7 +191,7 @@ class Source:
             return
         store = ImageStore(dataset, len(indices or ()))
         items = track(self.items(indices), "Reading the data set", len(indices or ()))
-        for number, item in zip(count(1), items):
+        for number, item in enumerate(items, start=1):
             if indices is None and number > MAX_STREAMED:
                 raise _too_long()
             image, target = image_and_target(item.given)
@@ -363,15 +360,9 @@ def _classes_of(dataset: Any) -> list[str]:
     if numbered := _numbered_classes(dataset):
         return numbered
     features = getattr(dataset, "features", None)
-    labels = (
-        [features[key] for key in ("label", "labels") if key in features]
-        if isinstance(features, Mapping)
-        else []
-    )
-    for names in (
-        getattr(dataset, "classes", None),
-        *(getattr(each, "names", None) for each in labels),
-    ):
+    features = features if isinstance(features, Mapping) else {}
+    of_features = (getattr(features.get(key), "names", None) for key in ("label", "labels"))
+    for names in (getattr(dataset, "classes", None), *of_features):
         if isinstance(names, list | tuple):
             return list(map(str, names))
     inner = (

@@ -161,11 +161,8 @@ def _joined(options: Framing, read: Framing) -> Framing:
     base = usual_preprocessing(read.size or (224, 224))
     said, wanted = flag_values(ours := read.applied_to(base)), flag_values(options.applied_to(ours))
     for flag in ("resize", "filter", "mean", "std"):
-        if (
-            getattr(options, flag) is not None
-            and getattr(read, flag) is not None
-            and said[flag] != wanted[flag]
-        ):
+        both_say = getattr(options, flag) is not None and getattr(read, flag) is not None
+        if both_say and said[flag] != wanted[flag]:
             raise InputError(
                 f"`{flag}` is {wanted[flag]}, and the transform has {said[flag]}. Give only one."
             )
@@ -193,13 +190,8 @@ def check_answers(
     if trials[0].pixels.shape[1:] != framing.size:
         return  # the user has asked for a model of another size
     theirs = _run_theirs(spec, pixels := np.stack([each.pixels for each in trials]))
-    same, own = (
-        _run(model.network, each)
-        for each in (
-            pixels.repeat(3 // pixels.shape[1], 1),
-            np.stack([framing.apply(x.picture) for x in trials]),
-        )
-    )
+    same = _run(model.network, pixels.repeat(3 // pixels.shape[1], 1))
+    own = _run(model.network, np.stack([framing.apply(each.picture) for each in trials]))
     if theirs is None or (spec.output and not card.labels):
         return  # its classifier may have been dropped
     expected = _scores(theirs, model, may_be_chances=True)

@@ -220,10 +220,14 @@ def closest(shapes: list[Framing], trials: list[Trial]) -> Framing:
     return min((replace(each, filter=best.filter) for each in near), key=error)
 
 
+def first_of(item: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    return next((item[key] for key in keys if key in item), None)
+
+
 def as_pixels(given: Any) -> np.ndarray | None:
     """One prepared image, if that is what a transform or a data set gave."""
     if isinstance(given, Mapping):
-        given = next((given[key] for key in IMAGE_KEYS if key in given), None)
+        given = first_of(given, IMAGE_KEYS)
     given = given[0] if isinstance(given, list) and len(given) == 1 else given
     if isinstance(given, torch.Tensor) and given.is_floating_point():
         given = given.detach().float().cpu().numpy()
