@@ -111,7 +111,7 @@ def _scratch(own: Image.Image, _: Image.Image, size: int, random: np.random.Gene
 def _dent(own: Image.Image, _: Image.Image, size: int, random: np.random.Generator) -> Layer:
     """A hollow that is lit from one side."""
     depth = np.asarray(_blob(own.size, size, 0.08, random)) / 255
-    slope = np.tensordot(random.normal(size=2), _slopes(depth), 1)
+    slope = np.tensordot(random.normal(size=2), [sobel(depth, axis) for axis in (0, 1)], 1)
     gain = 1 + random.uniform(*CONTRAST) * (slope / (np.abs(slope).max() + 1e-9) - depth / 2)
     return _lit(own, gain), Image.new("L", own.size, 255)
 
@@ -141,10 +141,6 @@ def _shaded(picture: Image.Image, share: float, random: np.random.Generator) -> 
     is_darker = random.random() < min(np.asarray(picture).mean() / 128, 0.75)
     other = Image.new(picture.mode, picture.size, "black" if is_darker else "white")
     return Image.blend(picture, other, share if is_darker else share / 2)
-
-
-def _slopes(depth: np.ndarray) -> np.ndarray:
-    return np.stack([sobel(depth, axis) for axis in (0, 1)])
 
 
 def _lit(picture: Image.Image, gain: np.ndarray) -> Image.Image:

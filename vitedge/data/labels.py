@@ -47,15 +47,11 @@ def _indices_by_name(
     unknown = [name for name in names if not matches[name]]
     if unknown:
         others = f" (nor are {len(unknown) - 1} more)" if len(unknown) > 1 else ""
-        nameless = NAMELESS_REMEDY * is_nameless(labels)
-        remedy = (
-            wrapper_remedy(images)
-            or nameless
-            or (
-                f"Name each folder or row by a label (such as '{labels[0]}'), or give the model "
-                "your classes with `vitedge finetune`."
-            )
+        rename = (
+            f"Name each folder or row by a label (such as '{labels[0]}'), or give the model your "
+            "classes with `vitedge finetune`."
         )
+        remedy = wrapper_remedy(images) or (NAMELESS_REMEDY if is_nameless(labels) else rename)
         raise InputError(
             f"'{unknown[0]}' is not one of the model's {len(labels)} classes{others}."
             f"{suggestion(unknown[0], labels)} {remedy}"

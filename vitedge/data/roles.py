@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
@@ -394,9 +394,7 @@ def _with_these(split: Split, validation: list[ImageFile], is_borrowed: bool) ->
     return replace(split, fit=fit, labelled=labelled, description=description)
 
 
-def _without(
-    images: Sequence[ImageFile], others: Sequence[ImageFile] | set[ImageFile]
-) -> list[ImageFile]:
+def _without(images: Sequence[ImageFile], others: Iterable[ImageFile]) -> list[ImageFile]:
     others = set(others)
     return [image for image in images if image not in others]
 

@@ -119,8 +119,8 @@ class Line:
     place: str
     cells: list[str]
 
-    def __getitem__(self, column: int | None) -> str:
-        return self.cells[column] if column is not None and column < len(self.cells) else ""
+    def __getitem__(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
 
 
 class TableFile:

@@ -317,7 +317,7 @@ class _Table:
             worded = [at for at in among if self._heading(at) or self.headings[at]]
             among = [at for at in worded if self._heading(at) not in ignored - {""}] or among
         headed = self._under(LABEL_HEADINGS, among)
-        if headed and all(self._say_the_same(headed[0], other) for other in headed):
+        if headed and all(one_to_one([(x[headed[0]], x[at]) for x in self.lines]) for at in headed):
             return headed[:1]
         empty = [at for at in range(len(self._plain)) if not any(x[at] for x in self.lines)]
         if not headed and (unfilled := self._under(LABEL_HEADINGS, empty)):
@@ -339,9 +339,6 @@ class _Table:
             f"{self._path} has {len(columns)} columns that could hold the labels: "
             f"{self._named(columns)}. Name one with --label-column."
         )
-
-    def _say_the_same(self, one: int, other: int) -> bool:
-        return one_to_one([(line[one], line[other]) for line in self.lines])
 
 
 def one_to_one(pairs: Sequence[tuple[str, Label]]) -> bool:
