@@ -146,11 +146,16 @@ def test_the_summary_fits_80_columns_with_no_escape_code(setting, capsys, monkey
     monkeypatch.chdir(tmp_path)
     for name, value in setting.items():
         monkeypatch.setenv(name, value)
+    print_results(made_up(), tmp_path.relative_to(tmp_path))
+    assert max(map(cell_len, capsys.readouterr().out.splitlines())) <= 80
     results = with_hostile_names()
     results.variants[3].name = results.variants[3].note = "划痕" * 60
     print_results(results, tmp_path.relative_to(tmp_path))
     out = capsys.readouterr().out
-    assert max(map(cell_len, out.splitlines())) <= 80 and "\x1b" not in out
+    # Only a table may be wider, to keep such names whole. Each has a row for all seven.
+    prose = re.sub(rf".*\n─+\n(.*\n){{{len(HOSTILE)}}}", "", out)
+    assert max(map(cell_len, prose.splitlines())) <= 80 and "\x1b" not in out
+    assert f"\n{results.variants[3].name}  " in out
     assert printable(results.verdict) in " ".join(out.split()) and "[red]" in out
 
 

@@ -62,17 +62,15 @@ def print_table(table: Table, console: Console | None = None) -> None:
     longest_name, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
     longest_word = max(cell_len(word) for line in lines for word in line[0].split())
     needed = (longest_word if console.is_terminal else longest_name) + sum(x + GAP for x in widths)
-    # A word that is wider than a whole line is folded, as it is in a paragraph.
-    must_grow = needed > console.width and longest_word <= WIDEST
     drawn = rich.table.Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
         collapse_padding=True,
-        width=needed if must_grow else None,
+        width=needed if needed > console.width else None,
     )
     (first, *others), *rows = lines
-    drawn.add_column(first, overflow="fold")
+    drawn.add_column(first)
     for heading in others:
         drawn.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
