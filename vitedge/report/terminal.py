@@ -56,18 +56,19 @@ WIDEST, GAP = 80, 2
 
 
 def print_table(table: Table, console: Console | None = None) -> None:
-    """Only a terminal wraps names, between words. Past that the table grows, and cuts nothing."""
+    """A terminal wraps names between words, if the table then fits. Otherwise each row is whole."""
     console = console or _console()
     lines = [[*map(printable, line)] for line in (table.headings, *table.texts)]
     longest_name, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
     longest_word = max(cell_len(word) for line in lines for word in line[0].split())
-    needed = (longest_word if console.is_terminal else longest_name) + sum(x + GAP for x in widths)
+    rest = sum(width + GAP for width in widths)
+    fits = (longest_word if console.is_terminal else longest_name) + rest <= console.width
     drawn = rich.table.Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
         collapse_padding=True,
-        width=needed if needed > console.width else None,
+        width=None if fits else longest_name + rest,
     )
     (first, *others), *rows = lines
     drawn.add_column(first)
