@@ -116,7 +116,7 @@ def measure(made: dict[Contender, float], data: Path, folder: Path) -> dict[tupl
         for who in made
     }
     logits = {who: [] for who in made}
-    for image in track(images, "Scoring"):
+    for image in track(images, "Scoring", "images"):
         pixels = preprocessing.load(image.path)[None]
         for who, runner in runners.items():
             logits[who].append(log_softmax(runner(pixels)[0]))

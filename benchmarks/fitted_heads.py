@@ -8,7 +8,6 @@ import sys
 from common import THREADS, data_options, print_markdown, report_goals
 
 import vitedge
-from vitedge.data.synthetic import write_shapes
 
 MODELS = ("mobilenetv3_large_100", "efficientnet_b0")
 MAX_DROP = 1.0
@@ -18,13 +17,7 @@ def main() -> int:
     parser = data_options(__doc__)
     parser.add_argument("--target", default="onnxruntime")
     given, rows, goals = parser.parse_args(), [], {}
-    if not (shapes := given.out / "shapes").exists():
-        write_shapes(shapes)
-    tasks = {
-        "Steel": given.data / "steel-defects",
-        "Caltech": given.data / "caltech",
-        "Demo": shapes,
-    }
+    tasks = {"Steel": given.data / "steel-defects", "Caltech": given.data / "caltech"}
     for task, data in tasks.items():
         for model in MODELS:
             tuned, out = (given.out / f"{task}-{model}-{part}" for part in ("tuned", given.target))

@@ -127,7 +127,7 @@ def _in_pytorch(who: Contender, artifact: Artifact, images: list) -> np.ndarray:
 
     def score() -> list[int]:
         runner, answers = who.open(preprocessing, BATCH), []
-        for start in track(range(0, len(paths), BATCH), f"Scoring {who.name}"):
+        for start in track(range(0, len(paths), BATCH), f"Scoring {who.name}", "batches"):
             pixels = np.stack([preprocessing.load(path) for path in paths[start : start + BATCH]])
             answers += runner(pixels).argmax(1).tolist()
         return answers

@@ -4,14 +4,17 @@ Each command lives beside its function in `commands/`, and loads only once it ru
 """
 
 import logging
+import os
 import shutil
 import sys
+import warnings
 from importlib import import_module
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
+from typer.core import TyperCommand
 
 from vitedge.commands import options
 from vitedge.commands.options import Flag, flags_in
@@ -21,8 +24,44 @@ from vitedge.version import __version__
 
 MISSED_BUDGET = 3
 MODEL_HELP = "A timm name, a Hugging Face id or folder, torchvision:NAME, or a vitedge bundle."
-DATA_HELP = "Class folders, train/ and val/, or images with a table of labels."
+DATA_HELP = "Class folders, images with a table of labels or with masks, or good parts alone."
 REQUIRED = Parameter.empty
+# These libraries read their level as they are imported.
+ONLY_ERRORS = {"TORCH_LOGS": "-all", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
+# For each command, an example and its main options. With None, all are.
+USUAL = {
+    "finetune": (
+        "facebook/dinov2-small --data parts --out runs/parts",
+        "--group-by --ok-class --max-escape --max-false-rejects --size --roi",
+    ),
+    "compress": (
+        "runs/parts --data parts --max-drop 1 --out runs/small",
+        "--recipe --max-drop --target --device",
+    ),
+    "search": (
+        "runs/parts --data parts --max-drop 1 --out runs/fast",
+        "--max-drop --max-latency --time-budget --target --device",
+    ),
+    "predict": ("runs/parts photo.jpg", "--json --maps"),
+    "evaluate": ("runs/parts --data new-parts", "--json --device"),
+    "compare": (
+        "runs/parts runs/small --data new-parts --max-drop 0.5",
+        "--max-drop --out --json",
+    ),
+    "benchmark": ("runs/parts runs/small", "--threads --device --duration --json"),
+    "export": (
+        "runs/parts --target openvino --out runs/openvino",
+        "--target --precision --calibration --data",
+    ),
+    "pack": ("runs/parts --for cpp --out parts-cpp", None),
+    "drift": ("runs/guarded this-week", None),
+    "inspect": ("facebook/dinov2-small", "--data --out --json"),
+    "report": ("runs/small runs/fast --out compared.html", None),
+    "recipes": ("fast", None),
+    "doctor": ("", None),
+    "cache": ("", None),
+    "demo": ("", None),
+}
 
 app = Typer(
     no_args_is_help=True,
@@ -47,8 +86,31 @@ def vitedge_command(
 ) -> None:
     """Make Vision Transformers fit edge devices, and measure what it cost.
 
+    Start with `vitedge demo`. For your own images, `finetune` makes a model, `search` makes it
+    fast, and `predict` runs it. `vitedge COMMAND --help` has an example of each.
+
     Exit codes: 0 success, 1 failure, 2 bad usage or input, 3 a missed budget, or drift.
     """
+
+
+class _Command(TyperCommand):
+    """Its `--help` leads with an example and the options that most people need."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        assert self.name
+        example, main = USUAL[self.name]
+        with formatter.section("Example"):
+            formatter.write(f"  vitedge {self.name} {example}".rstrip() + "\n")
+        sections: dict[str, list[Any]] = {"Arguments": [], "Options": [], "More options": []}
+        for each in self.get_params(ctx):
+            is_main = each.required or main is None or each.opts[0] in main.split()
+            title = "Options" if is_main else "More options"
+            is_argument = each.param_type_name == "argument"
+            sections["Arguments" if is_argument else title].append(each.get_help_record(ctx))
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
 
 def _command(name: str, summary: str, group: Any, *own: Parameter) -> None:
@@ -68,11 +130,13 @@ def _command(name: str, summary: str, group: Any, *own: Parameter) -> None:
                 given[key] = given[key] or flag.default
             elif flag.parse and given[key] is not None:
                 given[key] = flag.parse(flag.spelled(key), given[key])
+        if "data" in given:
+            import_module("vitedge.commands.preflight").refuse_early(name, given)
         if getattr(import_module(f"vitedge.commands.{name}"), f"{name}_command")(**given):
             raise Exit(MISSED_BUDGET)
 
     vars(run)["__signature__"] = Signature([*own, *(_flag(key, *flags[key]) for key in flags)])
-    app.command(name, help=summary)(run)
+    app.command(name, cls=_Command, help=summary)(run)
 
 
 def _parameter(name: str, kind: Any, spelling: Any, default: Any = REQUIRED) -> Parameter:
@@ -105,6 +169,14 @@ JSON = _parameter("as_json", bool, Option("--json", help="Print JSON."), False)
 
 # In the order of `--help`.
 _command(
+    "finetune",
+    "Teach a model your classes, your good parts or your masks.",
+    options.FinetuneOptions,
+    MODEL,
+    DATA,
+    OUT,
+)
+_command(
     "compress",
     "Compress a model, and measure it beside CNN baselines.",
     options.CompressOptions,
@@ -114,23 +186,15 @@ _command(
 )
 _command(
     "search",
-    "Find the fastest model within --max-drop, or the most accurate within --max-latency.",
+    "Find the fastest model within your accuracy budget.",
     options.SearchOptions,
     MODEL,
     DATA,
     OUT,
 )
 _command(
-    "finetune",
-    "Teach a model your own classes.",
-    options.FinetuneOptions,
-    MODEL,
-    DATA,
-    OUT,
-)
-_command(
     "export",
-    "Write a model as a bundle, without measuring it.",
+    "Write a model as a bundle, as it is or in another precision.",
     options.ExportOptions,
     MODEL,
     OUT,
@@ -145,24 +209,24 @@ _command(
 )
 _command(
     "compare",
-    "Show what a new model changes: its drop, each class, the images, and its speed.",
+    "Show what a new model changes against an old one.",
     options.CompareOptions,
     _argument("old", str, "OLD", MODEL_HELP),
     _argument("new", str, "NEW", "The model that is to replace it."),
-    _path("data", "DIR", f"{DATA_HELP} Or images with no labels."),
+    _path("data", "DIR", "Your images, with or without labels."),
     JSON,
 )
 _command(
     "predict",
-    "Classify images or clips with a bundle: a line for each image, frame and clip.",
+    "Run a bundle on images or clips.",
     options.PredictOptions,
     BUNDLE,
-    _argument("images", list[Path], "FILE_OR_DIR...", "What to classify."),
+    _argument("images", list[Path], "FILE_OR_DIR...", "Images, clips, or folders of them."),
     JSON,
 )
 _command(
     "pack",
-    "Write just what a device needs of a bundle, or of a run's bundle.",
+    "Write just what a device needs of a bundle.",
     options.PackOptions,
     BUNDLE,
     _parameter(
@@ -173,7 +237,7 @@ _command(
 )
 _command(
     "drift",
-    "Say whether new images differ from those that a bundle was made with; exit 3 if so.",
+    "Say whether new images differ from a bundle's training images.",
     options.ThreadOptions,
     BUNDLE,
     _argument("images", list[Path], "FILE_OR_DIR...", "About 100, or more."),
@@ -208,7 +272,7 @@ _command(
 )
 _command(
     "doctor",
-    "Show what is installed, which targets work, and how to mend the rest.",
+    "Show what is installed, and which targets work.",
     options.DeviceOptions,
     JSON,
 )
@@ -220,7 +284,7 @@ _command(
 )
 _command(
     "demo",
-    "Run the whole job on a small synthetic task.",
+    "Draw sample images, and run the whole job on them.",
     None,
     OUT.replace(default=Path(defaults.DEMO_FOLDER)),
 )
@@ -246,8 +310,18 @@ class _EachWarningOnce(logging.Filter):
         return is_new
 
 
+def _quieten_libraries() -> None:
+    """Their warnings are for those who call them. `python -W default -m vitedge` shows them."""
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+        logging.getLogger().addHandler(logging.NullHandler())
+        for name, value in ONLY_ERRORS.items():
+            os.environ.setdefault(name, value)
+
+
 def main(arguments: list[str] | None = None) -> None:
     escape_unencodable_output()
+    _quieten_libraries()
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
     handler.addFilter(_EachWarningOnce())

@@ -87,8 +87,10 @@ def test_a_real_vit_is_compressed_beside_a_real_cnn(real_data, tmp_path):
 
 
 def test_the_demo_learns_its_synthetic_task_and_keeps_it(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitedge.data.synthetic.IMAGES_PER_CLASS", {"train": 10, "val": 6})
+    monkeypatch.setattr(
+        "vitedge.data.samples.COUNTS", {"parts": {"train": (12, 12), "val": (8, 8)}}
+    )
     done = run("demo", "--out", tmp_path)
     original, balanced, *baselines = vitedge.load_results(tmp_path).variants
-    assert done.code == 0 and "synthetic" in done.said and len(baselines) == 4
+    assert done.code == 0 and "synthetic" in done.said and len(baselines) == 2
     assert original.top1 >= 85 and balanced.drop <= 10

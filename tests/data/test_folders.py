@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tiny import write_greys
 
-from vitedge.data import folders, layouts, synthetic
+from vitedge.data import folders, layouts, samples
 from vitedge.data.folders import batches
 from vitedge.runtime.inputs.preprocessing import Preprocessing
 from vitedge.support.messages import InputError
@@ -73,15 +73,17 @@ def test_batches_hold_every_image_once_and_in_order(tmp_path, count, sizes):
     np.testing.assert_allclose(levels, range(count), atol=1e-4)
 
 
-def test_the_demo_task_is_a_repeatable_split_data_set(tmp_path, monkeypatch):
-    monkeypatch.setattr(synthetic, "IMAGES_PER_CLASS", {"train": 1, "val": 1})
+def test_the_demo_draws_a_repeatable_data_set_for_each_job(tmp_path, monkeypatch):
+    counts = {name: dict.fromkeys(sides, (1, 1)) for name, sides in samples.COUNTS.items()}
+    monkeypatch.setattr(samples, "COUNTS", counts)
 
     def digests(folder):
-        synthetic.write_shapes(folder)
-        parts = [part.read() for part in layouts.parts_of(folder)]
-        assert {image.class_name for image in parts[1]} == set(synthetic.OUTLINES)
+        samples.write_samples(folder)
+        parts = [x.read() for name in counts for x in layouts.parts_of(folder / name)]
+        assert {image.class_name for image in parts[1]} == {"good", "chip", "rust", "scratch"}
+        assert {x for image in parts[-1] for x in image.label_names} == {"belt", "washer", "defect"}
         return [image.digest for part in parts for image in part]
 
     first = digests(tmp_path / "first")
     assert first == digests(tmp_path / "second")
-    assert len(set(first)) == 10
+    assert len(set(first)) == 24

@@ -33,7 +33,7 @@ def test_a_good_model_gets_no_warning_even_where_one_class_is_most(warning):
 def test_always_the_commonest_class_is_found_out(warning):
     said = warning(np.zeros(90, int), UNEVEN)
     assert "88.9%, no better than always giving the commonest class, 'red'" in said
-    assert "All scoring images are of the class 'red'" in warning(*[np.zeros(90, int)] * 2)
+    assert "All test images are of the class 'red'" in warning(*[np.zeros(90, int)] * 2)
 
 
 def test_each_cause_gets_its_own_remedy(warning):

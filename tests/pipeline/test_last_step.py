@@ -64,7 +64,7 @@ def test_the_bundle_decides_as_it_was_scored(gated, parts, run):
     out, results = gated
     gate, predictor = results.variants[0].gate, vitedge.Predictor(out)
     assert (gate.escapes.count, gate.false_rejects.count, results.budget.met) == (0, 0, True)
-    assert results.verdict.startswith("30 scoring images are too few to tell")
+    assert results.verdict.startswith("30 test images are too few to tell")
     assert "rests on 18 independent defects" in results.warnings[0]
     assert_derived_from_its_own_file(out, parts / "train")
     for line in map(json.loads, run("predict", out, parts / "val", "--json").out.splitlines()):

@@ -321,7 +321,7 @@ def test_scoring_images_that_are_mostly_unknown_get_a_warning(made, more, tmp_pa
     (tmp_path / "red").mkdir()
     for path in (more / "red").glob("?.png"):
         ImageEnhance.Brightness(Image.open(path)).enhance(0.2).save(tmp_path / "red" / path.name)
-    assert "rejects 10 of the 10 scoring images" in vitedge.evaluate(made[0], tmp_path).warnings[-1]
+    assert "rejects 10 of the 10 test images" in vitedge.evaluate(made[0], tmp_path).warnings[-1]
     assert not any("as unknown" in each for each in made[1].warnings)
 
 

@@ -65,7 +65,7 @@ def test_devices_power_modes_and_data_are_kept_apart(report):
     for ending in ("md", "svg", "csv"):
         text = report(ending, *runs[:5]).read_text("utf-8")
         assert "mode 7W" in text and "mode 15W" in text
-        assert ending != "md" or "differ in the board's settings and their scoring images" in text
+        assert ending != "md" or "differ in the board's settings and their test images" in text
 
 
 def test_a_csv_has_the_exact_figures_and_no_formula(report):

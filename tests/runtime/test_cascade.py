@@ -49,7 +49,7 @@ def scored(colours):
 
 @pytest.fixture(scope="module")
 def made(vit_folder, colours, scored, tmp_path_factory):
-    """Its threshold passes on the least sure 12 of the 30 scoring images."""
+    """Its threshold passes on the least sure 12 of the 30 test images."""
     folder = tmp_path_factory.mktemp("cascade")
     (alone := folder / "quick.yaml").write_text(yaml.safe_dump({"passes": QUICK}))
     vitedge.compress(vit_folder, colours, folder / "quick", recipe=alone, analysis=False, **ALONE)

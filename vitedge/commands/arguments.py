@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 
 from vitedge.commands.options import DataLike, ModelLike, PathLike
+from vitedge.data.copies import Grouping
 from vitedge.data.folders import ImageFile, require_folder
 from vitedge.data.labels import is_nameless
 from vitedge.data.layouts import Data, Part
@@ -104,6 +105,10 @@ class Inputs:
         path = given if isinstance(given, Path) else None
         if path and not path.exists():
             require_folder(path, "--data")
+        if isinstance(calibration, Path):
+            require_folder(calibration, "--calibration")
+        spec.label_names()  # refuses a faulty file
+        Grouping.of(options.get("group_by"), None).compiled()  # refuses a faulty pattern
         if transform is None and all(
             isinstance(each, Path | None) for each in (given, calibration)
         ):

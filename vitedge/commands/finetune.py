@@ -17,6 +17,7 @@ from vitedge.commands.options import (
     takes_options,
 )
 from vitedge.data.checks import class_names
+from vitedge.data.labels import ok_index
 from vitedge.data.roles import hold_out_to_select
 from vitedge.deploy.harness import Harness, cpu_harness
 from vitedge.measure.variants import Entry
@@ -38,7 +39,8 @@ from vitedge.training.distributed import on_rank_zero
 from vitedge.training.settings import Effort
 
 MODES = ("auto", "probe", "full")
-DETECTOR = "detector"
+# The names of the one model of a run.
+FINE_TUNED, DETECTOR = "fine-tuned", "detector"
 
 
 @on_rank_zero
@@ -82,6 +84,8 @@ def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Pl
         names = spec.label_names() or names
     names = _in_order(names, spec, request.inputs.target_names())
     check_class_weights(settings.class_weights, names)
+    if request.limits.max_escape and request.limits.ok_class:
+        ok_index(request.limits.ok_class, names, None)  # refuses an unknown one
     source = spec.load_as_given()
     source.check_exportable()
     give_new_head(source, names, split, spec)
@@ -94,7 +98,7 @@ def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Pl
     if mode == "full" and not assignment.split.validation:
         hold_out_to_select(assignment.split.labelled)  # refuses too few
     effort = settings.model_copy(update={"blocks": 0}) if mode == "probe" else settings
-    make = partial(_made, source, assignment, mode, effort, harness)
+    make = partial(_made, source, assignment, FINE_TUNED, effort, harness)
     return Plan(assignment, (mode, source.identity(), settings), make)
 
 
@@ -131,7 +135,9 @@ def _mode(mode: str, settings: Effort) -> str:
         raise InputError(f"--mode {mode} is not available. Use {', '.join(MODES)}.")
     for_full = sorted(settings.model_fields_set - {"class_weights", "seed"})
     if mode == "probe" and for_full:
-        raise InputError(f"A probe is solved at once, and has no `{for_full[0]}`. Use --mode full.")
+        raise InputError(
+            f"--mode probe is solved at once, with no `{for_full[0]}`. Use --mode full."
+        )
     return mode if mode != "auto" else "full" if for_full else teach.default_mode()
 
 

@@ -1,14 +1,14 @@
 """The one flow of `finetune`, `compress`, `search` and `export`, which differ only in their `Plan`.
 
 A request is checked, and each image is given its role. The models are made, get their last step,
-and are chosen among. Only then do the scoring images speak, and they only confirm.
+and are chosen among. Only then do the test images speak, and they only confirm.
 """
 
 import ctypes
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +40,9 @@ from vitedge.measure.variants import (
 from vitedge.measure.verdict import verdict
 from vitedge.models.card import Card, public_name
 from vitedge.models.importers.class_names import has_named_classes, name_classes
+from vitedge.models.loading import check_model_name
 from vitedge.models.model import Model
+from vitedge.models.spec import is_onnx_file
 from vitedge.pipeline.analysis import RunAnalyser, ScoredModel
 from vitedge.pipeline.anomaly_step import AnomalyStep
 from vitedge.pipeline.baselines import Baseline, build_baseline, effort_like, load_baselines
@@ -95,12 +97,13 @@ class Request:
         options: Mapping[str, Any],
         learns: bool = False,
     ) -> Self:
-        limits = Constraints(**{each.name: options.get(each.name) for each in fields(Constraints)})
+        limits = Constraints.among(options)
         inputs = Inputs.of(model, data, options, learns)
         inputs = with_inferred_output(inputs) if learns else inputs
         if not (inputs.spec.is_bundle or inputs.spec.output == ANOMALY):
             limits.inheriting(None, None)  # refuses those that are incomplete
         check_run_can_start(as_path(out), inputs.spec.name, command, *inputs.folders)
+        _check_rivals(options)
         return cls(command, inputs, as_path(out), limits, options)
 
     def constraints(self, card: Card) -> Constraints:
@@ -112,6 +115,14 @@ class Request:
         grouping = Grouping.of(options["group_by"], inputs.spec.remembered_grouping)
         columns = options["label_column"], labelling_of(output)
         return split_images(inputs.data(card), inputs.calibration, grouping, needs_labels, *columns)
+
+
+def _check_rivals(options: Mapping[str, Any]) -> None:
+    for kind in ("baseline", "student"):
+        given = options.get(f"{kind}s", ())
+        for name in map(str, [given] if isinstance(given, PathLike) else given):
+            if name not in ("", "auto", "none") and not is_onnx_file(name):
+                check_model_name(name.partition("=")[0], f"--{kind} {name} cannot be used. ")
 
 
 @dataclass(frozen=True)
@@ -240,7 +251,7 @@ def load_assignment(
 
 
 def _by_agreement(request: Request, source: Model, split: Split) -> Assignment:
-    """The scoring images are model-labelled, by the original."""
+    """The test images are model-labelled, by the original."""
     card, images = source.card, draw(split.score, request.options.get("limit"))
     if request.options.get("metric"):
         raise InputError("That --metric needs labels, and the images have none. Leave it out.")

@@ -236,7 +236,7 @@ _path = partial(Flag, typed=Path | None)
 _list = partial(Flag, typed=str | None, parse=_numbers)
 OptionalPath = PathLike | None
 Numbers = Sequence[float] | None
-_TARGETS = "One of those that `vitedge doctor` lists. NAME@VERSION picks a TensorRT."
+_TARGETS = "The engine and hardware, as `vitedge doctor` lists them."
 _MODES = "Fit only a new head (probe), or every weight (full). `auto` is full on a GPU."
 _OUTPUTS = (
     "classes, binary, multi-label, embedding, anomaly or segmentation. [default: as the model or "
@@ -258,7 +258,7 @@ class WeightsOptions(TypedDict, total=False):
         int | tuple[int, int] | None,
         Flag("PX|HxW", "The input size. [default: the model's]", typed=str | None, parse=_size),
     ]
-    filter: Annotated[str | None, Flag("NAME", "To resize with, such as bicubic, fast or opencv.")]
+    filter: Annotated[str | None, Flag("NAME", "The resize filter, such as bicubic or opencv.")]
 
 
 class ModelOptions(WeightsOptions, total=False):
@@ -266,15 +266,17 @@ class ModelOptions(WeightsOptions, total=False):
         OptionalPath | Sequence[str | int],
         _path("FILE", "Class names, one a line, in output order."),
     ]
-    roi: Annotated[Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "The region, in pixels or shares.")]
+    roi: Annotated[
+        Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "Read only this region, in pixels or shares.")
+    ]
     resize: Annotated[
         str | None, Flag("squash|crop|pad", "How an image is fitted. Also crop:0.875, or pad:0.")
     ]
-    mean: Annotated[Numbers, _list("R,G,B", "Subtracted from levels of 0 to 1.")]
-    std: Annotated[Numbers, _list("R,G,B", "What they are then divided by.")]
-    bits: Annotated[int | None, Flag("N", "How many a 16-bit file fills. [default: as found]")]
+    mean: Annotated[Numbers, _list("R,G,B", "The normalisation's mean, for levels of 0 to 1.")]
+    std: Annotated[Numbers, _list("R,G,B", "The normalisation's standard deviation.")]
+    bits: Annotated[int | None, Flag("N", "The bits that a 16-bit file fills. [default: as found]")]
     tile: Annotated[
-        int | None, Flag("PX", "Find defects in overlapping tiles of so many of a frame's pixels.")
+        int | None, Flag("PX", "Read a large frame in overlapping tiles of so many pixels.")
     ]
     output: Annotated[str | None, Flag("KIND", _OUTPUTS)]
     transform: Annotated[Callable[..., Any] | None, Flag("", "", only_in_python=True)]
@@ -295,7 +297,8 @@ class ThreadOptions(TypedDict, total=False):
 
 class PrecisionOptions(TypedDict, total=False):
     precision: Annotated[
-        str | None, Flag("fp32|fp16|bf16", "That of float layers. [default: fp16 on a GPU]")
+        str | None,
+        Flag("fp32|fp16|bf16", "The precision of float layers. [default: fp16 on a GPU]"),
     ]
 
 
@@ -336,12 +339,16 @@ class TaskOptions(DataOptions, total=False):
 
 
 class LimitOptions(TypedDict, total=False):
-    limit: Annotated[int | None, Flag("N", "Score only N images, drawn at random.", most=inf)]
+    limit: Annotated[int | None, Flag("N", "Use only N test images, drawn at random.", most=inf)]
 
 
 class DropOptions(MetricOptions, total=False):
-    max_drop: Annotated[float | None, Flag("POINTS", "What --metric may lose; exit 3 past it.")]
-    max_class_drop: Annotated[float | None, Flag("POINTS", "The same for any class's recall.")]
+    max_drop: Annotated[
+        float | None, Flag("POINTS", "The accuracy that may be lost; exit 3 past it.")
+    ]
+    max_class_drop: Annotated[
+        float | None, Flag("POINTS", "The recall or IoU that any one class may lose.")
+    ]
 
 
 class PrivacyOptions(TypedDict, total=False):
@@ -355,7 +362,7 @@ class ReportOptions(TypedDict, total=False):
 
 
 class ClipOptions(TypedDict, total=False):
-    stride: Annotated[int, Flag("N", "Classify every Nth frame of a clip.", 1)]
+    stride: Annotated[int, Flag("N", "Answer every Nth frame of a clip.", 1)]
 
 
 class JobOptions(
@@ -395,7 +402,9 @@ class CompressOptions(JobOptions, total=False):
 
 
 class SearchOptions(JobOptions, total=False):
-    max_latency: Annotated[float | None, Flag("MS", "Find the most accurate that is no slower.")]
+    max_latency: Annotated[
+        float | None, Flag("MS", "Find the most accurate model within this time.")
+    ]
     time_budget: Annotated[
         float | None, Flag("MINUTES", "A cap on the whole run. [default: by the model and images]")
     ]
@@ -417,11 +426,11 @@ class FinetuneOptions(
     TaskOptions, MetricOptions, ThreadOptions, ModelOptions, PrivacyOptions, total=False
 ):
     mode: Annotated[str, Flag("auto|probe|full", _MODES, "auto")]
-    epochs: Annotated[int | None, Flag("N", "At most so many. [default: 10]")]
+    epochs: Annotated[int | None, Flag("N", "The most epochs to train for. [default: 10]")]
     batch_size: Annotated[int | None, Flag("N", "Images in each update. [default: 32]")]
-    learning_rate: Annotated[float | None, Flag("RATE", "The peak rate.")]
-    seed: Annotated[int | None, Flag("N", "For the order and augmentation.")]
-    training: Annotated[OptionalPath | Mapping[str, Any], _path("FILE", "More settings, in YAML.")]
+    learning_rate: Annotated[float | None, Flag("RATE", "The peak learning rate.")]
+    seed: Annotated[int | None, Flag("N", "The seed for the order and the augmentation.")]
+    training: Annotated[OptionalPath | Mapping[str, Any], _path("FILE", "More training settings.")]
 
 
 class ExportOptions(
@@ -433,7 +442,7 @@ class ExportOptions(
     PrivacyOptions,
     total=False,
 ):
-    data: Annotated[DataLike | None, _path("DIR", "Labelled images, to set thresholds and score.")]
+    data: Annotated[DataLike | None, _path("DIR", "Labelled images, to set thresholds and test.")]
     precision: Annotated[str | None, Flag("fp32|fp16|bf16|int8|fp8", _OWN_PRECISION)]
 
 
@@ -456,19 +465,22 @@ class CompareOptions(
 
 
 class PredictOptions(RunOptions, ClipOptions, total=False):
-    smooth: Annotated[int, Flag("N", "Average over the last N classified frames.", 1)]
+    smooth: Annotated[int, Flag("N", "Average over the last N answered frames.", 1)]
     maps: Annotated[OptionalPath, _path("DIR", "Write each image's map there, as a PNG.")]
 
 
 class BenchmarkOptions(RunOptions, PrecisionOptions, WeightsOptions, total=False):
     batch_size: Annotated[int, Flag("N", "Images in each run.", 1, most=1024)]
-    runs: Annotated[int, Flag("N", "Timed runs of each.", defaults.TIMED_RUNS, most=1_000_000)]
+    runs: Annotated[
+        int, Flag("N", "Timed runs of each model.", defaults.TIMED_RUNS, most=1_000_000)
+    ]
     data: Annotated[OptionalPath, _path("DIR", "Images to time a cascade on. They need no labels.")]
     duration: Annotated[float | None, Flag("SECONDS", "Then run a camera loop for this long.")]
-    rate: Annotated[float | None, Flag("FPS", "Its frames a second. [default: flat out]")]
+    rate: Annotated[float | None, Flag("FPS", "The camera's frames a second. [default: flat out]")]
     deadline: Annotated[float | None, Flag("MS", "The time allowed a frame. [default: one period]")]
     frame_size: Annotated[
-        tuple[int, int], Flag("WIDTH HEIGHT", "Its frames' size.", defaults.FRAME_SIZE)
+        tuple[int, int],
+        Flag("WIDTH HEIGHT", "The size of the camera's frames.", defaults.FRAME_SIZE),
     ]
 
 

@@ -77,7 +77,7 @@ def _doubts_of_run(given: Path) -> list[str]:
         way_out = f"To pack its model all the same, give {given / BUNDLE_FOLDER}."
         raise InputError(" ".join([f"{given} is not to be shipped, as {fault}.", *other, way_out]))
     if results.decision == "unproved":
-        return [f"The scoring images of {given} were too few to tell whether to ship it.", *other]
+        return [f"The test images of {given} were too few to tell whether to ship it.", *other]
     return other
 
 

@@ -1,7 +1,8 @@
 """Images that hold less than they seem to: uneven or misnamed classes, blank frames and repeats."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from vitedge.data.copies import thumbnails_of
 from vitedge.data.folders import ImageFile, subfolders
@@ -14,17 +15,26 @@ SAMPLE = 256
 
 
 def class_names(split: Split) -> list[str]:
-    """Sorted, or as masks number them. Classes that cannot be learned or scored are refused."""
-    for folder, images in split.found_in.items():
+    """Sorted, or as masks number them."""
+    check_classes(split.labelled, split.score, split.found_in)
+    legend = split.labelled[0].legend
+    return [*legend.names] if legend else sorted(_labels_of(split.labelled))
+
+
+def check_classes(
+    train: list[ImageFile], test: list[ImageFile], found_in: Mapping[Path, list[ImageFile]]
+) -> None:
+    """Refuse those that cannot be learned or scored. `found_in` is as a `Split` has it."""
+    for folder, images in found_in.items():
         filled = {image.class_name for image in images}
         if empty := [path for path in subfolders(folder) if composed(path.name) not in filled]:
             raise InputError(
                 f"The class '{empty[0].name}' is empty: {empty[0]} holds no images. Add some, or "
                 "remove the folder."
             )
-    names = sorted(_labels_of(split.labelled))
+    names = sorted(_labels_of(train))
     if len(names) < 2:
-        raise InputError(_describe_single_class(split))
+        raise InputError(_describe_single_class([*train, *test], bool(found_in)))
     # Single letters may well be the characters that a model is to read.
     spellings = {name.casefold() if name[1:] else name: name for name in names}
     if twins := sorted(set(names).difference(spellings.values())):
@@ -32,24 +42,23 @@ def class_names(split: Split) -> list[str]:
             f"'{twins[0]}' and '{spellings[twins[0].casefold()]}' would be trained as two classes. "
             "If they are one, spell them alike, and otherwise rename one."
         )
-    if unseen := sorted(_labels_of(split.score).difference(names)):
+    if unseen := sorted(_labels_of(test).difference(names)):
         raise InputError(
-            f"The class '{unseen[0]}' has images to score but none to train on."
+            f"The class '{unseen[0]}' has test images but no training images."
             f"{suggestion(unseen[0], names)} Add training images under the same name, or remove "
             "the class."
         )
-    return [*legend.names] if (legend := split.labelled[0].legend) else names
 
 
-def _describe_single_class(split: Split) -> str:
-    name, images = split.labelled[0].class_name, [*split.labelled, *split.score]
+def _describe_single_class(images: list[ImageFile], has_class_folders: bool) -> str:
+    name = images[0].class_name
     fault = f"There is only one class to train on, '{name}'."
     if others := sorted({image.class_name for image in images} - {name}):
         remedy = (
             f"Move some images of '{others[0]}' and of each other class to the training side, or "
             "add more of them."
         )
-    elif split.found_in:
+    elif has_class_folders:
         remedy = wrapper_remedy(images) or "Give a folder of images for each of two or more."
     else:
         remedy = "Add rows of other classes, or name the right column with --label-column."
@@ -62,7 +71,7 @@ def warn_of_classes(split: Split) -> None:
     if unscored := sorted(trained - _labels_of(split.score)):
         more = f" (as have {len(unscored) - 1} more)" if len(unscored) > 1 else ""
         log.warning(
-            f"The class '{unscored[0]}' has images to train on but none to score{more}, so its "
+            f"The class '{unscored[0]}' has training images but no test images{more}, so its "
             "recall is unknown."
         )
     copies = defaultdict[str, dict[str, ImageFile]](dict)

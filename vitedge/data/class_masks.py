@@ -83,7 +83,7 @@ def with_class_masks(
         values, counts = np.unique(stored, return_counts=True)
         return image_file(pair[1]), dict(zip(values.tolist(), counts.tolist(), strict=True))
 
-    measured = list(track(prefetch(measure, pairs), "Reading masks", len(pairs)))
+    measured = list(track(prefetch(measure, pairs), "Reading masks", "masks", len(pairs)))
     legend = _legend({file.path: areas for file, areas in measured}, table, origin)
     key, found = content_key(legend.names, legend.classes), []
     for (image, _), (file, areas) in zip(pairs, measured, strict=True):

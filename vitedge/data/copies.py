@@ -130,17 +130,21 @@ class Grouping:
             return cls(remembered, True)
         return cls(None if given == NONE else given)
 
+    def compiled(self) -> re.Pattern[str] | None:
+        if self.pattern is None:
+            return None
+        try:
+            return re.compile("^([^/]+)/" if self.pattern == BY_FOLDER else self.pattern)
+        except re.error as error:
+            raise InputError(
+                f"--group-by '{self.pattern}' is no regular expression ({error}). Give `folder`, "
+                "or a pattern such as 'lot[0-9]+'."
+            ) from error
+
 
 def with_groups(images: Sequence[ImageFile], root: Path, grouping: Grouping) -> list[ImageFile]:
-    if (group_by := grouping.pattern) is None:
+    if (pattern := grouping.compiled()) is None:
         return list(images)
-    try:
-        pattern = re.compile("^([^/]+)/" if group_by == BY_FOLDER else group_by)
-    except re.error as error:
-        raise InputError(
-            f"--group-by '{group_by}' is no regular expression ({error}). Give `folder`, or a "
-            "pattern such as 'lot[0-9]+'."
-        ) from error
     if not all(image.path.is_relative_to(root) for image in images):  # a table kept apart
         images = [replace(image, path=image.path.absolute()) for image in images]
         root = Path(os.path.commonpath([image.path.parent for image in images]))
@@ -152,8 +156,9 @@ def with_groups(images: Sequence[ImageFile], root: Path, grouping: Grouping) -> 
         group = found and found[min(1, pattern.groups)]
         if not group and image.class_name and not grouping.is_remembered:
             raise InputError(
-                f"--group-by '{group_by}' finds no part or lot in {image.path}. Give a pattern "
-                "that every file's name has, or `folder` if each has a subfolder in its class."
+                f"--group-by '{grouping.pattern}' finds no part or lot in {image.path}. Give a "
+                "pattern that every file's name has, or `folder` if each has a subfolder in its "
+                "class."
             )
         grouped.append(replace(image, group=group or ""))
     return grouped
@@ -169,13 +174,12 @@ def apart_from(score: Sequence[ImageFile], pool: Sequence[ImageFile]) -> list[Im
             same[image] = other
         elif image.class_name in ("", other.class_name) and not thumbnails_of([image])[0].is_blank:
             alike[image] = other
-    _warn(same, "%s is the same image as %s (%d such). They only score.")
-    _warn(alike, "%s looks like a copy of %s, which scores (%d such). It is left out.")
+    _warn(same, "%s is the same image as %s (%d such). They serve only as test images.")
+    _warn(alike, "%s looks like a copy of %s, a test image (%d such). It is left out.")
     parts = {image.group for image in score if image.group}
     if shared := sorted(parts.intersection(image.group for image in pool)):
         log.warning(
-            "The part '%s' has photos on both sides (%d such). Those that do not score were left "
-            "out.",
+            "The part '%s' has photos on both sides (%d such). Its training images were left out.",
             *(shared[0], len(shared)),
         )
     copies = same | alike
@@ -189,7 +193,13 @@ def _lookalikes(
     if not pool or is_clip(pool[0].path) or is_clip(score[0].path):
         return
     images = [*pool, *score]
-    starts = track(range(0, len(images), ROWS_AT_ONCE), "Looking for copies")
+    starts = track(
+        range(0, len(images), ROWS_AT_ONCE),
+        "Looking for copies",
+        "images",
+        len(images),
+        ROWS_AT_ONCE,
+    )
     patterns = np.concatenate([patterns_of(images[at : at + ROWS_AT_ONCE]) for at in starts])
     for turned, leeway in orientations(patterns[len(pool) :]):
         pairs = near_pairs(patterns[: len(pool)], turned, leeway * MAX_SQUARE, NEARER**2, ROUNDING)

@@ -52,7 +52,7 @@ def with_defects(goods: Sequence[ImageFile], framing: Preprocessing, count: int)
     side, count = framing.tile or area**0.5, min(count, max(int(PIXELS_IN_ALL / area), MIN_DEFECTS))
     sizes = [max(round(share * side), MIN_PIXELS) for share in SIZES]
     plans, found = zip(cycle(goods), cycle(product(PAINTERS, sizes))), []
-    for number in track(range(count), "Painting defects"):
+    for number in track(range(count), "Painting defects", "images"):
         good, (paint, size) = next(plans)
         path = marked(cache.folder) / NAME.format(size) / f"{good.digest}-{number}.png"
         if not path.exists():

@@ -183,7 +183,7 @@ def unlabelled_images(folder: Path) -> list[ImageFile]:
 
 
 def indexed(labels: Mapping[Path, Label]) -> list[ImageFile]:
-    return [image_file(path).labelled(labels[path]) for path in track(labels, "Indexing")]
+    return [image_file(path).labelled(labels[path]) for path in track(labels, "Indexing", "files")]
 
 
 def image_file(path: Path) -> ImageFile:
@@ -206,7 +206,7 @@ def check_readable(images: Sequence[ImageFile], preprocessing: Preprocessing | N
         if preprocessing:
             preprocessing.region(picture, str(image.path))
 
-    for _ in track(prefetch(check, images), "Checking images", len(images)):
+    for _ in track(prefetch(check, images), "Checking images", "images", len(images)):
         pass
 
 
@@ -245,7 +245,9 @@ def batches(
     loaded = prefetch(
         load or (lambda image: preprocessing.load(image.path)), images, spare=batch_size
     )
-    for _ in track(range(0, len(images), batch_size), description):
+    for _ in track(
+        range(0, len(images), batch_size), description, "images", len(images), batch_size
+    ):
         yield np.stack(list(islice(loaded, batch_size)))
 
 
@@ -263,7 +265,7 @@ def clips_as_frames(inputs: Sequence[ImageFile], each: int | None = None) -> lis
             labels=clip.labels,
             training_side=clip.training_side,
         )
-        for clip in track(inputs, "Taking frames")
+        for clip in track(inputs, "Taking frames", "clips")
         for frame in _frame_files(clip, count)
     ]
 

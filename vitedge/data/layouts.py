@@ -169,8 +169,9 @@ class Listing:
         """Those that its own columns give, or else all of it."""
         if any(row.side == IN_A_FOLD for row in self.rows):
             raise InputError(
-                f"{self.table} has folds, and nothing says which is to score. Add a column `split` "
-                "with train or val in every row. If the folds keep nothing apart, remove them."
+                f"{self.table} has folds, and nothing says which is the test set. Add a column "
+                "`split` with train or val in every row. If the folds keep nothing apart, remove "
+                "them."
             )
         self.warn_of_unlisted(self.base)
 
@@ -181,7 +182,7 @@ class Listing:
         train, val, test, spare = map(part, (TRAIN, VAL, TEST, UNLABELLED))
         scoring = val or test or train or self.part(self.table, self.rows.copy)
         for unused in filter(None, (val and test, (train or val or test) and spare)):
-            log.warning("Only %s score, and %s are not used.", scoring.name, unused.name)
+            log.warning("The test images are %s, and %s are not used.", scoring.name, unused.name)
         return (None, scoring.standing_in()) if scoring is train else (train, scoring)
 
     def warn_of_unlisted(self, folder: Path, *others: "Listing") -> None:

@@ -242,7 +242,7 @@ def _drawn(sides: tuple[Side, ...]) -> tuple[dict[Path, Path], Table]:
         files = defaultdict(list)
         for path in inputs_below(side.images):
             files[path.name].append(path)
-        for image, own in track(list(coco.outlines_by_image()), "Drawing masks"):
+        for image, own in track(list(coco.outlines_by_image()), "Drawing masks", "images"):
             ending = Path(image.file_name.replace("\\", "/"))
             alike = files[ending.name]
             alike = alike if len(alike) == 1 else [x for x in alike if x.match(str(ending))]

@@ -30,7 +30,7 @@ from vitedge.support.messages import InputError, log, silenced, track
 SCORING_SHARE = 0.3
 SELECTING_SHARE = 0.2
 UNGROUPED = Grouping()
-# Of the training images, where a threshold rests on them, and of the scoring images.
+# Of the training images, where a threshold rests on them, and of the test images.
 THRESHOLD_SHARE, BORROWED_SHARE = 0.3, 0.5
 # Unless something needs them, none are taken from fewer images. That leaves ten of each to learn.
 MIN_IMAGES, MIN_IMAGES_PER_CLASS = 50, 13
@@ -45,7 +45,7 @@ class Split:
 
     `validation` sets thresholds and chooses among models. `description` says, for the user, how the
     roles were given, and `understood` what was read in each part. `found_in` has all that each
-    folder of classes holds. If the scoring side `was_set_apart`, the user did so. If the
+    folder of classes holds. If the test side `was_set_apart`, the user did so. If the
     `validation_is_borrowed`, it came from that side. `source` is the path of the data. The
     `misfiled_share` of the good parts looked like defects, and has no role.
     """
@@ -86,7 +86,7 @@ def split_images(
     split = replace(split, labelled=labelled, group_by=grouping.pattern, source=source)
     if not any(is_clip(image.path) for image in (*split.score[:1], *split.fit[:1])):
         return split
-    frames = " Frames stand for clips, and only the middle one of a clip scores."
+    frames = " Frames stand for clips, and a test clip gives only its middle one."
     fit, labelled = clips_as_frames(split.fit), clips_as_frames(split.labelled)
     score = clips_as_frames(split.score, 1)
     description = split.description + frames
@@ -118,14 +118,14 @@ def _split(
         fit = apart_from(score, pool)
     if fitting and not fit:
         raise InputError(
-            f"Every image in {fitting} is also scored, in {scoring}"
+            f"Every image in {fitting} is also a test image, in {scoring}"
             f"{', or shows a part that is' if is_grouped else ''}. Give different images, or a "
             "single --data folder, which vitedge then splits."
         )
     if fitting:
-        description = f"Images in {fitting} fit the model; those in {scoring} score it."
+        description = f"The training images are in {fitting}, and the test images in {scoring}."
         if both := len(pool) - len(fit):
-            description += f" {both} that are in both are kept for scoring only."
+            description += f" {both} that are in both serve only as test images."
         was_set_apart = bool(train) or side_of(scored.folder.name) in (VAL, TEST)
         return Split(
             fit, labelled, score, description, found_in, was_set_apart, understood=understood
@@ -136,12 +136,12 @@ def _split(
         raise InputError(
             f"{scoring} holds too few different {'parts' if is_grouped else 'images'} "
             f"({len({image.group for image in score}) if is_grouped else len(score)}) to keep some "
-            "for scoring. Add images, or give separate ones with --calibration or as train/ and "
+            "for testing. Add images, or give separate ones with --calibration or as train/ and "
             "val/."
         )
     description = (
         f"{scoring} was split by {'part' if is_grouped else 'content within each class'}: "
-        f"{len(fit)} images may fit the model and {len(held)} may score it."
+        f"{len(fit)} training images and {len(held)} test images."
     )
     return Split(fit, fit, held, description, found_in, understood=understood)
 
@@ -170,16 +170,16 @@ def never_seen(images: Sequence[ImageFile], histories: Sequence[History]) -> lis
     seen = {image for history in histories for image in history.fitted_among(images)}
     if not (rest := [image for image in images if image not in seen]):
         raise InputError(
-            f"The model was fitted on all {len(images)} of the images that would score it, such as "
-            f"{images[0].path}, or on copies or other photos of the same parts. Give --data images "
-            "that it has never seen."
+            f"The model was made with all {len(images)} of the test images, such as "
+            f"{images[0].path}, or with copies or other photos of the same parts. Give --data "
+            "images that it has never seen."
             + " If their groups only share their names with earlier ones, give --group-by none."
             * any(image.group and not image.clip for image in images)
         )
     if seen:
         log.warning(
-            "%d of the %d images do not score, as the model was fitted on them, or on copies or "
-            "other photos of the same parts.",
+            "%d of the %d test images are left out, as the model was made with them, or with "
+            "copies or other photos of the same parts.",
             *(len(seen), len(images)),
         )
     return rest
@@ -284,7 +284,7 @@ def _lookalikes_by_class(images: Sequence[ImageFile]) -> Iterator[list[list[Imag
     by_class = defaultdict(list)
     for image in images:
         by_class[image.class_name].append(image)
-    for name, members in track(by_class.items(), "Splitting classes"):
+    for name, members in track(by_class.items(), "Splitting classes", "classes"):
         groups = lookalike_groups(members)
         if max(map(len, groups)) > max(10, (1 - SCORING_SHARE) * len(members)):
             # A fixed camera makes all parts look alike; they are different parts nonetheless.
@@ -351,13 +351,13 @@ def with_validation(split: Split, history: History, need: Need | None, learns: b
             "images it was trained on. In --data, put those in train/, and images that it has "
             "never seen in val/."
         )
-    if need.is_met(spare):  # an earlier run took them from the scoring side
+    if need.is_met(spare):  # an earlier run took them from the test side
         return _with_these(split, spare, is_borrowed=True)
     share = BORROWED_SHARE if need.must_be_unseen else SELECTING_SHARE
     score, taken = hold_out(score, share, "select")
     if not (score and need.is_met(taken)):
         raise InputError(
-            f"{need.what} needs {need.such} that neither trained the model nor score it, and there "
+            f"{need.what} needs {need.such} for validation, which the model has not learned. There "
             "are too few. Add new ones to --data."
         )
     return _with_these(replace(split, score=score), taken + spare, is_borrowed=True)
@@ -388,7 +388,7 @@ def _with_these(split: Split, validation: list[ImageFile], is_borrowed: bool) ->
     if fit != labelled:  # --calibration may hold them too
         with silenced():
             fit = apart_from(validation, fit) or fit
-    whence = "the scoring side" if is_borrowed else "those that fit"
+    whence = "the test images" if is_borrowed else "the training images"
     description = f"{split.description} {len(validation)} of {whence} are kept for validation."
     split = replace(split, validation=validation, validation_is_borrowed=is_borrowed)
     return replace(split, fit=fit, labelled=labelled, description=description)

@@ -168,7 +168,9 @@ def _painted_patches(
         return framing.from_levels(painted)[None], np.abs(painted - levels.astype(np.float32))
 
     flawed, around, count = [], [], painted_inputs(len(goods))
-    for pixels, change in track(prefetch(paint, range(count)), "Reading synthetic defects", count):
+    for pixels, change in track(
+        prefetch(paint, range(count)), "Reading synthetic defects", "images", count
+    ):
         features, by_pixel = run(pixels), torch.from_numpy(change).mean(2)[None]
         by_patch = functional.adaptive_max_pool2d(
             functional.avg_pool2d(by_pixel, 2), (features.shape[2], features.shape[3])
@@ -234,7 +236,7 @@ def _inputs_of(
         drawn = order[: in_all and -(-in_all // len(images))]
         return np.stack([framing.from_levels(tiles.at(*corners[at])) for at in drawn])
 
-    return track(prefetch(load, images), description, len(images))
+    return track(prefetch(load, images), description, "images", len(images))
 
 
 def _tiles_of(image: ImageFile, framing: Preprocessing) -> Tiles:

@@ -121,7 +121,9 @@ class Harness:
         """Milliseconds, as (models, runs)."""
         per_turn = self.runs_per_turn
         job = self.call("time", models=models, batch_size=batch_size, runs=runs, per_turn=per_turn)
-        return np.concatenate(list(track(job, "Timing", round_count(runs, per_turn))), axis=1)
+        return np.concatenate(
+            list(track(job, "Timing", "rounds", round_count(runs, per_turn))), axis=1
+        )
 
     def median_ms(self, models: list[dict[str, Any]], runs: int) -> list[float]:
         return [float(np.median(times)) for times in self.time_in_turns(models, 1, runs)]

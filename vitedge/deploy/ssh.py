@@ -75,7 +75,11 @@ class SshHost:
             megabytes = sum(missing.values()) / 1e6
             log.info("Copying %d files, %.0f MB, to %s.", len(missing), megabytes, self.name)
             request = {"job": "receive", "arguments": {"sizes": missing, "keep": keep}}
-            list(self._exchange(request, track([files[name] for name in missing], "Copying")))
+            list(
+                self._exchange(
+                    request, track([files[name] for name in missing], "Copying", "files")
+                )
+            )
         return {name: f"{found['folder']}/{name}" for name in files}
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Whether a model keeps to the user's budget, and which one to ship.
 
-That is picked on validation images, and scoring images only confirm it. Only measured figures are
+That is picked on validation images, and test images only confirm it. Only measured figures are
 used, and no difference in speed that is within the noise.
 """
 
@@ -73,7 +73,7 @@ def meets(variant: Variant, limits: Limits) -> bool:
 
 
 def clearly_misses(variant: Variant, limits: Limits) -> bool:
-    """So that more scoring images would not change it."""
+    """So that more test images would not change it."""
     by_class = (each.drop_ci[0] for each in variant.classes if each.drop_ci)
     return not (
         is_within(variant.drop_ci[0] if variant.drop_ci else 0, limits.max_drop)
@@ -181,7 +181,7 @@ def pick(rows: Sequence[Variant], own: Variant, limits: Limits) -> Choice:
         best = min(field, key=_most_accurate, default=own)
         return Choice(picked=best.name, rows=len(others), images=own.images or 0)
     safe = [each for each in within if _holds_among(each, wanted, len(others))]
-    # It was made for this budget, so a miss within the noise is left to the scoring images.
+    # It was made for this budget, so a miss within the noise is left to the test images.
     has_chance = not obstacle(
         own, replace(wanted, max_drop=min(wanted.max_drop + _error(own), 100))
     )
@@ -219,7 +219,7 @@ def against_original(model: Variant, original: Variant, limits: Limits) -> Varia
 def confirm(
     picked: Variant, original: Variant, choice: Choice, limits: Limits
 ) -> tuple[Decision, Variant]:
-    """What the scoring images say of the pick, and the model to recommend. It is never a third."""
+    """What the test images say of the pick, and the model to recommend. It is never a third."""
     wanted = with_usual_drop(limits)
     if obstacle(picked, limits):
         can_keep = picked.role == "compressed" and not (picked.gate or obstacle(original, limits))
@@ -295,7 +295,7 @@ def _most_accurate(variant: Variant) -> tuple[float, float]:
 
 
 def _is_unmeasurable(variant: Variant) -> bool:
-    """The scoring images are of one class, or say little even of its accuracy."""
+    """The test images are of one class, or say little even of its accuracy."""
     low, high = variant.accuracy_ci or (0, 0)
     return (len(variant.classes) == 1 and variant.top1 is not None) or high - low > WIDEST_INTERVAL
 

@@ -36,7 +36,7 @@ Grid = list[list[float]]
 FORMAT_VERSION = 3
 RESULTS_FILE = "results.json"
 EARLIER_SOURCE = r"Images in .+; those in (.+)/(?:val\w*|test) score it|(.+) was split by "
-# The scoring images confirm the pick, are too few to, or refute it. Or it is the original.
+# The test images confirm the pick, are too few to, or refute it. Or it is the original.
 Decision = Literal["ship", "unproved", "ship-nothing", "keep-original"]
 Role = Literal["reference", "compressed", "baseline"]
 # It may quote a file's name, which need not be UTF-8.
@@ -399,7 +399,7 @@ class Budget(BaseModel):
 
 
 class DataUsed(BaseModel):
-    """`digest` is a hash of the scoring images' contents and classes, but not their paths.
+    """`digest` is a hash of the test images' contents and classes, but not their paths.
 
     `source` is the run's `--data`.
     """

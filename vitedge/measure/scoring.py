@@ -55,7 +55,7 @@ def tallies_of(
     saved = time.monotonic()
     try:
         answers = track(
-            harness.answer(name, artifact, remaining), f"{doing} {name}", len(remaining)
+            harness.answer(name, artifact, remaining), f"{doing} {name}", "images", len(remaining)
         )
         for outputs, image in zip(answers, remaining, strict=True):
             rows.append(_tally(task, model.decoder, outputs, image))
@@ -87,7 +87,9 @@ def score_clips(
     card, decoder = artifact.manifest, artifact.deployable(name).decoder
     answers = harness.answer_clips(name, artifact, clips, stride, 1)
     rows, right, frames, seconds = [], 0, 0, 0.0
-    for clip, truth in zip(track(clips, f"Scoring {name}"), card.truth(clips), strict=True):
+    for clip, truth in zip(
+        track(clips, f"Scoring {name}", "clips"), card.truth(clips), strict=True
+    ):
         while "frame" in (outputs := next(answers)):
             right += decoder.predict("", outputs).index == truth
         rows.append(_tally(card.task, decoder, outputs, clip))
@@ -174,7 +176,7 @@ def add_unknown_rate(
 def warn_of_unknown(name: str, card: Manifest, found: Metrics | Variant) -> None:
     if found.too_many_unknown and found.unknown and card.familiar:
         log.warning(
-            "%s rejects %d of the %d scoring images as unknown, against a rate of %g. They differ "
+            "%s rejects %d of the %d test images as unknown, against a rate of %g. They differ "
             "from those that it was made with. Its accuracy does not show that.",
             *(name, found.unknown.count, found.unknown.total, card.familiar.rate),
         )

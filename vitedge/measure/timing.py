@@ -183,7 +183,7 @@ def time_models(
     times = harness.time_in_turns([*models, *worst.values()], batch_size, runs)
     footprints = [
         footprint
-        for model in track(models, "Reading memory and power")
+        for model in track(models, "Reading memory and power", "models")
         for footprint in harness.call(
             "footprint", model=model, batch_size=batch_size, seconds=POWER_SECONDS
         )
@@ -235,7 +235,7 @@ def sustain(
     log.info("Running %s for %g s.", name, load.seconds)
     model = harness.place(name, artifact)
     progress = harness.call("sustain", model=model, load=asdict(load), frame_size=frame_size)
-    *_, figures = track(progress, "Sustained load", int(load.seconds) + 1)
+    *_, figures = track(progress, "Sustained load", "seconds", int(load.seconds) + 1)
     warnings = harness.throttling_warnings(harness.conditions_now())
     for warning in warnings:
         log.warning(warning)

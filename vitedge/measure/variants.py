@@ -120,8 +120,8 @@ def timed_runs(entries: Sequence[Entry]) -> int:
 
 def data_used(split: Split, score: Sequence[ImageFile], fitting_images: int) -> DataUsed:
     real = sum(not image.painted_on for image in score)
-    drawn = f" {real} of the {len(split.score)} were drawn for scoring." * (real < len(split.score))
-    painted = f" {len(score) - real} copies of those that score have a synthetic defect."
+    drawn = f" {real} of the {len(split.score)} test images were drawn." * (real < len(split.score))
+    painted = f" {len(score) - real} copies of test images have a synthetic defect."
     return DataUsed(
         description=split.description + drawn + painted * (real < len(score)),
         source=split.source and str(split.source),
@@ -220,7 +220,7 @@ def warn_of_scores(measured: Measured, entries: Sequence[Entry]) -> None:
 
 
 def timed_rows(entries: Sequence[Entry], variants: Sequence[Variant]) -> list[Variant]:
-    """With their times, and no figure from the scoring images."""
+    """With their times, and no figure from the test images."""
     return [
         entry.unmeasured().model_copy(update={name: getattr(each, name) for name in TIMED_FIELDS})
         for entry, each in zip(entries, variants, strict=True)

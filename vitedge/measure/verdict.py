@@ -19,7 +19,7 @@ from vitedge.tasks.metrics import COSINE, title_of
 
 # Below this cosine, in points, queries should not be looked up among the original's embeddings.
 SAME_SPACE = 98
-NOT_MEASURED = "Missed defects were not measured, as no scoring image shows a real one."
+NOT_MEASURED = "Missed defects were not measured, as no test image shows a real one."
 
 
 def verdict(results: Results) -> str:
@@ -63,8 +63,11 @@ def rival_baseline(results: Results) -> Variant | None:
 
 def _opening(results: Results) -> Iterator[str]:
     picked, budget, is_alone = results.picked, results.budget, len(results.variants) == 1
-    name = "the original" if picked.role == "reference" and not is_alone else picked.name
-    subject, why = name.replace("the original", "The original"), obstacle(picked, budget)
+    name = subject = picked.name
+    if picked.role == "reference":
+        name = "your model" if is_alone else "the original"
+        subject = name.capitalize()
+    why = obstacle(picked, budget)
     where = f", from {picked.bundle}/" if picked.bundle and picked.name != results.chosen else ""
     if why:
         advice = "Keep the original" if results.decision == "keep-original" else "Ship nothing yet"
@@ -75,7 +78,7 @@ def _opening(results: Results) -> Iterator[str]:
         if results.choice and results.choice.rows > 1:
             yield (
                 f"It was picked among {results.choice.rows} models on {results.choice.images:,} "
-                "validation images, and the scoring images pick no other."
+                "validation images, and the test images pick no other."
             )
     elif results.decision == "unproved":
         is_timing = budget.max_latency is not None and accuracy_is_proved(picked, budget)
@@ -90,8 +93,16 @@ def _opening(results: Results) -> Iterator[str]:
     elif is_alone:
         yield f"Ship {name}, or compress it."
     else:
-        kind = ", a small CNN that served as a baseline" * (picked.role == "baseline")
-        yield f"Ship {name}{kind}{where}{'' if picked.latency_ms else ', once it is timed'}."
+        when = "" if picked.latency_ms else ", once it is timed"
+        yield f"Ship {name}, {_what_it_is(picked)}{where}{when}."
+
+
+def _what_it_is(variant: Variant) -> str:
+    if variant.role == "baseline":
+        return "a small CNN that served as a baseline"
+    return (
+        "a smaller model that learned your task" if variant.is_student else "your compressed model"
+    )
 
 
 def describe_too_few(variant: Variant, name: str, budget: Budget) -> str:
@@ -103,8 +114,8 @@ def describe_too_few(variant: Variant, name: str, budget: Budget) -> str:
     elif budget.met is None or check_budget(variant, with_usual_drop(budget)).proved:
         question = f"how good {name} is"
     if len(variant.classes) == 1 and variant.top1 is not None:
-        return f"{images:,} scoring images of a single class are too few to tell {question}"
-    return f"{images:,} scoring images{counted} are too few to tell {question}"
+        return f"{images:,} test images of a single class are too few to tell {question}"
+    return f"{images:,} test images{counted} are too few to tell {question}"
 
 
 def describe_interval(interval: Interval) -> str:

@@ -49,7 +49,7 @@ def _weakness(
         fault = f"about what guessing among {len(card.labels)} classes gives"
     elif len(classes) == 1:
         return (
-            f"All scoring images are of the class '{commonest.label}', so a model that always gave "
+            f"All test images are of the class '{commonest.label}', so a model that always gave "
             "that would score 100%. Add images of the other classes."
         )
     elif _beats_the_commonest_class(measured, top1) or _is_judged_by_class(measured):
@@ -81,7 +81,7 @@ def _remedy(measured: Metrics, card: Card, images: Sequence[ImageFile], is_deriv
     classes, was_taught = measured.classes, bool(card.probed_on or card.trained_on)
     if len(classes) > 1 and not is_near_chance(fmean(c.recall for c in classes), len(classes)):
         if commonest_share(classes) <= EVEN_SHARES * 100 / len(classes):
-            return "The scoring images are too few to tell. Add more."
+            return "The test images are too few to tell. Add more."
         return (
             "The classes are too uneven for top-1 to tell. Judge it by each class's recall, or "
             "give --metric balanced-accuracy."

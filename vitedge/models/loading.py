@@ -79,14 +79,24 @@ def _load(name: str, weights: Weights | None, framing: Framing, adapter: Path | 
         return _from_timm(name, weights, None, None, framing, adapter)
     if path.is_dir():
         raise InputError(f"{name} holds no manifest.json or config.json. Give {KINDS_OF_MODEL}.")
-    if "/" not in name:
-        raise InputError(f"Unknown model '{name}'.{_close_timm_name(name)} Give {KINDS_OF_MODEL}.")
-    if not _is_hub_id(name):
-        raise InputError(f"Unknown model '{name}': there is no such folder. Give {KINDS_OF_MODEL}.")
+    check_model_name(name)
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     if (config := _download_config(name)).name == ADAPTER_CONFIG and not adapter:
         return _load(base_of(config.parent), weights, framing, config.parent)
     return _from_config(name, config, "hf-hub", weights, framing, adapter)
+
+
+def check_model_name(name: str, lead: str = "") -> None:
+    """Refuse one that can name no model, with no need to load any. `lead` opens the message."""
+    if Path(name).expanduser().exists() or name.startswith("torchvision:") or _is_hub_id(name):
+        return
+    if "/" in name:
+        why = ": there is no such folder."
+    elif _is_timm_name(name):
+        return
+    else:
+        why = f".{_close_timm_name(name)}"
+    raise InputError(f"{lead}Unknown model '{name}'{why} Give {KINDS_OF_MODEL}.")
 
 
 def _from_timm(

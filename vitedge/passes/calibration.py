@@ -103,7 +103,7 @@ class Calibration(Settings):
 
 
 class CalibrationImages:
-    """Non-scoring images in their drawn order. It remembers which of them a pass has read."""
+    """Non-test images in their drawn order. It remembers which of them a pass has read."""
 
     def __init__(self, pool: Sequence[ImageFile], calibration: Calibration) -> None:
         self.order = draw(pool, None, calibration.seed)

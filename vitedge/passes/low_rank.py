@@ -96,7 +96,7 @@ def rank_divergences(
     At full rank the factors change nothing, and their gradients show what each component is worth.
     """
     exact, width, firsts = copy.deepcopy(model), model.vit.structure.width, {}
-    for index, name in track(list(measured), "Factoring layers"):
+    for index, name in track(list(measured), "Factoring layers", "layers"):
         block = exact.vit.blocks[index]
         firsts[f"{index}.{name}"] = factor(block, name, width, measured[index, name])
 
@@ -171,7 +171,7 @@ class LowRank(Pass):
         covariances = layer_covariances(model, places, context) if places else {}
         if chooses:
             ranks = self._choose(model, covariances, context)
-        for index, name in track(list(ranks), "Lowering ranks"):
+        for index, name in track(list(ranks), "Lowering ranks", "layers"):
             factor(blocks[index], name, ranks[index, name], covariances[index, name])
         return [self.model_copy(update={"ranks": _by_block(ranks, len(blocks))})]
 

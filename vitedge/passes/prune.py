@@ -138,7 +138,7 @@ class ObsPruner:
 def cheapest_groups(layers: Sequence[ObsPruner], count: int) -> list[list[int]]:
     """Remove `count` groups in all, each step from the layer where it is cheapest."""
     left = count
-    for done in track(range(count), "Choosing"):
+    for done in track(range(count), "Choosing", "cuts"):
         if count - left <= done:
             open_layers = (layer for layer in layers if layer.spare)
             left -= min(open_layers, key=ObsPruner.next_cost).remove(at_most=left)
@@ -244,7 +244,9 @@ class Pruning(Pass):
             found = input_covariances(model, watched, context, self.what)
             covariances = dict(zip(places, found, strict=True))
         remove = self.remove or self._choose(model, [*covariances.values()], context)
-        for index, size in enumerate(track(self._sizes(structure), f"Removing {self.what}")):
+        for index, size in enumerate(
+            track(self._sizes(structure), f"Removing {self.what}", "blocks")
+        ):
             group = consumers[index].in_features // size
             channels = channels_of(sorted(set(remove[index])), group)
             covariance = covariances.get(index) if self.repair else None
@@ -272,7 +274,7 @@ class Pruning(Pass):
                 group=consumer.in_features // sizes[index],
                 step=self.step(structure),
             )
-            for index, consumer in enumerate(track(consumers, f"Weighing {self.what}"))
+            for index, consumer in enumerate(track(consumers, f"Weighing {self.what}", "blocks"))
         ]
         return cheapest_groups(layers, self.count(structure))
 

@@ -76,7 +76,7 @@ class QuantizeWeights(Pass):
             watched = [network.linear(point.consumers[0]) for point in points]
             covariances = [*input_covariances(model, watched, context, "inputs")]
         with _quick_collections():
-            for point in track(points, "Rounding weights"):
+            for point in track(points, "Rounding weights", "layers"):
                 inputs = covariances.pop(0)
                 for name in point.consumers:
                     network.set_submodule(name, self._rounded(name, network.linear(name), inputs))

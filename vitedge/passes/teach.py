@@ -51,7 +51,7 @@ class Distill(Pass, DistillConfig):
             raise InputError(f"`{self.name}` reads no labels for an embedding. Set `labels: 0`.")
         if self.labels and not problem.labelled:
             raise InputError(
-                f"`{self.name}` with `labels` needs labelled images that do not score. Give "
+                f"`{self.name}` with `labels` needs labelled training images. Give "
                 "--data a train/ folder, or set `labels: 0`."
             )
         if self.labels:

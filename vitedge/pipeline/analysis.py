@@ -61,7 +61,7 @@ MIN_LAYER_IMAGES, MAX_LAYER_IMAGES = 8, 32
 
 @dataclass(frozen=True)
 class ScoredModel:
-    """A model of the run, its answers on the scoring images, and its figures."""
+    """A model of the run, its answers on the test images, and its figures."""
 
     artifact: Artifact
     scored: Scored

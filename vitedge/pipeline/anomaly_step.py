@@ -80,7 +80,7 @@ def held_out_scores(model: Model, goods: Sequence[ImageFile]) -> dict[ImageFile,
 
 def no_good_parts() -> InputError:
     return InputError(
-        "An anomaly model needs good parts that do not score. Put them in train/good/ of --data, "
+        "An anomaly model needs good parts to train on. Put them in train/good/ of --data, "
         "or drop --calibration, so that --data is split."
     )
 
@@ -104,7 +104,7 @@ def _banked_and_held(
             f"It takes {needed} good parts to set a false-reject rate of {rate:g}, and "
             f"{MIN_BANKED} others to compare with. Only {len(goods)} can be used. Add at least "
             f"{max(needed + MIN_BANKED - len(goods), MIN_BANKED - len(banked), 1)} different "
-            "ones that do not score, or raise --max-false-rejects."
+            "ones to the training images, or raise --max-false-rejects."
         )
     return banked, held
 
@@ -131,7 +131,7 @@ class AnomalyStep(LastStep):
             raise no_good_parts()
         if limits.max_escape and not defects:
             raise InputError(
-                "--max-escape needs labelled defects that do not score, and the training images "
+                "--max-escape needs labelled defects among the training images, and those "
                 "are all good. Add a folder of defects beside them, or leave it out."
             )
         goods = draw(goods, MAX_INPUTS + _to_hold_out(len(goods), limits.max_false_rejects))

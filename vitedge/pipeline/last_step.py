@@ -129,7 +129,9 @@ class FamiliarImages:
         folds = _folds(images, self._learned(manifest))
         measure = partial(_measured, _features_session(folder, manifest), framing)
         loaded = prefetch(framing.load, (image.path for image in images))
-        features, textures, *appearances = measure(track(loaded, "Reading features", len(images)))
+        features, textures, *appearances = measure(
+            track(loaded, "Reading features", "images", len(images))
+        )
         blanks, blank_textures, *_ = measure(map(framing.apply, blank_frames(framing)))
         by_pixels = blank.BlankTest.sparing(textures, self.rate * BLANK_SHARE)
         # Sets of labels would make nearly every image a class of its own.
@@ -162,8 +164,8 @@ def _folds(images: Sequence[ImageFile], learned: set[ImageFile]) -> np.ndarray:
     sets = [some for some in inseparable(images) if not learned.issuperset(some)]
     if len(sets) < 2:
         raise InputError(
-            "--reject-unknown needs images of several parts or scenes that neither score nor "
-            "trained the model. Add some to train/, or to --calibration."
+            "--reject-unknown needs training images of several parts or scenes that the model has "
+            "not learned. Add some to train/, or to --calibration."
         )
     folds = {image: at % FOLDS for at, some in enumerate(sets) for image in some}
     return np.array([-1 if image in learned else folds[image] for image in images])

@@ -105,7 +105,8 @@ class Contest:
         count, left = len(self._roles.judging), max(deadline.left, 0)
         facts = len(judge.field), count, left / 60
         log.info(
-            "Racing %d candidates, with %d images to judge by and at most %.1f minutes.", *facts
+            "Racing %d candidates, with %d images to compare them on and at most %.1f minutes.",
+            *facts,
         )
         training = TRAINING_GMACS * (judge.errors_left <= HELPS)
         both = ROW_GMACS + (ROW_GMACS + CNN_INT8_GMACS) * judge.timer.has_int8
@@ -303,7 +304,7 @@ def warn_if_too_few_score(images: int, constraints: Constraints, metric: Metric)
     needed = TO_SCORE * _noise(metric)
     if constraints.max_drop is not None and images * constraints.max_drop < needed:
         log.warning(
-            "%d images score, which is likely too few to prove a budget of %g points.",
+            "%d test images are likely too few to prove a budget of %g points.",
             *(images, constraints.max_drop),
         )
 
@@ -319,8 +320,9 @@ def _warn_if_too_few_judge(images: int, constraints: Constraints, metric: Metric
         log.warning("No number of images can show a drop of exactly 0. Allow a little.")
     elif images < needed:
         log.warning(
-            "%d images judge candidates, and it takes about %d to resolve a budget of %g points. "
-            "So the search is cautious. About %d more that do not score would allow more speed.",
+            "Candidates are compared on %d images, and it takes about %d to resolve a budget of "
+            "%g points. So the search is cautious. About %d more training images "
+            "would allow more speed.",
             *(images, needed, constraints.max_drop, needed - images),
         )
 

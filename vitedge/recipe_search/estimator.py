@@ -34,7 +34,7 @@ from vitedge.training.problem import Problem
 # In standard errors. The true loss is below the bound nine times in ten.
 MARGIN = 1.28
 # A new head changes many answers, so its score is as noisy as its estimate. This covers both, for
-# about as many scoring images as judging ones.
+# about as many test images as judging ones.
 LABELLED_MARGIN = 2**0.5 * MARGIN
 DRAWS_WITH_LABELS, DRAWS_WITHOUT = 4, 24
 GROUPS = 10
@@ -222,7 +222,7 @@ def anchor_at(
     panel = [] if has_labels else load_judges(original, student)
     if not (has_labels or panel):
         log.warning(
-            f"There are neither labels nor independent judges for the student {name}, so "
+            f"There are neither labels nor independent models to check the student {name}, so "
             "every answer that it changes counts against it. Give --data a train/ folder."
         )
         return None

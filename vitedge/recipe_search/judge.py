@@ -368,7 +368,9 @@ class Judge:
     def _file_logits(self, file: BuiltFile) -> Tensor:
         self.timer.harness.prepare("the candidate", file.artifact)
         rows = self.timer.harness.logits("the candidate", file.artifact, self._images)
-        return torch.from_numpy(np.stack([*track(rows, "Judging the file", len(self._images))]))
+        return torch.from_numpy(
+            np.stack([*track(rows, "Checking the file", "images", len(self._images))])
+        )
 
     def _record(
         self, tried: Candidate, answers: Tensor, rows: Sequence[int], offset: float = 0

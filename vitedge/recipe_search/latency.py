@@ -219,7 +219,9 @@ class LatencySampler:
             blocks = draws.randint(1, deepest if in_int8 else -(-deepest // 2))
             shape = space.structure(_random_subnet(space, blocks, draws))
             shapes.append(self.in_int8(shape) if in_int8 else shape)
-        self.reference = shapes.pop(2 * len(ANCHORS))
+        # A tiny one is slowed by the models beside it, which would then all seem faster.
+        self.reference = max(shapes, key=lambda shape: shape.macs(trimmed=True))
+        shapes.remove(self.reference)
         if space.ranks:
             # Without ranks, products and the values between layers grow together in every sample.
             twin = space.structure(_factored_anchor(space, deepest))
@@ -244,7 +246,10 @@ class LatencySampler:
     def _timed(self, groups: Sequence[Sequence[ViTStructure]]) -> list[tuple[ViTStructure, float]]:
         """Each shape with its milliseconds, the reference first."""
         assert self.reference
-        medians = [self._in_turns(group) for group in track(groups, "Sampling latencies")]
+        medians = [
+            self._in_turns(group)
+            for group in track(groups, "Sampling latencies", "groups of models")
+        ]
         # Before any repeat, as one is kept only if it is quicker.
         typical_ms = median(each[0] for each in medians)
         timed = [(self.reference, typical_ms)]

@@ -64,7 +64,7 @@ class PixelTrials(Trials):
     def own_answers(self, candidate: Candidate, images: Sequence[ImageFile]) -> Tensor:
         def answer() -> Tensor:
             model, _ = self.made(candidate)
-            maps, card = class_maps(model, images, "Judging"), model.card
+            maps, card = class_maps(model, images, "Comparing"), model.card
             pairs = zip(maps, images, strict=True)
             rows = [card.task.tally_map(*pair, card.labels)["values"] for pair in pairs]
             return torch.tensor(rows).double()
@@ -118,7 +118,7 @@ class PixelJudge(Judge):
             labelled, judging = labelled[:kept], labelled[kept:]
         if not (labelled and judging):
             raise InputError(
-                "A search of a segmenter needs masks that do not score. Give --data a train/ "
+                "A search of a segmenter needs training images with masks. Give --data a train/ "
                 "folder, or drop --calibration, so that --data is split."
             )
         known, room = {image.digest for image in problem.labelled}, TRAINED_ON[has_usable_gpu()]
@@ -194,6 +194,6 @@ class PixelJudge(Judge):
     def _file_logits(self, file: BuiltFile) -> Tensor:
         self.timer.harness.prepare("the candidate", file.artifact)
         found = tallies_of(
-            "the candidate", file.artifact, self._images, self.timer.harness, "Judging"
+            "the candidate", file.artifact, self._images, self.timer.harness, "Comparing"
         )
         return torch.from_numpy(found["values"].astype(np.float64))

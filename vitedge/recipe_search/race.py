@@ -224,7 +224,11 @@ class Race:
         """The winner, built and confirmed. Ctrl-C leaves it to the best so far."""
         with self.until_interrupted():
             while step := self._next_step():
+                leader = self.leader
                 self.advance(*step)
+                if (new := self.leader) and new is not leader and new.estimate:
+                    said = "Best so far: %s, in about %.3g ms. It loses %.2f (at most %.2f)."
+                    log.info(said, new.name, new.milliseconds, new.drop, new.estimate.bound)
         while self.was_interrupted and (leader := self.leader) and not leader.file:
             self.advance(leader, Rung.BUILT)
         built, deadline = [each for each in self._entrants() if each.file], self.deadline
@@ -249,7 +253,7 @@ class Race:
         return min(proved, key=self._merit, default=None)
 
     def advance(self, candidate: Candidate, rung: Rung) -> None:
-        leader, started = self.leader, self.deadline.spent
+        started = self.deadline.spent
         if rung == Rung.ONE_FOLD:
             # At once, as Ctrl-C may leave it half changed.
             candidate.untrained, candidate.rung = replace(candidate), rung
@@ -265,9 +269,6 @@ class Race:
         if rung in TRAINING and (untrained := candidate.untrained):
             after, before = (self.judge.errors(each.drop) for each in (candidate, untrained))
             self._trained[untrained] = min(after / before, 1)
-        if (new := self.leader) and new is not leader and new.estimate:
-            facts = new.name, new.milliseconds, new.drop, new.estimate.bound
-            log.info("Best so far: %s, in about %.3g ms. It loses %.2f (at most %.2f).", *facts)
 
     def chance_below(self, drop: float, spread: float, limit: float) -> float:
         """Errors are taken to be log-normal, as a guess is off by a factor and not by a sum."""

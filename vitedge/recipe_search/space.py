@@ -169,7 +169,9 @@ def rank(
 ) -> Rankings:
     """`consumers` are each block's projection, and then each block's second MLP layer."""
     found, depth = [], len(space.original.blocks)
-    for at, choices in enumerate(track([*space.heads, *space.mlps], "Ordering heads and units")):
+    for at, choices in enumerate(
+        track([*space.heads, *space.mlps], "Ordering heads and units", "layers")
+    ):
         group = consumers[at].in_features // choices[0]
         step = 1 if at < depth else mlp_step(space.original)
         layer = ObsPruner(consumers[at], covariances[at], importances[at], 0, group, step)

@@ -84,8 +84,8 @@ def roles_for(model: Model, problem: Problem, most: int = JUDGING_IMAGES) -> Rol
     }
     if not (judging := [image for image in order[:teaching] if first[image] >= fitting]):
         raise InputError(
-            f"A search needs images that only judge its candidates, and the {len(order)} that do "
-            "not score leave none. Give more different images with --calibration."
+            f"A search needs spare images to compare candidates on, and the {len(order)} training "
+            "images leave none. Give more different images with --calibration."
         )
     confirming = [image for image in order if first[image] >= teaching]
     return Roles(judging, confirming, [], order[:teaching], fitting, teaching)

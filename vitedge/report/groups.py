@@ -64,13 +64,13 @@ class _Entrant:
 
 
 def _describe_winner(entrants: list[_Entrant]) -> str:
-    """The runs have the same device and the same scoring images."""
+    """The runs have the same device and the same test images."""
     if unmeasured := [e.run for e in entrants if e.model.accuracy is None or not e.milliseconds]:
         return f"No winner can be named, as {unmeasured[0]} was not both scored and timed."
     faults = {each.run: obstacle(each.model, each.results.budget) for each in entrants}
     excluded = [f"{run} is out, as its model {why}." for run, why in faults.items() if why]
     fit = sorted((e for e in entrants if not faults[e.run]), key=lambda each: each.milliseconds)
-    # The best of several was chosen by the scoring images, which therefore flatter it.
+    # The best of several was chosen by the test images, which therefore flatter it.
     doubts = ["Confirm that on new images before you ship it."] * (len(fit) > 1)
     return " ".join([_among(fit) if fit else "No run wins.", *doubts, *excluded])
 
@@ -204,5 +204,5 @@ def _facts(run: Run) -> dict[str, object]:
         "their batch size": results.batch_size,
         "their metric": results.metric,
         # Without a digest, nothing shows that its images are those of another run.
-        "their scoring images": results.data and (results.data.digest or run.name),
+        "their test images": results.data and (results.data.digest or run.name),
     }

@@ -100,7 +100,7 @@ def _errors(model: Variant, budget: Budget) -> Iterator[Answer]:
         if rate.total:
             yield Answer(question, f"{rate.count} of {rate.total}", detail)
         else:
-            yield Answer(question, "Not measured", "No scoring image shows one.")
+            yield Answer(question, "Not measured", "No test image shows one.")
 
 
 def _speed_and_size(best: Variant, results: Results) -> str:
@@ -148,7 +148,7 @@ def _cnn(results: Results) -> tuple[str, str]:
     elif cnn.latency_ms and (typical_ms(cnn) or 0) >= (typical_ms(chosen) or 0):
         short = "As accurate, but no faster"
     else:
-        return "Perhaps", f"{_beside(cnn, chosen)} Images that do not score did not show that."
+        return "Perhaps", f"{_beside(cnn, chosen)} The validation images did not show that."
     return short, _beside(cnn, chosen)
 
 

@@ -28,7 +28,7 @@ TERMS = {
     "mAP": "Mean average precision: the mean of AP over the labels.",
     "AP": "Average precision: how well a label's images rank above the rest, at any threshold.",
     "threshold": "The chance from which a label is given.",
-    "recall@1": "The percentage of images whose nearest other scoring image is of the same class.",
+    "recall@1": "The percentage of images whose nearest other test image is of the same class.",
     "cosine": "The mean cosine of the model's embeddings to the original's, times 100.",
     "agreement": "With no labels: the percentage of images that get the original's answer.",
     "AUROC": "The chance, in %, that a defect scores above a good part. Guessing gives 50.",
@@ -48,7 +48,7 @@ TERMS = {
     "rejected": "Good parts that did not pass.",
     "passed %": "The percentage of a class's images that passed as good parts.",
     "unknown %": "The percentage of a class's images that were rejected as unknown.",
-    "unknown": "Scoring images that were rejected as unlike those that the model was made with.",
+    "unknown": "Test images that were rejected as unlike those that the model was made with.",
     "score error": "How many points the model's stated chance is, on average, from how often it is "
     "right: the expected calibration error.",
     "p50 ms": "The median time for one image. Of all runs, 90% are faster than p90 and 99% than "
@@ -74,7 +74,7 @@ OF_A_RUN = {
     **KL_DIVERGENCE,
     "original": "The model that you gave, before any compression.",
     "baseline": "A small convolutional network (CNN) that you might ship instead.",
-    "scoring images": "Those that give every figure here. They train and choose nothing.",
+    "test images": "Those that give every figure here. They train and choose nothing.",
     "validation images": "Others that the models did not learn. They set thresholds, and pick "
     "the model to ship.",
     "bundle": "The folder that holds a model and all that a device needs to run it.",

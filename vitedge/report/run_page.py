@@ -76,7 +76,7 @@ def _steps(analysis: Analysis, results: Results) -> Table:
     rows = [_step_row(step, results.reference, fastest, most) for step in steps]
     caption = (
         f"Each row is the exported model after that pass and those above, against "
-        f"{results.reference}. All are scored on the same {analysis.step_images:,} of the scoring "
+        f"{results.reference}. All are scored on the same {analysis.step_images:,} of the test "
         "images, where changed answers are the steadier figure."
     )
     if any(step.agreement is None for step in steps):
@@ -148,7 +148,7 @@ def _blocks(own: list[BlockSummary], whole: list[BlockSummary]) -> Table:
 def _to_rounding(analysis: Analysis) -> Table:
     caption = (
         "Each layer's share, in %, of the KL divergence from rounding one at a time, on "
-        f"{analysis.layer_images} images that do not score. A layer in brackets is in float, and "
+        f"{analysis.layer_images} training images. A layer in brackets is in float, and "
         "its figure is for plain INT8."
     )
     return _layer_grid(analysis, "rounding", caption)
@@ -305,7 +305,7 @@ def _class_section(results: Results, model: Variant, folder: Path | None) -> Cla
 def _class_colours(model: Variant, folder: Path) -> list[tuple[str, str]]:
     """A colour goes by a class's number, which only the model's manifest has.
 
-    The results leave out the classes that no scoring mask shows, so a key from them could be wrong.
+    The results leave out the classes that no test mask shows, so a key from them could be wrong.
     """
     try:
         labels = read_manifest(folder / model.bundle)["labels"] if model.bundle else []
@@ -353,13 +353,13 @@ def _gate_views(model: Variant, results: Results) -> Iterator[View]:
         return
     if model.anomaly:
         caption = (
-            f"What {model.name} gives the scoring images. It rejects all to the right of the "
+            f"What {model.name} gives the test images. It rejects all to the right of the "
             "threshold, which was set on other images."
         )
         yield View("Scores", partial(plots.scores_svg, model.anomaly, gate), caption)
     if gate.curve and gate.escapes.total and gate.false_rejects.total:
         caption = (
-            f"What each threshold would give {model.name} on the scoring images. Its own is "
+            f"What each threshold would give {model.name} on the test images. Its own is "
             "ringed, and was set on other images. Both limits hold within the shaded corner."
         )
         yield View("Pass or reject", partial(plots.error_curve_svg, gate, results.budget), caption)

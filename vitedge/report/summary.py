@@ -24,7 +24,7 @@ from vitedge.tasks.metrics import title_of
 FRONT_HEADINGS = "recipe", "ms", "divergence", "drop", "at most", "agrees %"
 FRONT_CAPTION = (
     "The candidates that no other beat in both speed and loss. These are estimates: latency from "
-    "timed samples, and loss from images that do not score. Give one to compress as --recipe to "
+    "timed samples, and loss from the training images. Give one to compress as --recipe to "
     "measure it."
 )
 MAX_LISTED = 12
@@ -61,9 +61,9 @@ def condition_rows(results: Results) -> dict[str, str]:
             if each.built_engine
         ),
         "Data": data
-        and f"{data.description} {data.scoring_images} images were scored, and "
-        f"{data.fitting_images} were used to fit the model, {data.validation_images} of them only "
-        f"to validate. Drop is in points of {title_of(results.metric)} against "
+        and f"{data.description} It used {data.scoring_images} test images and "
+        f"{data.fitting_images} training images, {data.validation_images} of those only for "
+        f"validation. Drop is in points of {title_of(results.metric)} against "
         f"{results.reference}, on the same images.",
         "Data digest": data and data.digest,
         "Versions": ", ".join(f"{name} {version}" for name, version in packages.items()),
@@ -127,13 +127,13 @@ def describe_search(results: Results) -> list[str]:
     )
     said = [fitted] * search.fitted_head + [
         f"The search took {search.seconds / 60:.1f} minutes. It expected "
-        f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} images that do "
-        f"not score, that its winner {describe_change(winner.drop or 0)}, and at worst "
+        f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} training "
+        f"images, that its winner {describe_change(winner.drop or 0)}, and at worst "
         f"{describe_change(winner.drop_bound or 0)}."
     ]
     if search.judges and results.variant(results.chosen).is_student:
         said.append(
-            f"With no labels there, {' and '.join(search.judges)} judged the student. That "
+            f"With no labels there, {' and '.join(search.judges)} checked the student. That "
             "estimate is too low if the student was trained on those images."
         )
     return said
@@ -306,7 +306,7 @@ def describe_gate(gate: GateFigures) -> str:
 
 
 def describe_unknown(unknown: Rate) -> str:
-    return f"It rejects {_rate(unknown, 'scoring images')} as unknown."
+    return f"It rejects {_rate(unknown, 'test images')} as unknown."
 
 
 def _mistakes(classes: list[ClassFigures]) -> Counter[tuple[str, str]]:

@@ -100,7 +100,7 @@ def print_wrapped(*paragraphs: str) -> None:
 def print_results(results: Results, out: Path) -> None:
     variants, best = results.variants, results.picked
     if _are_listed(best.classes) or results.budget.max_class_drop is not None:
-        _print_classes(best.classes, f"These are the classes in {best.name}.")
+        _print_classes(best.classes, f"These are the classes in {best.name}." * bool(variants[1:]))
     print_table(brief_table(variants))
     print_wrapped("", *cells.notes(variants))
     if best.gate:
@@ -112,7 +112,7 @@ def print_results(results: Results, out: Path) -> None:
     print_wrapped(f"Made for {results.target}.")
     if results.data:
         where = cells.describe_conditions(results.conditions, results.batch_size)
-        print_wrapped(f"{results.data.scoring_images} images scored. {where}")
+        print_wrapped(f"{results.data.scoring_images} test images. {where}")
     print_wrapped(*describe_search(results))
     print_text(f"Bundle: {out / 'bundle'}")
     is_worth_naming = best.name == results.recommended and (best.role != "reference" or best.gate)

@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 # The folders under the root. The runtime writes the last three.
 SECTIONS = {
     "features": "what a model's head reads, for each image",
-    "scores": "a file's answers on the scoring images",
+    "scores": "a file's answers on the test images",
     "search": "latencies, rankings and trials of searches",
     "teacher": "a teacher's outputs, until its training ends",
     "frames": "frames taken from clips",

@@ -1,8 +1,9 @@
 """What the user asks of a model."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from vitedge.runtime.decoding import MAX_FALSE_REJECTS, Gate
 from vitedge.support.messages import InputError
@@ -57,6 +58,10 @@ class Constraints:
                 f"that may be rejected, from {LEAST_UNKNOWN_RATE} to below 0.5, such as 0.02 for "
                 "two in a hundred. 0 turns the test off."
             )
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> Self:
+        return cls(**{each.name: options.get(each.name) for each in fields(cls)})
 
     def of_a_detector(self, good_class: str, gate: Gate | None) -> Self:
         """An anomaly model always has a threshold, and needs no limit on escapes for it."""

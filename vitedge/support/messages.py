@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import count
 from typing import TypeVar
 
 from rich.console import Console
@@ -63,19 +64,27 @@ def silenced() -> Iterator[None]:
         log.disabled = was_disabled
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-    """Yield `items`, showing progress when the `vitedge` logger is at INFO or below."""
+def track(
+    items: Iterable[Item], description: str, unit: str, total: int | None = None, step: int = 1
+) -> Iterator[Item]:
+    """Yield `items`, showing progress when the `vitedge` logger is at INFO or below.
+
+    Each item is a `step` towards the `total`, which counts in the `unit`.
+    """
     if total is None and isinstance(items, Sized):
         total = len(items)
     if not total or not log.isEnabledFor(logging.INFO):
         return iter(items)
     show = _with_bar if sys.stderr.isatty() else _with_lines
-    return show(items, description, total)
+    return show(items, description, unit, total, step)
 
 
-def _with_bar(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+def _with_bar(
+    items: Iterable[Item], description: str, unit: str, total: int, step: int
+) -> Iterator[Item]:
     title = TextColumn("{task.description}", markup=False)
-    columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left")
+    counted = MofNCompleteColumn(), TextColumn(f"{unit},")
+    columns = title, BarColumn(), *counted, TimeRemainingColumn(), TextColumn("left")
     # Drawn between items only: a drawing thread would disturb what is being timed.
     bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
     with bar:
@@ -83,19 +92,21 @@ def _with_bar(items: Iterable[Item], description: str, total: int) -> Iterator[I
         drawn = time.monotonic()
         for item in items:
             yield item
-            bar.advance(task)
+            bar.advance(task, min(step, bar.tasks[0].remaining or 0))
             if time.monotonic() - drawn > 0.2:
                 bar.refresh()
                 drawn = time.monotonic()
 
 
-def _with_lines(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+def _with_lines(
+    items: Iterable[Item], description: str, unit: str, total: int, step: int
+) -> Iterator[Item]:
     started = time.monotonic()
     next_line = started + SECONDS_BEFORE_FIRST_LINE
-    for done, item in enumerate(items, start=1):
+    for done, item in zip(count(step, step), items):
         yield item
         now = time.monotonic()
         if now >= next_line and done < total:
             left = timedelta(seconds=round((now - started) / done * (total - done)))
-            log.info("  %s: %d/%d, %s left", description, done, total, left)
+            log.info("  %s: %d/%d %s, %s left", description, done, total, unit, left)
             next_line = now + SECONDS_BETWEEN_LINES

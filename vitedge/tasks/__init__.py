@@ -69,7 +69,7 @@ def check_metric_name(given: str | MetricFunction | None) -> None:
 def choose_metric(
     given: str | MetricFunction | None, task: Task, truth: np.ndarray, outputs: int
 ) -> Metric:
-    """`truth` is that of the scoring images, and `outputs` how many the model has."""
+    """`truth` is that of the test images, and `outputs` how many the model has."""
     check_metric_name(given)
     is_labelled = bool((truth != UNLABELLED).all())
     if given is None:

@@ -112,12 +112,12 @@ class Anomaly(Task):
         """Good parts alone get copies with painted defects."""
         if images and all(truth := self.truth(images, labels, None)):
             raise InputError(
-                f"None of the scoring images is of the good class, '{labels[0]}', but of others "
+                f"None of the test images is of the good class, '{labels[0]}', but of others "
                 f"such as '{min(x.class_name for x in images)}'. Add good parts under that name."
             )
         if not images or any(truth):
             return images
-        log.info("No scoring image shows a defect, so synthetic ones are painted on copies.")
+        log.info("No test image shows a defect, so synthetic ones are painted on copies.")
         count = min(max(len(images), MIN_PAINTED), MAX_PAINTED)
         return [*images, *with_defects(images, framing, count)]
 

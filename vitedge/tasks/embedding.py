@@ -175,12 +175,10 @@ class Embedding(Task):
     def weakness(self, name: str, measured: Metrics) -> str | None:
         alone = sum(each.images == 1 for each in measured.classes)
         if len(measured.classes) == 1:
-            return (
-                "All scoring images are of one class, so recall@1 is 100% whatever the model does."
-            )
+            return "All test images are of one class, so recall@1 is 100% whatever the model does."
         if alone > MAX_SHARE_ALONE * measured.images:
             return (
-                f"{alone} of the {measured.images} scoring images are the only one of their class, "
+                f"{alone} of the {measured.images} test images are the only one of their class, "
                 "and so have no right neighbour. That lowers recall@1. Give more images of each "
                 "class."
             )

@@ -178,7 +178,7 @@ MACRO_F1 = Metric("macro-f1", "macro F1", _mean_f1, weighs_classes=True)
 MAP = Metric("map", "mAP", _mean_average_precision, weighs_classes=True)
 RECALL_AT_1 = Metric("recall@1", "recall@1", _share_right, counts_right=True)
 COSINE = Metric("cosine", "cosine", _mean_cosine, needs_labels=False, unseen=0)
-# Where the scoring images have no labels, the original's answers stand in for them.
+# Where the test images have no labels, the original's answers stand in for them.
 AGREEMENT = Metric("agreement", "agreement with the original", _share_right, counts_right=True)
 AUROC = Metric("auroc", "AUROC", _auroc, weighs_classes=True)
 # Where they have no defects, painted ones stand in for those.

@@ -118,7 +118,7 @@ class MultiLabel(Task):
     def weakness(self, name: str, measured: Metrics) -> str | None:
         """Guessing gives each label an average precision of its share of the images."""
         if not measured.classes:
-            return "No scoring image has any label, so the score says nothing. Add images that do."
+            return "No test image has any label, so the score says nothing. Add images that do."
         chance = fmean(100 * each.images / measured.images for each in measured.classes)
         if (found := measured.metrics[MAP.name]) > chance + NEAR_CHANCE * (100 - chance):
             return None

@@ -240,7 +240,9 @@ class _Loop:
             batches = self._batches(fit, epoch)[done:]
             shares = [self._own_share(batch) for batch in batches]
             title = f"Epoch {epoch + 1} of {settings.epochs}"
-            for at, inputs in enumerate(track(self._decoded(shares), title, len(shares))):
+            for at, inputs in enumerate(
+                track(self._decoded(shares), title, "batches", len(shares))
+            ):
                 share = schedule_factor(state.step, per_epoch * settings.epochs, settings.warmup)
                 loss = self._update(shares[at], inputs, len(batches[at]), share)
                 if not math.isfinite(loss):
@@ -352,7 +354,7 @@ class _Loop:
         loss, top1 = self._objective.validation_metrics(rows, held)
         state.curves[-1] |= {"held_out_loss": loss, "held_out_top1": top1}
         what = self._objective.measure
-        log.info("After epoch %d: held-out loss %.4f, %s %.1f%%.", epoch, loss, what, top1)
+        log.info("After epoch %d: validation loss %.4f, %s %.1f%%.", epoch, loss, what, top1)
         if loss < state.best_loss:
             state.best = [weight.detach().to("cpu", copy=True) for weight in self._weights]
             state.best_epoch, state.best_loss = epoch, loss
@@ -369,7 +371,9 @@ class _Loop:
         batches = _in_parts(
             self._own_share(views), min(self._most_at_once, AT_ONCE[self._device.type])
         )
-        loaded = zip(batches, track(self._decoded(batches), "Checking", len(batches)), strict=True)
+        loaded = zip(
+            batches, track(self._decoded(batches), "Checking", "batches", len(batches)), strict=True
+        )
         own = torch.cat([self._objective.validate(batch, *inputs) for batch, inputs in loaded])
         rows = own.new_zeros(len(held), own.shape[1])
         if processes.rank < len(held):

@@ -126,7 +126,7 @@ def fit_pixel_head(
     rate = HEAD_RATE / (10 if head.weight.any() else 1)
     optimiser = torch.optim.Adam([weight, bias], rate)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, HEAD_STEPS)
-    for _ in track(range(HEAD_STEPS), "Fitting the head"):
+    for _ in track(range(HEAD_STEPS), "Fitting the head", "steps"):
         rows = torch.randint(len(features), [HEAD_ROWS], generator=random)
         wanted = truth[rows].float() * weights[:, None]
         with torch.enable_grad():
@@ -220,7 +220,7 @@ def class_maps(model: Model, images: Sequence[ImageFile], doing: str) -> Iterato
         return Tiles.of(framing.region(picture, str(image.path)), framing), picture.size
 
     with running(model, model.network, model.scheme is not None) as run:
-        for tiles, size in track(prefetch(load, images), doing, len(images)):
+        for tiles, size in track(prefetch(load, images), doing, "images", len(images)):
             logits = [run(pixels[None])[0].numpy() for pixels in tiles]
             whole = tiles.blended(logits) if framing.tile else logits[0]
             yield ClassMap(whole, framing.geometry(size))

@@ -49,7 +49,7 @@ def require_labels(images: Sequence[ImageFile], model: Model, what: str) -> None
     """Refuse images from which a head for this model's classes cannot be fitted and validated."""
     if not images:
         raise InputError(
-            f"{what} needs labelled images that do not score. Give --data a train/ folder, or "
+            f"{what} needs labelled training images. Give --data a train/ folder, or "
             "drop --calibration, so that --data is split."
         )
     if few := lesson_for(model).small_classes(images):

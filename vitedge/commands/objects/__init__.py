@@ -105,7 +105,10 @@ class GivenObjects:
 
 
 def _indexed(data: UserData, framing: Framing) -> list[tuple[ImageFile, ItemTarget]]:
-    return [(image_file(path), target) for path, target in track(data.files(framing), "Indexing")]
+    return [
+        (image_file(path), target)
+        for path, target in track(data.files(framing), "Indexing", "files")
+    ]
 
 
 def _check_folders(

@@ -190,7 +190,7 @@ class Source:
             yield from ((Path(path), read_target(convert(target))) for path, target in samples)
             return
         store = ImageStore(dataset, len(indices or ()))
-        items = track(self.items(indices), "Reading the data set", len(indices or ()))
+        items = track(self.items(indices), "Reading the data set", "images", len(indices or ()))
         for number, item in enumerate(items, start=1):
             if indices is None and number > MAX_STREAMED:
                 raise _too_long()

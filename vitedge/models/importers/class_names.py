@@ -76,7 +76,7 @@ def _scaled_embeddings(name: str, names: Sequence[str]) -> Tensor:
     texts = [prompt.format(each.replace("_", " ")) for each in names for prompt in PROMPTS]
     # SigLIP reads its last token, and was trained with every text padded to the full length.
     length, rows = whole.config.text_config.max_position_embeddings, []
-    for start in track(range(0, len(texts), PROMPTS_AT_ONCE), "Reading class names"):
+    for start in track(range(0, len(texts), PROMPTS_AT_ONCE), "Reading class names", "batches"):
         some = texts[start : start + PROMPTS_AT_ONCE]
         ids = tokenizer(some, padding="max_length", truncation=True, max_length=length).input_ids
         rows.append(whole.get_text_features(torch.tensor(ids)).pooler_output)
