@@ -126,6 +126,16 @@ def test_a_wrong_export_is_refused_and_leaves_nothing(vit, tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
+def test_rounding_noise_does_not_excuse_a_wrong_quantized_export(
+    vit, images, tmp_path, monkeypatch
+):
+    model = compressed(vit, images, {"reduce_tokens": {"keep": 0.4}}, {"quantize": {}})
+    other = from_timm.convert(timm_vit(depth=2), "other").network
+    monkeypatch.setattr(onnx_file, "vit_graph", lambda *_, real=onnx_file.vit_graph: real(other))
+    with pytest.raises(VitedgeError, match="answers differently in ONNX Runtime"):
+        onnx_file.write_onnx(model, tmp_path / "model.onnx")
+
+
 def test_the_script_runs_without_torch_vitedge_or_the_checkpoint(bundle, colours):
     shutil.rmtree(bundle / "checkpoint")
     blocked = ["torch", "vitedge", "onnx", "pydantic", "yaml", "scipy"]
