@@ -224,8 +224,8 @@ class LatencySampler:
         shapes.remove(self.reference)
         if space.ranks:
             # Without ranks, products and the values between layers grow together in every sample.
-            twin = space.structure(_factored_anchor(space, deepest))
-            shapes.insert(0, self.in_int8(twin) if has_int8 else twin)
+            twins = [space.structure(_factored(space, min(x, deepest))) for x, _ in ANCHORS]
+            shapes[:0] = map(self.in_int8, twins) if has_int8 else twins
         groups = [shapes[start : start + AT_ONCE] for start in range(0, len(shapes), AT_ONCE)]
         return [LatencySample(count_work(x, x.quantized), ms) for x, ms in self._timed(groups)]
 
@@ -381,9 +381,9 @@ def _anchor(space: SearchSpace, depth: int, tokens: int) -> Subnet:
     return Subnet(full.size, tuple(blocks))
 
 
-def _factored_anchor(space: SearchSpace, deepest: int) -> Subnet:
-    """The first anchor, with every layer at a low rank."""
-    subnet = _anchor(space, min(ANCHORS[0][0], deepest), space.tokens[0])
+def _factored(space: SearchSpace, depth: int) -> Subnet:
+    """An anchor with all of its tokens, and every layer at a low rank."""
+    subnet = _anchor(space, depth, space.tokens[0])
     for (at, name), (_, *ranks) in space.ranks.items():
         rank = nearest(ranks, FACTORED_RANK_SHARE * space.original.width)
         subnet = subnet.changed(at, **{name: rank})
