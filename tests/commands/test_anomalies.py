@@ -42,7 +42,7 @@ def test_a_model_that_misses_most_defects_is_not_to_be_shipped(run, vit_folder, 
     done = run("finetune", vit_folder, "--data", data, "--out", tmp_path / "out")
     results = vitedge.load_results(tmp_path / "out")
     assert results.variants[0].gate.escapes.rate > 0.5 and results.decision == "ship-nothing"
-    assert "Ship nothing yet. detector misses most of the defects." in done.said
+    assert "Ship nothing yet. Your model misses most of the defects." in done.said
     assert done.code == 0 and results.budget.met
     packed = run("pack", tmp_path / "out", "--for", "cpp", "--out", tmp_path / "pack")
     assert packed.code == 2 and "misses most of the defects" in " ".join(packed.err.split())

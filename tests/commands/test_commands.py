@@ -65,7 +65,7 @@ def test_evaluate_counts_what_predict_says(run, bundle, colours, tmp_path):
 def test_calibration_images_never_score(run, bundle, colours):
     done = run("evaluate", bundle, "--data", colours / "train")
     fitted = len(json.loads((bundle / "manifest.json").read_text())["fitted_on"])
-    assert done.err.count(f"{fitted} of the 72 images do not score") == 1
+    assert done.err.count(f"{fitted} of the 72 test images are left out") == 1
     assert f"on {72 - fitted} images" in done.said
 
 

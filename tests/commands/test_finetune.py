@@ -44,7 +44,7 @@ def test_full_training_learns_what_a_probe_cannot(run, blind_folder, colours, im
     done = run("finetune", blind_folder, "--data", colours, *options, "--out", tmp_path)
     [full], model = vitedge.load_results(tmp_path).variants, load_model(tmp_path)
     [probe] = vitedge.finetune(blind_folder, colours, tmp_path, mode="probe").variants
-    assert done.code == 0 and full.name == "full" and probe.top1 < 85 < 95 < full.top1
+    assert done.code == 0 and full.name == "fine-tuned" and probe.top1 < 85 < 95 < full.top1
     assert model.card.preprocessing.size == model.card.preprocessing.resize == (48, 64)
     held = [image for image in images if image.digest not in model.card.trained_on]
     left_over, _ = Classes().fit_temperature(
@@ -88,7 +88,7 @@ def leave_one_image_each(data):
         (
             lambda data: (data / "val" / "red").rename(data / "val" / "Red "),
             "",
-            "'Red ' has images to score but none to train on",
+            "'Red ' has test images but no training images",
         ),
         (
             lambda data: (data / "train" / "blue").rename(data / "train" / "Red"),
@@ -96,7 +96,7 @@ def leave_one_image_each(data):
             "'Red' and 'red' would be trained as two classes",
         ),
         (leave_one_image_each, "--mode full", "too few different images"),
-        (None, "--mode probe --epochs 2", "has no `epochs`"),
+        (None, "--mode probe --epochs 2", "with no `epochs`"),
         (None, "--epochs 0", "'epochs' is 0"),
         (None, "--learning-rate nan", "'learning_rate' is nan"),
         (None, "--size 30", "not a multiple of the model's 8 px patch"),
@@ -128,7 +128,7 @@ def test_doubtful_data_is_named_and_never_trained_on_if_it_scores(vit_folder, da
     shutil.rmtree(data / "val/green")
     said = " ".join(vitedge.finetune(vit_folder, data, tmp_path, mode="probe").warnings)
     assert re.search(r"copy.png is the same image as \S+val/red/3.png", said)
-    assert "'green' has images to train on but none to score" in said and "torn.png" in said
+    assert "'green' has training images but no test images" in said and "torn.png" in said
     assert len(load_model(tmp_path).card.fitted_on) == 72
 
 
@@ -230,9 +230,15 @@ def test_a_users_checkpoint_brings_its_class_count_and_takes_their_labels(
 
 
 @pytest.mark.slow
-def test_the_tutorials_commands_work(run, vit_folder, colours, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text().replace("\\\n", "")
-    commands = [shlex.split(line) for line in re.findall(r"^(?:vitedge|python) .*", text, re.M)]
+def test_lots_go_from_a_folder_to_a_decision(run, vit_folder, colours, tmp_path, monkeypatch):
+    gate = "--ok-class good --max-escape 0.01"
+    lines = (
+        "vitedge finetune google/vit --data photos --group-by 'lot[0-9]+' --out runs/parts",
+        f"vitedge compress runs/parts --data photos --recipe inspection {gate} --out runs/line",
+        "vitedge evaluate runs/line --data newer-photos",
+        "python runs/line/bundle/predict.py --self-test",
+        "python runs/line/bundle/predict.py new.jpg",
+    )
     monkeypatch.chdir(tmp_path)
     for colour, name in {"green": "good", "red": "scratch", "blue": "dent"}.items():
         Path("photos", name).mkdir(parents=True)
@@ -244,8 +250,7 @@ def test_the_tutorials_commands_work(run, vit_folder, colours, tmp_path, monkeyp
     for colour, name in {"green": "good", "red": "scratch"}.items():
         shutil.copytree(colours / "val" / colour, f"newer-photos/{name}")
     Image.open(colours / "val/red/0.png").save("new.jpg")
-    assert len(commands) >= 4
-    for program, *words in commands:
+    for program, *words in map(shlex.split, lines):
         words = [vit_folder if word.startswith("google/") else word for word in words]
         if program == "vitedge":
             done = run(*words, *(["--baseline", "none"] if words[0] == "compress" else []))

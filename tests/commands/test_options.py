@@ -13,10 +13,11 @@ def test_a_misspelt_argument_is_refused():
         vitedge.compress("model", "data", "out", max_dorp=1)
 
 
-def test_a_recorded_command_gives_the_api_the_same_arguments(run, monkeypatch):
+def test_a_recorded_command_gives_the_api_the_same_arguments(run, colours, monkeypatch):
     given = {"baselines": ["a", "b=c d"], "recipe": ["int8", "fast"], "roi": [0.0, 0.0, 0.5, 1.0]}
     given |= {"max_drop": 0.5, "analysis": False, "images": False, "device_python": "my python"}
-    command = command_line("compress", vitedge.compress, "m", {"data": "d", "out": "o", **given})
+    paths = {"data": colours, "out": "o"}
+    command = command_line("compress", vitedge.compress, "m", paths | given)
     calls = []
 
     def record(*_, **options):

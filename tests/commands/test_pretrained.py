@@ -91,6 +91,7 @@ def test_the_demo_learns_its_synthetic_task_and_keeps_it(run, tmp_path, monkeypa
         "vitedge.data.samples.COUNTS", {"parts": {"train": (12, 12), "val": (8, 8)}}
     )
     done = run("demo", "--out", tmp_path)
+    assert done.code == 0 and "synthetic" in done.said, done.err
     original, balanced, *baselines = vitedge.load_results(tmp_path).variants
-    assert done.code == 0 and "synthetic" in done.said and len(baselines) == 2
+    assert len(baselines) == 2
     assert original.top1 >= 85 and balanced.drop <= 10

@@ -272,7 +272,7 @@ FOLDED = "f,label,kfold\n1,a,0\n2,b,1\n3,a,2"
     ],
 )
 def test_folds_are_never_cut_by_a_split_of_our_own(tmp_path, layout):
-    with pytest.raises(InputError, match="has folds, and nothing says which is to score"):
+    with pytest.raises(InputError, match="has folds, and nothing says which is the test set"):
         parts_of(laid_out(tmp_path, *layout))
 
 

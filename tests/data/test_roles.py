@@ -51,7 +51,7 @@ def test_one_folder_is_split_within_each_class(data):
     split = split_images(data)
     assert Counter(image.class_name for image in split.score) == {"dent": 6, "scratch": 9}
     assert Counter(image.class_name for image in split.fit) == {"dent": 14, "scratch": 21}
-    assert "35 images may fit the model and 15 may score it" in split.description
+    assert "35 training images and 15 test images" in split.description
 
 
 @given(share=st.floats(0.01, 0.99), role=st.sampled_from(["score", "select"]), order=st.randoms())
@@ -128,7 +128,7 @@ def test_unusable_folders_are_refused(data, tmp_path):
         ([data / "dent"], "not in a class folder"),
         ([tmp_path / "lone"], "too few different images"),
         ([data, tmp_path / "absent"], "--calibration .* does not exist"),
-        ([data, data / "dent"], "is also scored"),
+        ([data, data / "dent"], "is also a test image"),
     ]:
         with pytest.raises(InputError, match=message):
             split_images(*arguments)

@@ -110,12 +110,12 @@ def test_the_scoring_images_never_promote_a_model():
 @pytest.mark.parametrize(
     ("lost", "images", "max_drop", "opening", "recommended"),
     [
-        (0, 280, 1, "Ship a.", "a"),
+        (0, 280, 1, "Ship a, your compressed model.", "a"),
         (0, 100, 1, "100 test images are too few to tell whether a keeps to the budget.", "a"),
         (0, 20, 1, "20 test images are too few to tell", "original"),
         (1, 20, 1, "Keep the original: 20 test images are too few to tell", "original"),
         (30, 1000, 1, "Keep the original. a misses the budget.", "original"),
-        (5, 1000, None, "Ship a.", "a"),
+        (5, 1000, None, "Ship a, your compressed model.", "a"),
         (
             22,
             1000,

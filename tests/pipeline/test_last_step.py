@@ -106,6 +106,8 @@ def test_a_run_is_exported_with_its_own_images_and_no_others(
     record = json.loads((run / "results.json").read_text())
     if is_earlier:
         record["format_version"], _ = 2, record["data"].pop("source")
+        said = f"Images in {parts}/train fit the model; those in {parts}/val score it."
+        record["data"]["description"] = said
     (run / "results.json").write_text(text := json.dumps(record))
     vitedge.export_model(run, tmp_path / "found", size=24)
     vitedge.export_model(run, tmp_path / "given", size=24, data=parts)
@@ -160,7 +162,7 @@ def test_both_errors_stop_a_model_and_the_image_that_forces_it_is_named(
     done = run("export", gated[0], "--data", data, "--max-escape", 0.02, "--out", tmp_path / "a")
     [variant] = (results := vitedge.load_results(tmp_path / "a")).variants
     rejected = sum(not each.passed for each in vitedge.predict(tmp_path / "a", data / "val/good"))
-    assert done.code == 3 and results.verdict.startswith("Ship nothing yet. fp32 misses")
+    assert done.code == 3 and results.verdict.startswith("Ship nothing yet. Your model misses")
     assert f"rejects {rejected} of 10 good parts, over the 5% allowed" in results.verdict
     assert str(misfiled) in results.warnings[-1] and len(variant.mistakes) == rejected
     [good] = (each for each in variant.classes if each.label == "good")

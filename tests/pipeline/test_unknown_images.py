@@ -288,7 +288,7 @@ def test_what_cannot_work_is_refused_first(run, vit_folder, colours, images, tmp
         FamiliarImages(images, 0.02, find_target("cuda"))
     familiar = FamiliarImages(images, 0.02, find_target("onnxruntime"))
     (card := load_model(vit_folder).card).trained_on = [image.digest for image in images]
-    with pytest.raises(vitedge.InputError, match="neither score nor trained"):
+    with pytest.raises(vitedge.InputError, match="that the model has not learned"):
         familiar.check(card)
 
 

@@ -258,6 +258,4 @@ def test_with_too_few_images_nothing_is_cut_and_it_says_how_many_would_help(sear
     done = search("--max-drop", 0.5, "--no-analysis")
     original, winner = vitedge.load_results(tmp_path / "out").variants
     assert winner.gmacs_exported == original.gmacs_exported
-    assert "51 images judge candidates" in done.err and "About 549 more" in " ".join(
-        done.err.split()
-    )
+    assert "compared on 51 images" in done.err and "About 549 more" in " ".join(done.err.split())

@@ -173,7 +173,9 @@ def test_without_labels_it_is_refused_before_any_work(run, vit_folder, colours, 
         tmp_path / "out",
     )
     assert (
-        done.code == 2 and "needs labelled images" in done.err and not (tmp_path / "out").exists()
+        done.code == 2
+        and "needs labelled training images" in done.err
+        and not (tmp_path / "out").exists()
     )
 
 

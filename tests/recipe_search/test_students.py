@@ -112,8 +112,8 @@ def test_the_results_say_who_judged_a_student(
     given = {"calibration": photos, "students": [same_order], **QUICK}
     results = vitedge.search(wide, colours / "val", tmp_path / "out", **given)
     page = (tmp_path / "out/report.html").read_text()
-    assert len(results.search.judges) == has_judges == ("judged the student" in page)
-    assert has_judges != any("nor independent judges" in each for each in results.warnings)
+    assert len(results.search.judges) == has_judges == ("checked the student" in page)
+    assert has_judges != any("nor independent models" in each for each in results.warnings)
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def test_clips_calibrate_and_the_bundle_remembers_them(vit_folder, colours, clip
     fitted_on = json.loads((tmp_path / "bundle/manifest.json").read_text())["fitted_on"]
     assert results.data.fitting_images == len(fitted_on) - 12 > 12
     assert results.variant("balanced").agreement > 90
-    with pytest.raises(vitedge.InputError, match="fitted on all 12 of the images"):
+    with pytest.raises(vitedge.InputError, match="made with all 12 of the test images"):
         vitedge.evaluate(tmp_path, clips)
 
 

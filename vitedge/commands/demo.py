@@ -25,9 +25,11 @@ def demo(out: PathLike = defaults.DEMO_FOLDER, *, model: PathLike = MODEL) -> Re
     data, tuned = out / SAMPLES / "parts", out / "tuned"
     log.info("Step 1 of 3: drawing sample images in %s.", data.parent)
     write_samples(data.parent)
-    command = f"finetune {model} --data {data} --mode probe --size {SIZE} --out {tuned}"
+    size = SIZE if model == MODEL else None  # another may have other patches
+    flags = f"--size {size} " * bool(size)
+    command = f"finetune {model} --data {data} --mode probe {flags}--out {tuned}"
     log.info("Step 2 of 3: vitedge %s", command)
-    finetune(model, data, tuned, mode="probe", size=SIZE)
+    finetune(model, data, tuned, mode="probe", size=size)
     command = f"compress {tuned} --data {data} --baseline {BASELINE} --out {out}"
     log.info("Step 3 of 3: vitedge %s", command)
     return compress(tuned, data, out, baselines=[BASELINE])

@@ -246,7 +246,7 @@ _METRICS = (
     "What is scored: top1, balanced-accuracy or macro-f1; map for several labels; recall@1 or "
     "cosine for embeddings; auroc for anomalies; miou for segmentation."
 )
-_OWN_PRECISION = "[default: a quantized model's own, or the target's float]"
+_OWN_PRECISION = "That of the new file. [default: a quantized model's own, or the target's float]"
 
 
 class WeightsOptions(TypedDict, total=False):
@@ -264,7 +264,7 @@ class WeightsOptions(TypedDict, total=False):
 class ModelOptions(WeightsOptions, total=False):
     labels: Annotated[
         OptionalPath | Sequence[str | int],
-        _path("FILE", "Class names, one a line, in output order."),
+        _path("FILE", "Class names, one on each line, in output order."),
     ]
     roi: Annotated[
         Numbers, _list("LEFT,TOP,WIDTH,HEIGHT", "Read only this region, in pixels or shares.")

@@ -69,7 +69,7 @@ def _outline(
     pen, angle = ImageDraw.Draw(cover), random.uniform(0, 2 * np.pi)
 
     def towards(angles: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        return outer * lengths[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
+        return np.stack([np.cos(angles) * lengths * outer, np.sin(angles) * lengths * outer], 1)
 
     if kind == "scratch":
         ends = towards(

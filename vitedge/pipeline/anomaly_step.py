@@ -49,7 +49,7 @@ def goods_needed(rate: float) -> int:
 
 
 def conformal_threshold(scores: np.ndarray, rate: float) -> float:
-    """The kth highest of n good parts' scores rejects a share that is Beta(k, n + 1 - k)."""
+    """A tolerance limit (Wilks, 1941): the kth highest of n scores rejects Beta(k, n + 1 - k)."""
     ranks = np.arange(1, len(scores) + 1)
     rank = max(int((betainc(ranks, len(scores) + 1 - ranks, rate) >= ASSURANCE).sum()), 1)
     return float(np.sort(scores)[-rank])

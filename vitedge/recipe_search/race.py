@@ -143,7 +143,9 @@ class Judging(Protocol):
 
     field: list[Candidate]
     allowed: float
-    errors_left: float
+
+    @property
+    def errors_left(self) -> float: ...
 
     def errors(self, drop: float) -> float:
         """The points that a model with that drop is from a faultless score, and one more."""

@@ -41,7 +41,12 @@ KEY = (
     "■ original   ● compressed   ▲ baseline, a small CNN   hollow: published   ringed: recommended"
 )
 FONT_SIZE = 12
-LABEL_STYLE = {"textsize": FONT_SIZE, "textcolor": INK, "linecolor": FAINT, "linewidth": 0.7}
+LABEL_STYLE: dict[str, Any] = {
+    "textsize": FONT_SIZE,
+    "textcolor": INK,
+    "linecolor": FAINT,
+    "linewidth": 0.7,
+}
 # In square points, for a number and its marker.
 LABEL_AREA = 1800
 # Points further below the best than this sit on the axis, so that the rest can be told apart.
