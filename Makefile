@@ -6,12 +6,17 @@ VENV ?= .venv
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 
-.PHONY: install demo test quick lint python38 arm64 cpp
+.PHONY: install demo docs test quick lint python38 arm64 cpp
 
 install: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/vitedge demo
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/python scripts/command_reference.py
+	$(BIN)/zensical build --clean --strict
+	@echo "To read it with its search: python3 -m http.server --bind 127.0.0.1 -d build/site"
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
@@ -48,6 +53,10 @@ $(BIN)/python:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install $(TORCH) -e .
+	touch $@
+
+$(VENV)/.installed-docs: $(VENV)/.installed
+	$(BIN)/python -m pip install -e '.[docs]'
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python

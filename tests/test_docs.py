@@ -1,20 +1,23 @@
 """What the user docs show must keep working, so their commands and calls run here as written.
 
-Only the models and the folders are tiny stand-ins for those that the docs name.
+Only the models, and what the sample images show, are tiny stand-ins.
 """
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import torch
 import typer
+import yaml
+from markdown_it import MarkdownIt
 from PIL import Image
 from safetensors.torch import load_file
 from tiny import SIDE, VIT, timm_vit
@@ -22,35 +25,44 @@ from torchvision import datasets, transforms
 
 import vitedge
 from vitedge.cli import app
+from vitedge.data import samples
 
 ROOT = Path(__file__).parents[1]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
 OWN_PAGES = "architecture.md", "benchmarks.md"
 PAGES = {
     path.name: path.read_text().replace("\\\n", "")
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for path in (ROOT / "README.md", *MANUAL)
     if path.name not in OWN_PAGES
 }
 COMMANDS = typer.main.get_command(app).commands
-COMMAND = r"^(?:\$ )?((?:vitedge|python runs/\S+) .*)(\nerror: )?"
-
-# With whether it is shown as refused. The tutorial's build on each other, and have their own test.
-SHOWN = {
-    " ".join(line.split()): bool(error)
-    for page, text in PAGES.items()
-    for block in text.split("```")[1::2]
-    for line, error in re.findall(COMMAND, block, re.M)
-    if page != "tutorial.md"
-}
-VITS = r"MODEL|(google|facebook)/.*|(vit|deit)_.*"
-CNNS = r"efficientnet_b0|mobilenetv3_large_100"
-FOLDERS = "photos", "steel", "parts", "new-parts", "line", "caltech", "frames", "clips"
-PLAIN_FOLDERS = "unlabelled", "monday", "friday", "this-week"
-RUNS_BY_DATA = {"tiles": "detector", "streets": "segmenter"}
-FILES = "photo.jpg", "frame.jpg", "part.png", "black.png", "steel/val/crazing/crazing_1.jpg"
+# These start from nothing. The others build on the README's first job.
+WHOLE_PATHS = "README.md", "tutorial.md", "install.md"
+MODELS = r"(google|facebook)/.*|deit_.*"
+TINTS = {"good": (60, 160, 60), "chip": (50, 50, 200), "rust": (200, 60, 40), "scratch": (230,) * 3}
 
 
 def code_in(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.S | re.M)
+
+
+def commands_in(page):
+    """Each line of a plain block, and those behind a prompt in one that shows its output."""
+    found = []
+    for block in MarkdownIt().parse(PAGES[page]):
+        if block.type == "fence" and block.info == "console":
+            found += re.findall(r"^\$ (.*)", block.content, re.M)
+        elif block.type == "fence" and re.match(r"(make|vitedge|cp) ", block.content):
+            found += block.content.splitlines()
+    return found
+
+
+def tinted(kind, random):
+    """In the place of a washer, as a tiny model with random weights tells only colours apart."""
+    mask = np.zeros((SIDE, SIDE), np.uint8)
+    mask[:, random.integers(6, 12) :] = 1 + (kind != "good")
+    levels = np.where(mask[..., None], TINTS[kind], 20) + random.normal(0, 12, (SIDE, SIDE, 3))
+    return Image.fromarray(levels.clip(0, 255).astype(np.uint8)), mask
 
 
 @pytest.fixture(scope="module")
@@ -61,66 +73,101 @@ def finished_run(vit_folder, colours, tmp_path_factory):
 
 
 @pytest.fixture
-def workplace(colours, photos, plates, scenes, tmp_path, monkeypatch):
-    """The current folder, with all that the docs' commands read."""
+def workplace(vit_folder, cnn_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in FOLDERS:
-        shutil.copytree(colours, name)
-    for name in PLAIN_FOLDERS:
-        Path(name).symlink_to(photos)
-    Path("tiles").symlink_to(plates)
-    Path("streets").symlink_to(scenes)
-    for side in ("train", "val"):
-        Path("line", side, "green").rename(Path("line", side, "good"))
-    rows = [f"{x.relative_to('parts')},{x.parent.name};part" for x in Path("parts").rglob("*.png")]
-    shutil.copytree("parts", "strips")
-    Path("strips/labels.csv").write_text("\n".join(["file,labels", *rows]))
+    monkeypatch.setattr(samples, "washer", tinted)
+    monkeypatch.setattr("vitedge.commands.demo.BASELINE", str(cnn_folder))
+    monkeypatch.setattr("vitedge.commands.demo.demo", partial(vitedge.demo, model=vit_folder))
+
+
+def as_after_the_readme(vit_folder, colours, photos):
+    """With the files of the reader's own that the guides name."""
+    samples.write_samples(Path("data"))
+    vitedge.finetune(vit_folder, "data/parts", "runs/parts")
+    shutil.copytree("runs/parts", "runs/fast")
+    Path("photos").symlink_to(colours)
+    Path("unlabelled").symlink_to(photos)
     Path("classes.txt").write_text("red\ngreen\nblue\n")
-    Path("mine.yaml").write_text("passes: [{reduce_tokens: {keep: 0.5}}]\n")
-
-
-def provide(word, finished_run, vit_folder, colours):
-    """What one word of a command names, and that the docs made earlier."""
-    if word.startswith("runs/") and not (run := Path(*Path(word).parts[:2])).exists():
-        shutil.copytree(finished_run, run)
-        shutil.copytree(run / "bundle", run / "variants/original")
-        shutil.copytree(finished_run, run / "tuned")
-    elif word in FILES:
-        Path(word).parent.mkdir(parents=True, exist_ok=True)
-        Image.open(colours / "val/red/0.png").save(word)
-    elif word == "last.pth":
-        torch.save(load_file(vit_folder / "model.safetensors"), word)
-    elif word.endswith(".mp4"):
-        with av.open(word, "w") as clip:
-            stream = clip.add_stream("mpeg4", 10, width=SIDE, height=SIDE)
-            frame = av.VideoFrame.from_image(Image.new("RGB", (SIDE, SIDE), "red"))
-            clip.mux([*(x for _ in range(12) for x in stream.encode(frame)), *stream.encode()])
+    torch.save(load_file(vit_folder / "model.safetensors"), "last.pth")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", SHOWN)
-def test_a_command_runs(
-    command, request, run, workplace, vit_folder, cnn_folder, colours, steady_search
+@pytest.mark.parametrize("page", [*filter(commands_in, PAGES)])
+def test_a_pages_commands_run_in_order(
+    page, run, workplace, vit_folder, colours, photos, steady_search
 ):
-    own = [run for word, run in RUNS_BY_DATA.items() if word in command]
-    finished_run = request.getfixturevalue(own[0] if own else "finished_run")
-    program, *words = shlex.split(command)
-    if "--device" in words:  # `targets/test_devices.py` has a board for these
-        with COMMANDS[words[0]].make_context(words[0], words[1:]) as context:
-            assert context.params["device"] == "user@board"
-        return
-    for before, word in zip(["", *words], words, strict=False):
-        if before != "--out":
-            provide(word, finished_run, vit_folder, colours)
-    if program == "python":
-        assert subprocess.check_output([sys.executable, *words])
-        return
-    words = [str(vit_folder) if re.fullmatch(VITS, word) else word for word in words]
-    words = [str(cnn_folder) if re.fullmatch(CNNS, word) else word for word in words]
-    if words[0] in ("compress", "search"):
-        words += ["--baseline", "none", "--no-analysis"]
-    done = run(*words, *["--duration", "0.3"] * ("--duration" in words))
-    assert done.code == 2 if SHOWN[command] else done.code in (0, 3) and done.out, done.err
+    if page not in WHOLE_PATHS:
+        as_after_the_readme(vit_folder, colours, photos)
+    for line in commands_in(page):
+        program, *words = shlex.split(line)
+        if program == "make":
+            subprocess.run(["make", "--dry-run", "-C", ROOT, *words], check=True)
+        elif program == "source":
+            assert words == [".venv/bin/activate"]
+        elif program != "vitedge":
+            program = sys.executable if program == "python" else program
+            assert subprocess.check_output([program, *words]) or program == "cp"
+        elif "--device" in words:  # `targets/test_devices.py` has a board for these
+            with COMMANDS[words[0]].make_context(words[0], words[1:]) as context:
+                assert context.params["device"] == "user@board"
+        else:
+            words = [vit_folder if re.fullmatch(MODELS, word) else word for word in words]
+            if words[0] in ("compress", "search"):
+                words += ["--baseline", "none", "--no-analysis"]
+            done = run(*words)
+            assert done.code in (0, 3) and done.out, (line, done.err)
+
+
+def test_the_readme_and_the_tutorial_go_from_the_demo_to_a_prediction():
+    for page in ("README.md", "tutorial.md"):
+        lines = commands_in(page)
+        assert "vitedge demo" in lines and "predict.py" in lines[-1]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", re.sub("```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *MANUAL], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for block in MarkdownIt("gfm-like", {"linkify": False}).parse(page.read_text()):
+        for token in block.children or ():
+            if link := token.attrs.get("href") or token.attrs.get("src"):
+                file, _, anchor = link.partition("#")
+                assert (target := page.parent / file if file else page).exists(), link
+                assert not anchor or anchor in anchors_of(target), link
+
+
+def test_every_source_file_that_the_docs_name_exists():
+    sources = [str(path) for path in ROOT.glob("[bstv]*/**/*.py")]
+    text = "".join(page.read_text() for page in (*MANUAL, ROOT / "CONTRIBUTING.md"))
+    names = set(re.findall(r"`([a-z_/]+\.py)[ `]", text)) - {"predict.py"}
+    assert len(names) > 50
+    assert not [name for name in names if not any(x.endswith(f"/{name}") for x in sources)]
+
+
+def test_the_manual_stays_short_and_keeps_to_the_fields_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 20_000
+    assert len(PAGES["README.md"].split()) <= 900
+    assert not re.findall(r"scoring images|framing|images that judge", " ".join(PAGES.values()))
+
+
+def test_the_reference_of_commands_is_up_to_date():
+    script = runpy.run_path(ROOT / "scripts/command_reference.py")
+    assert script["PAGE"].read_text() == script["reference"](), "Run `make docs`."
+
+
+@pytest.mark.slow
+def test_the_site_has_every_page_and_a_search(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    settings = yaml.safe_load(Path(shutil.copy(ROOT / "mkdocs.yml", tmp_path)).read_text())
+    listed = [name for group in settings["nav"] for names in group.values() for name in names]
+    assert sorted(listed) == [page.name for page in MANUAL]
+    subprocess.run(
+        [sys.executable, "-m", "zensical", "build", "--strict"], cwd=tmp_path, check=True
+    )
+    assert "--max-escape" in (tmp_path / "build/site/search.json").read_text()
 
 
 def test_every_flag_that_the_docs_name_is_taken():
@@ -144,23 +191,15 @@ def test_every_name_that_the_docs_give_is_public():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "language"), [("README.md", "python"), ("python.md", "pycon")])
-def test_the_calls_with_a_module_and_its_data_run(page, language, colours, tmp_path, monkeypatch):
+def test_the_call_with_a_module_and_its_data_runs(colours, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prepare = transforms.Compose([transforms.Resize((SIDE, SIDE)), transforms.ToTensor()])
     train, val = (datasets.ImageFolder(colours / side, prepare) for side in ("train", "val"))
-    names = {
-        "vitedge": vitedge,
-        "model": timm_vit(num_classes=3, **VIT),
-        "train": train,
-        "val": val,
-    }
+    names = {"vitedge": vitedge, "model": timm_vit(num_classes=3, **VIT)}
     names |= {"train_loader": torch.utils.data.DataLoader(train, 8)}
     names |= {"val_loader": torch.utils.data.DataLoader(val, 8)}
     monkeypatch.setattr("vitedge.commands.flow.load_baselines", lambda *_: [])
-    [code] = code_in(page, language)
-    typed = re.findall(r"^(?:>>>|\.\.\.) (.*)", code, re.M)
-    exec("\n".join(typed) or code, names)
+    exec(*code_in("python.md", "python"), names)
     assert names["results"].budget.max_drop and names["results"].data.scoring_images
 
 
@@ -171,7 +210,7 @@ import numpy, types
 frames = iter([(True, numpy.load({str(frame)!r})[:, :, ::-1])])
 camera = types.SimpleNamespace(read=lambda: next(frames, None) or exit())
 """
-    [code] = code_in("bundles.md", "python")
+    [code] = code_in("deploy.md", "python")
     said = subprocess.check_output(
         [sys.executable, "-c", camera + code], cwd=finished_run / "bundle"
     )
