@@ -111,19 +111,37 @@ def test_the_scoring_images_never_promote_a_model():
     ("lost", "images", "max_drop", "opening", "recommended"),
     [
         (0, 280, 1, "Ship a, your compressed model.", "a"),
-        (0, 100, 1, "100 test images are too few to tell whether a keeps to the budget.", "a"),
+        (
+            0,
+            100,
+            1,
+            "100 test images are too few to tell whether your compressed model (a) keeps to the budget.",
+            "a",
+        ),
         (0, 20, 1, "20 test images are too few to tell", "original"),
         (1, 20, 1, "Keep the original: 20 test images are too few to tell", "original"),
-        (30, 1000, 1, "Keep the original. a misses the budget.", "original"),
+        (
+            30,
+            1000,
+            1,
+            "Keep the original. Your compressed model (a) misses the budget.",
+            "original",
+        ),
         (5, 1000, None, "Ship a, your compressed model.", "a"),
         (
             22,
             1000,
             None,
-            "1,000 test images are too few to tell whether a loses more than 2",
+            "1,000 test images are too few to tell whether your compressed model (a) loses more than 2",
             "a",
         ),
-        (40, 1000, None, "Keep the original. a clearly loses over 2 points.", "original"),
+        (
+            40,
+            1000,
+            None,
+            "Keep the original. Your compressed model (a) clearly loses over 2 points.",
+            "original",
+        ),
     ],
 )
 def test_it_says_ship_only_where_the_images_show_it(lost, images, max_drop, opening, recommended):
@@ -184,7 +202,7 @@ def test_a_model_that_lost_most_of_its_accuracy_is_never_shipped():
 def test_nothing_is_shipped_if_all_miss_the_budget():
     chosen, limits = variant("int8", 5, 0.1), Constraints(max_latency=2)
     said = judged([ORIGINAL, chosen], limits).verdict
-    assert said.startswith("Ship nothing yet. int8 misses the budget.")
+    assert said.startswith("Ship nothing yet. Your compressed model (int8) misses the budget.")
 
 
 @given(

@@ -199,12 +199,10 @@ def give_new_head(model: "Model", names: list[str], split: Split, spec: ModelSpe
     """For the user's classes, and with their framing. It is yet to be fitted."""
     kind = spec.output or task_for([*split.labelled, *split.score])
     task, framing = task_named(kind), spec.framing.for_new_classes()
-    if not model.scheme:  # a new decoder is built for one size
-        model.take_framing(framing)
-        if not (framing.size or model.card.output_kind == kind):
-            model.resize_near(task.input_for(split.labelled, model.card.preprocessing))
+    model.take_framing(framing)  # first, as a new decoder is built for one size
+    if not (framing.size or model.card.output_kind == kind):
+        model.resize_near(task.input_for(split.labelled, model.card.preprocessing))
     model.reset_head(task.head_labels(names), kind)
-    model.take_framing(framing)
     # The head is about to learn with this framing, whatever the weights were trained with.
     model.card.framing_is_assumed, model.card.is_regression = False, False
 

@@ -56,8 +56,8 @@ def compress(
     """
     command = command_line("compress", compress, model, {"data": data, "out": out, **options})
     target = find_target(options["target"], options["precision"])
-    request, names = Request.checked(command, model, data, out, options), options["recipe"]
-    recipes = _load_recipes([names] if isinstance(names, PathLike) else names, target)
+    request = Request.checked(command, model, data, out, options)
+    recipes = _load_recipes(request.options["recipe"], target)
     opening = harness_for(target, options, allow_accuracy_only=True)
     return execute(request, opening, partial(_plan, request, recipes))
 

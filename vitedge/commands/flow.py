@@ -53,7 +53,7 @@ from vitedge.pipeline.recipe import Recipe
 from vitedge.pipeline.run_folder import RunFolder, check_run_can_start, open_run
 from vitedge.report import shown
 from vitedge.report.run_files import finish_run
-from vitedge.runtime.manifest import BUNDLE_FOLDER, content_key
+from vitedge.runtime.manifest import BUNDLE_FOLDER, content_key, find_bundle
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import InputError, encodable, log, recorded_warnings
 from vitedge.tasks import labelling_of
@@ -119,9 +119,8 @@ class Request:
 
 def _check_rivals(options: Mapping[str, Any]) -> None:
     for kind in ("baseline", "student"):
-        given = options.get(f"{kind}s", ())
-        for name in map(str, [given] if isinstance(given, PathLike) else given):
-            if name not in ("", "auto", "none") and not is_onnx_file(name):
+        for name in map(str, options.get(f"{kind}s", ())):
+            if not (name in ("", "auto", "none") or is_onnx_file(name) or find_bundle(name)):
                 check_model_name(name.partition("=")[0], f"--{kind} {name} cannot be used. ")
 
 

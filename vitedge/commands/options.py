@@ -162,7 +162,9 @@ def takes_options(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             bound.arguments[name] = value = Path(value) if isinstance(value, os.PathLike) else value
             check_type(name, value, signature.parameters[name].annotation)
         for name, (_, flag) in flags.items():
-            flag.check(name, bound.arguments[name])
+            flag.check(name, given := bound.arguments[name])
+            if flag.each:  # one name stands for a list of one
+                bound.arguments[name] = [given] if isinstance(given, PathLike) else list(given)
         return function(*bound.args, **bound.kwargs)
 
     vars(call)["__signature__"] = signature

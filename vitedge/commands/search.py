@@ -73,9 +73,7 @@ def search(
     target = find_target(options["target"], options["precision"])
     request = Request.checked(command, model, data, out, options)
     _check_budgets(request.limits, options["time_budget"], options["cascade"])
-    given = options["students"]
-    wanted = list(map(str, [given] if isinstance(given, PathLike) else given))
-    check_students(wanted)
+    check_students(wanted := list(map(str, options["students"])))
     deadline = Deadline()
     return execute(request, harness_for(target, options), partial(_plan, request, wanted, deadline))
 

@@ -64,9 +64,10 @@ def rival_baseline(results: Results) -> Variant | None:
 def _opening(results: Results) -> Iterator[str]:
     picked, budget, is_alone = results.picked, results.budget, len(results.variants) == 1
     name = subject = picked.name
-    if picked.role == "reference":
-        name = "your model" if is_alone else "the original"
-        subject = name.capitalize()
+    if picked.role != "baseline":
+        words = "your model" if is_alone else _what_it_is(picked)
+        name = words + f" ({picked.name})" * (picked.role == "compressed")
+        subject = name[0].upper() + name[1:]
     why = obstacle(picked, budget)
     where = f", from {picked.bundle}/" if picked.bundle and picked.name != results.chosen else ""
     if why:
@@ -94,15 +95,13 @@ def _opening(results: Results) -> Iterator[str]:
         yield f"Ship {name}, or compress it."
     else:
         when = "" if picked.latency_ms else ", once it is timed"
-        yield f"Ship {name}, {_what_it_is(picked)}{where}{when}."
+        yield f"Ship {picked.name}, {_what_it_is(picked)}{where}{when}."
 
 
 def _what_it_is(variant: Variant) -> str:
-    if variant.role == "baseline":
-        return "a small CNN that served as a baseline"
-    return (
-        "a smaller model that learned your task" if variant.is_student else "your compressed model"
-    )
+    own = "your model's student" if variant.is_student else "your compressed model"
+    others = {"reference": "the original", "baseline": "a small CNN that served as a baseline"}
+    return others.get(variant.role, own)
 
 
 def describe_too_few(variant: Variant, name: str, budget: Budget) -> str:

@@ -67,7 +67,6 @@ def load_baselines(
     metric: Metric = TOP_1,
 ) -> list[Baseline]:
     """Each spec is NAME or NAME=WEIGHTS_FILE. The single spec `none` means no baselines."""
-    specs = [specs] if isinstance(specs, str) else specs
     specs = source.card.task.baselines if tuple(specs) == defaults.BASELINES else specs
     if set(specs) == {"none"}:
         return []
