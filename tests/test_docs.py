@@ -116,6 +116,8 @@ def test_a_pages_commands_run_in_order(
                 words += ["--baseline", "none", "--no-analysis"]
             done = run(*words)
             assert done.code in (0, 3) and done.out, (line, done.err)
+    if page in ("results.md", "segmentation.md"):  # the other pages' code needs more, as below
+        exec(*code_in(page, "python"), {})
 
 
 def test_the_readme_and_the_tutorial_go_from_the_demo_to_a_prediction():

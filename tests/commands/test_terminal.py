@@ -118,3 +118,16 @@ def test_progress_counts_images_and_not_batches(colours, caplog, monkeypatch):
 def test_the_verdict_speaks_of_the_users_model(run, vit_folder, colours, tmp_path):
     done = run("finetune", vit_folder, "--data", colours, "--out", tmp_path)
     assert "your model" in done.said and "probe" not in done.said.replace(str(tmp_path), "")
+
+
+def test_the_verdict_names_a_class_that_is_never_found(run, vit_folder, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    shutil.rmtree(data / "val/red")
+    (data / "val/blue").rename(data / "val/red")
+    done = run("finetune", vit_folder, "--data", data, "--out", tmp_path / "out")
+    assert "It gets every test image of 'red' wrong" in done.said
+
+
+def test_a_plain_folder_is_said_to_be_taken_for_good_parts(run, detector, plates):
+    done = run("evaluate", detector, "--data", plates / "test/dark")
+    assert "all of its parts are taken to be good" in done.err

@@ -115,7 +115,8 @@ def test_the_scoring_images_never_promote_a_model():
             0,
             100,
             1,
-            "100 test images are too few to tell whether your compressed model (a) keeps to the budget.",
+            "100 test images are too few to tell whether your compressed model (a) keeps to the "
+            "budget.",
             "a",
         ),
         (0, 20, 1, "20 test images are too few to tell", "original"),
@@ -132,7 +133,8 @@ def test_the_scoring_images_never_promote_a_model():
             22,
             1000,
             None,
-            "1,000 test images are too few to tell whether your compressed model (a) loses more than 2",
+            "1,000 test images are too few to tell whether your compressed model (a) loses more "
+            "than 2",
             "a",
         ),
         (

@@ -378,6 +378,7 @@ class _Layout:
         if self.labelling.is_optional and not subfolders(folder):
             return unlabelled_part(folder, "--data")
         if (name := self.labelling.plain_class) and not _image_folders(folder):
+            log.info("%s has no class folders, so all of its parts are taken to be good.", folder)
             return Part(str(folder), folder, partial(folders.images_of_classes, {name: folder}))
 
         def read() -> list[ImageFile]:

@@ -140,7 +140,7 @@ def _split(
             "val/."
         )
     description = (
-        f"{scoring} was split by {'part' if is_grouped else 'content within each class'}: "
+        f"{scoring} was split by {'part' if is_grouped else 'content'}: "
         f"{len(fit)} training images and {len(held)} test images."
     )
     return Split(fit, fit, held, description, found_in, understood=understood)

@@ -15,10 +15,11 @@ from vitedge.measure.recommendation import (
 )
 from vitedge.measure.results import Budget, Results, Variant, typical_ms, varies_by_image, worst_ms
 from vitedge.tasks.figures import AnomalyFigures, GateFigures, Interval, Rate, Scores
-from vitedge.tasks.metrics import COSINE, title_of
+from vitedge.tasks.metrics import COSINE, SYNTHETIC_AUROC, title_of
 
 # Below this cosine, in points, queries should not be looked up among the original's embeddings.
 SAME_SPACE = 98
+MAX_CLASSES_NAMED = 10
 NOT_MEASURED = "Missed defects were not measured, as no test image shows a real one."
 
 
@@ -35,6 +36,7 @@ def verdict(results: Results) -> str:
         said += [f"It takes {describe_ms(typical_ms(picked) or 0)} ms."] * bool(picked.latency_ms)
     elif picked.role != "reference":
         said += _describe(picked, budget, "It")
+    said += _describe_lost_classes(picked)
     if picked.role != "reference" or picked.gate:
         said += describe_limits(picked, budget)
     if picked is not chosen:
@@ -43,6 +45,12 @@ def verdict(results: Results) -> str:
         said.append(_in_brief(f"Of the small CNNs that serve as baselines, {rival.name}", rival))
     elif not rival and any(variant.role == "baseline" for variant in results.variants):
         said.append("No small CNN could be scored as a baseline.")
+    if (
+        results.search
+        and budget.max_drop is not None
+        and not is_within(chosen.drop, budget.max_drop)
+    ):
+        said.append("A search with more training images, or a smaller --max-drop, would cut less.")
     if results.search and (names := results.search.baselines_cut_short):
         was_stopped = results.search.was_interrupted
         said.append(
@@ -51,6 +59,14 @@ def verdict(results: Results) -> str:
             f"{'The same command again' if was_stopped else 'A longer --time-budget'} would tell."
         )
     return " ".join(said)
+
+
+def _describe_lost_classes(variant: Variant) -> Iterator[str]:
+    """An average hides those. Among many classes, some have too few images for it to say much."""
+    lost = [each for each in variant.classes if each.images and not each.recall]
+    if lost and variant.top1 is not None and len(variant.classes) <= MAX_CLASSES_NAMED:
+        names = ", ".join(f"'{each.label}'" for each in lost)
+        yield f"It gets every test image of {names} wrong, so check those images and add more."
 
 
 def rival_baseline(results: Results) -> Variant | None:
@@ -107,6 +123,7 @@ def _what_it_is(variant: Variant) -> str:
 def describe_too_few(variant: Variant, name: str, budget: Budget) -> str:
     images, effective = variant.images or 0, round(variant.effective_images or variant.images or 0)
     counted = f", which count as {effective:,} independent ones," * (effective < 0.95 * images)
+    kind = "real and synthetic test" if variant.metric == SYNTHETIC_AUROC.name else "test"
     question = f"whether {name} keeps to the budget"
     if budget.met is None and variant.role != "reference":
         question = f"whether {name} loses more than {USUAL_DROP:g} points"
@@ -114,7 +131,7 @@ def describe_too_few(variant: Variant, name: str, budget: Budget) -> str:
         question = f"how good {name} is"
     if len(variant.classes) == 1 and variant.top1 is not None:
         return f"{images:,} test images of a single class are too few to tell {question}"
-    return f"{images:,} test images{counted} are too few to tell {question}"
+    return f"{images:,} {kind} images{counted} are too few to tell {question}"
 
 
 def describe_interval(interval: Interval) -> str:

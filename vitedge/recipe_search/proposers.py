@@ -246,7 +246,8 @@ def _vit_shapes(
             cuts += [DropBlocks(remove=list(range(depth, blocks)))] if depth < blocks else []
             method = "windows" if merging == IN_WINDOWS else "merge"
             cuts += [ReduceTokens(method=method, keep=counts[:depth])] if counts else []
-            name = _name(backbone, size) + f" and {depth} blocks" * (depth < blocks) + merging
+            shallower = f" and {depth} of its blocks" * (depth < blocks)
+            name = _name(backbone, size) + shallower + merging
             # Untrained, the class token gathers the image only in the last block.
             readout: NewReadout = (
                 "tokens" if original.has_class_token and depth == blocks else "pooled"

@@ -128,8 +128,8 @@ def describe_search(results: Results) -> list[str]:
     said = [fitted] * search.fitted_head + [
         f"The search took {search.seconds / 60:.1f} minutes. It expected "
         f"{milliseconds(winner.latency_ms)} ms and, from {search.judging_images} training "
-        f"images, that its winner {describe_change(winner.drop or 0)}, and at worst "
-        f"{describe_change(winner.drop_bound or 0)}."
+        f"images, that its winner {describe_change(winner.drop or 0)}, with a 90% bound of "
+        f"{winner.drop_bound or 0:.2f}."
     ]
     if search.judges and results.variant(results.chosen).is_student:
         said.append(
@@ -220,7 +220,7 @@ def has_no_confusion(classes: list[ClassFigures]) -> bool:
 def _kind_table(kinds: list[ClassFigures], most: int) -> Table:
     """The good parts come first."""
     has_drops = any(each.drop is not None for each in kinds)
-    caption = "All but the first are defects." + " The JSON has the rest." * (len(kinds) > most)
+    caption = "All but the first row are defects." + " The JSON has the rest." * (len(kinds) > most)
     rows: list[list[str | Cell]] = []
     for each in kinds[:most]:
         rejected = 1 - (each.passed or 0) / each.images

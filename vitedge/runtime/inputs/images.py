@@ -252,7 +252,7 @@ def camera_frame(
     if not frame.size or (frame.ndim != 2 and frame.shape[2:] not in ((3,), (4,))):
         raise InputError(
             f"A frame has the shape {frame.shape}. Give one image as height x width, with 1, 3 "
-            "or 4 channels last."
+            "or 4 channels last. For a file's path, use `predict_file`."
         )
     levels, is_bgr = _eight_bit(frame, bits, usual_bits), order == "bgr" and frame.ndim == 3
     # `frame[:, :, ::-1]` is a view, which NumPy would copy byte by byte.
