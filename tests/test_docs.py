@@ -144,7 +144,7 @@ def test_every_link_leads_somewhere(page):
 def test_every_source_file_that_the_docs_name_exists():
     sources = [str(path) for path in ROOT.glob("[bstv]*/**/*.py")]
     text = "".join(page.read_text() for page in (*MANUAL, ROOT / "CONTRIBUTING.md"))
-    names = set(re.findall(r"`([a-z_/]+\.py)[ `]", text)) - {"predict.py"}
+    names = set(re.findall(r"`(?:vitedge_)?([a-z_/]+\.py)[ `]", text)) - {"predict.py"}
     assert len(names) > 50
     assert not [name for name in names if not any(x.endswith(f"/{name}") for x in sources)]
 

@@ -38,7 +38,7 @@ Amount = int | np.ndarray
 Ranks = Mapping[Factorable, Amount]
 LAYERS_IN_BLOCK = 6
 SAMPLED_SCALES = 1, 0.7, 0.5, 0.35, 0.2
-RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 16, 8
+RANDOM_SAMPLES, EVERY_NTH_IN_FLOAT = 15, 7
 # Of the model's width.
 FACTORED_RANK_SHARE = 0.25
 # The blocks of the two fixed shapes, and the share of the tokens that each keeps.
