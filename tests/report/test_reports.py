@@ -141,18 +141,26 @@ def test_a_narrow_terminal_parts_names_only_between_words(columns, capsys, monke
     assert columns < 70 or max(map(cell_len, table.splitlines())) <= columns
 
 
-@pytest.mark.parametrize("setting", [{}, {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "200"}])
-def test_the_summary_fits_80_columns_with_no_escape_code(setting, capsys, monkeypatch, tmp_path):
+def test_in_a_terminal_the_summary_fits_80_columns(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for name, value in setting.items():
+    for name, value in {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "200"}.items():
         monkeypatch.setenv(name, value)
+    results = with_hostile_names()
+    results.variants[3].name = results.variants[3].note = "划痕" * 60
+    print_results(results, tmp_path.relative_to(tmp_path))
+    out = capsys.readouterr().out
+    assert max(map(cell_len, out.splitlines())) <= 80 and "\x1b" not in out
+    assert printable(results.verdict) in " ".join(out.split()) and "[red]" in out
+
+
+def test_in_a_pipe_only_a_table_grows_past_80_columns_for_a_name(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     print_results(made_up(), tmp_path.relative_to(tmp_path))
     assert max(map(cell_len, capsys.readouterr().out.splitlines())) <= 80
     results = with_hostile_names()
     results.variants[3].name = results.variants[3].note = "划痕" * 60
     print_results(results, tmp_path.relative_to(tmp_path))
     out = capsys.readouterr().out
-    # Only a table may be wider, to keep such names whole. Each has a row for all seven.
     prose = re.sub(rf".*\n─+\n(.*\n){{{len(HOSTILE)}}}", "", out)
     assert max(map(cell_len, prose.splitlines())) <= 80 and "\x1b" not in out
     assert f"\n{results.variants[3].name}  " in out

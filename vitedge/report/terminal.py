@@ -56,22 +56,23 @@ WIDEST, GAP = 80, 2
 
 
 def print_table(table: Table, console: Console | None = None) -> None:
-    """A terminal wraps names between words, if the table then fits. Otherwise each row is whole."""
+    """In a pipe each row is whole. A terminal parts a word only to keep within 80 columns."""
     console = console or _console()
     lines = [[*map(printable, line)] for line in (table.headings, *table.texts)]
     longest_name, *widths = (max(map(cell_len, column)) for column in zip(*lines, strict=True))
     longest_word = max(cell_len(word) for line in lines for word in line[0].split())
     rest = sum(width + GAP for width in widths)
     fits = (longest_word if console.is_terminal else longest_name) + rest <= console.width
+    needed = min(longest_name + rest, WIDEST) if console.is_terminal else longest_name + rest
     drawn = rich.table.Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
         collapse_padding=True,
-        width=None if fits else longest_name + rest,
+        width=None if fits else needed,
     )
     (first, *others), *rows = lines
-    drawn.add_column(first)
+    drawn.add_column(first, overflow="fold")
     for heading in others:
         drawn.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
