@@ -292,3 +292,6 @@ def test_segformer_answers_as_in_transformers_and_learns_new_classes(scenes, tmp
     processor.save_pretrained(folder)
     with pytest.raises(vitedge.InputError, match="first class may be a mask's 0 or its 1"):
         vitedge.evaluate(folder, shutil.copytree(scenes / "val", tmp_path / "unnamed"))
+    source.save_pretrained(checkpoint := folder / "checkpoint-5")  # its processor lies above it
+    with pytest.raises(vitedge.InputError, match="first class may be a mask's 0 or its 1"):
+        vitedge.evaluate(checkpoint, tmp_path / "unnamed")

@@ -188,11 +188,12 @@ def _from_config(
         return from_transformers.load(name, config, _licence(name), weights, framing, adapter)
     from vitedge.models.importers import from_module
 
-    module, preprocessing, is_own = from_transformers.load_segmenter(name, config, weights, framing)
-    card = (model := from_module.load(module, None, preprocessing.size)).card
-    card.preprocessing, card.framing_is_assumed = preprocessing, not is_own
+    module, prepared = from_transformers.load_segmenter(name, config, weights, framing)
+    size = framing.size or prepared.preprocessing.size
+    card = (model := from_module.load(module, None, size)).card
+    card.preprocessing = prepared.preprocessing.at_size(*size)
+    card.framing_is_assumed, card.skips_mask_zero = not prepared.is_own, prepared.reduces_labels
     card.source.name, card.source.licence = name, _licence(name)
-    card.skips_mask_zero = from_transformers.reduces_labels(name)
     return model
 
 

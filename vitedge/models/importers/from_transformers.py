@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,15 @@ LEVIT_MARGIN = 256 / 224
 MAX_LEVELS_APART = 2
 
 
+class Prepared(NamedTuple):
+    """What an image processor says. It `is_own` if it was saved with these weights."""
+
+    preprocessing: Preprocessing
+    is_bgr: bool = False
+    is_own: bool = False
+    reduces_labels: bool = False
+
+
 def load(
     name: str,
     config: dict[str, Any],
@@ -80,7 +89,7 @@ def load(
     architecture = TOWERS.get(named, named)
     if not is_plain(architecture, config) or (is_backbone and classes):
         architecture = _classifier_for(name, named, str(config.get("model_type")), is_backbone)
-    preprocessing, is_bgr, is_own = _preprocessing(name, config, framing, adapter)
+    preprocessing, is_bgr, is_own, _ = _preprocessing(name, config, framing, adapter)
     origin = name if weights is None else origin_of(weights)
     with without_adapter(name) as base:
         loader = _Loader(
@@ -106,21 +115,17 @@ def load(
 
 def load_segmenter(
     name: str, config: dict[str, Any], weights: Weights | None, framing: Framing
-) -> tuple[Any, Preprocessing, bool]:
-    """The library's own module, its preprocessing, and whether that was saved with it."""
+) -> tuple[Any, Prepared]:
+    """The library's own module, and how its images are prepared."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    preprocessing, is_bgr, is_own = _preprocessing(name, config, framing, None)
+    prepared = _preprocessing(name, config, framing, None)
     origin = name if weights is None else origin_of(weights)
     loader = _Loader(name, origin, getattr(transformers, config["architectures"][0]), False)
     source = loader.source(loader.config(None, config), read_weights(weights) if weights else {})
-    if is_bgr:
+    if prepared.is_bgr:
         _take_rgb(source, name)
-    return source, preprocessing.at_size(*framing.size or preprocessing.size), is_own
-
-
-def reduces_labels(name: str) -> bool:
-    return bool((found := find_processor(name)) and getattr(found[1], "do_reduce_labels", False))
+    return source, prepared
 
 
 def convert(
@@ -178,16 +183,14 @@ def _take_adapters_classes(config: Any, adapter: Path, base: str) -> None:
 
 def _preprocessing(
     name: str, config: dict[str, Any], framing: Framing, adapter: Path | None
-) -> tuple[Preprocessing, bool, bool]:
-    """Also whether it gives BGR, and whether it was saved with these weights.
-
-    A Trainer's checkpoint may have its processor in the folder above, which is the run's.
-    """
+) -> Prepared:
+    """A Trainer's checkpoint may have its processor in the folder above, which is the run's."""
     own = [str(adapter or name)]
     if (folder := Path(own[0]).absolute()).name.startswith("checkpoint-") and folder.is_dir():
         own.append(str(folder.parent))
     if found := find_processor(*own, name):
-        return *preprocessing_of(*found), found[0] in own
+        reduces_labels = bool(getattr(found[1], "do_reduce_labels", False))
+        return Prepared(*preprocessing_of(*found), found[0] in own, reduces_labels)
     size = framing.size or (config.get("vision_config") or config).get("image_size")
     if framing.mean is None or framing.std is None or not size:
         raise InputError(
@@ -195,7 +198,7 @@ def _preprocessing(
             "silence. Save its image processor beside it with `processor.save_pretrained`, or say "
             f"how it was trained with {'' if size else '--size, '}--mean, --std and --resize."
         )
-    return usual_preprocessing(as_pair(size)), False, False
+    return Prepared(usual_preprocessing(as_pair(size)))
 
 
 def _size_of(
