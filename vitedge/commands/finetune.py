@@ -18,7 +18,6 @@ from vitedge.commands.options import (
 )
 from vitedge.data.checks import class_names
 from vitedge.data.labels import ok_index
-from vitedge.data.roles import hold_out_to_select
 from vitedge.deploy.harness import Harness, cpu_harness
 from vitedge.measure.variants import Entry
 from vitedge.models.model import Model
@@ -95,8 +94,8 @@ def _plan(request: Request, mode: str, settings: Effort, harness: Harness) -> Pl
     if usual and request.options["mode"] != "probe":
         mode, settings = "full", usual
     teach.warn_of_small_classes(assignment.split.labelled, source)
-    if mode == "full" and not assignment.split.validation:
-        hold_out_to_select(assignment.split.labelled)  # refuses too few
+    if mode == "full":
+        assignment.problem(harness).to_stop_early()  # refuses too few
     effort = settings.model_copy(update={"blocks": 0}) if mode == "probe" else settings
     make = partial(_made, source, assignment, FINE_TUNED, effort, harness)
     return Plan(assignment, (mode, source.identity(), settings), make)

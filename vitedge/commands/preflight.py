@@ -19,6 +19,7 @@ from vitedge.data.layouts import (
     unlabelled_part,
 )
 from vitedge.runtime.inputs.files import holds_inputs
+from vitedge.runtime.manifest import find_bundle
 from vitedge.support.constraints import Constraints
 from vitedge.support.messages import InputError, silenced
 
@@ -41,7 +42,9 @@ def refuse_early(command: str, given: Mapping[str, Any]) -> None:
             unlabelled_part(calibration, "--calibration").read()
         if data and not data.exists():
             require_folder(data, "--data")
-        if data and command in WITH_LABELS:
+        # A bundle is evaluated without torch, so its images need not be read twice.
+        is_quick = command == "evaluate" and find_bundle(given["model"])
+        if data and command in WITH_LABELS and not is_quick:
             _check_labels(data, command == "finetune", given)
 
 
