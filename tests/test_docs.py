@@ -106,7 +106,8 @@ def test_a_pages_commands_run_in_order(
             assert words == [".venv/bin/activate"]
         elif program != "vitedge":
             program = sys.executable if program == "python" else program
-            assert subprocess.check_output([program, *words]) or program == "cp"
+            printed = subprocess.check_output([program, *words], text=True)
+            assert printed or program == "cp"
         elif "--device" in words:  # `targets/test_devices.py` has a board for these
             with COMMANDS[words[0]].make_context(words[0], words[1:]) as context:
                 assert context.params["device"] == "user@board"
@@ -115,7 +116,10 @@ def test_a_pages_commands_run_in_order(
             if words[0] in ("compress", "search"):
                 words += ["--baseline", "none", "--no-analysis"]
             done = run(*words)
-            assert done.code in (0, 3) and done.out, (line, done.err)
+            codes = (0,) if page == "tutorial.md" else (0, 3)
+            assert done.code in codes and done.out, (line, done.err)
+    if page == "tutorial.md":
+        assert re.fullmatch(r"\S+\tgood\t[\d.]+\tpass\n\S+\tchip\t[\d.]+\treject\n", printed)
     if page in ("results.md", "segmentation.md"):  # the other pages' code needs more, as below
         exec(*code_in(page, "python"), {})
 
@@ -123,6 +127,7 @@ def test_a_pages_commands_run_in_order(
 def test_the_readme_and_the_tutorial_go_from_the_demo_to_a_prediction():
     for page in ("README.md", "tutorial.md"):
         lines = commands_in(page)
+        assert len(lines) >= 4
         assert "vitedge demo" in lines and "predict.py" in lines[-1]
 
 

@@ -45,6 +45,7 @@ def test_full_training_learns_what_a_probe_cannot(run, blind_folder, colours, im
     [full], model = vitedge.load_results(tmp_path).variants, load_model(tmp_path)
     [probe] = vitedge.finetune(blind_folder, colours, tmp_path, mode="probe").variants
     assert done.code == 0 and full.name == "fine-tuned" and probe.top1 < 85 < 95 < full.top1
+    assert "finetune" in model.card.steps[-1]  # and not a probe, which its name no longer tells
     assert model.card.preprocessing.size == model.card.preprocessing.resize == (48, 64)
     held = [image for image in images if image.digest not in model.card.trained_on]
     left_over, _ = Classes().fit_temperature(
